@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint benchmark faults
+
+demo: .venv/installed
+	$(BIN)/tokenblend run quickstart
+	$(BIN)/tokenblend inspect out/quickstart --samples 1
+
+test: .venv/test-installed
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+lint: .venv/test-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+
+benchmark: .venv/test-installed
+	$(BIN)/python benchmarks/run.py
+
+faults: .venv/test-installed
+	$(BIN)/python tests/kill_harness.py --kills 200
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+# torch comes first and alone: megatron-core would pull in the newest, with several GB of CUDA libraries.
+.venv/test-installed: .venv/installed
+	$(PIP) torch
+	$(PIP) --editable '.[test]'
+	touch $@

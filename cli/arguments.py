@@ -1,0 +1,112 @@
+"""The commands and their flags."""
+
+import argparse
+from collections.abc import Callable
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdigit() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"expected a whole number of {least} or more, not {text!r}")
+        return int(text)
+
+    return whole_number
+
+
+def _blend_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("blend", nargs="?", metavar="BLEND", help="a blend file, or the name of a shipped blend")
+    command.add_argument("--config", metavar="FILE", help="the same as BLEND, as ModelOpt spells it")
+    command.add_argument("--target-tokens", metavar="N", help="the budget, such as 10B")
+    command.add_argument("--tokenizer", help="a Hub id, a folder or a tokenizer.json")
+    command.add_argument("--output-dir", metavar="URL")
+    command.add_argument(
+        "--store", metavar="URL", help="default: $TOKENBLEND_STORE, else tokenblend-store beside the output"
+    )
+
+
+def _worker_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--workers", metavar="N", help="processes; default: one per usable CPU")
+    command.add_argument(
+        "--only", action="append", default=[], metavar="NAME", help="just this source; may be repeated"
+    )
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tokenblend",
+        description="Turn one YAML file of weighted sources into training data for Megatron, llm.c and llmq.",
+        epilog="Exit status: 0 done, 1 a source or a check failed, 2 the blend file or the arguments are wrong.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    parser.add_argument("--verbose", action="store_true", help="show Prefect's log, and tracebacks")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def add(name: str, summary: str, json: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+        )
+        command.add_argument(
+            "--verbose", action="store_true", default=argparse.SUPPRESS, help="show Prefect's log, and tracebacks"
+        )
+        if json:
+            command.add_argument("--json", action="store_true", help="print one JSON object to stdout")
+        return command
+
+    run = add("run", "prepare a blend and publish it")
+    _blend_arguments(run)
+    _worker_arguments(run)
+    run.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask scheduler's workers")
+    run.add_argument("--force", action="store_true", help="recompute, and repair what differs")
+
+    _blend_arguments(add("plan", "show what a run would read and write"))
+
+    tokenize = add("tokenize", "warm the store with one rank's share, without Prefect")
+    _blend_arguments(tokenize)
+    _worker_arguments(tokenize)
+    tokenize.add_argument("--rank", type=_at_least(0), metavar="I", help="default: from Slurm, MPI or torchrun")
+    tokenize.add_argument("--world-size", type=_at_least(1), metavar="N")
+
+    merge = add("merge", "join Megatron datasets")
+    merge.add_argument("prefixes", nargs="+", metavar="PREFIX")
+    merge.add_argument("--output", required=True, metavar="PREFIX")
+
+    add("verify", "check a blend's bytes against its manifest").add_argument(
+        "dir", metavar="DIR", help="an output folder, or one of its versions"
+    )
+
+    inspect = add("inspect", "show counts and decoded documents")
+    inspect.add_argument("target", metavar="DIR|PREFIX|FILE")
+    inspect.add_argument(
+        "--samples", type=_at_least(0), default=2, metavar="N", help="documents to show of each (default: 2)"
+    )
+    inspect.add_argument("--tokenizer", help="to decode files that are not in a blend's folder")
+
+    serve = add("serve", "run a Prefect server, its UI, and a deployment per blend", json=False)
+    serve.add_argument("blends", nargs="+", metavar="BLEND")
+    serve.add_argument(
+        "--host", default="127.0.0.1", help="any other than loopback needs PREFECT_SERVER_API_AUTH_STRING"
+    )
+    serve.add_argument("--port", type=_at_least(0), default=4200)
+
+    deploy = add("deploy", "create a deployment per blend on an existing Prefect server", json=False)
+    deploy.add_argument("blends", nargs="+", metavar="BLEND")
+    deploy.add_argument("--pool", "--work-pool", default="tokenblend", help="the work pool (default: tokenblend)")
+    deploy.add_argument("--create-pool", action="store_true", help="create it as a process pool if it is missing")
+
+    gc = add("gc", "free what no published blend uses")
+    gc.add_argument("--store", metavar="URL", help="default: $TOKENBLEND_STORE")
+    gc.add_argument("--delete", action="store_true", help="without this, nothing is changed")
+    gc.add_argument(
+        "--keep-versions", type=_at_least(1), metavar="N", help="forget all but the newest N of each output folder"
+    )
+    gc.add_argument(
+        "--forget",
+        action="append",
+        default=[],
+        metavar="VERSION|DIR",
+        help="forget one version, or all of a deleted output folder",
+    )
+    gc.add_argument("--drop-chunks", action="store_true", help="keep merged data only; new weights will tokenize again")
+    gc.add_argument("--wait", type=_at_least(0), default=0, metavar="SECONDS", help="how long to wait for runs to end")
+    return parser

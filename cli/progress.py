@@ -1,0 +1,74 @@
+"""Live progress on stderr: bars on a terminal, plain lines elsewhere."""
+
+import contextlib
+import datetime
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+
+from tokenblend.cli.output import printable
+from tokenblend.steps.progress import SourceProgress
+from tokenblend.wording import short_count
+
+_LINE_EVERY_SECONDS = 10
+_BUSY = ("tokenizing", "merging")
+
+
+def _detail(progress: SourceProgress) -> str:
+    detail = f"{short_count(progress.tokens)} tokens" if progress.tokens else ""
+    if progress.stage == "tokenizing" and (left := progress.seconds_left) is not None:
+        detail += f", {short_count(progress.tokens_per_second)}/s, {datetime.timedelta(seconds=round(left))} left"
+    return detail
+
+
+def _lines(sources: Mapping[str, SourceProgress], done: threading.Event) -> None:
+    shown = dict.fromkeys(sources, ("waiting", 0, 0.0))
+    while True:
+        is_last = done.wait(0.25)
+        for name, progress in sources.items():
+            stage, tokens, at = shown[name]
+            is_due = progress.tokens != tokens and (not tokens or time.monotonic() - at > _LINE_EVERY_SECONDS)
+            if progress.stage != stage or is_due:
+                print(
+                    printable(f"{name}: {progress.stage}, {_detail(progress)}".rstrip(", ")),
+                    file=sys.stderr,
+                    flush=True,
+                )
+                shown[name] = (progress.stage, progress.tokens, time.monotonic())
+        if is_last:
+            return
+
+
+def _bars(sources: Mapping[str, SourceProgress], done: threading.Event) -> None:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    console = Console(stderr=True)
+
+    def table() -> Table:
+        grid = Table.grid(padding=(0, 2))
+        fits = len(sources) < console.height - 2
+        for name, progress in sources.items():
+            if fits or progress.stage in _BUSY:
+                bar = ProgressBar(total=1, completed=progress.fraction, width=24, pulse=progress.stage == "waiting")
+                grid.add_row(Text(printable(name)), bar, Text(progress.stage), Text(_detail(progress)))
+        return grid
+
+    with Live(get_renderable=table, console=console, transient=True, redirect_stdout=False):
+        done.wait()
+
+
+@contextlib.contextmanager
+def showing_progress(sources: Mapping[str, SourceProgress]) -> Iterator[None]:
+    done = threading.Event()
+    display = threading.Thread(target=_bars if sys.stderr.isatty() else _lines, args=(sources, done), daemon=True)
+    display.start()
+    try:
+        yield
+    finally:
+        done.set()
+        display.join()

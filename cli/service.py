@@ -1,0 +1,42 @@
+"""`serve` and `deploy`."""
+
+import contextlib
+import os
+from argparse import Namespace
+
+from tokenblend.cli.output import say
+from tokenblend.errors import BlendFileError
+from tokenblend.flows import serving
+from tokenblend.flows.discovery import configured_server
+from tokenblend.spec.loading import Spec, load_spec
+
+
+def _describe(spec: Spec) -> str:
+    return f"  {spec.name}: " + (
+        f"on the schedule {spec.blend.schedule} (UTC)" if spec.blend.schedule else "when you start it"
+    )
+
+
+def serve(arguments: Namespace) -> int:
+    specs = [load_spec(blend) for blend in arguments.blends]
+
+    def on_ready(url: str) -> None:
+        say("\n".join([f"Prefect's UI is at {url}. Ctrl-C stops it. Serving:", *map(_describe, specs)]))
+
+    with contextlib.suppress(KeyboardInterrupt):
+        serving.serve(specs, arguments.host, arguments.port, on_ready)
+    return 0
+
+
+def deploy(arguments: Namespace) -> int:
+    specs = [load_spec(blend) for blend in arguments.blends]
+    if not (api_url := configured_server()):
+        raise BlendFileError(
+            "Set PREFECT_API_URL to the server to deploy on. For one on this machine, use `tokenblend serve`."
+        )
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    from tokenblend.flows import deployments
+
+    deployments.deploy(specs, api_url, arguments.pool, arguments.create_pool)
+    say("\n".join([f"Deployed to the work pool {arguments.pool}:", *map(_describe, specs)]))
+    return 0

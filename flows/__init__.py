@@ -1,0 +1,1 @@
+"""The Prefect flow, and the servers and deployments that run it."""

@@ -1,0 +1,102 @@
+"""A deployment per blend, for `serve` and for an existing work pool."""
+
+import datetime
+import re
+from collections.abc import Sequence
+from typing import cast
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.objects import StateType
+from prefect.deployments.runner import RunnerDeployment
+from prefect.events.actions import ChangeFlowRunState
+from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
+from prefect.exceptions import ObjectNotFound
+from prefect.types.entrypoint import EntrypointType
+
+from tokenblend.errors import BlendFileError, redact
+from tokenblend.flows.blend import prepare_blend
+from tokenblend.flows.session import HEARTBEAT_SECONDS, check_server, using_server
+from tokenblend.spec.loading import Spec
+
+_WATCHDOG = "tokenblend: mark silent runs as crashed"
+_MISSED_HEARTBEATS = 3
+
+
+def deployments_for(specs: Sequence[Spec], work_pool: str | None = None) -> list[RunnerDeployment]:
+    deployments: dict[str, RunnerDeployment] = {}
+    for spec in specs:
+        name, file = re.sub(r"[/%&<>]", "-", spec.name), spec.file or ""
+        if name in deployments:
+            raise BlendFileError(f"Two blend files are named {name}, and deployments are named after them. Rename one.")
+        if redact(file) != file:
+            raise BlendFileError(
+                f"{redact(file)} holds a secret, and Prefect stores parameters in plain text. Use the environment."
+            )
+        try:
+            deployments[name] = RunnerDeployment.from_flow(
+                prepare_blend,
+                name=name,
+                cron=spec.blend.schedule,
+                parameters={"blend": file},
+                concurrency_limit=1,
+                description="Tokenize what the blend still needs, and publish it.",
+                work_pool_name=work_pool,
+                job_variables={
+                    "env": {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS), "DO_NOT_TRACK": "1"}
+                },
+                entrypoint_type=EntrypointType.MODULE_PATH,  # from the installed package, whatever the directory
+            )
+        except ValueError as error:
+            raise BlendFileError(f"{file}: `schedule` is not a valid cron line: {error}") from None
+    return list(deployments.values())
+
+
+def install_watchdog() -> None:
+    """When a whole machine dies, only the server can notice: the run's heartbeats stop."""
+    trigger = EventTrigger.model_validate(
+        {
+            "after": {"prefect.flow-run.heartbeat"},
+            "expect": {"prefect.flow-run.*"},
+            "match": {"prefect.resource.id": "prefect.flow-run.*"},
+            "match_related": {"prefect.resource.role": "flow", "prefect.resource.name": prepare_blend.name},
+            "for_each": {"prefect.resource.id"},
+            "posture": Posture.Proactive,
+            "threshold": 1,
+            "within": datetime.timedelta(seconds=_MISSED_HEARTBEATS * HEARTBEAT_SECONDS),
+        }
+    )
+    action = ChangeFlowRunState(
+        name=None,
+        force=False,
+        state=StateType.CRASHED,
+        message="Its heartbeats stopped: the process or its machine is gone.",
+    )
+    with get_client(sync_client=True) as client:
+        if not client.read_automations_by_name(_WATCHDOG):
+            client.create_automation(AutomationCore(name=_WATCHDOG, trigger=trigger, actions=[action]))
+
+
+def deploy(specs: Sequence[Spec], api_url: str, work_pool: str, create_pool: bool) -> dict[str, UUID]:
+    deployments = deployments_for(specs, work_pool)
+    with using_server(api_url):
+        check_server(api_url)
+        _ensure_pool(work_pool, create_pool)
+        install_watchdog()
+        return {deployment.name: cast(UUID, deployment.apply()) for deployment in deployments}
+
+
+def _ensure_pool(name: str, create: bool) -> None:
+    with get_client(sync_client=True) as client:
+        try:
+            client.read_work_pool(name)
+        except ObjectNotFound:
+            if not create:
+                raise BlendFileError(
+                    f"There is no work pool `{name}`. Name another with --pool, or add --create-pool."
+                ) from None
+            from prefect.workers.process import ProcessWorker
+
+            template = ProcessWorker.get_default_base_job_template()
+            client.create_work_pool(WorkPoolCreate(name=name, type="process", base_job_template=template))

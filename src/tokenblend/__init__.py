@@ -1,0 +1,38 @@
+"""Turn one YAML file of weighted sources into training data for Megatron, llm.c and llmq.
+
+The names below are the whole public interface; every submodule is internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError
+from tokenblend.results import BlendPlan, BlendResult, SourcePlan, SourceResult
+
+if TYPE_CHECKING:
+    from tokenblend.flows.launch import prepare
+    from tokenblend.planning import plan
+
+__all__ = [
+    "BlendFailed",
+    "BlendFileError",
+    "BlendPlan",
+    "BlendResult",
+    "SourcePlan",
+    "SourceResult",
+    "TokenblendError",
+    "plan",
+    "prepare",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that workers and `--help` import only what they use.
+    if name == "prepare":
+        from tokenblend.flows.launch import prepare
+
+        return prepare
+    if name == "plan":
+        from tokenblend.planning import plan
+
+        return plan
+    raise AttributeError(f"module 'tokenblend' has no attribute {name!r}")

@@ -1,0 +1,131 @@
+"""A tokenizer as the store keeps it, so that only its first use pays for importing `transformers`."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from tokenblend.errors import BlendFileError, TokenblendError, TransientError, is_transient
+from tokenblend.hashing import key_of
+from tokenblend.sources.files import local_stamp
+from tokenblend.storage.folder import Folder
+from tokenblend.store import MANIFEST, Store, read_record, write_record
+
+PINNING_VERSION = 1
+BACKEND = "backend.json"
+SAVED = "saved"
+
+
+class Tokenizer(msgspec.Struct, frozen=True):
+    key: str
+    """A hash of everything that decides the ids of a text, in a form that library upgrades leave alone."""
+    vocabulary_key: str
+    added_tokens: dict[str, int]
+    highest_id: int
+    prefix_ids: tuple[int, ...]
+    suffix_ids: tuple[int, ...]
+    """What the tokenizer itself puts around a text."""
+    special_tokens: dict[str, str]
+    pad_id: int | None
+    eod_id: int | None
+    chat_templates: dict[str, str]
+    engine: str
+    """The fastest engine that is exact for it."""
+    files: dict[str, int]
+    """The size of each file in its folder."""
+
+
+class PinnedTokenizer(msgspec.Struct, frozen=True):
+    name: str
+    commit: str | None
+    folder: str
+    tokenizer: Tokenizer
+
+
+class _Pin(msgspec.Struct):
+    commit: str | None
+    folder_key: str
+
+
+def pin_tokenizer(name: str, store: Store, trust_remote_code: bool, force: bool = False) -> PinnedTokenizer:
+    memos, last_name = store.memos("tokenizers"), key_of(name, trust_remote_code)
+    try:
+        commit = None if os.path.isabs(name) else _hub_commit(name)
+    except TransientError:
+        last = read_record(memos, last_name, _Pin)  # offline: the commit that was used last
+        if last is None and not _is_offline():
+            raise
+        commit = last.commit if last else None
+    state = _local_state(name) if os.path.isabs(name) else commit
+    libraries = [version(library) for library in ("transformers", "tokenizers", "fastokens")]
+    memo_name = key_of(name, state, trust_remote_code, libraries, PINNING_VERSION)
+    pin = None if force or state is None else read_record(memos, memo_name, _Pin)
+    tokenizer = pin and _read_intact(store.tokenizer(pin.folder_key))
+    if not pin or not tokenizer:
+        folder_key, tokenizer = _load_into(store, name, commit, trust_remote_code)
+        pin = _Pin(commit, folder_key)
+        write_record(memos, memo_name, pin)
+    if commit and read_record(memos, last_name, _Pin) != pin:
+        write_record(memos, last_name, pin)
+    return PinnedTokenizer(name, commit, store.tokenizer(pin.folder_key).url, tokenizer)
+
+
+def _read_intact(folder: Folder) -> Tokenizer | None:
+    tokenizer = read_record(folder, MANIFEST, Tokenizer)
+    intact = tokenizer and all(folder.size_bytes(name) == size for name, size in tokenizer.files.items())
+    return tokenizer if intact else None
+
+
+def _local_state(path: str) -> list[tuple[str, str]]:
+    if not os.path.exists(path):
+        raise BlendFileError(f"`tokenizer`: there is nothing at {path}. Give a Hub id, a folder or a tokenizer.json.")
+    folder = Path(path if os.path.isdir(path) else os.path.dirname(path))
+    patterns = (
+        ["*", "additional_chat_templates/*"] if os.path.isdir(path) else ["*token*", "chat_template*", "config.json"]
+    )
+    files = {Path(path), *(file for pattern in patterns for file in folder.glob(pattern))}
+    return sorted((str(file), local_stamp(file.stat())) for file in files if file.is_file())
+
+
+def _is_offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def _hub_commit(name: str) -> str | None:
+    if _is_offline():
+        raise TransientError("HF_HUB_OFFLINE is set.")
+    from huggingface_hub import HfApi
+
+    repo, _, revision = name.partition("@")
+    try:
+        return HfApi().model_info(repo, revision=revision or None, timeout=10).sha
+    except Exception as error:
+        if is_transient(error):
+            raise TransientError(f"Cannot reach the Hub for the tokenizer {name}: {error}") from None
+        return None  # `transformers` may have it in its cache, and says best why not
+
+
+def _load_into(store: Store, name: str, commit: str | None, trust_remote_code: bool) -> tuple[str, Tokenizer]:
+    """In a child, which takes the memory of `transformers` with it when it ends."""
+    repo, _, revision = (name, "", "") if os.path.isabs(name) else name.partition("@")
+    with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
+        arguments = [repo, commit or revision, str(int(trust_remote_code)), scratch]
+        command = [sys.executable, "-P", "-m", "tokenblend.encoding.pinning", *arguments]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        made = Folder(scratch)
+        tokenizer = read_record(made, MANIFEST, Tokenizer)
+        if tokenizer is None:
+            reason = (made.read_if_there("error") or done.stderr[-2000:].encode()).decode().strip()
+            kind = BlendFileError if done.returncode == 2 else TokenblendError
+            raise kind(
+                f"`tokenizer`: cannot load {name}: {reason}\nGive a Hub id, a folder or a tokenizer.json. A gated one "
+                "needs HF_TOKEN, and one with its own code needs `trust_remote_code: true`."
+            )
+        folder_key = key_of(msgspec.to_builtins(tokenizer))
+        for file in [*tokenizer.files, MANIFEST]:
+            store.tokenizer(folder_key).write(file, made.read(file))
+    return folder_key, tokenizer

@@ -1,0 +1,116 @@
+"""The errors that users see, and which failures are worth another try."""
+
+import errno
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tokenblend.results import BlendResult
+
+
+class TokenblendError(Exception):
+    """A failure whose message names the place and the fix."""
+
+
+class BlendFileError(TokenblendError):
+    """The blend file or the arguments are wrong."""
+
+
+class BlendFailed(TokenblendError):
+    """A source or a check failed, so nothing was published. `result` says what each source did."""
+
+    def __init__(self, result: "BlendResult") -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        problems = [f"source {source.name}: {source.error}" for source in self.result.sources if source.error]
+        return "\n".join([*problems, *filter(None, [self.result.error])])
+
+
+class DataError(TokenblendError):
+    """The input is at fault, so trying again cannot help."""
+
+
+class TransientError(TokenblendError):
+    """The same work could succeed next time."""
+
+
+class DamagedChunk(TokenblendError):
+    """A chunk in the store is missing or fails its checksum."""
+
+
+class Stopped(TokenblendError):
+    """The run was interrupted or cancelled."""
+
+
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]*:[^/\s]*@|(?<=http://)[^/\s@]+@|(?<=https://)[^/\s@]+@")
+_URL_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]*[^\s'\":,.)]")
+# Matched by name, so that classifying an error imports none of the storage clients.
+_NETWORK_ERRORS = {
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "ConnectionError",
+    "HTTPClientError",
+    "IncompleteRead",
+    "IncompleteReadError",
+    "ServiceRequestError",
+    "ServiceResponseError",
+    "TimeoutError",
+    "TransientError",
+    "TransportError",
+    "gaierror",
+}
+_DISK_FIXES = {
+    errno.ENOSPC: "Free some space (`tokenblend gc` can help), then run again; finished work is kept.",
+    errno.EDQUOT: "Free some space (`tokenblend gc` can help), then run again; finished work is kept.",
+    errno.EROFS: "Choose a writable place with --store or --output-dir.",
+    errno.EACCES: "Check its permissions, or choose another place with --store or --output-dir.",
+}
+
+
+def redact(text: str) -> str:
+    """Remove the passwords and signatures that URLs carry."""
+    return _URL_QUERY.sub(r"\1?***", _URL_CREDENTIALS.sub("***@", text))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def http_status(error: BaseException) -> int | None:
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    statuses = [getattr(response, "status_code", None), getattr(error, "status", None), getattr(error, "code", None)]
+    return next((status for status in statuses if isinstance(status, int)), None)
+
+
+def is_transient(error: BaseException) -> bool:
+    if isinstance(error, TokenblendError):
+        return isinstance(error, TransientError)
+    for cause in _causes(error):
+        status = http_status(cause) or 0
+        if status in (408, 429) or 500 <= status < 600 or getattr(cause, "errno", None) in (errno.ESTALE, errno.EIO):
+            return True
+        if _NETWORK_ERRORS.intersection(kind.__name__ for kind in type(cause).__mro__):
+            return True
+    return False
+
+
+def explain(error: BaseException) -> TokenblendError:
+    """Any exception as one of ours: free of secrets, safe to pickle, and transient if its cause was."""
+    if isinstance(error, BlendFailed):
+        return error
+    if isinstance(error, TokenblendError):
+        explained = type(error)(redact(str(error)))
+    elif isinstance(error, OSError) and error.errno in _DISK_FIXES:
+        place = f"{error.filename}: " if error.filename else ""
+        explained = TokenblendError(redact(f"{place}{error.strerror}. {_DISK_FIXES[error.errno]}"))
+    else:
+        kind = TransientError if is_transient(error) else TokenblendError
+        explained = kind(redact(f"{type(error).__name__}: {error}"))
+    return explained.with_traceback(error.__traceback__)

@@ -1,0 +1,1 @@
+"""One module per trainer format: byte layout, writer, reader and limits."""

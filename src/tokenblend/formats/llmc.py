@@ -1,0 +1,117 @@
+"""llm.c's token shards: 256 little-endian int32 (magic, version, token count, spare words), then the tokens.
+
+A delimiter comes before each document, and documents run on from one shard into the next.
+"""
+
+import itertools
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, TYPE_CHECKING
+
+import numpy as np
+
+from tokenblend.errors import BlendFileError, DataError
+from tokenblend.formats.documents import Document, Export, Run, Shard, cut_into_shards
+from tokenblend.storage.checksums import sum_of_stream
+
+if TYPE_CHECKING:
+    from tokenblend.spec.model import LlmcOutput, Trainer
+
+HEADER_BYTES = 1024
+CARRIES_MASKS = False
+_MOST_TOKENS = 2**30 - 512  # the C loader seeks with an int
+
+
+@dataclass(frozen=True)
+class Variant:
+    magic: int
+    version: int
+    dtype: str
+
+
+VARIANTS = {"gpt2": Variant(20240520, 1, "<u2"), "llama3": Variant(20240801, 7, "<u4")}
+
+
+def is_shard(head: bytes) -> bool:
+    return any(head.startswith(struct.pack("<i", variant.magic)) for variant in VARIANTS.values())
+
+
+def header(variant: Variant, tokens: int) -> bytes:
+    return struct.pack("<3i", variant.magic, variant.version, tokens).ljust(HEADER_BYTES, b"\0")
+
+
+def parse_header(path: str, head: bytes, size_bytes: int) -> tuple[Variant, int]:
+    """The shard's variant and its token count."""
+    if len(head) < HEADER_BYTES or not is_shard(head):
+        raise DataError(f"{path} is not an llm.c shard: it lacks a 1024-byte header with magic 20240520 or 20240801.")
+    magic, version, tokens = struct.unpack_from("<3i", head)
+    variant = next(variant for variant in VARIANTS.values() if variant.magic == magic)
+    if version != variant.version:
+        raise DataError(f"{path} has version {version}, and shards with magic {magic} have {variant.version}.")
+    if size_bytes != (expected := HEADER_BYTES + tokens * np.dtype(variant.dtype).itemsize):
+        raise DataError(
+            f"{path} has {size_bytes:,} bytes where its header implies {expected:,}. "
+            "It is cut off or damaged: download it again."
+        )
+    return variant, tokens
+
+
+def _variant(options: "LlmcOutput", vocabulary_size: int) -> Variant:
+    fits = vocabulary_size <= 2**16
+    if options.header == "gpt2" and not fits:
+        raise BlendFileError(f"`outputs.llmc.header`: gpt2 holds 65,536 ids, not {vocabulary_size:,}. Use llama3.")
+    return VARIANTS[options.header or ("gpt2" if fits else "llama3")]
+
+
+def _delimited(documents: Iterable[Document], delimiter_id: int, dtype: str) -> Iterator[Run]:
+    """The end token moves to the front. A conversation keeps the ending that its template gave it."""
+    delimiter = (np.array([delimiter_id], dtype),)
+    for ids, _, eod_id in documents:
+        body = ids[:-1] if ids[-1] == eod_id else ids
+        if not len(body) or body[0] != delimiter_id:
+            yield delimiter
+        yield (body,)
+
+
+def write(export: Export, options: "LlmcOutput", split: str, documents: Iterable[Document]) -> None:
+    variant = _variant(options, export.vocabulary.size)
+    runs = _delimited(documents, export.vocabulary.delimiter_id, variant.dtype)
+    shards = cut_into_shards(runs, options.shard_tokens if split == "train" else _MOST_TOKENS * 9 // 10)
+    for number, batches in itertools.groupby(shards, lambda pair: pair[0]):
+        name = (
+            f"{options.name}_train_{number + 1:06d}.bin" if split == "train" else f"{options.name}_val_{number:06d}.bin"
+        )
+        with export.folder.writing(name) as file:
+            file.seek(HEADER_BYTES)
+            tokens = sum(file.write(ids.astype(variant.dtype, copy=False).data) for _, (ids,) in batches)
+            tokens //= np.dtype(variant.dtype).itemsize
+            file.seek(0)
+            file.write(header(variant, tokens))
+            export.shards.append(Shard(name, split, tokens, sum_of_stream(file)))
+
+
+def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
+    """The token count, and the tokens in stretches."""
+    variant, tokens = parse_header(path, file.read(HEADER_BYTES), size_bytes)
+    return tokens, (Document(np.frombuffer(data, variant.dtype)) for data in iter(lambda: file.read(4 << 20), b""))
+
+
+def trainer_arguments(options: "LlmcOutput", folder: str, shards: list[Shard]) -> list[str]:
+    valid = ["-j", f"{folder}/{options.name}_val_*.bin"] if any(shard.split == "valid" for shard in shards) else []
+    return ["-i", f"{folder}/{options.name}_train_*.bin", *valid]
+
+
+def problems(options: "LlmcOutput", trainer: "Trainer", shards: list[Shard]) -> Iterator[str]:
+    needed = trainer.world_size * trainer.batch_size * (trainer.seq_length or 1024) + 1
+    for split, fix in (("train", "`target_tokens` or `shard_tokens`"), ("valid", "`validation`")):
+        if small := next((shard for shard in shards if shard.split == split and shard.tokens < needed), None):
+            yield (
+                f"llm.c refuses {small.name}: it has {small.tokens:,} tokens, and every shard needs {needed:,} "
+                f"(processes x batch x sequence length + 1). Raise {fix}."
+            )
+    if any(shard.file.size_bytes > HEADER_BYTES + 2 * shard.tokens for shard in shards):
+        yield (
+            "llm.c's C loader refuses 32-bit shards; train_llama3.py reads them. For the C trainer, use a "
+            "vocabulary of up to 65,536."
+        )

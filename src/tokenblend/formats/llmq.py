@@ -1,0 +1,118 @@
+"""llmq's BIN.TOK files, version 2.
+
+BIN.TOK\\n, then int32: version, bytes per token, token count, vocabulary size, has masks; zeros up to byte 1024
+the int32 tokens; then, if masked, a bit per token, lowest first. Bit i covers the *target* of input i: token i + 1.
+"""
+
+import itertools
+import struct
+from collections.abc import Iterable, Iterator
+from typing import IO, TYPE_CHECKING
+
+import numpy as np
+
+from tokenblend.errors import DataError
+from tokenblend.formats.documents import Document, Export, Run, Shard, cut_into_shards, target_mask
+from tokenblend.storage.checksums import sum_of_stream
+
+if TYPE_CHECKING:
+    from tokenblend.spec.model import LlmqOutput, Trainer
+
+MAGIC = b"BIN.TOK\n"
+CARRIES_MASKS = True
+_HEADER = struct.Struct("<8s5i")
+_HEADER_BYTES = 1024
+_MOST_TOKENS = 2**31 - 2**25
+_READ_TOKENS = 1 << 20
+
+
+def _padded(export: Export, documents: Iterable[Document], row_tokens: int) -> Iterator[Run]:
+    padding = (np.full(row_tokens, export.vocabulary.pad_id, "<i4"), np.zeros(row_tokens, np.uint8))
+    for document in documents:
+        if fitted := export.fit(document, row_tokens):
+            yield fitted.ids, target_mask(fitted)
+            yield tuple(column[len(fitted.ids) :] for column in padding)
+
+
+def write(export: Export, options: "LlmqOutput", split: str, documents: Iterable[Document]) -> None:
+    row, masked = options.pad_to, export.masked or bool(options.pad_to)
+    if row:
+        runs = _padded(export, documents, row)
+    else:
+        runs = ((one.ids, target_mask(one)) if masked else (one.ids,) for one in documents)
+    shard_tokens = options.shard_tokens if split == "train" else _MOST_TOKENS
+    shard_tokens = max(shard_tokens // row, 1) * row if row else shard_tokens
+    for number, numbered in itertools.groupby(cut_into_shards(runs, shard_tokens), lambda pair: pair[0]):
+        if number and split != "train":
+            raise DataError("The validation set is over the 2^31 tokens that llmq's eval.bin can hold. Hold out less.")
+        batches: Iterable[Run] = (batch for _, batch in numbered)
+        if row:  # the loader reaches a row only if one more token follows it
+            batches = itertools.chain(batches, [(np.array([export.vocabulary.pad_id]), np.zeros(1, np.uint8))])
+        _write_shard(export, f"train-{number:03d}.bin" if split == "train" else "eval.bin", split, batches, masked)
+
+
+def _write_shard(export: Export, name: str, split: str, batches: Iterable[Run], masked: bool) -> None:
+    tokens, packed, rest = 0, [], np.empty(0, np.uint8)
+    with export.folder.writing(name) as file:
+        file.seek(_HEADER_BYTES)
+        for batch in batches:
+            tokens += file.write(batch[0].astype("<i4", copy=False).data) // 4
+            if masked:
+                bits = np.concatenate([rest, batch[1]])
+                whole, rest = np.split(bits, [len(bits) // 8 * 8])
+                packed.append(np.packbits(whole, bitorder="little").data)
+        file.writelines([*packed, np.packbits(rest, bitorder="little").data])
+        file.seek(0)
+        file.write(_HEADER.pack(MAGIC, 2, 4, tokens, export.vocabulary.size, masked).ljust(_HEADER_BYTES, b"\0"))
+        export.shards.append(Shard(name, split, tokens, sum_of_stream(file)))
+
+
+def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
+    """The token count, and the tokens in stretches, with the mask moved back onto the tokens that are trained."""
+    head = file.read(_HEADER_BYTES)
+    if len(head) < _HEADER_BYTES or not head.startswith(MAGIC):
+        raise DataError(f"{path} is not an llmq file: it lacks a 1024-byte header that starts with BIN.TOK.")
+    _, version, token_bytes, tokens, _, has_masks = _HEADER.unpack_from(head)
+    masked = version == 2 and has_masks == 1
+    if version not in (1, 2) or token_bytes != 4 or tokens < 0:
+        raise DataError(
+            f"{path} has version {version}, {token_bytes} bytes per token and {tokens} tokens: it is damaged."
+        )
+    if size_bytes != (expected := _HEADER_BYTES + 4 * tokens + masked * -(-tokens // 8)):
+        raise DataError(
+            f"{path} has {size_bytes:,} bytes where its header implies {expected:,}. It is cut off or damaged."
+        )
+
+    def stretches() -> Iterator[Document]:
+        carried = np.zeros(1, np.uint8)
+        for start in range(0, tokens, _READ_TOKENS):
+            count, mask = min(_READ_TOKENS, tokens - start), None
+            if masked:
+                file.seek(_HEADER_BYTES + 4 * tokens + start // 8)
+                bits = np.unpackbits(np.frombuffer(file.read(-(-count // 8)), np.uint8), count=count, bitorder="little")
+                mask, carried = np.concatenate([carried, bits[:-1]]), bits[-1:]
+            file.seek(_HEADER_BYTES + 4 * start)
+            yield Document(np.frombuffer(file.read(4 * count), "<i4"), mask)
+
+    return tokens, stretches()
+
+
+def trainer_arguments(options: "LlmqOutput", folder: str, shards: list[Shard]) -> list[str]:
+    valid = [f"--eval-file={folder}/eval.bin"] if any(shard.split == "valid" for shard in shards) else []
+    return [f"--train-file={folder}/train-*.bin", *valid, *([f"--seq-len={options.pad_to}"] if options.pad_to else [])]
+
+
+def problems(options: "LlmqOutput", trainer: "Trainer", shards: list[Shard]) -> Iterator[str]:
+    length = trainer.seq_length or options.pad_to or 1024
+    if options.pad_to and options.pad_to != length:
+        yield (
+            f"llmq would cut rows of {options.pad_to:,} tokens every {length:,}. Make `pad_to` equal "
+            "`trainer.seq_length`."
+        )
+    for split, sequences, fix in (
+        ("train", trainer.world_size + 1, "`target_tokens` or `shard_tokens`"),
+        ("valid", trainer.world_size * trainer.batch_size + 1, "`validation`"),
+    ):
+        needed = sequences * length + 1
+        if small := next((shard for shard in shards if shard.split == split and shard.tokens < needed), None):
+            yield f"llmq cannot load {small.name}: it has {small.tokens:,} tokens, and needs {needed:,}. Raise {fix}."

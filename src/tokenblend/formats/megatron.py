@@ -1,0 +1,147 @@
+"""Megatron's IndexedDataset: PREFIX.bin holds token ids back to back, and PREFIX.idx describes them.
+
+MMIDIDX\\0\\0, u64 version, u8 dtype code, u64 S (sequences), u64 D (documents + 1)
+i32 x S lengths in tokens; i64 x S starts in bytes; i64 x D document boundaries, as sequence numbers
+"""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenblend.errors import DataError
+
+_HEADER = struct.Struct("<9sQBQQ")
+_MAGIC = b"MMIDIDX\0\0"
+_DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_BLOCK = 1 << 20
+MAX_SEQUENCES = 2**31 - 1
+
+ReadRange = Callable[[int, int], bytes]
+
+
+def dtype_for(highest_id: int) -> str:
+    """Megatron has no uint32. A trainer given --per-dataset-sequences-path assumes this same rule."""
+    return "<u2" if highest_id < 2**16 else "<i4"
+
+
+def write_index(
+    file: IO[bytes], dtype: str, lengths: NDArray[np.integer], boundaries: Iterable[NDArray[np.integer]], documents: int
+) -> None:
+    """`boundaries` come in blocks, and leave out the leading 0."""
+    if len(lengths) > MAX_SEQUENCES:
+        raise DataError(f"{len(lengths):,} sequences are more than the {MAX_SEQUENCES:,} that Megatron can index.")
+    code = next(code for code, known in _DTYPES.items() if known == dtype)
+    file.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), documents + 1))
+    file.write(lengths.astype("<i4", copy=False).data)
+    offset_bytes = 0
+    for block in _blocks(lengths):
+        sizes = block.astype("<i8") * np.dtype(dtype).itemsize
+        ends = np.cumsum(sizes) + offset_bytes
+        file.write((ends - sizes).data)
+        offset_bytes = int(ends[-1])
+    file.write(bytes(8))
+    for block in boundaries:
+        file.write(block.astype("<i8").data)
+
+
+def write_document_index(file: IO[bytes], dtype: str, lengths: NDArray[np.integer]) -> None:
+    """One sequence per document. An empty document gets none, as in Megatron's own builder."""
+
+    def boundaries() -> Iterator[NDArray[np.integer]]:
+        before = 0
+        for block in _blocks(lengths):
+            ends = np.cumsum(block > 0) + before
+            before = int(ends[-1])
+            yield ends
+
+    write_index(file, dtype, lengths if lengths.all() else lengths[lengths > 0], boundaries(), len(lengths))
+
+
+def _blocks(array: NDArray[np.integer]) -> Iterator[NDArray[np.integer]]:
+    return (array[start : start + _BLOCK] for start in range(0, len(array), _BLOCK))
+
+
+@dataclass(frozen=True)
+class Index:
+    """A .idx file, read by ranges so that its size does not matter."""
+
+    path: str
+    read: ReadRange
+    dtype: str
+    sequences: int
+    documents: int
+
+    @classmethod
+    def open(cls, path: str, read: ReadRange, size_bytes: int) -> "Index":
+        head = read(0, min(size_bytes, _HEADER.size))
+        if len(head) < _HEADER.size or not head.startswith(_MAGIC):
+            raise DataError(f"{path} is not a Megatron index: it does not start with MMIDIDX and a whole header.")
+        _, version, code, sequences, boundaries = _HEADER.unpack(head)
+        if version != 1 or code not in _DTYPES:
+            raise DataError(f"{path} has version {version} and dtype code {code}; expected version 1 and integer ids.")
+        expected = _HEADER.size + 12 * sequences + 8 * boundaries
+        if size_bytes != expected or boundaries == 0:
+            raise DataError(
+                f"{path} has {size_bytes:,} bytes where its header implies {expected:,}. "
+                "It is cut off, damaged or multimodal: make or copy it again."
+            )
+        return cls(path, read, _DTYPES[code], sequences, boundaries - 1)
+
+    @property
+    def token_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    def _array(self, offset: int, dtype: str, start: int, stop: int) -> NDArray[np.int64]:
+        size, base = np.dtype(dtype).itemsize, _HEADER.size + offset
+        return np.frombuffer(self.read(base + start * size, base + stop * size), dtype).astype(np.int64)
+
+    def lengths(self, start: int, stop: int) -> NDArray[np.int64]:
+        return self._array(0, "<i4", start, stop)
+
+    def starts_bytes(self, start: int, stop: int) -> NDArray[np.int64]:
+        return self._array(4 * self.sequences, "<i8", start, stop)
+
+    def boundaries(self, start: int, stop: int) -> NDArray[np.int64]:
+        return self._array(12 * self.sequences, "<i8", start, stop)
+
+    def document_offsets(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Where documents `start` to `stop` begin in the .bin, in tokens, and where the last one ends."""
+        boundaries = self.boundaries(start, stop + 1)
+        first, last = int(boundaries[0]), int(boundaries[-1])
+        if first < 0 or last > self.sequences or (np.diff(boundaries) < 0).any():
+            raise self._inconsistent("document boundaries are out of order")
+        if first == last:
+            return np.full(len(boundaries), self._end_tokens(first), np.int64)
+        lengths, starts = self.lengths(first, last), self.starts_bytes(first, last)
+        offsets = self._end_tokens(first) + np.concatenate([[0], np.cumsum(lengths)])
+        if (lengths < 0).any() or offsets[0] < 0 or (starts != offsets[:-1] * self.token_bytes).any():
+            raise self._inconsistent("sequence starts do not follow from the lengths")
+        return offsets[boundaries - first]
+
+    def _end_tokens(self, sequences: int) -> int:
+        if sequences == 0:
+            return 0
+        last = (sequences - 1, sequences)
+        return int(self.starts_bytes(*last)[0]) // self.token_bytes + int(self.lengths(*last)[0])
+
+    def offset_blocks(self) -> Iterator[NDArray[np.int64]]:
+        """`document_offsets` of the whole file, a block at a time."""
+        for start in range(0, self.documents, _BLOCK):
+            yield self.document_offsets(start, min(start + _BLOCK, self.documents))
+
+    def check(self, bin_bytes: int) -> None:
+        """Megatron itself opens a cut-off .bin, and fails hours later."""
+        if self.boundaries(0, 1)[0] != 0 or self.boundaries(self.documents, self.documents + 1)[0] != self.sequences:
+            raise self._inconsistent("document boundaries do not span the sequences")
+        if (expected := self._end_tokens(self.sequences) * self.token_bytes) != bin_bytes:
+            raise DataError(
+                f"{self.path.removesuffix('.idx')}.bin has {bin_bytes:,} bytes where its index implies {expected:,}. "
+                "It is cut off or belongs to another index: make or copy it again."
+            )
+
+    def _inconsistent(self, what: str) -> DataError:
+        return DataError(f"{self.path} is damaged: its {what}. Make or copy it again.")

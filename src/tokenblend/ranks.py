@@ -1,0 +1,79 @@
+"""Warming the store with one rank's share of the chunks, for clusters that allow no server."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+
+from tokenblend.errors import BlendFileError
+from tokenblend.planning import needed_fraction
+from tokenblend.sampling import WINDOW_CHUNKS
+from tokenblend.steps.catalog import Catalog
+from tokenblend.steps.feed import EVERY_SEGMENT, Wanted, by_strand
+from tokenblend.steps.run import Run
+from tokenblend.steps.tokenize import make_feed
+from tokenblend.storage.leases import reserve
+
+_MARGIN = 1.1
+_RESERVED_SECONDS = 3 * 24 * 3600
+_LAUNCHERS = [
+    ("RANK", "WORLD_SIZE"),  # torchrun
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+]
+
+
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """From the arguments, else from the innermost launcher. Each task of a Slurm job array multiplies the world."""
+    if rank is None and world_size is None:
+        rank, world_size = _from_environment()
+    if rank is None or world_size is None:
+        raise BlendFileError(
+            "Give both --rank and --world-size, or start this under srun, mpirun, torchrun or a job array."
+        )
+    if not 0 <= rank < world_size:
+        raise BlendFileError(f"--rank is {rank}; with --world-size {world_size} it must be from 0 to {world_size - 1}.")
+    return rank, world_size
+
+
+def _from_environment() -> tuple[int | None, int | None]:
+    def number(name: str, default: int = 0) -> int:
+        if not (value := os.environ.get(name, str(default))).isdigit():
+            raise BlendFileError(f"${name} is {value!r}, which is no number. Give --rank and --world-size.")
+        return int(value)
+
+    launcher = next((pair for pair in _LAUNCHERS if all(name in os.environ for name in pair)), None)
+    rank, size = (number(launcher[0]), number(launcher[1])) if launcher else (0, 1)
+    if "SLURM_ARRAY_TASK_COUNT" not in os.environ:
+        return (rank, size) if launcher else (None, None)
+    task = (number("SLURM_ARRAY_TASK_ID") - number("SLURM_ARRAY_TASK_MIN")) // max(
+        number("SLURM_ARRAY_TASK_STEP", 1), 1
+    )
+    return task * size + rank, number("SLURM_ARRAY_TASK_COUNT") * size
+
+
+def warm(run: Run, name: str, rank: int, world_size: int) -> None:
+    """Every rank lists the same strands in the same order, and takes every n-th."""
+    state, resolved = run.states[name], run.resolved(name)
+    # No blend uses these chunks until `run` has published one, so tell `gc` to wait for it.
+    reserve(run.store.leases, f"reserved-{resolved.chunks.url.rpartition('/')[2]}", _RESERVED_SECONDS)
+    memo = resolved.load_memo()
+    first = (rank - list(run.states).index(name)) % world_size  # or every one-file source would go to rank 0
+    shares = [(resolved.listing, needed_fraction(resolved, state.cap_tokens) * _MARGIN), (resolved.valid_listing, 1.0)]
+    with memo.saved_afterwards():
+        for listing, fraction in shares:
+            if listing:
+                feed = make_feed(resolved, listing, memo, run.workers, state.progress, state.chunks, "index")
+                mine = itertools.islice(_wanted(feed.catalog, fraction), first, None, world_size)
+                for _ in feed.share(None, mine):
+                    pass
+    state.progress.stage = "complete"
+
+
+def _wanted(catalog: Catalog, fraction: float) -> Iterator[Wanted]:
+    if fraction >= 1:
+        return ((number, strand, EVERY_SEGMENT) for number, strand in catalog.all_strands())
+    places = list(catalog.in_sample_order(remembered_counts=False, until=fraction))
+    count = (math.ceil(len(places) / WINDOW_CHUNKS) + 1) * WINDOW_CHUNKS
+    return iter(by_strand(itertools.islice(catalog.in_sample_order(remembered_counts=False), count)))

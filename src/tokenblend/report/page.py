@@ -1,0 +1,53 @@
+"""The values that the page shows. Jinja escapes all of them."""
+
+import itertools
+from pathlib import Path
+
+import jinja2
+
+from tokenblend.decoding import decode_document, load_decoder
+from tokenblend.formats.prefix import Prefix
+from tokenblend.manifest import Manifest, SourceRecord
+from tokenblend.storage.folder import Folder
+from tokenblend.wording import short_bytes, short_count
+
+_SAMPLES, _SAMPLE_TOKENS = 3, 160
+
+
+def _histogram(source: SourceRecord) -> list[int]:
+    return [
+        sum(counts) for counts in itertools.zip_longest(*(part.length_histogram for part in source.train), fillvalue=0)
+    ]
+
+
+def render_report(manifest: Manifest, store: Folder, saved_tokenizer: Folder) -> str:
+    decode = load_decoder(saved_tokenizer)
+    supplied = {source.name: max(source.drawn_tokens, source.counts.tokens) for source in manifest.sources}
+    histograms = {source.name: _histogram(source) for source in manifest.sources}
+    used = [power for counts in histograms.values() for power, count in enumerate(counts) if count]
+    rows = [
+        {
+            "source": source,
+            "real_share": supplied[source.name] / sum(supplied.values()),
+            "unique_share": source.counts.tokens / manifest.tokens,
+            "histogram": [
+                (2**power, (histograms[source.name] + [0] * 32)[power]) for power in range(min(used), max(used) + 1)
+            ],
+            "samples": [
+                decode_document(document, decode, _SAMPLE_TOKENS)
+                for document in Prefix(store.path(f"{source.merged}/{source.train[0].name}")).spread(_SAMPLES)
+            ],
+        }
+        for source in manifest.sources
+    ]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "short": short_count,
+        "bytes": short_bytes,
+        "percent": "{:.2%}".format,
+        "number": "{:,}".format,
+    }
+    template = environment.from_string(Path(__file__).with_name("page.html.jinja").read_text("utf-8"))
+    return template.render(manifest=manifest, rows=rows)

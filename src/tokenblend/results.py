@@ -1,0 +1,75 @@
+"""What `prepare` and `plan` return, and what `--json` prints."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceResult:
+    """One source of a run. records = documents + held_out + not_sampled + sum(dropped.values())."""
+
+    name: str
+    status: Literal["complete", "cached", "failed"]
+    weight: float | None = None
+    """Its share of the blend; the shares sum to 1."""
+    cap: int | None = None
+    tokens: int = 0
+    documents: int = 0
+    epochs: float | None = None
+    valid_tokens: int = 0
+    records: int = 0
+    held_out: int = 0
+    not_sampled: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    repaired: int = 0
+    truncated: int = 0
+    unread_bytes: int = 0
+    chunks_tokenized: int = 0
+    chunks_reused: int = 0
+    train: list[str] = field(default_factory=list)
+    valid: list[str] = field(default_factory=list)
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlendResult:
+    status: Literal["complete", "failed"]
+    tokens: int
+    output_dir: str
+    sources: list[SourceResult]
+    warnings: list[str] = field(default_factory=list)
+    version: str | None = None
+    """None when nothing was published: after a failure, or while `only` leaves other sources undone."""
+    changed: bool = False
+    """Whether this run switched `output_dir` to another version."""
+    trainer_arguments: dict[str, str] = field(default_factory=dict)
+    """For each output format, what to pass to its trainer."""
+    error: str | None = None
+    """A failure that belongs to no single source."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourcePlan:
+    name: str
+    weight: float | None = None
+    cap: int | None = None
+    available_tokens: int = 0
+    """An estimate, unless the whole source has been tokenized."""
+    epochs: float | None = None
+    files: int = 0
+    input_bytes: int = 0
+    bytes_to_read: int = 0
+    cached: bool = False
+    reason: str | None = None
+    """Why it is not cached."""
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlendPlan:
+    tokens: int
+    """About how many tokens the sources will hold, each counted once."""
+    bytes_to_read: int
+    output_dir: str
+    sources: list[SourcePlan]
+    warnings: list[str] = field(default_factory=list)

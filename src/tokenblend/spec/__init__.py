@@ -1,0 +1,1 @@
+"""The blend file: its model, how it is read, and how its mistakes are worded."""

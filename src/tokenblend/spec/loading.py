@@ -1,0 +1,201 @@
+"""From a path or a mapping to a checked blend with absolute paths."""
+
+import copy
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from tokenblend.errors import BlendFileError, redact
+from tokenblend.spec.mistakes import describe_mistakes
+from tokenblend.spec.model import Blend
+from tokenblend.spec.tree import Group, Source, build_tree
+from tokenblend.spec.yaml_text import MAX_BYTES, Place, parse_yaml
+from tokenblend.wording import did_you_mean
+
+SHIPPED_BLENDS = (Path(__file__).parent.parent / "blends").resolve()
+_HOW_IT_RUNS = {"workers", "scheduler", "cluster"}
+_PUBLIC_STORAGE_OPTIONS = {"anon", "endpoint_url", "profile", "project", "account_name", "requester_pays"}
+
+BlendInput = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Spec:
+    blend: Blend
+    name: str
+    file: str | None
+    tree: Group
+    sources: dict[str, Source]
+    """Those with a weight above 0, in the file's order."""
+    store: str
+
+    def on_this_machine(self) -> "Spec":
+        return replace(self, blend=self.blend.model_copy(update={"scheduler": None, "cluster": None}))
+
+    def as_yaml(self) -> str:
+        """The blend as one self-contained file, without secrets."""
+        data = self.blend.model_dump(mode="json", exclude_unset=True, exclude=_HOW_IT_RUNS)
+        first = {key: data[key] for key in ("tokenizer", "output_dir")}
+        return yaml.safe_dump(_without_secrets(first | data), sort_keys=False, allow_unicode=True)
+
+
+def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> Spec:
+    given = {key: value for key, value in (overrides or {}).items() if value is not None}
+    lines: dict[Place, int] = {}
+    if isinstance(blend, Mapping):
+        file, data = None, _extend(_anchor(_plain(blend), os.getcwd()), ())
+    else:
+        file = find_blend(os.fspath(blend))
+        data, lines = _read(file, ())
+    if "scheduler" in given:
+        data.pop("cluster", None)
+    data |= _anchor(_plain(given), os.getcwd())
+
+    def locate(place: Place) -> str:
+        if place and place[0] in given:
+            return "argument"
+        while place and place not in lines:
+            place = place[:-1]
+        return f"{file}, line {lines[place]}" if place else file or "blend"
+
+    try:
+        checked = Blend.model_validate(data)
+    except ValidationError as error:
+        raise BlendFileError(redact(describe_mistakes(error, locate))) from None
+    tree = build_tree(checked, locate)
+    store = checked.store or absolute(os.environ.get("TOKENBLEND_STORE") or _beside(checked.output_dir), os.getcwd())
+    name = Path(file).stem if file else checked.output_dir.rsplit("/", 1)[-1]
+    return Spec(checked, name, file, tree, {source.name: source for source in tree.leaves()}, store)
+
+
+def _beside(output_dir: str) -> str:
+    is_bucket = re.fullmatch(r"\w+://[^/]*", output_dir)  # has nothing beside it
+    return f"{output_dir if is_bucket else output_dir.rsplit('/', 1)[0]}/tokenblend-store"
+
+
+def find_blend(name: str) -> str:
+    """The absolute path or URL of a blend file; a bare name may be one of the shipped blends."""
+    path = absolute(name, os.getcwd())
+    if "://" in path or (os.path.exists(path) and not os.path.isdir(path)):
+        return path
+    shipped = {file.stem: str(file) for file in sorted(SHIPPED_BLENDS.glob("*.yaml"))}
+    if name in shipped:
+        return shipped[name]
+    hint = "Check the path." if "/" in name or "." in name else did_you_mean(name, shipped, "shipped blends")
+    raise BlendFileError(f"There is no blend file at {path}. {hint}")
+
+
+def absolute(path: str, base: str) -> str:
+    path = re.sub(r"^(file|local)://", "", path)
+    if "://" in path:
+        return path.rstrip("/")
+    path = os.path.expanduser(path)
+    if "://" in base and not os.path.isabs(path):
+        return f"{base}/{path}"
+    return os.path.normpath(os.path.join(base, path))
+
+
+def _read(file: str, chain: tuple[str, ...]) -> tuple[dict[str, Any], dict[Place, int]]:
+    if file in chain:
+        raise BlendFileError(f"`extends` goes in a circle: {' -> '.join([*chain, file])}. Remove one of them.")
+    try:
+        if "://" in file:
+            import fsspec
+
+            opened = fsspec.open(file, "rb")
+        else:
+            opened = open(file, "rb")  # noqa: SIM115
+        with opened as stream:
+            raw = stream.read(MAX_BYTES + 1)
+    except (OSError, ImportError, ValueError) as error:
+        raise BlendFileError(redact(f"Cannot read the blend file {file}: {error}")) from None
+    data, lines = parse_yaml(raw, file)
+    if not isinstance(data, dict):
+        raise BlendFileError(f"{file} is not a blend file: it needs the keys `tokenizer`, `output_dir` and `sources`.")
+    if "://" not in file and Path(file).resolve().parent == SHIPPED_BLENDS and "output_dir" in data:
+        data["output_dir"] = absolute(data["output_dir"], os.getcwd())  # never into the installed package
+    if "extends" in data:  # merged lists no longer line up with this file's
+        lines = {place: line for place, line in lines.items() if place[:1] != ("sources",)}
+    return _extend(_anchor(data, os.path.dirname(file)), (*chain, file)), lines
+
+
+def _extend(data: dict[str, Any], chain: tuple[str, ...]) -> dict[str, Any]:
+    """Keys replace the base's, except that `weights` add up and `sources` merge by name."""
+    if not isinstance(data.get("extends"), str):
+        return data
+    base, _ = _read(find_blend(data.pop("extends")), chain)
+    merged = base | data
+    if isinstance(base.get("weights"), dict) and isinstance(data.get("weights"), dict):
+        merged["weights"] = base["weights"] | data["weights"]
+    if isinstance(base.get("sources"), list) and isinstance(data.get("sources"), list):
+        merged["sources"] = list(base["sources"])
+        names = [entry.get("name") if isinstance(entry, dict) else None for entry in base["sources"]]
+        for entry in data["sources"]:
+            if isinstance(entry, dict) and entry.get("name") and entry["name"] in names:
+                position = names.index(entry["name"])
+                merged["sources"][position] = _merge_entry(base["sources"][position], entry)
+                if "weight" in entry and entry["name"] not in (data.get("weights") or {}):
+                    (merged.get("weights") or {}).pop(entry["name"], None)
+            else:
+                merged["sources"].append(entry)
+    return merged
+
+
+def _merge_entry(base: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+    replaced = ("hf_dataset", "config", "split", "revision", "files") if "path" in entry else ()
+    dropped = {*replaced, *(("path",) if "hf_dataset" in entry else ())}
+    return {key: value for key, value in base.items() if key not in dropped} | entry
+
+
+def _anchor(data: Any, base: str) -> Any:
+    """Make the paths of one file absolute, before it is merged with another's."""
+    if not isinstance(data, dict):
+        return data
+    for key, value in data.items():
+        if key in ("path", "output_dir", "store"):
+            paths = [absolute(p, base) if isinstance(p, str) and p else p for p in _as_list(value)]
+            data[key] = paths if isinstance(value, list) else paths[0]
+        elif key in ("sources", "validation"):
+            for section in _as_list(value):
+                _anchor(section, base)
+        elif isinstance(value, str) and value and _names_a_file(key, value, base):
+            data[key] = absolute(value, base)
+    return data
+
+
+def _names_a_file(key: str, value: str, base: str) -> bool:
+    if key == "chat_template":
+        return "{{" not in value and "{%" not in value
+    if key not in ("tokenizer", "tokenized_with", "hf_dataset", "extends"):
+        return False
+    spelled_as_path = value.startswith((".", "~", "/", "file://")) or value.endswith((".json", ".yaml", ".yml"))
+    return spelled_as_path or os.path.exists(absolute(value, base))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _plain(value: Any) -> Any:
+    """A private copy of a caller's mapping, with paths as text."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)
+
+
+def _without_secrets(value: Any, key: str = "") -> Any:
+    if key == "storage_options":
+        value = {name: option for name, option in value.items() if name in _PUBLIC_STORAGE_OPTIONS}
+    if isinstance(value, dict):
+        return {name: _without_secrets(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    return redact(value) if isinstance(value, str) and key != "chat_template" else value

@@ -1,0 +1,67 @@
+"""Pydantic's findings, reworded to name the key, the line and the fix."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from tokenblend.spec import model
+from tokenblend.spec.yaml_text import Place
+from tokenblend.wording import did_you_mean
+
+_SECTIONS: dict[str, type[model.Section]] = {
+    "sources": model.Entry,
+    "validation": model.Validation,
+    "outputs": model.Outputs,
+    "megatron": model.MegatronOutput,
+    "llmc": model.LlmcOutput,
+    "llmq": model.LlmqOutput,
+    "packed_parquet": model.PackedParquetOutput,
+    "trainer": model.Trainer,
+    "cluster": model.Cluster,
+}
+_EXAMPLES = {
+    "tokenizer": "tokenizer: openai-community/gpt2",
+    "output_dir": "output_dir: out/my-blend",
+    "sources": "sources: [{path: data/*.jsonl, weight: 1}]",
+    "type": "type: dask_jobqueue.SLURMCluster",
+}
+_EXPECTED = {
+    "model_type": "expected keys with values, such as {key: value}",
+    "dict_type": "expected keys with values, such as {key: value}",
+    "list_type": "expected a list: start each item with `- `",
+    "too_short": "expected at least one item",
+    "string_too_short": "expected a value",
+    "string_type": "expected text",
+    "decimal_parsing": "expected a number, such as 30 or 0.25",
+    "decimal_type": "expected a number, such as 30 or 0.25",
+}
+
+
+def describe_mistakes(error: ValidationError, locate: Callable[[Place], str]) -> str:
+    findings = error.errors(include_url=False)
+    return "\n".join(f"{locate(finding['loc'])}: {_describe(finding)}" for finding in findings[:20])
+
+
+def dotted(place: Place) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
+
+
+def _describe(finding: Mapping[str, Any]) -> str:
+    place, kind, value = finding["loc"], finding["type"], finding["input"]
+    if kind == "extra_forbidden":
+        parents = [step for step in place[:-1] if isinstance(step, str)]
+        keys = _SECTIONS[parents[-1]].model_fields if parents else model.Blend.model_fields
+        if parents == ["sources"] and place[-1] in model.Blend.model_fields:
+            return f"`{dotted(place)}` belongs at the top of the file, without indentation."
+        fix = did_you_mean(str(place[-1]), keys, "keys here") if keys else "This format has no options."
+        return f"unknown key `{dotted(place)}`. {fix}"
+    if kind == "missing":
+        return f"`{dotted(place)}` is missing. Add a line such as `{_EXAMPLES[place[-1]]}`."
+    expected = _EXPECTED.get(kind) or finding["msg"].removeprefix("Value error, ").replace(
+        "Input should be", "expected"
+    )
+    if isinstance(value, dict | list):  # not shown: it may hold secrets
+        return f"`{dotted(place)}`: {expected}." if place else f"{expected}."
+    found = "empty" if value is None else repr(str(value)[:80])
+    return f"`{dotted(place)}` is {found}: {expected}."

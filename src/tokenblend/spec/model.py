@@ -1,0 +1,276 @@
+"""Every key of the blend file. The field docstrings become the JSON Schema's descriptions."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from tokenblend.spec.values import Count, Cron, Encoding, LibraryOptions, MegatronSplit, Positive, Text, Texts, Weight
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+
+    def given(self, *keys: str) -> list[str]:
+        return [key for key in keys if getattr(self, key) is not None]
+
+
+class Validation(Section):
+    tokens: Count | None = None
+    """Hold out this many tokens."""
+    documents: Count | None = None
+    """Hold out this many documents."""
+    fraction: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    """Hold out this share of the documents, chosen by content. Reads the whole source."""
+    split: Text | None = None
+    """Use this split of the source's `hf_dataset`."""
+    path: Texts | None = None
+    """Use these files."""
+    files: Texts | None = None
+    """Use these files of the source's `hf_dataset`."""
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        sizes, places = self.given("tokens", "documents"), self.given("split", "path", "files", "fraction")
+        if len(sizes) > 1 or len(places) > 1 or (sizes and self.fraction) or not sizes + places:
+            raise ValueError(
+                "give one of `tokens`, `documents`, `fraction`, `split`, `path` or `files` "
+                "(`tokens` or `documents` may also limit one of the last three)"
+            )
+        return self
+
+
+class SourceOptions(Section):
+    """Keys that a source takes from its group or from the top of the file, unless it sets them itself."""
+
+    content_field: Text = "text"
+    """The field that holds a text or a list of messages; `a.b` reaches into an object."""
+    prompt_field: Text | None = None
+    """The field that holds the prompt, for prompt and response records."""
+    response_field: Text | None = None
+    """The field that holds the response."""
+    prompt_format: Literal["plain", "chat"] = "plain"
+    """Join prompt and response with `separator`, or put them through the chat template."""
+    separator: str = "\n"
+    """The text between a plain prompt and its response."""
+    tools_field: Text = "tools"
+    """The field that holds a conversation's tool definitions."""
+    chat_template: Text | None = None
+    """A Jinja template, or the path of one, in place of the tokenizer's."""
+    reasoning_content: Literal["inline", "strip", "native"] = "inline"
+    """Put a message's reasoning before its content in <think> tags, drop it, or leave it to the template."""
+    loss_mask: bool = True
+    """Record which tokens of a conversation or a response are trained on."""
+    add_bos: bool = True
+    """Apply the tokenizer's own rule for the start of a text."""
+    append_eod: bool = True
+    """End each text document in one end-of-document token."""
+    eod_token: Text | None = None
+    """The end-of-document token, in place of the tokenizer's EOS."""
+    parse_special_tokens: bool = False
+    """Turn a special token that is spelled out inside a text into its id."""
+    flatten_newlines: bool = False
+    """Replace each newline of a text by a space."""
+    keep_empty: bool = False
+    """Keep empty texts as documents."""
+    max_document_tokens: Annotated[Count, Field(ge=4)] | None = None
+    """The longest document, special tokens included."""
+    overlong: Literal["truncate", "drop"] = "truncate"
+    """What happens to a document past `max_document_tokens`."""
+    compat: Literal["megatron", "modelopt"] | None = None
+    """Preset the options so that the bytes equal that tool's."""
+    max_bad_fraction: Annotated[float, Field(ge=0, le=1)] = 0.001
+    """The share of consumed records that may be bad before the source fails."""
+    max_samples: Count | None = None
+    """Take at most this many documents."""
+    max_epochs: Positive | None = None
+    """Fail if the weights would repeat the source more often than this."""
+    validation: Validation | None = None
+    """What to hold out of each source."""
+    format: Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "llmc", "megatron"] | None = None
+    """The type of the files; found from their content when omitted, except for token shards."""
+    encoding: Encoding | None = None
+    """The character encoding of text files that are not UTF-8 and have no byte order mark."""
+    text_unit: Literal["file", "paragraph", "line"] = "file"
+    """What one document is in a plain text file."""
+    tokenized_with: Text | None = None
+    """The tokenizer that made these token shards."""
+    max_shards: Count | None = None
+    """Read only the first so many token shards."""
+    storage_options: LibraryOptions = Field(default_factory=dict)
+    """Arguments for the fsspec file system of `path`."""
+
+
+def _each_as_mapping(value: Any) -> Any:
+    if isinstance(value, list) and all(isinstance(item, str | int) for item in value):
+        return dict.fromkeys(map(str, value))
+    return {str(key): weight for key, weight in value.items()} if isinstance(value, dict) else value
+
+
+class Entry(SourceOptions):
+    """One item of `sources`: a source, a group of sources, or a pattern for several."""
+
+    name: Text | None = None
+    """Derived from the input when omitted."""
+    weight: Weight | None = None
+    """Relative to its siblings; 0 leaves it out. When no sibling has one, weights follow size."""
+    path: Texts | None = None
+    """A file, folder or glob on any fsspec storage, or a list of them."""
+    hf_dataset: Text | None = None
+    """A Hub dataset's id, or a local dataset folder."""
+    config: Text | None = None
+    """The dataset's configuration; all of them when omitted."""
+    split: Text | None = None
+    """The dataset's split; all of them when omitted."""
+    revision: Text | None = None
+    """A branch, tag or commit of the dataset."""
+    files: Texts | None = None
+    """Files or globs in the dataset's repository, in place of `config` and `split`."""
+    each: Annotated[
+        dict[str, Weight | None] | None,
+        BeforeValidator(_each_as_mapping, json_schema_input_type=list[str | int] | dict[str, float]),
+    ] = None
+    """Make one source per value, replacing `{each}`. A mapping gives each its weight within the entry."""
+    sources: Annotated[list["Entry"], Field(min_length=1)] | None = None
+    """The members of a group, which share its weight."""
+    temperature: Positive | None = None
+    """For members weighted by size: a weight is tokens ** (1 / temperature)."""
+
+    @model_validator(mode="after")
+    def _one_input(self) -> Self:
+        if len(self.given("path", "hf_dataset", "sources")) != 1:
+            raise ValueError("give exactly one of `path`, `hf_dataset` or, for a group, `sources`")
+        if not self.hf_dataset and (stray := self.given("config", "split", "revision", "files")):
+            raise ValueError(f"`{stray[0]}` goes with `hf_dataset`; remove it, or name the dataset")
+        if self.files and (stray := self.given("config", "split")):
+            raise ValueError(f"give `files` or `{stray[0]}`, not both")
+        if self.sources and self.each is not None:
+            raise ValueError("`each` goes on a source, not on a group")
+        if self.each == {}:
+            raise ValueError("`each` needs at least one value")
+        if self.temperature and not (self.sources or self.each):
+            raise ValueError("`temperature` goes on a group, on an entry with `each`, or at the top of the file")
+        return self
+
+
+class MegatronOutput(Section):
+    pass
+
+
+class LlmcOutput(Section):
+    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] = "blend"
+    """The files are NAME_val_000000.bin, NAME_train_000001.bin and so on."""
+    header: Literal["gpt2", "llama3"] | None = None
+    """16-bit or 32-bit tokens; by default the smaller that holds the vocabulary."""
+    shard_tokens: Annotated[Count, Field(le=10**9)] = 10**8
+    """Tokens in a shard."""
+
+
+class LlmqOutput(Section):
+    shard_tokens: Annotated[Count, Field(le=10**9)] = 10**8
+    """Tokens in a shard."""
+    pad_to: Annotated[Count, Field(ge=2, le=2**24)] | None = None
+    """Give each document a row of this many tokens; the trainer's sequence length must equal it."""
+
+
+class PackedParquetOutput(Section):
+    seq_length: Annotated[Count, Field(le=2**24)] | None = None
+    """The size of a pack; by default `trainer.seq_length`."""
+
+
+def _outputs_as_mapping(value: Any) -> Any:
+    """Accept `llmq`, `[megatron, {llmq: {...}}]`, `[{format: llmq, ...}]` and `{llmq: {...}}`."""
+    outputs: dict[str, Any] = {}
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, str):
+            item = {item: {}}
+        if not isinstance(item, dict):
+            return value
+        if isinstance(item.get("format"), str):
+            item = {item["format"]: {key: option for key, option in item.items() if key != "format"}}
+        if twice := outputs.keys() & item.keys():
+            raise ValueError(f"`{min(twice)}` is listed twice; keep one")
+        outputs |= {name: {} if options is None else options for name, options in item.items()}
+    if not outputs:
+        raise ValueError("name at least one format, such as [megatron]")
+    return outputs
+
+
+class Outputs(Section):
+    megatron: MegatronOutput | None = None
+    llmc: LlmcOutput | None = None
+    llmq: LlmqOutput | None = None
+    packed_parquet: PackedParquetOutput | None = None
+
+    @property
+    def exports(self) -> list[str]:
+        return self.given("llmc", "llmq", "packed_parquet")
+
+
+class Trainer(Section):
+    seq_length: Count | None = None
+    """Tokens in a training sample."""
+    world_size: Count = 1
+    """Data-parallel processes."""
+    batch_size: Count = 1
+    """Samples in one process's micro batch."""
+    split: MegatronSplit | None = None
+    """Megatron's --split, for blends without `validation`."""
+
+
+class Cluster(Section):
+    type: Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
+    """A Dask cluster class, such as dask_jobqueue.SLURMCluster."""
+    options: LibraryOptions = Field(default_factory=dict)
+    """Its arguments."""
+    scale: Count | None = None
+    """How many workers to ask it for."""
+
+
+class Blend(SourceOptions):
+    """A tokenblend blend file."""
+
+    tokenizer: Text
+    """A Hub id (optionally id@revision), a folder or a tokenizer.json."""
+    output_dir: Text
+    """Where the blend is published. Relative paths start at this file."""
+    sources: Annotated[list[Entry], Field(min_length=1)]
+    """The sources and their weights."""
+    target_tokens: Count | None = None
+    """The token budget; omit it to take everything."""
+    seed: int = 42
+    """Decides which documents a cap selects, and the order of the exports."""
+    temperature: Positive | None = None
+    """For sources weighted by size: a weight is tokens ** (1 / temperature)."""
+    weights: dict[str, Weight] = Field(default_factory=dict)
+    """New weights for sources or groups, by name."""
+    extends: Text | None = None
+    """A blend file whose keys this one overrides."""
+    outputs: Annotated[
+        Outputs,
+        BeforeValidator(_outputs_as_mapping, json_schema_input_type=Outputs | list[str | Outputs]),
+    ] = Field(default_factory=lambda: Outputs(megatron=MegatronOutput()))
+    """The formats to write, each with its options."""
+    trainer: Trainer = Field(default_factory=Trainer)
+    """What the blend is checked against."""
+    schedule: Cron | None = None
+    """When `serve` and `deploy` prepare the blend again: a cron line, in UTC."""
+    store: Text | None = None
+    """Where tokens are cached: any fsspec URL."""
+    engine: Literal["auto", "reference"] = "auto"
+    """`reference` tokenizes with the `tokenizers` library only."""
+    trust_remote_code: bool = False
+    """Let the tokenizer's repository run its own code."""
+    workers: Annotated[Count, Field(le=100_000)] | None = None
+    """Worker processes; by default one per usable CPU."""
+    scheduler: Text | None = None
+    """The address of a Dask scheduler to work on."""
+    cluster: Cluster | None = None
+    """A Dask cluster to start for the run."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.scheduler and self.cluster:
+            raise ValueError("give `scheduler` or `cluster`, not both")
+        if (packed := self.outputs.packed_parquet) and not (packed.seq_length or self.trainer.seq_length):
+            raise ValueError("`packed_parquet` needs a pack size: add `trainer: {seq_length: 4096}`")
+        return self

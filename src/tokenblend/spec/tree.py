@@ -1,0 +1,180 @@
+"""The entries of a blend as a tree of weighted groups and fully specified sources."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from tokenblend.errors import BlendFileError, redact
+from tokenblend.spec.mistakes import dotted
+from tokenblend.spec.model import Blend, Entry, SourceOptions
+from tokenblend.spec.yaml_text import Place
+from tokenblend.wording import did_you_mean
+
+_DATA_SUFFIXES = re.compile(r"(\.(jsonl?|ndjson|parquet|pq|arrow|[ct]sv|txt|bin|idx|gz|zstd?|xz|bz2))+$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    weight: Decimal | None
+    entry: Entry
+    """With inherited keys and the `compat` preset filled in."""
+
+    @property
+    def label(self) -> str:
+        """A readable folder name for the input. It ignores `name`, so that renaming a source copies nothing."""
+        return input_label(self.entry)
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    weight: Decimal | None
+    temperature: float
+    members: list["Group | Source"]
+
+    def leaves(self) -> Iterator[Source]:
+        for member in self.members:
+            yield from member.leaves() if isinstance(member, Group) else [member]
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._=-]+", "-", text.replace("/", "--")).strip("-.")[:80] or "data"
+
+
+def input_label(entry: Entry) -> str:
+    if entry.hf_dataset:
+        dataset = entry.hf_dataset.rsplit("/", 1)[-1] if entry.hf_dataset.startswith("/") else entry.hf_dataset
+        parts = [dataset, entry.config, entry.split, _stem(entry.files[0]) if entry.files else None]
+        return slug("_".join(filter(None, parts)))
+    return slug(_stem(entry.path[0])) if entry.path else "group"
+
+
+def _stem(path: str) -> str:
+    """The last component that says something once globs and extensions are gone."""
+    path = redact(path).split("?***")[0]
+    stems = (re.sub(r"[*?]|\[.*?\]", "", _DATA_SUFFIXES.sub("", part.removesuffix(".*"))) for part in path.split("/"))
+    return next((stem.strip("_-.") for stem in reversed(list(stems)) if stem.strip("_-.")), "")
+
+
+def build_tree(blend: Blend, locate: Callable[[Place], str]) -> Group:
+    builder = _TreeBuilder(blend, locate)
+    members = builder.members(blend.sources, _options_set_in(blend), ("sources",))
+    root = builder.group("", None, blend.temperature, members, ("sources",))
+    for name in blend.weights.keys() - builder.names:
+        hint = did_you_mean(name, sorted(builder.names), "names")
+        raise BlendFileError(f"{locate(('weights', name))}: `weights` names `{name}`, which is no source. {hint}")
+    if not root.members:
+        raise builder.mistake(("sources",), "every weight is 0. Give at least one source a positive weight")
+    return root
+
+
+def _options_set_in(section: SourceOptions) -> dict[str, Any]:
+    return {key: getattr(section, key) for key in section.model_fields_set & SourceOptions.model_fields.keys()}
+
+
+def _inherit(inherited: dict[str, Any], entry: Entry) -> dict[str, Any]:
+    own = _options_set_in(entry)
+    if "content_field" in own:
+        inherited = inherited | {"prompt_field": None, "response_field": None}
+    return inherited | own
+
+
+def _preset(options: dict[str, Any]) -> dict[str, Any]:
+    like_both = {"parse_special_tokens": True, "keep_empty": True, "loss_mask": False}
+    if options.get("compat") != "modelopt":
+        return like_both if options.get("compat") else {}
+    field = options.get("content_field", "text")
+    return like_both | {
+        "append_eod": field == "text",
+        "flatten_newlines": field == "text",
+        "reasoning_content": "inline" if field == "messages" else "strip",
+        "max_document_tokens": 256_000,
+    }
+
+
+def _declared_names(entries: list[Entry]) -> Iterator[str]:
+    for entry in entries:
+        yield from [entry.name] if entry.name else []
+        yield from _declared_names(entry.sources or [])
+
+
+class _TreeBuilder:
+    def __init__(self, blend: Blend, locate: Callable[[Place], str]) -> None:
+        self.weights = blend.weights
+        self.locate = locate
+        self.declared = set(_declared_names(blend.sources))
+        self.derived: Counter[str] = Counter()
+        self.names: set[str] = set()
+
+    def mistake(self, place: Place, text: str) -> BlendFileError:
+        return BlendFileError(f"{self.locate(place)}: `{dotted(place)}`: {text}.")
+
+    def members(self, entries: list[Entry], inherited: dict[str, Any], place: Place) -> list[Group | Source]:
+        return [self.node(entry, _inherit(inherited, entry), (*place, number)) for number, entry in enumerate(entries)]
+
+    def node(self, entry: Entry, options: dict[str, Any], place: Place) -> Group | Source:
+        name = self.claim_name(entry, place)
+        weight = self.weights.get(name, entry.weight)
+        if entry.sources:
+            members = self.members(entry.sources, options, (*place, "sources"))
+            return self.group(name, weight, entry.temperature, members, place)
+        if entry.each:
+            expanded = [self.expand(entry, name, value, share, place) for value, share in entry.each.items()]
+            members = [self.node(one, _inherit(options, one), place) for one in expanded]
+            return self.group(name, weight, entry.temperature, members, place)
+        filled = entry.model_copy(update=_preset(options) | options)
+        self.check(filled, place)
+        return Source(name, weight, filled)
+
+    def claim_name(self, entry: Entry, place: Place) -> str:
+        name = entry.name
+        while name is None or (not entry.name and (name in self.names or name in self.declared)):
+            label = input_label(entry)
+            self.derived[label] += 1
+            name = label if self.derived[label] == 1 else f"{label}-{self.derived[label]}"
+        if name in self.names:
+            raise self.mistake((*place, "name"), f"two sources are named `{name}`. Rename one")
+        self.names.add(name)
+        return name
+
+    def expand(self, entry: Entry, name: str, value: str, weight: Decimal | None, place: Place) -> Entry:
+        def fill(item: Any) -> Any:
+            if isinstance(item, list):
+                return [fill(one) for one in item]
+            if isinstance(item, dict):
+                return {key: fill(one) for key, one in item.items()}
+            return item.replace("{each}", value) if isinstance(item, str) else item
+
+        keys = entry.model_dump(exclude_unset=True, exclude={"each", "temperature", "name", "weight"})
+        if fill(keys) == keys:
+            raise self.mistake((*place, "each"), "no value holds `{each}`. Put it in `path`, `config` or `split`")
+        return Entry.model_validate(fill(keys) | {"name": f"{name}-{value}", "weight": weight})
+
+    def group(
+        self, name: str, weight: Decimal | None, temperature: float | None, members: list[Group | Source], place: Place
+    ) -> Group:
+        kept = [one for one in members if one.weight != 0 and not (isinstance(one, Group) and not one.members)]
+        unweighted = [one.name for one in kept if one.weight is None]
+        if 0 < len(unweighted) < len(kept):
+            raise self.mistake(
+                place, f"`{unweighted[0]}` has no `weight` but its siblings do. Give it one, or none to weigh by size"
+            )
+        if temperature and kept and not unweighted:
+            raise self.mistake(place, "`temperature` shapes weights by size. Remove it, or remove each `weight`")
+        return Group(name, weight, temperature or 1.0, kept)
+
+    def check(self, entry: Entry, place: Place) -> None:
+        if len(entry.given("prompt_field", "response_field")) == 1:
+            raise self.mistake(place, "give both `prompt_field` and `response_field`, or neither")
+        if entry.validation and not entry.hf_dataset and (keys := entry.validation.given("split", "files")):
+            raise self.mistake(place, f"`validation.{keys[0]}` needs `hf_dataset`. Use `validation: {{path: ...}}`")
+        if entry.validation and entry.validation.split and entry.validation.split == entry.split:
+            raise self.mistake(place, f"`{entry.split}` is both the training and the validation split. Change one")
+        if entry.format not in ("llmc", "megatron") and (keys := entry.given("tokenized_with", "max_shards")):
+            raise self.mistake(place, f"`{keys[0]}` is for token shards. Add `format: llmc` or `format: megatron`")
+        if entry.format == "megatron" and not entry.tokenized_with:
+            raise self.mistake(place, "Megatron files do not say which tokenizer made them. Add `tokenized_with`")

@@ -1,0 +1,184 @@
+"""The merge step: a source's selected documents, in input order, as Megatron .bin/.idx pairs.
+
+Workers write the .bin in pieces at known offsets. A source with a loss mask also gets PREFIX.mask, a byte per token.
+"""
+
+import contextlib
+import itertools
+import math
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tokenblend.chunks import read_chunk
+from tokenblend.errors import DamagedChunk
+from tokenblend.formats.megatron import write_document_index
+from tokenblend.hashing import Bytes, key_of
+from tokenblend.steps.selection import Pick
+from tokenblend.steps.tokenize import Tokenized, read_selection
+from tokenblend.storage.checksums import FileSum, all_present, sum_of_stream
+from tokenblend.storage.folder import Folder
+from tokenblend.storage.pieces import PiecedFile, begin_pieces
+from tokenblend.store import MANIFEST, Store, read_record, write_record
+from tokenblend.workers import Workers
+
+MERGE_VERSION = 1
+PART_BYTES = 128 << 30
+PART_DOCUMENTS = 1 << 30
+PIECE_TOKENS = 8 << 20
+"""Enough for S3's smallest part, even in a mask, and few enough pieces for its largest count."""
+
+
+class Part(msgspec.Struct):
+    name: str
+    tokens: int
+    documents: int
+    sequences: int
+    trainable_tokens: int
+    length_histogram: list[int]
+    """Entry k counts the documents of 2^k to 2^(k + 1) - 1 tokens."""
+    files: dict[str, FileSum]
+
+
+class Merged(msgspec.Struct):
+    name: str
+    train: list[Part]
+    valid: list[Part]
+
+    @property
+    def files(self) -> dict[str, FileSum]:
+        return {name: file for part in self.train + self.valid for name, file in part.files.items()}
+
+
+def merged_name(tokenized: Tokenized) -> str:
+    stem = tokenized.name.replace("tokenized/", "merged/", 1).rpartition("-")[0]
+    key = key_of(MERGE_VERSION, tokenized.tokens_key, tokenized.dtype, tokenized.masked, PART_BYTES, PART_DOCUMENTS)
+    return f"{stem}-{key}"
+
+
+def find_merged(store: Store, name: str) -> Merged | None:
+    merged = read_record(store.root / name, MANIFEST, Merged)
+    return merged if merged and all_present(store.root / name, merged.files) else None
+
+
+def merge(store: Store, tokenized: Tokenized, workers: Workers, force: bool) -> Merged:
+    selection = read_selection(store.root, tokenized)
+    if selection is None:
+        raise DamagedChunk(f"The selection in {store.root.path(tokenized.name)} is missing or damaged.")
+    name = merged_name(tokenized)
+    folder = store.root / name
+    folder.sweep()
+    parts: dict[str, list[Part]] = {"train": [], "valid": []}
+    for split, picks in (("train", selection.train), ("valid", selection.valid)):
+        groups = split_into_parts(picks, np.dtype(tokenized.dtype).itemsize)
+        for number, group in enumerate(groups):
+            part_name = split if len(groups) == 1 else f"{split}-{number:04d}"
+            part = None if force else read_record(folder, f"{part_name}.json", Part)
+            if part is None or not all_present(folder, part.files):
+                part = _write_part(folder, part_name, group, store.root / tokenized.chunks, tokenized, workers)
+                write_record(folder, f"{part_name}.json", part)
+            parts[split].append(part)
+    merged = Merged(name, parts["train"], parts["valid"])
+    write_record(folder, MANIFEST, merged)
+    return merged
+
+
+def split_into_parts(picks: list[Pick], token_bytes: int) -> list[list[Pick]]:
+    """Parts of about equal size: a short last one could hang Megatron's split."""
+    loads = [max(pick.tokens * token_bytes / PART_BYTES, pick.documents / PART_DOCUMENTS) for pick in picks]
+    total = sum(loads)
+    middles = (end - load / 2 for load, end in zip(loads, itertools.accumulate(loads), strict=True))
+    numbers = (int(middle / total * math.ceil(total)) for middle in middles)
+    return [
+        [pick for _, pick in group]
+        for _, group in itertools.groupby(zip(numbers, picks, strict=True), lambda pair: pair[0])
+    ]
+
+
+@dataclass(frozen=True)
+class _PieceJob:
+    number: int
+    offset_tokens: int
+    picks: list[Pick]
+    chunks: Folder
+    files: dict[str, PiecedFile]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    lengths: NDArray[np.int32]
+    trainable_tokens: int
+    written: dict[str, tuple[str, int, str]]
+    """Receipt, size and checksum, by suffix."""
+
+
+def _write_piece(job: _PieceJob) -> _Piece:
+    lengths, trainable = [], 0
+    data: dict[str, list[Bytes]] = {suffix: [] for suffix in job.files}
+    for pick in job.picks:
+        chunk = read_chunk(job.chunks, pick.key)
+        if chunk.index.content != pick.content:
+            raise DamagedChunk(f"The chunk {pick.key} was made again with other tokens.")
+        all_lengths = chunk.index.lengths
+        chosen = pick.chosen(len(all_lengths))
+        tokens = slice(None) if pick.bits is None else np.repeat(chosen, all_lengths)
+        lengths.append(all_lengths[chosen].astype(np.int32))
+        data[".bin"].append(chunk.ids[tokens].view(np.uint8).data)
+        if ".mask" in data:
+            data[".mask"].append((mask := chunk.mask[tokens]).data)
+            trainable += int(np.count_nonzero(mask))
+    piece_tokens = sum(pick.tokens for pick in job.picks)
+    written = {}
+    for suffix, parts in data.items():
+        digest, size = xxhash.xxh3_128(), sum(map(len, parts))
+        for part in parts:
+            digest.update(part)
+        receipt = job.files[suffix].put(job.number, job.offset_tokens * (size // max(piece_tokens, 1)), parts)
+        written[suffix] = (receipt, size, digest.hexdigest())
+    return _Piece(np.concatenate(lengths), trainable if ".mask" in data else piece_tokens, written)
+
+
+def _piece_jobs(picks: list[Pick], chunks: Folder, files: dict[str, PiecedFile]) -> list[_PieceJob]:
+    jobs: list[_PieceJob] = []
+    offset = 0
+    for pick in picks:
+        if not jobs or offset - jobs[-1].offset_tokens >= PIECE_TOKENS:
+            jobs.append(_PieceJob(len(jobs), offset, [], chunks, files))
+        jobs[-1].picks.append(pick)
+        offset += pick.tokens
+    return jobs
+
+
+def _write_part(
+    folder: Folder, name: str, picks: list[Pick], chunks: Folder, tokenized: Tokenized, workers: Workers
+) -> Part:
+    with contextlib.ExitStack() as on_failure:
+        files = {}
+        for suffix in (".bin", ".mask") if tokenized.masked else (".bin",):
+            files[suffix] = begin_pieces(folder, name + suffix)
+            on_failure.callback(files[suffix].discard)
+        done = {job.number: piece for job, piece in workers.run(_write_piece, _piece_jobs(picks, chunks, files))}
+        pieces = [done[number] for number in range(len(done))]
+        for suffix, file in files.items():
+            file.commit([piece.written[suffix][0] for piece in pieces])
+        on_failure.pop_all()
+    sums = {name + suffix: FileSum([piece.written[suffix][1:] for piece in pieces]) for suffix in files}
+    histogram = sum(
+        np.bincount(np.log2(piece.lengths[piece.lengths > 0]).astype(int), minlength=31) for piece in pieces
+    )
+    lengths = np.concatenate([piece.lengths for piece in pieces])
+    with folder.writing(f"{name}.idx") as index:
+        write_document_index(index, tokenized.dtype, lengths)
+        sums[f"{name}.idx"] = sum_of_stream(index)
+    return Part(
+        name=name,
+        tokens=sum(pick.tokens for pick in picks),
+        documents=len(lengths),
+        sequences=int(np.count_nonzero(lengths)),
+        trainable_tokens=sum(piece.trainable_tokens for piece in pieces),
+        length_histogram=np.trim_zeros(np.asarray(histogram), "b").tolist(),
+        files=sums,
+    )

@@ -1,0 +1,1 @@
+"""Files on any fsspec storage, written so that no reader ever sees part of one."""

@@ -1,0 +1,40 @@
+"""Names that say which process made a file, so that a dead process's files can be told from a live one's."""
+
+import functools
+import hashlib
+import os
+import re
+import socket
+import uuid
+
+_OWNER = re.compile(r"([0-9a-f]{8})-(\d+)-[0-9a-f]{12}")
+
+
+@functools.cache
+def _machine() -> str:
+    """Process ids only mean the same within one boot and one pid namespace."""
+    identity = socket.gethostname()
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            identity += boot.read() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        pass
+    return hashlib.sha256(identity.encode()).hexdigest()[:8]
+
+
+def unique_name() -> str:
+    return f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:12]}"
+
+
+def owner_is_dead(name: str) -> bool:
+    """True only when certain: a process on another machine may still be running."""
+    match = _OWNER.search(name)
+    if not match or match[1] != _machine():
+        return False
+    try:
+        os.kill(int(match[2]), 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    return False

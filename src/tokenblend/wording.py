@@ -1,0 +1,35 @@
+"""Small pieces that messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def did_you_mean(word: str, choices: Iterable[str], noun: str) -> str:
+    known = list(choices)
+    if close := difflib.get_close_matches(word.lower().replace("-", "_"), known, n=1, cutoff=0.65):
+        return f"Did you mean `{close[0]}`?"
+    return f"The {noun} are: {some_of(known, 40)}."
+
+
+def some_of(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def short_count(count: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if count >= size:
+            return f"{count / size:.1f}{suffix}"
+    return f"{count:.0f}"
+
+
+def short_bytes(count: float) -> str:
+    for size, suffix in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if count >= size:
+            return f"{count / size:.1f} {suffix}"
+    return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

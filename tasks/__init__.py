@@ -1,0 +1,1 @@
+"""Prefect tasks: retries, the Cached state and artifacts around the engine's steps."""

@@ -1,0 +1,71 @@
+import os
+import shutil
+import sys
+import tempfile
+
+# Before anything imports a client: no call may leave this machine, except for the tokenizers.
+_PREFECT_HOME = tempfile.mkdtemp(prefix="tokenblend-tests-")
+for _name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "TOKENBLEND_", "FSSPEC_"))]:
+    if _name != "AWS_CA_BUNDLE":
+        del os.environ[_name]
+os.environ |= {
+    "PREFECT_HOME": _PREFECT_HOME,
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": "testing",
+    "AWS_SECRET_ACCESS_KEY": "testing",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+import support  # noqa: E402
+from tokenblend.flows.embedded import EmbeddedServer  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_PREFECT_HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def tokenizers(tmp_path_factory):
+    return support.Tokenizers(tmp_path_factory.mktemp("tokenizers"))
+
+
+@pytest.fixture
+def project(tmp_path, tokenizers):
+    return support.Project(tmp_path, tokenizers)
+
+
+@pytest.fixture(scope="session")
+def prefect_server():
+    """The API URL of a real server."""
+    with EmbeddedServer() as server:
+        yield server.wait_until_ready()
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """4 KiB chunks, so that a small file has many windows. It holds for work done in this process."""
+    import tokenblend.planning
+    import tokenblend.sources.readers
+
+    for format in tokenblend.sources.readers._READERS:
+        tokenblend.sources.readers.reader_for(tokenblend.sources.layout.Layout(format))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tokenblend") and hasattr(module, "CHUNK_BYTES"):
+            monkeypatch.setattr(module, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr("tokenblend.steps.catalog._SMALL_FILE_BYTES", 512)
+    monkeypatch.setattr("tokenblend.sources.parquet._ONE_SEGMENT_BYTES", 4 * 4096)
+    monkeypatch.setattr("tokenblend.steps.merge.PIECE_TOKENS", 5000)
