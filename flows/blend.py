@@ -18,6 +18,7 @@ from prefect.states import Completed, Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from tokenblend.errors import BlendFailed, TokenblendError, explain
+from tokenblend.flows.liveness import FLOW_NAME, end_with_serve
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.background import Steps
 from tokenblend.steps.outcome import outcome
@@ -39,9 +40,7 @@ def _plain_name(name: str) -> str:
     return name.replace("{", "(").replace("}", ")")
 
 
-@flow(
-    name="tokenblend", flow_run_name=_run_name, task_runner=ThreadPoolTaskRunner(max_workers=32), persist_result=False
-)
+@flow(name=FLOW_NAME, flow_run_name=_run_name, task_runner=ThreadPoolTaskRunner(max_workers=32), persist_result=False)
 def prepare_blend(
     blend: str, only: list[str] | None = None, force: bool = False, target_tokens: str | None = None
 ) -> State:
@@ -79,6 +78,7 @@ def _steps_for(blend: str, only: list[str], force: bool, target_tokens: str | No
     if steps := started_steps.get():
         yield steps
         return
+    end_with_serve()
     try:
         # The UI's Retry repeats the parameters, and must not force again what the first try finished.
         run = Run(load_spec(blend, {"target_tokens": target_tokens}), only, force and flow_run.get_run_count() <= 1)

@@ -1,6 +1,5 @@
 """A deployment per blend, for `serve` and for an existing work pool."""
 
-import datetime
 import re
 from collections.abc import Sequence
 from typing import cast
@@ -8,20 +7,17 @@ from uuid import UUID
 
 from prefect import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
-from prefect.client.schemas.objects import StateType
 from prefect.deployments.runner import RunnerDeployment
-from prefect.events.actions import ChangeFlowRunState
-from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.exceptions import ObjectNotFound
 from prefect.types.entrypoint import EntrypointType
 
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.flows.blend import prepare_blend
-from tokenblend.flows.session import HEARTBEAT_SECONDS, check_server, using_server
+from tokenblend.flows.liveness import HEARTBEAT_SECONDS, WATCHED_TAG, install_watchdog
+from tokenblend.flows.session import check_server, using_server
 from tokenblend.spec.loading import Spec
 
-_WATCHDOG = "tokenblend: mark silent runs as crashed"
-_MISSED_HEARTBEATS = 3
+_JOB_ENVIRONMENT = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS), "DO_NOT_TRACK": "1"}
 
 
 def deployments_for(specs: Sequence[Spec], work_pool: str | None = None) -> list[RunnerDeployment]:
@@ -43,39 +39,13 @@ def deployments_for(specs: Sequence[Spec], work_pool: str | None = None) -> list
                 concurrency_limit=1,
                 description="Tokenize what the blend still needs, and publish it.",
                 work_pool_name=work_pool,
-                job_variables={
-                    "env": {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS), "DO_NOT_TRACK": "1"}
-                },
+                job_variables={"env": _JOB_ENVIRONMENT} if work_pool else None,
+                tags=[WATCHED_TAG],
                 entrypoint_type=EntrypointType.MODULE_PATH,  # from the installed package, whatever the directory
             )
         except ValueError as error:
             raise BlendFileError(f"{file}: `schedule` is not a valid cron line: {error}") from None
     return list(deployments.values())
-
-
-def install_watchdog() -> None:
-    """When a whole machine dies, only the server can notice: the run's heartbeats stop."""
-    trigger = EventTrigger.model_validate(
-        {
-            "after": {"prefect.flow-run.heartbeat"},
-            "expect": {"prefect.flow-run.*"},
-            "match": {"prefect.resource.id": "prefect.flow-run.*"},
-            "match_related": {"prefect.resource.role": "flow", "prefect.resource.name": prepare_blend.name},
-            "for_each": {"prefect.resource.id"},
-            "posture": Posture.Proactive,
-            "threshold": 1,
-            "within": datetime.timedelta(seconds=_MISSED_HEARTBEATS * HEARTBEAT_SECONDS),
-        }
-    )
-    action = ChangeFlowRunState(
-        name=None,
-        force=False,
-        state=StateType.CRASHED,
-        message="Its heartbeats stopped: the process or its machine is gone.",
-    )
-    with get_client(sync_client=True) as client:
-        if not client.read_automations_by_name(_WATCHDOG):
-            client.create_automation(AutomationCore(name=_WATCHDOG, trigger=trigger, actions=[action]))
 
 
 def deploy(specs: Sequence[Spec], api_url: str, work_pool: str, create_pool: bool) -> dict[str, UUID]:

@@ -2,35 +2,44 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 from uuid import UUID
 
 from prefect import get_client, tags
-from prefect.client.schemas.filters import FlowFilter, FlowRunFilter, TaskRunFilter
+from prefect.client.schemas.filters import TaskRunFilter
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
-from prefect.states import Crashed
 
 from tokenblend.errors import TokenblendError, redact
 from tokenblend.flows.blend import prepare_blend, started_steps
+from tokenblend.flows.liveness import HEARTBEAT_SECONDS, WATCHED_TAG, mark_killed_runs, owner_tag
 from tokenblend.steps.background import Steps
-from tokenblend.storage.owners import owner_is_dead, unique_name
 
-HEARTBEAT_SECONDS = 30
 _HISTORY_SECONDS = 5
-_OWNER_TAG = "process-"
 
 
 def using_server(api_url: str) -> contextlib.AbstractContextManager[Any]:
+    _bypass_proxy(urlsplit(api_url).hostname)
     return temporary_settings({PREFECT_API_URL: api_url, PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS})
+
+
+def _bypass_proxy(host: str | None) -> None:
+    """Clusters set proxies, which cannot reach this machine's loopback."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""  # noqa: SIM112
+    if host in ("127.0.0.1", "localhost") and not {host, "*"} & set(listed.split(",")):
+        os.environ["no_proxy"] = f"{listed},{host}".lstrip(",")  # noqa: SIM112
 
 
 def run_flow(steps: Steps, api_url: str, is_embedded: bool, verbose: bool) -> None:
     run = steps.run
-    with using_server(api_url), tags(_OWNER_TAG + unique_name()), _console_logs(verbose):
+    # An embedded server may stop before it has seen the run end, and the watchdog would then crash a finished run.
+    watched = [] if is_embedded else [WATCHED_TAG]
+    with using_server(api_url), tags(owner_tag(), *watched), _console_logs(verbose):
         check_server(api_url)
         mark_killed_runs()
         token = started_steps.set(steps)
@@ -59,19 +68,9 @@ def check_server(api_url: str) -> None:
         except Exception as error:
             reason = (str(error) or type(error).__name__).splitlines()[0]
             raise TokenblendError(
-                f"Cannot use the Prefect server at {api_url}: {reason}. Start it, "
+                f"Cannot use the Prefect server at {redact(api_url)}: {redact(reason)}. Start it, "
                 "set PREFECT_API_AUTH_STRING if it has a password, or unset PREFECT_API_URL to use an embedded one."
             ) from None
-
-
-def mark_killed_runs() -> None:
-    """A killed process cannot report its end, so the next one on its machine does."""
-    unfinished = FlowRunFilter.model_validate({"state": {"type": {"any_": ["RUNNING", "PENDING", "CANCELLING"]}}})
-    ours = FlowFilter.model_validate({"name": {"any_": [prepare_blend.name]}})
-    with get_client(sync_client=True) as client:
-        for run in client.read_flow_runs(flow_filter=ours, flow_run_filter=unfinished):
-            if any(tag.startswith(_OWNER_TAG) and owner_is_dead(tag) for tag in run.tags):
-                client.set_flow_run_state(run.id, Crashed(message="Its process was killed."), force=True)
 
 
 def _wait_for_history(flow_run_id: UUID, tasks: int) -> None:

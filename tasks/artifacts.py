@@ -14,6 +14,7 @@ from prefect.artifacts import (
 )
 from prefect.events import emit_event
 
+from tokenblend.hashing import key_of
 from tokenblend.results import BlendResult
 from tokenblend.steps.progress import SourceProgress
 from tokenblend.wording import short_count
@@ -22,19 +23,24 @@ _UPDATE_SECONDS = 2
 
 
 def _key(*words: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", "-".join(words).lower()).strip("-")
+    """Keys allow few characters, and the UI shows one artifact per key: names that lose some must stay apart."""
+    name = "-".join(words)
+    key = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    return key if key == name else f"{key}-{key_of(name)[:6]}"
 
 
 def _as_text(text: str) -> str:
-    """The UI renders Markdown, and names and errors are the user's text."""
-    return re.sub(r"[\\`*_\[\]<>|#&!~]", lambda match: f"&#{ord(match[0])};", text).replace("\n", " ")
+    """The UI renders Markdown, and names and errors are the user's text. In a code span even a URL stays text."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " if "`" in text else ""
+    return fence + padding + re.sub(r"[\r\n]+", " ", text) + padding + fence
 
 
 class ProgressBar:
     """It appears once a source has been at work for a moment; a server that is down does not fail the source."""
 
-    def __init__(self, source: str, progress: SourceProgress) -> None:
-        self.source, self.progress = source, progress
+    def __init__(self, blend: str, source: str, progress: SourceProgress) -> None:
+        self.key, self.source, self.progress = _key(blend, source, "progress"), source, progress
         self.id: UUID | None = None
         self.updated = time.monotonic() - _UPDATE_SECONDS
 
@@ -53,7 +59,7 @@ class ProgressBar:
             if self.id:
                 update_progress_artifact(self.id, percent, description)
             else:
-                self.id = cast(UUID, create_progress_artifact(percent, _key("progress", self.source), description))
+                self.id = cast(UUID, create_progress_artifact(percent, self.key, description))
 
 
 def publish_outcome(blend: str, result: BlendResult) -> None:
@@ -79,7 +85,7 @@ def _summary(blend: str, result: BlendResult) -> str:
     outcome = f"{verb} version {result.version}" if result.version else "Nothing was published"
     lines = [f"## {_as_text(blend)}", f"{outcome}. {result.tokens:,} tokens for {_as_text(result.output_dir)}."]
     lines += [f"**Failed:** {_as_text(result.error)}"] if result.error else []
-    lines += [f"**{_as_text(one.name)} failed:** {_as_text(one.error)}" for one in result.sources if one.error]
+    lines += [f"**Failed:** {_as_text(one.name)}: {_as_text(one.error)}" for one in result.sources if one.error]
     lines += [f"**{name}:** {_as_text(arguments)}" for name, arguments in result.trainer_arguments.items()]
     return "\n\n".join(lines + [f"**Warning:** {_as_text(warning)}" for warning in result.warnings])
 

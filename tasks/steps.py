@@ -49,7 +49,7 @@ def resolve(steps: Steps) -> State:
 
 @_step("tokenize")
 def tokenize(steps: Steps, source: str) -> State:
-    bar = ProgressBar(source, steps.run.states[source].progress)
+    bar = ProgressBar(steps.run.spec.name, source, steps.run.states[source].progress)
     state = _see_through(steps, "tokenize", source, while_waiting=bar.update)
     bar.finish()
     return state
