@@ -79,6 +79,7 @@ def assemble(
         before = read_current(output)
         changed = not before or before[1].version != manifest.version
         if changed:
+            write_record(store.published, name, registration)  # again: `gc` takes its time for when it became current
             output.point(CURRENT, f"versions/{manifest.version}")
         _copy_top_level(output, folder, keep=spec.file)
     return Published(manifest, folder, changed, list(_moved_validation(before[1], manifest)) if before else [])
