@@ -1,21 +1,39 @@
 """Freeing what no published blend uses."""
 
 import contextlib
+import math
 import os
+import re
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from tokenblend.errors import BlendFileError, DataError, TokenblendError, redact
-from tokenblend.manifest import CURRENT
-from tokenblend.steps.assemble import Registration
-from tokenblend.steps.tokenize import Tokenized, read_selection
+from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.hashing import key_of
+from tokenblend.manifest import CURRENT, read_current
+from tokenblend.spec.model import Outputs
+from tokenblend.steps.assemble import TOP_LEVEL, Registration
+from tokenblend.steps.tokenize import SELECTION, Tokenized, read_selection
 from tokenblend.storage.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.storage.leases import lease, live_leases
 from tokenblend.store import MANIFEST, Store, read_record
 
 _ENTRY_DEPTH = {"tokenized": 4, "merged": 4, "exports": 2, "tokenizers": 2}
 _KINDS = (*_ENTRY_DEPTH, "chunks", "memos")
+_KEY, _TEMPORARY = "[0-9a-f]{32}", r"\.[0-9a-f-]+\.tmp(/\d+)?"
+_SOURCE_ENTRY, _SHARD = rf"[^/]+/[^/]+/(full|tokens\d+)-{_KEY}", r"[^/]+\.(bin|parquet)"
+_TOP_LEVEL = "|".join(map(re.escape, TOP_LEVEL))
+# Only names that tokenblend makes are ever deleted: a store may be a folder that holds other things too.
+_OWN_NAMES = {
+    "tokenized": rf"{_SOURCE_ENTRY}/({MANIFEST}|{SELECTION}|{_TEMPORARY})",
+    "merged": rf"{_SOURCE_ENTRY}/({MANIFEST}|(train|valid)(-\d+)?\.(bin|idx|mask|json)|{_TEMPORARY})",
+    "exports": rf"\w+-{_KEY}/({MANIFEST}|{_SHARD}|{_TEMPORARY})",
+    "tokenizers": rf"{_KEY}/.+",
+    "chunks": rf"[0-9a-f]{{16}}/[0-9a-f]{{2}}/({_KEY}|{_TEMPORARY})",
+    "memos": rf"[\w-]+/(.*{_KEY}|(.*/)?{_TEMPORARY})",
+    "published": r"[0-9a-f]{16}-[0-9a-f]{20}\.json",
+    "versions": rf"{_TOP_LEVEL}|tokenizer/.+|({'|'.join(Outputs.model_fields)})/{_SHARD}|(.*/)?{_TEMPORARY}",
+}
 
 
 @dataclass(frozen=True)
@@ -40,10 +58,7 @@ class Collected:
 
 def collect(store: Store, policy: Policy) -> Collected:
     """While a run holds a lease, nothing is deleted: it may be about to use anything."""
-    if (
-        not any((store.root / kind).files() for kind in ("tokenizers", "published"))
-        and not store.memos("tokenizers").files()
-    ):
+    if not any(_own_files(store.root / kind, kind) for kind in ("tokenizers", "published", "memos")):
         raise BlendFileError(f"There is no tokenblend store at {redact(store.root.url)}. Check --store.")
     if not policy.delete:
         return _collect(store, policy, blocked_by_runs=len(live_leases(store.leases, "run")))
@@ -65,15 +80,15 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
     )
     entries = {entry for registration in kept.values() for entry in registration.entries}
     chunks = set() if policy.drop_chunks else _chunks_of(store, entries)
-    reserved = {name.removeprefix("reserved-") for name in live_leases(store.leases, "reserved")}
+    reserved = _reserved_folders(store, kept)
     doomed: list[tuple[Folder, Listed]] = []
     for name, registration in forgotten.items():
         folder = _version_folder(registration)
-        doomed += [(folder, file) for file in _manifests_first(folder.files())]
+        doomed += [(folder, file) for file in _manifests_first(_own_files(folder, "versions"))]
         doomed.append((store.published, Listed(name, 0, 0)))
     result.files["versions"], result.size_bytes["versions"] = len(doomed), sum(file.size_bytes for _, file in doomed)
     for kind in _KINDS:
-        for file in _manifests_first((store.root / kind).files()):
+        for file in _manifests_first(_own_files(store.root / kind, kind)):
             if not _is_used(kind, file.name, entries, chunks, reserved, policy):
                 doomed.append((store.root / kind, file))
                 result.files[kind] += 1
@@ -81,9 +96,39 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
     if result.deleted:
         for folder, file in doomed:
             folder.delete(file.name)
-        for folder in {folder for folder, _ in doomed}:
-            _remove_empty_folders(folder)
+        for folder, name in {(folder, os.path.dirname(file.name)) for folder, file in doomed if folder.is_local}:
+            _remove_if_empty(folder, name)
     return result
+
+
+def _own_files(folder: Folder, kind: str) -> list[Listed]:
+    own = re.compile(_OWN_NAMES[kind])
+    return [file for file in folder.files() if own.fullmatch(file.name)]
+
+
+def reservation_name(chunks: Folder, entry: str) -> str:
+    """For ranks, whose chunks no blend uses until one is published with a tokenized `entry` of that source and cap."""
+    return f"reserved-{chunks.url.rpartition('/')[2]}-{_purpose(entry)}"
+
+
+def _purpose(entry: str) -> str:
+    return key_of(entry.rpartition("-")[0])
+
+
+def _reserved_folders(store: Store, kept: dict[str, Registration]) -> set[str]:
+    """The chunk folders that ranks have filled for a run which is still to come."""
+    published = {
+        _purpose(entry): file.modified
+        for file in sorted(store.published.files(), key=lambda file: file.modified)
+        if file.name in kept
+        for entry in kept[file.name].entries
+    }
+    made = {file.name: file.modified for file in store.leases.files()}
+    return {
+        name.split("-")[1]
+        for name in live_leases(store.leases, "reserved")
+        if published.get(name.rpartition("-")[2], 0) <= made.get(name, math.inf)
+    }
 
 
 def _is_used(kind: str, name: str, entries: set[str], chunks: set[str], reserved: set[str], policy: Policy) -> bool:
@@ -99,7 +144,7 @@ def _is_used(kind: str, name: str, entries: set[str], chunks: set[str], reserved
 
 def _manifests_first(files: list[Listed]) -> list[Listed]:
     """So that an entry stops existing before its files go, even if this process is killed."""
-    return sorted(files, key=lambda file: not file.name.endswith(".json"))
+    return sorted(files, key=lambda file: (not file.name.endswith(MANIFEST), not file.name.endswith(".json")))
 
 
 def _version_folder(registration: Registration) -> Folder:
@@ -108,13 +153,10 @@ def _version_folder(registration: Registration) -> Folder:
 
 def _sort_versions(store: Store, policy: Policy) -> tuple[dict[str, Registration], dict[str, Registration]]:
     by_output: dict[str, list[tuple[str, Registration]]] = defaultdict(list)
-    for file in sorted(store.published.files(), key=lambda file: -file.modified):
-        if not file.name.endswith(TEMPORARY_SUFFIX):
-            if (registration := read_record(store.published, file.name, Registration)) is None:
-                raise DataError(
-                    f"{store.published.path(file.name)} is damaged. Run its blend again, or remove the file."
-                )
-            by_output[registration.output_dir].append((file.name, registration))
+    for file in sorted(_own_files(store.published, "published"), key=lambda file: -file.modified):
+        if (registration := read_record(store.published, file.name, Registration)) is None:
+            raise DataError(f"{store.published.path(file.name)} is damaged. Run its blend again, or remove the file.")
+        by_output[registration.output_dir].append((file.name, registration))
     known = {name for output, versions in by_output.items() for name in (output, *(one.version for _, one in versions))}
     for name in set(policy.forget) - known:
         raise BlendFileError(
@@ -124,10 +166,12 @@ def _sort_versions(store: Store, policy: Policy) -> tuple[dict[str, Registration
     forgotten: dict[str, Registration] = {}
     for output, versions in by_output.items():
         current = Folder(output).pointer(CURRENT)
+        if current == CURRENT:  # a copy that followed the link
+            current = (found := read_current(Folder(output))) and f"versions/{found[1].version}"
         versions.sort(key=lambda pair: current != f"versions/{pair[1].version}")
         for age, (name, registration) in enumerate(versions):
             if current == f"versions/{registration.version}" and {output, registration.version} & set(policy.forget):
-                raise TokenblendError(
+                raise BlendFileError(
                     f"{registration.version} is the current version of {output}. Delete that folder first, then "
                     "forget it."
                 )
@@ -144,7 +188,10 @@ def _chunks_of(store: Store, entries: set[str]) -> set[str]:
     return {key for selection in selections if selection for key in selection.consumed}
 
 
-def _remove_empty_folders(folder: Folder) -> None:
-    for parent, _, _ in os.walk(folder.url, topdown=False) if folder.is_local else []:
-        with contextlib.suppress(OSError):
-            os.rmdir(parent)
+def _remove_if_empty(folder: Folder, name: str) -> None:
+    """And so on upwards, as far as `folder` itself."""
+    with contextlib.suppress(OSError):
+        while name:
+            os.rmdir(folder.path(name))
+            name = os.path.dirname(name)
+        os.rmdir(folder.url)

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 
+from tokenblend.collection import reservation_name
 from tokenblend.errors import BlendFileError
 from tokenblend.planning import needed_fraction
 from tokenblend.sampling import WINDOW_CHUNKS
@@ -13,6 +14,7 @@ from tokenblend.steps.feed import EVERY_SEGMENT, Wanted, by_strand
 from tokenblend.steps.run import Run
 from tokenblend.steps.tokenize import make_feed
 from tokenblend.storage.leases import reserve
+from tokenblend.store import entry_name
 
 _MARGIN = 1.1
 _RESERVED_SECONDS = 3 * 24 * 3600
@@ -39,7 +41,7 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 def _from_environment() -> tuple[int | None, int | None]:
     def number(name: str, default: int = 0) -> int:
-        if not (value := os.environ.get(name, str(default))).isdigit():
+        if not (value := os.environ.get(name, str(default))).isdecimal():
             raise BlendFileError(f"${name} is {value!r}, which is no number. Give --rank and --world-size.")
         return int(value)
 
@@ -47,17 +49,19 @@ def _from_environment() -> tuple[int | None, int | None]:
     rank, size = (number(launcher[0]), number(launcher[1])) if launcher else (0, 1)
     if "SLURM_ARRAY_TASK_COUNT" not in os.environ:
         return (rank, size) if launcher else (None, None)
-    task = (number("SLURM_ARRAY_TASK_ID") - number("SLURM_ARRAY_TASK_MIN")) // max(
-        number("SLURM_ARRAY_TASK_STEP", 1), 1
-    )
-    return task * size + rank, number("SLURM_ARRAY_TASK_COUNT") * size
+    first, count = number("SLURM_ARRAY_TASK_MIN"), number("SLURM_ARRAY_TASK_COUNT")
+    step = max(number("SLURM_ARRAY_TASK_STEP", 1), 1)
+    if number("SLURM_ARRAY_TASK_MAX", last := first + (count - 1) * step) != last:
+        raise BlendFileError("This job array has gaps, so its tasks cannot be numbered. Give --rank and --world-size.")
+    return (number("SLURM_ARRAY_TASK_ID") - first) // step * size + rank, count * size
 
 
 def warm(run: Run, name: str, rank: int, world_size: int) -> None:
     """Every rank lists the same strands in the same order, and takes every n-th."""
     state, resolved = run.states[name], run.resolved(name)
     # No blend uses these chunks until `run` has published one, so tell `gc` to wait for it.
-    reserve(run.store.leases, f"reserved-{resolved.chunks.url.rpartition('/')[2]}", _RESERVED_SECONDS)
+    entry = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, state.cap_tokens, "")
+    reserve(run.store.leases, reservation_name(resolved.chunks, entry), _RESERVED_SECONDS)
     memo = resolved.load_memo()
     first = (rank - list(run.states).index(name)) % world_size  # or every one-file source would go to rank 0
     shares = [(resolved.listing, needed_fraction(resolved, state.cap_tokens) * _MARGIN), (resolved.valid_listing, 1.0)]
