@@ -85,7 +85,9 @@ def http_status(error: BaseException) -> int | None:
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    statuses = [getattr(response, "status_code", None), getattr(error, "status", None), getattr(error, "code", None)]
+    # One at a time: aiohttp has `status`, and warns of `code`.
+    places = ((response, "status_code"), (error, "status"), (error, "code"))
+    statuses = (getattr(owner, name, None) for owner, name in places)
     return next((status for status in statuses if isinstance(status, int)), None)
 
 

@@ -3,13 +3,14 @@
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from tokenblend.errors import DataError
 from tokenblend.hashing import key_of
 from tokenblend.sources.files import InputFile, Listing, local_stamp
-from tokenblend.sources.splits import Split, choose_splits, keep_splits, listing_of
+from tokenblend.sources.splits import Split, check_config, choose_splits, keep_splits, listing_of
 from tokenblend.spec.model import Entry
 
 
@@ -19,11 +20,9 @@ def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | N
     if not root.is_dir():
         raise DataError(f"There is no dataset folder at {root}. Check `hf_dataset`; for single files use `path`.")
     readme = root / "README.md"
-    if (root / "dataset_dict.json").exists():
-        saved = [_saved(root / name, name) for name in json.loads((root / "dataset_dict.json").read_bytes())["splits"]]
+    if saved := _saved_splits(root):
+        check_config(str(root), entry.config, ["default"])
         splits = keep_splits(str(root), saved, entry.split, held_out_split)
-    elif (root / "state.json").exists():
-        splits = keep_splits(str(root), [_saved(root, None)], entry.split, held_out_split)
     elif entry.config or entry.split or held_out_split or (readme.exists() and b"\nconfigs:" in readme.read_bytes()):
         splits = choose_splits(str(root), None, entry, held_out_split)
     else:
@@ -38,12 +37,31 @@ def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | N
     return listing
 
 
+def _saved_splits(root: Path) -> list[Split]:
+    if (index := root / "dataset_dict.json").exists():
+        return [_saved(root / name, name) for name in _described(index, "splits")["splits"]]
+    return [_saved(root, None)] if (root / "state.json").exists() and (root / "dataset_info.json").exists() else []
+
+
 def _saved(folder: Path, name: str | None) -> Split:
-    state = json.loads((folder / "state.json").read_bytes())
+    state = _described(folder / "state.json", "_data_files")
     urls = [str(folder / file["filename"]) for file in state["_data_files"]]
     return Split("default", name or state.get("_split") or "train", urls, readable=True)
 
 
+def _described(path: Path, key: str) -> dict[str, Any]:
+    try:
+        described = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        described = None
+    if not isinstance(described, dict) or not isinstance(described.get(key), list):
+        raise DataError(f"{path} is missing or damaged. Save or copy the dataset again.")
+    return described
+
+
 def _file(root: Path, path: str) -> InputFile:
-    status = os.stat(path)
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        raise DataError(f"{path} is missing. Save or copy the dataset again.") from None
     return InputFile(path, os.path.relpath(path, root), status.st_size, local_stamp(status))

@@ -1,5 +1,6 @@
 """An input file, pinned to the state it had when it was listed."""
 
+import datetime
 import io
 import os
 import re
@@ -8,10 +9,12 @@ from typing import IO, Any
 
 import msgspec
 
-from tokenblend.errors import TransientError, redact
-from tokenblend.storage.filesystems import filesystem, is_local, with_retries
+from tokenblend.errors import DataError, TransientError, redact
+from tokenblend.hashing import key_of
+from tokenblend.storage.filesystems import filesystem, info_of, is_local, protocol_of, request_to
 
 _FIRST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 64 << 10, 32 << 20
+_HTTP_TIMEOUT_SECONDS = 60
 
 
 class InputFile(msgspec.Struct, frozen=True):
@@ -37,7 +40,11 @@ class InputFile(msgspec.Struct, frozen=True):
     @property
     def origin(self) -> str:
         """What stays the same when a Hub dataset gets a new commit."""
-        return re.sub(r"@\w+", "", self.url, count=1) if self.on_hub else self.shown
+        if self.on_hub:
+            return re.sub(r"@\w+", "", self.url, count=1)
+        # A query may be a signature, so it is not shown; but it may also be all that tells two files apart.
+        query = self.url.partition("?")[2] if self.url.startswith("http") else ""
+        return f"{self.shown}{key_of(query)}" if query else self.shown
 
     @property
     def full_stamp(self) -> str:
@@ -62,8 +69,10 @@ def local_stamp(status: os.stat_result) -> str:
 def remote_stamp(info: dict[str, Any]) -> str | None:
     """None when the storage offers nothing that tells two contents of one size apart."""
     for key in ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "Last-Modified", "modify", "created"):
-        if info.get(key):
-            return f"{info['size']}:{str(info[key]).strip(chr(34))}"
+        if value := info.get(key):
+            # A listing and a single file's `info` may spell one value differently.
+            value = value.timestamp() if isinstance(value, datetime.datetime) else str(value).strip('"')
+            return f"{info['size']}:{value}"
     return None
 
 
@@ -75,8 +84,7 @@ def check_unchanged(file: InputFile) -> None:
             if is_local(one.url):
                 stamp: str | None = local_stamp(os.stat(one.url))
             else:
-                fs, path = filesystem(one.url, one.options)
-                stamp = remote_stamp(with_retries(lambda: fs.info(path))) or one.stamp  # noqa: B023
+                stamp = remote_stamp(info_of(one.url, one.options)) or one.stamp
         except FileNotFoundError:
             stamp = None
         if stamp != one.stamp:
@@ -93,7 +101,34 @@ def open_input(file: InputFile) -> IO[bytes]:
 
         return io.BufferedReader(_RemoteFile(file, lambda start, end: fetch_range(file, start, end)))
     fs, path = filesystem(file.url, file.options)
+    if protocol_of(file.url) in ("http", "https"):
+        return io.BufferedReader(_RemoteFile(file, lambda start, end: _http_range(fs, file, start, end)))
     return io.BufferedReader(_RemoteFile(file, lambda start, end: fs.cat_file(path, start=start, end=end)))
+
+
+def check_whole_answer(file: InputFile) -> None:
+    """Call it before taking the body from a server that ignored `Range`, and would send it all for every chunk."""
+    if file.size_bytes > _LARGEST_BLOCK_BYTES:
+        raise DataError(f"The server of {file.shown} cannot send part of a file. Download it, and use that `path`.")
+
+
+def _http_range(fs: Any, file: InputFile, start: int, end: int) -> bytes:
+    """Not `fs.cat_file`, which takes a whole or a compressed answer for the range."""
+    from aiohttp import ClientTimeout
+    from fsspec.asyn import sync
+
+    async def request() -> bytes:
+        headers = {**fs.kwargs.get("headers", {}), "Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        timeout = ClientTimeout(sock_connect=_HTTP_TIMEOUT_SECONDS, sock_read=_HTTP_TIMEOUT_SECONDS)
+        options = {"timeout": timeout, "auto_decompress": False, **fs.kwargs, "headers": headers}
+        async with (await fs.set_session()).get(fs.encode_url(file.url), **options) as response:
+            response.raise_for_status()
+            if response.status == 206:
+                return await response.read()
+            check_whole_answer(file)
+            return (await response.read())[start:end]
+
+    return sync(fs.loop, request)
 
 
 def read_range(stream: IO[bytes], start: int, end: int) -> bytes:
@@ -142,4 +177,4 @@ class _RemoteFile(io.RawIOBase):
                 raise TransientError(f"{self._file.shown} sent {len(data):,} bytes of the {end - start:,} asked for.")
             return data
 
-        self._block, self._block_start = memoryview(with_retries(fetch)), start
+        self._block, self._block_start = memoryview(request_to(self._file.shown, fetch)), start

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenblend.errors import DataError, redact
 from tokenblend.sources.files import InputFile, local_stamp, remote_stamp
-from tokenblend.storage.filesystems import filesystem, is_local, with_retries
+from tokenblend.storage.filesystems import filesystem, info_of, is_local, is_object_store, protocol_of, request_to
 
 _MAGIC = re.compile(r"[*?\[]")
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
@@ -17,7 +17,11 @@ _MAX_ALTERNATIVES = 1000
 
 
 def is_glob(path: str) -> bool:
-    return bool(_MAGIC.search(path)) and not path.startswith("http") and not (is_local(path) and os.path.exists(path))
+    return bool(_MAGIC.search(path)) and not _is_web(path) and not (is_local(path) and os.path.exists(path))
+
+
+def _is_web(path: str) -> bool:
+    return protocol_of(path) in ("http", "https")
 
 
 def expand_braces(path: str) -> list[str]:
@@ -83,20 +87,31 @@ def _walk(folder: str, depth: int | None, ancestors: tuple[str, ...]) -> Iterato
                 yield from _walk(entry.path, depth and depth - 1, (*ancestors, real))
 
 
+def _remote_walk(fs: Any, url: str, folder: str, depth: int | None) -> Iterator[dict[str, Any]]:
+    """Not `fs.find`, which leaves out a folder that it failed to list."""
+    for item in request_to(url, lambda: fs.ls(folder, detail=True)):
+        if item["type"] != "directory":
+            yield item
+        elif depth != 1 and (inner := item["name"].rstrip("/")) != folder:
+            yield from _remote_walk(fs, url, inner, depth and depth - 1)
+
+
 def _remote(root: str, depth: int | None, options: dict[str, Any]) -> Iterator[InputFile]:
     fs, inner = filesystem(root, options)
     try:
-        info = with_retries(lambda: fs.info(inner))
-        found = {} if info["type"] == "file" else with_retries(lambda: fs.find(inner, maxdepth=depth, detail=True))
+        info = info_of(root, options)
+        # Hadoop and ADLS mark a folder with an empty object of its name.
+        if info["type"] == "file" and not (info["size"] == 0 and is_object_store(root)):
+            found = []
+        elif depth is None and is_object_store(root):
+            found = list(request_to(root, lambda: fs.find(inner, detail=True)).values())  # one flat listing
+        else:
+            found = list(_remote_walk(fs, root, inner.rstrip("/"), depth))
     except FileNotFoundError:
         return
-    except PermissionError as error:
-        raise DataError(
-            redact(f"No access to {root}: {error}. Check the credentials; for a public bucket add ")
-            + "`storage_options: {anon: true}`."
-        ) from None
-    listed = {f"{root}/{name}": (name, found[path]) for path in found if (name := path[len(inner) :].lstrip("/"))}
-    if info["type"] == "file":
+    base = root.removesuffix("/")
+    listed = {f"{base}/{name}": (name, one) for one in found if (name := one["name"][len(inner) :].lstrip("/"))}
+    if info["type"] == "file" and not listed:
         listed = {root: (root.partition("?")[0].rpartition("/")[2], info)}
     for url, (name, about) in listed.items():
         if about["size"] is None:

@@ -1,28 +1,22 @@
 """Asking `datasets` which files a dataset's configs and splits consist of."""
 
+import contextlib
+import tempfile
 import threading
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from typing import Any
 
 from tokenblend.errors import DataError
 from tokenblend.hashing import key_of
 from tokenblend.sources.files import InputFile, Listing
+from tokenblend.sources.hub_errors import naming_faults
 from tokenblend.sources.readers import EXTENSIONS, extension_of
 from tokenblend.spec.model import Entry
 from tokenblend.wording import did_you_mean, some_of
 
-# Settings of a README's config that change what the files mean, and that only `datasets` applies.
-_READING_SETTINGS = (
-    "field",
-    "filters",
-    "names",
-    "column_names",
-    "skiprows",
-    "escapechar",
-    "comment",
-    "quoting",
-    "nrows",
-)
+# A card may set these. Any other setting changes what the files mean, and only `datasets` applies it.
+_HARMLESS_SETTINGS = {"name", "version", "description", "data_dir", "data_files", "features", "batch_size", "chunksize"}
 _EVALUATION_SPLITS = ("test", "valid", "eval", "dev")
 _one_at_a_time = threading.Lock()
 
@@ -43,23 +37,45 @@ def quiet_datasets() -> Any:
     return datasets
 
 
+@contextlib.contextmanager
+def loading_arguments(dataset: str, commit: str | None) -> Iterator[dict[str, Any]]:
+    """Arguments with which `datasets` can load nothing but this commit.
+
+    Left alone, it prefers a local folder named like the repository, and when a request fails it silently takes
+    whichever version its cache holds.
+    """
+    with tempfile.TemporaryDirectory(prefix="tokenblend-") as empty:
+        yield {"path": f"hf://datasets/{dataset}" if commit else dataset, "revision": commit, "cache_dir": empty}
+
+
 def choose_splits(dataset: str, commit: str | None, entry: Entry, held_out_split: str | None) -> list[Split]:
-    with _one_at_a_time:
+    with (
+        _one_at_a_time,
+        naming_faults(dataset, f"`datasets` cannot find the splits of {dataset}", "Name its data files with `files`."),
+        loading_arguments(dataset, commit) as arguments,
+    ):
         datasets = quiet_datasets()
-        configs = datasets.get_dataset_config_names(dataset, revision=commit)
-        if entry.config and entry.config not in configs:
-            raise DataError(
-                f"{dataset} has no config `{entry.config}`. {did_you_mean(entry.config, configs, 'configs')}"
-            )
+        configs = datasets.get_dataset_config_names(**arguments)
+        check_config(dataset, entry.config, configs)
         splits = []
         for name in [entry.config] if entry.config else configs:
-            config = datasets.load_dataset_builder(dataset, name, revision=commit).config
-            plain = not any(getattr(config, setting, None) for setting in _READING_SETTINGS)
+            config = datasets.load_dataset_builder(name=name, **arguments).config
             for split, urls in config.data_files.items():
-                # By extension, as the builder's name describes the first config only. `datasets` cuts text into lines.
-                known = all(EXTENSIONS.get(extension_of(url)) not in (None, "text") and "::" not in url for url in urls)
-                splits.append(Split(name, str(split), list(urls), plain and known))
+                splits.append(Split(name, str(split), list(urls), _is_readable(config, urls)))
     return keep_splits(dataset, splits, entry.split, held_out_split)
+
+
+def _is_readable(config: Any, urls: list[str]) -> bool:
+    # By extension, as the builder's name describes the first config only. `datasets` cuts text into lines.
+    kinds = {None if "::" in url else EXTENSIONS.get(extension_of(url)) for url in urls}
+    usual = type(config)(**({"sep": "\t"} if kinds == {"tsv"} and hasattr(config, "sep") else {}))
+    settings = {field.name for field in fields(config)} - _HARMLESS_SETTINGS
+    return not kinds & {None, "text"} and all(getattr(config, name) == getattr(usual, name) for name in settings)
+
+
+def check_config(dataset: str, wanted: str | None, configs: list[str]) -> None:
+    if wanted and wanted not in configs:
+        raise DataError(f"{dataset} has no config `{wanted}`. {did_you_mean(wanted, configs, 'configs')}")
 
 
 def keep_splits(dataset: str, splits: list[Split], wanted: str | None, held_out: str | None) -> list[Split]:
@@ -84,6 +100,6 @@ def listing_of(dataset: str, commit: str | None, splits: list[Split], files: dic
 def _streamed(dataset: str, commit: str | None, split: Split, files: list[InputFile]) -> InputFile:
     """A whole split as one file that `datasets` streams."""
     name = f"{split.config}/{split.name}"
-    options = {"streamed": True, "path": dataset, "name": split.config, "split": split.name, "revision": commit}
+    options = {"streamed": True, "dataset": dataset, "commit": commit, "config": split.config, "split": split.name}
     stamp = key_of([file.stamp for file in files], commit)
     return InputFile(f"datasets://{dataset}/{name}", name, sum(file.size_bytes for file in files), stamp, options)

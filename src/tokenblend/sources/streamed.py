@@ -1,9 +1,11 @@
 """Splits whose layout only `datasets` can read, such as archives. They stream from their start, in one worker."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from tokenblend.sources.hub_errors import naming_faults
 from tokenblend.sources.layout import OpenFile, Segment, Strand, loaded, whole_file
-from tokenblend.sources.splits import quiet_datasets
+from tokenblend.sources.splits import loading_arguments, quiet_datasets
 from tokenblend.sources.streams import gather
 from tokenblend.sources.tables import row_line
 
@@ -13,14 +15,25 @@ def strands(opened: OpenFile) -> tuple[Strand, ...]:
 
 
 def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
-    arguments = {key: value for key, value in opened.file.options.items() if key != "streamed"}
-    rows = quiet_datasets().load_dataset(**arguments, streaming=True).decode(False)
     wanted = {
         name for field in (*opened.reading.fields, opened.reading.tools_field) for name in (field, field.split(".")[0])
     }
     # A row with none of the wanted fields keeps its names, for the message that lists them.
-    kept = ({name: row[name] for name in row if name in wanted} or dict.fromkeys(row) for row in rows)
+    kept = (
+        {name: row[name] for name in row if name in wanted} or dict.fromkeys(row) for row in _rows(opened.file.options)
+    )
     lines = 0
     for block in gather(map(row_line, kept)):
         yield loaded(block, len(block), lines)
         lines += block.count(b"\n")
+
+
+def _rows(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    dataset = options["dataset"]
+    with (
+        naming_faults(dataset, f"`datasets` cannot read {dataset}", "Unpack its data files, and use `path`."),
+        loading_arguments(dataset, options["commit"]) as arguments,
+    ):
+        load = quiet_datasets().load_dataset
+        rows = load(name=options["config"], split=options["split"], streaming=True, **arguments)
+        yield from rows.decode(False) if rows.features else rows  # pictures and sound stay undecoded

@@ -1,13 +1,15 @@
 """Opening an fsspec file system with the settings that keep its answers true."""
 
+import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from tokenblend.errors import DataError, is_transient, redact
+from tokenblend.errors import DataError, TokenblendError, TransientError, http_status, is_transient, redact
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _RETRY_DELAYS_SECONDS = (0.2, 1.0, 3.0)
+_LONGEST_WAIT_SECONDS = 300
 T = TypeVar("T")
 
 
@@ -47,6 +49,50 @@ def with_retries(request: Callable[[], T]) -> T:
         except Exception as error:
             if not is_transient(error):
                 raise
-            asked = str(getattr(getattr(error, "response", None), "headers", {}).get("retry-after", ""))
-            time.sleep(max(delay, min(int(asked), 300)) if asked.isdigit() else delay)
+            time.sleep(max(delay, min(_asked_wait_seconds(error), _LONGEST_WAIT_SECONDS)))
     return request()
+
+
+def _asked_wait_seconds(error: BaseException) -> int:
+    """From Retry-After, or from the Hub's `RateLimit: "api";r=0;t=55`."""
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    if asked := asked or re.search(r"\br=0;\s*t=(\d+)", headers.get("RateLimit", "")):
+        return int(asked[1])
+    return _asked_wait_seconds(error.__cause__) if error.__cause__ else 0
+
+
+def request_to(url: str, request: Callable[[], T], writes: bool = False) -> T:
+    """`with_retries`, with errors that name `url`. A read of a missing file still raises FileNotFoundError."""
+    try:
+        return with_retries(request)
+    except TokenblendError:
+        raise
+    except Exception as error:
+        shown, reason = redact(url), redact(str(error)).rstrip(".") or type(error).__name__
+        if is_transient(error):
+            raise TransientError(f"Cannot reach {shown}: {reason}. Try again later.") from None
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and not writes:
+            raise
+        if isinstance(error, PermissionError) or http_status(error) in (401, 403) or "Credentials" in repr(type(error)):
+            public = is_object_store(url) and not writes
+            hint = " For a source in a public bucket, add `storage_options: {anon: true}`." if public else ""
+            raise DataError(f"No access to {shown}: {reason}. Check the credentials.{hint}") from None
+        action = "write" if writes else "read"
+        raise DataError(f"Cannot {action} {shown}: {reason}. Check the URL and the storage's settings.") from None
+
+
+def info_of(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """FileNotFoundError means a missing file only, though the HTTP file system raises it for any failure."""
+    fs, path = filesystem(url, options)
+
+    def request() -> dict[str, Any]:
+        try:
+            return fs.info(path)
+        except FileNotFoundError as error:
+            cause = error.__cause__
+            if cause and protocol_of(url) in ("http", "https") and http_status(cause) not in (404, 410):
+                raise cause from None
+            raise
+
+    return request_to(url, request)

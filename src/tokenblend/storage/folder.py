@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import os
 import shutil
 import tempfile
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from tokenblend.hashing import Bytes
-from tokenblend.storage.filesystems import filesystem, is_local, is_object_store, with_retries
+from tokenblend.storage.filesystems import filesystem, is_local, is_object_store, request_to
 from tokenblend.storage.owners import owner_is_dead, unique_name
 
 TEMPORARY_SUFFIX = ".tmp"
@@ -60,7 +61,7 @@ class Folder:
         if end is not None and end <= start:
             return b""
         fs, path = filesystem(self.path(name))
-        return with_retries(lambda: fs.cat_file(path, start=start or None, end=end))
+        return request_to(self.path(name), lambda: fs.cat_file(path, start=start or None, end=end))
 
     def read_if_there(self, name: str) -> bytes | None:
         try:
@@ -74,7 +75,7 @@ class Folder:
             if self.is_local:
                 return os.stat(self.path(name)).st_size
             fs, path = filesystem(self.path(name))
-            return with_retries(lambda: fs.info(path)["size"])
+            return request_to(self.path(name), lambda: fs.info(path)["size"])
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -89,14 +90,14 @@ class Folder:
                         found.append(Listed(path[len(self.url) + 1 :], status.st_size, status.st_mtime))
         else:
             fs, root = filesystem(self.url)
-            for path, info in with_retries(lambda: fs.find(root, detail=True)).items():
+            for path, info in request_to(self.url, lambda: fs.find(root, detail=True)).items():
                 found.append(Listed(path[len(root) + 1 :], info["size"], _modified(info)))
         return sorted(file for file in found if file.name)
 
     def write(self, name: str, *parts: Bytes, durable: bool = True) -> None:
         if is_object_store(self.url):
             fs, path = filesystem(self.path(name))
-            with_retries(lambda: fs.pipe_file(path, b"".join(parts)))
+            request_to(self.path(name), lambda: fs.pipe_file(path, b"".join(parts)), writes=True)
             return
         with self.writing(name, durable=durable) as file:
             file.writelines(parts)
@@ -137,7 +138,7 @@ class Folder:
     def _upload(self, local_path: str, name: str) -> None:
         fs, path = filesystem(self.path(name))
         if is_object_store(self.url):
-            with_retries(lambda: fs.put_file(local_path, path))
+            request_to(self.path(name), lambda: fs.put_file(local_path, path), writes=True)
             return
         temporary = temporary_beside(path)
         fs.makedirs(path.rsplit("/", 1)[0], exist_ok=True)
@@ -154,7 +155,7 @@ class Folder:
         source_fs, source_path = filesystem(source.path(name))
         fs, path = filesystem(self.path(name))
         if fs is source_fs and is_object_store(self.url):
-            with_retries(lambda: fs.cp_file(source_path, path))
+            request_to(self.path(name), lambda: fs.cp_file(source_path, path), writes=True)
             return
         with source_fs.open(source_path, "rb") as original, self.writing(name) as copy:
             shutil.copyfileobj(original, copy, 16 << 20)
@@ -188,7 +189,7 @@ class Folder:
             fs, root = filesystem(self.url)
             for name in names:  # one by one: `fs.rm` would read the names as globs
                 with contextlib.suppress(FileNotFoundError):
-                    fs.rm_file(f"{root}/{name}")
+                    request_to(self.path(name), functools.partial(fs.rm_file, f"{root}/{name}"))
 
     def sweep(self) -> None:
         """Remove the temporary files of killed processes."""

@@ -4,11 +4,15 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+from tokenblend.errors import TokenblendError
 from tokenblend.hashing import Bytes
-from tokenblend.storage.filesystems import filesystem, protocol_of, with_retries
-from tokenblend.storage.folder import Folder, naming, temporary_beside
+from tokenblend.storage.filesystems import filesystem, protocol_of, request_to
+from tokenblend.storage.folder import TEMPORARY_SUFFIX, Folder, naming, temporary_beside
+from tokenblend.storage.owners import owner_is_dead, unique_name
+
+_UPLOAD_NOTE = f".upload{TEMPORARY_SUFFIX}"
 
 
 class PiecedFile(Protocol):
@@ -24,9 +28,22 @@ def begin_pieces(folder: Folder, name: str) -> PiecedFile:
     """Every piece but the last must hold 5 MiB or more, and there may be 10,000: S3's limits."""
     if folder.is_local:
         return _AtOffsets.begin(folder.path(name))
+    _clear_abandoned(folder)
     if protocol_of(folder.url) in ("s3", "s3a"):
-        return _Multipart.begin(folder.path(name))
-    return _Staged(Folder(temporary_beside(folder.path(name))), folder, name)
+        return _Multipart.begin(folder, name)
+    return _Staged(folder, name, unique_name())
+
+
+def _clear_abandoned(folder: Folder) -> None:
+    """Remove the pieces of killed processes. S3 would bill for theirs for ever, and list them nowhere."""
+    for name in (file.name for file in folder.files() if file.name.endswith(TEMPORARY_SUFFIX)):
+        if owner_is_dead(name):
+            with contextlib.suppress(Exception):  # another run may be clearing them too
+                if name.endswith(_UPLOAD_NOTE):
+                    target, upload_id = folder.read(name).decode().split("\n")
+                    _Multipart(folder, target, upload_id, name).discard()
+                else:
+                    folder.delete(name)
 
 
 @dataclass(frozen=True)
@@ -61,50 +78,78 @@ class _AtOffsets:
 
 @dataclass(frozen=True)
 class _Multipart:
-    url: str
+    folder: Folder
+    name: str
     upload_id: str
+    note: str
+    """A file that holds the upload's id while it is open, for whoever finds this process dead."""
 
     @classmethod
-    def begin(cls, url: str) -> "_Multipart":
-        return cls(url, _call_s3(url, "create_multipart_upload")["UploadId"])
+    def begin(cls, folder: Folder, name: str) -> "_Multipart":
+        note = f".{unique_name()}{_UPLOAD_NOTE}"
+        created = _call_s3(folder.path(name), "create_multipart_upload", Metadata={"upload": note})
+        upload = cls(folder, name, created["UploadId"], note)
+        try:
+            folder.write(note, f"{name}\n{upload.upload_id}".encode())
+        except BaseException:
+            upload.discard()
+            raise
+        return upload
+
+    def _call(self, method: str, **arguments: object) -> dict[str, Any]:
+        return _call_s3(self.folder.path(self.name), method, UploadId=self.upload_id, **arguments)
 
     def put(self, number: int, offset_bytes: int, parts: Sequence[Bytes]) -> str:
-        body = b"".join(parts)
-        return _call_s3(self.url, "upload_part", UploadId=self.upload_id, PartNumber=number + 1, Body=body)["ETag"]
+        return self._call("upload_part", PartNumber=number + 1, Body=b"".join(parts))["ETag"]
 
     def commit(self, receipts: list[str]) -> None:
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(receipts, 1)]
-        _call_s3(self.url, "complete_multipart_upload", UploadId=self.upload_id, MultipartUpload={"Parts": parts})
+        try:
+            self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        except TokenblendError:
+            if not self._is_complete():  # only the answer may have been lost, and a second try finds no upload
+                raise
+        self.discard(abort=False)
 
-    def discard(self) -> None:
-        with contextlib.suppress(Exception):
-            _call_s3(self.url, "abort_multipart_upload", UploadId=self.upload_id)
+    def _is_complete(self) -> bool:
+        try:
+            return _call_s3(self.folder.path(self.name), "head_object")["Metadata"].get("upload") == self.note
+        except FileNotFoundError:
+            return False
+
+    def discard(self, abort: bool = True) -> None:
+        with contextlib.suppress(Exception):  # the note stays for a later run
+            if abort:
+                with contextlib.suppress(FileNotFoundError):
+                    self._call("abort_multipart_upload")
+            self.folder.delete(self.note)
 
 
-def _call_s3(url: str, method: str, **arguments: object) -> dict[str, str]:
+def _call_s3(url: str, method: str, **arguments: object) -> dict[str, Any]:
     fs, path = filesystem(url)
     bucket, key, _ = fs.split_path(path)
-    return with_retries(lambda: fs.call_s3(method, Bucket=bucket, Key=key, **arguments))
+    writes = method not in ("head_object", "abort_multipart_upload")  # for these, "not found" is an answer
+    return request_to(url, lambda: fs.call_s3(method, Bucket=bucket, Key=key, **arguments), writes)
 
 
 @dataclass(frozen=True)
 class _Staged:
     """For storage that cannot be written in parallel: the pieces become objects, which `commit` joins."""
 
-    staging: Folder
     folder: Folder
     name: str
+    owner: str
 
     def put(self, number: int, offset_bytes: int, parts: Sequence[Bytes]) -> str:
-        self.staging.write(str(number), *parts)
-        return str(number)
+        self.folder.write(piece := f".{self.owner}-{number}{TEMPORARY_SUFFIX}", *parts)
+        return piece
 
     def commit(self, receipts: list[str]) -> None:
         with self.folder.writing(self.name) as file:
             for receipt in receipts:
-                file.write(self.staging.read(receipt))
+                file.write(self.folder.read(receipt))
         self.discard()
 
     def discard(self) -> None:
         with contextlib.suppress(Exception):
-            self.staging.delete(*(file.name for file in self.staging.files()))
+            self.folder.delete(*(file.name for file in self.folder.files() if self.owner in file.name))

@@ -1,0 +1,52 @@
+"""What the failures of `huggingface_hub` and `datasets` mean for the user."""
+
+import contextlib
+from collections.abc import Iterator
+
+from tokenblend.errors import DataError, TokenblendError, TransientError, http_status, is_transient
+
+
+@contextlib.contextmanager
+def naming_faults(dataset: str, what: str, fix: str) -> Iterator[None]:
+    """`dataset` is a Hub id or a folder. `what` and `fix` word a failure that has no better explanation."""
+    try:
+        yield
+    except TokenblendError:
+        raise
+    except Exception as error:
+        chain = list(_chain(error))
+        passing = next(filter(is_transient, reversed(chain)), None)
+        if dataset.startswith("/"):
+            if passing or (isinstance(error, OSError) and error.errno):
+                raise
+        elif refusal := _refusal(dataset, chain):
+            raise DataError(refusal) from None
+        elif passing:
+            limited = http_status(passing) == 429
+            why = "is limiting our requests (HF_TOKEN raises the limit)" if limited else "cannot be reached"
+            raise TransientError(f"The Hub {why} for {dataset}: {_first_line(passing)}. Try again later.") from passing
+        raise DataError(f"{what}: {_first_line(error)}. {fix}") from None
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """With suppressed contexts: `datasets` turns a rate limit into a bare FileNotFoundError."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def _refusal(repo: str, chain: list[BaseException]) -> str | None:
+    kinds = {type(error).__name__ for error in chain}
+    if "GatedRepoError" in kinds or ("DatasetNotFoundError" in kinds and "is a gated" in str(chain[0])):
+        return f"{repo} is gated. Accept its terms at https://huggingface.co/datasets/{repo}, then set HF_TOKEN."
+    if "RevisionNotFoundError" in kinds:
+        return f"{repo} has no such revision. Check `revision`."
+    if kinds & {"RepositoryNotFoundError", "DatasetNotFoundError", "HFValidationError"}:
+        return f"The dataset {repo} was not found on the Hub. Check `hf_dataset`; if it is private, set HF_TOKEN."
+    if "OfflineModeIsEnabled" in kinds:
+        return f"The store lacks what this blend needs of {repo}, and the Hub is switched off. Unset HF_HUB_OFFLINE."
+    return None
