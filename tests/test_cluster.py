@@ -9,10 +9,24 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
+import yaml
 
 from processes import Background, alive, free_port, until
-from support import COMMAND, InThisProcess, Project, digest, expected_ids, ids_of, jsonl, run_steps, texts
+from support import (
+    COMMAND,
+    ROOT,
+    InThisProcess,
+    Project,
+    digest,
+    expected_ids,
+    ids_of,
+    jsonl,
+    read_prefix,
+    run_steps,
+    texts,
+)
 from tokenblend import BlendFileError, dask_cluster
 from tokenblend.ranks import find_rank, warm
 from tokenblend.sampling import WINDOW_CHUNKS
@@ -110,6 +124,29 @@ def test_a_cluster_class_is_started_for_the_run_and_stopped_after_it(project, co
         assert sum("spawn_main" in " ".join(process.cmdline()) for process in alive(family)) == 2
         assert _bytes(project, json.loads(run.finish())) == expected
     until(lambda: not alive(family))
+
+
+def test_the_slurm_example_submits_its_jobs_and_cancels_them(project, prefect_server):
+    """With stand-ins for Slurm's commands, which run the job on this machine."""
+    scripts = {
+        "sbatch": 'cp "$1" job.sh; bash job.sh &>job.log & echo $!',
+        "scancel": 'echo "$1" >>cancelled',
+    }
+    for name, script in scripts.items():
+        os.chmod(project.write(f"bin/{name}", f"#!/bin/bash\n{script}\n".encode()), 0o755)
+    example = yaml.safe_load((ROOT / "deploy/slurm/dask.yaml").read_text())
+    example["cluster"]["scale"] = 1
+    example["cluster"]["options"] |= {"cores": 1, "processes": 1, "nanny": False, "worker_extra_args": LOOPBACK}
+    example["cluster"]["options"]["scheduler_options"]["host"] = "127.0.0.1"
+    project.blend(project.write("a.jsonl", texts(9)))
+    project.write("dask.yaml", yaml.safe_dump(example).encode())
+    environment = {"PREFECT_API_URL": prefect_server, "PATH": f"{project.root}/bin:{os.environ['PATH']}"}
+    done = project.cli("run", "dask.yaml", "--json", env=environment)
+    assert done.returncode == 0, done.stderr
+    assert read_prefix(json.loads(done.stdout)["sources"][0]["train"][0]) == expected_ids(texts(9))
+    assert "#SBATCH -p cpu" in (project.root / "job.sh").read_text()
+    [job] = set((project.root / "cancelled").read_text().split())
+    until(lambda: not psutil.pid_exists(int(job)) or not alive([psutil.Process(int(job))]))
 
 
 def test_a_run_waits_for_workers_and_says_so_and_fails_when_the_scheduler_goes(project, dask, monkeypatch, caplog):

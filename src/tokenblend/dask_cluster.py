@@ -6,11 +6,15 @@ import importlib.util
 import logging
 import math
 import os
+import signal
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from importlib.metadata import version
+from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from tokenblend.errors import BlendFileError, TokenblendError, TransientError, explain, redact
 from tokenblend.spec.model import Cluster
@@ -104,12 +108,23 @@ class DaskWorkers:
         self._resources.close()
 
 
+def _import_leaving_signals(module: str) -> ModuleType:
+    """dask_jobqueue takes over Ctrl-C on import. That raises outside the main thread, and inside it exits with 0."""
+    importer, set_handler = threading.get_ident(), signal.signal
+
+    def unless_importing(number: int, handler: Any) -> Any:
+        return signal.getsignal(number) if threading.get_ident() == importer else set_handler(number, handler)
+
+    with mock.patch("signal.signal", unless_importing):
+        return importlib.import_module(module)
+
+
 def _start_cluster(cluster: Cluster) -> Any:
     from distributed.deploy import Cluster as DaskCluster
 
     module, _, name = cluster.type.rpartition(".")
     try:
-        kind = getattr(importlib.import_module(module), name)
+        kind = getattr(_import_leaving_signals(module), name)
     except (ImportError, AttributeError) as error:
         raise BlendFileError(f"`cluster.type`: cannot import {cluster.type} ({error}). Install its package.") from None
     if not (isinstance(kind, type) and issubclass(kind, DaskCluster)):
