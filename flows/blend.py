@@ -5,6 +5,7 @@ resolve ─┬─ tokenize[a] ── merge[a] ─┬─ export[format] ── as
 """
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ from typing import Any
 
 from prefect import Task, flow, get_run_logger
 from prefect.client.schemas.objects import State
+from prefect.exceptions import FailedRun
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed
 from prefect.task_runners import ThreadPoolTaskRunner
@@ -79,6 +81,7 @@ def _steps_for(blend: str, only: list[str], force: bool, target_tokens: str | No
         yield steps
         return
     end_with_serve()
+    logging.getLogger("prefect.flow_runs").addFilter(_is_news)
     try:
         # The UI's Retry repeats the parameters, and must not force again what the first try finished.
         run = Run(load_spec(blend, {"target_tokens": target_tokens}), only, force and flow_run.get_run_count() <= 1)
@@ -86,6 +89,11 @@ def _steps_for(blend: str, only: list[str], force: bool, target_tokens: str | No
             yield Steps(run)
     except Exception as error:
         raise explain(error) from None
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """After a deployment's run has failed and said why, Prefect logs that again as "unexpected", with a traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun | TokenblendError))
 
 
 def _submit(task: Task[..., Any], steps: Steps, *names: str, after: list[Any]) -> Any:

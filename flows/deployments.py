@@ -7,6 +7,7 @@ from uuid import UUID
 
 from prefect import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.types.entrypoint import EntrypointType
@@ -31,20 +32,23 @@ def deployments_for(specs: Sequence[Spec], work_pool: str | None = None) -> list
                 f"{redact(file)} holds a secret, and Prefect stores parameters in plain text. Use the environment."
             )
         try:
-            deployments[name] = RunnerDeployment.from_flow(
-                prepare_blend,
-                name=name,
-                cron=spec.blend.schedule,
-                parameters={"blend": file},
-                concurrency_limit=1,
-                description="Tokenize what the blend still needs, and publish it.",
-                work_pool_name=work_pool,
-                job_variables={"env": _JOB_ENVIRONMENT} if work_pool else None,
-                tags=[WATCHED_TAG],
-                entrypoint_type=EntrypointType.MODULE_PATH,  # from the installed package, whatever the directory
-            )
-        except ValueError as error:
-            raise BlendFileError(f"{file}: `schedule` is not a valid cron line: {error}") from None
+            schedules = [CronSchedule(cron=spec.blend.schedule, timezone="UTC")] if spec.blend.schedule else []
+        except ValueError:
+            raise BlendFileError(
+                f'{file}: `schedule` is not a valid cron line. Give minute, hour, day, month and weekday: "0 3 * * 1".'
+            ) from None
+        deployments[name] = RunnerDeployment.from_flow(
+            prepare_blend,
+            name=name,
+            schedules=schedules,
+            parameters={"blend": file},
+            concurrency_limit=1,
+            description="Tokenize what the blend still needs, and publish it.",
+            work_pool_name=work_pool,
+            job_variables={"env": _JOB_ENVIRONMENT} if work_pool else None,
+            tags=[WATCHED_TAG],
+            entrypoint_type=EntrypointType.MODULE_PATH,  # from the installed package, whatever the directory
+        )
     return list(deployments.values())
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from uuid import UUID
 
 from prefect import get_client
-from prefect.client.schemas.filters import FlowFilter, FlowRunFilter
+from prefect.client.schemas.filters import FlowFilter, FlowRunFilter, TaskRunFilter
 from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
@@ -25,6 +25,7 @@ WATCHDOG = "tokenblend: mark silent runs as crashed"
 SERVE_PID = "TOKENBLEND_SERVE_PID"
 _MISSED_HEARTBEATS = 3
 _OWNER_TAG = "process-"
+_UNFINISHED = {"state": {"type": {"any_": ["RUNNING", "PENDING", "CANCELLING"]}}}
 
 
 def owner_tag() -> str:
@@ -45,19 +46,22 @@ def mark_abandoned_runs(deployment_ids: Sequence[UUID]) -> None:
 
 
 def _unfinished(**filters: Any) -> list[FlowRun]:
-    unfinished = {"state": {"type": {"any_": ["RUNNING", "PENDING", "CANCELLING"]}}}
     with get_client(sync_client=True) as client:
         return client.read_flow_runs(
             flow_filter=FlowFilter.model_validate({"name": {"any_": [FLOW_NAME]}}),
-            flow_run_filter=FlowRunFilter.model_validate(unfinished | filters),
+            flow_run_filter=FlowRunFilter.model_validate(_UNFINISHED | filters),
         )
 
 
 def _crash(run: FlowRun, message: str) -> None:
     with get_client(sync_client=True) as client:
         state = client.read_flow_run(run.id).state  # it may have ended well since it was listed
-        if not (state and state.is_final()):
-            client.set_flow_run_state(run.id, Crashed(message=message), force=True)
+        if state and state.is_final():
+            return
+        its_tasks = TaskRunFilter.model_validate(_UNFINISHED | {"flow_run_id": {"any_": [run.id]}})
+        for task in client.read_task_runs(task_run_filter=its_tasks):
+            client.set_task_run_state(task.id, Crashed(message=message), force=True)
+        client.set_flow_run_state(run.id, Crashed(message=message), force=True)
 
 
 def end_with_serve() -> None:

@@ -30,9 +30,9 @@ def using_server(api_url: str) -> contextlib.AbstractContextManager[Any]:
 
 def _bypass_proxy(host: str | None) -> None:
     """Clusters set proxies, which cannot reach this machine's loopback."""
-    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""  # noqa: SIM112
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if host in ("127.0.0.1", "localhost") and not {host, "*"} & set(listed.split(",")):
-        os.environ["no_proxy"] = f"{listed},{host}".lstrip(",")  # noqa: SIM112
+        os.environ["no_proxy"] = f"{listed},{host}".lstrip(",")
 
 
 def run_flow(steps: Steps, api_url: str, is_embedded: bool, verbose: bool) -> None:

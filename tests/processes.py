@@ -36,7 +36,7 @@ class Background(subprocess.Popen):
     """A command in its own process group. Leaving its `with` block kills it and all that it started."""
 
     def __init__(self, command, cwd=None, env=None):
-        self._out, self._err = (tempfile.TemporaryFile("a+") for _ in range(2))
+        self._out, self._err = (tempfile.TemporaryFile("a+") for _ in range(2))  # noqa: SIM115
         super().__init__(
             list(map(str, command)),
             cwd=cwd,

@@ -1,0 +1,25 @@
+# For teams that keep their deployments in Prefect's own format: `prefect deploy --all`.
+# `tokenblend deploy BLEND` makes the same deployment without this file.
+name: tokenblend
+
+# The flow comes from the installed package. Without a step, Prefect would send workers to the deployer's directory.
+pull:
+  - prefect.deployments.steps.set_working_directory:
+      directory: /tmp
+
+deployments:
+  - name: my-blend
+    entrypoint: tokenblend.flows.blend.prepare_blend
+    parameters:
+      blend: /data/blend.yaml # as the worker sees it
+    schedules:
+      - cron: "0 3 * * 1" # the blend file's `schedule` is not read here
+    concurrency_limit: 1
+    # The tag and the heartbeat go together: the watchdog crashes a run with this tag after 90 silent seconds.
+    tags: [tokenblend-watched]
+    work_pool:
+      name: tokenblend
+      job_variables:
+        env:
+          PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "30"
+          DO_NOT_TRACK: "1"
