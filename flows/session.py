@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 from uuid import UUID
@@ -84,8 +85,9 @@ def _wait_for_history(flow_run_id: UUID, tasks: int) -> None:
             task_run_filter=finished, offset=max(tasks - 1, 0), limit=1
         ):
             time.sleep(0.05)
-    APILogWorker.drain_all(timeout=_HISTORY_SECONDS)
-    EventsWorker.drain_all(timeout=_HISTORY_SECONDS)
+    with ThreadPoolExecutor(2) as pool:  # inside a notebook's event loop, these would return coroutines
+        for worker in (APILogWorker, EventsWorker):
+            pool.submit(worker.drain_all, timeout=_HISTORY_SECONDS)
 
 
 @contextlib.contextmanager
