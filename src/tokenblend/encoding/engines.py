@@ -19,6 +19,7 @@ Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
 """All ids, and offsets: text i is ids[offsets[i]:offsets[i + 1]]."""
 
 _REFERENCE_BATCH_CHARS = 1 << 18  # `tokenizers` needs about 100 bytes per character
+_loading = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,31 @@ class Fastokens:
             return _flatten([self.encode([text], parse_special_tokens)[0] for text in texts])
 
 
+class Gigatoken:
+    def __init__(self, files: TokenizerFiles) -> None:
+        self._files = files
+        self._tokenizers: dict[bool, Any] = {}
+
+    def _tokenizer(self, parse_special_tokens: bool) -> Any:
+        """It has no switch for special tokens, so there is a second tokenizer that does not know them."""
+        import gigatoken
+
+        if parse_special_tokens not in self._tokenizers:
+            structure = json.loads(self._files.backend)
+            added = [token for token in structure["added_tokens"] if parse_special_tokens or not token["special"]]
+            built = gigatoken.Tokenizer.from_json(json.dumps(structure | {"added_tokens": added}))
+            self._tokenizers[parse_special_tokens] = built
+        return self._tokenizers[parse_special_tokens]
+
+    def encode(self, texts: list[str], parse_special_tokens: bool) -> Encoded:
+        import awkward
+
+        with _loading:  # it cannot be shared between threads
+            rows = self._tokenizer(parse_special_tokens).encode_batch(texts, parallel=False)
+        lengths = awkward.to_numpy(awkward.num(rows))
+        return awkward.to_numpy(awkward.flatten(rows)), np.concatenate([[0], np.cumsum(lengths)])
+
+
 class Transformers:
     """For tokenizers whose logic is Python code."""
 
@@ -105,14 +131,12 @@ class Transformers:
 
 ENGINES: dict[str, Callable[[TokenizerFiles], Engine]] = {
     "fastokens": Fastokens,
+    "gigatoken": Gigatoken,
     "tokenizers": Reference,
     "transformers": Transformers,
     "remote_code": functools.partial(Transformers, trust_remote_code=True),
 }
 EXACT_BY_DEFINITION = ("tokenizers", "transformers", "remote_code")
-
-
-_loading = threading.RLock()
 
 
 @functools.lru_cache(maxsize=4)

@@ -74,6 +74,15 @@ def _choose_engine(loaded: Any, structure: dict[str, Any] | None, folder: Folder
     return "transformers"
 
 
+def _save(loaded: Any, folder: Folder) -> None:
+    loaded.save_pretrained(folder.url)
+    config = json.loads(folder.read("tokenizer_config.json"))
+    # For some tokenizers with their own code, `transformers` saves one class name where it will only load a pair.
+    if isinstance(name := config.get("auto_map", {}).get("AutoTokenizer"), str):
+        config["auto_map"]["AutoTokenizer"] = [name, None]
+        folder.write("tokenizer_config.json", json.dumps(config, indent=2).encode(), durable=False)
+
+
 def describe(loaded: Any, folder: Folder) -> Tokenizer:
     structure = None
     if backend := getattr(loaded, "backend_tokenizer", None):
@@ -84,7 +93,7 @@ def describe(loaded: Any, folder: Folder) -> Tokenizer:
         if structure["model"].get("dropout"):
             raise ValueError("it has BPE dropout, so its ids are random. Set `dropout` to null in tokenizer.json")
         folder.write(BACKEND, json.dumps(structure, ensure_ascii=False).encode(), durable=False)
-    loaded.save_pretrained(folder.path(SAVED))
+    _save(loaded, folder / SAVED)
     engine = _choose_engine(loaded, structure, folder)
     files = folder.files()
     vocabulary, added = loaded.get_vocab(), loaded.get_added_vocab()

@@ -1,8 +1,10 @@
 """The tokenizer structures on which the tests have seen a fast engine agree with `tokenizers`.
 
-A fast engine can differ silently on anything else: fastokens does on U+180E under some split rules.
+A fast engine can differ silently on anything else: fastokens does on U+180E under some split rules, and gigatoken
+on 359 code points with byte-level vocabularies.
 """
 
+import re
 from typing import Any
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -14,21 +16,40 @@ SPLIT_RULES = {
     "qwen2": rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
     "tekken": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
 }
+_METASPACE = {"type": "Metaspace", "replacement": "\u2581", "split": False}
+_MARK_SPACES = [
+    {"type": "Prepend", "prepend": "\u2581"},
+    {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"},
+]
+LLAMA2_SPACE_RULES = {
+    "first": [None, _METASPACE | {"prepend_scheme": "first"}],
+    "always": [None, _METASPACE | {"prepend_scheme": "always"}],
+    "legacy": [{"type": "Sequence", "normalizers": _MARK_SPACES}, None],
+}
+"""Normalizer and pre-tokenizer."""
+_SPANS_WORDS = re.compile("[^\u2581]\u2581")
 
 
 def fast_engine_for(structure: dict[str, Any]) -> str | None:
-    return "fastokens" if _is_byte_level_bpe(structure) else None
+    model = structure["model"]
+    extras = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
+    if model["type"] != "BPE" or any(model.get(extra) for extra in extras):
+        return None
+    if any(_is_unusual(token, structure["normalizer"]) for token in structure["added_tokens"]):
+        return None
+    if model.get("byte_fallback"):
+        return "gigatoken" if _is_like_llama2(structure) else None
+    normalizes_plainly = structure["normalizer"] in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []})
+    return "fastokens" if normalizes_plainly and _is_known_split(structure["pre_tokenizer"] or {}) else None
 
 
-def _is_byte_level_bpe(structure: dict[str, Any]) -> bool:
-    model, normalizer = structure["model"], structure["normalizer"]
-    extras = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
+def _is_like_llama2(structure: dict[str, Any]) -> bool:
+    vocabulary = structure["model"]["vocab"]
     return (
-        model["type"] == "BPE"
-        and not any(model.get(extra) for extra in extras)
-        and normalizer in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []})
-        and _is_known_split(structure["pre_tokenizer"] or {})
-        and not any(_is_unusual(token, normalizer) for token in structure["added_tokens"])
+        [structure["normalizer"], structure["pre_tokenizer"]] in LLAMA2_SPACE_RULES.values()
+        and not structure["model"].get("ignore_merges")
+        and all(f"<0x{byte:02X}>" in vocabulary for byte in range(256))
+        and not any(map(_SPANS_WORDS.search, vocabulary))
     )
 
 

@@ -61,7 +61,7 @@ def pin_tokenizer(name: str, store: Store, trust_remote_code: bool, force: bool 
             raise
         commit = last.commit if last else None
     state = _local_state(name) if os.path.isabs(name) else commit
-    libraries = [version(library) for library in ("transformers", "tokenizers", "fastokens")]
+    libraries = [version(library) for library in ("transformers", "tokenizers", "fastokens", "gigatoken")]
     memo_name = key_of(name, state, trust_remote_code, libraries, PINNING_VERSION)
     pin = None if force or state is None else read_record(memos, memo_name, _Pin)
     tokenizer = pin and _read_intact(store.tokenizer(pin.folder_key))
