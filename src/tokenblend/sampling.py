@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tokenblend.hashing import scramble, seed_of
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.layout import Strand, slot_count
+from tokenblend.sources.layout import COMPRESSED_NAME, EXPANSION, Strand, slot_count
 
 WINDOW_CHUNKS = 16
 WINDOW_TOKENS = 32 << 20
@@ -34,9 +34,14 @@ def slot_positions(seed: int, file: InputFile) -> NDArray[np.float64]:
     return (scramble(seed_of(seed, file.name), slot_count(file)) >> np.uint64(11)) / 2.0**53
 
 
+def _lead(file: InputFile) -> float:
+    """A compressed file has more segments than slots, so its first must come that much sooner."""
+    return EXPANSION if COMPRESSED_NAME.search(file.name) else 1.0
+
+
 def first_touches(seed: int, files: Sequence[InputFile]) -> list[tuple[float, int]]:
     """Each file's lowest position and its number, in order. It needs sizes only, so untouched files stay unopened."""
-    return sorted((float(slot_positions(seed, file).min()), number) for number, file in enumerate(files))
+    return sorted((float(slot_positions(seed, file).min()) / _lead(file), number) for number, file in enumerate(files))
 
 
 def sample_order(
@@ -56,6 +61,7 @@ def sample_order(
             positions = slot_positions(seed, files[number]).tolist()
             for strand in strands_of(number):
                 start = min(positions[strand.slot : strand.slot + strand.slots])
+                start /= min(max(strand.expected_segments / strand.slots, 1), _lead(files[number]))
                 heapq.heappush(heap, (start, Place(number, strand.slot, 0), start, strand))
             continue
         position, place, start, strand = heapq.heappop(heap)

@@ -4,6 +4,7 @@ A file has one *slot* per CHUNK_BYTES of its size. A *strand* covers one or more
 rest of the file. It yields *segments*, from its start only. Each segment becomes one chunk of the store.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Protocol
@@ -16,6 +17,9 @@ from tokenblend.sources.files import InputFile
 
 CHUNK_BYTES = 2 << 20
 MAX_RECORD_BYTES = 64 << 20
+EXPANSION = 3.5
+"""How much text usually grows when it is decompressed."""
+COMPRESSED_NAME = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$", re.IGNORECASE)
 
 
 class Reading(msgspec.Struct, frozen=True):
@@ -95,7 +99,7 @@ def strands_of(file: InputFile, layout: Layout) -> tuple[Strand, ...]:
 
 def whole_file(opened: OpenFile) -> tuple[Strand, ...]:
     """The one strand of a file that can only be read from its start."""
-    expansion = 3.5 if opened.layout.compression else 1.0
+    expansion = EXPANSION if opened.layout.compression else 1.0
     return (Strand(0, slot_count(opened.file), None, max(1.0, opened.file.size_bytes * expansion / CHUNK_BYTES)),)
 
 

@@ -12,7 +12,7 @@ import msgspec
 from tokenblend.errors import DataError
 from tokenblend.formats import llmc
 from tokenblend.sources.files import InputFile, read_range
-from tokenblend.sources.layout import Layout, OpenFile, Reader, Reading
+from tokenblend.sources.layout import COMPRESSED_NAME, Layout, OpenFile, Reader, Reading
 from tokenblend.sources.streams import compression_of, decompressed
 
 # Imported on use: pyarrow and datasets would slow every worker's start.
@@ -63,7 +63,7 @@ def reader_for(layout: Layout) -> Reader:
 
 
 def extension_of(name: str) -> str:
-    stem = re.sub(r"\.(gz|gzip|zst|zstd|xz|bz2)$", "", name.rpartition("/")[2].lower())
+    stem = COMPRESSED_NAME.sub("", name.rpartition("/")[2].lower())
     return stem.rpartition(".")[2] if "." in stem else ""
 
 
@@ -82,7 +82,7 @@ def _sniff(opened: OpenFile) -> Layout:
     if compression := compression_of(head):
         with decompressed(dataclasses.replace(opened, layout=Layout("", compression))) as stream:
             head = stream.read(_HEAD_BYTES)
-    elif len(head) < 4 and re.search(r"\.(gz|zstd?|xz|bz2|parquet)$", file.name.lower()):
+    elif len(head) < 4 and (COMPRESSED_NAME.search(file.name) or extension_of(file.name) == "parquet"):
         raise DataError(f"{file.shown} is cut off: it has {len(head)} bytes. Copy or download it again, or remove it.")
     for start, what in _NOT_DATA.items():
         if head.startswith(start):
