@@ -49,7 +49,7 @@ def verify(arguments: Namespace) -> int:
 
 
 def _marked(sample: Decoded) -> str:
-    text = "".join(text if trained else f"\u27e6{text}\u27e7" for text, trained in sample.stretches)
+    text = "".join(one.text if one.trained else f"\u27e6{one.text}\u27e7" for one in sample.stretches)
     return text + (" \u2026" if sample.cut else "")
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,12 +12,14 @@ from tokenblend.storage.folder import Folder
 Decode = Callable[[list[int]], str]
 
 
-class Stretch(NamedTuple):
+@dataclass(frozen=True)
+class Stretch:
     text: str
     trained: bool
 
 
-class Decoded(NamedTuple):
+@dataclass(frozen=True)
+class Decoded:
     tokens: int
     stretches: list[Stretch]
     cut: bool
