@@ -42,6 +42,7 @@ def verify(arguments: Namespace) -> int:
         print_json(verdict)
     elif not verdict.problems:
         say(f"Version {verdict.version} is intact: {verdict.files} files, {short_bytes(verdict.size_bytes)}.")
+    tell("warning", verdict.warnings)
     tell("error", map(redact, verdict.problems))
     if verdict.problems:
         tell("fix", ["`tokenblend run --force` on the blend writes these files again."])

@@ -73,6 +73,13 @@ def test_verify_checks_ids_shares_and_counts(blend, change, message):
     assert message in "\n".join(problems)
 
 
+def test_verify_finds_validation_text_in_another_source(project):
+    a, b = project.write("a.jsonl", texts(100)), project.write("b.jsonl", texts(100))
+    project.run(a, {"path": b, "validation": None}, validation={"documents": 7})
+    verdict = verify(str(project.out))
+    assert not verdict.problems and "b trains on 7 documents of the validation set of a." in verdict.warnings[0]
+
+
 def test_force_repairs_what_verify_found(project):
     data = project.write("a.jsonl", texts(100))
     prefix = project.source(data, outputs=["llmq"]).train[0]

@@ -1,10 +1,12 @@
 """Checking a published blend's bytes against its manifest."""
 
 import contextlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from tokenblend.errors import DataError
@@ -17,6 +19,7 @@ from tokenblend.steps.assemble import TOP_LEVEL
 from tokenblend.steps.merge import Part
 from tokenblend.storage.checksums import FileSum
 from tokenblend.storage.folder import Folder
+from tokenblend.wording import counted
 
 
 @dataclass
@@ -25,6 +28,7 @@ class Verdict:
     files: int = 0
     size_bytes: int = 0
     problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
@@ -66,6 +70,8 @@ def verify(url: str) -> Verdict:
                 _check_part(verdict, manifest, source, part)
         with verdict.noting():
             _check_share(manifest, source)
+    if not verdict.problems:
+        _check_leaks(verdict, manifest)
     output = Folder(url)
     for name in TOP_LEVEL if output.pointer(CURRENT) else ():
         if name != "config.yaml" and output.read_if_there(name) != folder.read_if_there(
@@ -110,3 +116,27 @@ def _check_share(manifest: Manifest, source: SourceRecord) -> None:
         raise DataError(f"{source.name} does not have the share of {source.weight:.2%} that the manifest states.")
     if source.cap and tokens >= source.cap + longest:
         raise DataError(f"{source.name} has {tokens:,} tokens: more than one document past its cap of {source.cap:,}.")
+
+
+def _document_hashes(manifest: Manifest, source: SourceRecord, parts: list[Part]) -> Iterator[int]:
+    for part in parts:
+        yield from (
+            xxhash.xxh3_64_intdigest(ids.astype("<i4").data)
+            for ids in Prefix(manifest.prefix(source, part)).documents()
+        )
+
+
+def _check_leaks(verdict: Verdict, manifest: Manifest) -> None:
+    """A run keeps a source's validation out of that source. Only here are the sources compared with each other."""
+    holders: dict[int, set[str]] = defaultdict(set)
+    for source in manifest.sources:
+        for hash in _document_hashes(manifest, source, source.valid):
+            holders[hash].add(source.name)
+    for source in manifest.sources if holders else []:
+        hashes = _document_hashes(manifest, source, source.train)
+        for holder, count in Counter(name for hash in hashes for name in holders.get(hash, ())).items():
+            finding = f"{source.name} trains on {counted(count, 'document')} of the validation set of {holder}."
+            if holder == source.name:
+                verdict.problems.append(finding)
+            else:
+                verdict.warnings.append(f"{finding} Remove the overlap, or join the two into one source.")

@@ -1,6 +1,7 @@
 """Reading a Megatron dataset from any storage."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -43,6 +44,16 @@ class Prefix:
         """Up to `count` documents, evenly spaced."""
         count = min(count, self.index.documents)
         return [self.document(number * self.index.documents // count) for number in range(count)]
+
+    def documents(self) -> Iterator[NDArray[np.integer]]:
+        """Every document that has tokens, in order."""
+        held, held_start = np.empty(0, self.index.dtype), 0
+        for offsets in self.index.offset_blocks():
+            for start, stop in itertools.pairwise(np.unique(offsets).tolist()):
+                if stop > held_start + len(held):
+                    ahead = min(start + _READ_BYTES // self.index.token_bytes, self.tokens)
+                    held, held_start = self.read(start, max(stop, ahead)).ids, start
+                yield held[start - held_start : stop - held_start]
 
     def stretches(self) -> Iterator[NDArray[np.integer]]:
         for start in range(0, self.size_bytes, _READ_BYTES):
