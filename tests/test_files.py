@@ -64,7 +64,7 @@ FILES = {
     "stream.arrow": arrow(pa.ipc.new_stream),
     "a.csv": delimited().encode(),
     "a.tsv": delimited("\t").encode(),
-    "excel.csv": ("sep=;\nMy export\n\n" + delimited(";").replace("id;text", "ID; Text ") + ";\n")
+    "excel.csv": ("sep=;\nMy export\n\n" + delimited(";").replace("id;text", "ID;Text ") + ";\n")
     .replace("\n", "\r\n")
     .encode("utf-8-sig"),
     "unicode-text.csv": delimited("\t").encode("utf-16"),
@@ -111,6 +111,11 @@ def test_a_csv_cut_off_inside_quotes_fails(project):
 def test_plain_text(project, unit, documents, newline):
     path = project.write("a.txt", b"one\ntwo\n\n\nthree\n".replace(b"\n", newline))
     assert texts_of(project.source(path, text_unit=unit)) == documents
+
+
+@pytest.mark.parametrize("content", [b'n, text\n1, plain\n2, "a, b\nc"\n', b'n,text\r1,plain\r2,"a, b\nc"\r'])
+def test_a_csv_with_spaces_after_its_commas_or_old_mac_line_ends(project, content):
+    assert texts_of(project.source(project.write("a.csv", content))) == ["plain", "a, b\nc"]
 
 
 def test_another_encoding_is_refused_until_it_is_named(project):

@@ -154,7 +154,14 @@ def test_a_text_file(name, original, data):
                 assert quickly == [record["text"] for record in records.values()]
 
 
-BLEND = b"tokenizer: a/b\noutput_dir: out\noutputs: [llmq]\nvalidation: {tokens: 1M}\nsources:\n- {path: [a], weight: 1}\n- {name: n, hf_dataset: c/d, weight: 2}\n"
+BLEND = b"""tokenizer: a/b
+output_dir: out
+outputs: [llmq]
+validation: {tokens: 1M}
+sources:
+- {path: [a], weight: 1}
+- {name: n, hf_dataset: c/d, weight: 2}
+"""
 
 
 @bounded

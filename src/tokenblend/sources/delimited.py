@@ -30,7 +30,9 @@ def _records(opened: OpenFile, lines: Iterator[str | None]) -> Iterator[bytes]:
     names = [_plain(cell) for cell in header]
     columns = {field: names.index(_plain(field)) for field in opened.reading.fields}
     yield b"\n" * skipped
-    rows = csv.reader(_within_limit(itertools.chain(head[skipped:], lines)), delimiter=delimiter, strict=True)
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # "a, b, c"
+    body = _within_limit(itertools.chain(head[skipped:], lines))
+    rows = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     done = 0
     try:
         for row in rows:
@@ -71,9 +73,7 @@ def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]
     delimiters = "\t,;|" if opened.layout.format == "tsv" else ",;\t|"
     first: list[str] = []
     for number, line in enumerate(head, 1):
-        splits = {
-            delimiter: next(csv.reader([line.replace("\r", "")], delimiter=delimiter), []) for delimiter in delimiters
-        }
+        splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in delimiters}
         first = first or max(splits.values(), key=len)
         for delimiter, cells in splits.items():
             counts = [[_plain(cell) for cell in cells].count(name) for name in wanted]

@@ -84,7 +84,7 @@ def decoded(opened: OpenFile) -> Iterator[IO[str]]:
     layout = opened.layout
     encoding = "utf-8-sig" if layout.encoding == "utf-8" else layout.encoding
     with decompressed(opened) as stream:
-        text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline=None if layout.crlf else "\n")
+        text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline=None if layout.crlf else "")
         try:
             yield text
         except UnicodeError as error:
@@ -100,7 +100,7 @@ def bounded_lines(text: IO[str]) -> Iterator[str | None]:
         if len(line) < MAX_RECORD_BYTES:
             yield line
             continue
-        while line and not line.endswith("\n"):
+        while line and not line.endswith(("\n", "\r")):
             line = text.readline(1 << 20)
         yield None
 

@@ -30,8 +30,11 @@ def parse_yaml(raw: bytes, file: str) -> tuple[Any, dict[Place, int]]:
         raise BlendFileError(f"{file} nests too deeply, or an alias contains itself.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "Indent with spaces." if "\\t" in str(error.problem) else "Check the indentation, and quote values"
-        hint += "" if hint.endswith(".") else " that hold `: ` or start with * { [ & or @."
+        hint = "Check the indentation, and quote values that hold `: ` or start with * { [ & or @."
+        if "\\t" in str(error.problem):
+            hint = "Indent with spaces."
+        elif "\xa0" in text:
+            hint = "The file has no-break spaces, as text copied from a page does. Replace them with plain ones."
         raise BlendFileError(f"{file}, line {line}: not valid YAML ({error.problem}). {hint}") from None
     except yaml.YAMLError as error:
         raise BlendFileError(f"{file} is not valid YAML: {str(error).splitlines()[0]}") from None
