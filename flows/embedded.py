@@ -28,6 +28,8 @@ _SETTINGS = {
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.25",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "PREFECT_SERVER_UI_API_URL": "/api",
+    # By default Prefect answers every origin, so any page open in the user's browser could start code here.
+    "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": "",
 }
 
 

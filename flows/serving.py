@@ -21,8 +21,6 @@ def serve(specs: Sequence[Spec], host: str, port: int, on_ready: Callable[[str],
         raise BlendFileError(
             f"`tokenblend serve` is running already, at {running}. Stop it, and name all blends in one command."
         )
-    # By default Prefect answers every origin, so any page open in the user's browser could start code here.
-    os.environ.setdefault("PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS", "")
     with EmbeddedServer(host, port, full=True) as server:
         # Through the environment, because each run is a process of its own.
         os.environ |= {"PREFECT_API_URL": f"{server.url}/api", "DO_NOT_TRACK": "1"}

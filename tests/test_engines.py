@@ -67,7 +67,7 @@ def byte_level(rule=None, name=GPT2):
 
 @functools.cache
 def like_llama2():
-    """A vocabulary trained here, with the merges that converting a SentencePiece model gives: every split of a token."""
+    """Trained here, with the merges that converting a SentencePiece model gives: every split of a token."""
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Metaspace()
     lines = [line for file in sorted((ROOT / "src").rglob("*.py")) for line in file.read_text().splitlines()]
@@ -188,7 +188,8 @@ def test_a_fast_engine_that_is_wrong_fails_the_source_and_the_reference_mends_it
 
 def test_a_tokenizers_own_code_runs_only_when_asked_for(project, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(project.root / "modules"))
-    code = f"open({str(project.root / 'ran')!r}, 'w').close()\nfrom transformers import ByT5Tokenizer\nclass Own(ByT5Tokenizer): pass\n"
+    code = "from transformers import ByT5Tokenizer\nclass Own(ByT5Tokenizer): pass\n"
+    code += f"open({str(project.root / 'ran')!r}, 'w').close()\n"
     project.write("own/own.py", code.encode())
     project.write(
         "own/tokenizer_config.json",

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
+from multiprocessing import resource_tracker
 from typing import Any, Protocol, TypeVar
 
 from tokenblend.errors import Stopped, TransientError, explain
@@ -42,8 +43,6 @@ class Backend(Protocol):
 
 
 def _start_worker(parent: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's to handle
-
     def die_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
@@ -72,7 +71,13 @@ class LocalProcesses:
         self._pool = loky.ProcessPoolExecutor(
             self.count, initializer=_start_worker, initargs=(os.getpid(),), env=WORKER_ENVIRONMENT
         )
-        return self._pool.submit(function, *arguments)
+        # Ctrl-C is the driver's to handle. Workers inherit this mask, so it holds even while they start.
+        resource_tracker.ensure_running()  # starting it later would undo the mask
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            return self._pool.submit(function, *arguments)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def is_loss(self, error: BaseException) -> bool:
         return isinstance(error, BrokenExecutor)
