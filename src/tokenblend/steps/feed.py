@@ -104,6 +104,11 @@ class Feed:
                 self.counts.tokenized.update([note.key] if summary.is_new else [])
                 yield Fed(Place(request.number, slot, number), note, summary, request.strand.expected_segments > 2)
 
+    def _believed(self, notes: dict[int, Note]) -> dict[int, Note]:
+        """Under --force, validation and training pass over the same chunks, which need making only once."""
+        forced = self.blank_job.trust == "nothing"
+        return {number: note for number, note in notes.items() if not forced or note.key in self.counts.tokenized}
+
     def _batches(self, wanted: Iterable[Wanted], total_chunks: float) -> Iterator[list[Request]]:
         """Jobs large enough to hide their overhead, and small enough to keep every worker busy."""
         workers = self.workers.count
@@ -119,8 +124,8 @@ class Feed:
             share = strand.slots if segments == EVERY_SEGMENT else chunks
             lanes = min(math.ceil(workers * share / max(total_chunks, share) - 0.25), _MOST_LANES, int(chunks) // 2)
             lanes = max(lanes, 1) if is_local(file.url) else 1
+            notes, count = self._believed(memo.notes.get(strand.slot, {})), self.catalog.count(number, strand)
             for lane in range(lanes):
-                notes, count = dict(memo.notes.get(strand.slot, {})), self.catalog.count(number, strand)
                 batch.append(Request(number, file, memo.layout, strand, segments[lane::lanes], notes, count))
                 size += chunks / lanes
                 if size >= job_chunks or lanes > 1:

@@ -22,7 +22,7 @@ from tokenblend.sources.readers import probe, reader_for
 from tokenblend.storage.folder import Folder
 
 Trust = Literal["index", "checksum", "nothing"]
-"""How much of a stored chunk is checked before it is reused."""
+"""How much of a stored chunk is checked before it is reused. With "nothing", only a request's notes are believed."""
 
 _CROSS_CHECK_EVERY = 16
 _chunks_made = itertools.count()
@@ -160,7 +160,7 @@ class _FileWork:
         content = _content_hash(data)
         text_key, chat_key = (key_of(key, content) for key in self.keys)
         for key in (text_key, chat_key):
-            if index := self._stored(key):
+            if self.job.trust != "nothing" and (index := self._stored(key)):
                 return Note(key, segment.input_bytes, segment.first_line), self._summary(index, False)
         try:
             cross_check = next(_chunks_made) % _CROSS_CHECK_EVERY == 0
@@ -173,10 +173,8 @@ class _FileWork:
 
     def _stored(self, key: str) -> ChunkIndex | None:
         job = self.job
-        if job.trust == "nothing":
-            return None
         try:
-            index = read_index(job.chunks, key) if job.trust == "index" else read_chunk(job.chunks, key).index
+            index = read_chunk(job.chunks, key).index if job.trust == "checksum" else read_index(job.chunks, key)
         except DamagedChunk:
             return None
         # Whoever asks for the reference has reason to doubt what a fast engine made.
