@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint benchmark faults
+.PHONY: demo test lint benchmark faults schema
 
 demo: .venv/installed
 	$(BIN)/tokenblend run quickstart
@@ -21,6 +21,10 @@ benchmark: .venv/test-installed
 
 faults: .venv/test-installed
 	$(BIN)/python tests/kill_harness.py --kills 200
+	EVERY_CODE_POINT=1 FUZZ_EXAMPLES=3000 $(BIN)/python -m pytest -n 2 tests/test_engines.py tests/test_fuzz.py
+
+schema: .venv/installed
+	$(BIN)/python -c 'import json, tokenblend.spec.model as m; print(json.dumps(m.Blend.model_json_schema(), indent=1))' > docs/blend.schema.json
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

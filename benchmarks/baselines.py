@@ -1,0 +1,102 @@
+"""Other ways to do the job, each a whole process with two workers: baselines.py METHOD TOKENIZER INPUT PREFIX"""
+
+import json
+import multiprocessing
+import os
+import sys
+
+WORKERS = 2
+RANGE_BYTES = 8 << 20
+_state = {}
+
+
+def _load_transformers(name):
+    from transformers import AutoTokenizer
+
+    _state["tokenizer"] = AutoTokenizer.from_pretrained(name)
+
+
+def _encode_text(line):
+    tokenizer = _state["tokenizer"]
+    return [*tokenizer(json.loads(line)["text"], verbose=False)["input_ids"], tokenizer.eos_token_id]
+
+
+def _encode_chat(line):
+    return _state["tokenizer"].apply_chat_template(json.loads(line)["messages"], return_dict=False)
+
+
+def _builder(prefix):
+    import numpy as np
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    return IndexedDatasetBuilder(f"{prefix}.bin", dtype=np.uint16)
+
+
+def _row_by_row(encode, tokenizer, path, prefix):
+    builder = _builder(prefix)
+    with multiprocessing.Pool(WORKERS, _load_transformers, (tokenizer,)) as pool, open(path, "rb") as lines:
+        for ids in pool.imap(encode, lines, 32):
+            builder.add_document(ids, [len(ids)])
+    builder.finalize(f"{prefix}.idx")
+
+
+def pool(tokenizer, path, prefix):
+    """The method of Megatron's preprocess_data.py."""
+    _row_by_row(_encode_text, tokenizer, path, prefix)
+
+
+def chat_pool(tokenizer, path, prefix):
+    _row_by_row(_encode_chat, tokenizer, path, prefix)
+
+
+def peer(tokenizer, path, prefix):
+    """The method of Megatron's preprocess_data_fast.py: gigatoken over the whole file, then one bulk write."""
+    os.environ["RAYON_NUM_THREADS"] = str(WORKERS)
+    import awkward
+    import gigatoken
+    import numpy as np
+
+    builder = _builder(prefix)
+    _load_transformers(tokenizer)
+    documents = gigatoken.Tokenizer(_state["tokenizer"]).encode_files(
+        gigatoken.JsonlFileSource([path], field="text"), parallel=True
+    )
+    lengths = awkward.to_numpy(awkward.num(documents))
+    ids = awkward.to_numpy(awkward.flatten(documents)).astype(np.uint16)
+    builder.data_file.write(np.insert(ids, np.cumsum(lengths), _state["tokenizer"].eos_token_id).data)
+    builder.sequence_lengths = (lengths + 1).tolist()
+    builder.document_indices = list(range(len(lengths) + 1))
+    builder.finalize(f"{prefix}.idx")
+
+
+def _bare_worker(tokenizer_json, path, prefix, worker):
+    import fastokens
+    import msgspec
+    import numpy as np
+
+    decoder = msgspec.json.Decoder(msgspec.defstruct("Row", [("text", str)]))
+    tokenizer = fastokens.Tokenizer.from_file(tokenizer_json)
+    with open(path, "rb") as file, open(f"{prefix}-{worker}.bin", "wb") as out:
+        for start in range(worker * RANGE_BYTES, os.path.getsize(path), WORKERS * RANGE_BYTES):
+            file.seek(max(start - 1, 0))
+            if start:
+                file.readline()
+            data = file.read(start + RANGE_BYTES - file.tell())
+            data += b"" if data.endswith(b"\n") else file.readline()
+            ids, offsets = tokenizer.encode_batch_flat([row.text for row in decoder.decode_lines(data)])
+            ends = np.frombuffer(offsets, np.int64)[1:]
+            out.write(np.insert(np.frombuffer(ids, np.uint32).astype(np.uint16), ends, 50256).data)
+
+
+def bare(tokenizer, path, prefix):
+    """The least that can be done: GPT-2's ids in no useful order, with no index, store or orchestrator."""
+    os.environ["RAYON_NUM_THREADS"] = "1"
+    from huggingface_hub import hf_hub_download
+
+    tokenizer_json = hf_hub_download(tokenizer, "tokenizer.json")
+    with multiprocessing.Pool(WORKERS) as workers:
+        workers.starmap(_bare_worker, [(tokenizer_json, path, prefix, worker) for worker in range(WORKERS)])
+
+
+if __name__ == "__main__":
+    {"pool": pool, "chat_pool": chat_pool, "peer": peer, "bare": bare}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,75 @@
+"""The driver's own work per chunk, with workers that answer at once: driver.py FILES FOLDER
+
+The files do not exist. Jobs and answers are pickled both ways, as they are for real workers, and only the time that
+is not the workers' is counted.
+"""
+
+import dataclasses
+import pickle
+import sys
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+from tokenblend.chunks import Tally
+from tokenblend.hashing import key_of
+from tokenblend.sources.files import InputFile, Listing
+from tokenblend.sources.layout import CHUNK_BYTES, Layout
+from tokenblend.spec.loading import load_spec
+from tokenblend.steps.jobs import Answer, Note, Summary
+from tokenblend.steps.memo import FileMemo
+from tokenblend.steps.run import Run
+from tokenblend.workers import Workers
+
+CHUNKS_PER_FILE = 8
+
+
+class InstantWorkers:
+    count = 64
+    own_seconds = 0.0
+
+    def submit(self, guard, function, job):
+        sent = pickle.dumps(job)
+        started = time.process_time()
+        answers = pickle.dumps([self._answer(request) for request in pickle.loads(sent).requests])
+        InstantWorkers.own_seconds += time.process_time() - started
+        (future := Future()).set_result(pickle.loads(answers))
+        return future
+
+    def _answer(self, request):
+        note = Note(key_of(request.number, request.strand.slot), CHUNK_BYTES, None)
+        return Answer({0: (note, Summary(1, False, 500, 500_000, None, 0, 0, Tally(500), True))}, 1)
+
+    def close(self):
+        pass
+
+
+def main(count, folder):
+    Path(folder, "a.jsonl").write_text('{"text": "a"}\n')
+    blend = {
+        "tokenizer": "openai-community/gpt2",
+        "output_dir": f"{folder}/out",
+        "sources": [{"path": f"{folder}/a.jsonl"}],
+    }
+    run = Run(load_spec(blend))
+    run.workers = Workers(InstantWorkers)
+    run.resolve()
+    files = [
+        InputFile(f"{folder}/{n}.jsonl", f"{n}.jsonl", CHUNKS_PER_FILE * CHUNK_BYTES, "stamp") for n in range(count)
+    ]
+    resolved = run.states["a"].resolved = dataclasses.replace(run.resolved("a"), listing=Listing(files))
+    memo = resolved.load_memo()
+    for file in files:
+        memo.add(file, FileMemo(file.full_stamp, Layout("jsonl")))
+    memo.save()
+    started = time.process_time()
+    run.tokenize("a")
+    chunks = len(run.states["a"].chunks.seen)
+    print(
+        f"{chunks:,} chunks, {(time.process_time() - started - InstantWorkers.own_seconds) / chunks * 1e6:.0f} µs "
+        "of CPU each"
+    )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

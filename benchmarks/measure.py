@@ -1,0 +1,52 @@
+"""Time and memory of a command and all its descendants."""
+
+import contextlib
+import subprocess
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+
+import psutil
+
+_SAMPLE_SECONDS = 0.2
+
+
+@dataclass
+class Measured:
+    seconds: float
+    largest_mb: float
+    """Peak resident memory of any one process."""
+    together_mb: float
+    """Peak of the sum over all processes; shared pages count once per process."""
+    stdout: str
+
+
+def measure(command, env=None):
+    subprocess.run(["sync"], check=True)  # or this command would pay for the last one's writes
+    largest = together = 0
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        started = time.perf_counter()
+        child = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err, env=env)
+        process, waiter = psutil.Process(child.pid), _Waiter(child)
+        while not waiter.done.wait(_SAMPLE_SECONDS):
+            with contextlib.suppress(psutil.Error):
+                sizes = [one.memory_info().rss for one in (process, *process.children(recursive=True))]
+                largest, together = max(largest, *sizes), max(together, sum(sizes))
+        out.seek(0), err.seek(0)
+        if waiter.status:
+            raise SystemExit(f"{command} failed:\n{err.read()[-3000:]}")
+        return Measured(waiter.ended - started, largest / 1e6, together / 1e6, out.read())
+
+
+class _Waiter:
+    """Notes the moment of the exit, which sampling would round up."""
+
+    def __init__(self, process):
+        self.done = threading.Event()
+        threading.Thread(target=self._wait, args=(process,)).start()
+
+    def _wait(self, process):
+        self.status = process.wait()
+        self.ended = time.perf_counter()
+        self.done.set()
