@@ -6,6 +6,7 @@ import tempfile
 import threading
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -20,6 +21,15 @@ class Measured:
     together_mb: float
     """Peak of the sum over all processes; shared pages count once per process."""
     stdout: str
+
+
+def warm(*paths):
+    """Put the input in the page cache, so that no contender pays for the disk and the next does not."""
+    for path in map(Path, paths):
+        for file in filter(Path.is_file, [path, *path.rglob("*")]):
+            with file.open("rb") as stream:
+                while stream.read(8 << 20):
+                    pass
 
 
 def measure(command, env=None):

@@ -13,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from corpus import KINDS, Corpus
-from measure import measure
+from measure import measure, warm
 from tokenblend.sources.layout import CHUNK_BYTES
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,9 +54,11 @@ class Bench:
 
     def cold(self, *sources, **keys):
         """From an empty store."""
+        warm(*(one["path"] if isinstance(one, dict) else one for one in sources))
         return self.median(lambda: self.empty() or self.tokenblend(sources, **keys))
 
     def baseline(self, method, path, tokenizer=GPT2):
+        warm(path)
         for leftover in self.scratch.glob("baseline*"):
             leftover.unlink()
         return measure(
@@ -65,6 +67,7 @@ class Bench:
 
     def copy(self, files):
         """With a flush to disk, as tokenblend does for what it publishes."""
+        warm(*files)
         (target := self.scratch / "copy").mkdir()
         measured = measure(["sh", "-c", 'cp --reflink=never "$@" "$0" && sync "$0"/*', target, *files])
         shutil.rmtree(target)
@@ -109,7 +112,7 @@ def small(bench):
 def large(bench):
     text = bench.corpus.ten_copies()
     row(f"bare loop, {size(text)}", bare := bench.median(lambda: bench.baseline("bare", text)))
-    row("peer's method", peer := bench.median(lambda: bench.baseline("peer", text)))
+    row("peer's method", peer := bench.baseline("peer", text))
     ours = bench.cold(text, compat="megatron")
     against = (
         f"{ours.seconds / bare.seconds:.2f}x the bare loop's time; {peer.seconds / ours.seconds:.2f}x the peer's speed"

@@ -1,5 +1,6 @@
 """The entry point: exit statuses, signals, and errors without tracebacks."""
 
+import gc
 import importlib
 import os
 import signal
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread per CPU, and none is used
-    signal.signal(signal.SIGTERM, _terminate)
+    handler = signal.signal(signal.SIGTERM, _terminate)
     try:
         return getattr(importlib.import_module(f"tokenblend.cli.{_MODULES[arguments.command]}"), arguments.command)(
             arguments
@@ -64,6 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print("Stopped. Finished work is kept: run the same command to go on.", file=sys.stderr)
         return 130 if type(stop) is KeyboardInterrupt else 143
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        gc.freeze()  # at exit, Python would spend half a second collecting what Prefect imported
 
 
 if __name__ == "__main__":

@@ -178,7 +178,7 @@ def test_a_fast_engine_that_is_wrong_fails_the_source_and_the_reference_mends_it
     monkeypatch.setattr(
         engines.Fastokens, "encode", lambda *arguments: (right(*arguments)[0] ^ 1, right(*arguments)[1])
     )
-    monkeypatch.setattr("tokenblend.steps.jobs._chunks_made", iter([0, 1, 0]))  # checked, not checked, checked
+    monkeypatch.setattr("tokenblend.steps.jobs._unchecked_bytes", 1 << 30)  # the next chunk is checked, and no other
     assert "`engine: reference`" in project.error(data)
     unnoticed = project.run(data)
     mended = project.run(data, engine="reference")

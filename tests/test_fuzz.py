@@ -150,7 +150,7 @@ def test_a_text_file(name, original, data):
             lines, tally = split_lines(segment), Tally()
             records = parse_records(lines, segment.endswith(b"\n"), ("text",), tally)
             assert len(records) + len(tally.bad) <= len(lines)
-            if (quickly := plain_texts(lines, "text")) is not None and not tally.bad:
+            if (quickly := plain_texts(segment, "text")) is not None and not tally.bad:
                 assert quickly == [record["text"] for record in records.values()]
 
 

@@ -242,6 +242,15 @@ def test_the_upload_of_a_killed_process_is_aborted_and_a_live_one_is_not(s3):
     assert not s3.open_uploads() and s3.urls(folder.url) == [folder.path("train.bin")]
 
 
+def test_gc_aborts_the_upload_of_a_run_that_died_elsewhere(s3):
+    store = Store(Folder("s3://bucket/store"))
+    store.tokenizer("0" * 32).write("manifest.json", b"{}")
+    begin_pieces(store.root / f"merged/a/b/full-{'0' * 32}", "train.bin").put(0, 0, [b"half"])
+    assert s3.open_uploads()
+    collect(store, Policy(delete=True))
+    assert not s3.open_uploads() and not s3.urls(store.root.url)
+
+
 def test_the_command_merges_several_pieces_through_worker_processes(project, s3, prefect_server):
     ids = np.random.default_rng(0).integers(0, EOS, 2 * PIECE_TOKENS + (3 << 20), dtype="<u2")
     ids[::1000] = EOS

@@ -16,11 +16,12 @@ from tokenblend.steps.assemble import TOP_LEVEL, Registration
 from tokenblend.steps.tokenize import SELECTION, Tokenized, read_selection
 from tokenblend.storage.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.storage.leases import lease, live_leases
+from tokenblend.storage.pieces import delete_leftover
 from tokenblend.store import MANIFEST, Store, read_record
 
 _ENTRY_DEPTH = {"tokenized": 4, "merged": 4, "exports": 2, "tokenizers": 2}
 _KINDS = (*_ENTRY_DEPTH, "chunks", "memos")
-_KEY, _TEMPORARY = "[0-9a-f]{32}", r"\.[0-9a-f-]+\.tmp(/\d+)?"
+_KEY, _TEMPORARY = "[0-9a-f]{32}", r"\.[0-9a-f-]+(\.upload)?\.tmp"
 _SOURCE_ENTRY, _SHARD = rf"[^/]+/[^/]+/(full|tokens\d+)-{_KEY}", r"[^/]+\.(bin|parquet)"
 _TOP_LEVEL = "|".join(map(re.escape, TOP_LEVEL))
 # Only names that tokenblend makes are ever deleted: a store may be a folder that holds other things too.
@@ -95,7 +96,7 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
                 result.size_bytes[kind] += file.size_bytes
     if result.deleted:
         for folder, file in doomed:
-            folder.delete(file.name)
+            delete_leftover(folder, file.name)
         for folder, name in {(folder, os.path.dirname(file.name)) for folder, file in doomed if folder.is_local}:
             _remove_if_empty(folder, name)
     return result

@@ -72,6 +72,8 @@ _DISK_FIXES = {
 
 def redact(text: str) -> str:
     """Remove the passwords and signatures that URLs carry."""
+    if "://" not in text:
+        return text
     return _URL_QUERY.sub(r"\1?***", _URL_CREDENTIALS.sub("***@", text))
 
 

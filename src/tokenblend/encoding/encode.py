@@ -25,12 +25,12 @@ def encode_segment(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) -
     if isinstance(data, TokenRows):
         _add_tokens(data, framer)
     else:
-        lines = split_lines(data)
-        tally.lines = len(lines)
         is_text = len(recipe.fields) == 1 and recipe.fields[0] not in CONVERSATION_FIELDS
-        if is_text and (texts := plain_texts(lines, recipe.fields[0])) is not None:
+        if is_text and (texts := plain_texts(data, recipe.fields[0])) is not None:
+            tally.lines = len(texts)
             framer.add_texts(_tokenize(texts, recipe, False, cross_check))
         else:
+            tally.lines = len(lines := split_lines(data))
             records = parse_records(lines, data.endswith(b"\n"), recipe.fields, tally)
             _add_drafts(drafter.drafts(records), framer, cross_check)
     return build_chunk(framer.documents, framer.all_masks(), recipe.dtype, recipe.engine, tally), drafter.saw_chat

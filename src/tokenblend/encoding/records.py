@@ -11,7 +11,7 @@ import msgspec
 from tokenblend.chunks import Tally
 from tokenblend.errors import DataError
 from tokenblend.sources.layout import MAX_RECORD_BYTES
-from tokenblend.sources.streams import BAD_LINE, OVERSIZED, UNDECODABLE
+from tokenblend.sources.streams import BAD_LINE, OVERSIZED, UNDECODABLE, count_lines
 from tokenblend.wording import some_of
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -31,16 +31,16 @@ def split_lines(data: bytes) -> list[bytes]:
 @functools.cache
 def _text_decoder(field: str) -> Callable[[bytes], Any]:
     record = msgspec.defstruct("Record", [("text", str)], rename={"text": field}, gc=False)
-    return msgspec.json.Decoder(record).decode
+    return msgspec.json.Decoder(record).decode_lines
 
 
-def plain_texts(lines: list[bytes], field: str) -> list[str] | None:
+def plain_texts(data: bytes, field: str) -> list[str] | None:
     """The common case at full speed: every line is valid and holds some text. Otherwise None."""
     try:
-        texts = [record.text for record in map(_text_decoder(field), lines)]
+        texts = [record.text for record in _text_decoder(field)(data)]
     except (ValueError, RecursionError):
         return None
-    return texts if all(texts) else None
+    return texts if all(texts) and len(texts) == count_lines(data) else None
 
 
 def parse_records(lines: list[bytes], ends_in_newline: bool, fields: tuple[str, ...], tally: Tally) -> dict[int, Any]:

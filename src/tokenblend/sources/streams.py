@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import msgspec
+import numpy as np
 from isal import igzip, isal_zlib
 
 from tokenblend.errors import DataError
@@ -117,6 +118,11 @@ def raw_line(line: str) -> bytes:
     return line.encode("utf-8", "surrogateescape")
 
 
+def count_lines(data: bytes) -> int:
+    """NumPy is several times faster at this than `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10)) + (data[-1:] not in b"\n")
+
+
 def gather(lines: Iterable[bytes]) -> Iterator[bytes]:
     block: list[bytes] = []
     size = 0
@@ -136,4 +142,4 @@ def as_segments(opened: OpenFile, blocks: Iterable[bytes]) -> Iterator[Segment]:
     for block in blocks:
         now = opened.stream.tell()
         yield loaded(block, max(0, now - position), lines)
-        position, lines = max(now, position), lines + block.count(b"\n")
+        position, lines = max(now, position), lines + count_lines(block)

@@ -24,8 +24,8 @@ from tokenblend.storage.folder import Folder
 Trust = Literal["index", "checksum", "nothing"]
 """How much of a stored chunk is checked before it is reused. With "nothing", only a request's notes are believed."""
 
-_CROSS_CHECK_EVERY = 16
-_chunks_made = itertools.count()
+_CROSS_CHECK_BYTES = 32 << 20
+_unchecked_bytes = _CROSS_CHECK_BYTES
 
 
 class Note(msgspec.Struct, frozen=True, array_like=True):
@@ -163,8 +163,7 @@ class _FileWork:
             if self.job.trust != "nothing" and (index := self._stored(key)):
                 return Note(key, segment.input_bytes, segment.first_line), self._summary(index, False)
         try:
-            cross_check = next(_chunks_made) % _CROSS_CHECK_EVERY == 0
-            chunk, is_chat = encode_segment(data, self.job.recipe, cross_check)
+            chunk, is_chat = encode_segment(data, self.job.recipe, _cross_check_is_due(data))
         except DataError as error:
             raise DataError(f"{file.shown} {error}") from None
         key = chat_key if is_chat else text_key
@@ -194,6 +193,16 @@ class _FileWork:
             tally=index.tally,
             is_new=is_new,
         )
+
+
+def _cross_check_is_due(data: bytes | TokenRows) -> bool:
+    """For a worker's first text, and then by volume: counting chunks would make small files slow."""
+    global _unchecked_bytes
+    if not isinstance(data, bytes):
+        return False
+    is_due = _unchecked_bytes >= _CROSS_CHECK_BYTES
+    _unchecked_bytes = len(data) + (0 if is_due else _unchecked_bytes)
+    return is_due
 
 
 def _content_hash(data: bytes | TokenRows) -> list[str]:

@@ -39,11 +39,17 @@ def _clear_abandoned(folder: Folder) -> None:
     for name in (file.name for file in folder.files() if file.name.endswith(TEMPORARY_SUFFIX)):
         if owner_is_dead(name):
             with contextlib.suppress(Exception):  # another run may be clearing them too
-                if name.endswith(_UPLOAD_NOTE):
-                    target, upload_id = folder.read(name).decode().split("\n")
-                    _Multipart(folder, target, upload_id, name).discard()
-                else:
-                    folder.delete(name)
+                delete_leftover(folder, name)
+
+
+def delete_leftover(folder: Folder, name: str) -> None:
+    """Delete any file; if it is the note of an open upload, abort that first."""
+    if not name.endswith(_UPLOAD_NOTE):
+        folder.delete(name)
+        return
+    parent, _, note = folder.path(name).rpartition("/")
+    target, upload_id = folder.read(name).decode().split("\n")
+    _Multipart(Folder(parent), target, upload_id, note).discard()
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,8 @@ class _AtOffsets:
             file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
+            if hasattr(os, "posix_fadvise"):  # or the output would push the chunks still to be read out of the cache
+                os.posix_fadvise(file.fileno(), offset_bytes, file.tell() - offset_bytes, os.POSIX_FADV_DONTNEED)
         return ""
 
     def commit(self, receipts: list[str]) -> None:
