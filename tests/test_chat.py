@@ -102,6 +102,16 @@ def test_a_template_without_an_assistant_header(project):
     assert trained(source) == [" b<|im_end|>", " d<|im_end|>"]
 
 
+TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+PROMPT_OR_EOS = "{% if add_generation_prompt %}<|im_start|>assistant\n{% else %}<|endoftext|>{% endif %}"
+
+
+@pytest.mark.parametrize("template", [TURNS, TURNS + PROMPT_OR_EOS], ids=["no generation prompt", "EOS at the end"])
+def test_no_header_or_question_is_trained_on_under_older_templates(project, template):
+    source = chat(project, [{"messages": turns("a", "b", "c", "d", "unanswered")}], chat_template=template)
+    assert trained(source) == ["b<|im_end|>", "d<|im_end|>"]
+
+
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
 def test_tools_string_arguments_and_null_content(project, kind):
     tools = [{"type": "function", "function": {"name": "add", "description": "a < b é"}}]

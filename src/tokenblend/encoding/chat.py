@@ -4,7 +4,7 @@ import datetime
 import functools
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenblend.encoding.messages import Message
 from tokenblend.encoding.recipe import ChatRecipe
@@ -35,6 +35,16 @@ def _compile(source: str) -> Any:
 def _with_visible_markers(source: str) -> str:
     """Make each {% generation %} tag print a marker, and keep its effect on the white space around it."""
     return _GENERATION.sub(lambda tag: f"{tag[1]} print '{_CLOSE if tag[2] else _OPEN}' {tag[3]}", source)
+
+
+class _Landmarks(NamedTuple):
+    header: str
+    """Opens an assistant turn."""
+    unprompted_header: str
+    """The same, for a template that ignores `add_generation_prompt`."""
+    ending: str
+    last_ending: str
+    """Some templates end the last turn differently, or add an EOS after it."""
 
 
 class Template:
@@ -76,35 +86,44 @@ class Template:
         return spans
 
     def _turn_start(self, before: list[Message], tools: Any, text: str) -> int:
-        if before and text.startswith(prompt := self.render(before, tools, prompt=True)):
+        marks = self._landmarks
+        if before and text.startswith(prompt := self.render(before, tools, prompt=True) + marks.unprompted_header):
             return len(prompt)
         # Reasoning templates rewrite earlier turns as the conversation goes on, so count headers instead.
-        if not (header := self._landmarks[0]):
-            raise BadRecordError(_NO_MASK)
-        earlier = self.render(before, tools).count(header) if before else 0
-        return _end_of_occurrence(text, header, earlier + 1)
+        earlier = self.render(before, tools).count(marks.header) if before else 0
+        return _end_of_occurrence(text, marks.header, earlier + 1)
 
     def _turn_end(self, through: str, text: str) -> int:
         if text.startswith(through):
             return len(through)
-        ending = self._landmarks[1]
-        if not ending or not through.endswith(ending):
+        marks = self._landmarks
+        if not through.endswith(marks.last_ending):
             raise BadRecordError(_NO_MASK)
-        return _end_of_occurrence(text, ending, through.count(ending))
+        return _end_of_occurrence(text, marks.ending, through.removesuffix(marks.last_ending).count(marks.ending) + 1)
 
     @functools.cached_property
-    def _landmarks(self) -> tuple[str, str]:
-        """The text that opens an assistant turn and the text that ends it, learnt from a made-up conversation."""
+    def _landmarks(self) -> _Landmarks:
+        """Learnt from a made-up conversation."""
         turns = [{"role": role, "content": f"@{n}@"} for n, role in enumerate(["user", "assistant"] * 2)]
         asked, prompted = self.render(turns[:1], None), self.render(turns[:1], None, prompt=True)
         whole = self.render(turns, None)
-        header = os.path.commonprefix([prompted, whole])[len(asked) :] if prompted.startswith(asked) else ""
-        # Two different openings, such as <think> and <tool_call>, must not leave half a tag behind.
-        return re.sub(r"<[^<>]*$", "", header), whole.rpartition("@3@")[2].strip()
+        opening, _, rest = whole.partition("@1@")
+        shared = opening if prompted == asked else _without_half_a_tag(os.path.commonprefix([prompted, opening]))
+        # A space that ends a bare header is part of the next word's token, and so is trained on.
+        header = shared[len(asked) :].rstrip(" ") if shared.startswith(asked) else ""
+        last_ending = rest.rpartition("@3@")[2].strip()
+        tag = re.match(r"\s*(<[^<>]+>)", rest)
+        ending = tag[1] if tag else os.path.commonprefix([rest.lstrip(), last_ending]).strip()
+        return _Landmarks(header, header if prompted == asked else "", ending, last_ending)
+
+
+def _without_half_a_tag(text: str) -> str:
+    """What two different openings, such as <think> and <tool_call>, have in common."""
+    return re.sub(r"<[^<>]*$", "", text)
 
 
 def _end_of_occurrence(text: str, landmark: str, count: int) -> int:
-    pieces = text.split(landmark, count)
+    pieces = text.split(landmark, count) if landmark else []
     if len(pieces) <= count:
         raise BadRecordError(_NO_MASK)
     return len(text) - len(pieces[-1])
