@@ -234,3 +234,32 @@ def test_a_cut_text_keeps_its_end_token_and_a_cut_response_gets_none(project):
         {"no_trainable_tokens": 1},
     )
     assert project.source(path, max_document_tokens=10, overlong="drop").dropped == {"too_long": 1}
+
+
+ALWAYS_A_HEADER = TURNS + "<|im_start|>assistant\n"
+SYSTEM_IN_LAST_QUESTION = (
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST] "
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}{{ m.content }}[/INST]"
+    "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(("template", "space"), [(ALWAYS_A_HEADER, ""), (SYSTEM_IN_LAST_QUESTION, " ")], ids=["a", "b"])
+def test_templates_whose_questions_end_in_the_assistants_header(project, template, space):
+    messages = [{"role": "system", "content": "s"}, *turns("a", "b", "c", "d")]
+    source = chat(project, [{"messages": messages}], chat_template=template)
+    assert trained(source) == [f"{space}b<|im_end|>", f"{space}d<|im_end|>"]
+
+
+def test_a_conversation_in_csv_keeps_its_tools_and_its_values(project):
+    tools, messages = [{"name": "add"}], [{"role": "user", "value": "a"}, {"role": "assistant", "value": "b"}]
+    row = ",".join('"' + json.dumps(cell).replace('"', '""') + '"' for cell in (messages, tools))
+    path = project.write("a.csv", f"chosen,tools\n{row}\n".encode())
+    source = chat(project, path, content_field="chosen", chat_template=TOOLS_TEMPLATE)
+    assert ids_of(source) == [by_transformers(turns("a", "b"), tools=tools, chat_template=TOOLS_TEMPLATE)]
+
+
+def test_a_number_as_response_and_a_cut_pair_without_a_mask(project):
+    path = project.write("a.jsonl", [{"q": "2+2", "a": 4}, {"q": "q", "a": "w " * 50}])
+    source = project.source(path, max_document_tokens=10, loss_mask=False, **PAIR)
+    assert ids_of(source) == [ids[:10] for ids in expected_ids(["2+2\n4", "q\n" + "w " * 50])]

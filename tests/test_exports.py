@@ -177,3 +177,11 @@ def test_loadable_counts_prefixes(project):
     data = project.write("a.jsonl", texts(60, words=3))
     warnings = "\n".join(project.run(*[data] * 111, trainer={"seq_length": 8}).warnings)
     assert "ulimit -n 2023" in warnings and "--mid-level-dataset-surplus" in warnings
+
+
+def test_llmc_keeps_the_end_of_a_conversation_and_a_shared_validation_file_comes_once(project):
+    name, template = "FacebookAI/roberta-base", "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    paths = [project.write(f"{tag}.jsonl", [{"text": [{"role": "assistant", "content": tag}]}]) for tag in "abv"]
+    keys = {"chat_template": template, "loss_mask": False, "validation": {"path": paths[2]}}
+    project.run(*paths[:2], tokenizer=name, outputs=["llmc"], **keys)
+    assert llmc_tokens(*files(project, "llmc/*_val_*")) == reference(name).encode("v")

@@ -216,3 +216,41 @@ def test_a_record_past_the_limit_is_bad_and_never_held_whole(project, opener):
         in (project.out / "bad_records.jsonl").read_text()
     )
     assert peak < 120e6
+
+
+def test_a_csv_row_that_holds_the_fields_name_is_not_the_header(project):
+    path = project.write("a.csv", b"id,type,body\n1,image,A photo\n2,text,Hello\n3,video,A film\n")
+    assert "has no column `text`" in project.error(path)
+
+
+def test_a_tsv_without_quoting(project):
+    path = project.write("a.tsv", b'id\ttext\n1\t"Stop," he said\n2\t"open\n')
+    assert "`quoted: false`" in project.error(path)
+    assert texts_of(project.source(path, quoted=False)) == ['"Stop," he said', '"open']
+
+
+def test_a_nested_column_beside_an_image_and_with_a_null(project):
+    rows = [{"doc": {"text": text, "image": b"\xff\xd8"}} for text in ("kept", None)]
+    source = project.source(project.write("a.parquet", table_bytes(pq.write_table, rows)), content_field="doc.text")
+    assert (texts_of(source), source.dropped) == (["kept"], {"empty": 1})
+
+
+def test_files_that_were_probably_not_meant_are_named(project):
+    project.write("data/v2/train.jsonl", ["a", "", ""])
+    project.write("data/v2/test.jsonl", ["b"])
+    project.write("data/v2/cache-0123456789abcdef.arrow", FILES["file.arrow"])
+    (project.root / "data/latest").symlink_to("v2")
+    result = project.run("data")
+    assert texts_of(result.sources[0]) == ["b", "a", "b", "a"]
+    for warning in ("evaluation data: latest/test.jsonl", "Links lead to the same file", "dropped much of its 8"):
+        assert warning in "\n".join(result.warnings)
+    project.write("data/_delta_log/0.json", b"{}")
+    assert "is a Delta table" in project.error("data")
+
+
+def test_the_users_own_files_in_the_output_folder_are_kept(project):
+    project.write("out/config.yaml", b"mine")
+    data = project.write("a.jsonl", texts(60))
+    assert "kept as config.yaml.before-tokenblend" in project.run(data).warnings[0]
+    assert not project.run(data, seed=1).warnings
+    assert (project.out / "config.yaml.before-tokenblend").read_text() == "mine"

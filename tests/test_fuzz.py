@@ -99,7 +99,7 @@ def test_a_chunk(tmp_path_factory, data):
 
 def segments(data, name="a.jsonl", format=None):
     file, stream = InputFile(name, name, len(data), ""), io.BytesIO(data)
-    reading = Reading(("text",), "tools", format, None, "file", 0, False)
+    reading = Reading(("text",), "tools", format, None, "file", 0, False, True)
     opened = OpenFile(file, stream, layout := probe(file, stream, reading), reading)
     return [
         segment.load() for strand in strands_of(file, layout) for segment in reader_for(layout).segments(opened, strand)

@@ -1,5 +1,7 @@
 """Token shards as sources, and `tokenblend merge`."""
 
+import json
+import shutil
 import struct
 
 import numpy as np
@@ -97,3 +99,20 @@ def test_merge_joins_prefixes_in_the_order_given(project):
     assert again.returncode == 2 and "Choose a new --output" in again.stderr
     assert project.cli("merge", a, "nothing", "--output", "joined/b").returncode == 1
     assert len(list((project.root / "joined").iterdir())) == 2
+
+
+def test_shards_are_split_at_their_own_tokenizers_end_token(project):
+    instruct = project.tokenizers.folder(SMOL)
+    config = shutil.copytree(instruct, project.root / "base") / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token": "<|endoftext|>"}))
+    project.write("shards/train_1.bin", shard([0, 50, 2, 51, 0, 52]))
+    source = project.source(SHARDS | {"tokenized_with": "base"}, tokenizer=SMOL)
+    assert ids_of(source) == [[50, 2, 51, 2], [52, 2]]
+
+
+def test_a_validation_prefix_inside_the_sources_folder(project):
+    first = project.source(project.write("a.jsonl", texts(20)), validation={"documents": 3})
+    keys = {"format": "megatron", "tokenized_with": project.tokenizers.folder(GPT2)}
+    folder = first.train[0].rpartition("/")[0]
+    again = project.another("other").source({"path": folder, "validation": {"path": first.valid[0]}, **keys})
+    assert (ids_of(again), ids_of(again, "valid")) == (ids_of(first), ids_of(first, "valid"))

@@ -166,3 +166,9 @@ sources:
     assert yaml.safe_load(saved)["sources"][0]["storage_options"] == {"anon": False}
     again = load(saved, "again.yaml")
     assert (again.as_yaml(), list(again.sources)) == (saved, list(spec.sources))
+
+
+def test_an_extension_finds_a_derived_name_and_replaces_the_fields(load):
+    load(f"{HEAD}sources: [{{path: a.jsonl, prompt_field: q, response_field: r}}]", "base.yaml")
+    [source] = load("extends: base.yaml\nsources: [{name: a, content_field: body}]\n").sources.values()
+    assert (source.entry.content_field, source.entry.prompt_field) == ("body", None)

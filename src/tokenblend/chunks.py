@@ -37,6 +37,7 @@ class Tally(msgspec.Struct):
     dropped: dict[str, int] = {}
     repaired: int = 0
     truncated: int = 0
+    has_chat: bool = False
     bad: list[BadRecord] = []
 
     def drop(self, reason: str) -> None:

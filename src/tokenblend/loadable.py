@@ -82,7 +82,8 @@ def loading_problems(manifest: Manifest, blend: Blend, separated_by_pad: list[st
             yield f"The {name} trainer expects a validation file, and there is none. Add `validation`."
         if lost := [f"{count:,} {what}" for what in ("truncated", "dropped") if (count := export.counts.get(what))]:
             yield (
-                f"Documents that do not fit a row of {name}: {', '.join(lost)}. Make the rows longer to keep them "
+                f"Documents that do not fit a row of {name}: {', '.join(lost)}. Their sources get less than their "
+                "share. Make the rows longer to keep them "
                 "whole."
             )
     if manifest.exports and not is_local(blend.output_dir):

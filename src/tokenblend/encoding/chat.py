@@ -42,6 +42,8 @@ class _Landmarks(NamedTuple):
     """Opens an assistant turn."""
     unprompted_header: str
     """The same, for a template that ignores `add_generation_prompt`."""
+    header_ends_question: bool
+    """As [/INST] does."""
     ending: str
     last_ending: str
     """Some templates end the last turn differently, or add an EOS after it."""
@@ -91,12 +93,14 @@ class Template:
             return len(prompt)
         # Reasoning templates rewrite earlier turns as the conversation goes on, so count headers instead.
         earlier = self.render(before, tools).count(marks.header) if before else 0
-        return _end_of_occurrence(text, marks.header, earlier + 1)
+        return _end_of_occurrence(text, marks.header, earlier + (not marks.header_ends_question))
 
     def _turn_end(self, through: str, text: str) -> int:
+        marks = self._landmarks
+        if marks.header_ends_question:  # some templates add one after every conversation
+            through = through.removesuffix(marks.header).rstrip()
         if text.startswith(through):
             return len(through)
-        marks = self._landmarks
         if not through.endswith(marks.last_ending):
             raise BadRecordError(_NO_MASK)
         return _end_of_occurrence(text, marks.ending, through.removesuffix(marks.last_ending).count(marks.ending) + 1)
@@ -108,13 +112,16 @@ class Template:
         asked, prompted = self.render(turns[:1], None), self.render(turns[:1], None, prompt=True)
         whole = self.render(turns, None)
         opening, _, rest = whole.partition("@1@")
-        shared = opening if prompted == asked else _without_half_a_tag(os.path.commonprefix([prompted, opening]))
-        # A space that ends a bare header is part of the next word's token, and so is trained on.
-        header = shared[len(asked) :].rstrip(" ") if shared.startswith(asked) else ""
         last_ending = rest.rpartition("@3@")[2].strip()
         tag = re.match(r"\s*(<[^<>]+>)", rest)
         ending = tag[1] if tag else os.path.commonprefix([rest.lstrip(), last_ending]).strip()
-        return _Landmarks(header, header if prompted == asked else "", ending, last_ending)
+        shared = opening if prompted == asked else _without_half_a_tag(os.path.commonprefix([prompted, opening]))
+        # A space that ends a bare header is part of the next word's token, and so is trained on.
+        header = shared[len(asked) :].rstrip(" ") if shared.startswith(asked) else ""
+        unprompted = header if prompted == asked else ""
+        if not header.strip():
+            header = opening.rpartition("@0@")[2].strip().removeprefix(ending).strip()
+        return _Landmarks(header, unprompted, bool(header) and header in asked, ending, last_ending)
 
 
 def _without_half_a_tag(text: str) -> str:

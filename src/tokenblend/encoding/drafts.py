@@ -1,5 +1,6 @@
 """From records to the texts that get tokenized: plain text, a rendered conversation, or prompt and response."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,15 @@ from tokenblend.encoding.messages import parsed_if_json, tidy_messages, tidy_too
 from tokenblend.encoding.recipe import Recipe
 from tokenblend.encoding.records import BadRecordError, pick
 
-CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
-"""A string in one of these is read as JSON, since that is how CSV and some Parquet files hold a list."""
+_CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
+_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"')
+
+
+def is_conversation_as_text(field: str, value: str) -> bool:
+    """CSV and some Parquet files can hold a list only as JSON text. A field named `text` is always text."""
+    if field in _CONVERSATION_FIELDS:
+        return value.lstrip().startswith("[")
+    return field != "text" and bool(_MESSAGES_AS_TEXT.match(value))
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +34,6 @@ class Draft:
 class Drafter:
     def __init__(self, recipe: Recipe, tally: Tally) -> None:
         self.recipe, self.tally = recipe, tally
-        self.saw_chat = False
 
     def drafts(self, records: dict[int, Any]) -> list[Draft]:
         drafts = []
@@ -48,7 +55,7 @@ class Drafter:
             return self._pair(record)
         [field] = self.recipe.fields
         value = pick(record, field)
-        if field in CONVERSATION_FIELDS and isinstance(value, str) and value.lstrip().startswith("["):
+        if isinstance(value, str) and is_conversation_as_text(field, value):
             value = parsed_if_json(value)
             if not isinstance(value, list):
                 raise BadRecordError(f"`{field}` starts like a list of messages, but is not valid JSON")
@@ -60,7 +67,9 @@ class Drafter:
 
     def _pair(self, record: dict[str, Any]) -> Draft | None:
         recipe = self.recipe
-        prompt, response = (_text(field, pick(record, field)) for field in recipe.fields)
+        values = {field: pick(record, field) for field in recipe.fields}
+        texts = {field: str(value) if type(value) in (int, float) else value for field, value in values.items()}
+        prompt, response = (_text(field, texts[field]) for field in recipe.fields)
         if not response:
             return None
         if recipe.prompt_format == "chat":
@@ -70,7 +79,7 @@ class Drafter:
         return Draft(text, trained=[(len(text) - len(response), len(text))] if recipe.loss_mask else None)
 
     def _conversation(self, written: list[Any], record: dict[str, Any]) -> Draft:
-        self.saw_chat = True
+        self.tally.has_chat = True
         chat = self.recipe.chat
         messages = tidy_messages(written, chat.reasoning_content)
         tools = pick(record, chat.tools_field)

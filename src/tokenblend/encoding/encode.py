@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from tokenblend.chunks import Chunk, Tally, build_chunk
-from tokenblend.encoding.drafts import CONVERSATION_FIELDS, Draft, Drafter
+from tokenblend.encoding.drafts import Draft, Drafter, is_conversation_as_text
 from tokenblend.encoding.engines import EXACT_BY_DEFINITION, TokenizerFiles, load_engine, reference
 from tokenblend.encoding.framing import Framer
 from tokenblend.encoding.masks import token_mask
@@ -18,22 +18,23 @@ _CROSS_CHECK_CHARS = 4096
 _MODELOPT_CHARS_PER_TOKEN = 8
 
 
-def encode_segment(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) -> tuple[Chunk, bool]:
-    """The chunk, and whether the chat options had a say in it. A DataError's text follows the file's name."""
+def encode_segment(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) -> Chunk:
+    """A DataError's text follows the file's name."""
     tally = Tally()
     framer, drafter = Framer(recipe, tally), Drafter(recipe, tally)
     if isinstance(data, TokenRows):
         _add_tokens(data, framer)
     else:
-        is_text = len(recipe.fields) == 1 and recipe.fields[0] not in CONVERSATION_FIELDS
-        if is_text and (texts := plain_texts(data, recipe.fields[0])) is not None:
+        field, *others = recipe.fields
+        texts = None if others else plain_texts(data, field)
+        if texts and (field == "text" or not any(is_conversation_as_text(field, text) for text in texts)):
             tally.lines = len(texts)
             framer.add_texts(_tokenize(texts, recipe, False, cross_check))
         else:
             tally.lines = len(lines := split_lines(data))
             records = parse_records(lines, data.endswith(b"\n"), recipe.fields, tally)
             _add_drafts(drafter.drafts(records), framer, cross_check)
-    return build_chunk(framer.documents, framer.all_masks(), recipe.dtype, recipe.engine, tally), drafter.saw_chat
+    return build_chunk(framer.documents, framer.all_masks(), recipe.dtype, recipe.engine, tally)
 
 
 def _add_tokens(rows: TokenRows, framer: Framer) -> None:

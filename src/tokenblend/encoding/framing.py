@@ -42,6 +42,8 @@ class Framer:
         if mask is not None:
             ending = b"\1" * (len(self.suffix + eod) // self.width)
             self.add(framed + eod, bytes(len(self.prefix) // self.width) + mask + ending)
+        elif len(recipe.fields) > 1:
+            self.add(framed + eod)
         elif recipe.compat == "modelopt":
             self.add(framed, after=eod)
         else:

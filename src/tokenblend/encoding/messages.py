@@ -49,7 +49,9 @@ def _tidy(message: Any, number: int, reasoning_content: str) -> Message:
         raise BadRecordError(f"message {number} is {type(message).__name__}; expected an object with role and content")
     tidy = {key: value for key, value in message.items() if value is not None}  # as `apply_chat_template` does
     if "role" not in tidy and isinstance(speaker := tidy.pop("from", None), str):
-        tidy = {"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower()), "content": tidy.pop("value", "")} | tidy
+        tidy = {"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower())} | tidy
+    if "content" not in tidy and "value" in tidy:
+        tidy["content"] = tidy.pop("value")
     if not isinstance(tidy.get("role"), str):
         raise BadRecordError(f"message {number} has no `role` or `from`")
     if len(tidy) > 1 and not message.keys() & {"content", "value", "tool_calls", "function_call", "reasoning_content"}:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from tokenblend.errors import DataError
 from tokenblend.sources.files import read_range
 from tokenblend.sources.layout import CHUNK_BYTES, OpenFile, Segment, Strand, whole_file
-from tokenblend.sources.tables import as_json_lines, naming_damage, regroup, wanted_columns
+from tokenblend.sources.tables import naming_damage, regroup, wanted_columns, wanted_lines
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -41,4 +41,6 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         step = max(1, min(first.num_rows * CHUNK_BYTES // max(first.nbytes, 1), 1 << 16))
         stored_per_byte = opened.stream.tell() / max(first.nbytes, 1)
         for number, table in enumerate(regroup(itertools.chain([first], batches), step)):
-            yield Segment(functools.partial(as_json_lines, table), int(table.nbytes * stored_per_byte), number * step)
+            yield Segment(
+                functools.partial(wanted_lines, opened, table), int(table.nbytes * stored_per_byte), number * step
+            )

@@ -29,10 +29,13 @@ def _records(opened: OpenFile, lines: Iterator[str | None]) -> Iterator[bytes]:
     skipped, delimiter, header = _find_header(opened, [line or "" for line in head])
     names = [_plain(cell) for cell in header]
     columns = {field: names.index(_plain(field)) for field in opened.reading.fields}
+    if _plain(tools := opened.reading.tools_field) in names:
+        columns[tools] = names.index(_plain(tools))
     yield b"\n" * skipped
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # "a, b, c"
     body = _within_limit(itertools.chain(head[skipped:], lines))
-    rows = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    quote = '"' if opened.reading.quoted else None
+    rows = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced, quotechar=quote)
     done = 0
     try:
         for row in rows:
@@ -52,7 +55,7 @@ def _records(opened: OpenFile, lines: Iterator[str | None]) -> Iterator[bytes]:
     except csv.Error as error:
         raise DataError(
             f"{opened.file.shown}, line {skipped + done + 1}: the row is cut off or wrongly quoted ({error}). "
-            "Put each cell that holds a quote in quotes, and double the quotes inside it."
+            "If quotes are ordinary text in this file, set `quoted: false`."
         ) from None
 
 
@@ -72,11 +75,16 @@ def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]
     wanted = [_plain(field) for field in opened.reading.fields]
     delimiters = "\t,;|" if opened.layout.format == "tsv" else ",;\t|"
     first: list[str] = []
+    widest = dict.fromkeys(delimiters, 0)
     for number, line in enumerate(head, 1):
         splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in delimiters}
         first = first or max(splits.values(), key=len)
         for delimiter, cells in splits.items():
             counts = [[_plain(cell) for cell in cells].count(name) for name in wanted]
+            filled = sum(map(bool, cells))
+            follows_a_table, widest[delimiter] = filled <= widest[delimiter], max(filled, widest[delimiter])
+            if follows_a_table:  # a title is narrower than the header, so this is a row that happens to hold the name
+                continue
             if max(counts) > 1:
                 raise DataError(f"{opened.file.shown}, line {number}: two columns have the wanted name. Rename one.")
             if all(counts):

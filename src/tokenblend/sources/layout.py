@@ -33,6 +33,7 @@ class Reading(msgspec.Struct, frozen=True):
     text_unit: str
     delimiter_id: int
     gpt2_implied: bool
+    quoted: bool
 
 
 class Strand(msgspec.Struct, frozen=True, array_like=True):

@@ -13,22 +13,10 @@ from tokenblend.sources.globs import expand_braces, find_files, is_glob
 from tokenblend.sources.hub import list_dataset
 from tokenblend.sources.llmc_shards import link_shards
 from tokenblend.sources.megatron_prefixes import pair_prefixes
-from tokenblend.sources.readers import EXTENSIONS, extension_of
+from tokenblend.sources.strays import doubts_about, without_strays
 from tokenblend.spec.model import Entry
 from tokenblend.store import Store
 from tokenblend.wording import counted, some_of
-
-_NEVER_DATA = re.compile(
-    r"(^|/)(\.|__MACOSX/|_temporary/|_delta_log/|_SUCCESS|_(common_)?metadata$|_(started|committed)_|~\$"
-    r"|(readme|licen[cs]e|notice|changelog|md5sums|sha\d*sums|checksums?)(\.(md|txt|rst))?$"
-    r"|(thumbs\.db|desktop\.ini|dataset_infos?\.json|dataset_dict\.json|state\.json)$)|\.(crc|md5|sha\d*)$",
-    re.IGNORECASE,
-)
-_RARELY_DATA = re.compile(
-    r"(^|/)(manifest|metadata|stats|index|schema|config)\.json$"
-    r"|\.(py|sh|ipynb|ya?ml|toml|log|lock|png|jpe?g|svg|pdf|html?|tmp|bak|done)$",
-    re.IGNORECASE,
-)
 
 
 def list_source(entry: Entry, store: Store, own_folders: Sequence[str]) -> tuple[Listing, Listing | None]:
@@ -43,7 +31,11 @@ def list_source(entry: Entry, store: Store, own_folders: Sequence[str]) -> tuple
             "validation": None,
         }
         valid = _list(entry.model_copy(update=elsewhere), store, own_folders, set())
-    train = _list(entry, store, own_folders, {file.url for file in valid.files} if valid else set())
+    held_out = {file.url for file in valid.files} if valid else set()
+    train = _list(entry, store, own_folders, held_out | {url.removesuffix(".bin") + ".idx" for url in held_out})
+    # A dataset's own splits have been warned of by name.
+    train.warnings += doubts_about(train.files) if entry.files or not train.commit else []
+    train.warnings += valid.warnings if valid else []
     return train, valid
 
 
@@ -56,11 +48,7 @@ def _list(entry: Entry, store: Store, own_folders: Sequence[str], held_out: set[
         files = pair_prefixes(files)[: entry.max_shards]
     if not files:
         raise DataError("No training file is left once validation has its own. Check `validation` and `format`.")
-    mixed = [file.name for file in files if "_val_" in file.name] if entry.format == "llmc" else []
-    note = (
-        [f"{some_of(mixed)} looks like a validation shard, and is trained on."] if 0 < len(mixed) < len(files) else []
-    )
-    return Listing(_with_unique_names(files), listing.commit, listing.warnings + note)
+    return Listing(_with_unique_names(files), listing.commit, list(listing.warnings))
 
 
 def _list_input(entry: Entry, store: Store, own_folders: tuple[str, ...]) -> Listing:
@@ -79,9 +67,11 @@ def _list_paths(paths: list[str], entry: Entry, own_folders: tuple[str, ...]) ->
     skipped: list[str] = []
     for path in (one for pattern in paths for one in expand_braces(pattern)):
         found = _find(path, entry)
+        if f"{path}/" in own_folders:
+            raise DataError(f"{redact(path)} is also the output folder or the store. Give those a folder of their own.")
         if not path.startswith(own_folders):
             found = [file for file in found if not file.url.startswith(own_folders)]
-        kept, doubtful = _without_strays(path, found, entry.format)
+        kept, doubtful = without_strays(path, found, entry.format)
         if not kept:
             what = "No data file matches" if is_glob(path) else "There is no data file at"
             raise DataError(f"{what} {redact(path)}. Check the path; a relative one starts at the blend file.")
@@ -100,22 +90,6 @@ def _find(path: str, entry: Entry) -> list[InputFile]:
     prefix = re.sub(r"\.(bin|idx)$", "", path)
     pairs = [file for suffix in (".bin", ".idx") for file in find_files(prefix + suffix, entry.storage_options)]
     return pairs or find_files(path, entry.storage_options)
-
-
-def _without_strays(path: str, found: list[InputFile], format: str | None) -> tuple[list[InputFile], list[str]]:
-    """The data files, and the names of those left out that a user might have meant."""
-    if [file.url for file in found] == [path]:
-        return found, []
-    found = [file for file in found if not _NEVER_DATA.search(file.name)]
-    if is_glob(path) and re.search(r"\.\w+$", path):  # the user chose the extension
-        return found, []
-    types = {file.url: EXTENSIONS.get(extension_of(file.name)) for file in found}
-    notes_beside_data = format != "text" and bool(set(types.values()) - {"text", None})
-
-    def is_stray(file: InputFile) -> bool:
-        return bool(_RARELY_DATA.search(file.name)) or (notes_beside_data and types[file.url] == "text")
-
-    return [file for file in found if not is_stray(file)], [file.name for file in found if is_stray(file)]
 
 
 def _with_unique_names(files: list[InputFile]) -> list[InputFile]:

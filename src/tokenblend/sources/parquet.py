@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import pyarrow.parquet as pq
 
 from tokenblend.sources.layout import CHUNK_BYTES, OpenFile, Segment, Strand, slot_count
-from tokenblend.sources.tables import as_json_lines, naming_damage, regroup, wanted_columns
+from tokenblend.sources.tables import naming_damage, regroup, wanted_columns, wanted_lines
 
 _ONE_SEGMENT_BYTES = 4 * CHUNK_BYTES
 _footers: dict[tuple[str, str], pq.FileMetaData] = {}
@@ -58,5 +58,5 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         row = sum(file.metadata.row_group(number).num_rows for number in range(strand.first))
         step, columns = _rows_per_segment(groups), wanted_columns(opened, file.schema_arrow)
         for table in regroup(file.iter_batches(step, numbers, columns, use_threads=False), step):
-            yield Segment(functools.partial(as_json_lines, table), stored_bytes * len(table) // rows, row)
+            yield Segment(functools.partial(wanted_lines, opened, table), stored_bytes * len(table) // rows, row)
             row += len(table)

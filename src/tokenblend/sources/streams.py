@@ -108,7 +108,7 @@ def bounded_lines(text: IO[str]) -> Iterator[str | None]:
 
 def record_line(record: dict[str, Any]) -> bytes:
     try:
-        line = msgspec.json.encode(record) + b"\n"
+        line = msgspec.json.encode(record, enc_hook=str) + b"\n"
     except UnicodeEncodeError:
         return bad_line(UNDECODABLE)
     return line if len(line) <= MAX_RECORD_BYTES else OVERSIZED

@@ -53,6 +53,19 @@ def regroup(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
         yield pa.Table.from_batches(held)
 
 
+def wanted_lines(opened: OpenFile, table: pa.Table) -> bytes:
+    """With each nested field as a column of its own, so that what lies beside it is never converted."""
+    columns = {}
+    for field in (*opened.reading.fields, opened.reading.tools_field):
+        outer, *inner = [field] if field in table.column_names else field.split(".")
+        if outer in table.column_names:
+            name, column = outer, table[outer]
+            while inner and pa.types.is_struct(column.type) and column.type.get_field_index(inner[0]) >= 0:
+                name, column = f"{name}.{inner[0]}", column.flatten()[column.type.get_field_index(inner.pop(0))]
+            columns[outer if inner else name] = table[outer] if inner else column
+    return as_json_lines(pa.table(columns))
+
+
 def as_json_lines(table: pa.Table) -> bytes:
     if all(pa.types.is_string(kind) or pa.types.is_large_string(kind) for kind in table.schema.types):
         with contextlib.suppress(UnicodeError):

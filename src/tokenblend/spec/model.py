@@ -90,6 +90,8 @@ class SourceOptions(Section):
     """The type of the files; found from their content when omitted, except for token shards."""
     encoding: Encoding | None = None
     """The character encoding of text files that are not UTF-8 and have no byte order mark."""
+    quoted: bool = True
+    """Whether quotes enclose cells in CSV and TSV, or are ordinary text."""
     text_unit: Literal["file", "paragraph", "line"] = "file"
     """What one document is in a plain text file."""
     tokenized_with: Text | None = None
@@ -143,6 +145,8 @@ class Entry(SourceOptions):
             raise ValueError(f"`{stray[0]}` goes with `hf_dataset`; remove it, or name the dataset")
         if self.files and (stray := self.given("config", "split")):
             raise ValueError(f"give `files` or `{stray[0]}`, not both")
+        if self.prompt_field and "content_field" in self.model_fields_set:
+            raise ValueError("give `content_field`, or `prompt_field` and `response_field`, not both")
         if self.sources and self.each is not None:
             raise ValueError("`each` goes on a source, not on a group")
         if self.each == {}:

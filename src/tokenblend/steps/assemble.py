@@ -25,6 +25,7 @@ from tokenblend.wording import counted
 TOP_LEVEL = ("data_blend.txt", "per_split.json", "config.yaml", "report.html", "bad_records.jsonl", MANIFEST)
 _NOTABLE_EPOCHS = 1.05
 _NOTABLE_OVERSHOOT = 1.05
+_NOTABLE_LOSS = 0.2
 
 
 class Registration(msgspec.Struct):
@@ -77,12 +78,14 @@ def assemble(
         _write_version(folder, manifest, texts, store, pinned)
     with exclusive_lease(output / ".locks", "publish"):
         before = read_current(output)
+        warnings = list(_moved_validation(before[1], manifest)) if before else []
+        warnings += [] if output.pointer(CURRENT) else _set_aside(output, keep=spec.file)
         changed = not before or before[1].version != manifest.version
         if changed:
             write_record(store.published, name, registration)  # again: `gc` takes its time for when it became current
             output.point(CURRENT, f"versions/{manifest.version}")
         _copy_top_level(output, folder, keep=spec.file)
-    return Published(manifest, folder, changed, list(_moved_validation(before[1], manifest)) if before else [])
+    return Published(manifest, folder, changed, warnings)
 
 
 def _describe(
@@ -133,6 +136,10 @@ def _source_warnings(source: SourceRecord) -> Iterator[str]:
         )
     if bad := counts.dropped.get("bad"):
         yield f"{source.name}: skipped {counted(bad, 'bad record')}; see bad_records.jsonl."
+    lost = {reason: count for reason, count in counts.dropped.items() if reason != "bad"}
+    if sum(lost.values()) > _NOTABLE_LOSS * counts.records:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in lost.items())
+        yield f"{source.name} dropped much of its {counts.records:,} records: {reasons}. Check its fields and roles."
     if source.validation_rule and not source.valid:
         yield f"{source.name} has no validation document. Raise `validation`, or ask for a number of `documents`."
 
@@ -192,12 +199,25 @@ def _write_version(
     folder.write(MANIFEST, msgspec.json.format(encode_record(manifest), indent=1) + b"\n")
 
 
-def _copy_top_level(output: Folder, version: Folder, keep: str | None) -> None:
+def _top_level_names(output: Folder, keep: str | None) -> Iterator[str]:
     """`keep` is the user's own blend file, which may well be output_dir/config.yaml."""
     for name in TOP_LEVEL:
         with contextlib.suppress(OSError):
             if keep and os.path.samefile(keep, output.path(name)):
                 continue
+        yield name
+
+
+def _set_aside(output: Folder, keep: str | None) -> list[str]:
+    """Before a folder's first version, files with our names are someone else's."""
+    found = {name: data for name in _top_level_names(output, keep) if (data := output.read_if_there(name)) is not None}
+    for name, data in found.items():
+        output.write(f"{name}.before-tokenblend", data)
+    return [f"The output folder had a {name} already. It is kept as {name}.before-tokenblend." for name in found]
+
+
+def _copy_top_level(output: Folder, version: Folder, keep: str | None) -> None:
+    for name in _top_level_names(output, keep):
         data = version.read_if_there(name)
         if data is None:
             output.delete(name)

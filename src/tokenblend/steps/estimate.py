@@ -67,7 +67,7 @@ def _sample(resolved: Resolved, catalog: Catalog, wanted: Wanted) -> tuple[float
             for segment in itertools.islice(reader_for(opened.layout).segments(opened, one), segments.stop):
                 data, scale = _thinned(segment.load())
                 try:
-                    lengths = encode_segment(data, resolved.recipe, cross_check=False)[0].index.lengths
+                    lengths = encode_segment(data, resolved.recipe, cross_check=False).index.lengths
                 except DataError as error:
                     raise DataError(f"{file.shown} {error}") from None
                 input_bytes, count = input_bytes + segment.input_bytes, count + 1

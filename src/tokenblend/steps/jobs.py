@@ -163,10 +163,10 @@ class _FileWork:
             if self.job.trust != "nothing" and (index := self._stored(key)):
                 return Note(key, segment.input_bytes, segment.first_line), self._summary(index, False)
         try:
-            chunk, is_chat = encode_segment(data, self.job.recipe, _cross_check_is_due(data))
+            chunk = encode_segment(data, self.job.recipe, _cross_check_is_due(data))
         except DataError as error:
             raise DataError(f"{file.shown} {error}") from None
-        key = chat_key if is_chat else text_key
+        key = chat_key if chunk.index.tally.has_chat else text_key
         write_chunk(self.job.chunks, key, chunk)
         return Note(key, segment.input_bytes, segment.first_line), self._summary(chunk.index, True)
 

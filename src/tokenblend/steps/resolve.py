@@ -15,7 +15,7 @@ from tokenblend.sources.files import Listing
 from tokenblend.sources.layout import CHUNK_BYTES, Reading
 from tokenblend.sources.listing import list_source
 from tokenblend.spec.loading import Spec
-from tokenblend.spec.model import Entry, SourceOptions
+from tokenblend.spec.model import Entry
 from tokenblend.spec.tree import Source, slug
 from tokenblend.steps.catalog import Catalog
 from tokenblend.steps.memo import Memo
@@ -23,6 +23,7 @@ from tokenblend.storage.folder import Folder
 from tokenblend.store import Store
 
 GPT2_VOCABULARY_KEY = "a063f60b6caecffdc7a0387ba9d36f93"
+_GPT2_END_ID = 50256
 READING_VERSION = 1
 """Raise it when the same file would be cut into other segments."""
 
@@ -60,16 +61,17 @@ class Resolved:
 def resolve_source(source: Source, spec: Spec, pinned: PinnedTokenizer, store: Store) -> Resolved:
     entry, recipe = source.entry, make_recipe(source, spec, pinned)
     listing, valid_listing = list_source(entry, store, [spec.store, spec.blend.output_dir])
-    if entry.format in ("llmc", "megatron"):
-        _check_shard_tokenizer(entry, spec, pinned, store)
+    maker = _shard_tokenizer(entry, spec, pinned, store) if recipe.shard_format else None
+    delimiter = delimiter_id(maker, entry.eod_token) if maker and entry.format == "llmc" else _GPT2_END_ID
     reading = Reading(
         fields=recipe.fields,
         tools_field=entry.tools_field,
         format=entry.format,
         encoding=entry.encoding,
         text_unit=entry.text_unit,
-        delimiter_id=delimiter_id(pinned, entry) if entry.format == "llmc" else 0,
+        delimiter_id=delimiter,
         gpt2_implied=entry.tokenized_with is None,
+        quoted=entry.quoted,
     )
     name = pinned.name.removesuffix("/tokenizer.json").removesuffix(".json")
     label = slug(name.rpartition("/")[2] if name.startswith("/") else name)
@@ -99,10 +101,10 @@ def _required_eod_id(pinned: PinnedTokenizer, eod_token: str | None) -> int:
     return found
 
 
-def delimiter_id(pinned: PinnedTokenizer, options: SourceOptions) -> int:
+def delimiter_id(pinned: PinnedTokenizer, eod_token: str | None) -> int:
     """What starts a document in llm.c's shards: the BOS of a tokenizer that adds one, else the end token."""
     prefix = pinned.tokenizer.prefix_ids
-    return prefix[0] if prefix and not options.eod_token else _required_eod_id(pinned, options.eod_token)
+    return prefix[0] if prefix and not eod_token else _required_eod_id(pinned, eod_token)
 
 
 def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
@@ -155,15 +157,17 @@ def _template_text(template: str) -> str:
         raise BlendFileError(f"`chat_template` is neither a Jinja template nor a readable file: {error}") from None
 
 
-def _check_shard_tokenizer(entry: Entry, spec: Spec, pinned: PinnedTokenizer, store: Store) -> None:
-    name, vocabulary_key, added = "GPT-2, as their header implies", GPT2_VOCABULARY_KEY, {"<|endoftext|>": 50256}
+def _shard_tokenizer(entry: Entry, spec: Spec, pinned: PinnedTokenizer, store: Store) -> PinnedTokenizer | None:
+    """The tokenizer that made the shards, whose end token may not be the blend's. None is GPT-2."""
+    name, vocabulary_key, added = "GPT-2, as their header implies", GPT2_VOCABULARY_KEY, {"<|endoftext|>": _GPT2_END_ID}
     if entry.tokenized_with == pinned.name:
-        return
-    if entry.tokenized_with:
-        other = pin_tokenizer(entry.tokenized_with, store, spec.blend.trust_remote_code).tokenizer
-        name, vocabulary_key, added = entry.tokenized_with, other.vocabulary_key, other.added_tokens
+        return pinned
+    maker = pin_tokenizer(entry.tokenized_with, store, spec.blend.trust_remote_code) if entry.tokenized_with else None
+    if maker:
+        name, vocabulary_key, added = maker.name, maker.tokenizer.vocabulary_key, maker.tokenizer.added_tokens
     if vocabulary_key != pinned.tokenizer.vocabulary_key or not added.items() <= pinned.tokenizer.added_tokens.items():
         raise DataError(
             f"These shards were tokenized with {name}, and {pinned.name} has another vocabulary. "
             "Use the same tokenizer for the blend, or correct `tokenized_with`."
         )
+    return maker

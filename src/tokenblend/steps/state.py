@@ -97,19 +97,26 @@ def export_job(
             f"To hold every document at these weights, {name} would repeat {unique:,} tokens to {drawn:,}. "
             "Set `target_tokens`, or allow it with `max_epochs`."
         )
+    eod_tokens = {source.entry.eod_token for source in spec.sources.values()}
+    delimiter = delimiter_id(pinned, eod_tokens.pop() if len(eod_tokens) == 1 else blend.eod_token)
+    pad = pinned.tokenizer.pad_id
+    vocabulary = Vocabulary(pinned.tokenizer.highest_id + 1, delimiter, delimiter if pad is None else pad)
     supplies: dict[str, list[Supply]] = {"train": [], "valid": []}
     for record in records:
-        resolved = states[record.name].resolved
-        assert resolved
+        resolved, tokenized = states[record.name].resolved, states[record.name].tokenized
+        assert resolved and tokenized
+        # A conversation's last token came from its template, and teaches the model to stop.
+        eod_id = None if tokenized.has_chat and resolved.recipe.eod_id != delimiter else resolved.recipe.eod_id
         for split, parts, wanted in (("train", record.train, record.drawn_tokens), ("valid", record.valid, 0)):
             if tokens := sum(part.tokens for part in parts):
                 prefixes = [store.root.path(f"{record.merged}/{part.name}") for part in parts]
                 identity = key_of([[file.pieces for file in part.files.values()] for part in parts])
-                supplies[split].append(Supply(prefixes, tokens, max(tokens, wanted), resolved.recipe.eod_id, identity))
-    first = next(iter(spec.sources.values())).entry
-    delimiter, pad = delimiter_id(pinned, first), pinned.tokenizer.pad_id
-    vocabulary = Vocabulary(pinned.tokenizer.highest_id + 1, delimiter, delimiter if pad is None else pad)
+                supplies[split].append(Supply(prefixes, tokens, max(tokens, wanted), eod_id, identity))
+    valid_once = {supply.identity: supply for supply in supplies["valid"]}  # sources may share one validation file
     # Sorted by content, so that the order of the sources in the file changes nothing.
-    train, valid = (sorted(split, key=lambda one: (one.identity, one.drawn_tokens)) for split in supplies.values())
+    train, valid = (
+        sorted(split, key=lambda one: (one.identity, one.drawn_tokens))
+        for split in (supplies["train"], valid_once.values())
+    )
     masked = any(record.masked for record in records)
     return ExportJob(store, name, export_options(blend, name), vocabulary, masked, blend.seed, train, valid)

@@ -40,6 +40,7 @@ class Tokenized(msgspec.Struct):
     valid_key: str | None
     dtype: str
     masked: bool
+    has_chat: bool
     chunk_count: int
     counts: Counts
     exhausted: bool
@@ -131,6 +132,7 @@ def _record(resolved: Resolved, cap_tokens: int | None, train: Taken, valid: Tak
         valid_key=valid_key if selection.valid else None,
         dtype=resolved.recipe.dtype,
         masked=any(fed.summary.masked for fed in feds),
+        has_chat=any(fed.summary.tally.has_chat for fed in feds),
         chunk_count=len(selection.consumed),
         counts=counts,
         exhausted=train.exhausted,
