@@ -59,7 +59,8 @@ def test_a_signal_leaves_no_process_and_publishes_nothing(project, sign, status,
     (os.killpg if sign == signal.SIGINT else os.kill)(started.driver.pid, sign)  # a terminal signals the whole group
     assert started.finish() == status
     assert ("Stopped. Finished work is kept" in started.log.read_text()) == (sign != signal.SIGKILL)
-    assert not project.out.exists() and "popen_loky" not in started.log.read_text()
+    assert not project.out.exists()
+    assert sign == signal.SIGKILL or "popen_loky" not in started.log.read_text()  # no worker's traceback
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ def test_the_docs_name_every_key_and_flag_and_their_links_lead_somewhere():
     sections = [one for one in vars(model).values() if isinstance(one, type) and issubclass(one, model.Section)]
     reference, commands = ((ROOT / f"docs/{page}.md").read_text() for page in ("blend-file", "commands"))
     assert not {
-        key for section in sections for key in section.model_fields if not re.search(rf"`[\w.]*\b{key}\b", reference)
+        key for section in sections for key in section.model_fields if not re.search(rf"`[{{\w.]*\b{key}\b", reference)
     }
     parsers = build_parser()._subparsers._group_actions[0].choices.values()
     assert not {

@@ -4,6 +4,7 @@ import msgspec
 
 from tokenblend.errors import DataError
 from tokenblend.hashing import checksum, key_of
+from tokenblend.sampling import WINDOW_CHUNKS
 from tokenblend.sources.files import Listing
 from tokenblend.steps.accounting import BadLine, Consumed, Counts, check_bad_records, count
 from tokenblend.steps.feed import ChunkCounts, Feed
@@ -124,6 +125,7 @@ def _record(resolved: Resolved, cap_tokens: int | None, train: Taken, valid: Tak
     )
     raw = msgspec.msgpack.encode(selection)
     train_key, valid_key = (checksum(msgspec.msgpack.encode(picks)) for picks in (selection.train, selection.valid))
+    stopped_early = not train.exhausted and bool(counts.unread_bytes or len(train.consumed) >= WINDOW_CHUNKS)
     tokenized = Tokenized(
         name="",
         chunks=resolved.chunks.url.removeprefix(f"{resolved.store.root.url}/"),
@@ -136,7 +138,7 @@ def _record(resolved: Resolved, cap_tokens: int | None, train: Taken, valid: Tak
         chunk_count=len(selection.consumed),
         counts=counts,
         exhausted=train.exhausted,
-        from_heads=bool(counts.unread_bytes) and any(fed.from_head for fed in train.consumed.values()),
+        from_heads=stopped_early and any(fed.from_head for fed in train.consumed.values()),
         bad=bad,
     )
     key = key_of(SELECTION_VERSION, msgspec.to_builtins(tokenized))
