@@ -14,6 +14,7 @@ from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.steps.estimate import estimate
 from tokenblend.steps.resolve import Resolved
 from tokenblend.steps.run import Run
+from tokenblend.steps.state import SourceState
 from tokenblend.storage.folder import Folder
 
 
@@ -54,9 +55,13 @@ def _plan(run: Run) -> BlendPlan:
     )
 
 
+def _is_counted(state: SourceState) -> bool:
+    return bool(state.tokenized and state.tokenized.exhausted)
+
+
 def _available(run: Run, name: str) -> int | TokenblendError:
     state, entry = run.states[name], run.spec.sources[name].entry
-    if state.tokenized and state.tokenized.exhausted:
+    if state.tokenized and _is_counted(state):
         return state.tokenized.counts.tokens
     try:
         if state.error:
@@ -132,8 +137,13 @@ def _remaining_work(run: Run, resolved: Resolved, published: Manifest | None) ->
 
 
 def _warnings(run: Run, source: SourcePlan) -> list[str]:
-    resolved, limit = run.states[source.name].resolved, run.spec.sources[source.name].entry.max_epochs
-    warnings = [f"{source.name}: {warning}" for warning in resolved.listing.warnings] if resolved else []
+    state, limit = run.states[source.name], run.spec.sources[source.name].entry.max_epochs
+    warnings = [f"{source.name}: {warning}" for warning in state.resolved.listing.warnings] if state.resolved else []
+    if not source.error and not _is_counted(state) and estimate(run.resolved(source.name)).from_heads:
+        warnings.append(
+            f"{source.name} is estimated from the heads of a few files that can only be read from their start. "
+            "If their rest is of another kind, the estimate is off."
+        )
     if source.epochs and source.epochs > min(limit or 1.05, 1.05):
         verdict = f", over `max_epochs` of {limit:g}: the run would fail" if limit and source.epochs > limit else ""
         warnings.append(f"{source.name} would be seen about {source.epochs:.2f} times{verdict}.")

@@ -2,6 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import msgspec
 
@@ -9,7 +10,7 @@ from tokenblend.encoding.encode import encode_segment
 from tokenblend.errors import DataError
 from tokenblend.hashing import key_of
 from tokenblend.sources.files import open_input
-from tokenblend.sources.layout import CHUNK_BYTES, OpenFile, TokenRows, strands_of
+from tokenblend.sources.layout import CHUNK_BYTES, Layout, OpenFile, TokenRows, strands_of
 from tokenblend.sources.readers import probe, reader_for
 from tokenblend.steps.catalog import Catalog
 from tokenblend.steps.feed import Wanted, by_strand
@@ -20,15 +21,28 @@ ESTIMATE_VERSION = 1
 _SAMPLE_CHUNKS = 32
 _SAMPLE_FILES = 512
 _TOKENIZED_BYTES_PER_CHUNK = 96 << 10
+_STREAM_DEPTH = 8
+_WEIGHTY_SEGMENTS = 4
+"""A stream that has this many of the sample's chunks would skew it, if its head differed from its rest."""
 
 
 class Estimate(msgspec.Struct):
     tokens: int
     documents: int
+    from_heads: bool = False
+    """Whether it rests on the heads of a few files, which may not be like their rest."""
 
     def within(self, max_samples: int | None) -> int:
         """The tokens that `max_samples` leaves."""
         return self.tokens * min(max_samples or self.documents, self.documents) // max(self.documents, 1)
+
+
+@dataclass
+class _Sample:
+    input_bytes: int = 0
+    tokens: float = 0.0
+    documents: float = 0.0
+    from_head: bool = False
 
 
 def _memo_name(resolved: Resolved) -> str:
@@ -48,38 +62,50 @@ def estimate(resolved: Resolved) -> Estimate:
             break
     with ThreadPoolExecutor(4) as pool:
         samples = list(pool.map(lambda wanted: _sample(resolved, catalog, wanted), by_strand(places)))
-    input_bytes, tokens, documents = (sum(column) for column in zip(*samples, (0, 0, 0), strict=True))
-    scale = resolved.listing.size_bytes / max(input_bytes, 1)
-    found = Estimate(round(tokens * scale), round(documents * scale))
+    scale = resolved.listing.size_bytes / max(sum(sample.input_bytes for sample in samples), 1)
+    found = Estimate(
+        round(scale * sum(sample.tokens for sample in samples)),
+        round(scale * sum(sample.documents for sample in samples)),
+        any(sample.from_head for sample in samples),
+    )
     write_record(resolved.store.memos("estimates"), _memo_name(resolved), found)
     return found
 
 
-def _sample(resolved: Resolved, catalog: Catalog, wanted: Wanted) -> tuple[float, float, float]:
-    """The input bytes of some segments, and their estimated tokens and documents."""
+def _sample(resolved: Resolved, catalog: Catalog, wanted: Wanted) -> _Sample:
     number, strand, segments = wanted
-    file = catalog.files[number]
-    input_bytes, tokens, documents, count = 0, 0.0, 0.0, 0
+    file, sample, count = catalog.files[number], _Sample(), 0
+    known = catalog.memo.of(file).layout
+    is_weighty = len(segments) >= _WEIGHTY_SEGMENTS and strand.expected_segments > 1
+    depth = _STREAM_DEPTH if is_weighty and known and _is_quick_to_read(known) else 1
     with open_input(file) as stream:
-        known = catalog.memo.of(file).layout
         opened = OpenFile(file, stream, known or probe(file, stream, resolved.reading), resolved.reading)
         for one in [strand] if known else strands_of(file, opened.layout):
-            for segment in itertools.islice(reader_for(opened.layout).segments(opened, one), segments.stop):
-                data, scale = _thinned(segment.load())
+            for segment in itertools.islice(reader_for(opened.layout).segments(opened, one), depth * segments.stop):
+                data, scale = _thinned(segment.load(), _TOKENIZED_BYTES_PER_CHUNK // depth)
                 try:
                     lengths = encode_segment(data, resolved.recipe, cross_check=False).index.lengths
                 except DataError as error:
                     raise DataError(f"{file.shown} {error}") from None
-                input_bytes, count = input_bytes + segment.input_bytes, count + 1
-                tokens, documents = tokens + scale * int(lengths.sum()), documents + scale * len(lengths)
-    read_whole = strand.slots * CHUNK_BYTES >= file.size_bytes and (count < segments.stop or count == strand.segments)
-    return file.size_bytes if read_whole else input_bytes, tokens, documents
+                count += 1
+                sample.input_bytes += segment.input_bytes
+                sample.tokens += scale * int(lengths.sum())
+                sample.documents += scale * len(lengths)
+    reached_end = count < depth * segments.stop or count == strand.segments
+    if reached_end and strand.slots * CHUNK_BYTES >= file.size_bytes:
+        sample.input_bytes = file.size_bytes
+    sample.from_head = is_weighty and not reached_end
+    return sample
 
 
-def _thinned(data: bytes | TokenRows) -> tuple[bytes | TokenRows, float]:
+def _is_quick_to_read(layout: Layout) -> bool:
+    return (layout.format, layout.encoding) == ("jsonl", "utf-8") and layout.compression in ("zstd", "gzip")
+
+
+def _thinned(data: bytes | TokenRows, wanted_bytes: int) -> tuple[bytes | TokenRows, float]:
     """Every n-th line, and how much more there is."""
-    if isinstance(data, TokenRows) or len(data) <= 2 * _TOKENIZED_BYTES_PER_CHUNK:
+    if isinstance(data, TokenRows) or len(data) <= 2 * wanted_bytes:
         return data, 1.0
     lines = [line for line in data.split(b"\n") if line.strip()]
-    thin = b"\n".join(lines[:: len(data) // _TOKENIZED_BYTES_PER_CHUNK]) + b"\n"
+    thin = b"\n".join(lines[:: len(data) // wanted_bytes]) + b"\n"
     return thin, len(data) / len(thin)
