@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -97,6 +98,7 @@ DAMAGE = {
 def test_a_damaged_chunk_is_made_again(project, small_chunks, damage):
     data = project.write("a.jsonl", texts(300))
     project.run(data)
+    shutil.rmtree(project.store / "merged")  # or it would be linked, and no chunk read
     DAMAGE[damage](sorted(project.store.glob("chunks/*/*/*"))[3])
     source = project.source(data, target_tokens="1M")
     assert (source.chunks_tokenized, ids_of(source)) == (1, expected_ids(texts(300)))

@@ -22,9 +22,10 @@ class Framer:
         """`add_text` for many, with the usual case in one pass."""
         prefix, eod, limit = self.prefix, self.eod, self.recipe.max_document_tokens
         longest_tokens = (max(map(len, bodies), default=0) + len(prefix + eod)) // self.width
-        if all(bodies) and not self.suffix and not self.recipe.compat and longest_tokens <= (limit or longest_tokens):
+        if all(bodies) and not self.suffix and longest_tokens <= (limit or longest_tokens):
+            once = not self.recipe.compat
             self.documents += [
-                prefix + body if body.endswith(eod) else b"".join((prefix, body, eod)) for body in bodies
+                prefix + body if once and body.endswith(eod) else b"".join((prefix, body, eod)) for body in bodies
             ]
             return
         for body in bodies:

@@ -6,18 +6,14 @@ Workers write the .bin in pieces at known offsets. A source with a loss mask als
 import contextlib
 import itertools
 import math
-from dataclasses import dataclass
 
 import msgspec
 import numpy as np
-import xxhash
-from numpy.typing import NDArray
 
-from tokenblend.chunks import read_chunk
 from tokenblend.errors import DamagedChunk
 from tokenblend.formats.megatron import write_document_index
-from tokenblend.hashing import Bytes, key_of
-from tokenblend.steps.selection import Pick
+from tokenblend.hashing import key_of
+from tokenblend.steps.picks import Pick, PieceJob, write_piece
 from tokenblend.steps.tokenize import Tokenized, read_selection
 from tokenblend.storage.checksums import FileSum, all_present, sum_of_stream
 from tokenblend.storage.folder import Folder
@@ -53,6 +49,12 @@ class Merged(msgspec.Struct):
         return {name: file for part in self.train + self.valid for name, file in part.files.items()}
 
 
+class _Latest(msgspec.Struct):
+    """Where these tokens were merged last."""
+
+    name: str
+
+
 def merged_name(tokenized: Tokenized) -> str:
     stem = tokenized.name.replace("tokenized/", "merged/", 1).rpartition("-")[0]
     key = key_of(MERGE_VERSION, tokenized.tokens_key, tokenized.dtype, tokenized.masked, PART_BYTES, PART_DOCUMENTS)
@@ -65,12 +67,29 @@ def find_merged(store: Store, name: str) -> Merged | None:
 
 
 def merge(store: Store, tokenized: Tokenized, workers: Workers, force: bool) -> Merged:
+    name, memos = merged_name(tokenized), store.memos("merges")
+    key = name.rpartition("-")[2]
+    (store.root / name).sweep()
+    latest = read_record(memos, key, _Latest) if store.root.is_local and not force else None
+    twin = find_merged(store, latest.name) if latest and latest.name != name else None
+    merged = _link(store, twin, name) if twin else _write(store, tokenized, name, workers, force)
+    write_record(store.root / name, MANIFEST, merged)
+    write_record(memos, key, _Latest(name))
+    return merged
+
+
+def _link(store: Store, twin: Merged, name: str) -> Merged:
+    """A source that is smaller than its cap has the same tokens at every weight, and need not be copied for each."""
+    for file in twin.files:
+        (store.root / name).copy_from(store.root / twin.name, file)
+    return msgspec.structs.replace(twin, name=name)
+
+
+def _write(store: Store, tokenized: Tokenized, name: str, workers: Workers, force: bool) -> Merged:
     selection = read_selection(store.root, tokenized)
     if selection is None:
         raise DamagedChunk(f"The selection in {store.root.path(tokenized.name)} is missing or damaged.")
-    name = merged_name(tokenized)
     folder = store.root / name
-    folder.sweep()
     parts: dict[str, list[Part]] = {"train": [], "valid": []}
     for split, picks in (("train", selection.train), ("valid", selection.valid)):
         groups = split_into_parts(picks, np.dtype(tokenized.dtype).itemsize)
@@ -81,9 +100,7 @@ def merge(store: Store, tokenized: Tokenized, workers: Workers, force: bool) -> 
                 part = _write_part(folder, part_name, group, store.root / tokenized.chunks, tokenized, workers)
                 write_record(folder, f"{part_name}.json", part)
             parts[split].append(part)
-    merged = Merged(name, parts["train"], parts["valid"])
-    write_record(folder, MANIFEST, merged)
-    return merged
+    return Merged(name, parts["train"], parts["valid"])
 
 
 def split_into_parts(picks: list[Pick], token_bytes: int) -> list[list[Pick]]:
@@ -98,55 +115,12 @@ def split_into_parts(picks: list[Pick], token_bytes: int) -> list[list[Pick]]:
     ]
 
 
-@dataclass(frozen=True)
-class _PieceJob:
-    number: int
-    offset_tokens: int
-    picks: list[Pick]
-    chunks: Folder
-    files: dict[str, PiecedFile]
-
-
-@dataclass(frozen=True)
-class _Piece:
-    lengths: NDArray[np.int32]
-    trainable_tokens: int
-    written: dict[str, tuple[str, int, str]]
-    """Receipt, size and checksum, by suffix."""
-
-
-def _write_piece(job: _PieceJob) -> _Piece:
-    lengths, trainable = [], 0
-    data: dict[str, list[Bytes]] = {suffix: [] for suffix in job.files}
-    for pick in job.picks:
-        chunk = read_chunk(job.chunks, pick.key)
-        if chunk.index.content != pick.content:
-            raise DamagedChunk(f"The chunk {pick.key} was made again with other tokens.")
-        all_lengths = chunk.index.lengths
-        chosen = pick.chosen(len(all_lengths))
-        tokens = slice(None) if pick.bits is None else np.repeat(chosen, all_lengths)
-        lengths.append(all_lengths[chosen].astype(np.int32))
-        data[".bin"].append(chunk.ids[tokens].view(np.uint8).data)
-        if ".mask" in data:
-            data[".mask"].append((mask := chunk.mask[tokens]).data)
-            trainable += int(np.count_nonzero(mask))
-    piece_tokens = sum(pick.tokens for pick in job.picks)
-    written = {}
-    for suffix, parts in data.items():
-        digest, size = xxhash.xxh3_128(), sum(map(len, parts))
-        for part in parts:
-            digest.update(part)
-        receipt = job.files[suffix].put(job.number, job.offset_tokens * (size // max(piece_tokens, 1)), parts)
-        written[suffix] = (receipt, size, digest.hexdigest())
-    return _Piece(np.concatenate(lengths), trainable if ".mask" in data else piece_tokens, written)
-
-
-def _piece_jobs(picks: list[Pick], chunks: Folder, files: dict[str, PiecedFile]) -> list[_PieceJob]:
-    jobs: list[_PieceJob] = []
+def _piece_jobs(picks: list[Pick], chunks: Folder, files: dict[str, PiecedFile]) -> list[PieceJob]:
+    jobs: list[PieceJob] = []
     offset = 0
     for pick in picks:
         if not jobs or offset - jobs[-1].offset_tokens >= PIECE_TOKENS:
-            jobs.append(_PieceJob(len(jobs), offset, [], chunks, files))
+            jobs.append(PieceJob(len(jobs), offset, [], chunks, files))
         jobs[-1].picks.append(pick)
         offset += pick.tokens
     return jobs
@@ -160,7 +134,7 @@ def _write_part(
         for suffix in (".bin", ".mask") if tokenized.masked else (".bin",):
             files[suffix] = begin_pieces(folder, name + suffix)
             on_failure.callback(files[suffix].discard)
-        done = {job.number: piece for job, piece in workers.run(_write_piece, _piece_jobs(picks, chunks, files))}
+        done = {job.number: piece for job, piece in workers.run(write_piece, _piece_jobs(picks, chunks, files))}
         pieces = [done[number] for number in range(len(done))]
         for suffix, file in files.items():
             file.commit([piece.written[suffix][0] for piece in pieces])

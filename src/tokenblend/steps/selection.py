@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,21 +15,8 @@ from tokenblend.sampling import Place, document_ranks, take_prefix
 from tokenblend.spec.model import Validation
 from tokenblend.steps.feed import Fed, Feed
 from tokenblend.steps.jobs import HeldOut
+from tokenblend.steps.picks import Pick, unpacked
 from tokenblend.storage.folder import Folder
-
-
-class Pick(msgspec.Struct, frozen=True, array_like=True):
-    """The chosen documents of one chunk."""
-
-    key: str
-    content: int
-    documents: int
-    tokens: int
-    bits: bytes | None
-    """A bit for each document of the chunk; None means all."""
-
-    def chosen(self, documents: int) -> NDArray[np.bool_]:
-        return np.ones(documents, bool) if self.bits is None else _unpacked(self.bits, documents)
 
 
 @dataclass
@@ -51,15 +37,11 @@ class Taken:
 
     def add_whole(self, fed: Fed) -> None:
         summary = fed.summary
-        chosen = ~_unpacked(summary.excluded, summary.documents) if summary.excluded else None
+        chosen = ~unpacked(summary.excluded, summary.documents) if summary.excluded else None
         self.add(fed, chosen, summary.documents - summary.excluded_documents, summary.tokens - summary.excluded_tokens)
 
     def in_input_order(self) -> list[Pick]:
         return [self.picks[place] for place in sorted(self.picks)]
-
-
-def _unpacked(bits: bytes | None, count: int) -> NDArray[np.bool_]:
-    return np.unpackbits(np.frombuffer(bits, np.uint8), count=count).view(bool) if bits else np.zeros(count, bool)
 
 
 def _indexes(feed: Feed, keys: Iterable[str]) -> list[ChunkIndex]:
@@ -94,7 +76,7 @@ def _take_from(window: list[Fed], feed: Feed, taken: Taken, tokens: float, docum
     files, seed = feed.catalog.files, feed.catalog.seed
     lengths = [index.lengths for index in _indexes(feed, (fed.note.key for fed in window))]
     ranks = [document_ranks(seed, files[fed.place.file], fed.place, fed.summary.documents) for fed in window]
-    eligible = [~_unpacked(fed.summary.excluded, fed.summary.documents) for fed in window]
+    eligible = [~unpacked(fed.summary.excluded, fed.summary.documents) for fed in window]
     chosen = take_prefix(np.concatenate(ranks), np.concatenate(lengths), np.concatenate(eligible), tokens, documents)
     for fed, own, own_lengths in zip(
         window, np.split(chosen, np.cumsum(list(map(len, lengths)))[:-1]), lengths, strict=True
@@ -109,7 +91,7 @@ def hold_out(rule: Validation, feed: Feed, own_files: bool, memos: Folder) -> tu
         for fed in feed.everything(threshold):
             summary = fed.summary
             taken.add(
-                fed, _unpacked(summary.excluded, summary.documents), summary.excluded_documents, summary.excluded_tokens
+                fed, unpacked(summary.excluded, summary.documents), summary.excluded_documents, summary.excluded_tokens
             )
         return taken, threshold
     taken = take(feed, None, rule.tokens, rule.documents)

@@ -10,9 +10,10 @@ from tokenblend.steps.accounting import BadLine, Consumed, Counts, check_bad_rec
 from tokenblend.steps.feed import ChunkCounts, Feed
 from tokenblend.steps.jobs import Job, Trust
 from tokenblend.steps.memo import Memo
+from tokenblend.steps.picks import Pick
 from tokenblend.steps.progress import SourceProgress
 from tokenblend.steps.resolve import Resolved
-from tokenblend.steps.selection import Pick, Taken, hold_out, take
+from tokenblend.steps.selection import Taken, hold_out, take
 from tokenblend.storage.folder import Folder
 from tokenblend.store import MANIFEST, entry_name, read_record, write_record
 from tokenblend.workers import Workers
