@@ -77,6 +77,15 @@ def test_every_way_of_saving_gives_the_same_documents(project, small_chunks, nam
     assert (texts_of(source), source.dropped) == (DOCUMENTS, {})
 
 
+def test_file_names_that_are_not_utf_8(project):
+    project.write("data/caf\udce9.jsonl", jsonl(texts(3)) + b"oops\n")
+    project.write("data/README-\udce9.md", b"notes")
+    for status in ("complete", "cached"):
+        source = project.source("data", max_bad_fraction=0.5)
+        assert (source.status, texts_of(source)) == (status, texts(3))
+    assert json.loads((project.out / "bad_records.jsonl").read_text())["file"] == r"caf\udce9.jsonl"
+
+
 CUT = [
     "a.jsonl",
     "a.jsonl.gz",

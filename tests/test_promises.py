@@ -86,6 +86,25 @@ def test_never_twice_for_a_touched_moved_or_grown_input(project):
     assert texts_of(grown.sources[0]) == texts(500) + texts(3, "more") + texts(5, "b")
 
 
+def test_a_source_smaller_than_its_cap_is_not_copied_for_each_budget(project):
+    data = project.write("a.jsonl", texts(50))
+    first, second = (project.source(data, target_tokens=target) for target in (10_000, 20_000))
+    assert first.train != second.train and texts_of(second) == texts(50)
+    assert os.path.samefile(f"{first.train[0]}.bin", f"{second.train[0]}.bin")
+    with open(f"{second.train[0]}.bin", "r+b") as damaged:
+        damaged.write(b"\1\1")
+    assert texts_of(project.source(data, target_tokens=20_000, force=True)) == texts(50)
+    assert texts_of(project.source(data, target_tokens=30_000)) == texts(50)
+    os.truncate(f"{project.source(data, target_tokens=30_000).train[0]}.bin", 10)
+    assert texts_of(project.source(data, target_tokens=40_000)) == texts(50)
+
+
+def test_only_takes_a_group_for_its_sources(project):
+    a, b, c = ({"path": project.write(f"{tag}.jsonl", texts(5, tag))} for tag in "abc")
+    result = project.run({"name": "both", "sources": [a, b]}, c, only=["both"])
+    assert ([source.name for source in result.sources], result.version) == (["a", "b"], None)
+
+
 def test_an_unchanged_input_is_not_even_opened(project, monkeypatch):
     data = project.write("a.jsonl", texts(500))
     project.run(data)

@@ -13,6 +13,7 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
+import loopback
 from processes import Background, alive, until
 from service import serving
 from support import COMMAND, ROOT, Project, digest, jsonl, read_prefix, run_steps, texts
@@ -21,6 +22,8 @@ from tokenblend.spec.loading import load_spec
 from tokenblend.storage.folder import Folder
 from tokenblend.storage.leases import lease
 from tokenblend.verification import verify
+
+hub, only_loopback = loopback.hub, loopback.only_loopback
 
 PREFECT = [sys.executable, "-m", "prefect"]
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
@@ -205,17 +208,33 @@ def test_a_killed_command_line_run_is_marked_crashed(service, project):
     assert service.tasks(run["id"], 4)["assemble killed"] == "Crashed"
 
 
-def test_a_schedule_fires_and_ctrl_c_leaves_no_process(project):
-    blend = _blend(project, "often", "a", schedule="* * * * * */10")
+def test_a_schedule_fires_and_picks_up_a_new_commit_and_ctrl_c_leaves_no_process(project, hub):
+    hub.commit("org/news", {"monday.jsonl": jsonl(texts(200))})
+    source = {"name": "news", "hf_dataset": "org/news", "files": "*.jsonl"}
+    blend = project.blend(source, file="often.yaml", workers=1, schedule="* * * * * */10")
+
+    def documents(manifest):
+        return read_prefix((project.out / f"versions/{manifest['version']}/data_blend.txt").read_text().split()[1])
+
+    def published(manifest):
+        message = f"Published {manifest['version']}"
+        return until(lambda: [run["id"] for run in service.runs("often") if run["state"]["message"] == message])[0]
+
     with serving(project.root / "home", blend) as service:
         run = until(lambda: service.runs("often"))[0]
         assert run["auto_scheduled"]
-        assert service.ended(run["id"])["message"] == f"Published {project.manifest()['version']}"
+        service.ended(run["id"])
+        old = project.manifest()
+        assert published(old) == run["id"]
+        hub.commit("org/news", {"tuesday.jsonl": jsonl(texts(5, "more"))})
+        until(lambda: project.manifest()["version"] != old["version"])
+        new = project.manifest()
+        assert service.table(published(new))["news"]["chunks tokenized"] == 1
         family = service.process.family()
         os.killpg(service.process.pid, signal.SIGINT)
         service.process.finish()
         until(lambda: not alive(family))
-    assert len(read_prefix((project.out / "data_blend.txt").read_text().split()[1])) == 200
+    assert (len(documents(old)), len(documents(new))) == (200, 205)
 
 
 def test_however_serve_ends_its_run_ends_too_and_frees_its_slot(project):

@@ -14,7 +14,12 @@ def did_you_mean(word: str, choices: Iterable[str], noun: str) -> str:
 def some_of(names: Iterable[str], most: int = 5) -> str:
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    return legible(", ".join(names[:most])) + more
+
+
+def legible(path: str) -> str:
+    """A file's name as valid text, even if it is in another encoding than UTF-8."""
+    return path.encode(errors="backslashreplace").decode()
 
 
 def short_count(count: float) -> str:

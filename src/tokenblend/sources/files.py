@@ -12,6 +12,7 @@ import msgspec
 from tokenblend.errors import DataError, TransientError, redact
 from tokenblend.hashing import key_of
 from tokenblend.storage.filesystems import filesystem, info_of, is_local, protocol_of, request_to
+from tokenblend.wording import legible
 
 _FIRST_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 64 << 10, 32 << 20
 _HTTP_TIMEOUT_SECONDS = 60
@@ -35,7 +36,7 @@ class InputFile(msgspec.Struct, frozen=True):
 
     @property
     def shown(self) -> str:
-        return redact(self.url.replace("hub://", "hf://datasets/"))
+        return redact(legible(self.url).replace("hub://", "hf://datasets/"))
 
     @property
     def origin(self) -> str:

@@ -40,6 +40,16 @@ class Group:
         for member in self.members:
             yield from member.leaves() if isinstance(member, Group) else [member]
 
+    def sources_by_name(self) -> dict[str, list[str]]:
+        """The sources that each name below stands for: a source for itself, and a group for all that it holds."""
+        found: dict[str, list[str]] = {}
+        for member in self.members:
+            if isinstance(member, Group):
+                found |= {member.name: [source.name for source in member.leaves()]} | member.sources_by_name()
+            else:
+                found[member.name] = [member.name]
+        return found
+
 
 def slug(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._=-]+", "-", text.replace("/", "--")).strip("-.")[:80] or "data"

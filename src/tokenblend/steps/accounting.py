@@ -13,7 +13,7 @@ from tokenblend.sources.layout import CHUNK_BYTES
 from tokenblend.steps.feed import Fed
 from tokenblend.steps.selection import Taken
 from tokenblend.storage.filesystems import is_local
-from tokenblend.wording import counted
+from tokenblend.wording import counted, legible
 
 MOST_BAD_LISTED = 10_000
 _COUNT_LINES_WITHIN_BYTES = 256 << 20
@@ -94,7 +94,7 @@ def _bad_lines(files: Sequence[InputFile], consumed: dict[Place, Fed]) -> Iterat
                 first = _count_lines(file, next_slot * CHUNK_BYTES, lines_before, place.slot * CHUNK_BYTES)
             for bad in fed.summary.tally.bad:
                 after_byte = place.slot * CHUNK_BYTES if first is None else None
-                yield file, BadLine(file.name, (first or 0) + bad.line + 1, bad.reason, after_byte)
+                yield file, BadLine(legible(file.name), (first or 0) + bad.line + 1, bad.reason, after_byte)
             if first is not None:
                 lines_before, next_slot = first + fed.summary.tally.lines, place.slot + 1
 

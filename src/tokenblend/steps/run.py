@@ -41,12 +41,11 @@ class Run:
     pinned: PinnedTokenizer
 
     def __init__(self, spec: Spec, only: Sequence[str] = (), force: bool = False) -> None:
-        for name in set(only) - spec.sources.keys():
-            raise BlendFileError(
-                f"`only` names `{name}`, which is no source. {did_you_mean(name, spec.sources, 'sources')}"
-            )
+        named = spec.tree.sources_by_name()
+        for name in set(only) - named.keys():
+            raise BlendFileError(f"`only` names `{name}`, which is no source. {did_you_mean(name, named, 'sources')}")
         self.spec, self.force = spec, force
-        self.wanted = [name for name in spec.sources if name in only or not only]
+        self.wanted = [name for name in spec.sources if not only or any(name in named[one] for one in only)]
         self.store = Store(Folder(spec.store))
         self.workers = Workers(functools.partial(_start_backend, spec))
         self.states = {name: SourceState() for name in spec.sources}
