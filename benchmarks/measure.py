@@ -5,12 +5,14 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 _SAMPLE_SECONDS = 0.2
+_KINDS = {"flows.server": "Prefect server", "encoding.pinning": "loading the tokenizer", "popen_loky": "workers"}
 
 
 @dataclass
@@ -20,6 +22,8 @@ class Measured:
     """Peak resident memory of any one process."""
     together_mb: float
     """Peak of the sum over all processes; shared pages count once per process."""
+    cpu_seconds: Counter
+    """By kind of process, up to its last sample."""
     stdout: str
 
 
@@ -35,18 +39,30 @@ def warm(*paths):
 def measure(command, env=None):
     subprocess.run(["sync"], check=True)  # or this command would pay for the last one's writes
     largest = together = 0
+    spent = {}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         started = time.perf_counter()
         child = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err, env=env)
         process, waiter = psutil.Process(child.pid), _Waiter(child)
         while not waiter.done.wait(_SAMPLE_SECONDS):
             with contextlib.suppress(psutil.Error):
-                sizes = [one.memory_info().rss for one in (process, *process.children(recursive=True))]
+                family = [process, *process.children(recursive=True)]
+                sizes = [one.memory_info().rss for one in family]
                 largest, together = max(largest, *sizes), max(together, sum(sizes))
+                spent |= {
+                    one.pid: (_kind(words), sum(one.cpu_times()[:2])) for one in family if (words := one.cmdline())
+                }
         out.seek(0), err.seek(0)
         if waiter.status:
             raise SystemExit(f"{command} failed:\n{err.read()[-3000:]}")
-        return Measured(waiter.ended - started, largest / 1e6, together / 1e6, out.read())
+        cpu_seconds = Counter()
+        for kind, seconds in spent.values():
+            cpu_seconds[kind] += seconds
+        return Measured(waiter.ended - started, largest / 1e6, together / 1e6, cpu_seconds, out.read())
+
+
+def _kind(command):
+    return next((kind for word, kind in _KINDS.items() if word in " ".join(command)), "driver")
 
 
 class _Waiter:

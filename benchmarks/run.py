@@ -1,11 +1,12 @@
 """tokenblend beside its baselines, whole process, two workers. Prints Markdown; see docs/performance.md."""
 
 import argparse
+import contextlib
 import filecmp
 import json
 import os
 import shutil
-import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -18,6 +19,7 @@ from tokenblend.sources.layout import CHUNK_BYTES
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 HERE = Path(__file__).parent
+TOKENBLEND = [sys.executable, "-m", "tokenblend.cli.main"]
 
 
 class Bench:
@@ -41,16 +43,30 @@ class Bench:
         entries = [one if isinstance(one, dict) else {"path": str(one)} for one in sources]
         blend = {"tokenizer": GPT2, "output_dir": "out", "workers": 2, **keys, "sources": entries}
         (self.work / "blend.yaml").write_text(yaml.safe_dump(blend))
-        measured = measure(
-            [sys.executable, "-m", "tokenblend.cli.main", command, self.work / "blend.yaml", "--json"], self.env
-        )
+        measured = measure([*TOKENBLEND, command, self.work / "blend.yaml", "--json"], self.env)
         measured.result = json.loads(measured.stdout)
         return measured
 
     def median(self, once):
+        """The last run, whose files are still there, with the figures of the median one."""
         runs = [once() for _ in range(self.repeats)]
-        runs[-1].seconds = statistics.median(run.seconds for run in runs)
+        middle = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
+        runs[-1].seconds, runs[-1].cpu_seconds = middle.seconds, middle.cpu_seconds
         return runs[-1]
+
+    @contextlib.contextmanager
+    def serving(self):
+        """`run` finds this server and starts none."""
+        blend = {"tokenizer": GPT2, "output_dir": "idle", "sources": [{"path": str(self.corpus.text())}]}
+        (path := self.scratch / "idle.yaml").write_text(yaml.safe_dump(blend))
+        command = [*TOKENBLEND, "serve", path, "--port", "0"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=self.env | {"PYTHONUNBUFFERED": "1"}) as server:
+            try:
+                if b"Serving" not in server.stdout.readline():
+                    raise SystemExit("`tokenblend serve` did not start.")
+                yield
+            finally:
+                server.terminate()
 
     def cold(self, *sources, **keys):
         """From an empty store."""
@@ -111,13 +127,15 @@ def small(bench):
 
 def large(bench):
     text = bench.corpus.ten_copies()
-    row(f"bare loop, {size(text)}", bare := bench.median(lambda: bench.baseline("bare", text)))
+    bare = bench.median(lambda: bench.baseline("bare", text))
+    row(f"bare loop, {size(text)}", bare, f"{sum(bare.cpu_seconds.values()):.1f} s of CPU")
     row("peer's method", peer := bench.baseline("peer", text))
     ours = bench.cold(text, compat="megatron")
     against = (
         f"{ours.seconds / bare.seconds:.2f}x the bare loop's time; {peer.seconds / ours.seconds:.2f}x the peer's speed"
     )
-    row("**tokenblend**", ours, f"{against}; {bench.same_bytes(ours)}")
+    cpu = ", ".join(f"{kind} {seconds:.1f} s" for kind, seconds in ours.cpu_seconds.most_common())
+    row("**tokenblend**", ours, f"{against}; {bench.same_bytes(ours)}. CPU: {cpu}")
     again = bench.median(lambda: bench.tokenblend([text], compat="megatron"))
     row("nothing changed", again, f"{again.seconds / bare.seconds:.3f}x the bare loop's time")
     tokens, budgets = ours.result["tokens"], iter(range(1, 100))
@@ -127,7 +145,8 @@ def large(bench):
         lambda: bench.tokenblend([text], compat="megatron", target_tokens=tokens * 9 // 10 + next(budgets) * 10**5)
     )
     copy = bench.median(lambda: bench.copy(bins(new)))
-    note = f"start-up + {(new.seconds - start.seconds) / copy.seconds:.1f}x a copy of the output ({copy.seconds:.1f} s)"
+    copies = max(new.seconds - start.seconds, 0) / copy.seconds  # the merge runs while Prefect starts
+    note = f"start-up + {copies:.1f}x a copy of the output ({copy.seconds:.1f} s)"
     row(
         "a new cap (90%), chunks cached",
         new,
@@ -136,6 +155,10 @@ def large(bench):
     sample = bench.cold(text, target_tokens=tokens // 100)
     read = sample.result["sources"][0]["chunks_tokenized"] * CHUNK_BYTES
     row("1% budget, empty store", sample, f"reads {read / text.stat().st_size:.1%} of the input")
+    with bench.serving():
+        served = bench.cold(text, compat="megatron")
+        row("all of it, beside `serve`", served, f"{served.seconds / bare.seconds:.2f}x the bare loop's time")
+        row("100 documents, beside `serve`", bench.cold(bench.head(text)))
 
 
 def shapes(bench):
@@ -182,6 +205,7 @@ def shards(bench):
     copy = bench.median(lambda: bench.copy(sorted(folder.iterdir())))
     copies = (ours.seconds - start.seconds) / copy.seconds
     note = f"start-up ({start.seconds:.1f} s) + {copies:.1f}x a copy ({copy.seconds:.1f} s)"
+    note += f"; {ours.seconds / copy.seconds:.1f}x in all"
     row(f"import of {ours.result['tokens'] / 1e6:,.0f}M tokens in llm.c shards", ours, note)
 
 
