@@ -49,9 +49,9 @@ def measure(command, env=None):
                 family = [process, *process.children(recursive=True)]
                 sizes = [one.memory_info().rss for one in family]
                 largest, together = max(largest, *sizes), max(together, sum(sizes))
-                spent |= {
-                    one.pid: (_kind(words), sum(one.cpu_times()[:2])) for one in family if (words := one.cmdline())
-                }
+                for one in family:
+                    if words := one.cmdline():  # empty once it has ended
+                        spent[one.pid] = (_kind(words), sum(one.cpu_times()[:2]))
         out.seek(0), err.seek(0)
         if waiter.status:
             raise SystemExit(f"{command} failed:\n{err.read()[-3000:]}")

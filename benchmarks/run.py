@@ -60,7 +60,8 @@ class Bench:
         blend = {"tokenizer": GPT2, "output_dir": "idle", "sources": [{"path": str(self.corpus.text())}]}
         (path := self.scratch / "idle.yaml").write_text(yaml.safe_dump(blend))
         command = [*TOKENBLEND, "serve", path, "--port", "0"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, env=self.env | {"PYTHONUNBUFFERED": "1"}) as server:
+        env = self.env | {"PREFECT_LOGGING_LEVEL": "WARNING"}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as server:
             try:
                 if b"Serving" not in server.stdout.readline():
                     raise SystemExit("`tokenblend serve` did not start.")

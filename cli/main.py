@@ -45,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread per CPU, and none is used
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
     handler = signal.signal(signal.SIGTERM, _terminate)
     try:
         return getattr(importlib.import_module(f"tokenblend.cli.{_MODULES[arguments.command]}"), arguments.command)(

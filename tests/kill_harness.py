@@ -106,7 +106,7 @@ class Scene:
 def kill_repeatedly(project, api_url, kills, seed):
     """Every tenth run has its own embedded server; the others use `api_url`, which starts faster."""
     scene, rng, outcomes, seconds = Scene(project, 8000), random.Random(seed), Counter(), {}
-    for number in range(kills):
+    while (number := sum(count for (victim, _), count in outcomes.items() if victim != "too late")) < kills:
         env = {} if number % 10 == 9 else {"PREFECT_API_URL": api_url}
         if bool(env) not in seconds:
             scene.reset()

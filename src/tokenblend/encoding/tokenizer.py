@@ -6,6 +6,7 @@ import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import quote
 
 import msgspec
 
@@ -98,11 +99,16 @@ def _is_offline() -> bool:
 def _hub_commit(name: str) -> str | None:
     if _is_offline():
         raise TransientError("HF_HUB_OFFLINE is set.")
-    from huggingface_hub import HfApi
+    # Not `HfApi.model_info`: importing that is a tenth of a run that has nothing to do.
+    from huggingface_hub import constants, utils
 
     repo, _, revision = name.partition("@")
+    url = f"{constants.ENDPOINT}/api/models/{repo}" + (f"/revision/{quote(revision, safe='')}" if revision else "")
     try:
-        return HfApi().model_info(repo, revision=revision or None, timeout=10).sha
+        utils.validate_repo_id(repo)
+        response = utils.get_session().get(url, headers=utils.build_hf_headers(), timeout=10)
+        utils.hf_raise_for_status(response)
+        return response.json()["sha"]
     except Exception as error:
         if is_transient(error):
             raise TransientError(f"Cannot reach the Hub for the tokenizer {name}: {error}") from None
