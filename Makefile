@@ -32,7 +32,8 @@ schema: .venv/installed
 	touch $@
 
 # torch comes first and alone: megatron-core would pull in the newest, with several GB of CUDA libraries.
+# The tests import little of these packages, so compiling all of them would be wasted.
 .venv/test-installed: .venv/installed
-	$(PIP) torch
-	$(PIP) --editable '.[test]'
+	$(PIP) --no-compile torch
+	$(PIP) --no-compile --editable '.[test]'
 	touch $@
