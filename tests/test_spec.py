@@ -155,6 +155,33 @@ def test_an_extension_merges_sources_by_name_and_adds_the_rest(load):
     ]
 
 
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "{name: g, sources: [{name: g-a, path: a, weight: %s}, {name: g-b, path: b, weight: 1}]}",
+        "{name: g, sources: [{path: g-a, weight: %s}, {path: g-b, weight: 1}]}",
+        "{name: g, path: '{each}', each: {a: %s, b: 1}}",
+    ],
+)
+def test_a_variants_weight_wins_over_the_bases_weights_at_any_depth(load, entry):
+    load(f"{HEAD}sources: [{entry % 1}]\nweights: {{g-a: 0}}", "base.yaml")
+    spec = load(f"extends: base.yaml\nsources: [{entry % 9}]")
+    assert shares(spec.tree, {}) == {"g-a": Fraction(9, 10), "g-b": Fraction(1, 10)}
+
+
+def test_a_variant_does_not_repeat_an_input_by_accident(load):
+    load(f"{HEAD}{ONE}", "base.yaml")
+    with pytest.raises(BlendFileError, match="Add `name: a` to change that one"):
+        load("extends: base.yaml\nsources: [{path: a.jsonl, weight: 9}]")
+    assert list(load("extends: base.yaml\nsources: [{name: b, path: a.jsonl, weight: 9}]").sources) == ["a", "b"]
+
+
+def test_a_variant_can_turn_the_temperature_off(load):
+    load(f"{HEAD}temperature: 2\nsources: [{{path: a}}, {{path: b}}]", "base.yaml")
+    spec = load("extends: base.yaml\ntemperature: null\nweights: {a: 3, b: 1}")
+    assert shares(spec.tree, {}) == {"a": Fraction(3, 4), "b": Fraction(1, 4)}
+
+
 def test_the_saved_config_is_the_same_blend_without_secrets(load):
     spec = load(f"""{HEAD}outputs: [megatron, {{llmq: {{pad_to: 512}}}}]
 sources:

@@ -13,8 +13,9 @@ from pydantic import ValidationError
 
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.spec.mistakes import describe_mistakes
-from tokenblend.spec.model import Blend, Entry
-from tokenblend.spec.tree import Group, Source, build_tree, input_label
+from tokenblend.spec.model import Blend
+from tokenblend.spec.tree import Group, Source, build_tree
+from tokenblend.spec.variants import extend
 from tokenblend.spec.yaml_text import MAX_BYTES, Place, parse_yaml
 from tokenblend.wording import did_you_mean
 
@@ -126,40 +127,10 @@ def _read(file: str, chain: tuple[str, ...]) -> tuple[dict[str, Any], dict[Place
 
 
 def _extend(data: dict[str, Any], chain: tuple[str, ...]) -> dict[str, Any]:
-    """Keys replace the base's, except that `weights` add up and `sources` merge by name."""
     if not isinstance(data.get("extends"), str):
         return data
     base, _ = _read(find_blend(data.pop("extends")), chain)
-    merged = base | data
-    if isinstance(base.get("weights"), dict) and isinstance(data.get("weights"), dict):
-        merged["weights"] = base["weights"] | data["weights"]
-    if isinstance(base.get("sources"), list) and isinstance(data.get("sources"), list):
-        merged["sources"] = list(base["sources"])
-        names = [_name_of(entry) if isinstance(entry, dict) else None for entry in base["sources"]]
-        for entry in data["sources"]:
-            if isinstance(entry, dict) and entry.get("name") and entry["name"] in names:
-                position = names.index(entry["name"])
-                merged["sources"][position] = _merge_entry(base["sources"][position], entry)
-                if "weight" in entry and entry["name"] not in (data.get("weights") or {}):
-                    (merged.get("weights") or {}).pop(entry["name"], None)
-            else:
-                merged["sources"].append(entry)
-    return merged
-
-
-def _name_of(entry: dict[str, Any]) -> str | None:
-    try:
-        return entry.get("name") or input_label(Entry.model_validate(entry))
-    except ValidationError:  # reported once the whole blend is checked
-        return None
-
-
-def _merge_entry(base: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
-    replaced = ("hf_dataset", "config", "split", "revision", "files") if "path" in entry else ()
-    dropped = {*replaced, *(("path",) if "hf_dataset" in entry else ())}
-    dropped |= {"prompt_field", "response_field"} if "content_field" in entry else set()
-    dropped |= {"content_field"} if "prompt_field" in entry else set()
-    return {key: value for key, value in base.items() if key not in dropped} | entry
+    return extend(base, data, redact(chain[-1]) if chain else "blend")
 
 
 def _anchor(data: Any, base: str) -> Any:

@@ -174,7 +174,10 @@ class _TreeBuilder:
                 place, f"`{unweighted[0]}` has no `weight` but its siblings do. Give it one, or none to weigh by size"
             )
         if temperature and kept and not unweighted:
-            raise self.mistake(place, "`temperature` shapes weights by size. Remove it, or remove each `weight`")
+            raise self.mistake(
+                place,
+                "`temperature` shapes weights by size. Remove it (`temperature: null` in a variant), or each `weight`",
+            )
         return Group(name, weight, temperature or 1.0, kept)
 
     def check(self, entry: Entry, place: Place) -> None:
