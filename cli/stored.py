@@ -91,6 +91,7 @@ def gc(arguments: Namespace) -> int:
         )
         total = short_bytes(found.size_bytes.total())
         say(f"\nFreed {total}." if found.deleted else f"\nNothing was deleted; --delete would free {total}.")
+    tell("warning", found.warnings)
     if found.blocked_by_runs:
         tell(
             "warning",

@@ -191,6 +191,29 @@ def test_the_current_version_is_known_in_a_copy_that_followed_the_link(project):
         gc(project, delete=True, forget=(result.version,))
 
 
+def test_gc_on_a_copy_of_the_store_leaves_the_originals_versions(project):
+    for tag in "ab":
+        publish(project, tag)
+    before = contents(project.out, project.store)
+    copy = shutil.copytree(project.store, project.root / "copy")
+    found = collect(Store(Folder(str(copy))), Policy(delete=True, keep_versions=1))
+    assert contents(project.out, project.store) == before and "another store" in found.warnings[0]
+    assert len(list(copy.glob("merged/*/*/*"))) == 1
+    (link := project.root / "link").symlink_to(project.store)
+    assert not collect(Store(Folder(str(link))), Policy(delete=True, keep_versions=1)).warnings
+    assert len(versions(project)) == 1
+
+
+def test_a_moved_output_folder_keeps_its_data_until_it_is_forgotten_by_name(project):
+    old = publish(project, "a").version
+    archive = project.out.rename(project.root / "archive")
+    publish(project, "b")
+    assert old in gc(project, delete=True, keep_versions=1).warnings[0]
+    assert not verify(str(archive)).problems
+    assert not gc(project, delete=True, forget=(old,)).warnings
+    assert verify(str(archive)).problems
+
+
 def test_a_lease_holds_until_it_expires_or_its_process_dies(project):
     publish(project, "one")
     folder, far_away = Folder(str(project.store / "leases")), "run-0badc0de-1-0123456789ab"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.hashing import key_of
-from tokenblend.manifest import CURRENT, read_current
+from tokenblend.manifest import CURRENT, Manifest, read_current
 from tokenblend.spec.model import Outputs
 from tokenblend.steps.assemble import TOP_LEVEL, Registration
 from tokenblend.steps.tokenize import SELECTION, Tokenized, read_selection
@@ -18,6 +18,7 @@ from tokenblend.storage.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.storage.leases import lease, live_leases
 from tokenblend.storage.pieces import delete_leftover
 from tokenblend.store import MANIFEST, Store, read_record
+from tokenblend.wording import some_of
 
 _ENTRY_DEPTH = {"tokenized": 4, "merged": 4, "exports": 2, "tokenizers": 2}
 _KINDS = (*_ENTRY_DEPTH, "chunks", "memos")
@@ -55,6 +56,7 @@ class Collected:
     files: Counter[str] = field(default_factory=Counter)
     size_bytes: Counter[str] = field(default_factory=Counter)
     blocked_by_runs: int = 0
+    warnings: list[str] = field(default_factory=list)
 
 
 def collect(store: Store, policy: Policy) -> Collected:
@@ -76,6 +78,11 @@ def collect(store: Store, policy: Policy) -> Collected:
 def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
     result = Collected(deleted=policy.delete and not blocked_by_runs, blocked_by_runs=blocked_by_runs)
     kept, forgotten = _sort_versions(store, policy)
+    if missing := [one.version for one in kept.values() if _is_missing(one)]:
+        result.warnings.append(
+            f"Kept, because their folders are gone and may have been moved: {some_of(missing, 20)}. If they were "
+            "deleted, name them with --forget."
+        )
     result.kept_versions, result.forgotten = (
         [_version_folder(one).url for one in group.values()] for group in (kept, forgotten)
     )
@@ -85,7 +92,10 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
     doomed: list[tuple[Folder, Listed]] = []
     for name, registration in forgotten.items():
         folder = _version_folder(registration)
-        doomed += [(folder, file) for file in _manifests_first(_own_files(folder, "versions"))]
+        if other := _other_store(store, folder):
+            result.warnings.append(f"{redact(folder.url)} is left as it is: its data is in another store, {other}.")
+        else:
+            doomed += [(folder, file) for file in _manifests_first(_own_files(folder, "versions"))]
         doomed.append((store.published, Listed(name, 0, 0)))
     result.files["versions"], result.size_bytes["versions"] = len(doomed), sum(file.size_bytes for _, file in doomed)
     for kind in _KINDS:
@@ -152,6 +162,18 @@ def _version_folder(registration: Registration) -> Folder:
     return Folder(registration.output_dir) / f"versions/{registration.version}"
 
 
+def _is_missing(registration: Registration) -> bool:
+    return not _version_folder(registration).files()
+
+
+def _other_store(store: Store, version: Folder) -> str | None:
+    """A copy of a store knows the original's versions, and must not delete them."""
+    manifest = read_record(version, MANIFEST, Manifest)
+    if manifest is None or manifest.store == redact(store.root.url):
+        return None
+    return None if os.path.realpath(manifest.store) == os.path.realpath(store.root.url) else manifest.store
+
+
 def _sort_versions(store: Store, policy: Policy) -> tuple[dict[str, Registration], dict[str, Registration]]:
     by_output: dict[str, list[tuple[str, Registration]]] = defaultdict(list)
     for file in sorted(_own_files(store.published, "published"), key=lambda file: -file.modified):
@@ -176,7 +198,7 @@ def _sort_versions(store: Store, policy: Policy) -> tuple[dict[str, Registration
                     f"{registration.version} is the current version of {output}. Delete that folder first, then "
                     "forget it."
                 )
-            too_old = policy.keep_versions is not None and age >= policy.keep_versions
+            too_old = policy.keep_versions is not None and age >= policy.keep_versions and not _is_missing(registration)
             (forgotten if too_old or {output, registration.version} & set(policy.forget) else kept)[name] = registration
     return kept, forgotten
 
