@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tokenblend
 from support import SMOL, InThisProcess, Project, digest, expected_ids, ids_of, jsonl, texts, texts_of
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -69,6 +70,7 @@ def test_never_twice_when_the_budget_grows(project, kind):
     costs = [tokenized(project.run(data, target_tokens=target)) for target in (2000, 60_000, None)]
     assert all(costs) and costs[0] <= 16
     assert sum(costs) == tokenized(project.another("fresh").run(data))
+    assert tokenblend.plan(project.blend(data, target_tokens="1B")).bytes_to_read == 0
 
 
 def test_never_twice_for_a_touched_moved_or_grown_input(project):

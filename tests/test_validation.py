@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import tokenblend
 from support import texts, texts_of
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -35,6 +36,13 @@ def test_a_fraction_does_not_leak_as_the_source_grows_and_a_moved_head_is_named(
     assert ["with it the validation set" in text for text in warnings] == [False, True]
 
 
+def test_a_seed_that_moves_it_is_named(project):
+    data = project.write("a.jsonl", texts(300))
+    assert not project.run(data, validation={"documents": 20}).warnings
+    assert "The seed of a changed" in project.run(data, validation={"documents": 20}, seed=7).warnings[0]
+    assert not project.run(data, validation={"documents": 30}, seed=7).warnings
+
+
 def test_a_validation_file_inside_the_training_folder_is_not_trained_on(project):
     project.write("data/train.jsonl", ["t"])
     project.write("data/valid.jsonl", ["v"])
@@ -47,6 +55,8 @@ def test_over_half_a_source_is_refused(project):
     assert project.source(data, validation={"documents": 50}).documents == 50
     for rule in ({"documents": 51}, {"tokens": "1M"}):
         assert "over half of the source" in project.error(data, validation=rule, target_tokens=10)
+        assert "the run would fail" in tokenblend.plan(project.blend(data, validation=rule)).warnings[0]
+    assert not tokenblend.plan(project.blend(data, validation={"documents": 50}, target_tokens=10)).warnings
 
 
 def test_per_split_json_leaves_out_a_source_without_validation(project):

@@ -107,7 +107,7 @@ def _source_plan(
         available_tokens=size,
         epochs=drawn / size if drawn and size else None,
         files=len(resolved.listing.files),
-        input_bytes=resolved.listing.size_bytes,
+        input_bytes=sum(one.size_bytes for one in (resolved.listing, resolved.valid_listing) if one),
         bytes_to_read=to_read,
         cached=state.merged is not None,
         reason=reason,
@@ -136,6 +136,13 @@ def _remaining_work(run: Run, resolved: Resolved, published: Manifest | None) ->
     return to_read, "these files have not been read into this store"
 
 
+def _holds_out_too_much(resolved: Resolved) -> bool:
+    rule, whole = resolved.source.entry.validation, estimate(resolved)
+    if not rule or resolved.valid_listing:
+        return False
+    return 2 * (rule.tokens or 0) > whole.tokens or 2 * (rule.documents or 0) > whole.documents
+
+
 def _warnings(run: Run, source: SourcePlan) -> list[str]:
     state, limit = run.states[source.name], run.spec.sources[source.name].entry.max_epochs
     warnings = [f"{source.name}: {warning}" for warning in state.resolved.listing.warnings] if state.resolved else []
@@ -144,6 +151,8 @@ def _warnings(run: Run, source: SourcePlan) -> list[str]:
             f"{source.name} is estimated from the heads of a few files that can only be read from their start. "
             "If their rest is of another kind, the estimate is off."
         )
+    if not source.error and not state.tokenized and _holds_out_too_much(run.resolved(source.name)):
+        warnings.append(f"{source.name}: `validation` looks like over half of the source: the run would fail.")
     if source.epochs and source.epochs > min(limit or 1.05, 1.05):
         verdict = f", over `max_epochs` of {limit:g}: the run would fail" if limit and source.epochs > limit else ""
         warnings.append(f"{source.name} would be seen about {source.epochs:.2f} times{verdict}.")

@@ -139,7 +139,8 @@ def _source_warnings(source: SourceRecord) -> Iterator[str]:
     lost = {reason: count for reason, count in counts.dropped.items() if reason != "bad"}
     if sum(lost.values()) > _NOTABLE_LOSS * counts.records:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in lost.items())
-        yield f"{source.name} dropped much of its {counts.records:,} records: {reasons}. Check its fields and roles."
+        suspect = "`max_document_tokens`" if counts.truncated or "too_long" in lost else "its fields and roles"
+        yield f"{source.name} dropped much of its {counts.records:,} records: {reasons}. Check {suspect}."
     if source.validation_rule and not source.valid:
         yield f"{source.name} has no validation document. Raise `validation`, or ask for a number of `documents`."
 
@@ -148,10 +149,12 @@ def _moved_validation(before: Manifest, now: Manifest) -> Iterator[str]:
     earlier = {source.name: source for source in before.sources}
     for source in now.sources:
         old, rule = earlier.get(source.name), source.validation_rule
-        same_recipe = old and (old.validation_rule, old.options_key) == (rule, source.options_key)
-        if old and same_recipe and rule and len(rule) > 1 and old.valid_key != source.valid_key:
+        if not (old and old.validation_rule and rule and len(rule) > 1 and old.valid_key != source.valid_key):
+            continue
+        if (old.validation_rule | {"seed": now.seed}, old.options_key) == (rule, source.options_key):
+            cause = "input" if before.seed == now.seed else "seed"
             yield (
-                f"The input of {source.name} changed, and with it the validation set: losses are not comparable with "
+                f"The {cause} of {source.name} changed, and with it the validation set: losses are not comparable with "
                 "the last version's, whose validation text may now be trained on. A validation `fraction` avoids that."
             )
 

@@ -11,7 +11,7 @@ import msgspec
 
 from tokenblend.hashing import checksum
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.layout import Layout
+from tokenblend.sources.layout import Layout, Strand, strands_of
 from tokenblend.steps.jobs import Note
 from tokenblend.storage.folder import TEMPORARY_SUFFIX, Folder
 from tokenblend.storage.owners import unique_name
@@ -58,7 +58,9 @@ class Memo:
     def read_bytes(self, file: InputFile) -> int:
         """How much of the file need not be read again."""
         memo = self.of(file)
-        if 0 in memo.counts and len(memo.notes.get(0, {})) >= memo.counts[0]:
+        strands = strands_of(file, memo.layout) if memo.layout else [Strand(0, segments=None)]
+        counts = {one.slot: memo.counts.get(one.slot, one.segments) for one in strands}
+        if all(count is not None and len(memo.notes.get(slot, {})) >= count for slot, count in counts.items()):
             return file.size_bytes
         return min(file.size_bytes, sum(note.input_bytes for notes in memo.notes.values() for note in notes.values()))
 
