@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/tokenblend inspect out/quickstart --samples 1
 
 test: .venv/test-installed
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/test-installed
 	$(BIN)/ruff check .

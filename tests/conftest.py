@@ -34,6 +34,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The files that mostly wait for servers go first, so that the others run meanwhile."""
+    first = ("test_service.py", "test_faults.py", "test_command.py", "test_object_storage.py")
+    items.sort(key=lambda item: first.index(item.path.name) if item.path.name in first else len(first))
+
+
 def pytest_unconfigure():
     shutil.rmtree(_PREFECT_HOME, ignore_errors=True)
 
