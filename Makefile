@@ -8,7 +8,9 @@ demo: .venv/installed
 	$(BIN)/tokenblend run quickstart
 	$(BIN)/tokenblend inspect out/quickstart --samples 1
 
+# The tests start many processes. Where PYTHONDONTWRITEBYTECODE is set, each would compile the source again.
 test: .venv/test-installed
+	$(BIN)/python -m compileall -q src cli flows tasks
 	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/test-installed
@@ -32,8 +34,7 @@ schema: .venv/installed
 	touch $@
 
 # torch comes first and alone: megatron-core would pull in the newest, with several GB of CUDA libraries.
-# The tests import little of these packages, so compiling all of them would be wasted.
 .venv/test-installed: .venv/installed
-	$(PIP) --no-compile torch
-	$(PIP) --no-compile --editable '.[test]'
+	$(PIP) torch
+	$(PIP) --editable '.[test]'
 	touch $@
