@@ -1,5 +1,6 @@
 """What a run would do, found without doing it."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from typing import Any
@@ -136,23 +137,24 @@ def _remaining_work(run: Run, resolved: Resolved, published: Manifest | None) ->
     return to_read, "these files have not been read into this store"
 
 
-def _holds_out_too_much(resolved: Resolved) -> bool:
-    rule, whole = resolved.source.entry.validation, estimate(resolved)
-    if not rule or resolved.valid_listing:
-        return False
-    return 2 * (rule.tokens or 0) > whole.tokens or 2 * (rule.documents or 0) > whole.documents
+def _estimate_warnings(resolved: Resolved, is_selected: bool) -> Iterator[str]:
+    name, rule, whole = resolved.source.name, resolved.source.entry.validation, estimate(resolved)
+    if whole.from_heads:
+        yield (
+            f"{name} is estimated from the heads of a few files that can only be read from their start. "
+            "If their rest is of another kind, the estimate is off."
+        )
+    if is_selected or not rule or resolved.valid_listing:
+        return
+    if 2 * (rule.tokens or 0) > whole.tokens or 2 * (rule.documents or 0) > whole.documents:
+        yield f"{name}: `validation` looks like over half of the source: the run would fail."
 
 
 def _warnings(run: Run, source: SourcePlan) -> list[str]:
     state, limit = run.states[source.name], run.spec.sources[source.name].entry.max_epochs
     warnings = [f"{source.name}: {warning}" for warning in state.resolved.listing.warnings] if state.resolved else []
-    if not source.error and not _is_counted(state) and estimate(run.resolved(source.name)).from_heads:
-        warnings.append(
-            f"{source.name} is estimated from the heads of a few files that can only be read from their start. "
-            "If their rest is of another kind, the estimate is off."
-        )
-    if not source.error and not state.tokenized and _holds_out_too_much(run.resolved(source.name)):
-        warnings.append(f"{source.name}: `validation` looks like over half of the source: the run would fail.")
+    if not source.error and not _is_counted(state):
+        warnings += _estimate_warnings(run.resolved(source.name), state.tokenized is not None)
     if source.epochs and source.epochs > min(limit or 1.05, 1.05):
         verdict = f", over `max_epochs` of {limit:g}: the run would fail" if limit and source.epochs > limit else ""
         warnings.append(f"{source.name} would be seen about {source.epochs:.2f} times{verdict}.")
