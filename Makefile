@@ -22,8 +22,8 @@ benchmark: .venv/test-installed
 	$(BIN)/python benchmarks/run.py
 
 faults: .venv/test-installed
-	$(BIN)/python tests/kill_harness.py --kills 200
-	EVERY_CODE_POINT=1 FUZZ_EXAMPLES=3000 $(BIN)/python -m pytest -n 2 tests/test_engines.py tests/test_fuzz.py
+	PYTHONPATH=tests $(BIN)/python -m support.kill_harness --kills 200
+	EVERY_CODE_POINT=1 FUZZ_EXAMPLES=3000 $(BIN)/python -m pytest -n 2 tests/tokenizer tests/sources/test_fuzz.py
 
 schema: .venv/installed
 	$(BIN)/python -c 'import json, tokenblend.spec.model as m; print(json.dumps(m.Blend.model_json_schema(), indent=1))' > docs/blend.schema.json

@@ -19,7 +19,7 @@ import pyarrow.parquet
 from isal import igzip
 
 from tokenblend.formats import llmc
-from tokenblend.sources.streams import zstd
+from tokenblend.sources.readers.streams import zstd
 
 # Kind of text: its packages, and its files under usr/share.
 KINDS = {

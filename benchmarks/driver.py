@@ -1,6 +1,6 @@
-"""The driver's own work per chunk, with workers that answer at once: driver.py FILES FOLDER
+"""The driver's own work per chunk, with workers that result at once: driver.py FILES FOLDER
 
-The files do not exist. Jobs and answers are pickled both ways, as they are for real workers, and only the time that
+The files do not exist. Jobs and results are pickled both ways, as they are for real workers, and only the time that
 is not the workers' is counted.
 """
 
@@ -11,15 +11,15 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 
-from tokenblend.chunks import Tally
+from tokenblend.executors.workers import Workers
 from tokenblend.hashing import key_of
+from tokenblend.selection.memo import FileMemo
+from tokenblend.selection.worker import ChunkMemo, ChunkSummary, RequestResult
 from tokenblend.sources.files import InputFile, Listing
-from tokenblend.sources.layout import CHUNK_BYTES, Layout
+from tokenblend.sources.segments import CHUNK_BYTES, Layout
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.jobs import Answer, Note, Summary
-from tokenblend.steps.memo import FileMemo
 from tokenblend.steps.run import Run
-from tokenblend.workers import Workers
+from tokenblend.store.chunks import Tally
 
 CHUNKS_PER_FILE = 8
 
@@ -31,14 +31,14 @@ class InstantWorkers:
     def submit(self, guard, function, job):
         sent = pickle.dumps(job)
         started = time.process_time()
-        answers = pickle.dumps([self._answer(request) for request in pickle.loads(sent).requests])
+        results = pickle.dumps([self._answer(request) for request in pickle.loads(sent).requests])
         InstantWorkers.own_seconds += time.process_time() - started
-        (future := Future()).set_result(pickle.loads(answers))
+        (future := Future()).set_result(pickle.loads(results))
         return future
 
     def _answer(self, request):
-        note = Note(key_of(request.number, request.strand.slot), CHUNK_BYTES, None)
-        return Answer({0: (note, Summary(1, False, 500, 500_000, None, 0, 0, Tally(500), True))}, 1)
+        note = ChunkMemo(key_of(request.number, request.strand.slot), CHUNK_BYTES, None)
+        return RequestResult({0: (note, ChunkSummary(1, False, 500, 500_000, None, 0, 0, Tally(500), True))}, 1)
 
     def close(self):
         pass

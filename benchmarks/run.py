@@ -15,7 +15,7 @@ import yaml
 
 from corpus import KINDS, Corpus
 from measure import measure, warm
-from tokenblend.sources.layout import CHUNK_BYTES
+from tokenblend.sources.segments import CHUNK_BYTES
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 HERE = Path(__file__).parent

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+import os
 from collections.abc import Callable
 
 
@@ -110,3 +111,10 @@ def build_parser() -> argparse.ArgumentParser:
     gc.add_argument("--drop-chunks", action="store_true", help="keep merged data only; new weights will tokenize again")
     gc.add_argument("--wait", type=_at_least(0), default=0, metavar="SECONDS", help="how long to wait for runs to end")
     return parser
+
+
+def as_location(path: str) -> str:
+    """A path or URL as typed on the command line, made absolute."""
+    from tokenblend.spec.loading import absolute
+
+    return absolute(path, os.getcwd())

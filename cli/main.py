@@ -13,13 +13,13 @@ from tokenblend.errors import BlendFileError, explain, redact
 
 # Imported on use, so that `--help` and a mistake cost nothing.
 _MODULES = {
-    "run": "preparing",
-    "plan": "preparing",
-    "tokenize": "preparing",
-    "merge": "stored",
-    "verify": "stored",
-    "inspect": "stored",
-    "gc": "stored",
+    "run": "prepare",
+    "plan": "prepare",
+    "tokenize": "prepare",
+    "merge": "maintain",
+    "verify": "examine",
+    "inspect": "examine",
+    "gc": "maintain",
     "serve": "service",
     "deploy": "service",
 }

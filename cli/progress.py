@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 
 from tokenblend.cli.output import printable
-from tokenblend.steps.progress import SourceProgress
+from tokenblend.selection.progress import SourceProgress
 from tokenblend.wording import short_count
 
 _LINE_EVERY_SECONDS = 10

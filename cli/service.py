@@ -6,8 +6,8 @@ from argparse import Namespace
 
 from tokenblend.cli.output import say
 from tokenblend.errors import BlendFileError
-from tokenblend.flows import serving
-from tokenblend.flows.discovery import configured_server
+from tokenblend.flows.server import serve as serving
+from tokenblend.flows.server.discovery import configured_server
 from tokenblend.spec.loading import Spec, load_spec
 
 

@@ -20,7 +20,7 @@ from prefect.states import Completed, Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from tokenblend.errors import BlendFailed, TokenblendError, explain
-from tokenblend.flows.liveness import FLOW_NAME, end_with_serve
+from tokenblend.flows.server.liveness import FLOW_NAME, end_with_serve
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.background import Steps
 from tokenblend.steps.outcome import outcome
@@ -81,7 +81,7 @@ def _steps_for(blend: str, only: list[str], force: bool, target_tokens: str | No
         yield steps
         return
     end_with_serve()
-    logging.getLogger("prefect.flow_runs").addFilter(_is_news)
+    logging.getLogger("prefect.flow_runs").addFilter(_is_first_report)
     try:
         # The UI's Retry repeats the parameters, and must not force again what the first try finished.
         run = Run(load_spec(blend, {"target_tokens": target_tokens}), only, force and flow_run.get_run_count() <= 1)
@@ -91,7 +91,7 @@ def _steps_for(blend: str, only: list[str], force: bool, target_tokens: str | No
         raise explain(error) from None
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_first_report(record: logging.LogRecord) -> bool:
     """After a deployment's run has failed and said why, Prefect logs that again as "unexpected", with a traceback."""
     return not (record.exc_info and isinstance(record.exc_info[1], FailedRun | TokenblendError))
 

@@ -14,8 +14,8 @@ from prefect.types.entrypoint import EntrypointType
 
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.flows.blend import prepare_blend
-from tokenblend.flows.liveness import HEARTBEAT_SECONDS, WATCHED_TAG, install_watchdog
-from tokenblend.flows.session import check_server, using_server
+from tokenblend.flows.server.liveness import HEARTBEAT_SECONDS, WATCHED_TAG, install_watchdog
+from tokenblend.flows.server.session import check_server, using_server
 from tokenblend.spec.loading import Spec
 
 _JOB_ENVIRONMENT = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS), "DO_NOT_TRACK": "1"}

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenblend.errors import BlendFailed, BlendFileError, explain
-from tokenblend.flows.discovery import configured_server, local_server
-from tokenblend.flows.embedded import EmbeddedServer, paused_collector
-from tokenblend.manifest import CURRENT
+from tokenblend.flows.server.discovery import configured_server, local_server
+from tokenblend.flows.server.embedded import EmbeddedServer, paused_collector
+from tokenblend.fs.folder import Folder
 from tokenblend.results import BlendResult
 from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.steps.background import Steps
 from tokenblend.steps.outcome import outcome
 from tokenblend.steps.run import Run
-from tokenblend.storage.folder import Folder
+from tokenblend.store.layout import CURRENT
 
 
 def prepare(
@@ -69,5 +69,5 @@ def _orchestrate(steps: Steps, verbose: bool) -> None:
         steps.head_start()
         os.environ.setdefault("DO_NOT_TRACK", "1")  # Prefect reads it on import
         with paused_collector():
-            from tokenblend.flows.session import run_flow
+            from tokenblend.flows.server.session import run_flow
         run_flow(steps, embedded.wait_until_ready() if embedded else api_url or "", embedded is not None, verbose)

@@ -11,11 +11,11 @@ from uuid import UUID
 from prefect.runner import Runner
 
 from tokenblend.errors import TokenblendError
-from tokenblend.flows import liveness
 from tokenblend.flows.deployments import deployments_for
-from tokenblend.flows.discovery import announcing
-from tokenblend.flows.embedded import EmbeddedServer
-from tokenblend.flows.session import using_server
+from tokenblend.flows.server import liveness
+from tokenblend.flows.server.discovery import announcing
+from tokenblend.flows.server.embedded import EmbeddedServer
+from tokenblend.flows.server.session import using_server
 from tokenblend.spec.loading import Spec
 
 _POLL_SECONDS = 2

@@ -16,7 +16,7 @@ from prefect.events import emit_event
 
 from tokenblend.hashing import key_of
 from tokenblend.results import BlendResult
-from tokenblend.steps.progress import SourceProgress
+from tokenblend.selection.progress import SourceProgress
 from tokenblend.wording import short_count
 
 _UPDATE_SECONDS = 2

@@ -1,4 +1,6 @@
+import importlib
 import os
+import pkgutil
 import shutil
 import sys
 import tempfile
@@ -10,6 +12,7 @@ for _name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_"
         del os.environ[_name]
 os.environ |= {
     "PREFECT_HOME": _PREFECT_HOME,
+    "TOKENBLEND_CACHE": f"{_PREFECT_HOME}/cache",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -26,7 +29,8 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 import support  # noqa: E402
-from tokenblend.flows.embedded import EmbeddedServer  # noqa: E402
+import tokenblend  # noqa: E402
+from tokenblend.flows.server.embedded import EmbeddedServer  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -34,10 +38,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The files that mostly wait for servers go first, so that the others run meanwhile."""
-    first = ("test_service.py", "test_faults.py", "test_command.py", "test_object_storage.py")
-    items.sort(key=lambda item: first.index(item.path.name) if item.path.name in first else len(first))
+    """Marks the end-to-end tests as slow. They mostly wait for servers, so they go first and the rest run meanwhile."""
+    for item in items:
+        if item.path.parent.name == "e2e":
+            item.add_marker("slow")
+    items.sort(key=lambda item: (item.path.name != "test_service.py", item.path.parent.name != "e2e"))
 
 
 def pytest_unconfigure():
@@ -64,14 +71,12 @@ def prefect_server():
 @pytest.fixture
 def small_chunks(monkeypatch):
     """4 KiB chunks, so that a small file has many windows. It holds for work done in this process."""
-    import tokenblend.planning
-    import tokenblend.sources.readers
-
-    for format in tokenblend.sources.readers._READERS:
-        tokenblend.sources.readers.reader_for(tokenblend.sources.layout.Layout(format))
+    for module in pkgutil.walk_packages(tokenblend.__path__, "tokenblend."):
+        if module.name.split(".")[1] not in ("cli", "flows", "tasks"):
+            importlib.import_module(module.name)
     for name, module in list(sys.modules.items()):
         if name.startswith("tokenblend") and hasattr(module, "CHUNK_BYTES"):
             monkeypatch.setattr(module, "CHUNK_BYTES", 4096)
-    monkeypatch.setattr("tokenblend.steps.catalog._SMALL_FILE_BYTES", 512)
-    monkeypatch.setattr("tokenblend.sources.parquet._ONE_SEGMENT_BYTES", 4 * 4096)
+    monkeypatch.setattr("tokenblend.selection.catalog._SMALL_FILE_BYTES", 512)
+    monkeypatch.setattr("tokenblend.sources.readers.parquet._ONE_SEGMENT_BYTES", 4 * 4096)
     monkeypatch.setattr("tokenblend.steps.merge.PIECE_TOKENS", 5000)

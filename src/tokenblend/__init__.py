@@ -10,7 +10,7 @@ from tokenblend.results import BlendPlan, BlendResult, SourcePlan, SourceResult
 
 if TYPE_CHECKING:
     from tokenblend.flows.launch import prepare
-    from tokenblend.planning import plan
+    from tokenblend.tools.plan import plan
 
 __all__ = [
     "BlendFailed",
@@ -32,7 +32,7 @@ def __getattr__(name: str) -> Any:
 
         return prepare
     if name == "plan":
-        from tokenblend.planning import plan
+        from tokenblend.tools.plan import plan
 
         return plan
     raise AttributeError(f"module 'tokenblend' has no attribute {name!r}")

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.storage.checksums import FileSum
-from tokenblend.storage.folder import Folder
+from tokenblend.fs.folder import Folder
+from tokenblend.store.records import Shard
 
 _BATCH_TOKENS = 1 << 20
 _LONGEST_TAIL_TOKENS = 16 << 20
@@ -28,13 +28,6 @@ class Vocabulary(msgspec.Struct, frozen=True):
     size: int
     delimiter_id: int
     pad_id: int
-
-
-class Shard(msgspec.Struct):
-    name: str
-    split: str
-    tokens: int
-    file: FileSum
 
 
 @dataclass

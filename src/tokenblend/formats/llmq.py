@@ -12,8 +12,9 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 
 from tokenblend.errors import DataError
-from tokenblend.formats.documents import Document, Export, Run, Shard, cut_into_shards, target_mask
-from tokenblend.storage.checksums import sum_of_stream
+from tokenblend.formats.documents import Document, Export, Run, cut_into_shards, target_mask
+from tokenblend.fs.checksums import sum_of_stream
+from tokenblend.store.records import Shard
 
 if TYPE_CHECKING:
     from tokenblend.spec.model import LlmqOutput, Trainer

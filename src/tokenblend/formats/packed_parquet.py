@@ -17,9 +17,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenblend.errors import DataError
-from tokenblend.formats.documents import Document, Export, Shard, target_mask
+from tokenblend.formats.documents import Document, Export, target_mask
+from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.hashing import scramble, seed_of
-from tokenblend.storage.checksums import sum_of_stream
+from tokenblend.store.records import Shard
 
 if TYPE_CHECKING:
     from tokenblend.spec.model import PackedParquetOutput, Trainer

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenblend.errors import DataError, redact
 from tokenblend.formats.documents import Document
 from tokenblend.formats.megatron import Index
-from tokenblend.storage.folder import Folder
+from tokenblend.fs.folder import Folder
 
 _READ_BYTES = 16 << 20
 

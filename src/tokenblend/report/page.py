@@ -5,10 +5,10 @@ from pathlib import Path
 
 import jinja2
 
-from tokenblend.decoding import decode_document, load_decoder
 from tokenblend.formats.prefix import Prefix
-from tokenblend.manifest import Manifest, SourceRecord
-from tokenblend.storage.folder import Folder
+from tokenblend.fs.folder import Folder
+from tokenblend.report.samples import decode_document, load_decoder
+from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.wording import short_bytes, short_count
 
 _SAMPLES, _SAMPLE_TOKENS = 3, 160

@@ -8,36 +8,24 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tokenblend.encoding.tokenizer import SAVED, PinnedTokenizer
 from tokenblend.errors import redact
+from tokenblend.formats.trainer_checks import loading_problems
+from tokenblend.fs.checksums import all_present, sum_of_bytes
+from tokenblend.fs.folder import Folder
+from tokenblend.fs.leases import exclusive_lease
 from tokenblend.hashing import key_of
-from tokenblend.loadable import loading_problems
-from tokenblend.manifest import CURRENT, ExportRecord, Manifest, SourceRecord, TokenizerRecord, read_current
 from tokenblend.spec.loading import Spec
-from tokenblend.steps.export import Exported
 from tokenblend.steps.state import SourceState
-from tokenblend.storage.checksums import all_present, sum_of_bytes
-from tokenblend.storage.folder import Folder
-from tokenblend.storage.leases import exclusive_lease
-from tokenblend.store import MANIFEST, Store, encode_record, read_record, write_record
+from tokenblend.store.layout import CURRENT, MANIFEST, TOP_LEVEL, Store, registration_name
+from tokenblend.store.manifest import ExportRecord, Manifest, SourceRecord, TokenizerRecord, read_current
+from tokenblend.store.records import Exported, Registration, encode_record, read_record, write_record
+from tokenblend.store.tokenizers import SAVED
+from tokenblend.tokenizer.pinning import PinnedTokenizer
 from tokenblend.wording import counted
 
-TOP_LEVEL = ("data_blend.txt", "per_split.json", "config.yaml", "report.html", "bad_records.jsonl", MANIFEST)
 _NOTABLE_EPOCHS = 1.05
 _NOTABLE_OVERSHOOT = 1.05
 _NOTABLE_LOSS = 0.2
-
-
-class Registration(msgspec.Struct):
-    """Tells `gc` that a version is in use, and what it needs."""
-
-    output_dir: str
-    version: str
-    entries: list[str]
-
-
-def registration_name(output_dir: str, version: str) -> str:
-    return f"{key_of(output_dir)[:16]}-{version}.json"
 
 
 @dataclass(frozen=True)

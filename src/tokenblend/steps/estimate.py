@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tokenblend.encoding.encode import encode_segment
+from tokenblend.documents.encode import encode_segment
 from tokenblend.errors import DataError
 from tokenblend.hashing import key_of
-from tokenblend.sources.files import open_input
-from tokenblend.sources.layout import CHUNK_BYTES, Layout, OpenFile, TokenRows, strands_of
-from tokenblend.sources.readers import probe, reader_for
-from tokenblend.steps.catalog import Catalog
-from tokenblend.steps.feed import Wanted, by_strand
-from tokenblend.steps.resolve import Resolved
-from tokenblend.store import read_record, write_record
+from tokenblend.selection.catalog import Catalog
+from tokenblend.selection.fetch import Wanted, by_strand
+from tokenblend.sources.opening import open_input
+from tokenblend.sources.readers.detect import probe, reader_for
+from tokenblend.sources.segments import CHUNK_BYTES, Layout, OpenFile, TokenRows, strands_of
+from tokenblend.steps.resolve import ResolvedSource
+from tokenblend.store.records import read_record, write_record
 
 ESTIMATE_VERSION = 1
 _SAMPLE_CHUNKS = 32
@@ -45,11 +45,11 @@ class _Sample:
     from_head: bool = False
 
 
-def _memo_name(resolved: Resolved) -> str:
+def _memo_name(resolved: ResolvedSource) -> str:
     return key_of(ESTIMATE_VERSION, resolved.reading_key, resolved.listing_key(), resolved.seed)
 
 
-def estimate(resolved: Resolved) -> Estimate:
+def estimate(resolved: ResolvedSource) -> Estimate:
     if known := read_record(resolved.store.memos("estimates"), _memo_name(resolved), Estimate):
         return known
     catalog = resolved.catalog(resolved.listing, resolved.load_memo())
@@ -72,7 +72,7 @@ def estimate(resolved: Resolved) -> Estimate:
     return found
 
 
-def _sample(resolved: Resolved, catalog: Catalog, wanted: Wanted) -> _Sample:
+def _sample(resolved: ResolvedSource, catalog: Catalog, wanted: Wanted) -> _Sample:
     number, strand, segments = wanted
     file, sample, count = catalog.files[number], _Sample(), 0
     known = catalog.memo.of(file).layout

@@ -5,25 +5,16 @@ from dataclasses import dataclass
 import msgspec
 
 from tokenblend.errors import DataError
-from tokenblend.formats.documents import Export, Shard, Vocabulary
+from tokenblend.formats.documents import Export, Vocabulary
 from tokenblend.formats.exports import export_format
+from tokenblend.formats.interleave import SourceTokens, interleave
+from tokenblend.fs.checksums import all_present
 from tokenblend.hashing import key_of
-from tokenblend.interleaving import Supply, interleave
 from tokenblend.spec.model import Section
-from tokenblend.storage.checksums import FileSum, all_present
-from tokenblend.store import MANIFEST, Store, read_record, write_record
+from tokenblend.store.layout import MANIFEST, Store
+from tokenblend.store.records import Exported, read_record, write_record
 
 EXPORT_VERSION = 1
-
-
-class Exported(msgspec.Struct):
-    name: str
-    shards: list[Shard]
-    counts: dict[str, int]
-
-    @property
-    def files(self) -> dict[str, FileSum]:
-        return {shard.name: shard.file for shard in self.shards}
 
 
 @dataclass(frozen=True)
@@ -34,8 +25,8 @@ class ExportJob:
     vocabulary: Vocabulary
     masked: bool
     seed: int
-    train: list[Supply]
-    valid: list[Supply]
+    train: list[SourceTokens]
+    valid: list[SourceTokens]
 
     @property
     def name(self) -> str:

@@ -11,48 +11,21 @@ import msgspec
 import numpy as np
 
 from tokenblend.errors import DamagedChunk
+from tokenblend.executors.workers import Workers
 from tokenblend.formats.megatron import write_document_index
+from tokenblend.fs.checksums import FileSum, all_present, sum_of_stream
+from tokenblend.fs.folder import Folder
+from tokenblend.fs.pieces import PiecedFile, begin_pieces
 from tokenblend.hashing import key_of
-from tokenblend.steps.picks import Pick, PieceJob, write_piece
-from tokenblend.steps.tokenize import Tokenized, read_selection
-from tokenblend.storage.checksums import FileSum, all_present, sum_of_stream
-from tokenblend.storage.folder import Folder
-from tokenblend.storage.pieces import PiecedFile, begin_pieces
-from tokenblend.store import MANIFEST, Store, read_record, write_record
-from tokenblend.workers import Workers
+from tokenblend.steps.merge_worker import PieceJob, write_piece
+from tokenblend.store.layout import MANIFEST, Store
+from tokenblend.store.records import EntryLink, Merged, Part, Pick, Tokenized, read_record, read_selection, write_record
 
 MERGE_VERSION = 1
 PART_BYTES = 128 << 30
 PART_DOCUMENTS = 1 << 30
 PIECE_TOKENS = 8 << 20
 """Enough for S3's smallest part, even in a mask, and few enough pieces for its largest count."""
-
-
-class Part(msgspec.Struct):
-    name: str
-    tokens: int
-    documents: int
-    sequences: int
-    trainable_tokens: int
-    length_histogram: list[int]
-    """Entry k counts the documents of 2^k to 2^(k + 1) - 1 tokens."""
-    files: dict[str, FileSum]
-
-
-class Merged(msgspec.Struct):
-    name: str
-    train: list[Part]
-    valid: list[Part]
-
-    @property
-    def files(self) -> dict[str, FileSum]:
-        return {name: file for part in self.train + self.valid for name, file in part.files.items()}
-
-
-class _Latest(msgspec.Struct):
-    """Where these tokens were merged last."""
-
-    name: str
 
 
 def merged_name(tokenized: Tokenized) -> str:
@@ -70,11 +43,11 @@ def merge(store: Store, tokenized: Tokenized, workers: Workers, force: bool) -> 
     name, memos = merged_name(tokenized), store.memos("merges")
     key = name.rpartition("-")[2]
     (store.root / name).sweep()
-    latest = read_record(memos, key, _Latest) if store.root.is_local and not force else None
+    latest = read_record(memos, key, EntryLink) if store.root.is_local and not force else None
     twin = find_merged(store, latest.name) if latest and latest.name != name else None
     merged = _link(store, twin, name) if twin else _write(store, tokenized, name, workers, force)
     write_record(store.root / name, MANIFEST, merged)
-    write_record(memos, key, _Latest(name))
+    write_record(memos, key, EntryLink(name))
     return merged
 
 

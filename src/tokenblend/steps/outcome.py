@@ -3,7 +3,7 @@
 import msgspec
 
 from tokenblend.errors import explain, redact
-from tokenblend.loadable import trainer_arguments
+from tokenblend.formats.trainer_checks import trainer_arguments
 from tokenblend.results import BlendResult, SourceResult
 from tokenblend.steps.run import Run
 from tokenblend.wording import some_of

@@ -8,23 +8,25 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from typing import Self
 
-from tokenblend.encoding.tokenizer import PinnedTokenizer, pin_tokenizer
+from tokenblend.documents.recipe import make_recipe
 from tokenblend.errors import BlendFileError, DamagedChunk, DataError, explain, is_transient
-from tokenblend.manifest import SourceRecord
-from tokenblend.mixing import cap_tokens, shares, sized_sources
+from tokenblend.executors.workers import Backend, LocalProcesses, Workers
+from tokenblend.fs.folder import Folder
+from tokenblend.selection.worker import Trust
 from tokenblend.spec.loading import Spec
+from tokenblend.spec.weights import cap_tokens, shares, sized_sources
 from tokenblend.steps.assemble import Published, assemble
 from tokenblend.steps.estimate import estimate
-from tokenblend.steps.export import Exported, ExportJob, find_exported, run_export
-from tokenblend.steps.jobs import Trust
+from tokenblend.steps.export import ExportJob, find_exported, run_export
 from tokenblend.steps.merge import find_merged, merge, merged_name
-from tokenblend.steps.resolve import Resolved, make_recipe, resolve_source
+from tokenblend.steps.resolve import ResolvedSource, resolve_source
 from tokenblend.steps.state import SourceState, export_job, source_records
 from tokenblend.steps.tokenize import find_tokenized, tokenize
-from tokenblend.storage.folder import Folder
-from tokenblend.store import Store
+from tokenblend.store.layout import Store
+from tokenblend.store.manifest import SourceRecord
+from tokenblend.store.records import Exported
+from tokenblend.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 from tokenblend.wording import did_you_mean
-from tokenblend.workers import Backend, LocalProcesses, Workers
 
 _SOURCES_AT_ONCE = 16
 
@@ -32,7 +34,7 @@ _SOURCES_AT_ONCE = 16
 def _start_backend(spec: Spec) -> Backend:
     if not (spec.blend.scheduler or spec.blend.cluster):
         return LocalProcesses(spec.blend.workers)
-    from tokenblend.dask_cluster import DaskWorkers
+    from tokenblend.executors.dask_cluster import DaskWorkers
 
     return DaskWorkers(spec.blend.scheduler, spec.blend.cluster)
 
@@ -88,7 +90,7 @@ class Run:
         with contextlib.suppress(Exception), self._reporting(name):
             self.resolved(name)
 
-    def resolved(self, name: str) -> Resolved:
+    def resolved(self, name: str) -> ResolvedSource:
         state = self.states[name]
         state.resolved = state.resolved or resolve_source(self.spec.sources[name], self.spec, self.pinned, self.store)
         return state.resolved

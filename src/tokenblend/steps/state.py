@@ -3,22 +3,22 @@
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from tokenblend.encoding.tokenizer import PinnedTokenizer
+from tokenblend.documents.recipe import delimiter_id
 from tokenblend.errors import DataError, redact
 from tokenblend.formats.documents import Vocabulary
+from tokenblend.formats.interleave import SourceTokens
+from tokenblend.formats.trainer_checks import export_options
 from tokenblend.hashing import key_of
-from tokenblend.interleaving import Supply
-from tokenblend.loadable import export_options
-from tokenblend.manifest import InputRecord, SourceRecord
-from tokenblend.mixing import drawn_tokens
+from tokenblend.selection.fetch import ChunkCounts
+from tokenblend.selection.progress import SourceProgress
 from tokenblend.spec.loading import Spec
+from tokenblend.spec.weights import drawn_tokens
 from tokenblend.steps.export import ExportJob
-from tokenblend.steps.feed import ChunkCounts
-from tokenblend.steps.merge import Merged
-from tokenblend.steps.progress import SourceProgress
-from tokenblend.steps.resolve import Resolved, delimiter_id
-from tokenblend.steps.tokenize import Tokenized
-from tokenblend.store import Store
+from tokenblend.steps.resolve import ResolvedSource
+from tokenblend.store.layout import Store
+from tokenblend.store.manifest import InputRecord, SourceRecord
+from tokenblend.store.records import Merged, Tokenized
+from tokenblend.tokenizer.pinning import PinnedTokenizer
 
 _MOST_UNASKED_GROWTH = 100
 
@@ -29,7 +29,7 @@ class SourceState:
     chunks: ChunkCounts = field(default_factory=ChunkCounts)
     share: Fraction | None = None
     cap_tokens: int | None = None
-    resolved: Resolved | None = None
+    resolved: ResolvedSource | None = None
     tokenized: Tokenized | None = None
     merged: Merged | None = None
     cached: bool = True
@@ -101,7 +101,7 @@ def export_job(
     delimiter = delimiter_id(pinned, eod_tokens.pop() if len(eod_tokens) == 1 else blend.eod_token)
     pad = pinned.tokenizer.pad_id
     vocabulary = Vocabulary(pinned.tokenizer.highest_id + 1, delimiter, delimiter if pad is None else pad)
-    supplies: dict[str, list[Supply]] = {"train": [], "valid": []}
+    supplies: dict[str, list[SourceTokens]] = {"train": [], "valid": []}
     for record in records:
         resolved, tokenized = states[record.name].resolved, states[record.name].tokenized
         assert resolved and tokenized
@@ -111,7 +111,7 @@ def export_job(
             if tokens := sum(part.tokens for part in parts):
                 prefixes = [store.root.path(f"{record.merged}/{part.name}") for part in parts]
                 identity = key_of([[file.pieces for file in part.files.values()] for part in parts])
-                supplies[split].append(Supply(prefixes, tokens, max(tokens, wanted), eod_id, identity))
+                supplies[split].append(SourceTokens(prefixes, tokens, max(tokens, wanted), eod_id, identity))
     valid_once = {supply.identity: supply for supply in supplies["valid"]}  # sources may share one validation file
     # Sorted by content, so that the order of the sources in the file changes nothing.
     train, valid = (

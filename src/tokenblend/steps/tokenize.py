@@ -3,58 +3,32 @@
 import msgspec
 
 from tokenblend.errors import DataError
+from tokenblend.executors.workers import Workers
 from tokenblend.hashing import checksum, key_of
-from tokenblend.sampling import WINDOW_CHUNKS
+from tokenblend.selection.accounting import Consumed, check_bad_records, count
+from tokenblend.selection.choose import DocumentSelection, hold_out, take
+from tokenblend.selection.fetch import ChunkCounts, ChunkFetcher
+from tokenblend.selection.memo import Memo
+from tokenblend.selection.order import WINDOW_CHUNKS
+from tokenblend.selection.progress import SourceProgress
+from tokenblend.selection.worker import Job, Trust
 from tokenblend.sources.files import Listing
-from tokenblend.steps.accounting import BadLine, Consumed, Counts, check_bad_records, count
-from tokenblend.steps.feed import ChunkCounts, Feed
-from tokenblend.steps.jobs import Job, Trust
-from tokenblend.steps.memo import Memo
-from tokenblend.steps.picks import Pick
-from tokenblend.steps.progress import SourceProgress
-from tokenblend.steps.resolve import Resolved
-from tokenblend.steps.selection import Taken, hold_out, take
-from tokenblend.storage.folder import Folder
-from tokenblend.store import MANIFEST, entry_name, read_record, write_record
-from tokenblend.workers import Workers
+from tokenblend.steps.resolve import ResolvedSource
+from tokenblend.store.layout import MANIFEST, SELECTION, entry_name
+from tokenblend.store.records import (
+    Counts,
+    EntryLink,
+    Selection,
+    Tokenized,
+    read_record,
+    read_selection,
+    write_record,
+)
 
 SELECTION_VERSION = 1
-"""Raise it when the same chunks and options would give another selection."""
-SELECTION = "selection.msgpack"
 
 
-class Selection(msgspec.Struct):
-    train: list[Pick]
-    valid: list[Pick]
-    consumed: list[str]
-    """The key of every chunk that making this selection again would need."""
-
-
-class Tokenized(msgspec.Struct):
-    """The manifest of the step's output."""
-
-    name: str
-    chunks: str
-    """The folder of its chunks, within the store."""
-    selection_checksum: str
-    tokens_key: str
-    """A hash of the selected tokens alone."""
-    valid_key: str | None
-    dtype: str
-    masked: bool
-    has_chat: bool
-    chunk_count: int
-    counts: Counts
-    exhausted: bool
-    from_heads: bool
-    bad: list[BadLine]
-
-
-class _Shortcut(msgspec.Struct):
-    name: str
-
-
-def _shortcut_name(resolved: Resolved, cap_tokens: int | None) -> str:
+def _shortcut_name(resolved: ResolvedSource, cap_tokens: int | None) -> str:
     entry = resolved.source.entry
     validation = entry.validation and [entry.validation.tokens, entry.validation.documents, entry.validation.fraction]
     return key_of(
@@ -64,33 +38,27 @@ def _shortcut_name(resolved: Resolved, cap_tokens: int | None) -> str:
     )
 
 
-def find_tokenized(resolved: Resolved, cap_tokens: int | None) -> Tokenized | None:
+def find_tokenized(resolved: ResolvedSource, cap_tokens: int | None) -> Tokenized | None:
     """The output of an earlier run on these very files, found without opening one."""
-    shortcut = read_record(resolved.store.memos("selections"), _shortcut_name(resolved, cap_tokens), _Shortcut)
+    shortcut = read_record(resolved.store.memos("selections"), _shortcut_name(resolved, cap_tokens), EntryLink)
     return read_record(resolved.store.root / shortcut.name, MANIFEST, Tokenized) if shortcut else None
 
 
-def read_selection(root: Folder, tokenized: Tokenized) -> Selection | None:
-    raw = (root / tokenized.name).read_if_there(SELECTION)
-    intact = raw is not None and checksum(raw) == tokenized.selection_checksum
-    return msgspec.msgpack.decode(raw, type=Selection) if raw and intact else None
-
-
-def make_feed(
-    resolved: Resolved,
+def make_fetcher(
+    resolved: ResolvedSource,
     listing: Listing,
     memo: Memo,
     workers: Workers,
     progress: SourceProgress,
     counts: ChunkCounts,
     trust: Trust,
-) -> Feed:
+) -> ChunkFetcher:
     blank_job = Job([], resolved.reading, resolved.recipe, resolved.chunks, None, trust)
-    return Feed(resolved.catalog(listing, memo), blank_job, workers, progress, counts)
+    return ChunkFetcher(resolved.catalog(listing, memo), blank_job, workers, progress, counts)
 
 
 def tokenize(
-    resolved: Resolved,
+    resolved: ResolvedSource,
     cap_tokens: int | None,
     workers: Workers,
     progress: SourceProgress,
@@ -99,20 +67,22 @@ def tokenize(
 ) -> tuple[Tokenized, bool]:
     """The output, and whether the store had it already."""
     entry, memo = resolved.source.entry, resolved.load_memo()
-    feed = make_feed(resolved, resolved.listing, memo, workers, progress, counts, trust)
-    valid, held_out = Taken(), None
+    fetcher = make_fetcher(resolved, resolved.listing, memo, workers, progress, counts, trust)
+    valid, held_out = DocumentSelection(), None
     with memo.saved_afterwards():
         if entry.validation:
             own_files = resolved.valid_listing is not None
-            valid_feed = make_feed(
+            valid_fetcher = make_fetcher(
                 resolved, resolved.valid_listing or resolved.listing, memo, workers, progress, counts, trust
             )
-            valid, held_out = hold_out(entry.validation, valid_feed, own_files, resolved.store.memos("held-out"))
-        train = take(feed, held_out, cap_tokens, entry.max_samples)
+            valid, held_out = hold_out(entry.validation, valid_fetcher, own_files, resolved.store.memos("held-out"))
+        train = take(fetcher, held_out, cap_tokens, entry.max_samples)
     return _record(resolved, cap_tokens, train, valid)
 
 
-def _record(resolved: Resolved, cap_tokens: int | None, train: Taken, valid: Taken) -> tuple[Tokenized, bool]:
+def _record(
+    resolved: ResolvedSource, cap_tokens: int | None, train: DocumentSelection, valid: DocumentSelection
+) -> tuple[Tokenized, bool]:
     inputs: list[Consumed] = [(resolved.listing.files, valid.consumed | train.consumed)]
     if resolved.valid_listing:
         inputs = [(resolved.listing.files, train.consumed), (resolved.valid_listing.files, valid.consumed)]
@@ -120,9 +90,11 @@ def _record(resolved: Resolved, cap_tokens: int | None, train: Taken, valid: Tak
     bad = check_bad_records(counts, inputs, resolved.source.entry.max_bad_fraction)
     if not counts.tokens:
         raise DataError(_why_empty(counts))
-    feds = [fed for _, consumed in inputs for fed in consumed.values()]
+    chunks = [chunk for _, consumed in inputs for chunk in consumed.values()]
     selection = Selection(
-        train.in_input_order(), valid.in_input_order() if valid.tokens else [], sorted({fed.note.key for fed in feds})
+        train.in_input_order(),
+        valid.in_input_order() if valid.tokens else [],
+        sorted({chunk.note.key for chunk in chunks}),
     )
     raw = msgspec.msgpack.encode(selection)
     train_key, valid_key = (checksum(msgspec.msgpack.encode(picks)) for picks in (selection.train, selection.valid))
@@ -134,12 +106,12 @@ def _record(resolved: Resolved, cap_tokens: int | None, train: Taken, valid: Tak
         tokens_key=key_of(train_key, valid_key),
         valid_key=valid_key if selection.valid else None,
         dtype=resolved.recipe.dtype,
-        masked=any(fed.summary.masked for fed in feds),
-        has_chat=any(fed.summary.tally.has_chat for fed in feds),
+        masked=any(chunk.summary.masked for chunk in chunks),
+        has_chat=any(chunk.summary.tally.has_chat for chunk in chunks),
         chunk_count=len(selection.consumed),
         counts=counts,
         exhausted=train.exhausted,
-        from_heads=stopped_early and any(fed.from_head for fed in train.consumed.values()),
+        from_heads=stopped_early and any(chunk.from_head for chunk in train.consumed.values()),
         bad=bad,
     )
     key = key_of(SELECTION_VERSION, msgspec.to_builtins(tokenized))
@@ -151,7 +123,7 @@ def _record(resolved: Resolved, cap_tokens: int | None, train: Taken, valid: Tak
     if not existed:
         (root / tokenized.name).write(SELECTION, raw)
         write_record(root / tokenized.name, MANIFEST, tokenized)
-    write_record(resolved.store.memos("selections"), _shortcut_name(resolved, cap_tokens), _Shortcut(tokenized.name))
+    write_record(resolved.store.memos("selections"), _shortcut_name(resolved, cap_tokens), EntryLink(tokenized.name))
     return tokenized, existed
 
 

@@ -1,0 +1,61 @@
+"""`merge` and `gc`: the commands that change what has been written."""
+
+import os
+import re
+from argparse import Namespace
+
+from tokenblend.cli.arguments import as_location
+from tokenblend.cli.output import print_json, print_table, say, tell
+from tokenblend.errors import BlendFileError, redact
+from tokenblend.fs.folder import Folder
+from tokenblend.store.layout import Store
+from tokenblend.tools.concatenate import join_prefixes
+from tokenblend.tools.gc import Policy, collect
+from tokenblend.wording import counted, short_bytes
+
+
+def merge(arguments: Namespace) -> int:
+    *inputs, output = (
+        re.sub(r"\.(bin|idx)$", "", as_location(path)) for path in [*arguments.prefixes, arguments.output]
+    )
+    # A shell glob names each dataset twice, by its .bin and its .idx.
+    inputs = [
+        one
+        for one, given in zip(inputs, arguments.prefixes, strict=True)
+        if not (given.endswith(".idx") and f"{given[:-4]}.bin" in arguments.prefixes)
+    ]
+    joined = join_prefixes(inputs, output)
+    if arguments.json:
+        print_json({"prefix": redact(output), "tokens": joined.tokens, "documents": joined.index.documents})
+    else:
+        say(f"Wrote {joined.tokens:,} tokens in {counted(joined.index.documents, 'document')} to {redact(output)}.")
+    return 0
+
+
+def gc(arguments: Namespace) -> int:
+    if not (store := arguments.store or os.environ.get("TOKENBLEND_STORE")):
+        raise BlendFileError(
+            "Name the store with --store. By default it is tokenblend-store, beside the output folder."
+        )
+    forget = tuple(name if re.fullmatch(r"[0-9a-f]{20}", name) else as_location(name) for name in arguments.forget)
+    policy = Policy(arguments.delete, arguments.keep_versions, forget, arguments.drop_chunks, arguments.wait)
+    found = collect(Store(Folder(as_location(store))), policy)
+    if arguments.json:
+        print_json(found)
+    else:
+        for verb, versions in (("keep", found.kept_versions), ("forget", found.forgotten)):
+            for version in versions:
+                say(f"{verb:6}  {version}")
+        print_table(
+            ("unused", "files", "size"),
+            [(kind, f"{count:,}", short_bytes(found.size_bytes[kind])) for kind, count in (+found.files).items()],
+        )
+        total = short_bytes(found.size_bytes.total())
+        say(f"\nFreed {total}." if found.deleted else f"\nNothing was deleted; --delete would free {total}.")
+    tell("warning", found.warnings)
+    if found.blocked_by_runs:
+        tell(
+            "warning",
+            [f"{counted(found.blocked_by_runs, 'run')} may need any of this. Try again later, or add --wait SECONDS."],
+        )
+    return 0

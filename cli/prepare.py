@@ -1,0 +1,154 @@
+"""`run`, `plan` and `tokenize`: the commands that take a blend."""
+
+import sys
+import traceback
+from argparse import Namespace
+from typing import Any
+
+from tokenblend.cli.output import optional, print_json, print_table, say, tell
+from tokenblend.cli.progress import showing_progress
+from tokenblend.errors import BlendFailed, BlendFileError, explain, redact
+from tokenblend.results import BlendResult
+from tokenblend.spec.loading import load_spec
+from tokenblend.wording import short_bytes, short_count
+
+_OVERRIDES = ("target_tokens", "tokenizer", "output_dir", "store", "workers", "scheduler")
+
+
+def _blend(arguments: Namespace) -> tuple[str, dict[str, Any]]:
+    if bool(arguments.blend) == bool(arguments.config):
+        raise BlendFileError(f"Name one blend file, as in `tokenblend {arguments.command} blend.yaml`.")
+    return arguments.blend or arguments.config, {key: getattr(arguments, key, None) for key in _OVERRIDES}
+
+
+def run(arguments: Namespace) -> int:
+    spec = load_spec(*_blend(arguments))
+    from tokenblend.flows.launch import launch
+    from tokenblend.steps.run import Run
+
+    blend_run = Run(spec, arguments.only, arguments.force)
+    with showing_progress({name: state.progress for name, state in blend_run.states.items()}):
+        result = launch(blend_run, arguments.verbose)
+    if arguments.verbose:
+        for error in filter(None, [blend_run.error, *(state.error for state in blend_run.states.values())]):
+            print(redact("".join(traceback.format_exception(error))), file=sys.stderr)
+    if arguments.json:
+        print_json(result)
+    else:
+        _print_result(result)
+    tell("warning", result.warnings)
+    if result.status == "failed":
+        tell("error", [f"{BlendFailed(result)}\nNothing was published. Finished work is kept for the next run."])
+    return int(result.status == "failed")
+
+
+def _print_result(result: BlendResult) -> None:
+    rows = [
+        (
+            one.name,
+            one.status,
+            optional(one.weight, ".2%"),
+            optional(one.cap, ","),
+            f"{one.tokens:,}",
+            f"{one.documents:,}",
+            optional(one.epochs, ".2f"),
+            f"{one.held_out:,}",
+            f"{one.chunks_tokenized:,}/{one.chunks_reused:,}",
+            ", ".join(
+                f"{count:,} {what}"
+                for what, count in {**one.dropped, "truncated": one.truncated, "repaired": one.repaired}.items()
+                if count
+            ),
+        )
+        for one in result.sources
+    ]
+    if rows:
+        print_table(
+            (
+                "source",
+                "status",
+                "weight",
+                "cap",
+                "tokens",
+                "documents",
+                "epochs",
+                "held out",
+                "chunks new/reused",
+                "notes",
+            ),
+            rows,
+            (0, 1, 9),
+        )
+    if result.version:
+        say(
+            f"\n{'Published' if result.changed else 'Up to date:'} {result.tokens:,} tokens in {result.output_dir} "
+            "(see report.html there)."
+        )
+    for name, words in result.trainer_arguments.items():
+        say(f"\nArguments for {name}:\n  {words}")
+
+
+def plan(arguments: Namespace) -> int:
+    blend, overrides = _blend(arguments)
+    load_spec(blend, overrides)  # a mistake is found before the engine is imported
+    from tokenblend.tools import plan as planning
+
+    found = planning.plan(blend, **overrides)
+    rows = [
+        (
+            one.name,
+            optional(one.weight, ".2%"),
+            optional(one.cap, ","),
+            short_count(one.available_tokens),
+            optional(one.epochs, ".2f"),
+            f"{short_bytes(one.bytes_to_read)} of {short_bytes(one.input_bytes)}",
+            "failed" if one.error else "yes" if one.cached else f"no: {one.reason}",
+        )
+        for one in found.sources
+    ]
+    if arguments.json:
+        print_json(found)
+    else:
+        print_table(("source", "weight", "cap", "available", "epochs", "to read", "cached"), rows, (0, 6))
+        say(f"\nAbout {short_count(found.tokens)} tokens, after reading {short_bytes(found.bytes_to_read)}.")
+    tell("warning", found.warnings)
+    tell("error", (f"source {one.name}: {one.error}" for one in found.sources if one.error))
+    return int(any(one.error for one in found.sources))
+
+
+def tokenize(arguments: Namespace) -> int:
+    spec = load_spec(*_blend(arguments)).on_this_machine()
+    from tokenblend.steps.run import Run
+    from tokenblend.tools.warm import find_rank, warm
+
+    rank, world_size = find_rank(arguments.rank, arguments.world_size)
+    errors = {}
+    with Run(spec, arguments.only) as run, showing_progress({name: run.states[name].progress for name in run.wanted}):
+        run.resolve()
+        for name in run.wanted:
+            try:
+                warm(run, name, rank, world_size)
+            except Exception as error:
+                errors[name], run.states[name].progress.stage = str(explain(error)), "failed"
+    chunks = {name: run.states[name].chunks for name in run.wanted}
+    sources = [
+        {
+            "name": name,
+            "chunks_tokenized": len(one.tokenized),
+            "chunks_reused": len(one.seen - one.tokenized),
+            "error": errors.get(name),
+        }
+        for name, one in chunks.items()
+    ]
+    if arguments.json:
+        print_json(
+            {"status": "failed" if errors else "complete", "rank": rank, "world_size": world_size, "sources": sources}
+        )
+    else:
+        made = sum(len(one.tokenized) for one in chunks.values())
+        say(
+            f"Rank {rank} of {world_size} tokenized {made:,} chunks. When all ranks are done, `tokenblend run` "
+            "publishes the blend."
+        )
+    tell("error", (f"source {name}: {error}" for name, error in errors.items()))
+    return int(bool(errors))

@@ -1,0 +1,114 @@
+"""A Prefect server in a child process that ends when this one does, however that happens.
+
+Prefect's own ephemeral server times out on first use, outlives its parent, and loses task history at exit.
+"""
+
+import contextlib
+import gc
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Self
+
+from tokenblend.errors import BlendFileError, TokenblendError
+from tokenblend.flows.server.discovery import is_healthy, own_home
+
+LOOPBACK = "127.0.0.1"
+_START_SECONDS = 180
+_SETTINGS = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+    # Each task state is written at once. Prefect rounds the interval down, and at 0 it spins a whole core.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.25",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "PREFECT_SERVER_UI_API_URL": "/api",
+    # By default Prefect answers every origin, so any page open in the user's browser could start code here.
+    "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": "",
+}
+
+
+@contextlib.contextmanager
+def paused_collector() -> Iterator[None]:
+    """For importing Prefect: the garbage collector takes a good part of that time, and finds nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class EmbeddedServer:
+    """With `full`, it has the UI and the scheduler, and listens where it is told."""
+
+    def __init__(self, host: str = LOOPBACK, port: int = 0, full: bool = False) -> None:
+        self._host, self._port, self._full = host, port, full
+
+    def __enter__(self) -> Self:
+        try:
+            # Bound here, so that no other process can take the port while the child starts.
+            listener = socket.create_server(
+                (self._host, self._port), family=socket.AF_INET6 if ":" in self._host else socket.AF_INET
+            )
+        except (OSError, OverflowError) as error:
+            raise BlendFileError(
+                f"Cannot listen on {self._host}:{self._port} ({error}). Choose another --port."
+            ) from None
+        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self._host, self._host)
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        self._log = tempfile.TemporaryFile()
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "tokenblend.flows.server.process",
+            str(listener.fileno()),
+            str(own_home()),
+            str(int(self._full)),
+        ]
+        with listener:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[listener.fileno()],
+                env=_SETTINGS | dict(os.environ) | {"PREFECT_API_URL": f"{self.url}/api"},
+                start_new_session=True,  # Ctrl-C must leave it up long enough to record how the run ended
+            )
+        return self
+
+    def wait_until_ready(self) -> str:
+        deadline = time.monotonic() + _START_SECONDS
+        while not is_healthy(f"{self.url}/api", 1):
+            if not self.is_alive or time.monotonic() > deadline:
+                self._log.seek(0)
+                said = self._log.read()[-1500:].decode(errors="replace")
+                raise TokenblendError(
+                    f"The embedded Prefect server did not start. Its database is in {own_home()}, which must be on a "
+                    f"local disk (set PREFECT_HOME) and may be deleted. It said:\n{said}"
+                )
+            time.sleep(0.02)
+        return f"{self.url}/api"
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def __exit__(self, *_: object) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+        try:
+            self._process.wait(5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._log.close()

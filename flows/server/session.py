@@ -1,0 +1,108 @@
+"""Calling the flow from this process against a given server, and leaving its history in order."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import urlsplit
+from uuid import UUID
+
+from prefect import get_client, tags
+from prefect.client.schemas.filters import TaskRunFilter
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_API_URL, PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
+
+from tokenblend.errors import TokenblendError, redact
+from tokenblend.flows.blend import prepare_blend, started_steps
+from tokenblend.flows.server.liveness import HEARTBEAT_SECONDS, WATCHED_TAG, mark_killed_runs, owner_tag
+from tokenblend.steps.background import Steps
+
+_HISTORY_SECONDS = 5
+
+
+def using_server(api_url: str) -> contextlib.AbstractContextManager[Any]:
+    _bypass_proxy(urlsplit(api_url).hostname)
+    return temporary_settings({PREFECT_API_URL: api_url, PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS})
+
+
+def _bypass_proxy(host: str | None) -> None:
+    """Clusters set proxies, which cannot reach this machine's loopback."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if host in ("127.0.0.1", "localhost") and not {host, "*"} & set(listed.split(",")):
+        os.environ["no_proxy"] = f"{listed},{host}".lstrip(",")
+
+
+def run_flow(steps: Steps, api_url: str, is_embedded: bool, verbose: bool) -> None:
+    run = steps.run
+    # An embedded server may stop before it has seen the run end, and the watchdog would then crash a finished run.
+    watched = [] if is_embedded else [WATCHED_TAG]
+    with using_server(api_url), tags(owner_tag(), *watched), _console_logs(verbose):
+        check_server(api_url)
+        mark_killed_runs()
+        token = started_steps.set(steps)
+        try:
+            only = run.wanted if len(run.wanted) < len(run.states) else None
+            target = run.spec.blend.target_tokens
+            state = prepare_blend(
+                redact(run.spec.file or run.spec.name),
+                only,
+                run.force,
+                str(target) if target else None,
+                return_state=True,
+            )
+        finally:
+            started_steps.reset(token)
+        if is_embedded and state.state_details.flow_run_id:
+            _wait_for_history(state.state_details.flow_run_id, steps.started_count)
+    if not state.is_completed() and not run.error and not any(source.error for source in run.states.values()):
+        raise TokenblendError(f"The Prefect run ended {state.name}: {state.message}")
+
+
+def check_server(api_url: str) -> None:
+    with get_client(sync_client=True) as client:
+        try:
+            client.read_flow_runs(limit=1)
+        except Exception as error:
+            reason = (str(error) or type(error).__name__).splitlines()[0]
+            raise TokenblendError(
+                f"Cannot use the Prefect server at {redact(api_url)}: {redact(reason)}. Start it, "
+                "set PREFECT_API_AUTH_STRING if it has a password, or unset PREFECT_API_URL to use an embedded one."
+            ) from None
+
+
+def _wait_for_history(flow_run_id: UUID, tasks: int) -> None:
+    """Task runs reach the server as events, which it would lose if it stopped now."""
+    finished = TaskRunFilter.model_validate(
+        {"flow_run_id": {"any_": [flow_run_id]}, "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
+    )
+    deadline = time.monotonic() + _HISTORY_SECONDS
+    with get_client(sync_client=True) as client:
+        while time.monotonic() < deadline and not client.read_task_runs(
+            task_run_filter=finished, offset=max(tasks - 1, 0), limit=1
+        ):
+            time.sleep(0.05)
+    with ThreadPoolExecutor(2) as pool:  # inside a notebook's event loop, these would return coroutines
+        for worker in (APILogWorker, EventsWorker):
+            pool.submit(worker.drain_all, timeout=_HISTORY_SECONDS)
+
+
+@contextlib.contextmanager
+def _console_logs(wanted: bool) -> Iterator[None]:
+    """Prefect's lines and tracebacks stay in the run's log on the server, unless asked for."""
+    loggers = [logging.getLogger(name) for name in ("", "prefect", "prefect.flow_runs", "prefect.task_runs")]
+    consoles = {h for logger in loggers for h in logger.handlers if type(h).__name__ == "PrefectConsoleHandler"}
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return wanted or not record.name.startswith("prefect")
+
+    for handler in consoles:
+        handler.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        for handler in consoles:
+            handler.removeFilter(is_wanted)

@@ -1,0 +1,76 @@
+"""The tokens around a document, and the limit on its length. Documents are the bytes of their ids."""
+
+import numpy as np
+
+from tokenblend.store.chunks import Tally
+from tokenblend.store.options import Recipe
+
+
+class Framer:
+    def __init__(self, recipe: Recipe, tally: Tally) -> None:
+        self.recipe, self.tally = recipe, tally
+        self.width = np.dtype(recipe.dtype).itemsize
+        self.prefix, self.suffix = self._packed(recipe.prefix_ids), self._packed(recipe.suffix_ids)
+        self.eod = self._packed(() if recipe.eod_id is None else (recipe.eod_id,))
+        self.documents: list[bytes] = []
+        self.masks: dict[int, bytes] = {}
+
+    def _packed(self, ids: tuple[int, ...]) -> bytes:
+        return np.array(ids, self.recipe.dtype).tobytes()
+
+    def add_texts(self, bodies: list[bytes]) -> None:
+        """`add_text` for many, with the usual case in one pass."""
+        prefix, eod, limit = self.prefix, self.eod, self.recipe.max_document_tokens
+        longest_tokens = (max(map(len, bodies), default=0) + len(prefix + eod)) // self.width
+        if all(bodies) and not self.suffix and longest_tokens <= (limit or longest_tokens):
+            once = not self.recipe.compat
+            self.documents += [
+                prefix + body if once and body.endswith(eod) else b"".join((prefix, body, eod)) for body in bodies
+            ]
+            return
+        for body in bodies:
+            self.add_text(body)
+
+    def add_text(self, body: bytes, mask: bytes | None = None) -> None:
+        recipe = self.recipe
+        if not body and not recipe.keep_empty:
+            self.tally.drop("empty")
+            return
+        framed = self.prefix + body + self.suffix
+        # The other tools append to whatever is not empty, even if it ends in the token already.
+        wanted = bool(framed) if recipe.compat else not (body + self.suffix).endswith(self.eod)
+        eod = self.eod if wanted else b""
+        if mask is not None:
+            ending = b"\1" * (len(self.suffix + eod) // self.width)
+            self.add(framed + eod, bytes(len(self.prefix) // self.width) + mask + ending)
+        elif len(recipe.fields) > 1:
+            self.add(framed + eod)
+        elif recipe.compat == "modelopt":
+            self.add(framed, after=eod)
+        else:
+            self.add(framed + eod, kept_ending=self.suffix + eod or self.eod)
+
+    def add(self, document: bytes, mask: bytes | None = None, kept_ending: bytes = b"", after: bytes = b"") -> None:
+        """A cut text keeps its ending. A cut response gets none: it would teach the model to stop mid-sentence."""
+        limit = self.recipe.max_document_tokens
+        overlong = limit is not None and len(document) > limit * self.width
+        if limit and overlong:
+            if self.recipe.overlong == "drop":
+                self.tally.drop("too_long")
+                return
+            document = document[: limit * self.width - len(kept_ending)] + kept_ending
+            mask = mask and mask[:limit]
+        if not document and not self.recipe.keep_empty:
+            self.tally.drop("empty")
+        elif mask is not None and 1 not in mask[1:]:  # nothing predicts a document's first token
+            self.tally.drop("no_trainable_tokens")
+        else:
+            self.tally.truncated += overlong
+            if mask is not None:
+                self.masks[len(self.documents)] = mask
+            self.documents.append(document + after)
+
+    def all_masks(self) -> list[bytes] | None:
+        if not self.masks:
+            return None
+        return [self.masks.get(n) or b"\1" * (len(document) // self.width) for n, document in enumerate(self.documents)]

@@ -1,0 +1,109 @@
+"""From a source's keys to the options that its workers follow."""
+
+from pathlib import Path
+
+from tokenblend.errors import BlendFileError
+from tokenblend.formats.megatron import dtype_for
+from tokenblend.fs.folder import Folder
+from tokenblend.spec.loading import Spec
+from tokenblend.spec.model import Entry
+from tokenblend.spec.tree import Source
+from tokenblend.store.options import ChatRecipe, Reading, Recipe
+from tokenblend.store.tokenizers import BACKEND
+from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
+from tokenblend.tokenizer.pinning import PinnedTokenizer
+
+GPT2_END_ID = 50256
+
+
+def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
+    entry, tokenizer = source.entry, pinned.tokenizer
+    engine = tokenizer.engine
+    if spec.blend.engine == "reference" and engine not in EXACT_BY_DEFINITION:
+        engine = "tokenizers"
+    if engine == "transformers" and spec.blend.trust_remote_code:
+        engine = "remote_code"
+    # Megatron's own tools leave a margin below 65,536.
+    dtype = "<i4" if entry.compat and tokenizer.highest_id + 1 >= 65_500 else dtype_for(tokenizer.highest_id)
+    is_pair = entry.prompt_field and entry.response_field
+    return Recipe(
+        tokenizer_key=tokenizer.key,
+        highest_id=tokenizer.highest_id,
+        dtype=dtype,
+        fields=(entry.prompt_field or "", entry.response_field or "") if is_pair else (entry.content_field,),
+        prompt_format=entry.prompt_format,
+        separator=entry.separator,
+        prefix_ids=tokenizer.prefix_ids if entry.add_bos else (),
+        suffix_ids=tokenizer.suffix_ids if entry.append_eod or entry.compat else (),
+        eod_id=_required_eod_id(pinned, entry.eod_token) if entry.append_eod else None,
+        parse_special_tokens=entry.parse_special_tokens,
+        flatten_newlines=entry.flatten_newlines,
+        keep_empty=entry.keep_empty,
+        loss_mask=entry.loss_mask,
+        max_document_tokens=entry.max_document_tokens,
+        overlong=entry.overlong,
+        compat=entry.compat,
+        shard_format=entry.format if entry.format in ("llmc", "megatron") else None,
+        chat=ChatRecipe(
+            templates={"default": _template_text(entry.chat_template)}
+            if entry.chat_template
+            else tokenizer.chat_templates,
+            variables=tokenizer.special_tokens,
+            reasoning_content=entry.reasoning_content,
+            tools_field=entry.tools_field,
+        ),
+        tokenizer_folder=pinned.folder,
+        engine=engine,
+    )
+
+
+def make_reading(entry: Entry, recipe: Recipe, shard_tokenizer: PinnedTokenizer | None) -> Reading:
+    maker = shard_tokenizer if entry.format == "llmc" else None
+    return Reading(
+        fields=recipe.fields,
+        tools_field=entry.tools_field,
+        format=entry.format,
+        encoding=entry.encoding,
+        text_unit=entry.text_unit,
+        delimiter_id=delimiter_id(maker, entry.eod_token) if maker else GPT2_END_ID,
+        gpt2_implied=entry.tokenized_with is None,
+        quoted=entry.quoted,
+    )
+
+
+def eod_id(pinned: PinnedTokenizer, eod_token: str | None) -> int | None:
+    if eod_token is None:
+        return pinned.tokenizer.eod_id
+    if (found := pinned.tokenizer.added_tokens.get(eod_token)) is None:
+        from tokenizers import Tokenizer
+
+        backend = Folder(pinned.folder).read_if_there(BACKEND)
+        found = Tokenizer.from_buffer(backend).token_to_id(eod_token) if backend else None
+    if found is None:
+        raise BlendFileError(f"`eod_token`: {pinned.name} has no token {eod_token!r}. Name one of its special tokens.")
+    return found
+
+
+def _required_eod_id(pinned: PinnedTokenizer, eod_token: str | None) -> int:
+    if (found := eod_id(pinned, eod_token)) is None:
+        examples = ", ".join(map(repr, list(pinned.tokenizer.added_tokens)[:5])) or "none"
+        raise BlendFileError(
+            f"`tokenizer`: {pinned.name} names no EOS token. Set `eod_token` to the token that should end a "
+            f"document (its added tokens: {examples})."
+        )
+    return found
+
+
+def delimiter_id(pinned: PinnedTokenizer, eod_token: str | None) -> int:
+    """What starts a document in llm.c's shards: the BOS of a tokenizer that adds one, else the end token."""
+    prefix = pinned.tokenizer.prefix_ids
+    return prefix[0] if prefix and not eod_token else _required_eod_id(pinned, eod_token)
+
+
+def _template_text(template: str) -> str:
+    if "{{" in template or "{%" in template:
+        return template
+    try:
+        return Path(template).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise BlendFileError(f"`chat_template` is neither a Jinja template nor a readable file: {error}") from None

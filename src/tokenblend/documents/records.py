@@ -1,0 +1,117 @@
+"""JSON Lines to the values of the wanted fields."""
+
+import functools
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from tokenblend.errors import DataError
+from tokenblend.sources.readers.streams import BAD_LINE, OVERSIZED, UNDECODABLE, count_lines
+from tokenblend.sources.segments import MAX_RECORD_BYTES
+from tokenblend.store.chunks import Tally
+from tokenblend.wording import some_of
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_NOTHING = b" \t\r\x1a"
+_HOPELESS_RECORDS = 100
+
+
+class BadRecordError(Exception):
+    """One record cannot become a document; the message says why."""
+
+
+def split_lines(data: bytes) -> list[bytes]:
+    lines = data.split(b"\n")
+    return lines if lines[-1] else lines[:-1]
+
+
+@functools.cache
+def _text_decoder(field: str) -> Callable[[bytes], Any]:
+    record = msgspec.defstruct("Record", [("text", str)], rename={"text": field}, gc=False)
+    return msgspec.json.Decoder(record).decode_lines
+
+
+def plain_texts(data: bytes, field: str) -> list[str] | None:
+    """The common case at full speed: every line is valid and holds some text. Otherwise None."""
+    try:
+        texts = [record.text for record in _text_decoder(field)(data)]
+    except (ValueError, RecursionError):
+        return None
+    return texts if all(texts) and len(texts) == count_lines(data) else None
+
+
+def parse_records(lines: list[bytes], ends_in_newline: bool, fields: tuple[str, ...], tally: Tally) -> dict[int, Any]:
+    """The objects that have the wanted fields, by line. The other lines go into `tally`."""
+    records = {}
+    missing: list[str] = []
+    for number, line in enumerate(lines):
+        if not (line := line.removeprefix(b"\xef\xbb\xbf").strip(_NOTHING)):
+            continue
+        try:
+            record = _parse(line, tally)
+        except BadRecordError as error:
+            if number == len(lines) - 1 and not ends_in_newline and _is_unfinished(line):
+                raise DataError("is cut off: its last record is unfinished. Copy or download it again.") from None
+            tally.reject(number, str(error))
+            continue
+        if absent := next((field for field in fields if pick(record, field) is msgspec.UNSET), None):
+            missing.append(f"no field `{absent}`; the record has: {some_of(_field_names(record), 30) or 'no field'}")
+            tally.reject(number, missing[-1])
+        else:
+            records[number] = record
+    if not records and len(missing) >= _HOPELESS_RECORDS:
+        raise DataError(f"has {missing[0]}. Set `content_field` to one of them.")
+    return records
+
+
+def pick(record: Any, field: str) -> Any:
+    """The value at `field`, where dots reach into objects; UNSET if there is none."""
+    if not isinstance(record, dict):
+        return None if record is None else msgspec.UNSET
+    if field in record:
+        return record[field]
+    outer, dot, inner = field.partition(".")
+    return pick(record[outer], inner) if dot and outer in record else msgspec.UNSET
+
+
+def _field_names(record: dict[str, Any]) -> list[str]:
+    inner = [f"{key}.{name}" for key, value in record.items() if isinstance(value, dict) for name in value]
+    return [name[:60].encode(errors="replace").decode() for name in [*record, *inner]]
+
+
+def _parse(line: bytes, tally: Tally) -> dict[str, Any]:
+    if len(line) > MAX_RECORD_BYTES:
+        line = OVERSIZED.strip()
+    if line.startswith(BAD_LINE):
+        raise BadRecordError(line[len(BAD_LINE) :].decode(errors="replace")[:200])
+    try:
+        record = msgspec.json.decode(line)
+    except (ValueError, RecursionError):
+        record = _parse_leniently(line, tally)
+    if not isinstance(record, dict):
+        raise BadRecordError(f"expected a JSON object, found {type(record).__name__}")
+    return record
+
+
+def _parse_leniently(line: bytes, tally: Tally) -> Any:
+    """Python writes NaN and lone surrogates, which strict parsers refuse."""
+    try:
+        record = json.loads(line.decode())
+        text, repairs = _SURROGATE.subn("\ufffd", json.dumps(record, ensure_ascii=False))
+    except UnicodeDecodeError:
+        raise BadRecordError(UNDECODABLE) from None
+    except (ValueError, RecursionError) as error:
+        raise BadRecordError(f"not valid JSON: {str(error).split(': line')[0]}") from None
+    tally.repaired += bool(repairs)
+    return json.loads(text) if repairs else record
+
+
+def _is_unfinished(line: bytes) -> bool:
+    try:
+        msgspec.json.decode(line, type=msgspec.Raw)
+    except (ValueError, RecursionError) as error:
+        return line.startswith(b"{") and ("truncated" in str(error) or not line.endswith(b"}"))
+    return False

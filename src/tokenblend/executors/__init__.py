@@ -1,0 +1,1 @@
+"""Running jobs in local processes or on a Dask cluster."""

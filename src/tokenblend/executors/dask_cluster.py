@@ -1,0 +1,138 @@
+"""Dask behind the executor seam. Its workers need tokenblend installed, and access to the input and the store."""
+
+import contextlib
+import functools
+import importlib.util
+import logging
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from importlib.metadata import version
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+from tokenblend.errors import BlendFileError, TokenblendError, TransientError, explain, redact
+from tokenblend.executors.workers import WORKER_ENVIRONMENT, Result
+from tokenblend.spec.model import Cluster
+
+CONNECT_SECONDS = 15
+PATIENCE_SECONDS = 60
+_RECOUNT_SECONDS = 2
+
+
+@functools.cache
+def _version() -> str:
+    return version("tokenblend")
+
+
+def _in_worker(driver_version: str, function: Callable[..., Result], *arguments: Any) -> Result:
+    if driver_version != _version():  # it could put other tokens under the same keys
+        raise TokenblendError(
+            f"A Dask worker has tokenblend {_version()}, and this run has {driver_version}. Install the same on both."
+        )
+    for name, value in WORKER_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    return function(*arguments)
+
+
+class DaskWorkers:
+    """Not for several threads at once, except for `count` and `is_loss`."""
+
+    def __init__(self, scheduler: str | None, cluster: Cluster | None) -> None:
+        if not importlib.util.find_spec("distributed"):
+            raise BlendFileError("Dask is not installed. Install tokenblend with its `dask` extra.")
+        self._scheduler, self._cluster = scheduler, cluster
+        self._expected = cluster.scale or 1 if cluster else 1
+        self._resources = contextlib.ExitStack()
+        self._client: Any = None
+        self._failure: tuple[TokenblendError, float] | None = None
+        self._count, self._counted_at = 0, 0.0
+        self._warn_at = math.inf
+        with contextlib.suppress(TokenblendError):  # kept for `submit`
+            self._connect()
+
+    def _connect(self) -> None:
+        """A failure stands for a while, or each source in turn would wait for the same one."""
+        from distributed import Client
+
+        if self._failure and time.monotonic() < self._failure[1]:
+            raise self._failure[0]
+        self.close()
+        try:
+            target = self._resources.enter_context(_start_cluster(self._cluster)) if self._cluster else self._scheduler
+            try:
+                self._client = Client(target, set_as_default=False, timeout=CONNECT_SECONDS)
+            except OSError:
+                raise TransientError(f"Cannot reach the Dask scheduler at {target}. Check that it runs.") from None
+            except (ValueError, TypeError) as error:
+                raise BlendFileError(f"`scheduler`: cannot use {target} ({error}). Give tcp://HOST:PORT.") from None
+        except Exception as error:
+            self.close()
+            self._failure = (explain(error), time.monotonic() + CONNECT_SECONDS)
+            raise self._failure[0] from None
+        self._resources.callback(self._client.close)
+        self._executor = self._client.get_executor(pure=False)
+        self._warn_at = time.monotonic() + PATIENCE_SECONDS
+
+    @property
+    def count(self) -> int:
+        """Asked again now and then, since a batch system starts workers when it pleases."""
+        client, now = self._client, time.monotonic()
+        if client and client.status == "running" and now - self._counted_at > _RECOUNT_SECONDS:
+            with contextlib.suppress(OSError, TimeoutError):  # a lost scheduler shows in the jobs
+                self._count = sum(client.nthreads(callback_timeout=CONNECT_SECONDS).values())
+            self._counted_at = now
+            if not self._count and now > self._warn_at:
+                self._warn_at = math.inf
+                address = redact(client.scheduler.address)
+                logging.getLogger("tokenblend").warning("The Dask scheduler at %s has no worker. Waiting.", address)
+        return max(self._count, self._expected)
+
+    def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        if not self._client or self._client.status != "running":
+            self._connect()
+        return self._executor.submit(_in_worker, _version(), function, *arguments)
+
+    def is_loss(self, error: BaseException) -> bool:
+        """Dask cancels every job when its scheduler goes."""
+        return isinstance(error, CancelledError) or type(error).__name__ == "KilledWorker"
+
+    def close(self) -> None:
+        """The scheduler drops the jobs of a client that has left."""
+        self._client = None
+        self._resources.close()
+
+
+def _import_leaving_signals(module: str) -> ModuleType:
+    """dask_jobqueue takes over Ctrl-C on import. That raises outside the main thread, and inside it exits with 0."""
+    importer, set_handler = threading.get_ident(), signal.signal
+
+    def unless_importing(number: int, handler: Any) -> Any:
+        return signal.getsignal(number) if threading.get_ident() == importer else set_handler(number, handler)
+
+    with mock.patch("signal.signal", unless_importing):
+        return importlib.import_module(module)
+
+
+def _start_cluster(cluster: Cluster) -> Any:
+    from distributed.deploy import Cluster as DaskCluster
+
+    module, _, name = cluster.type.rpartition(".")
+    try:
+        kind = getattr(_import_leaving_signals(module), name)
+    except (ImportError, AttributeError) as error:
+        raise BlendFileError(f"`cluster.type`: cannot import {cluster.type} ({error}). Install its package.") from None
+    if not (isinstance(kind, type) and issubclass(kind, DaskCluster)):
+        raise BlendFileError(f"`cluster.type`: {cluster.type} is not a Dask cluster class.")
+    try:
+        started = kind(**cluster.options)
+    except (TypeError, ValueError) as error:
+        raise BlendFileError(f"`cluster.options` do not suit {cluster.type}: {error}") from None
+    if cluster.scale:
+        started.scale(cluster.scale)
+    return started

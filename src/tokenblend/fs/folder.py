@@ -1,0 +1,203 @@
+"""A folder on any storage. Every file that tokenblend keeps is published through this module."""
+
+import contextlib
+import datetime
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+from tokenblend.fs.filesystems import filesystem, is_local, is_object_store, request_to
+from tokenblend.fs.owners import owner_is_dead, unique_name
+from tokenblend.hashing import Bytes
+
+TEMPORARY_SUFFIX = ".tmp"
+
+
+class Listed(NamedTuple):
+    name: str
+    size_bytes: int
+    modified: float
+
+
+def temporary_beside(path: str) -> str:
+    return f"{path.rsplit('/', 1)[0]}/.{unique_name()}{TEMPORARY_SUFFIX}"
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Make an OS error name the file that was meant, and not its temporary name or nothing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None:
+            error.filename, error.filename2 = path, None
+        raise
+
+
+@dataclass(frozen=True)
+class Folder:
+    url: str
+    """An absolute path, or an fsspec URL."""
+
+    @property
+    def is_local(self) -> bool:
+        return is_local(self.url)
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.path(name))
+
+    def path(self, name: str) -> str:
+        return f"{self.url}/{name}"
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        if self.is_local:
+            with open(self.path(name), "rb") as file:
+                file.seek(start)
+                return file.read() if end is None else file.read(end - start)
+        if end is not None and end <= start:
+            return b""
+        fs, path = filesystem(self.path(name))
+        return request_to(self.path(name), lambda: fs.cat_file(path, start=start or None, end=end))
+
+    def read_if_there(self, name: str) -> bytes | None:
+        try:
+            return self.read(name)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def size_bytes(self, name: str) -> int | None:
+        """None when the file is not there."""
+        try:
+            if self.is_local:
+                return os.stat(self.path(name)).st_size
+            fs, path = filesystem(self.path(name))
+            return request_to(self.path(name), lambda: fs.info(path)["size"])
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def files(self) -> list[Listed]:
+        """Every file below, by relative name."""
+        found = []
+        if self.is_local:
+            for parent, _, names in os.walk(self.url):
+                for path in (f"{parent}/{name}" for name in names):
+                    with contextlib.suppress(FileNotFoundError):
+                        status = os.lstat(path)
+                        found.append(Listed(path[len(self.url) + 1 :], status.st_size, status.st_mtime))
+        else:
+            fs, root = filesystem(self.url)
+            for path, info in request_to(self.url, lambda: fs.find(root, detail=True)).items():
+                found.append(Listed(path[len(root) + 1 :], info["size"], _modified(info)))
+        return sorted(file for file in found if file.name)
+
+    def write(self, name: str, *parts: Bytes, durable: bool = True) -> None:
+        if is_object_store(self.url):
+            fs, path = filesystem(self.path(name))
+            request_to(self.path(name), lambda: fs.pipe_file(path, b"".join(parts)), writes=True)
+            return
+        with self.writing(name, durable=durable) as file:
+            file.writelines(parts)
+
+    @contextlib.contextmanager
+    def writing(self, name: str, *, durable: bool = True) -> Iterator[IO[bytes]]:
+        """A seekable file that appears under `name` only if the block ends well.
+
+        `durable=False` skips the flush to disk, for files that carry their own checksum.
+        """
+        if not self.is_local:
+            # Not `fs.open`: it publishes the partial object when the block raises.
+            with tempfile.NamedTemporaryFile(prefix="tokenblend-") as spool:
+                yield spool
+                spool.flush()
+                self._upload(spool.name, name)
+            return
+        with self._staging(name) as temporary, open(temporary, "x+b") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+
+    @contextlib.contextmanager
+    def _staging(self, name: str) -> Iterator[str]:
+        path = self.path(name)
+        temporary = temporary_beside(path)
+        with naming(path):
+            if not os.path.isdir(parent := os.path.dirname(path)):
+                os.makedirs(parent, exist_ok=True)
+            try:
+                yield temporary
+                os.replace(temporary, path)
+            finally:
+                if os.path.lexists(temporary):
+                    os.unlink(temporary)
+
+    def _upload(self, local_path: str, name: str) -> None:
+        fs, path = filesystem(self.path(name))
+        if is_object_store(self.url):
+            request_to(self.path(name), lambda: fs.put_file(local_path, path), writes=True)
+            return
+        temporary = temporary_beside(path)
+        fs.makedirs(path.rsplit("/", 1)[0], exist_ok=True)
+        fs.put_file(local_path, temporary)
+        fs.mv(temporary, path)
+
+    def copy_from(self, source: "Folder", name: str) -> None:
+        """Take an immutable file from `source`, without moving its bytes where that is possible."""
+        if self.is_local and source.is_local:
+            with contextlib.suppress(OSError):  # another device, or no hard links
+                with self._staging(name) as temporary:
+                    os.link(source.path(name), temporary)
+                return
+        source_fs, source_path = filesystem(source.path(name))
+        fs, path = filesystem(self.path(name))
+        if fs is source_fs and is_object_store(self.url):
+            request_to(self.path(name), lambda: fs.cp_file(source_path, path), writes=True)
+            return
+        with source_fs.open(source_path, "rb") as original, self.writing(name) as copy:
+            shutil.copyfileobj(original, copy, 16 << 20)
+
+    def point(self, name: str, target: str) -> None:
+        """Switch a pointer: a symbolic link on disk, and a file that holds `target` elsewhere."""
+        if not self.is_local:
+            self.write(name, target.encode())
+            return
+        with self._staging(name) as temporary:
+            try:
+                os.symlink(target, temporary)
+            except (PermissionError, NotImplementedError):  # exFAT, and many FUSE mounts
+                with open(temporary, "x") as file:
+                    file.write(target)
+
+    def pointer(self, name: str) -> str | None:
+        if self.is_local and os.path.islink(self.path(name)):
+            return os.readlink(self.path(name))
+        if self.is_local and os.path.isdir(self.path(name)):  # a copy that followed the link
+            return name
+        target = self.read_if_there(name)
+        return None if target is None else target.decode()
+
+    def delete(self, *names: str) -> None:
+        if self.is_local:
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(self.path(name))
+        elif names:
+            fs, root = filesystem(self.url)
+            for name in names:  # one by one: `fs.rm` would read the names as globs
+                with contextlib.suppress(FileNotFoundError):
+                    request_to(self.path(name), functools.partial(fs.rm_file, f"{root}/{name}"))
+
+    def sweep(self) -> None:
+        """Remove the temporary files of killed processes."""
+        if self.is_local:
+            temporaries = (file.name for file in self.files() if file.name.endswith(TEMPORARY_SUFFIX))
+            self.delete(*filter(owner_is_dead, temporaries))
+
+
+def _modified(info: dict[str, Any]) -> float:
+    value = next((info[key] for key in ("LastModified", "last_modified", "mtime", "created") if info.get(key)), 0)
+    return value.timestamp() if isinstance(value, datetime.datetime) else float(value)

@@ -1,0 +1,67 @@
+"""Local dataset folders: `save_to_disk` output, and folders laid out as on the Hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenblend.errors import DataError
+from tokenblend.hashing import key_of
+from tokenblend.sources.files import InputFile, Listing, local_stamp
+from tokenblend.sources.listing.splits import Split, check_config, choose_splits, keep_splits, listing_of
+from tokenblend.spec.model import Entry
+
+
+def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | None:
+    """None for a plain folder of files, from which `datasets` would guess splits and drop the rest."""
+    root = Path(entry.hf_dataset or "")
+    if not root.is_dir():
+        raise DataError(f"There is no dataset folder at {root}. Check `hf_dataset`; for single files use `path`.")
+    readme = root / "README.md"
+    if saved := _saved_splits(root):
+        check_config(str(root), entry.config, ["default"])
+        splits = keep_splits(str(root), saved, entry.split, held_out_split)
+    elif entry.config or entry.split or held_out_split or (readme.exists() and b"\nconfigs:" in readme.read_bytes()):
+        splits = choose_splits(str(root), None, entry, held_out_split)
+    else:
+        return None
+    files = {url: _file(root, url.split("::")[-1].removeprefix("file://")) for split in splits for url in split.urls}
+    listing = listing_of(str(root), None, splits, files)
+    settings = local_stamp(readme.stat()) if readme.exists() else None  # they shape what `datasets` streams
+    listing.files = [
+        msgspec.structs.replace(file, stamp=key_of(file.stamp, settings)) if file.options else file
+        for file in listing.files
+    ]
+    return listing
+
+
+def _saved_splits(root: Path) -> list[Split]:
+    if (index := root / "dataset_dict.json").exists():
+        return [_saved(root / name, name) for name in _described(index, "splits")["splits"]]
+    return [_saved(root, None)] if (root / "state.json").exists() and (root / "dataset_info.json").exists() else []
+
+
+def _saved(folder: Path, name: str | None) -> Split:
+    state = _described(folder / "state.json", "_data_files")
+    urls = [str(folder / file["filename"]) for file in state["_data_files"]]
+    return Split("default", name or state.get("_split") or "train", urls, readable=True)
+
+
+def _described(path: Path, key: str) -> dict[str, Any]:
+    try:
+        described = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        described = None
+    if not isinstance(described, dict) or not isinstance(described.get(key), list):
+        raise DataError(f"{path} is missing or damaged. Save or copy the dataset again.")
+    return described
+
+
+def _file(root: Path, path: str) -> InputFile:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        raise DataError(f"{path} is missing. Save or copy the dataset again.") from None
+    return InputFile(path, os.path.relpath(path, root), status.st_size, local_stamp(status))

@@ -1,0 +1,121 @@
+"""Paths, folders and globs to files, on any fsspec storage."""
+
+import os
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from tokenblend.errors import DataError, redact
+from tokenblend.fs.filesystems import filesystem, info_of, is_local, is_object_store, protocol_of, request_to
+from tokenblend.sources.files import InputFile, local_stamp, remote_stamp
+
+_MAGIC = re.compile(r"[*?\[]")
+_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_MAX_ALTERNATIVES = 1000
+
+
+def is_glob(path: str) -> bool:
+    return bool(_MAGIC.search(path)) and not _is_web(path) and not (is_local(path) and os.path.exists(path))
+
+
+def _is_web(path: str) -> bool:
+    return protocol_of(path) in ("http", "https")
+
+
+def expand_braces(path: str) -> list[str]:
+    paths = [path]
+    while any(map(_BRACES.search, paths)) and not (is_local(path) and os.path.exists(path)):
+        expanded = []
+        for one in paths:
+            match = _BRACES.search(one)
+            expanded += [one[: match.start()] + c + one[match.end() :] for c in match[1].split(",")] if match else [one]
+        if len(paths := expanded) > _MAX_ALTERNATIVES:
+            raise DataError(f"The braces in {redact(path)} make over {_MAX_ALTERNATIVES} paths. Use * instead.")
+    return paths
+
+
+def glob_regex(pattern: str) -> re.Pattern[str]:
+    from fsspec.utils import glob_translate
+
+    return re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern)))
+
+
+def find_files(path: str, options: dict[str, Any]) -> list[InputFile]:
+    """Every file that `path` names, matches or holds. Names are relative to its part before any glob."""
+    root, pattern = _split(path) if is_glob(path) else (path, "")
+    depth = None if "**" in pattern or not pattern else pattern.count("/") + 1
+    files = _local(root, depth) if is_local(root) else _remote(root, depth, options)
+    matches = glob_regex(pattern).match if pattern else bool
+    return sorted((file for file in files if matches(file.name)), key=lambda file: file.name)
+
+
+def _split(path: str) -> tuple[str, str]:
+    parts = path.split("/")
+    for count, part in enumerate(parts):
+        if _MAGIC.search(part) and not (is_local(path) and os.path.isdir("/".join(parts[: count + 1]))):
+            break
+    return "/".join(parts[:count]) or "/", "/".join(parts[count:])
+
+
+def _local(root: str, depth: int | None) -> Iterator[InputFile]:
+    if os.path.isdir(root):
+        paths = _walk(root, depth, (os.path.realpath(root),))
+    elif os.path.lexists(root):
+        root, paths = os.path.dirname(root), iter([root])
+    else:
+        return
+    for path in paths:
+        if not os.path.isfile(path):
+            # A broken link keeps its place, so that the listing can name it unless it is a stray.
+            yield InputFile(path, path[len(root) :].lstrip("/"), 0, "")
+            continue
+        status = os.stat(path)
+        # Where times are whole seconds, a second write within the same one would leave the stamp as it is.
+        if status.st_ctime_ns % 10**9 == 0 and 0 <= (age := time.time() - status.st_ctime) < 2:
+            time.sleep(2 - age)
+        yield InputFile(path, path[len(root) :].lstrip("/"), status.st_size, local_stamp(status))
+
+
+def _walk(folder: str, depth: int | None, ancestors: tuple[str, ...]) -> Iterator[str]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.is_dir():
+                yield entry.path
+            elif depth != 1 and not entry.name.startswith(".") and (real := os.path.realpath(entry)) not in ancestors:
+                yield from _walk(entry.path, depth and depth - 1, (*ancestors, real))
+
+
+def _remote_walk(fs: Any, url: str, folder: str, depth: int | None) -> Iterator[dict[str, Any]]:
+    """Not `fs.find`, which leaves out a folder that it failed to list."""
+    for item in request_to(url, lambda: fs.ls(folder, detail=True)):
+        if item["type"] != "directory":
+            yield item
+        elif depth != 1 and (inner := item["name"].rstrip("/")) != folder:
+            yield from _remote_walk(fs, url, inner, depth and depth - 1)
+
+
+def _remote(root: str, depth: int | None, options: dict[str, Any]) -> Iterator[InputFile]:
+    fs, inner = filesystem(root, options)
+    try:
+        info = info_of(root, options)
+        # Hadoop and ADLS mark a folder with an empty object of its name.
+        if info["type"] == "file" and not (info["size"] == 0 and is_object_store(root)):
+            found = []
+        elif depth is None and is_object_store(root):
+            found = list(request_to(root, lambda: fs.find(inner, detail=True)).values())  # one flat listing
+        else:
+            found = list(_remote_walk(fs, root, inner.rstrip("/"), depth))
+    except FileNotFoundError:
+        return
+    base = root.removesuffix("/")
+    listed = {f"{base}/{name}": (name, one) for one in found if (name := one["name"][len(inner) :].lstrip("/"))}
+    if info["type"] == "file" and not listed:
+        listed = {root: (root.partition("?")[0].rpartition("/")[2], info)}
+    for url, (name, about) in listed.items():
+        if about["size"] is None:
+            raise DataError(f"{redact(url)} does not state its size, so it cannot be read in ranges. Download it.")
+        if not name.endswith("/"):
+            # With no stamp to trust, the file is read again on every run.
+            yield InputFile(url, name, about["size"], remote_stamp(about) or uuid.uuid4().hex, options)

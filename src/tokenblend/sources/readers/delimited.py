@@ -1,0 +1,95 @@
+"""CSV and TSV, as programs and spreadsheets write them."""
+
+import csv
+import itertools
+from collections.abc import Iterable, Iterator
+
+from tokenblend.errors import DataError
+from tokenblend.sources.readers.streams import as_segments, bad_line, bounded_lines, decoded, gather, record_line
+from tokenblend.sources.segments import MAX_RECORD_BYTES, OpenFile, Segment, Strand, whole_file
+from tokenblend.wording import some_of
+
+_TITLE_LINES = 20
+
+
+def strands(opened: OpenFile) -> tuple[Strand, ...]:
+    return whole_file(opened)
+
+
+def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+    csv.field_size_limit(MAX_RECORD_BYTES)
+    with decoded(opened) as text:
+        yield from as_segments(opened, gather(_records(opened, bounded_lines(text))))
+
+
+def _records(opened: OpenFile, lines: Iterator[str | None]) -> Iterator[bytes]:
+    head = list(itertools.islice(lines, _TITLE_LINES))
+    if not any(line is None or line.strip() for line in head):
+        return
+    skipped, delimiter, header = _find_header(opened, [line or "" for line in head])
+    names = [_plain(cell) for cell in header]
+    columns = {field: names.index(_plain(field)) for field in opened.reading.fields}
+    if _plain(tools := opened.reading.tools_field) in names:
+        columns[tools] = names.index(_plain(tools))
+    yield b"\n" * skipped
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # "a, b, c"
+    body = _within_limit(itertools.chain(head[skipped:], lines))
+    quote = '"' if opened.reading.quoted else None
+    rows = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced, quotechar=quote)
+    done = 0
+    try:
+        for row in rows:
+            if (
+                not any(row)
+                or row == header
+                or row == ["\x1a"]
+                or (len(row) < len(header) and not "".join(row).strip())
+            ):
+                line = b"\n"
+            elif len(row) <= max(columns.values()) or any(row[len(header) :]):
+                line = bad_line(f"the row has {len(row)} cells and the header {len(header)}; check its quotes")
+            else:
+                line = record_line({field: row[column] for field, column in columns.items()})
+            yield line + b"\n" * (rows.line_num - done - 1)
+            done = rows.line_num
+    except csv.Error as error:
+        raise DataError(
+            f"{opened.file.shown}, line {skipped + done + 1}: the row is cut off or wrongly quoted ({error}). "
+            "If quotes are ordinary text in this file, set `quoted: false`."
+        ) from None
+
+
+def _within_limit(lines: Iterable[str | None]) -> Iterator[str]:
+    for line in lines:
+        if line is None:  # quoting makes it unsafe to go on from the next line
+            raise csv.Error(f"a line is over {MAX_RECORD_BYTES >> 20} MiB")
+        yield line
+
+
+def _plain(name: str) -> str:
+    return name.strip(' \t\xa0\ufeff"').casefold()
+
+
+def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]]:
+    """The first line that names the wanted columns: how many lines it ends, its delimiter and its cells."""
+    wanted = [_plain(field) for field in opened.reading.fields]
+    delimiters = "\t,;|" if opened.layout.format == "tsv" else ",;\t|"
+    first: list[str] = []
+    widest = dict.fromkeys(delimiters, 0)
+    for number, line in enumerate(head, 1):
+        splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in delimiters}
+        first = first or max(splits.values(), key=len)
+        for delimiter, cells in splits.items():
+            counts = [[_plain(cell) for cell in cells].count(name) for name in wanted]
+            filled = sum(map(bool, cells))
+            follows_a_table, widest[delimiter] = filled <= widest[delimiter], max(filled, widest[delimiter])
+            if follows_a_table:  # a title is narrower than the header, so this is a row that happens to hold the name
+                continue
+            if max(counts) > 1:
+                raise DataError(f"{opened.file.shown}, line {number}: two columns have the wanted name. Rename one.")
+            if all(counts):
+                return number, delimiter, cells
+    raise DataError(
+        f"{opened.file.shown} has no column `{'`, `'.join(opened.reading.fields)}`. Its first row has: "
+        f"{some_of((ascii(cell[:40]) for cell in first), 30)}. Set `content_field` to one of them, or add a header row."
+    )

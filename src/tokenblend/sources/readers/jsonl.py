@@ -1,0 +1,71 @@
+"""JSON Lines. Segment k holds the lines that start in bytes [k, k + 1) x CHUNK_BYTES, compressed or not."""
+
+from collections.abc import Iterator
+from typing import IO
+
+from tokenblend.sources.readers.streams import (
+    OVERSIZED,
+    as_segments,
+    bounded_lines,
+    decoded,
+    decompressed,
+    gather,
+    raw_line,
+)
+from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, Strand, loaded, whole_file
+
+
+def strands(opened: OpenFile) -> tuple[Strand, ...] | None:
+    layout = opened.layout
+    return whole_file(opened) if layout.compression or layout.encoding != "utf-8" else None
+
+
+def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+    if opened.layout.encoding != "utf-8":
+        with decoded(opened) as text:
+            lines = (OVERSIZED if line is None else raw_line(line) for line in bounded_lines(text))
+            yield from as_segments(opened, gather(lines))
+    elif opened.layout.compression:
+        with decompressed(opened) as stream:
+            yield from as_segments(opened, _blocks(stream))
+    else:
+        start = strand.slot * CHUNK_BYTES
+        size = min(CHUNK_BYTES, opened.file.size_bytes - start)
+        yield loaded(_lines_starting_in(opened.stream, start, start + size), size, None if start else 0)
+
+
+def _lines_starting_in(stream: IO[bytes], start: int, end: int) -> bytes:
+    stream.seek(max(start - 1, 0))
+    if start:
+        stream.readline(end - start + 1)
+    if stream.tell() >= end:
+        return b""
+    return _finish_line(stream, stream.read(end - stream.tell()))[0]
+
+
+def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
+    position = 0
+    while data := stream.read(CHUNK_BYTES - position % CHUNK_BYTES):
+        block, more_bytes = _finish_line(stream, data)
+        position += len(data) + more_bytes
+        while block.endswith(OVERSIZED) and (rest := stream.readline(1 << 20)):
+            position += len(rest)
+            if rest.endswith(b"\n"):
+                break
+        yield block
+
+
+def _finish_line(stream: IO[bytes], data: bytes) -> tuple[bytes, int]:
+    """`data` with the rest of its last line, and how many more bytes that read."""
+    if data.endswith(b"\n"):
+        return data, 0
+    line_start = data.rfind(b"\n") + 1
+    parts, room = [data], MAX_RECORD_BYTES - (len(data) - line_start)
+    while room and (part := stream.readline(min(room, 1 << 20))):
+        parts.append(part)
+        room -= len(part)
+        if part.endswith(b"\n"):
+            break
+    more_bytes = sum(map(len, parts)) - len(data)
+    fits = room or parts[-1].endswith(b"\n")
+    return (b"".join(parts) if fits else data[:line_start] + OVERSIZED), more_bytes

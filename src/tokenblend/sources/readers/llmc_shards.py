@@ -1,0 +1,102 @@
+"""llm.c shards as a source. A segment holds the documents whose delimiter lies in its slot."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import IO
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenblend.errors import DataError
+from tokenblend.formats import llmc
+from tokenblend.sources.files import InputFile, read_range
+from tokenblend.sources.opening import open_input
+from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, Strand, TokenRows, loaded
+
+_NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")
+
+
+def link_shards(files: list[InputFile], max_shards: int | None) -> list[InputFile]:
+    """Put shards in numeric order, refuse gaps, and tell each which shards its last document may run into."""
+    series: dict[tuple[str, str], list[tuple[int, InputFile]]] = defaultdict(list)
+    for file in files:
+        folder, _, name = file.url.rpartition("/")
+        match = _NUMBERED.fullmatch(name)
+        series[(f"{folder}/{match[1]}", match[3]) if match else (file.url, "")].append(
+            (int(match[2]) if match else 0, file)
+        )
+    linked: list[InputFile] = []
+    for numbered in series.values():
+        numbered = sorted(numbered, key=lambda pair: pair[0])[: max_shards and max_shards - len(linked)]
+        for position, (number, file) in enumerate(numbered):
+            if position and number != (expected := numbered[position - 1][0] + 1):
+                raise DataError(
+                    f"Shard number {expected} is missing before {file.shown}: documents run from one shard into the "
+                    "next, so a gap would join strangers. Fetch it, or stop before it with `max_shards`."
+                )
+            following: list[InputFile] = []
+            while (
+                position + len(following) + 1 < len(numbered)
+                and sum(f.size_bytes for f in following) < MAX_RECORD_BYTES
+            ):
+                following.append(numbered[position + len(following) + 1][1])
+            linked.append(msgspec.structs.replace(file, companions=tuple(following), continues_a_shard=position > 0))
+    return linked
+
+
+def _header(opened: OpenFile, file: InputFile, stream: IO[bytes]) -> tuple[np.dtype[np.integer], int]:
+    variant, tokens = llmc.parse_header(file.shown, read_range(stream, 0, llmc.HEADER_BYTES), file.size_bytes)
+    if opened.reading.gpt2_implied and variant != llmc.VARIANTS["gpt2"]:
+        raise DataError(f"{file.shown} has the Llama-3 header, which names no tokenizer. Add `tokenized_with`.")
+    return np.dtype(variant.dtype), tokens
+
+
+def _tokens(stream: IO[bytes], dtype: np.dtype[np.integer], start: int, stop: int) -> NDArray[np.integer]:
+    first, last = (llmc.HEADER_BYTES + token * dtype.itemsize for token in (start, stop))
+    data = read_range(stream, first, last)
+    return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+
+
+def strands(opened: OpenFile) -> None:
+    _header(opened, opened.file, opened.stream)
+
+
+def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+    dtype, tokens = _header(opened, opened.file, opened.stream)
+    step = CHUNK_BYTES // dtype.itemsize
+    start, stop = min(strand.slot * step, tokens), min((strand.slot + 1) * step, tokens)
+    ids = _tokens(opened.stream, dtype, start, stop)
+    delimiters = np.flatnonzero(ids == opened.reading.delimiter_id)
+    starts = delimiters + 1
+    if start == 0 and len(ids) and not opened.file.continues_a_shard and ids[0] != opened.reading.delimiter_id:
+        if not len(delimiters):
+            raise DataError(
+                f"{opened.file.shown} has no document delimiter (id {opened.reading.delimiter_id}) in its first "
+                f"{len(ids):,} tokens. Check `tokenized_with`, or name the delimiter with `eod_token`."
+            )
+        starts = np.concatenate([[0], starts])  # the end of a document that began in a shard we were not given
+    if len(starts):
+        ids = np.concatenate([ids, *_until_delimiter(opened, stop)])
+    ends = np.append(starts[1:] - 1, len(ids))[: len(starts)]
+    yield loaded(TokenRows(ids, starts, ends), (stop - start) * dtype.itemsize, None)
+
+
+def _until_delimiter(opened: OpenFile, start: int) -> Iterator[NDArray[np.integer]]:
+    read_bytes, step = 0, 4096
+    for file in (opened.file, *opened.file.companions):
+        with open_input(file) as stream:
+            dtype, tokens = _header(opened, file, stream)
+            while start < tokens:
+                ids = _tokens(stream, dtype, start, min(start + step, tokens))
+                if len(found := np.flatnonzero(ids == opened.reading.delimiter_id)):
+                    yield ids[: found[0]]
+                    return
+                yield ids
+                start, read_bytes, step = start + step, read_bytes + ids.nbytes, min(step * 4, 1 << 20)
+                if read_bytes >= MAX_RECORD_BYTES:
+                    raise DataError(
+                        f"{file.shown} holds a document of over {MAX_RECORD_BYTES >> 20} MiB: no delimiter."
+                    )
+        start = 0

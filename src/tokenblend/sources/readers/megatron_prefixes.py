@@ -1,0 +1,54 @@
+"""Megatron .bin/.idx pairs as a source. A segment holds the documents that start in its slot."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+
+from tokenblend.errors import DataError
+from tokenblend.formats.megatron import Index
+from tokenblend.sources.files import InputFile, read_range
+from tokenblend.sources.opening import open_input
+from tokenblend.sources.segments import CHUNK_BYTES, OpenFile, Segment, Strand, TokenRows, loaded, slot_count
+
+
+def pair_prefixes(files: list[InputFile]) -> list[InputFile]:
+    by_url = {file.url: file for file in files}
+    for file in files:
+        prefix, suffix = file.url[:-4], file.url[-4:]
+        if (other := {".bin": ".idx", ".idx": ".bin"}.get(suffix)) and prefix + other not in by_url:
+            raise DataError(f"{file.shown} has no {other} beside it. A Megatron dataset needs both.")
+    bins = (file for file in files if file.url.endswith(".bin"))
+    return [msgspec.structs.replace(file, companions=(by_url[file.url[:-4] + ".idx"],)) for file in bins]
+
+
+@contextlib.contextmanager
+def _index(opened: OpenFile) -> Iterator[Index]:
+    [file] = opened.file.companions
+    with open_input(file) as stream:
+        yield Index.open(file.shown, functools.partial(read_range, stream), file.size_bytes)
+
+
+def strands(opened: OpenFile) -> tuple[Strand, ...]:
+    slots, before = slot_count(opened.file), 0
+    firsts: dict[int, int] = {}
+    with _index(opened) as index:
+        index.check(opened.file.size_bytes)
+        for offsets in index.offset_blocks():
+            starts_in = np.minimum(offsets[:-1] * index.token_bytes // CHUNK_BYTES, slots - 1)
+            for slot, first in zip(*np.unique(starts_in, return_index=True), strict=True):
+                firsts.setdefault(int(slot), before + int(first))
+            before += len(starts_in)
+    bounds = itertools.pairwise([*firsts.items(), (slots, before)])
+    return tuple(Strand(slot, end - slot, first=first, last=last) for (slot, first), (end, last) in bounds)
+
+
+def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+    with _index(opened) as index:
+        offsets = index.document_offsets(strand.first, strand.last)
+    data = read_range(opened.stream, int(offsets[0]) * index.token_bytes, int(offsets[-1]) * index.token_bytes)
+    offsets -= offsets[0]
+    yield loaded(TokenRows(np.frombuffer(data, index.dtype), offsets[:-1], offsets[1:]), len(data), strand.first)

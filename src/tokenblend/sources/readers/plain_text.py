@@ -1,0 +1,58 @@
+"""Plain text: a document per file, per paragraph or per line."""
+
+from collections.abc import Iterator
+from typing import IO
+
+from tokenblend.errors import DataError
+from tokenblend.sources.readers.streams import OVERSIZED, as_segments, bounded_lines, decoded, gather, record_line
+from tokenblend.sources.segments import MAX_RECORD_BYTES, OpenFile, Segment, Strand, whole_file
+
+
+def strands(opened: OpenFile) -> tuple[Strand, ...]:
+    return whole_file(opened)
+
+
+def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+    if len(opened.reading.fields) > 1:
+        raise DataError(f"{opened.file.shown} is plain text, so it has no prompt and response fields.")
+    records = {"file": _whole, "paragraph": _paragraphs, "line": _lines}[opened.reading.text_unit]
+    with decoded(opened) as text:
+        yield from as_segments(opened, gather(records(opened, text)))
+
+
+def _record(opened: OpenFile, document: str) -> bytes:
+    return record_line({opened.reading.fields[0]: document})
+
+
+def _whole(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:
+    if (line := _record(opened, text.read(MAX_RECORD_BYTES))) == OVERSIZED:
+        raise DataError(
+            f"{opened.file.shown} is over the {MAX_RECORD_BYTES >> 20} MiB that one document may have. "
+            "Set `text_unit` to `paragraph` or `line`."
+        )
+    yield line
+
+
+def _lines(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:
+    for line in bounded_lines(text):
+        yield OVERSIZED if line is None else _record(opened, line.rstrip("\r\n")) if line.strip() else b"\n"
+
+
+def _paragraphs(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:
+    held: list[str] = []
+    lines = size = 0
+
+    def paragraph() -> bytes:
+        record = OVERSIZED if size >= MAX_RECORD_BYTES else _record(opened, "".join(held).rstrip("\r\n"))
+        return record + b"\n" * (lines - 1) if lines else b""
+
+    for line in bounded_lines(text):
+        if line is not None and not line.strip():
+            yield paragraph() + b"\n"
+            held, lines, size = [], 0, 0
+            continue
+        lines, size = lines + 1, size + (MAX_RECORD_BYTES if line is None else len(line))
+        if line and size < MAX_RECORD_BYTES:
+            held.append(line)
+    if lines:
+        yield paragraph()

@@ -1,0 +1,39 @@
+"""Splits whose layout only `datasets` can read, such as archives. They stream from their start, in one worker."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tokenblend.sources.datasets_library import loading_arguments, quiet_datasets
+from tokenblend.sources.hub_errors import naming_faults
+from tokenblend.sources.readers.streams import gather
+from tokenblend.sources.readers.tables import row_line
+from tokenblend.sources.segments import OpenFile, Segment, Strand, loaded, whole_file
+
+
+def strands(opened: OpenFile) -> tuple[Strand, ...]:
+    return whole_file(opened)
+
+
+def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+    wanted = {
+        name for field in (*opened.reading.fields, opened.reading.tools_field) for name in (field, field.split(".")[0])
+    }
+    # A row with none of the wanted fields keeps its names, for the message that lists them.
+    kept = (
+        {name: row[name] for name in row if name in wanted} or dict.fromkeys(row) for row in _rows(opened.file.options)
+    )
+    lines = 0
+    for block in gather(map(row_line, kept)):
+        yield loaded(block, len(block), lines)
+        lines += block.count(b"\n")
+
+
+def _rows(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    dataset = options["dataset"]
+    with (
+        naming_faults(dataset, f"`datasets` cannot read {dataset}", "Unpack its data files, and use `path`."),
+        loading_arguments(dataset, options["commit"]) as arguments,
+    ):
+        load = quiet_datasets().load_dataset
+        rows = load(name=options["config"], split=options["split"], streaming=True, **arguments)
+        yield from rows.decode(False) if rows.features else rows  # pictures and sound stay undecoded

@@ -1,0 +1,91 @@
+"""Arrow tables as JSON Lines, for the Parquet and Arrow readers."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from tokenblend.errors import DataError
+from tokenblend.sources.readers.streams import UNDECODABLE, bad_line, record_line
+from tokenblend.sources.segments import OpenFile
+from tokenblend.wording import some_of
+
+
+@contextlib.contextmanager
+def naming_damage(opened: OpenFile) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        # Arrow reports bad bytes as a bare OSError; a failed request has a subclass or an errno.
+        if isinstance(error, OSError) and (error.errno or type(error) is not OSError or error.__cause__):
+            raise
+        raise DataError(f"{opened.file.shown} is cut off or damaged ({error}). Copy or download it again.") from None
+
+
+def wanted_columns(opened: OpenFile, schema: pa.Schema) -> list[str]:
+    def column_of(field: str) -> str | None:
+        return next((name for name in (field, field.split(".")[0]) if name in schema.names), None)
+
+    for field in opened.reading.fields:
+        if column_of(field) is None:
+            raise DataError(
+                f"{opened.file.shown} has no field `{field}`. Its fields are: {some_of(schema.names, 30)}. "
+                "Set `content_field` to one of them."
+            )
+    columns = map(column_of, (*opened.reading.fields, opened.reading.tools_field))
+    return list(dict.fromkeys(filter(None, columns)))
+
+
+def regroup(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
+    """Tables of exactly `rows` rows, and the rest: the cut must not depend on how pyarrow batches."""
+    held: list[pa.RecordBatch] = []
+    count = 0
+    for batch in batches:
+        while batch.num_rows:
+            held.append(batch.slice(0, rows - count))
+            batch, count = batch.slice(held[-1].num_rows), count + held[-1].num_rows
+            if count == rows:
+                yield pa.Table.from_batches(held)
+                held, count = [], 0
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+def wanted_lines(opened: OpenFile, table: pa.Table) -> bytes:
+    """With each nested field as a column of its own, so that what lies beside it is never converted."""
+    columns = {}
+    for field in (*opened.reading.fields, opened.reading.tools_field):
+        outer, *inner = [field] if field in table.column_names else field.split(".")
+        if outer in table.column_names:
+            name, column = outer, table[outer]
+            while inner and pa.types.is_struct(column.type) and column.type.get_field_index(inner[0]) >= 0:
+                name, column = f"{name}.{inner[0]}", column.flatten()[column.type.get_field_index(inner.pop(0))]
+            columns[outer if inner else name] = table[outer] if inner else column
+    return as_json_lines(pa.table(columns))
+
+
+def as_json_lines(table: pa.Table) -> bytes:
+    if all(pa.types.is_string(kind) or pa.types.is_large_string(kind) for kind in table.schema.types):
+        with contextlib.suppress(UnicodeError):
+            return msgspec.json.Encoder().encode_lines(table.to_pylist())
+    try:
+        return b"".join(map(row_line, table.to_pylist(maps_as_pydicts="lossy")))
+    except UnicodeError:
+        if len(table) == 1:
+            return bad_line(UNDECODABLE)
+        return as_json_lines(table.slice(0, len(table) // 2)) + as_json_lines(table.slice(len(table) // 2))
+
+
+def row_line(row: dict[str, Any]) -> bytes:
+    return record_line({column: _as_written(value) for column, value in row.items()})
+
+
+def _as_written(value: Any) -> Any:
+    """Arrow gives every object the keys of all the others, as nulls. A chat template would see them."""
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_written(item) for item in value]
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value

@@ -1,0 +1,93 @@
+"""How a file is cut, by a rule that depends on that file alone.
+
+A file has one *slot* per CHUNK_BYTES of its size. A *strand* covers one or more slots and can be read without the
+rest of the file. It yields *segments*, from its start only. Each segment becomes one chunk of the store.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Protocol
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenblend.sources.files import InputFile
+from tokenblend.store.options import Reading
+
+CHUNK_BYTES = 2 << 20
+MAX_RECORD_BYTES = 64 << 20
+EXPANSION = 3.5
+"""How much text usually grows when it is decompressed."""
+
+
+class Strand(msgspec.Struct, frozen=True, array_like=True):
+    slot: int
+    slots: int = 1
+    segments: int | None = 1
+    """None until the end has been read."""
+    expected_segments: float = 1.0
+    first: int = 0
+    last: int = 0
+    """`first` and `last` are the reader's own bounds: row groups, or documents."""
+
+
+class Layout(msgspec.Struct, frozen=True):
+    format: str
+    compression: str | None = None
+    encoding: str = "utf-8"
+    crlf: bool = False
+    strands: tuple[Strand, ...] | None = None
+    """None means one strand of one segment per slot."""
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    """Documents that are tokenized already: number i is ids[starts[i]:ends[i]]."""
+
+    ids: NDArray[np.integer]
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Segment:
+    load: Callable[[], bytes | TokenRows]
+    """Text comes as JSON Lines, whatever the file held. Deferred, so that a skipped segment costs little."""
+    input_bytes: int
+    first_line: int | None
+    """The lines or rows before it, where the reader knows."""
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    file: InputFile
+    stream: IO[bytes]
+    layout: Layout
+    reading: Reading
+
+
+class Reader(Protocol):
+    """A module that reads one type of file."""
+
+    def strands(self, opened: OpenFile) -> tuple[Strand, ...] | None: ...
+
+    def segments(self, opened: OpenFile, strand: Strand) -> Iterator[Segment]: ...
+
+
+def slot_count(file: InputFile) -> int:
+    return max(1, -(-file.size_bytes // CHUNK_BYTES))
+
+
+def strands_of(file: InputFile, layout: Layout) -> tuple[Strand, ...]:
+    return tuple(map(Strand, range(slot_count(file)))) if layout.strands is None else layout.strands
+
+
+def whole_file(opened: OpenFile) -> tuple[Strand, ...]:
+    """The one strand of a file that can only be read from its start."""
+    expansion = EXPANSION if opened.layout.compression else 1.0
+    return (Strand(0, slot_count(opened.file), None, max(1.0, opened.file.size_bytes * expansion / CHUNK_BYTES)),)
+
+
+def loaded(data: bytes | TokenRows, input_bytes: int, first_line: int | None) -> Segment:
+    return Segment(lambda: data, input_bytes, first_line)

@@ -1,0 +1,1 @@
+"""The stored format: its layout, its records, and the fields of every key."""

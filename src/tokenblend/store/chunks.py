@@ -1,0 +1,139 @@
+"""The file that holds one tokenized chunk.
+
+    preamble   magic, format version, then the index's size and xxh3-64
+    index      MessagePack: counts, bad records, and each document's length and hash, the payload's hash
+    payload    the token ids; then, if masked, one bit per token, lowest bit first
+
+The index has its own checksum, so that selecting documents never reads tokens.
+"""
+
+import struct
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tokenblend.errors import DamagedChunk
+from tokenblend.fs.folder import Folder
+
+_PREAMBLE = struct.Struct("<8sIQQ")
+_MAGIC, _VERSION = b"TBCHUNK\0", 1
+_FIRST_READ_BYTES = 16 << 10
+_MOST_BAD_KEPT = 1000
+
+
+class BadRecord(msgspec.Struct, array_like=True):
+    line: int
+    """Counted from 0 within the chunk."""
+    reason: str
+
+
+class Tally(msgspec.Struct):
+    """What happened to a chunk's records, other than becoming documents."""
+
+    lines: int = 0
+    dropped: dict[str, int] = {}
+    repaired: int = 0
+    truncated: int = 0
+    has_chat: bool = False
+    bad: list[BadRecord] = []
+
+    def drop(self, reason: str) -> None:
+        self.dropped[reason] = self.dropped.get(reason, 0) + 1
+
+    def reject(self, line: int, reason: str) -> None:
+        self.drop("bad")
+        if len(self.bad) < _MOST_BAD_KEPT:
+            self.bad.append(BadRecord(line, reason))
+
+
+class ChunkIndex(msgspec.Struct):
+    dtype: str
+    engine: str
+    masked: bool
+    tally: Tally
+    packed_lengths: bytes
+    packed_hashes: bytes
+    content: int
+    """A hash of the payload, so that whatever is built from the chunk is keyed by its tokens."""
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.frombuffer(self.packed_lengths, "<u4").astype(np.int64)
+
+    @property
+    def hashes(self) -> NDArray[np.uint64]:
+        return np.frombuffer(self.packed_hashes, "<u8")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    index: ChunkIndex
+    payload: bytes | memoryview
+
+    @property
+    def ids(self) -> NDArray[np.integer]:
+        return np.frombuffer(self.payload, self.index.dtype, int(self.index.lengths.sum()))
+
+    @property
+    def mask(self) -> NDArray[np.uint8]:
+        ids = self.ids
+        if not self.index.masked:
+            return np.ones(len(ids), np.uint8)
+        return np.unpackbits(
+            np.frombuffer(self.payload, np.uint8, offset=ids.nbytes), count=len(ids), bitorder="little"
+        )
+
+
+def build_chunk(documents: list[bytes], masks: list[bytes] | None, dtype: str, engine: str, tally: Tally) -> Chunk:
+    """`documents` hold token ids; `masks` hold one byte per token."""
+    count = len(documents)
+    lengths = np.fromiter(map(len, documents), "<u4", count) // np.uint32(np.dtype(dtype).itemsize)
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, documents), "<u8", count)
+    bits = [np.packbits(np.frombuffer(b"".join(masks), np.uint8), bitorder="little").tobytes()] if masks else []
+    payload = b"".join(documents + bits)
+    content = xxhash.xxh3_64_intdigest(payload)
+    index = ChunkIndex(dtype, engine, bool(masks), tally, lengths.tobytes(), hashes.tobytes(), content)
+    return Chunk(index, payload)
+
+
+def chunk_name(key: str) -> str:
+    return f"{key[:2]}/{key}"
+
+
+def write_chunk(folder: Folder, key: str, chunk: Chunk) -> None:
+    index = msgspec.msgpack.encode(chunk.index)
+    sums = (len(index), xxhash.xxh3_64_intdigest(index))
+    folder.write(chunk_name(key), _PREAMBLE.pack(_MAGIC, _VERSION, *sums), index, chunk.payload, durable=False)
+
+
+def read_index(folder: Folder, key: str) -> ChunkIndex:
+    data = _read(folder, key, _FIRST_READ_BYTES)
+    if len(data) == _FIRST_READ_BYTES and (end := _PREAMBLE.size + _PREAMBLE.unpack_from(data)[2]) > len(data):
+        data = _read(folder, key, min(end, folder.size_bytes(chunk_name(key)) or 0))
+    return _parse(folder, key, data)[0]
+
+
+def read_chunk(folder: Folder, key: str) -> Chunk:
+    index, payload = _parse(folder, key, _read(folder, key, None))
+    if xxhash.xxh3_64_intdigest(payload) != index.content:
+        raise DamagedChunk(f"The chunk {folder.path(chunk_name(key))} fails its checksum.")
+    return Chunk(index, payload)
+
+
+def _read(folder: Folder, key: str, end: int | None) -> bytes:
+    try:
+        return folder.read(chunk_name(key), 0, end)
+    except FileNotFoundError:
+        raise DamagedChunk(f"The chunk {folder.path(chunk_name(key))} is missing.") from None
+
+
+def _parse(folder: Folder, key: str, data: bytes) -> tuple[ChunkIndex, memoryview]:
+    if len(data) >= _PREAMBLE.size:
+        magic, version, index_bytes, index_sum = _PREAMBLE.unpack_from(data)
+        body = memoryview(data)[_PREAMBLE.size :]
+        if (magic, version, xxhash.xxh3_64_intdigest(body[:index_bytes])) == (_MAGIC, _VERSION, index_sum):
+            return msgspec.msgpack.decode(body[:index_bytes], type=ChunkIndex), body[index_bytes:]
+    raise DamagedChunk(f"The chunk {folder.path(chunk_name(key))} is damaged.")

@@ -1,0 +1,89 @@
+"""The store's layout. An entry exists once its manifest does."""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokenblend.fs.folder import Folder, Listed
+from tokenblend.fs.leases import lease, live_leases
+from tokenblend.hashing import key_of
+from tokenblend.spec.model import Outputs
+
+MANIFEST = "manifest.json"
+SELECTION = "selection.msgpack"
+CURRENT = "current"
+"""In an output folder: the pointer to one of its versions."""
+TOP_LEVEL = ("data_blend.txt", "per_split.json", "config.yaml", "report.html", "bad_records.jsonl", MANIFEST)
+"""The current version's files that an output folder also has at its top."""
+
+ENTRY_DEPTH = {"tokenized": 4, "merged": 4, "exports": 2, "tokenizers": 2}
+KINDS = (*ENTRY_DEPTH, "chunks", "memos")
+_KEY, _TEMPORARY = "[0-9a-f]{32}", r"\.[0-9a-f-]+(\.upload)?\.tmp"
+_SOURCE_ENTRY, _SHARD = rf"[^/]+/[^/]+/(full|tokens\d+)-{_KEY}", r"[^/]+\.(bin|parquet)"
+_TOP_LEVEL = "|".join(map(re.escape, TOP_LEVEL))
+# Only names that tokenblend makes are ever deleted: a store may be a folder that holds other things too.
+_OWN_NAMES = {
+    "tokenized": rf"{_SOURCE_ENTRY}/({MANIFEST}|{SELECTION}|{_TEMPORARY})",
+    "merged": rf"{_SOURCE_ENTRY}/({MANIFEST}|(train|valid)(-\d+)?\.(bin|idx|mask|json)|{_TEMPORARY})",
+    "exports": rf"\w+-{_KEY}/({MANIFEST}|{_SHARD}|{_TEMPORARY})",
+    "tokenizers": rf"{_KEY}/.+",
+    "chunks": rf"[0-9a-f]{{16}}/[0-9a-f]{{2}}/({_KEY}|{_TEMPORARY})",
+    "memos": rf"[\w-]+/(.*{_KEY}|(.*/)?{_TEMPORARY})",
+    "published": r"[0-9a-f]{16}-[0-9a-f]{20}\.json",
+    "versions": rf"{_TOP_LEVEL}|tokenizer/.+|({'|'.join(Outputs.model_fields)})/{_SHARD}|(.*/)?{_TEMPORARY}",
+}
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Folder
+
+    def chunks(self, recipe_key: str) -> Folder:
+        return self.root / f"chunks/{recipe_key[:16]}"
+
+    def tokenizer(self, key: str) -> Folder:
+        return self.root / f"tokenizers/{key}"
+
+    def memos(self, kind: str) -> Folder:
+        """Shortcuts that may be deleted at any time; losing one costs a read, never a wrong answer."""
+        return self.root / f"memos/{kind}"
+
+    @property
+    def published(self) -> Folder:
+        return self.root / "published"
+
+    @property
+    def leases(self) -> Folder:
+        return self.root / "leases"
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep `gc` from deleting. Both sides write their lease before they look for the other's."""
+        with lease(self.leases, "run"):
+            while live_leases(self.leases, "gc"):
+                time.sleep(0.2)
+            yield
+
+
+def entry_name(step: str, source_label: str, tokenizer_label: str, cap_tokens: int | None, key: str) -> str:
+    return f"{step}/{source_label}/{tokenizer_label}/{'full' if cap_tokens is None else f'tokens{cap_tokens}'}-{key}"
+
+
+def registration_name(output_dir: str, version: str) -> str:
+    return f"{key_of(output_dir)[:16]}-{version}.json"
+
+
+def reservation_name(chunks: Folder, entry: str) -> str:
+    """For ranks, whose chunks no blend uses until one is published with a tokenized `entry` of that source and cap."""
+    return f"reserved-{chunks.url.rpartition('/')[2]}-{source_and_cap_key(entry)}"
+
+
+def source_and_cap_key(entry: str) -> str:
+    return key_of(entry.rpartition("-")[0])
+
+
+def own_files(folder: Folder, kind: str) -> list[Listed]:
+    own = re.compile(_OWN_NAMES[kind])
+    return [file for file in folder.files() if own.fullmatch(file.name)]

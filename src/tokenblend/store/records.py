@@ -1,0 +1,171 @@
+"""The records that the store holds, and how they are read and written."""
+
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenblend.errors import TokenblendError
+from tokenblend.fs.checksums import FileSum
+from tokenblend.fs.folder import Folder
+from tokenblend.hashing import checksum
+from tokenblend.store.layout import SELECTION
+
+FORMAT_VERSION = 1
+T = TypeVar("T")
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def encode_record(record: object) -> bytes:
+    return msgspec.json.encode({"format_version": FORMAT_VERSION, **msgspec.to_builtins(record)})
+
+
+def write_record(folder: Folder, name: str, record: object) -> None:
+    folder.write(name, encode_record(record))
+
+
+def read_record(folder: Folder, name: str, kind: type[T]) -> T | None:
+    """None when the record is absent or damaged: either way its work has to be done again."""
+    raw = folder.read_if_there(name)
+    try:
+        if raw is None:
+            return None
+        if (found := msgspec.json.decode(raw, type=_Versioned).format_version) > FORMAT_VERSION:
+            raise TokenblendError(
+                f"{folder.path(name)} has format version {found}, and this tokenblend reads up to {FORMAT_VERSION}. "
+                "Upgrade tokenblend."
+            )
+        return msgspec.json.decode(raw, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+class Counts(msgspec.Struct):
+    tokens: int
+    documents: int
+    valid_tokens: int
+    records: int
+    held_out: int
+    not_sampled: int
+    dropped: dict[str, int]
+    repaired: int
+    truncated: int
+    unread_bytes: int
+
+
+class BadLine(msgspec.Struct, omit_defaults=True):
+    file: str
+    line: int
+    reason: str
+    after_byte: int | None = None
+    """Set when the lines before were not read: `line` then counts from the first line that starts here or later."""
+
+    def place(self, file: str) -> str:
+        return f"{file}, line {self.line}" + ("" if self.after_byte is None else f" after byte {self.after_byte:,}")
+
+
+class Pick(msgspec.Struct, frozen=True, array_like=True):
+    """The chosen documents of one chunk."""
+
+    key: str
+    content: int
+    documents: int
+    tokens: int
+    bits: bytes | None
+    """A bit for each document of the chunk; None means all."""
+
+    def chosen(self, documents: int) -> NDArray[np.bool_]:
+        return np.ones(documents, bool) if self.bits is None else unpacked(self.bits, documents)
+
+
+def unpacked(bits: bytes | None, count: int) -> NDArray[np.bool_]:
+    return np.unpackbits(np.frombuffer(bits, np.uint8), count=count).view(bool) if bits else np.zeros(count, bool)
+
+
+class Selection(msgspec.Struct):
+    train: list[Pick]
+    valid: list[Pick]
+    consumed: list[str]
+    """The key of every chunk that making this selection again would need."""
+
+
+class Tokenized(msgspec.Struct):
+    """The manifest of the step's output."""
+
+    name: str
+    chunks: str
+    """The folder of its chunks, within the store."""
+    selection_checksum: str
+    tokens_key: str
+    """A hash of the selected tokens alone."""
+    valid_key: str | None
+    dtype: str
+    masked: bool
+    has_chat: bool
+    chunk_count: int
+    counts: Counts
+    exhausted: bool
+    from_heads: bool
+    bad: list[BadLine]
+
+
+def read_selection(root: Folder, tokenized: Tokenized) -> Selection | None:
+    raw = (root / tokenized.name).read_if_there(SELECTION)
+    intact = raw is not None and checksum(raw) == tokenized.selection_checksum
+    return msgspec.msgpack.decode(raw, type=Selection) if raw and intact else None
+
+
+class Part(msgspec.Struct):
+    name: str
+    tokens: int
+    documents: int
+    sequences: int
+    trainable_tokens: int
+    length_histogram: list[int]
+    """Entry k counts the documents of 2^k to 2^(k + 1) - 1 tokens."""
+    files: dict[str, FileSum]
+
+
+class Merged(msgspec.Struct):
+    name: str
+    train: list[Part]
+    valid: list[Part]
+
+    @property
+    def files(self) -> dict[str, FileSum]:
+        return {name: file for part in self.train + self.valid for name, file in part.files.items()}
+
+
+class Shard(msgspec.Struct):
+    name: str
+    split: str
+    tokens: int
+    file: FileSum
+
+
+class Exported(msgspec.Struct):
+    name: str
+    shards: list[Shard]
+    counts: dict[str, int]
+
+    @property
+    def files(self) -> dict[str, FileSum]:
+        return {shard.name: shard.file for shard in self.shards}
+
+
+class Registration(msgspec.Struct):
+    """Tells `gc` that a version is in use, and what it needs."""
+
+    output_dir: str
+    version: str
+    entries: list[str]
+
+
+class EntryLink(msgspec.Struct):
+    """A memo that leads to an entry of the store."""
+
+    name: str

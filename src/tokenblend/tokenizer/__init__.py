@@ -1,0 +1,1 @@
+"""Pinning a tokenizer, and the engines that turn text into its ids."""

@@ -1,0 +1,136 @@
+"""The child process that loads a tokenizer with `transformers`, describes it, and picks its engine."""
+
+import gc
+import itertools
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from tokenblend.fs.folder import Folder
+from tokenblend.hashing import checksum, key_of
+from tokenblend.store.layout import MANIFEST
+from tokenblend.store.records import write_record
+from tokenblend.store.tokenizers import BACKEND, SAVED, Tokenizer
+from tokenblend.tokenizer.engines import ENGINES, Engine, TokenizerFiles
+from tokenblend.tokenizer.structures import fast_engine_for
+
+_PROBES = [
+    "Hello, world! It's 12345.678 o'clock; I'LL go.",
+    "  two leading spaces, trailing  \n\n\tand tabs\r\n",
+    "caf\u00e9 cafe\u0301 \u4e2d\u6587 \u0420\u0443\u0441 \u0639\u0631\u0628 \U0001f600\u200d\u2640\ufe0f "
+    "\u180e\u00a0\u2028x",
+    "def f(x):\n    return {'a': x[0] ** 2}  # <FILL_ME>\n",
+    " ",
+]
+
+
+def load_with_transformers(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if os.path.isfile(name):
+        folder, file = os.path.split(name)
+        if file != "tokenizer.json" or not {"tokenizer_config.json", "config.json"} & set(os.listdir(folder)):
+            return PreTrainedTokenizerFast(tokenizer_file=name)
+        name = folder
+    elif os.path.isdir(name) and not {"tokenizer_config.json", "config.json"} & set(os.listdir(name)):
+        return PreTrainedTokenizerFast(tokenizer_file=os.path.join(name, "tokenizer.json"))
+    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def _canonical(structure: dict[str, Any]) -> object:
+    """Leave out what cannot change an id, and what `tokenizers` has spelled differently between releases."""
+    model: dict[str, Any] = {key: value for key, value in structure["model"].items() if value or type(value) is int}
+    model["merges"] = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", [])]
+    flags = ("id", "content", "single_word", "lstrip", "rstrip", "normalized", "special")
+    added = sorted([token[flag] for flag in flags] for token in structure["added_tokens"])
+    return [model, added, structure["normalizer"], structure["pre_tokenizer"]]
+
+
+def _own_frame(loaded: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    bare, framed = (loaded.encode("a b", add_special_tokens=add) for add in (False, True))
+    start = next(start for start in range(len(framed)) if framed[start : start + len(bare)] == bare)
+    return tuple(framed[:start]), tuple(framed[start + len(bare) :])
+
+
+def _agrees(engine: Engine, loaded: Any) -> bool:
+    probes = _PROBES + [f"a{token}b {token} c" for token in list(loaded.get_added_vocab())[:20]]
+    for parse in (True, False):
+        ids, offsets = engine.encode(probes, parse)
+        expected = loaded(probes, add_special_tokens=False, split_special_tokens=not parse)["input_ids"]
+        if [ids[start:end].tolist() for start, end in itertools.pairwise(offsets)] != expected:
+            return False
+    return True
+
+
+def _choose_engine(loaded: Any, structure: dict[str, Any] | None, folder: Folder) -> str:
+    candidates = filter(None, [fast_engine_for(structure), "tokenizers"]) if structure else []
+    for name in candidates:
+        try:
+            if _agrees(ENGINES[name](TokenizerFiles.at(folder.url)), loaded):
+                return name
+        except Exception:  # an engine that refuses this tokenizer is simply not the one
+            continue
+    return "transformers"
+
+
+def _save(loaded: Any, folder: Folder) -> None:
+    loaded.save_pretrained(folder.url)
+    config = json.loads(folder.read("tokenizer_config.json"))
+    # For some tokenizers with their own code, `transformers` saves one class name where it will only load a pair.
+    if isinstance(name := config.get("auto_map", {}).get("AutoTokenizer"), str):
+        config["auto_map"]["AutoTokenizer"] = [name, None]
+        folder.write("tokenizer_config.json", json.dumps(config, indent=2).encode(), durable=False)
+
+
+def describe(loaded: Any, folder: Folder) -> Tokenizer:
+    structure = None
+    if backend := getattr(loaded, "backend_tokenizer", None):
+        backend.no_truncation()
+        backend.no_padding()
+        # The frame around a text is added apart from the engines, so none has to know post-processors.
+        structure = json.loads(backend.to_str()) | {"post_processor": None}
+        if structure["model"].get("dropout"):
+            raise ValueError("it has BPE dropout, so its ids are random. Set `dropout` to null in tokenizer.json")
+        folder.write(BACKEND, json.dumps(structure, ensure_ascii=False).encode(), durable=False)
+    _save(loaded, folder / SAVED)
+    engine = _choose_engine(loaded, structure, folder)
+    files = folder.files()
+    vocabulary, added = loaded.get_vocab(), loaded.get_added_vocab()
+    if len(vocabulary) <= len(added) + 1:
+        raise ValueError("it has no vocabulary: the tokenizer's files are missing")
+    saved = [(file.name, checksum(folder.read(file.name))) for file in files] if engine == "transformers" else None
+    templates = loaded.chat_template or {}
+    prefix_ids, suffix_ids = _own_frame(loaded)
+    return Tokenizer(
+        key=key_of(saved or (structure and _canonical(structure))),
+        vocabulary_key=key_of({token: id for token, id in vocabulary.items() if token not in added}),
+        added_tokens=dict(sorted(added.items())),
+        highest_id=max(vocabulary.values()),
+        prefix_ids=prefix_ids,
+        suffix_ids=suffix_ids,
+        special_tokens={name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
+        pad_id=loaded.pad_token_id,
+        eod_id=loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id,
+        chat_templates=templates if isinstance(templates, dict) else {"default": templates},
+        engine=engine,
+        files={file.name: file.size_bytes for file in files},
+    )
+
+
+def main(name: str, revision: str, trust_remote_code: str, scratch: str) -> int:
+    gc.disable()  # a short life, most of it imports
+    if trust_remote_code != "1":
+        sys.modules["torch"] = None  # type: ignore[assignment]  # or `transformers` imports it: seconds, for nothing
+    try:
+        loaded = load_with_transformers(name, revision or None, trust_remote_code == "1")
+        write_record(Folder(scratch), MANIFEST, describe(loaded, Folder(scratch)))
+    except Exception as error:
+        Path(scratch, "error").write_text(str(error) or type(error).__name__)
+        return 1 if isinstance(error, OSError) and error.errno else 2
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(main(*sys.argv[1:]))

@@ -1,0 +1,39 @@
+"""Joining Megatron datasets, sequence for sequence, in the order given."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenblend.errors import BlendFileError
+from tokenblend.formats.megatron import write_index
+from tokenblend.formats.prefix import Prefix
+from tokenblend.fs.folder import Folder
+
+
+def join_prefixes(inputs: list[str], output: str) -> Prefix:
+    parent, _, name = output.rpartition("/")
+    folder = Folder(parent)
+    if folder.size_bytes(f"{name}.idx") is not None:
+        # Megatron caches its sample index by path, and would go on serving the old data.
+        raise BlendFileError(f"{output}.idx exists. Choose a new --output: Megatron does not notice a changed dataset.")
+    prefixes = [Prefix(prefix) for prefix in inputs]
+    indexes = [prefix.index for prefix in prefixes]
+    for index in indexes:
+        for _ in index.offset_blocks():  # reading them checks them
+            pass
+    dtype = np.result_type(*(index.dtype for index in indexes)).str
+
+    def boundaries() -> Iterator[NDArray[np.int64]]:
+        before = 0
+        for index in indexes:
+            yield index.boundaries(1, index.documents + 1) + before
+            before += index.sequences
+
+    lengths = np.concatenate([index.lengths(0, index.sequences).astype(np.int32) for index in indexes])
+    # The inner file is published first, and a dataset without its .idx does not load.
+    with folder.writing(f"{name}.idx") as index_file, folder.writing(f"{name}.bin") as bin_file:
+        write_index(index_file, dtype, lengths, boundaries(), sum(index.documents for index in indexes))
+        for prefix in prefixes:
+            bin_file.writelines(ids.astype(dtype, copy=False).data for ids in prefix.stretches())
+    return Prefix(output)

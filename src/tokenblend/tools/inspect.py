@@ -1,0 +1,104 @@
+"""Counts and decoded documents of a blend, a Megatron prefix or an exported file."""
+
+import itertools
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenblend.errors import DataError, redact
+from tokenblend.formats.documents import Document
+from tokenblend.formats.exports import SIGNATURES, export_format
+from tokenblend.formats.prefix import Prefix
+from tokenblend.fs.folder import Folder
+from tokenblend.report.samples import Decode, Decoded, as_numbers, decode_document, load_decoder
+from tokenblend.sources.files import InputFile, read_range
+from tokenblend.sources.opening import open_input
+from tokenblend.store.layout import CURRENT, MANIFEST, Store
+from tokenblend.store.manifest import open_blend
+from tokenblend.store.tokenizers import SAVED
+from tokenblend.tokenizer.pinning import pin_tokenizer
+
+_SHOWN_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Inspected:
+    name: str
+    format: str
+    tokens: int
+    documents: int | None
+    """None where the format does not record it."""
+    samples: list[Decoded]
+
+
+def inspect(url: str, samples: int, tokenizer: str | None) -> list[Inspected]:
+    parent, _, name = url.rpartition("/")
+    folder, stem = Folder(parent), re.sub(r"\.(bin|idx)$", "", name)
+    if folder.size_bytes(f"{stem}.idx") is not None:
+        return [_prefix(name, Prefix(folder.path(stem)), samples, _decoder(tokenizer, folder))]
+    if Folder(url).pointer(CURRENT) or Folder(url).size_bytes(MANIFEST) is not None:
+        return list(_blend(url, samples, tokenizer))
+    if files := Folder(url).files():
+        decode = _decoder(tokenizer, Folder(url))
+        shards = [file.name for file in files if file.name.endswith((".bin", ".parquet")) and "/" not in file.name]
+        if shards:
+            return [_inspect_file(Folder(url), name, samples if name == shards[0] else 0, decode) for name in shards]
+    elif name.endswith((".bin", ".parquet", ".pq")) and folder.size_bytes(name) is not None:
+        return [_inspect_file(folder, name, samples, _decoder(tokenizer, folder))]
+    raise DataError(f"{redact(url)} is not a blend's output folder, a Megatron prefix or an exported file.")
+
+
+def _decoder(tokenizer: str | None, folder: Folder) -> Decode:
+    """The tokenizer asked for; else that of the version that the file lies in."""
+    if tokenizer:
+        with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
+            return load_decoder(Folder(pin_tokenizer(tokenizer, Store(Folder(scratch)), False).folder) / SAVED)
+    beside = Folder(folder.url.rpartition("/")[0]) / "tokenizer"
+    return load_decoder(beside) if beside.size_bytes("tokenizer.json") else as_numbers
+
+
+def _blend(url: str, samples: int, tokenizer: str | None) -> Iterator[Inspected]:
+    folder, manifest = open_blend(url)
+    decode = _decoder(tokenizer, folder / "tokenizer")
+    for source in manifest.sources:
+        for part in source.train + source.valid:
+            shown = samples if part is source.train[0] else 0
+            yield _prefix(f"{source.name} ({part.name})", Prefix(manifest.prefix(source, part)), shown, decode)
+    for format, export in manifest.exports.items():
+        for shard in export.shards:
+            yield _inspect_file(folder, f"{format}/{shard.name}", samples if shard is export.shards[0] else 0, decode)
+
+
+def _prefix(name: str, prefix: Prefix, samples: int, decode: Decode) -> Inspected:
+    decoded = [decode_document(document, decode, _SHOWN_TOKENS) for document in prefix.spread(samples)]
+    return Inspected(
+        name, f"megatron, {np.dtype(prefix.index.dtype).name}", prefix.tokens, prefix.index.documents, decoded
+    )
+
+
+def _inspect_file(folder: Folder, name: str, samples: int, decode: Decode) -> Inspected:
+    path, size = folder.path(name), folder.size_bytes(name)
+    if folder.size_bytes(stem := re.sub(r"\.bin$", ".idx", name)) is not None and stem != name:
+        return _prefix(name, Prefix(path.removesuffix(".bin")), samples, decode)
+    if size is None:
+        raise DataError(f"{redact(path)} is missing.")
+    with open_input(InputFile(path, name, size, "")) as file:
+        if (format := SIGNATURES.get(read_range(file, 0, 4))) is None:
+            raise DataError(f"{redact(path)} has no known header, and no .idx beside it.")
+        file.seek(0)
+        tokens, stretches = export_format(format).read(redact(path), file, size)
+        documents = stretches if format == "packed_parquet" else _runs(stretches)
+        decoded = [decode_document(one, decode, _SHOWN_TOKENS) for one in itertools.islice(documents, samples)]
+    return Inspected(name, format, tokens, None, decoded)
+
+
+def _runs(stretches: Iterator[Document]) -> Iterator[Document]:
+    """These formats record no boundaries, so show consecutive runs of tokens; special tokens mark the documents."""
+    for ids, mask, _ in stretches:
+        for start in range(0, len(ids), _SHOWN_TOKENS):
+            yield Document(
+                ids[start : start + _SHOWN_TOKENS], None if mask is None else mask[start : start + _SHOWN_TOKENS]
+            )

@@ -1,0 +1,82 @@
+"""Warming the store with one rank's share of the chunks, for clusters that allow no server."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+
+from tokenblend.errors import BlendFileError
+from tokenblend.fs.leases import reserve
+from tokenblend.selection.catalog import Catalog
+from tokenblend.selection.fetch import EVERY_SEGMENT, Wanted, by_strand
+from tokenblend.selection.order import WINDOW_CHUNKS
+from tokenblend.steps.run import Run
+from tokenblend.steps.tokenize import make_fetcher
+from tokenblend.store.layout import entry_name, reservation_name
+from tokenblend.tools.plan import needed_fraction
+
+_MARGIN = 1.1
+_RESERVED_SECONDS = 3 * 24 * 3600
+_LAUNCHERS = [
+    ("RANK", "WORLD_SIZE"),  # torchrun
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+]
+
+
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """From the arguments, else from the innermost launcher. Each task of a Slurm job array multiplies the world."""
+    if rank is None and world_size is None:
+        rank, world_size = _from_environment()
+    if rank is None or world_size is None:
+        raise BlendFileError(
+            "Give both --rank and --world-size, or start this under srun, mpirun, torchrun or a job array."
+        )
+    if not 0 <= rank < world_size:
+        raise BlendFileError(f"--rank is {rank}; with --world-size {world_size} it must be from 0 to {world_size - 1}.")
+    return rank, world_size
+
+
+def _from_environment() -> tuple[int | None, int | None]:
+    def number(name: str, default: int = 0) -> int:
+        if not (value := os.environ.get(name, str(default))).isdecimal():
+            raise BlendFileError(f"${name} is {value!r}, which is no number. Give --rank and --world-size.")
+        return int(value)
+
+    launcher = next((pair for pair in _LAUNCHERS if all(name in os.environ for name in pair)), None)
+    rank, size = (number(launcher[0]), number(launcher[1])) if launcher else (0, 1)
+    if "SLURM_ARRAY_TASK_COUNT" not in os.environ:
+        return (rank, size) if launcher else (None, None)
+    first, count = number("SLURM_ARRAY_TASK_MIN"), number("SLURM_ARRAY_TASK_COUNT")
+    step = max(number("SLURM_ARRAY_TASK_STEP", 1), 1)
+    if number("SLURM_ARRAY_TASK_MAX", last := first + (count - 1) * step) != last:
+        raise BlendFileError("This job array has gaps, so its tasks cannot be numbered. Give --rank and --world-size.")
+    return (number("SLURM_ARRAY_TASK_ID") - first) // step * size + rank, count * size
+
+
+def warm(run: Run, name: str, rank: int, world_size: int) -> None:
+    """Every rank lists the same strands in the same order, and takes every n-th."""
+    state, resolved = run.states[name], run.resolved(name)
+    # No blend uses these chunks until `run` has published one, so tell `gc` to wait for it.
+    entry = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, state.cap_tokens, "")
+    reserve(run.store.leases, reservation_name(resolved.chunks, entry), _RESERVED_SECONDS)
+    memo = resolved.load_memo()
+    first = (rank - list(run.states).index(name)) % world_size  # or every one-file source would go to rank 0
+    shares = [(resolved.listing, needed_fraction(resolved, state.cap_tokens) * _MARGIN), (resolved.valid_listing, 1.0)]
+    with memo.saved_afterwards():
+        for listing, fraction in shares:
+            if listing:
+                fetcher = make_fetcher(resolved, listing, memo, run.workers, state.progress, state.chunks, "index")
+                mine = itertools.islice(_wanted(fetcher.catalog, fraction), first, None, world_size)
+                for _ in fetcher.share(None, mine):
+                    pass
+    state.progress.stage = "complete"
+
+
+def _wanted(catalog: Catalog, fraction: float) -> Iterator[Wanted]:
+    if fraction >= 1:
+        return ((number, strand, EVERY_SEGMENT) for number, strand in catalog.all_strands())
+    places = list(catalog.in_sample_order(remembered_counts=False, until=fraction))
+    count = (math.ceil(len(places) / WINDOW_CHUNKS) + 1) * WINDOW_CHUNKS
+    return iter(by_strand(itertools.islice(catalog.in_sample_order(remembered_counts=False), count)))

@@ -1,0 +1,178 @@
+"""`tokenblend run` and `tokenblend.prepare`, with real worker processes and real Prefect servers."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+import urllib.request
+
+import pytest
+
+import tokenblend
+from support import COMMAND, digest, texts
+from support.kill_harness import Started
+from tokenblend.flows.server.embedded import EmbeddedServer
+from tokenblend.steps.run import Run
+
+
+def ask(api_url, what, **body):
+    request = urllib.request.Request(
+        f"{api_url}/{what}/filter", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)
+
+
+def history(api_url, blend):
+    """For each run of a blend, oldest first: its state, and those of its tasks."""
+    runs = ask(api_url, "flow_runs", flow_runs={"name": {"like_": blend}}, sort="START_TIME_ASC")
+    tasks = (ask(api_url, "task_runs", flow_runs={"id": {"any_": [run["id"]]}}) for run in runs)
+    return [
+        (run["state_name"], {task["name"]: task["state_name"] for task in own})
+        for run, own in zip(runs, tasks, strict=True)
+    ]
+
+
+def test_a_failed_source_lets_the_others_finish_and_is_alone_redone(project, prefect_server):
+    blend = project.blend(
+        project.write("good.jsonl", texts(60)), project.write("bad.jsonl", b"oops\n"), file="mended.yaml"
+    )
+    failed = project.cli("run", blend, "--json")
+    result = json.loads(failed.stdout)
+    assert (failed.returncode, result["status"], [one["status"] for one in result["sources"]]) == (
+        1,
+        "failed",
+        ["complete", "failed"],
+    )
+    assert "source bad: " in failed.stderr and "bad.jsonl, line 1" in failed.stderr and "Traceback" not in failed.stderr
+    assert not project.out.exists()
+    project.write("bad.jsonl", texts(70, "mended"))
+    started = Started(project, "run", blend)
+    assert started.finish() == 0
+    assert f"--data-args-path {project.out}/versions/" in started.log.read_text()
+    # Both runs had an embedded server, and this one reads the same database.
+    assert history(prefect_server, "mended") == [
+        (
+            "Failed",
+            {
+                "resolve mended": "Completed",
+                "tokenize good": "Completed",
+                "merge good": "Completed",
+                "tokenize bad": "Failed",
+            },
+        ),
+        (
+            "Completed",
+            {"tokenize good": "Cached", "merge good": "Cached"}
+            | dict.fromkeys(["resolve mended", "tokenize bad", "merge bad", "assemble mended"], "Completed"),
+        ),
+    ]
+
+
+def imported_by(project, *arguments):
+    done = project.cli(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    modules = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines() if line.startswith("import time")}
+    assert "argparse" in modules
+    return done, modules & {"prefect", "transformers", "datasets", "torch", "pyarrow", "loky"}
+
+
+def test_help_a_mistake_and_an_unchanged_blend_import_nothing_heavy(project):
+    assert [(done.returncode, heavy) for done, heavy in [imported_by(project, "--help")]] == [(0, set())]
+    done, heavy = imported_by(project, "run", project.blend("a.jsonl", target_token=5))
+    assert (done.returncode, heavy, done.stdout) == (2, set(), "") and "Did you mean `target_tokens`?" in done.stderr
+    first = project.run(project.write("a.jsonl", texts(60)), outputs=["megatron", "llmq"])
+    done, heavy = imported_by(project, "run", "--config", "blend.yaml", "--json")
+    result = json.loads(done.stdout)
+    assert (heavy, result["version"], result["changed"], result["sources"][0]["status"]) == (
+        set(),
+        first.version,
+        False,
+        "cached",
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run"], "Name one blend file"),
+        (["run", "nowhere.yaml"], "There is no blend file"),
+        (["run", "quikstart"], "Did you mean `quickstart`?"),
+        (["run", "blend.yaml", "--only", "b"], "`only` names `b`"),
+        (["run", "blend.yaml", "--workers", "0"], "argument: `workers` is '0'"),
+        (["plan", "blend.yaml", "--tokenizer", "./nothing"], "there is nothing at"),
+    ],
+)
+def test_wrong_arguments_exit_with_2(project, arguments, message):
+    project.blend("a.jsonl")
+    done = project.cli(*arguments)
+    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
+def test_the_server_of_a_prefect_profile_is_used_and_a_dead_one_is_named(project, prefect_server):
+    blend = project.blend(project.write("a.jsonl", texts(60)), file="profiled.yaml")
+    project.write(
+        "home/profiles.toml", f'active = "team"\n[profiles.team]\nPREFECT_API_URL = "{prefect_server}"\n'.encode()
+    )
+    assert project.cli("run", blend, env={"PREFECT_HOME": str(project.root / "home")}).returncode == 0
+    assert history(prefect_server, "profiled")[0][0] == "Completed" and not (project.root / "home/tokenblend").exists()
+    with EmbeddedServer() as stopped:
+        pass
+    done = project.cli("run", blend, env={"PREFECT_API_URL": f"{stopped.url}/api"})
+    assert done.returncode == 1 and "Cannot use the Prefect server" in done.stderr
+
+
+SCRIPT = """
+import asyncio, json, tokenblend
+print("top of the script")
+first = tokenblend.prepare("blend.yaml", target_tokens=1000)
+
+async def cell():  # a notebook's code runs inside an event loop
+    return tokenblend.prepare({"tokenizer": TOKENIZER, "output_dir": "out", "sources": [{"path": "a.jsonl"}]})
+
+print(json.dumps([first.sources[0].cap, asyncio.run(cell()).sources[0].documents]))
+"""
+
+
+def test_prepare_from_a_script_without_a_main_guard_and_inside_an_event_loop(project):
+    project.blend(project.write("a.jsonl", texts(60)))
+    script = project.write("script.py", SCRIPT.replace("TOKENIZER", repr(project.tokenizers.folder())).encode())
+    done = subprocess.run([sys.executable, script], cwd=project.root, capture_output=True, text=True, timeout=300)
+    assert (done.stdout, done.stderr) == ("top of the script\n[1000, 60]\n", "")
+
+
+def test_prepare_retries_transient_errors_only(project, prefect_server, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server)
+    tries, tokenize = [], Run._tokenize
+
+    def flaky(run, name, trust):
+        tries.append(name)
+        if tries.count("flaky") == 1 and name == "flaky":
+            raise ConnectionResetError("reset by peer")
+        tokenize(run, name, trust)
+
+    monkeypatch.setattr(Run, "_tokenize", flaky)
+    blend = project.blend(project.write("flaky.jsonl", texts(60)), project.write("bad.jsonl", b"oops\n"))
+    with pytest.raises(tokenblend.BlendFailed, match="source bad") as raised:
+        tokenblend.prepare(blend)
+    assert (sorted(tries), raised.value.result.sources[0].status) == (["bad", "flaky", "flaky"], "complete")
+
+
+def test_worker_processes_split_one_file_and_a_terminal_gets_bars(project, prefect_server):
+    data = project.write("a.jsonl", texts(6000, words=300))
+    expected = project.another("expected").run(data)
+    terminal, their_end = pty.openpty()
+    command = [*COMMAND, "run", project.blend(data), "--workers", "3", "--json"]
+    environment = os.environ | {"PREFECT_API_URL": prefect_server, "TERM": "xterm"}
+    with (
+        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=their_end) as process,
+        open(terminal, "rb", 0) as screen,
+    ):
+        os.close(their_end)
+        shown = b""
+        with pytest.raises(OSError):  # how a terminal says that the other end has closed
+            while True:
+                shown += screen.read(4096)
+        result = json.load(process.stdout)
+    assert "━".encode() in shown and b"tokenizing" in shown
+    assert digest(result) == digest(expected) and result["sources"][0]["chunks_tokenized"] > 4

@@ -1,0 +1,30 @@
+"""Crash-safe: a killed or interrupted run leaves no process, and publishes all or nothing."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from support import jsonl, texts
+from support.kill_harness import Started, kill_repeatedly
+
+
+def test_crash_safe_under_kill_9(project, prefect_server):
+    outcomes = kill_repeatedly(project, prefect_server, kills=5, seed=1)
+    assert {"driver", "worker"} <= {victim for victim, _ in outcomes}
+
+
+@pytest.mark.parametrize(("sign", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize("moment", ["tokenizing", "Beginning flow run"])
+def test_a_signal_leaves_no_process_and_publishes_nothing(project, sign, status, moment):
+    slow = project.blend(project.write("a.jsonl", jsonl(texts(100, words=3000)) * 60), engine="reference", workers=1)
+    started = Started(project, "run", slow, "--verbose")
+    while moment not in started.log.read_text():
+        assert started.driver.poll() is None
+        time.sleep(0.05)
+    (os.killpg if sign == signal.SIGINT else os.kill)(started.driver.pid, sign)  # a terminal signals the whole group
+    assert started.finish() == status
+    assert ("Stopped. Finished work is kept" in started.log.read_text()) == (sign != signal.SIGKILL)
+    assert not project.out.exists()
+    assert sign == signal.SIGKILL or "popen_loky" not in started.log.read_text()  # no worker's traceback

@@ -1,0 +1,297 @@
+"""`serve` and `deploy`, against a real Prefect server and a real worker."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import sys
+from types import SimpleNamespace
+
+import httpx
+import pytest
+import yaml
+from markdown_it import MarkdownIt
+
+from support import COMMAND, ROOT, Project, digest, jsonl, loopback, read_prefix, run_steps, texts
+from support.processes import Background, alive, until
+from support.service import serving
+from tokenblend import BlendFileError
+from tokenblend.fs.folder import Folder
+from tokenblend.fs.leases import lease
+from tokenblend.spec.loading import load_spec
+from tokenblend.tools.verify import verify
+
+hub, only_loopback = loopback.hub, loopback.only_loopback
+
+PREFECT = [sys.executable, "-m", "prefect"]
+ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+
+
+def _blend(project, name, *sources, **keys):
+    paths = [project.write(f"{source}.jsonl", texts(200, source)) for source in sources]
+    return project.blend(*paths, file=f"{name}.yaml", workers=1, **keys)
+
+
+def _held_before_publishing(project):
+    """Runs do all their work and then wait, as they would for another run that is publishing."""
+    return lease(Folder(str(project.out / ".locks")), "publish")
+
+
+def _have_come_to_publish(project, count=1):
+    return len(list(project.out.glob("versions/*/manifest.json"))) >= count
+
+
+def _worker(service, pool):
+    command = [*PREFECT, "worker", "start", "--pool", pool, "--type", "process", "--install-policy", "never"]
+    return Background(command, env=service.remote | {"PREFECT_WORKER_QUERY_SECONDS": "1"})
+
+
+def _deploy(service, project, blend, pool):
+    done = project.cli("deploy", blend, "--pool", pool, "--create-pool", env=service.remote)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, tokenizers):
+    return Project(tmp_path_factory.mktemp("served"), tokenizers)
+
+
+@pytest.fixture(scope="module")
+def service(served):
+    with serving(served.root / "home", _blend(served, "served", "a", "b")) as service:
+        yield service
+
+
+@pytest.fixture(scope="module")
+def mended(service, served):
+    """A run on a work pool that fails and is retried. The pool's machine then dies in the middle of another run."""
+    project = served.another("pool")
+    blend = _blend(project, "weekly", "web", "code", "news")
+    project.write("news.jsonl", jsonl(texts(200, "news")) + b'{"text": "cut o\n')
+    _deploy(service, project, blend, "machines")
+    with _worker(service, "machines") as worker:
+        run = service.start("weekly")
+        failed = SimpleNamespace(state=service.ended(run), tasks=service.tasks(run, 6), table=service.table(run))
+        failed.published = (project.out / "current").exists()
+        project.write("news.jsonl", texts(200, "news"))
+        service.retry(run)
+        service.ended(run)
+        tasks = service.tasks(run, 14)
+        with _held_before_publishing(project), _held_before_publishing(healthy := served.another("healthy")):
+            command = [*COMMAND, "run", _blend(healthy, "healthy", "a")]
+            with Background(command, env=service.remote) as waiting:
+                until(lambda: _have_come_to_publish(healthy))
+                lost = service.start("weekly", target_tokens="1k")
+                until(lambda: _have_come_to_publish(project, 2))
+                worker.destroy()
+                yield SimpleNamespace(project=project, run=run, failed=failed, tasks=tasks, lost=lost, waiting=waiting)
+
+
+def test_a_failed_source_leaves_the_others_to_finish_and_publishes_nothing(service, mended):
+    failed = mended.failed
+    assert (failed.state["type"], failed.published) == ("FAILED", False)
+    assert "source news" in failed.state["message"] and "news.jsonl, line 201" in failed.table["news"]["error"]
+    assert failed.tasks == {"resolve weekly": "Completed", "tokenize news": "Failed"} | {
+        f"{step} {source}": "Completed" for step in ("tokenize", "merge") for source in ("web", "code")
+    }
+    [event] = until(lambda: service.events("tokenblend.source.failed", "weekly"))
+    assert event == {"source": "news", "error": failed.table["news"]["error"]}
+
+
+def test_retry_tokenizes_only_the_mended_source_and_publishes(service, mended):
+    run, version = mended.run, mended.project.manifest()["version"]
+    assert service.state(run)["message"] == f"Published {version}"
+    assert {name for name, state in mended.tasks.items() if state == "Cached"} == {
+        f"{step} {source}" for step in ("tokenize", "merge") for source in ("web", "code")
+    }
+    assert {name: (row["status"], row["chunks tokenized"]) for name, row in service.table(run).items()} == {
+        "web": ("cached", 0),
+        "code": ("cached", 0),
+        "news": ("complete", 1),
+    }
+    assert version in service.artifacts(run, "markdown")[0]["data"]
+    assert verify(str(mended.project.out)).problems == []
+    [event] = until(lambda: service.events("tokenblend.blend.published", "weekly"))
+    assert (event["version"], event["output_dir"]) == (version, str(mended.project.out))
+    logs = service.post("/logs/filter", logs={"flow_run_id": {"any_": [run]}})
+    assert logs and not any("Traceback" in line["message"] for line in logs)
+
+
+def test_the_server_has_its_ui_and_wants_its_password_and_serves_no_other_site(service, served):
+    with httpx.Client(base_url=service.url, trust_env=False, follow_redirects=True, timeout=60) as stranger:
+        assert "<title>Prefect" in stranger.get("/", headers={"Accept": "text/html"}).text
+        assert stranger.post("/api/deployments/filter").status_code == 401
+        answer = stranger.get("/api/health", headers={"Origin": "http://127.0.0.1:9"})
+        assert answer.status_code == 200 and "access-control-allow-origin" not in answer.headers
+    form = service.deployment("served")["parameter_openapi_schema"]["properties"]
+    assert list(form) == ["blend", "only", "force", "target_tokens"]
+    second = served.cli("serve", "served.yaml", "--port", 0, env=service.same_machine)
+    assert second.returncode == 2 and "is running already" in second.stderr
+
+
+def test_another_address_than_loopback_is_refused_without_a_password(project, monkeypatch):
+    from tokenblend.flows.server import serve as serving
+
+    monkeypatch.setattr(serving, "EmbeddedServer", lambda *_, **__: pytest.fail("it went on to listen"))
+    for host in ("0.0.0.0", "::", "", "head-node"):
+        with pytest.raises(BlendFileError, match="PREFECT_SERVER_API_AUTH_STRING"):
+            serving.serve([], host, 0, print)
+
+
+def test_deploy_names_what_it_lacks(service, served):
+    for environment, message in ((None, "Set PREFECT_API_URL"), (service.remote, "no work pool `absent`")):
+        done = served.cli("deploy", "served.yaml", "--pool", "absent", env=environment)
+        assert done.returncode == 2 and message in done.stderr
+
+
+def test_blends_that_cannot_be_deployed_are_named(project):
+    from tokenblend.flows.deployments import deployments_for
+
+    twins = [load_spec(project.blend("a.jsonl", file=f"{folder}/mix.yaml")) for folder in "ab"]
+    for specs, message in (
+        (twins, "Two blend files are named mix"),
+        ([load_spec(project.blend("a.jsonl", schedule="99 3 * * 1"))], "not a valid cron line"),
+        ([dataclasses.replace(twins[0], file="https://me:hunter2@127.0.0.1/mix.yaml")], "holds a secret"),
+    ):
+        with pytest.raises(BlendFileError, match=message) as raised:
+            deployments_for(specs)
+        assert "hunter2" not in str(raised.value) and "\n" not in str(raised.value)
+
+
+def test_a_deployments_run_beside_a_command_line_run_on_one_store(service, served):
+    command = [*COMMAND, "run", "served.yaml", "--target-tokens", "6k", "--json"]
+    with contextlib.ExitStack() as stack:
+        with _held_before_publishing(served):
+            deployed = service.start("served", target_tokens="4k")
+            by_hand = stack.enter_context(Background(command, served.root, service.same_machine))
+            until(lambda: _have_come_to_publish(served, 2))
+        result = json.loads(by_hand.finish())
+    assert service.ended(deployed)["type"] == "COMPLETED"
+    # `run` found the server by itself.
+    assert sorted((bool(run["deployment_id"]), run["state_name"]) for run in service.runs("served")) == [
+        (False, "Completed"),
+        (True, "Completed"),
+    ]
+    alone = served.another("alone")
+    assert digest(result) == digest(alone.run(served.root / "a.jsonl", served.root / "b.jsonl", target_tokens="6k"))
+    assert [verify(str(folder)).problems for folder in (served.out, *served.out.glob("versions/*"))] == [[], [], []]
+
+
+def test_cancel_stops_the_workers(service, project):
+    chat = [{"text": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}]
+    blend = project.blend(project.write("chat.jsonl", chat), chat_template=ENDLESS, workers=1, file="endless.yaml")
+    idle = service.process.family()
+    run = service.start("served", blend=blend)
+
+    def at_work():
+        started = [one for one in alive(service.process.family()) if one not in idle]
+        return any("popen_loky" in " ".join(one.cmdline()) and one.cpu_times().user > 2 for one in started) and started
+
+    started = until(at_work)
+    assert until(lambda: service.artifacts(run, "progress"))[0]["description"] == "`chat`: 0 tokens"
+    service.cancel(run)
+    assert service.ended(run)["type"] == "CANCELLED"
+    until(lambda: not alive(started))
+    assert service.slots_in_use("served") == 0
+    assert list(project.store.glob("leases/*")) == []
+
+
+def test_a_killed_command_line_run_is_marked_crashed(service, project):
+    command = [*COMMAND, "run", _blend(project, "killed", "a")]
+    with _held_before_publishing(project), Background(command, env=service.same_machine) as process:
+        [run] = until(lambda: service.runs("killed"))
+        until(lambda: service.tasks(run["id"], 3).get("assemble killed") == "Running")
+        process.destroy()
+    assert service.ended(run["id"])["message"] == "Its process was killed."
+    assert service.tasks(run["id"], 4)["assemble killed"] == "Crashed"
+
+
+def test_a_schedule_fires_and_picks_up_a_new_commit_and_ctrl_c_leaves_no_process(project, hub):
+    hub.commit("org/news", {"monday.jsonl": jsonl(texts(200))})
+    source = {"name": "news", "hf_dataset": "org/news", "files": "*.jsonl"}
+    blend = project.blend(source, file="often.yaml", workers=1, schedule="* * * * * */10")
+
+    def documents(manifest):
+        return read_prefix((project.out / f"versions/{manifest['version']}/data_blend.txt").read_text().split()[1])
+
+    def published(manifest):
+        message = f"Published {manifest['version']}"
+        return until(lambda: [run["id"] for run in service.runs("often") if run["state"]["message"] == message])[0]
+
+    with serving(project.root / "home", blend) as service:
+        run = until(lambda: service.runs("often"))[0]
+        assert run["auto_scheduled"]
+        service.ended(run["id"])
+        old = project.manifest()
+        assert published(old) == run["id"]
+        hub.commit("org/news", {"tuesday.jsonl": jsonl(texts(5, "more"))})
+        until(lambda: project.manifest()["version"] != old["version"])
+        new = project.manifest()
+        assert service.table(published(new))["news"]["chunks tokenized"] == 1
+        family = service.process.family()
+        os.killpg(service.process.pid, signal.SIGINT)
+        service.process.finish()
+        until(lambda: not alive(family))
+    assert (len(documents(old)), len(documents(new))) == (200, 205)
+
+
+def test_however_serve_ends_its_run_ends_too_and_frees_its_slot(project):
+    home, blend = project.root / "home", _blend(project, "nightly", "a", schedule="0 3 29 2 *")
+    with _held_before_publishing(project):
+        with serving(home, blend) as service:
+            killed = service.start("nightly")
+            until(lambda: _have_come_to_publish(project))
+            family = service.process.family()
+            service.process.kill()
+            until(lambda: not alive(family))
+        with serving(home, _blend(project, "nightly", "a")) as service:
+            assert service.deployment("nightly")["schedules"] == []
+            assert (service.state(killed)["type"], service.slots_in_use("nightly")) == ("CRASHED", 0)
+            stopped = service.start("nightly", target_tokens="1k")
+            until(lambda: _have_come_to_publish(project, 2))
+            family = service.process.family()
+            service.process.terminate()
+            service.process.finish()
+            until(lambda: not alive(family))
+    with serving(home, blend) as service:
+        assert (service.state(stopped)["type"], service.slots_in_use("nightly")) == ("CANCELLED", 0)
+        assert not service.deployment("nightly")["paused"]
+
+
+def test_users_text_stays_text_in_the_summary(project):
+    from tokenblend.tasks.artifacts import _key, _summary
+
+    name = "`` **a** <b>x</b> [l](http://127.0.0.1/x) ![i](i.png)`"
+    result = run_steps(project.blend({"name": name, "path": "# _no_\n\n<i>such</i> www.file.org"}))
+    blocks = MarkdownIt().parse(_summary(name, result))
+    parts = [part for block in blocks for part in block.children or []]
+    assert {part.type for part in parts} == {"text", "code_inline", "strong_open", "strong_close"}
+    quoted = [part.content for part in parts if part.type == "code_inline"]
+    assert quoted.count(name) == 2 and "<i>such</i> www.file.org" in quoted[-1]
+    assert len({_key(blend, "sources") for blend in ("中文", "عرب", "a_b", "a-b")}) == 4
+
+
+def test_prefect_yaml_makes_the_deployment_that_deploy_makes(service, mended, project):
+    file = yaml.safe_load((ROOT / "deploy/prefect.yaml").read_text())
+    file["deployments"][0]["work_pool"]["name"] = "machines"
+    project.write("prefect.yaml", yaml.safe_dump(file).encode())
+    with Background([*PREFECT, "--no-prompt", "deploy", "--all"], project.root, service.remote) as deploying:
+        deploying.finish()
+    made, expected = service.deployment(file["deployments"][0]["name"]), service.deployment("weekly")
+    for key in ("entrypoint", "tags", "job_variables", "flow_id", "work_pool_name"):
+        assert made[key] == expected[key]
+    assert list(made["parameter_openapi_schema"]["properties"]) == ["blend", "only", "force", "target_tokens"]
+    assert made["global_concurrency_limit"]["limit"] == 1
+    assert str(project.root) not in json.dumps(made)
+
+
+def test_the_watchdog_crashes_the_run_of_a_dead_machine_and_no_other(service, mended):
+    """Last, so that the other tests fill the 90 seconds that it waits."""
+    state = service.ended(mended.lost)
+    assert state["type"] == "CRASHED" and "heartbeats stopped" in state["message"]
+    assert service.slots_in_use("weekly") == 0
+    # Both are older than the lost run, so their turn would have come first.
+    [healthy] = service.runs("healthy")
+    assert "tokenblend-watched" in healthy["tags"] and mended.waiting.poll() is None
+    assert (healthy["state_type"], service.state(mended.run)["type"]) == ("RUNNING", "COMPLETED")
