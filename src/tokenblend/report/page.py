@@ -1,5 +1,6 @@
 """The values that the page shows. Jinja escapes all of them."""
 
+import functools
 import itertools
 from pathlib import Path
 
@@ -40,6 +41,11 @@ def render_report(manifest: Manifest, store: Folder, saved_tokenizer: Folder) ->
         }
         for source in manifest.sources
     ]
+    return _template().render(manifest=manifest, rows=rows)
+
+
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -49,5 +55,4 @@ def render_report(manifest: Manifest, store: Folder, saved_tokenizer: Folder) ->
         "percent": "{:.2%}".format,
         "number": "{:,}".format,
     }
-    template = environment.from_string(Path(__file__).with_name("page.html.jinja").read_text("utf-8"))
-    return template.render(manifest=manifest, rows=rows)
+    return environment.from_string(Path(__file__).with_name("page.html.jinja").read_text("utf-8"))

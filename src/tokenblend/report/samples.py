@@ -1,9 +1,11 @@
 """Token ids back to text, in stretches that are trained on or not."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from tokenblend.formats.documents import Document
@@ -30,13 +32,20 @@ def as_numbers(ids: list[int]) -> str:
 
 
 def load_decoder(saved_tokenizer: Folder) -> Decode:
-    """Falls back to printing ids for a tokenizer that has no tokenizer.json."""
+    """Load a function from ids to text. It prints the ids themselves for a tokenizer with no tokenizer.json."""
+    raw = saved_tokenizer.read_if_there("tokenizer.json")
+    return as_numbers if raw is None else _decoder_of(raw)
+
+
+@functools.lru_cache(maxsize=2)
+def _decoder_of(tokenizer_json: bytes) -> Decode:
     from tokenizers import Tokenizer
 
-    raw = saved_tokenizer.read_if_there("tokenizer.json")
-    if raw is None:
-        return as_numbers
-    tokenizer = Tokenizer.from_buffer(raw)
+    # Merges take most of the time to load, and decoding needs none.
+    structure = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
+    model = msgspec.json.decode(structure["model"], type=dict[str, msgspec.Raw])
+    without_merges = {key: [] if key == "merges" else value for key, value in model.items()}
+    tokenizer = Tokenizer.from_buffer(msgspec.json.encode(structure | {"model": without_merges}))
     return lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
 
 
