@@ -6,7 +6,8 @@ import re
 import tokenblend
 from support import ROOT
 from tokenblend.cli.arguments import build_parser
-from tokenblend.spec import model
+from tokenblend.spec import model, outputs
+from tokenblend.spec.values import Section
 
 
 def test_the_public_names():
@@ -20,8 +21,14 @@ def test_the_json_schema_is_current():
 
 
 def test_the_docs_name_every_key_and_flag_and_their_links_lead_somewhere():
-    sections = [one for one in vars(model).values() if isinstance(one, type) and issubclass(one, model.Section)]
-    reference, commands = ((ROOT / f"docs/{page}.md").read_text() for page in ("blend-file", "commands"))
+    sections = [
+        one
+        for module in (model, outputs)
+        for one in vars(module).values()
+        if isinstance(one, type) and issubclass(one, Section)
+    ]
+    reference = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("blend-file", "outputs"))
+    commands = (ROOT / "docs/commands.md").read_text()
     assert not {
         key for section in sections for key in section.model_fields if not re.search(rf"`[{{\w.]*\b{key}\b", reference)
     }

@@ -17,7 +17,7 @@ from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.store.records import Shard
 
 if TYPE_CHECKING:
-    from tokenblend.spec.model import LlmcOutput, Trainer
+    from tokenblend.spec.outputs import LlmcOutput, Trainer
 
 HEADER_BYTES = 1024
 CARRIES_MASKS = False

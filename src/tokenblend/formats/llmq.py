@@ -17,7 +17,7 @@ from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.store.records import Shard
 
 if TYPE_CHECKING:
-    from tokenblend.spec.model import LlmqOutput, Trainer
+    from tokenblend.spec.outputs import LlmqOutput, Trainer
 
 MAGIC = b"BIN.TOK\n"
 CARRIES_MASKS = True

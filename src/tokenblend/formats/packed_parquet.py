@@ -23,7 +23,7 @@ from tokenblend.hashing import scramble, seed_of
 from tokenblend.store.records import Shard
 
 if TYPE_CHECKING:
-    from tokenblend.spec.model import PackedParquetOutput, Trainer
+    from tokenblend.spec.outputs import PackedParquetOutput, Trainer
 
 CARRIES_MASKS = True
 _SCHEMA = pa.schema(

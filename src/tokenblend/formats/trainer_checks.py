@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from tokenblend.formats.exports import export_format
 from tokenblend.fs.filesystems import is_local, protocol_of
-from tokenblend.spec.model import Blend, Section
+from tokenblend.spec.model import Blend
+from tokenblend.spec.values import Section
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.wording import counted, some_of
 

@@ -1,23 +1,22 @@
 """Pydantic's findings, reworded to name the key, the line and the fix."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from tokenblend.spec import model
+from tokenblend.spec.outputs import Outputs, Trainer
+from tokenblend.spec.values import Section
 from tokenblend.spec.yaml_text import Place
 from tokenblend.wording import did_you_mean
 
-_SECTIONS: dict[str, type[model.Section]] = {
+_SECTIONS: dict[str, type[Section]] = {
     "sources": model.Entry,
     "validation": model.Validation,
-    "outputs": model.Outputs,
-    "megatron": model.MegatronOutput,
-    "llmc": model.LlmcOutput,
-    "llmq": model.LlmqOutput,
-    "packed_parquet": model.PackedParquetOutput,
-    "trainer": model.Trainer,
+    "outputs": Outputs,
+    **{name: get_args(field.annotation)[0] for name, field in Outputs.model_fields.items()},
+    "trainer": Trainer,
     "cluster": model.Cluster,
 }
 _EXAMPLES = {

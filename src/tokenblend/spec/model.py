@@ -2,16 +2,20 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from tokenblend.spec.values import Count, Cron, Encoding, LibraryOptions, MegatronSplit, Positive, Text, Texts, Weight
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
-
-    def given(self, *keys: str) -> list[str]:
-        return [key for key in keys if getattr(self, key) is not None]
+from tokenblend.spec.outputs import MegatronOutput, Outputs, Trainer, outputs_as_mapping
+from tokenblend.spec.values import (
+    Count,
+    Cron,
+    Encoding,
+    LibraryOptions,
+    Positive,
+    Section,
+    Text,
+    Texts,
+    Weight,
+)
 
 
 class Validation(Section):
@@ -156,71 +160,6 @@ class Entry(SourceOptions):
         return self
 
 
-class MegatronOutput(Section):
-    pass
-
-
-class LlmcOutput(Section):
-    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] = "blend"
-    """The files are NAME_val_000000.bin, NAME_train_000001.bin and so on."""
-    header: Literal["gpt2", "llama3"] | None = None
-    """16-bit or 32-bit tokens; by default the smaller that holds the vocabulary."""
-    shard_tokens: Annotated[Count, Field(le=10**9)] = 10**8
-    """Tokens in a shard."""
-
-
-class LlmqOutput(Section):
-    shard_tokens: Annotated[Count, Field(le=10**9)] = 10**8
-    """Tokens in a shard."""
-    pad_to: Annotated[Count, Field(ge=2, le=2**24)] | None = None
-    """Give each document a row of this many tokens; the trainer's sequence length must equal it."""
-
-
-class PackedParquetOutput(Section):
-    seq_length: Annotated[Count, Field(le=2**24)] | None = None
-    """The size of a pack; by default `trainer.seq_length`."""
-
-
-def _outputs_as_mapping(value: Any) -> Any:
-    """Accept `llmq`, `[megatron, {llmq: {...}}]`, `[{format: llmq, ...}]` and `{llmq: {...}}`."""
-    outputs: dict[str, Any] = {}
-    for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, str):
-            item = {item: {}}
-        if not isinstance(item, dict):
-            return value
-        if isinstance(item.get("format"), str):
-            item = {item["format"]: {key: option for key, option in item.items() if key != "format"}}
-        if twice := outputs.keys() & item.keys():
-            raise ValueError(f"`{min(twice)}` is listed twice; keep one")
-        outputs |= {name: {} if options is None else options for name, options in item.items()}
-    if not outputs:
-        raise ValueError("name at least one format, such as [megatron]")
-    return outputs
-
-
-class Outputs(Section):
-    megatron: MegatronOutput | None = None
-    llmc: LlmcOutput | None = None
-    llmq: LlmqOutput | None = None
-    packed_parquet: PackedParquetOutput | None = None
-
-    @property
-    def exports(self) -> list[str]:
-        return self.given("llmc", "llmq", "packed_parquet")
-
-
-class Trainer(Section):
-    seq_length: Count | None = None
-    """Tokens in a training sample."""
-    world_size: Count = 1
-    """Data-parallel processes."""
-    batch_size: Count = 1
-    """Samples in one process's micro batch."""
-    split: MegatronSplit | None = None
-    """Megatron's --split, for blends without `validation`."""
-
-
 class Cluster(Section):
     type: Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
     """A Dask cluster class, such as dask_jobqueue.SLURMCluster."""
@@ -251,7 +190,7 @@ class Blend(SourceOptions):
     """A blend file whose keys this one overrides."""
     outputs: Annotated[
         Outputs,
-        BeforeValidator(_outputs_as_mapping, json_schema_input_type=Outputs | list[str | Outputs]),
+        BeforeValidator(outputs_as_mapping, json_schema_input_type=Outputs | list[str | Outputs]),
     ] = Field(default_factory=lambda: Outputs(megatron=MegatronOutput()))
     """The formats to write, each with its options."""
     trainer: Trainer = Field(default_factory=Trainer)

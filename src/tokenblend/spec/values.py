@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
 
 _COUNT = re.compile(r"(\d{1,30}(?:\.\d{0,30})?(?:e\+?\d{1,2})?)\s*([kmbgt]?)(?:\s*tokens)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([, \u00a0\u202f']\d{3})+")
@@ -100,3 +100,10 @@ MegatronSplit = Annotated[str, AfterValidator(_check_split)]
 Cron = Annotated[str, AfterValidator(_check_cron)]
 Encoding = Annotated[str, AfterValidator(_check_encoding)]
 LibraryOptions = Annotated[dict[str, Any], BeforeValidator(_typed_scalars)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+
+    def given(self, *keys: str) -> list[str]:
+        return [key for key in keys if getattr(self, key) is not None]

@@ -10,7 +10,7 @@ from tokenblend.formats.exports import export_format
 from tokenblend.formats.interleave import SourceTokens, interleave
 from tokenblend.fs.checksums import all_present
 from tokenblend.hashing import key_of
-from tokenblend.spec.model import Section
+from tokenblend.spec.values import Section
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.records import Exported, read_record, write_record
 

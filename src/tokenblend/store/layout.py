@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tokenblend.fs.folder import Folder, Listed
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.hashing import key_of
-from tokenblend.spec.model import Outputs
+from tokenblend.spec.outputs import Outputs
 
 MANIFEST = "manifest.json"
 SELECTION = "selection.msgpack"
