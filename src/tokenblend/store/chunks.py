@@ -30,6 +30,16 @@ class BadRecord(msgspec.Struct, array_like=True):
     reason: str
 
 
+class Finding(msgspec.Struct, array_like=True):
+    """Records of one kind that the run should warn of."""
+
+    count: int
+    line: int
+    """Of the first, counted from 0 within the chunk."""
+    detail: str
+    """Data about the first, such as a field's name. It is stored, so it holds no wording."""
+
+
 class Tally(msgspec.Struct):
     """What happened to a chunk's records, other than becoming documents."""
 
@@ -39,6 +49,7 @@ class Tally(msgspec.Struct):
     truncated: int = 0
     has_chat: bool = False
     bad: list[BadRecord] = []
+    findings: dict[str, Finding] = {}
 
     def drop(self, reason: str) -> None:
         self.dropped[reason] = self.dropped.get(reason, 0) + 1
@@ -47,6 +58,10 @@ class Tally(msgspec.Struct):
         self.drop("bad")
         if len(self.bad) < _MOST_BAD_KEPT:
             self.bad.append(BadRecord(line, reason))
+
+    def note(self, kind: str, line: int, detail: str = "") -> None:
+        """Count a record for a warning. `documents/findings.py` has the kinds and their wording."""
+        self.findings.setdefault(kind, Finding(0, line, detail)).count += 1
 
 
 class ChunkIndex(msgspec.Struct):
