@@ -63,6 +63,7 @@ def test_a_spelled_special_token_stays_text(project):
     assert ids_of(project.source(CASES / "spelled_special.jsonl", compat="megatron")) == [[64, EOS, 65, EOS]]
 
 
+@pytest.mark.slow
 def test_a_byte_that_the_vocabulary_lacks(project):
     source = project.source(CASES / "byte_missing_from_vocab.jsonl", tokenizer=SMOL)
     assert ids_of(source) == expected_ids(["end of transmission \x04 mark"], SMOL)
@@ -76,6 +77,7 @@ def test_compat_megatron_gives_megatrons_bytes(project):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "google-t5/t5-small", "google-bert/bert-base-uncased"])
 def test_each_special_token_comes_once(project, name):
     documents = ["a", *CLEAN]
@@ -83,6 +85,7 @@ def test_each_special_token_comes_once(project, name):
     assert ids_of(source) == reference(name)(documents)["input_ids"]
 
 
+@pytest.mark.slow
 def test_a_bare_tokenizer_json_needs_an_end_token_and_is_never_truncated(project):
     backend = Tokenizer.from_str(reference().backend_tokenizer.to_str())
     backend.enable_truncation(4)

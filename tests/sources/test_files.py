@@ -6,7 +6,9 @@ import gzip
 import io
 import json
 import lzma
+import tarfile
 import tracemalloc
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -39,7 +41,31 @@ def arrow(new):
     return table_bytes(write)
 
 
+def long_window_zstd(content):
+    """As `zstd --long=31` writes from a pipe: the frame asks for a window of 2 GiB."""
+    compressor = zstd.ZstdCompressor()
+    frame = compressor.compress(content) + compressor.flush()
+    return frame[:5] + bytes([(31 - 10) << 3]) + frame[6:]
+
+
+def tar(content):
+    with tarfile.open(fileobj=(sink := io.BytesIO()), mode="w") as archive:
+        (member := tarfile.TarInfo("a.txt")).size = len(content)
+        archive.addfile(member, io.BytesIO(content))
+    return sink.getvalue()
+
+
+def zipped(content):
+    with zipfile.ZipFile(sink := io.BytesIO(), "w") as archive:
+        archive.writestr("a.txt", content)
+    return sink.getvalue()
+
+
 FILES = {
+    "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\4\0\0\0size" + zstd.compress(jsonl(ROWS)),
+    "long.jsonl.zst": long_window_zstd(jsonl(ROWS)),
+    "two-streams.jsonl.bz2": bz2.compress(jsonl(ROWS[:70])) + bz2.compress(jsonl(ROWS[70:])),
+    "utf32-no-bom.jsonl": jsonl(ROWS).decode().encode("utf-32-be"),
     "a.jsonl": jsonl(ROWS),
     "a.jsonl.gz": gzip.compress(jsonl(ROWS)),
     "a.jsonl.zst": zstd.compress(jsonl(ROWS)),
@@ -75,6 +101,66 @@ FILES = {
 def test_every_way_of_saving_gives_the_same_documents(project, small_chunks, name):
     source = project.source(project.write(f"my données [v2]/{name}", FILES[name]))
     assert (texts_of(source), source.dropped) == (DOCUMENTS, {})
+
+
+@pytest.mark.parametrize("format", [None, "jsonl", "json"])
+def test_mustard_at_byte_256_is_no_tar_archive(project, format):
+    documents = ["x" * 246 + "mustard  seeds"]
+    assert jsonl(documents)[257:262] == b"ustar"
+    path = project.write("a.jsonl", documents)
+    assert texts_of(project.source({"path": path, **({"format": format} if format else {})})) == documents
+
+
+@pytest.mark.parametrize("stated", [False, True])
+def test_text_that_starts_like_a_binary_file_is_text(project, stated):
+    starts = ["PAR1", "ARROW1", "BZh9", "PK", "PK\3\4", "MMIDIDX", "version https://git-lfs.github.com/spec/v1", "ý7"]
+    for number, start in enumerate(starts):
+        project.write(f"csv/{number}.csv", f"{start},text\n1,row {number}\n".encode("cp1252"))
+        project.write(f"text/{number}.txt", f"{start} is a signature".encode("cp1252"))
+    sources = [{"path": kind, **({"format": kind} if stated else {})} for kind in ("csv", "text")]
+    tables, notes = project.run(*sources, encoding="cp1252").sources
+    assert texts_of(tables) == [f"row {number}" for number in range(len(starts))]
+    assert texts_of(notes) == [f"{start} is a signature" for start in starts]
+
+
+@pytest.mark.parametrize(
+    ("content", "what"),
+    [
+        (tar(b"words"), "a tar archive"),
+        (gzip.compress(tar(b"words")), "a tar archive"),
+        (zipped(b"words"), "a zip archive"),
+        (gzip.compress(gzip.compress(b"words")), "compressed twice"),
+        (FILES["a.parquet"], "a parquet file, but `format` says text"),
+    ],
+    ids=["tar", "tar.gz", "zip", "twice", "parquet"],
+)
+def test_a_binary_file_is_neither_trained_on_as_text_nor_read_against_its_format(project, content, what):
+    assert f"a.txt is {what}" in project.error({"path": project.write("a.txt", content), "format": "text"})
+
+
+@pytest.mark.parametrize("format", ["json", "jsonl"])
+def test_json_and_jsonl_each_take_both_layouts(project, format):
+    names = ["a.jsonl", "array.json", "from-jq.json", "carriage-returns.jsonl"]
+    paths = [project.write(name, FILES[name]) for name in names]
+    assert texts_of(project.source({"path": paths, "format": format})) == DOCUMENTS * len(names)
+
+
+def test_a_stated_format_decides_what_an_odd_start_means(project):
+    path = project.write("a.jsonl", b'[{"text": oops\n' + jsonl(texts(3)))
+    source = project.source({"path": path, "format": "jsonl"}, max_bad_fraction=0.5)
+    assert (texts_of(source), source.dropped) == (texts(3), {"bad": 1})
+    path = project.write("a.json", b'{"ids": [\n1, 2], "text": "one"}')
+    assert texts_of(project.source({"path": path, "format": "json"})) == ["one"]
+
+
+def test_a_carriage_return_inside_a_file_with_lf_ends_is_kept(project):
+    assert texts_of(project.source(project.write("a.csv", b'text\n"a\r\nb\rc"\n'))) == ["a\r\nb\rc"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.jsonl.zst", "a.jsonl.xz", "a.jsonl.bz2"])
+def test_damaged_compressed_data_always_fails(project, name):
+    content = FILES[name][:20] + b"\xff" * 40 + FILES[name][60:]
+    assert f"{name} is damaged" in project.error(project.write(name, content), max_bad_fraction=1)
 
 
 def test_file_names_that_are_not_utf_8(project):

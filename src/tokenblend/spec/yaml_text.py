@@ -1,6 +1,6 @@
-"""YAML to plain data, with line numbers. Scalars stay text, so `config: no` is Norwegian and not false."""
+"""Parses YAML into plain data, with line numbers. Scalars stay text, so `config: no` is Norwegian and not false."""
 
-import codecs
+import json
 from typing import Any
 
 import yaml
@@ -14,13 +14,13 @@ Place = tuple[str | int, ...]
 
 
 def parse_yaml(raw: bytes, file: str) -> tuple[Any, dict[Place, int]]:
-    """The data, and the line of each key and list item."""
+    """Return the data, and the line of each key and list item."""
     if len(raw) > MAX_BYTES:
         raise BlendFileError(f"{file} is over 1 MiB, so it is not a blend file. Data files go under `sources`.")
     try:
-        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise BlendFileError(f"{file}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
     builder = _Builder(file)
     try:

@@ -1,4 +1,4 @@
-"""Arrow IPC: the file format (Feather 2), and the stream format that `datasets` saves."""
+"""Reads Arrow IPC: the file format (Feather 2), and the stream format that `datasets` saves."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""CSV and TSV, as programs and spreadsheets write them."""
+"""Reads CSV and TSV, as programs and spreadsheets write them."""
 
 import csv
 import itertools
@@ -27,10 +27,10 @@ def _records(opened: OpenFile, lines: Iterator[str | None]) -> Iterator[bytes]:
     if not any(line is None or line.strip() for line in head):
         return
     skipped, delimiter, header = _find_header(opened, [line or "" for line in head])
-    names = [_plain(cell) for cell in header]
-    columns = {field: names.index(_plain(field)) for field in opened.reading.fields}
-    if _plain(tools := opened.reading.tools_field) in names:
-        columns[tools] = names.index(_plain(tools))
+    names = [_column_name(cell) for cell in header]
+    columns = {field: names.index(_column_name(field)) for field in opened.reading.fields}
+    if _column_name(tools := opened.reading.tools_field) in names:
+        columns[tools] = names.index(_column_name(tools))
     yield b"\n" * skipped
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # "a, b, c"
     body = _within_limit(itertools.chain(head[skipped:], lines))
@@ -66,13 +66,13 @@ def _within_limit(lines: Iterable[str | None]) -> Iterator[str]:
         yield line
 
 
-def _plain(name: str) -> str:
+def _column_name(name: str) -> str:
     return name.strip(' \t\xa0\ufeff"').casefold()
 
 
 def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]]:
-    """The first line that names the wanted columns: how many lines it ends, its delimiter and its cells."""
-    wanted = [_plain(field) for field in opened.reading.fields]
+    """Find the first line that names the wanted columns. Returns its number, its delimiter and its cells."""
+    wanted = [_column_name(field) for field in opened.reading.fields]
     delimiters = "\t,;|" if opened.layout.format == "tsv" else ",;\t|"
     first: list[str] = []
     widest = dict.fromkeys(delimiters, 0)
@@ -80,7 +80,7 @@ def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]
         splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in delimiters}
         first = first or max(splits.values(), key=len)
         for delimiter, cells in splits.items():
-            counts = [[_plain(cell) for cell in cells].count(name) for name in wanted]
+            counts = [[_column_name(cell) for cell in cells].count(name) for name in wanted]
             filled = sum(map(bool, cells))
             follows_a_table, widest[delimiter] = filled <= widest[delimiter], max(filled, widest[delimiter])
             if follows_a_table:  # a title is narrower than the header, so this is a row that happens to hold the name

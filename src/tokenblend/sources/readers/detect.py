@@ -1,8 +1,9 @@
-"""The table of file types, and telling them apart by content, since extensions mislead."""
+"""Chooses the reader for a file: by `format`, else by its content, since extensions mislead."""
 
 import codecs
 import dataclasses
 import importlib
+import io
 import json
 import re
 from typing import IO, cast
@@ -10,10 +11,10 @@ from typing import IO, cast
 import msgspec
 
 from tokenblend.errors import DataError
-from tokenblend.formats import llmc
 from tokenblend.sources.extensions import COMPRESSED_NAME, EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile, read_range
-from tokenblend.sources.readers.streams import compression_of, decompressed
+from tokenblend.sources.readers.signatures import binary_format_of, compression_of, why_unsupported
+from tokenblend.sources.readers.streams import decompressed
 from tokenblend.sources.segments import Layout, OpenFile, Reader
 from tokenblend.store.options import Reading
 
@@ -31,19 +32,6 @@ _READERS = {
     "streamed": "streamed",
 }
 _HEAD_BYTES = 32 << 10
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_NOT_DATA = {
-    b"version https://git-lfs": "a Git LFS pointer and not the data. Run `git lfs pull`, or use `hf_dataset`",
-    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
-    b"MMIDIDX": "a Megatron index. Add `format: megatron` and `tokenized_with`",
-    b"\x04\x22\x4d\x18": "compressed with LZ4. Use zstd, gzip, xz or bz2",
-}
 
 
 def reader_for(layout: Layout) -> Reader:
@@ -51,13 +39,14 @@ def reader_for(layout: Layout) -> Reader:
 
 
 def probe(file: InputFile, stream: IO[bytes], reading: Reading) -> Layout:
+    """Find out how a file is stored, and where it can be cut."""
     opened = OpenFile(file, stream, Layout("streamed"), reading)
     if not file.options.get("streamed"):
-        opened = dataclasses.replace(opened, layout=_sniff(opened))
+        opened = dataclasses.replace(opened, layout=_layout_of(opened))
     return msgspec.structs.replace(opened.layout, strands=reader_for(opened.layout).strands(opened))
 
 
-def _sniff(opened: OpenFile) -> Layout:
+def _layout_of(opened: OpenFile) -> Layout:
     file, stated = opened.file, opened.reading.format
     head = read_range(opened.stream, 0, _HEAD_BYTES)
     if stated == "megatron":  # a .bin can start with anything
@@ -65,43 +54,62 @@ def _sniff(opened: OpenFile) -> Layout:
     if compression := compression_of(head):
         with decompressed(dataclasses.replace(opened, layout=Layout("", compression))) as stream:
             head = stream.read(_HEAD_BYTES)
-    elif len(head) < 4 and (COMPRESSED_NAME.search(file.name) or extension_of(file.name) == "parquet"):
+    elif _ends_in_its_signature(file.name, head):
         raise DataError(f"{file.shown} is cut off: it has {len(head)} bytes. Copy or download it again, or remove it.")
-    for start, what in _NOT_DATA.items():
-        if head.startswith(start):
-            raise DataError(f"{file.shown} is {what}.")
-    if head[257:262] == b"ustar" or compression_of(head):
-        raise DataError(f"{file.shown} is a tar archive, or is compressed twice. Unpack it.")
-    if llmc.is_shard(head) and stated != "llmc":
-        raise DataError(f"{file.shown} is an llm.c token shard. Add `format: llmc`.")
-    binary = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow"}.get(head[:4])
-    if binary == "arrow" and not head.startswith((b"ARROW1", b"\xff")):
-        binary = None
-    if binary := stated if stated in ("llmc", "parquet", "arrow") else binary:
+    if binary := _binary_format(opened, head):
         if compression:
             raise DataError(f"{file.shown} is a {binary} file inside {compression}. Decompress it.")
         return Layout(binary)
-    encoding = _encoding(head, opened.reading.encoding)
+    encoding: str = json.detect_encoding(head)
+    if opened.reading.encoding and encoding not in ("utf-8-sig", "utf-16", "utf-32"):  # these come from a mark
+        encoding = codecs.lookup(opened.reading.encoding).name
     text = head.decode(encoding, "replace").lstrip("\ufeff")
-    crlf = "\r" in text and "\n" not in text.replace("\r\n", "")
-    return Layout(_text_format(opened, text), compression, encoding, crlf)
+    # No one `newline` mode will do: Windows line ends must become LF, and a CR inside a file with LF ends must stay.
+    crlf = io.StringIO(text, newline=None).newlines in ("\r", "\r\n", ("\r", "\r\n"))
+    return Layout(_text_format(opened, text), compression, encoding.removesuffix("-sig"), crlf)
 
 
-def _encoding(head: bytes, stated: str | None) -> str:
-    if marked := next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None):
-        return marked
+def _ends_in_its_signature(name: str, head: bytes) -> bool:
+    named_binary = COMPRESSED_NAME.search(name) or extension_of(name) == "parquet"
+    return bool(named_binary) and len(head) < (10 if head.startswith(b"BZh") else 4)
+
+
+def _binary_format(opened: OpenFile, head: bytes) -> str | None:
+    """Name the file's binary format; None means text. A file is never read as anything but its stated format."""
+    shown, stated, found = opened.file.shown, opened.reading.format, binary_format_of(head)
+    if not found and (reason := why_unsupported(head)):
+        raise DataError(f"{shown} is {reason}.")
+    if found == "llmc" and stated != "llmc":
+        raise DataError(f"{shown} is an llm.c token shard. Add `format: llmc`.")
+    if found and stated and found != stated:
+        raise DataError(f"{shown} is a {found} file, but `format` says {stated}. Change `format`, or remove it.")
     if stated:
-        return codecs.lookup(stated).name.removesuffix("-sig")
-    zeros = tuple(byte == 0 for byte in head[:4])
-    return {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}.get(zeros, "utf-8")  # type: ignore[arg-type]
+        return stated if stated in ("llmc", "parquet", "arrow") else None
+    damaged_parquet = head.startswith(b"PAR1") and EXTENSIONS.get(extension_of(opened.file.name)) == "parquet"
+    return "parquet" if damaged_parquet else found
+
+
+def _first_json_value(text: str) -> str | None:
+    """Return the first value, or all of `text` if it ends inside that value. None means that the value is broken."""
+    try:
+        return text[: json.JSONDecoder().raw_decode(text)[1]]
+    except json.JSONDecodeError as error:
+        return text if len(text) - error.pos <= 16 or error.msg.startswith("Unterminated") else None
+    except (ValueError, RecursionError):
+        return None
 
 
 def _text_format(opened: OpenFile, text: str) -> str:
+    """Name the file's text format. People use `json` and `jsonl` for each other, so either takes both layouts."""
     file, stated = opened.file, opened.reading.format
     if stated in ("csv", "tsv", "text"):
         return stated
     named = "jsonl" if stated else EXTENSIONS.get(extension_of(file.name))
     text = text.lstrip()
+    if stated == "jsonl" and _first_json_value(text) is None:  # a bad first line, however it starts
+        return stated
+    if stated == "json" and text.startswith("{") and "\n" in (_first_json_value(text) or "").rstrip():
+        return stated
     first, _, rest = text.partition("\n")
     field = json.dumps(opened.reading.fields[0].split(".")[0], ensure_ascii=False)
     looks_like_json = re.match(r'(\[\s*)?\{\s*"', text) and (named != "text" or field in text)

@@ -1,4 +1,4 @@
-"""JSON that is not one record per line: an array of records, or records spread over several lines."""
+"""Reads JSON that is not one record per line: an array of records, or records spread over several lines."""
 
 import json
 import re

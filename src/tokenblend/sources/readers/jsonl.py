@@ -1,4 +1,4 @@
-"""JSON Lines. Segment k holds the lines that start in bytes [k, k + 1) x CHUNK_BYTES, compressed or not."""
+"""Reads JSON Lines. Segment k holds the lines that start in bytes [k, k + 1) x CHUNK_BYTES, compressed or not."""
 
 from collections.abc import Iterator
 from typing import IO
@@ -56,7 +56,7 @@ def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def _finish_line(stream: IO[bytes], data: bytes) -> tuple[bytes, int]:
-    """`data` with the rest of its last line, and how many more bytes that read."""
+    """Complete the last line of `data`. Also returns how many more bytes that read."""
     if data.endswith(b"\n"):
         return data, 0
     line_start = data.rfind(b"\n") + 1

@@ -1,4 +1,4 @@
-"""llm.c shards as a source. A segment holds the documents whose delimiter lies in its slot."""
+"""Reads llm.c shards as a source. A segment holds the documents whose delimiter lies in its slot."""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Megatron .bin/.idx pairs as a source. A segment holds the documents that start in its slot."""
+"""Reads Megatron .bin/.idx pairs as a source. A segment holds the documents that start in its slot."""
 
 import contextlib
 import functools

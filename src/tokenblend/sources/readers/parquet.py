@@ -1,4 +1,4 @@
-"""Parquet. A strand is the run of row groups that start in one slot; only the wanted columns are read."""
+"""Reads Parquet. A strand is the run of row groups that start in one slot; only the wanted columns are read."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""Plain text: a document per file, per paragraph or per line."""
+"""Reads plain text: a document per file, per paragraph or per line."""
 
 from collections.abc import Iterator
 from typing import IO

@@ -1,4 +1,4 @@
-"""Splits whose layout only `datasets` can read, such as archives. They stream from their start, in one worker."""
+"""Reads splits that only `datasets` understands, such as archives. They stream from their start, in one worker."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,17 +1,17 @@
-"""Reading a file from its start: decompression, decoding, and gathering lines into segments."""
+"""Reads a file from its start: decompresses it, decodes it, and gathers its lines into segments."""
 
-import bz2
 import contextlib
 import io
 import lzma
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, cast
 
 import msgspec
 import numpy as np
 from isal import igzip, isal_zlib
+from xopen import xopen
 
 from tokenblend.errors import DataError
 from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, loaded
@@ -32,22 +32,8 @@ def bad_line(reason: str) -> bytes:
 OVERSIZED = bad_line(f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
 UNDECODABLE = "not valid UTF-8; if the file has another encoding, set `encoding`"
 
-# All of these read every frame or member, and raise on a cut-off one. `zstandard` does neither.
-_OPENERS: dict[str, Callable[[Any], Any]] = {
-    "gzip": lambda stream: igzip.open(stream, "rb"),
-    "zstd": lambda stream: zstd.open(stream, "rb", options={zstd.DecompressionParameter.window_log_max: 31}),
-    "xz": lzma.LZMAFile,
-    "bz2": bz2.BZ2File,
-}
+_XOPEN_FORMATS = {"gzip": "gz", "zstd": "zst", "xz": "xz", "bz2": "bz2"}
 _DAMAGE: tuple[Any, ...] = (zlib.error, isal_zlib.error, igzip.BadGzipFile, zstd.ZstdError, lzma.LZMAError)
-
-
-def compression_of(head: bytes) -> str | None:
-    if head.startswith(b"\x28\xb5\x2f\xfd") or (head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5):  # pzstd's
-        return "zstd"
-    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        return "bz2"
-    return {b"\x1f\x8b": "gzip", b"\xfd7": "xz"}.get(head[:2])
 
 
 class _SmallReads(io.RawIOBase):
@@ -67,10 +53,15 @@ class _SmallReads(io.RawIOBase):
 
 @contextlib.contextmanager
 def decompressed(opened: OpenFile) -> Iterator[IO[bytes]]:
+    """Open the file's content as bytes, and name the file if its compressed data is cut off or damaged."""
     opened.stream.seek(0)
     compression, shown = opened.layout.compression, opened.file.shown
+    if not compression:
+        yield opened.stream
+        return
     try:
-        yield _OPENERS[compression](_SmallReads(opened.stream)) if compression else opened.stream
+        # With any other `threads`, xopen starts a program or a thread.
+        yield xopen(cast(IO[bytes], _SmallReads(opened.stream)), "rb", threads=0, format=_XOPEN_FORMATS[compression])
     except EOFError:
         raise DataError(f"{shown} is cut off: its {compression} data ends early. Copy or download it again.") from None
     except (*_DAMAGE, OSError) as error:
@@ -81,7 +72,7 @@ def decompressed(opened: OpenFile) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def decoded(opened: OpenFile) -> Iterator[IO[str]]:
-    """The file as text. Bytes that do not decode become lone surrogates, which `record_line` refuses."""
+    """Open the file as text. Bytes that do not decode become lone surrogates, which `record_line` refuses."""
     layout = opened.layout
     encoding = "utf-8-sig" if layout.encoding == "utf-8" else layout.encoding
     with decompressed(opened) as stream:
@@ -89,14 +80,16 @@ def decoded(opened: OpenFile) -> Iterator[IO[str]]:
         try:
             yield text
         except UnicodeError as error:
-            raise DataError(f"{opened.file.shown} is cut off or is not {layout.encoding}: {error}.") from None
+            raise DataError(
+                f"{opened.file.shown} is cut off or is not {layout.encoding}: {error}. Copy it again or set `encoding`."
+            ) from None
         finally:
             if not stream.closed:
                 text.detach()
 
 
 def bounded_lines(text: IO[str]) -> Iterator[str | None]:
-    """None stands for a line past the record limit."""
+    """Yield each line, or None for one that is over the record limit."""
     while line := text.readline(MAX_RECORD_BYTES):
         if len(line) < MAX_RECORD_BYTES:
             yield line
@@ -119,7 +112,7 @@ def raw_line(line: str) -> bytes:
 
 
 def count_lines(data: bytes) -> int:
-    """NumPy is several times faster at this than `bytes.count`."""
+    """Count the lines, with or without a final newline. NumPy is several times faster at it than `bytes.count`."""
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10)) + (data[-1:] not in b"\n")
 
 
@@ -137,7 +130,7 @@ def gather(lines: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def as_segments(opened: OpenFile, blocks: Iterable[bytes]) -> Iterator[Segment]:
-    """Readers pad a record with one newline per line that it spanned, so these line numbers are the file's."""
+    """Make a segment of each block. Readers pad a record to the lines that it spanned, so line numbers stay true."""
     position = lines = 0
     for block in blocks:
         now = opened.stream.tell()

@@ -1,4 +1,4 @@
-"""Arrow tables as JSON Lines, for the Parquet and Arrow readers."""
+"""Turns Arrow tables into JSON Lines, for the Parquet and Arrow readers."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -39,7 +39,7 @@ def wanted_columns(opened: OpenFile, schema: pa.Schema) -> list[str]:
 
 
 def regroup(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
-    """Tables of exactly `rows` rows, and the rest: the cut must not depend on how pyarrow batches."""
+    """Yield tables of exactly `rows` rows, then the rest: the cut must not depend on how pyarrow batches."""
     held: list[pa.RecordBatch] = []
     count = 0
     for batch in batches:
@@ -54,7 +54,7 @@ def regroup(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
 
 
 def wanted_lines(opened: OpenFile, table: pa.Table) -> bytes:
-    """With each nested field as a column of its own, so that what lies beside it is never converted."""
+    """Turn the wanted fields into JSON Lines. A nested field becomes a column, so its siblings are not converted."""
     columns = {}
     for field in (*opened.reading.fields, opened.reading.tools_field):
         outer, *inner = [field] if field in table.column_names else field.split(".")
@@ -83,7 +83,7 @@ def row_line(row: dict[str, Any]) -> bytes:
 
 
 def _as_written(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls. A chat template would see them."""
+    """Drop null members. Arrow gives every object the keys of all the others, and a chat template would see them."""
     if isinstance(value, dict):
         return {key: _as_written(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
