@@ -1,4 +1,4 @@
-"""Plain tables and JSON for stdout."""
+"""Prints text, tables and JSON."""
 
 import dataclasses
 import json
@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNLIMITED_WIDTH = 1 << 20
 
 
 def printable(text: str) -> str:
-    """Documents and file names must not be able to steer the terminal."""
+    """Escape control characters, so that documents and file names cannot steer the terminal."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -35,14 +36,18 @@ def print_json(result: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int] = (0,)) -> None:
-    lines = [header, *rows]
-    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
-    for line in lines:
-        cells = (
-            cell.ljust(width) if n in left else cell.rjust(width)
-            for n, (cell, width) in enumerate(zip(line, widths, strict=True))
-        )
-        say("  ".join(cells).rstrip())
+    """Print aligned columns. Cells are never read as markup, wrapped or cut, so that paths can be copied."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for number, title in enumerate(header):
+        table.add_column(Text(printable(title)), justify="left" if number in left else "right")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    for line in Console(width=_UNLIMITED_WIDTH, height=1).render_lines(table, pad=False):
+        say("".join(segment.text for segment in line).rstrip())
 
 
 def optional(value: float | None, format: str) -> str:

@@ -1,4 +1,4 @@
-"""Live progress on stderr: bars on a terminal, plain lines elsewhere."""
+"""Shows live progress on stderr: bars on a terminal, plain lines elsewhere."""
 
 import contextlib
 import datetime
@@ -22,7 +22,7 @@ def _detail(progress: SourceProgress) -> str:
     return detail
 
 
-def _lines(sources: Mapping[str, SourceProgress], done: threading.Event) -> None:
+def _print_lines(sources: Mapping[str, SourceProgress], done: threading.Event) -> None:
     shown = dict.fromkeys(sources, ("waiting", 0, 0.0))
     while True:
         is_last = done.wait(0.25)
@@ -40,7 +40,7 @@ def _lines(sources: Mapping[str, SourceProgress], done: threading.Event) -> None
             return
 
 
-def _bars(sources: Mapping[str, SourceProgress], done: threading.Event) -> None:
+def _draw_bars(sources: Mapping[str, SourceProgress], done: threading.Event) -> None:
     from rich.console import Console
     from rich.live import Live
     from rich.progress_bar import ProgressBar
@@ -65,7 +65,9 @@ def _bars(sources: Mapping[str, SourceProgress], done: threading.Event) -> None:
 @contextlib.contextmanager
 def showing_progress(sources: Mapping[str, SourceProgress]) -> Iterator[None]:
     done = threading.Event()
-    display = threading.Thread(target=_bars if sys.stderr.isatty() else _lines, args=(sources, done), daemon=True)
+    display = threading.Thread(
+        target=_draw_bars if sys.stderr.isatty() else _print_lines, args=(sources, done), daemon=True
+    )
     display.start()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Small pieces that messages share."""
+"""Words names, counts and sizes for messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -18,11 +18,12 @@ def some_of(names: Iterable[str], most: int = 5) -> str:
 
 
 def legible(path: str) -> str:
-    """A file's name as valid text, even if it is in another encoding than UTF-8."""
+    """Make a file's name valid text, even if it is in another encoding than UTF-8."""
     return path.encode(errors="backslashreplace").decode()
 
 
 def short_count(count: float) -> str:
+    """Shorten a count as blend files spell it, such as 1.5B. humanize would say "1.5 billion" or "1.5 G"."""
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if count >= size:
             return f"{count / size:.1f}{suffix}"
@@ -30,10 +31,9 @@ def short_count(count: float) -> str:
 
 
 def short_bytes(count: float) -> str:
-    for size, suffix in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
-        if count >= size:
-            return f"{count / size:.1f} {suffix}"
-    return f"{count:.0f} B"
+    from humanize import naturalsize
+
+    return naturalsize(count)
 
 
 def counted(count: int, noun: str) -> str:

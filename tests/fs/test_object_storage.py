@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from support import EOS, SMOL, digest, jsonl, loopback, texts, texts_of
-from support.loopback import ALWAYS, CUT, LOST, parquet
+from support.loopback import ALWAYS, CUT, LOST, parquet, seeded
 from tokenblend.cli.main import main
 from tokenblend.errors import TransientError
 from tokenblend.fs.folder import Folder
@@ -46,13 +46,6 @@ def token_files(result):
     prefixes = [prefix for source in result.sources for prefix in source.train + source.valid]
     assert prefixes
     return [read(prefix + suffix) for prefix in prefixes for suffix in (".bin", ".idx")]
-
-
-def seeded(project, url):
-    """A store that has the tokenizers already: loading one takes seconds."""
-    for file in (local := Folder(str(project.tokenizers.store))).files():
-        Folder(url).write(file.name, local.read(file.name))
-    return url
 
 
 @pytest.fixture
@@ -126,6 +119,7 @@ def test_a_missing_extra_is_named(project, monkeypatch):
     assert "Install tokenblend with its `gcs` extra" in project.error("gs://bucket/data")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", ["jsonl", "parquet"])
 def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, s3, extension):
     rows, copies = texts(1000, words=600), 120
@@ -250,6 +244,7 @@ def test_gc_aborts_the_upload_of_a_run_that_died_elsewhere(s3):
     assert not s3.open_uploads() and not s3.urls(store.root.url)
 
 
+@pytest.mark.slow
 def test_the_command_merges_several_pieces_through_worker_processes(project, s3, prefect_server):
     ids = np.random.default_rng(0).integers(0, EOS, 2 * PIECE_TOKENS + (3 << 20), dtype="<u2")
     ids[::1000] = EOS

@@ -327,6 +327,7 @@ def large_file(extension):
     return jsonl(rows) if extension == "jsonl" else parquet(rows, row_group_size=200, compression="none")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extension", ["jsonl", "parquet"])
 def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, hub, extension):
     content, copies = large_file(extension), 100
@@ -344,6 +345,7 @@ def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, hub,
     assert not hub.matching("/resolve/")
 
 
+@pytest.mark.slow
 def test_the_command_retries_a_task_and_a_finished_blend_reruns_offline(project, hub, corpus, prefect_server):
     hub.add_tokenizer("org/tokenizer", project.tokenizers.folder())
     hub.commit("org/zipped", STREAMED["zip"])

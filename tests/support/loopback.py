@@ -26,6 +26,7 @@ from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
 from support import GPT2, SMOL
+from tokenblend.fs.folder import Folder
 
 CUT = "cut"
 """The fault that sends half of the answer and hangs up."""
@@ -251,6 +252,13 @@ def parquet(rows, **options):
     sink = io.BytesIO()
     pq.write_table(pa.Table.from_pylist([{"text": r} if isinstance(r, str) else r for r in rows]), sink, **options)
     return sink.getvalue()
+
+
+def seeded(project, url):
+    """Copy the pinned tokenizers into the store at `url`: loading one takes seconds."""
+    for file in (local := Folder(str(project.tokenizers.store))).files():
+        Folder(url).write(file.name, local.read(file.name))
+    return url
 
 
 def readme(configs, **settings):

@@ -1,4 +1,4 @@
-"""A file's checksum, as the xxh3-128 of consecutive pieces, so that many writers can each sum their own."""
+"""Checksums a file as the xxh3-128 of consecutive pieces, so that many writers can each sum their own."""
 
 from collections.abc import Mapping
 from typing import IO

@@ -1,7 +1,7 @@
-"""Opening an fsspec file system with the settings that keep its answers true."""
+"""Opens fsspec file systems, and makes requests to them with retries and clear errors."""
 
+import logging
 import re
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -22,12 +22,12 @@ def protocol_of(url: str) -> str:
 
 
 def is_object_store(url: str) -> bool:
-    """Whether an upload to `url` appears whole or not at all."""
+    """Tell whether an upload to `url` appears whole or not at all."""
     return protocol_of(url) in _EXTRAS
 
 
 def filesystem(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any, str]:
-    """The file system of `url`, and the path within it."""
+    """Return the file system of `url`, and the path within it."""
     from fsspec.core import url_to_fs
 
     try:
@@ -41,20 +41,33 @@ def filesystem(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any,
         raise DataError(redact(f"Cannot open {url}: {error}. Check the URL.")) from None
 
 
-def with_retries(request: Callable[[], T]) -> T:
+def with_retries(request: Callable[[], T], place: str = "the storage") -> T:
     """Repeat one idempotent request, so that a passing fault does not restart a whole stream."""
-    for delay in _RETRY_DELAYS_SECONDS:
-        try:
-            return request()
-        except Exception as error:
-            if not is_transient(error):
-                raise
-            time.sleep(max(delay, min(_asked_wait_seconds(error), _LONGEST_WAIT_SECONDS)))
-    return request()
+    import tenacity
+
+    def wait_seconds(state: Any) -> float:
+        usual = tenacity.wait_chain(*map(tenacity.wait_fixed, _RETRY_DELAYS_SECONDS))(state)
+        return max(usual, min(_asked_wait_seconds(state.outcome.exception()), _LONGEST_WAIT_SECONDS))
+
+    def log(state: Any) -> None:
+        message = f"A request to {redact(place)} failed: {_reason(state.outcome.exception())}."
+        logging.getLogger("tokenblend").warning("%s Trying again in %g s.", message, state.upcoming_sleep)
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        stop=tenacity.stop_after_attempt(len(_RETRY_DELAYS_SECONDS) + 1),
+        wait=wait_seconds,
+        before_sleep=log,
+        reraise=True,
+    )(request)
+
+
+def _reason(error: BaseException) -> str:
+    return redact(str(error)).removesuffix(" Try again later.").rstrip(".") or type(error).__name__
 
 
 def _asked_wait_seconds(error: BaseException) -> int:
-    """From Retry-After, or from the Hub's `RateLimit: "api";r=0;t=55`."""
+    """Read the wait from Retry-After, or from the Hub's `RateLimit: "api";r=0;t=55`."""
     headers = getattr(getattr(error, "response", error), "headers", None) or {}
     asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
     if asked := asked or re.search(r"\br=0;\s*t=(\d+)", headers.get("RateLimit", "")):
@@ -63,13 +76,13 @@ def _asked_wait_seconds(error: BaseException) -> int:
 
 
 def request_to(url: str, request: Callable[[], T], writes: bool = False) -> T:
-    """`with_retries`, with errors that name `url`. A read of a missing file still raises FileNotFoundError."""
+    """Make a request with retries, and errors that name `url`. Reading a missing file raises FileNotFoundError."""
     try:
-        return with_retries(request)
+        return with_retries(request, url)
     except TokenblendError:
         raise
     except Exception as error:
-        shown, reason = redact(url), redact(str(error)).rstrip(".") or type(error).__name__
+        shown, reason = redact(url), _reason(error)
         if is_transient(error):
             raise TransientError(f"Cannot reach {shown}: {reason}. Try again later.") from None
         if isinstance(error, FileNotFoundError | NotADirectoryError) and not writes:
@@ -83,7 +96,7 @@ def request_to(url: str, request: Callable[[], T], writes: bool = False) -> T:
 
 
 def info_of(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """FileNotFoundError means a missing file only, though the HTTP file system raises it for any failure."""
+    """Describe a file. FileNotFoundError means only that it is missing; fsspec's HTTP raises it for any failure."""
     fs, path = filesystem(url, options)
 
     def request() -> dict[str, Any]:

@@ -1,8 +1,9 @@
-"""A folder on any storage. Every file that tokenblend keeps is published through this module."""
+"""Reads and writes a folder on any storage. Every file that tokenblend keeps is published through this module."""
 
 import contextlib
 import datetime
 import functools
+import logging
 import os
 import shutil
 import tempfile
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from tokenblend.fs.filesystems import filesystem, is_local, is_object_store, request_to
+from tokenblend.fs.listing import local_files, remote_files
+from tokenblend.fs.local import is_folder, is_link
 from tokenblend.fs.owners import owner_is_dead, unique_name
 from tokenblend.hashing import Bytes
 
@@ -70,7 +73,7 @@ class Folder:
             return None
 
     def size_bytes(self, name: str) -> int | None:
-        """None when the file is not there."""
+        """Return a file's size, or None when it is not there."""
         try:
             if self.is_local:
                 return os.stat(self.path(name)).st_size
@@ -80,18 +83,14 @@ class Folder:
             return None
 
     def files(self) -> list[Listed]:
-        """Every file below, by relative name."""
-        found = []
+        """List every file below, by relative name. Raises if any part of the folder cannot be listed."""
         if self.is_local:
-            for parent, _, names in os.walk(self.url):
-                for path in (f"{parent}/{name}" for name in names):
-                    with contextlib.suppress(FileNotFoundError):
-                        status = os.lstat(path)
-                        found.append(Listed(path[len(self.url) + 1 :], status.st_size, status.st_mtime))
+            start = len(self.url.rstrip("/")) + 1
+            found = (Listed(path[start:], status.st_size, status.st_mtime) for path, status in local_files(self.url))
         else:
             fs, root = filesystem(self.url)
-            for path, info in request_to(self.url, lambda: fs.find(root, detail=True)).items():
-                found.append(Listed(path[len(root) + 1 :], info["size"], _modified(info)))
+            infos = remote_files(fs, self.url, root)
+            found = (Listed(info["name"][len(root) + 1 :], info["size"], _modified(info)) for info in infos)
         return sorted(file for file in found if file.name)
 
     def write(self, name: str, *parts: Bytes, durable: bool = True) -> None:
@@ -104,7 +103,7 @@ class Folder:
 
     @contextlib.contextmanager
     def writing(self, name: str, *, durable: bool = True) -> Iterator[IO[bytes]]:
-        """A seekable file that appears under `name` only if the block ends well.
+        """Open a seekable file that appears under `name` only if the block ends well.
 
         `durable=False` skips the flush to disk, for files that carry their own checksum.
         """
@@ -126,13 +125,13 @@ class Folder:
         path = self.path(name)
         temporary = temporary_beside(path)
         with naming(path):
-            if not os.path.isdir(parent := os.path.dirname(path)):
+            if not is_folder(parent := os.path.dirname(path)):
                 os.makedirs(parent, exist_ok=True)
             try:
                 yield temporary
                 os.replace(temporary, path)
             finally:
-                if os.path.lexists(temporary):
+                with contextlib.suppress(OSError):  # it is usually gone, and a leftover is swept later
                     os.unlink(temporary)
 
     def _upload(self, local_path: str, name: str) -> None:
@@ -173,9 +172,10 @@ class Folder:
                     file.write(target)
 
     def pointer(self, name: str) -> str | None:
-        if self.is_local and os.path.islink(self.path(name)):
+        """Read what `point` wrote. None means that there is no pointer."""
+        if self.is_local and is_link(self.path(name)):
             return os.readlink(self.path(name))
-        if self.is_local and os.path.isdir(self.path(name)):  # a copy that followed the link
+        if self.is_local and is_folder(self.path(name)):  # a copy that followed the link
             return name
         target = self.read_if_there(name)
         return None if target is None else target.decode()
@@ -193,8 +193,13 @@ class Folder:
 
     def sweep(self) -> None:
         """Remove the temporary files of killed processes."""
-        if self.is_local:
-            temporaries = (file.name for file in self.files() if file.name.endswith(TEMPORARY_SUFFIX))
+        if not self.is_local:
+            return
+        try:
+            temporaries = [file.name for file in self.files() if file.name.endswith(TEMPORARY_SUFFIX)]
+        except OSError as error:  # they only take up space, so the run goes on
+            logging.getLogger("tokenblend").warning("Cannot look for leftover files in %s: %s", self.url, error)
+        else:
             self.delete(*filter(owner_is_dead, temporaries))
 
 

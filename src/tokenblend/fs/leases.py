@@ -1,14 +1,18 @@
-"""Expiring claims, kept as small files so that they work on any storage."""
+"""Keeps expiring claims as small files, so that they work on any storage."""
 
 import contextlib
+import functools
 import json
+import logging
+import math
 import random
 import threading
 import time
 from collections.abc import Iterator
 
-from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder
-from tokenblend.fs.owners import owner_is_dead, unique_name
+from tokenblend.errors import redact
+from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, Listed
+from tokenblend.fs.owners import has_owner, owner_is_dead, unique_name
 
 LEASE_SECONDS = 300
 """Long enough to outlast clock differences between machines and a stalled renewal."""
@@ -26,8 +30,10 @@ def lease(folder: Folder, kind: str) -> Iterator[str]:
 
     def renew() -> None:
         while not released.wait(LEASE_SECONDS / 5):
-            with contextlib.suppress(Exception):  # four more tries follow before it expires
+            try:
                 _write(folder, name, LEASE_SECONDS)
+            except Exception as error:  # four more tries follow before it expires
+                logging.getLogger("tokenblend").warning(redact(f"Cannot renew {folder.path(name)}: {error}"))
 
     _write(folder, name, LEASE_SECONDS)
     renewer = threading.Thread(target=renew, daemon=True)
@@ -46,16 +52,31 @@ def reserve(folder: Folder, name: str, seconds: float) -> None:
     _write(folder, name, seconds)
 
 
+def _expiry(folder: Folder, file: Listed) -> float | None:
+    """Read when a lease ends. None means that it was released after it was listed."""
+    try:
+        return float(json.loads(folder.read(file.name))["expires"])
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        _warn_of_damage(folder.path(file.name))
+        # A holder would have rewritten it by then. Nobody renews a reservation, so its age says nothing.
+        return file.modified + LEASE_SECONDS if file.modified and has_owner(file.name) else math.inf
+
+
+@functools.cache  # callers poll
+def _warn_of_damage(url: str) -> None:
+    logging.getLogger("tokenblend").warning("The lease %s is damaged. Remove it if no run needs it.", redact(url))
+
+
 def live_leases(folder: Folder, kind: str) -> list[str]:
-    """The leases of one kind that still hold. Those that do not are removed on the way."""
+    """List the leases of one kind that may still hold, and remove those that certainly do not."""
     live = []
     for file in folder.files():
         if not file.name.startswith(f"{kind}-") or file.name.endswith(TEMPORARY_SUFFIX):
             continue
-        try:
-            expires = json.loads(folder.read(file.name))["expires"]
-        except (FileNotFoundError, ValueError):
-            expires = 0
+        if (expires := _expiry(folder, file)) is None:
+            continue
         if expires > time.time() and not owner_is_dead(file.name):
             live.append(file.name)
         else:

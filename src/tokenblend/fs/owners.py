@@ -1,4 +1,4 @@
-"""Names that say which process made a file, so that a dead process's files can be told from a live one's."""
+"""Names files after the process that made them, so that a dead process's files can be told from a live one's."""
 
 import functools
 import hashlib
@@ -12,7 +12,7 @@ _OWNER = re.compile(r"([0-9a-f]{8})-(\d+)-[0-9a-f]{12}")
 
 @functools.cache
 def _machine() -> str:
-    """Process ids only mean the same within one boot and one pid namespace."""
+    """Identify this machine. Process ids only mean the same within one boot and one pid namespace."""
     identity = socket.gethostname()
     try:
         with open("/proc/sys/kernel/random/boot_id") as boot:
@@ -26,8 +26,12 @@ def unique_name() -> str:
     return f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:12]}"
 
 
+def has_owner(name: str) -> bool:
+    return bool(_OWNER.search(name))
+
+
 def owner_is_dead(name: str) -> bool:
-    """True only when certain: a process on another machine may still be running."""
+    """Tell whether the process in `name` has certainly ended. One on another machine may still be running."""
     match = _OWNER.search(name)
     if not match or match[1] != _machine():
         return False

@@ -1,4 +1,4 @@
-"""One large file, written in pieces by many workers and published by the driver."""
+"""Writes one large file in pieces from many workers, for the driver to publish."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ class PiecedFile(Protocol):
 
 
 def begin_pieces(folder: Folder, name: str) -> PiecedFile:
-    """Every piece but the last must hold 5 MiB or more, and there may be 10,000: S3's limits."""
+    """Start a file. As on S3, it may have 10,000 pieces, and each but the last must hold 5 MiB or more."""
     if folder.is_local:
         return _AtOffsets.begin(folder.path(name))
     _clear_abandoned(folder)
@@ -142,7 +142,7 @@ def _call_s3(url: str, method: str, **arguments: object) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _Staged:
-    """For storage that cannot be written in parallel: the pieces become objects, which `commit` joins."""
+    """Stores each piece as an object and joins them in `commit`, for storage that cannot be written in parallel."""
 
     folder: Folder
     name: str

@@ -1,1 +1,1 @@
-"""Finding a source's files, and cutting each into segments of records."""
+"""Finds a source's files, and cuts each into segments of records."""

@@ -1,4 +1,4 @@
-"""Calling `datasets` so that it loads what was asked for, and reports to nobody."""
+"""Calls `datasets` so that it loads what was asked for, and reports to nobody."""
 
 import contextlib
 import tempfile
@@ -16,7 +16,7 @@ def quiet_datasets() -> Any:
 
 @contextlib.contextmanager
 def loading_arguments(dataset: str, commit: str | None) -> Iterator[dict[str, Any]]:
-    """Arguments with which `datasets` can load nothing but this commit.
+    """Yield arguments with which `datasets` can load nothing but this commit.
 
     Left alone, it prefers a local folder named like the repository, and when a request fails it silently takes
     whichever version its cache holds.

@@ -1,4 +1,4 @@
-"""What a file's name says of its type."""
+"""Tells a file's type from its name."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""An input file, pinned to the state it had when it was listed."""
+"""Describes an input file, pinned to the state it had when it was listed."""
 
 import datetime
 import os
@@ -35,7 +35,7 @@ class InputFile(msgspec.Struct, frozen=True):
 
     @property
     def origin(self) -> str:
-        """What stays the same when a Hub dataset gets a new commit."""
+        """Identify the file in a way that stays the same when a Hub dataset gets a new commit."""
         if self.on_hub:
             return re.sub(r"@\w+", "", self.url, count=1)
         # A query may be a signature, so it is not shown; but it may also be all that tells two files apart.
@@ -63,7 +63,7 @@ def local_stamp(status: os.stat_result) -> str:
 
 
 def remote_stamp(info: dict[str, Any]) -> str | None:
-    """None when the storage offers nothing that tells two contents of one size apart."""
+    """Make a remote file's stamp. None means that the storage cannot tell two contents of one size apart."""
     for key in ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "Last-Modified", "modify", "created"):
         if value := info.get(key):
             # A listing and a single file's `info` may spell one value differently.

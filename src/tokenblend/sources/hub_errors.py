@@ -1,4 +1,4 @@
-"""What the failures of `huggingface_hub` and `datasets` mean for the user."""
+"""Turns the failures of `huggingface_hub` and `datasets` into errors that a user can act on."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from tokenblend.errors import DataError, TokenblendError, TransientError, http_s
 
 @contextlib.contextmanager
 def naming_faults(dataset: str, what: str, fix: str) -> Iterator[None]:
-    """`dataset` is a Hub id or a folder. `what` and `fix` word a failure that has no better explanation."""
+    """Explain any failure in the block. `dataset` is a Hub id or a folder; `what` and `fix` are the last resort."""
     try:
         yield
     except TokenblendError:
@@ -29,7 +29,7 @@ def naming_faults(dataset: str, what: str, fix: str) -> Iterator[None]:
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """With suppressed contexts: `datasets` turns a rate limit into a bare FileNotFoundError."""
+    """Yield the causes, suppressed ones too: `datasets` turns a rate limit into a bare FileNotFoundError."""
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__

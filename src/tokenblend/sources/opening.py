@@ -1,4 +1,4 @@
-"""Opening an input file on any storage as a seekable stream."""
+"""Opens an input file on any storage as a seekable stream."""
 
 import io
 import os
@@ -30,13 +30,13 @@ def open_input(file: InputFile) -> IO[bytes]:
 
 
 def check_whole_answer(file: InputFile) -> None:
-    """Call it before taking the body from a server that ignored `Range`, and would send it all for every chunk."""
+    """Refuse a large file from a server that ignored `Range`, and would send all of it for every chunk."""
     if file.size_bytes > _LARGEST_BLOCK_BYTES:
         raise DataError(f"The server of {file.shown} cannot send part of a file. Download it, and use that `path`.")
 
 
 def _http_range(fs: Any, file: InputFile, start: int, end: int) -> bytes:
-    """Not `fs.cat_file`, which takes a whole or a compressed answer for the range."""
+    """Fetch a range from a web server. `fs.cat_file` would take a whole or a compressed answer for the range."""
     from aiohttp import ClientTimeout
     from fsspec.asyn import sync
 
@@ -55,6 +55,10 @@ def _http_range(fs: Any, file: InputFile, start: int, end: int) -> bytes:
 
 
 def _hub_range(file: InputFile, start: int, end: int) -> bytes:
+    """Fetch a range through the Hub client's session.
+
+    `HfFileSystem` would spend rate-limited API calls on each file and worker, and take a whole answer for the range.
+    """
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
@@ -77,7 +81,7 @@ def _hub_range(file: InputFile, start: int, end: int) -> bytes:
 
 
 class _RemoteFile(io.RawIOBase):
-    """Ranged requests that grow while reading is sequential: a sample stays small, and a full pass makes few."""
+    """Reads by ranges that grow while reading is sequential: a sample stays small, and a full pass takes few."""
 
     def __init__(self, file: InputFile, fetch: Callable[[int, int], bytes]) -> None:
         self._file, self._fetch = file, fetch

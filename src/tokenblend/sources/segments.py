@@ -1,4 +1,4 @@
-"""How a file is cut, by a rule that depends on that file alone.
+"""Defines how a file is cut, by a rule that depends on that file alone.
 
 A file has one *slot* per CHUNK_BYTES of its size. A *strand* covers one or more slots and can be read without the
 rest of the file. It yields *segments*, from its start only. Each segment becomes one chunk of the store.
@@ -84,7 +84,7 @@ def strands_of(file: InputFile, layout: Layout) -> tuple[Strand, ...]:
 
 
 def whole_file(opened: OpenFile) -> tuple[Strand, ...]:
-    """The one strand of a file that can only be read from its start."""
+    """Make the one strand of a file that can only be read from its start."""
     expansion = EXPANSION if opened.layout.compression else 1.0
     return (Strand(0, slot_count(opened.file), None, max(1.0, opened.file.size_bytes * expansion / CHUNK_BYTES)),)
 

@@ -1,8 +1,9 @@
-"""Freeing what no published blend uses."""
+"""Frees what no published blend uses. Whatever cannot be listed or read stops it, or is kept."""
 
 import contextlib
 import math
 import os
+import re
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.fs.leases import lease, live_leases
+from tokenblend.fs.listing import MissingFolder
 from tokenblend.fs.pieces import delete_leftover
 from tokenblend.store.layout import (
     CURRENT,
@@ -46,8 +48,19 @@ class Collected:
     warnings: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Version:
+    """A published version. It is listed once, so that every decision about it rests on the same answer."""
+
+    registration: Registration
+    registration_file: Listed
+    folder: Folder
+    files: list[Listed]
+    """Empty when the folder is gone."""
+
+
 def collect(store: Store, policy: Policy) -> Collected:
-    """While a run holds a lease, nothing is deleted: it may be about to use anything."""
+    """Find what is unused, and delete it if the policy says so and no run, which may use anything, holds a lease."""
     if not any(own_files(store.root / kind, kind) for kind in ("tokenizers", "published", "memos")):
         raise BlendFileError(f"There is no tokenblend store at {redact(store.root.url)}. Check --store.")
     if not policy.delete:
@@ -65,47 +78,50 @@ def collect(store: Store, policy: Policy) -> Collected:
 def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
     result = Collected(deleted=policy.delete and not blocked_by_runs, blocked_by_runs=blocked_by_runs)
     kept, forgotten = _sort_versions(store, policy)
-    if missing := [one.version for one in kept.values() if _is_missing(one)]:
+    if missing := dict.fromkeys(one.registration.version for one in kept if not one.files):
         result.warnings.append(
             f"Kept, because their folders are gone and may have been moved: {some_of(missing, 20)}. If they were "
             "deleted, name them with --forget."
         )
-    result.kept_versions, result.forgotten = (
-        [_version_folder(one).url for one in group.values()] for group in (kept, forgotten)
-    )
-    entries = {entry for registration in kept.values() for entry in registration.entries}
-    chunks = set() if policy.drop_chunks else _chunks_of(store, entries)
+    result.kept_versions, result.forgotten = ([one.folder.url for one in group] for group in (kept, forgotten))
+    entries = {entry for one in kept for entry in one.registration.entries}
+    chunks, damaged = (set(), []) if policy.drop_chunks else _chunks_of(store, entries)
+    if damaged:
+        result.warnings.append(
+            "Every chunk is kept, because the records of these entries are missing or damaged: "
+            f"{some_of(damaged)}. Run their blends again, or forget their versions."
+        )
     reserved = _reserved_folders(store, kept)
-    doomed: list[tuple[Folder, Listed]] = []
-    for name, registration in forgotten.items():
-        folder = _version_folder(registration)
-        if other := _other_store(store, folder):
-            result.warnings.append(f"{redact(folder.url)} is left as it is: its data is in another store, {other}.")
+    unused: list[tuple[Folder, Listed]] = []
+    for version in forgotten:
+        if other := _other_store(store, version.folder):
+            result.warnings.append(
+                f"{redact(version.folder.url)} is left as it is: its data is in another store, {other}."
+            )
         else:
-            doomed += [(folder, file) for file in _manifests_first(own_files(folder, "versions"))]
-        doomed.append((store.published, Listed(name, 0, 0)))
-    result.files["versions"], result.size_bytes["versions"] = len(doomed), sum(file.size_bytes for _, file in doomed)
+            unused += [(version.folder, file) for file in _manifests_first(version.files)]
+        unused.append((store.published, Listed(version.registration_file.name, 0, 0)))
+    result.files["versions"], result.size_bytes["versions"] = len(unused), sum(file.size_bytes for _, file in unused)
     for kind in KINDS:
         for file in _manifests_first(own_files(store.root / kind, kind)):
-            if not _is_used(kind, file.name, entries, chunks, reserved, policy):
-                doomed.append((store.root / kind, file))
+            if not _is_used(kind, file.name, entries, None if damaged else chunks, reserved, policy):
+                unused.append((store.root / kind, file))
                 result.files[kind] += 1
                 result.size_bytes[kind] += file.size_bytes
     if result.deleted:
-        for folder, file in doomed:
+        for folder, file in unused:
             delete_leftover(folder, file.name)
-        for folder, name in {(folder, os.path.dirname(file.name)) for folder, file in doomed if folder.is_local}:
+        for folder, name in {(folder, os.path.dirname(file.name)) for folder, file in unused if folder.is_local}:
             _remove_if_empty(folder, name)
     return result
 
 
-def _reserved_folders(store: Store, kept: dict[str, Registration]) -> set[str]:
-    """The chunk folders that ranks have filled for a run which is still to come."""
+def _reserved_folders(store: Store, kept: list[_Version]) -> set[str]:
+    """Name the chunk folders that ranks have filled for a run which is still to come."""
     published = {
-        source_and_cap_key(entry): file.modified
-        for file in sorted(store.published.files(), key=lambda file: file.modified)
-        if file.name in kept
-        for entry in kept[file.name].entries
+        source_and_cap_key(entry): version.registration_file.modified
+        for version in sorted(kept, key=lambda version: version.registration_file.modified)
+        for entry in version.registration.entries
     }
     made = {file.name: file.modified for file in store.leases.files()}
     return {
@@ -115,77 +131,101 @@ def _reserved_folders(store: Store, kept: dict[str, Registration]) -> set[str]:
     }
 
 
-def _is_used(kind: str, name: str, entries: set[str], chunks: set[str], reserved: set[str], policy: Policy) -> bool:
+def _is_used(
+    kind: str, name: str, entries: set[str], chunks: set[str] | None, reserved: set[str], policy: Policy
+) -> bool:
+    """Tell whether a file of the store is needed. `chunks` is None when any chunk may be."""
     parts = f"{kind}/{name}".split("/")
     if name.endswith(TEMPORARY_SUFFIX):
         return False
     if kind == "chunks":
-        return parts[-1] in chunks or parts[1] in reserved
+        return chunks is None or parts[-1] in chunks or parts[1] in reserved
     if kind == "memos":  # those of files speak of chunks, and held-out sets are written anew by each run
         return parts[1] != "held-out" and not (parts[1] == "files" and policy.drop_chunks and not reserved)
     return "/".join(parts[: ENTRY_DEPTH[kind]]) in entries
 
 
 def _manifests_first(files: list[Listed]) -> list[Listed]:
-    """So that an entry stops existing before its files go, even if this process is killed."""
+    """Order files so that an entry stops existing before its files go, even if this process is killed."""
     return sorted(files, key=lambda file: (not file.name.endswith(MANIFEST), not file.name.endswith(".json")))
 
 
-def _version_folder(registration: Registration) -> Folder:
-    return Folder(registration.output_dir) / f"versions/{registration.version}"
-
-
-def _is_missing(registration: Registration) -> bool:
-    return not _version_folder(registration).files()
-
-
 def _other_store(store: Store, version: Folder) -> str | None:
-    """A copy of a store knows the original's versions, and must not delete them."""
+    """Name the version's store if it is another: a copy of a store must not delete the original's versions."""
     manifest = read_record(version, MANIFEST, Manifest)
     if manifest is None or manifest.store == redact(store.root.url):
         return None
     return None if os.path.realpath(manifest.store) == os.path.realpath(store.root.url) else manifest.store
 
 
-def _sort_versions(store: Store, policy: Policy) -> tuple[dict[str, Registration], dict[str, Registration]]:
-    by_output: dict[str, list[tuple[str, Registration]]] = defaultdict(list)
+def _read_version(store: Store, file: Listed) -> _Version:
+    if (registration := read_record(store.published, file.name, Registration)) is None:
+        path = redact(store.published.path(file.name))
+        raise DataError(f"{path} is damaged. Run its blend again, or remove the file.")
+    folder = Folder(registration.output_dir) / f"versions/{registration.version}"
+    try:
+        files = own_files(folder, "versions")
+    except MissingFolder:  # like a folder that is gone, it is kept until it is forgotten by name
+        files = []
+    return _Version(registration, file, folder, files)
+
+
+def _current_version(output: str) -> str | None:
+    """Name an output folder's current version. None means that it has none."""
+    pointer = Folder(output).pointer(CURRENT)
+    if pointer is None:
+        return None
+    if pointer == CURRENT and (found := read_current(Folder(output))):  # a copy that followed the link
+        return found[1].version
+    if match := re.search(r"(?:^|/)versions/([0-9a-f]{20})/?$", pointer):
+        return match[1]
+    raise DataError(
+        f"{redact(output)}/{CURRENT} is damaged, so the current version is unknown. Run its blend again, or remove it."
+    )
+
+
+def _sort_versions(store: Store, policy: Policy) -> tuple[list[_Version], list[_Version]]:
+    """Split the published versions into those to keep and those to forget."""
+    by_output: dict[str, list[_Version]] = defaultdict(list)
     for file in sorted(own_files(store.published, "published"), key=lambda file: -file.modified):
-        if (registration := read_record(store.published, file.name, Registration)) is None:
-            raise DataError(f"{store.published.path(file.name)} is damaged. Run its blend again, or remove the file.")
-        by_output[registration.output_dir].append((file.name, registration))
-    known = {name for output, versions in by_output.items() for name in (output, *(one.version for _, one in versions))}
+        version = _read_version(store, file)
+        by_output[version.registration.output_dir].append(version)
+    known = {*by_output, *(one.registration.version for versions in by_output.values() for one in versions)}
     for name in set(policy.forget) - known:
         raise BlendFileError(
             f"--forget {redact(name)} is no version or output folder of this store. A dry run lists them."
         )
-    kept: dict[str, Registration] = {}
-    forgotten: dict[str, Registration] = {}
+    kept: list[_Version] = []
+    forgotten: list[_Version] = []
     for output, versions in by_output.items():
-        current = Folder(output).pointer(CURRENT)
-        if current == CURRENT:  # a copy that followed the link
-            current = (found := read_current(Folder(output))) and f"versions/{found[1].version}"
-        versions.sort(key=lambda pair: current != f"versions/{pair[1].version}")
-        for age, (name, registration) in enumerate(versions):
-            if current == f"versions/{registration.version}" and {output, registration.version} & set(policy.forget):
+        current = _current_version(output) if policy.forget or policy.keep_versions is not None else None
+        versions.sort(key=lambda one: one.registration.version != current)
+        for age, version in enumerate(versions):
+            named = bool({output, version.registration.version} & set(policy.forget))
+            if named and version.registration.version == current:
                 raise BlendFileError(
-                    f"{registration.version} is the current version of {output}. Delete that folder first, then "
-                    "forget it."
+                    f"{current} is the current version of {output}. Delete that folder first, then forget it."
                 )
-            too_old = policy.keep_versions is not None and age >= policy.keep_versions and not _is_missing(registration)
-            (forgotten if too_old or {output, registration.version} & set(policy.forget) else kept)[name] = registration
+            too_old = policy.keep_versions is not None and age >= policy.keep_versions and bool(version.files)
+            (forgotten if too_old or named else kept).append(version)
     return kept, forgotten
 
 
-def _chunks_of(store: Store, entries: set[str]) -> set[str]:
-    manifests = (
-        read_record(store.root / name, MANIFEST, Tokenized) for name in entries if name.startswith("tokenized/")
-    )
-    selections = (read_selection(store.root, tokenized) for tokenized in manifests if tokenized)
-    return {key for selection in selections if selection for key in selection.consumed}
+def _chunks_of(store: Store, entries: set[str]) -> tuple[set[str], list[str]]:
+    """Collect the keys of the chunks that entries use, and the entries whose records cannot say."""
+    chunks: set[str] = set()
+    damaged = []
+    for name in sorted(name for name in entries if name.startswith("tokenized/")):
+        tokenized = read_record(store.root / name, MANIFEST, Tokenized)
+        if selection := tokenized and read_selection(store.root, tokenized):
+            chunks.update(selection.consumed)
+        else:
+            damaged.append(name)
+    return chunks, damaged
 
 
 def _remove_if_empty(folder: Folder, name: str) -> None:
-    """And so on upwards, as far as `folder` itself."""
+    """Remove an empty subfolder, then its empty parents as far as `folder` itself."""
     with contextlib.suppress(OSError):
         while name:
             os.rmdir(folder.path(name))

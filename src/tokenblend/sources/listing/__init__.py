@@ -1,1 +1,1 @@
-"""Finding a source's files."""
+"""Finds a source's files."""

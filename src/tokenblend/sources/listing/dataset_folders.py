@@ -1,4 +1,4 @@
-"""Local dataset folders: `save_to_disk` output, and folders laid out as on the Hub."""
+"""Lists local dataset folders: `save_to_disk` output, and folders laid out as on the Hub."""
 
 import json
 import os
@@ -8,28 +8,31 @@ from typing import Any
 import msgspec
 
 from tokenblend.errors import DataError
+from tokenblend.fs.local import exists, is_folder
 from tokenblend.hashing import key_of
 from tokenblend.sources.files import InputFile, Listing, local_stamp
+from tokenblend.sources.listing.globs import find_files
 from tokenblend.sources.listing.splits import Split, check_config, choose_splits, keep_splits, listing_of
 from tokenblend.spec.model import Entry
 
 
 def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | None:
-    """None for a plain folder of files, from which `datasets` would guess splits and drop the rest."""
+    """List a folder's splits. None means a plain folder, from which `datasets` would guess splits and drop files."""
     root = Path(entry.hf_dataset or "")
-    if not root.is_dir():
+    if not is_folder(root):
         raise DataError(f"There is no dataset folder at {root}. Check `hf_dataset`; for single files use `path`.")
     readme = root / "README.md"
     if saved := _saved_splits(root):
         check_config(str(root), entry.config, ["default"])
         splits = keep_splits(str(root), saved, entry.split, held_out_split)
-    elif entry.config or entry.split or held_out_split or (readme.exists() and b"\nconfigs:" in readme.read_bytes()):
+    elif entry.config or entry.split or held_out_split or (exists(readme) and b"\nconfigs:" in readme.read_bytes()):
+        find_files(str(root), {})  # raises for a folder that cannot be listed, which `datasets` would skip
         splits = choose_splits(str(root), None, entry, held_out_split)
     else:
         return None
     files = {url: _file(root, url.split("::")[-1].removeprefix("file://")) for split in splits for url in split.urls}
     listing = listing_of(str(root), None, splits, files)
-    settings = local_stamp(readme.stat()) if readme.exists() else None  # they shape what `datasets` streams
+    settings = local_stamp(readme.stat()) if exists(readme) else None  # they shape what `datasets` streams
     listing.files = [
         msgspec.structs.replace(file, stamp=key_of(file.stamp, settings)) if file.options else file
         for file in listing.files
@@ -38,9 +41,9 @@ def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | N
 
 
 def _saved_splits(root: Path) -> list[Split]:
-    if (index := root / "dataset_dict.json").exists():
+    if exists(index := root / "dataset_dict.json"):
         return [_saved(root / name, name) for name in _described(index, "splits")["splits"]]
-    return [_saved(root, None)] if (root / "state.json").exists() and (root / "dataset_info.json").exists() else []
+    return [_saved(root, None)] if exists(root / "state.json") and exists(root / "dataset_info.json") else []
 
 
 def _saved(folder: Path, name: str | None) -> Split:

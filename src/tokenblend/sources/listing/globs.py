@@ -1,14 +1,17 @@
-"""Paths, folders and globs to files, on any fsspec storage."""
+"""Expands paths, folders and globs into files, on any fsspec storage."""
 
 import os
 import re
+import stat
 import time
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
 from tokenblend.errors import DataError, redact
-from tokenblend.fs.filesystems import filesystem, info_of, is_local, is_object_store, protocol_of, request_to
+from tokenblend.fs.filesystems import filesystem, info_of, is_local, is_object_store, protocol_of
+from tokenblend.fs.listing import remote_files
+from tokenblend.fs.local import exists, is_broken_link, is_folder, status_of
 from tokenblend.sources.files import InputFile, local_stamp, remote_stamp
 
 _MAGIC = re.compile(r"[*?\[]")
@@ -17,7 +20,7 @@ _MAX_ALTERNATIVES = 1000
 
 
 def is_glob(path: str) -> bool:
-    return bool(_MAGIC.search(path)) and not _is_web(path) and not (is_local(path) and os.path.exists(path))
+    return bool(_MAGIC.search(path)) and not _is_web(path) and not (is_local(path) and exists(path))
 
 
 def _is_web(path: str) -> bool:
@@ -26,7 +29,7 @@ def _is_web(path: str) -> bool:
 
 def expand_braces(path: str) -> list[str]:
     paths = [path]
-    while any(map(_BRACES.search, paths)) and not (is_local(path) and os.path.exists(path)):
+    while any(map(_BRACES.search, paths)) and not (is_local(path) and exists(path)):
         expanded = []
         for one in paths:
             match = _BRACES.search(one)
@@ -39,39 +42,52 @@ def expand_braces(path: str) -> list[str]:
 def glob_regex(pattern: str) -> re.Pattern[str]:
     from fsspec.utils import glob_translate
 
-    return re.compile(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern)))
+    return re.compile(glob_translate(_with_whole_stars(pattern)))
+
+
+def _with_whole_stars(pattern: str) -> str:
+    """Rewrite `**.json` as `**/*.json`."""
+    return re.sub(r"\*\*(?=[^/])", "**/*", pattern)
 
 
 def find_files(path: str, options: dict[str, Any]) -> list[InputFile]:
-    """Every file that `path` names, matches or holds. Names are relative to its part before any glob."""
+    """List every file that `path` names, matches or holds. Names are relative to its part before any glob."""
     root, pattern = _split(path) if is_glob(path) else (path, "")
     depth = None if "**" in pattern or not pattern else pattern.count("/") + 1
     files = _local(root, depth) if is_local(root) else _remote(root, depth, options)
     matches = glob_regex(pattern).match if pattern else bool
-    return sorted((file for file in files if matches(file.name)), key=lambda file: file.name)
+    found = (file for file in files if matches(file.name) or _may_hide_matches(file, pattern))
+    return sorted(found, key=lambda file: file.name)
+
+
+def _may_hide_matches(file: InputFile, pattern: str) -> bool:
+    """Tell whether `file` is a broken link in the place of a folder that the pattern would enter."""
+    if file.stamp or "." in os.path.basename(file.name) or not is_broken_link(file.url):
+        return False
+    parts = _with_whole_stars(pattern).split("/")
+    return any(glob_regex("/".join(parts[:count])).match(file.name) for count in range(1, len(parts)))
 
 
 def _split(path: str) -> tuple[str, str]:
     parts = path.split("/")
     for count, part in enumerate(parts):
-        if _MAGIC.search(part) and not (is_local(path) and os.path.isdir("/".join(parts[: count + 1]))):
+        if _MAGIC.search(part) and not (is_local(path) and is_folder("/".join(parts[: count + 1]))):
             break
     return "/".join(parts[:count]) or "/", "/".join(parts[count:])
 
 
 def _local(root: str, depth: int | None) -> Iterator[InputFile]:
-    if os.path.isdir(root):
+    if is_folder(root):
         paths = _walk(root, depth, (os.path.realpath(root),))
-    elif os.path.lexists(root):
+    elif status_of(root, follow_links=False):
         root, paths = os.path.dirname(root), iter([root])
     else:
         return
     for path in paths:
-        if not os.path.isfile(path):
+        if (status := status_of(path)) is None or not stat.S_ISREG(status.st_mode):
             # A broken link keeps its place, so that the listing can name it unless it is a stray.
             yield InputFile(path, path[len(root) :].lstrip("/"), 0, "")
             continue
-        status = os.stat(path)
         # Where times are whole seconds, a second write within the same one would leave the stamp as it is.
         if status.st_ctime_ns % 10**9 == 0 and 0 <= (age := time.time() - status.st_ctime) < 2:
             time.sleep(2 - age)
@@ -87,28 +103,15 @@ def _walk(folder: str, depth: int | None, ancestors: tuple[str, ...]) -> Iterato
                 yield from _walk(entry.path, depth and depth - 1, (*ancestors, real))
 
 
-def _remote_walk(fs: Any, url: str, folder: str, depth: int | None) -> Iterator[dict[str, Any]]:
-    """Not `fs.find`, which leaves out a folder that it failed to list."""
-    for item in request_to(url, lambda: fs.ls(folder, detail=True)):
-        if item["type"] != "directory":
-            yield item
-        elif depth != 1 and (inner := item["name"].rstrip("/")) != folder:
-            yield from _remote_walk(fs, url, inner, depth and depth - 1)
-
-
 def _remote(root: str, depth: int | None, options: dict[str, Any]) -> Iterator[InputFile]:
     fs, inner = filesystem(root, options)
     try:
         info = info_of(root, options)
-        # Hadoop and ADLS mark a folder with an empty object of its name.
-        if info["type"] == "file" and not (info["size"] == 0 and is_object_store(root)):
-            found = []
-        elif depth is None and is_object_store(root):
-            found = list(request_to(root, lambda: fs.find(inner, detail=True)).values())  # one flat listing
-        else:
-            found = list(_remote_walk(fs, root, inner.rstrip("/"), depth))
     except FileNotFoundError:
         return
+    # Hadoop and ADLS mark a folder with an empty object of its name.
+    is_file = info["type"] == "file" and not (info["size"] == 0 and is_object_store(root))
+    found = [] if is_file else remote_files(fs, root, inner.rstrip("/"), depth)
     base = root.removesuffix("/")
     listed = {f"{base}/{name}": (name, one) for one in found if (name := one["name"][len(inner) :].lstrip("/"))}
     if info["type"] == "file" and not listed:

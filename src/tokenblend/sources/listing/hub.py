@@ -1,4 +1,4 @@
-"""Hub datasets: pinned to a commit, then read as plain files by range."""
+"""Pins a Hub dataset to a commit and lists its files, which are then read by range like any others."""
 
 import posixpath
 import re
@@ -33,50 +33,50 @@ def list_dataset(entry: Entry, store: Store, held_out_split: str | None) -> List
     if last and last.commit == entry.revision:
         return last
     if last and is_offline_mode():
-        return _as_it_was(repo, last, "HF_HUB_OFFLINE is set")
+        return _earlier_listing(repo, last, "HF_HUB_OFFLINE is set")
     try:
-        commit = _commit(repo, entry.revision, patient=last is None)
+        commit = _commit(repo, entry.revision, retry_unreachable=last is None)
     except TransientError:
         if last is None:
             raise
-        return _as_it_was(repo, last, "The Hub cannot be reached")
+        return _earlier_listing(repo, last, "The Hub cannot be reached")
     if last and last.commit == commit:
         return last
     if entry.files:
         files = (file for pattern in entry.files for file in _matching(repo, commit, pattern, entry.format))
         listing = Listing(list({file.url: file for file in files}.values()))
     else:
-        splits = with_retries(lambda: choose_splits(repo, commit, entry, held_out_split))
+        splits = with_retries(lambda: choose_splits(repo, commit, entry, held_out_split), "the Hub")
         listing = listing_of(repo, commit, splits, _files_of(repo, commit, splits))
     listing.commit = commit
     write_record(memos, name, listing)
     return listing
 
 
-def _as_it_was(repo: str, last: Listing, why: str) -> Listing:
+def _earlier_listing(repo: str, last: Listing, why: str) -> Listing:
     note = f"{why}, so {repo} is used as it was at commit {last.commit}."
     return msgspec.structs.replace(last, warnings=[*last.warnings, note])
 
 
-def _ask(repo: str, request: Callable[[], T]) -> T:
+def _call_hub(repo: str, request: Callable[[], T]) -> T:
     with naming_faults(repo, f"Cannot list {repo}", "Check HF_TOKEN and HF_ENDPOINT."):
         return request()
 
 
-def _commit(repo: str, revision: str | None, patient: bool) -> str:
+def _commit(repo: str, revision: str | None, retry_unreachable: bool) -> str:
     from huggingface_hub import HfApi
 
     def request() -> str:
-        timeout = _TIMEOUT_SECONDS if patient else 10
+        timeout = _TIMEOUT_SECONDS if retry_unreachable else 10
         return HfApi().dataset_info(repo, revision=revision, timeout=timeout, expand=["sha"]).sha or ""
 
-    if not patient:  # with a listing to fall back on, only a Hub that answers at all is worth waiting for
+    if not retry_unreachable:  # with a listing to fall back on, only a Hub that answers at all is worth waiting for
         try:
-            return _ask(repo, request)
+            return _call_hub(repo, request)
         except TransientError as error:
             if not http_status(error.__cause__ or error):
                 raise
-    return with_retries(lambda: _ask(repo, request))
+    return with_retries(lambda: _call_hub(repo, request), "the Hub")
 
 
 def _tree(repo: str, commit: str, folder: str, recursive: bool) -> dict[str, InputFile]:
@@ -99,7 +99,7 @@ def _tree(repo: str, commit: str, folder: str, recursive: bool) -> dict[str, Inp
             for file in files
         }
 
-    return with_retries(lambda: _ask(repo, request))
+    return with_retries(lambda: _call_hub(repo, request), "the Hub")
 
 
 def _matching(repo: str, commit: str, pattern: str, format: str | None) -> list[InputFile]:
@@ -122,7 +122,7 @@ def _matching(repo: str, commit: str, pattern: str, format: str | None) -> list[
 
 
 def _without_strays(paths: list[str], format: str | None, extension_chosen: bool) -> list[str]:
-    """A repository also holds its card, pictures and scripts."""
+    """Leave out the card, pictures and scripts that a repository also holds."""
     paths = [path for path in paths if not _NOT_DATA.search(path)]
     if extension_chosen:
         return paths
@@ -135,7 +135,7 @@ def _without_strays(paths: list[str], format: str | None, extension_chosen: bool
 
 
 def _files_of(repo: str, commit: str, splits: list[Split]) -> dict[str, InputFile]:
-    """Each data file of the splits, under the URL that `datasets` gave it."""
+    """Describe each data file of the splits, under the URL that `datasets` gave it."""
     paths = {url: url.partition(f"@{commit}/")[2] for split in splits for url in split.urls}
     files: dict[str, InputFile] = {}
     for folder in sorted({posixpath.dirname(path) for path in paths.values()}):

@@ -1,4 +1,4 @@
-"""Which files a source consists of."""
+"""Lists the files that a source consists of."""
 
 import re
 from collections import Counter
@@ -11,7 +11,7 @@ from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.listing.dataset_folders import list_dataset_folder
 from tokenblend.sources.listing.globs import expand_braces, find_files, is_glob
 from tokenblend.sources.listing.hub import list_dataset
-from tokenblend.sources.listing.strays import doubts_about, without_strays
+from tokenblend.sources.listing.strays import warnings_about, without_strays
 from tokenblend.sources.readers.llmc_shards import link_shards
 from tokenblend.sources.readers.megatron_prefixes import pair_prefixes
 from tokenblend.spec.model import Entry
@@ -20,7 +20,7 @@ from tokenblend.wording import counted, some_of
 
 
 def list_source(entry: Entry, store: Store, own_folders: Sequence[str]) -> tuple[Listing, Listing | None]:
-    """The training files, and the validation files if they are others."""
+    """List the training files, and the validation files if they are others."""
     rule, valid = entry.validation, None
     if rule and (rule.path or rule.split or rule.files):
         elsewhere = {
@@ -34,7 +34,7 @@ def list_source(entry: Entry, store: Store, own_folders: Sequence[str]) -> tuple
     held_out = {file.url for file in valid.files} if valid else set()
     train = _list(entry, store, own_folders, held_out | {url.removesuffix(".bin") + ".idx" for url in held_out})
     # A dataset's own splits have been warned of by name.
-    train.warnings += doubts_about(train.files) if entry.files or not train.commit else []
+    train.warnings += warnings_about(train.files) if entry.files or not train.commit else []
     train.warnings += valid.warnings if valid else []
     return train, valid
 

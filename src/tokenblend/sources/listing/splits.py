@@ -1,4 +1,4 @@
-"""Asking `datasets` which files a dataset's configs and splits consist of."""
+"""Asks `datasets` which files a dataset's configs and splits consist of."""
 
 import threading
 from dataclasses import dataclass, fields
@@ -77,7 +77,7 @@ def listing_of(dataset: str, commit: str | None, splits: list[Split], files: dic
 
 
 def _streamed(dataset: str, commit: str | None, split: Split, files: list[InputFile]) -> InputFile:
-    """A whole split as one file that `datasets` streams."""
+    """Describe a whole split as one file that `datasets` streams."""
     name = f"{split.config}/{split.name}"
     options = {"streamed": True, "dataset": dataset, "commit": commit, "config": split.config, "split": split.name}
     stamp = key_of([file.stamp for file in files], commit)

@@ -1,4 +1,4 @@
-"""Files that lie among a source's data and are not data, or not for training."""
+"""Recognizes files that lie among a source's data and are not data, or not for training."""
 
 import re
 from collections import Counter
@@ -27,7 +27,7 @@ _FOR_EVALUATION = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|eval)([/
 
 
 def without_strays(path: str, found: list[InputFile], format: str | None) -> tuple[list[InputFile], list[str]]:
-    """The data files, and the names of those left out that a user might have meant."""
+    """Return the data files, and the names of those left out that a user might have meant."""
     if [file.url for file in found] == [path]:
         return found, []
     if any("_delta_log/" in file.name for file in found):
@@ -47,8 +47,8 @@ def without_strays(path: str, found: list[InputFile], format: str | None) -> tup
     return [file for file in found if not is_stray(file)], [file.name for file in found if is_stray(file)]
 
 
-def doubts_about(files: list[InputFile]) -> Iterator[str]:
-    """Warnings for training files that were most likely not meant."""
+def warnings_about(files: list[InputFile]) -> Iterator[str]:
+    """Warn of training files that were most likely not meant."""
     evaluation = [file.name for file in files if _FOR_EVALUATION.search(file.name)]
     if evaluation and any("train" in file.name.lower() and file.name not in evaluation[:100] for file in files):
         yield f"Trained on, though named like evaluation data: {some_of(evaluation)}. Narrow the path if that is wrong."

@@ -1,0 +1,138 @@
+"""gc deletes nothing on the word of a listing or a record that it could not read."""
+
+import os
+import shutil
+
+import pytest
+
+from support import loopback, texts
+from support.disk_faults import LISTING, READING, STATUS, fail_disk
+from support.loopback import ALWAYS
+from tokenblend.errors import DataError, TokenblendError
+from tokenblend.fs.folder import Folder
+from tokenblend.fs.leases import reserve
+from tokenblend.store.layout import Store
+from tokenblend.tools.gc import Policy, collect
+
+s3, only_loopback = loopback.s3, loopback.only_loopback
+
+
+def gc(store, **policy):
+    return collect(Store(Folder(str(store))), Policy(delete=True, **policy))
+
+
+def publish(project, tag, **keys):
+    return project.run(project.write("a.jsonl", texts(20, tag)), **keys)
+
+
+def files(project):
+    return {path for path in project.root.rglob("*") if path.is_file() and path.parent.name != "leases"}
+
+
+@pytest.mark.parametrize(
+    ("calls", "place"),
+    [
+        (LISTING, "/published$"),
+        (LISTING, "/leases$"),
+        (LISTING, "/versions/"),
+        (LISTING, "/chunks/"),
+        (STATUS, "/published/"),
+        (STATUS, "/current$"),
+        (READING, "/published/"),
+        (READING, "/tokenized/.*manifest"),
+        (READING, "/selection"),
+    ],
+)
+def test_a_disk_fault_stops_it_before_anything_is_deleted(project, monkeypatch, calls, place):
+    for tag in ("old", "new"):
+        publish(project, tag)
+    before = files(project)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+        fail_disk(patch, calls, place)
+        gc(project.store, keep_versions=1)
+    assert files(project) == before
+    assert len(gc(project.store, keep_versions=1).forgotten) == 1 and files(project) < before
+
+
+def test_registrations_on_a_disk_that_is_not_mounted(project):
+    publish(project, "only")
+    shutil.rmtree(project.store / "published")
+    (project.store / "published").symlink_to("unmounted")
+    before = files(project)
+    with pytest.raises(DataError, match="published is a broken link"):
+        gc(project.store)
+    assert files(project) == before
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "selection.msgpack"])
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: path.write_bytes(b"{")], ids=["missing", "damaged"])
+def test_a_kept_version_with_a_bad_record_keeps_its_chunks(project, name, harm):
+    publish(project, "only")
+    [chunk], [record] = project.store.glob("chunks/*/*/*"), project.store.glob(f"tokenized/*/*/*/{name}")
+    harm(record)
+    [warning] = gc(project.store).warnings
+    assert chunk.exists() and record.parent.name in warning
+    assert not gc(project.store, drop_chunks=True).warnings and not chunk.exists()
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_no_version_is_forgotten_while_the_current_one_is_unknown(project, copied):
+    for tag in ("old", "new"):
+        publish(project, tag)
+    (project.out / "current").unlink()
+    project.write("out/current/manifest.json" if copied else "out/current", b"")
+    before = files(project)
+    with pytest.raises(DataError, match="current is damaged"):
+        gc(project.store, keep_versions=1)
+    assert files(project) == before
+
+
+def test_a_damaged_lease_of_a_run_elsewhere_blocks_it(project):
+    publish(project, "only")
+    project.write(project.store / "leases/run-0badc0de-1-0123456789ab", b"")
+    found = gc(project.store)
+    assert (found.deleted, found.blocked_by_runs) == (False, 1)
+
+
+def test_a_missing_version_is_listed_and_named_once(project, monkeypatch):
+    old = publish(project, "old").version
+    publish(project, "new")
+    shutil.rmtree(project.out / "versions" / old)
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: (listed.append(str(path)), scandir(path))[1])
+    [warning] = gc(project.store, keep_versions=1).warnings
+    assert warning.count(old) == listed.count(str(project.out / "versions" / old)) == 1
+
+
+def test_a_fault_of_s3_stops_it_before_anything_is_deleted(project, s3):
+    project.blend("a.jsonl")
+    store = loopback.seeded(project, "s3://bucket/store")
+    for tag in ("old", "new"):
+        publish(project, tag, store=store, output_dir="s3://bucket/out")
+    gc(store)  # the tokenizers that these versions do not use
+    reserve(Folder(f"{store}/leases"), "reserved-a-b", 600)
+    before = s3.urls("s3://bucket")
+    listings = [f"prefix={name}" for name in ("store.*published", "store.*leases", "out.*versions")]
+    faults = [(place, status) for place in listings for status in (403, 404, 500)]
+    faults += [(f"GET /bucket/.*{name}", 403) for name in ("published/", "leases/", "selection", "current")]
+    for place, status in faults:
+        fault = s3.fail(place, status, ALWAYS)
+        if (place, status) == (listings[2], 404):  # the output's bucket is gone
+            assert not gc(store, keep_versions=1).forgotten
+        else:
+            with pytest.raises(TokenblendError):
+                gc(store, keep_versions=1)
+        fault.times = 0
+        assert s3.urls("s3://bucket") == before, (place, status)
+    assert len(gc(store, keep_versions=1).forgotten) == 1
+
+
+def test_a_version_whose_bucket_is_gone_is_kept_until_it_is_forgotten(project, s3):
+    s3.client.create_bucket(Bucket="other")
+    result = publish(project, "only", store=str(project.store), output_dir="s3://other/out")
+    for url in s3.urls("s3://other"):
+        s3.client.delete_object(Bucket="other", Key=url.removeprefix("s3://other/"))
+    s3.client.delete_bucket(Bucket="other")
+    tokens = f"{result.sources[0].train[0]}.bin"
+    assert result.version in gc(project.store).warnings[0] and os.path.exists(tokens)
+    assert gc(project.store, forget=(result.version,)).forgotten and not os.path.exists(tokens)
