@@ -136,8 +136,15 @@ def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, s3, 
     assert not s3.matching(READS)
 
 
+@pytest.fixture
+def chat_tokenizer(tokenizers):
+    """Name it before `s3`, which allows no more downloads."""
+    tokenizers.folder(SMOL)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("root", ["s3://bucket", "memory://"])
-def test_everything_remote_gives_the_local_bytes(project, s3, root, capsys):
+def test_everything_remote_gives_the_local_bytes(project, chat_tokenizer, s3, root, capsys):
     root = f"{root.removesuffix('/')}/{uuid.uuid4().hex}"
     for name, content in {**FILES, "chat.ndjson": jsonl(CHAT)}.items():
         project.write(f"data/{name}", content)
@@ -207,6 +214,7 @@ def test_a_lost_answer_to_a_finished_upload_is_no_failure(project, s3, data):
     assert fault.times == 0 and token_files(result) == token_files(project.run(data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["PUT .*upload.tmp", "PUT .*partNumber", "POST .*uploadId", "PUT .*/versions/.*llmq"])
 def test_a_failure_shows_no_partial_object_and_leaks_no_upload(project, s3, data, where):
     keys = {"store": seeded(project, "s3://bucket/store"), "output_dir": "s3://bucket/out", "outputs": ["llmq"]}

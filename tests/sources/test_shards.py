@@ -101,6 +101,7 @@ def test_merge_joins_prefixes_in_the_order_given(project):
     assert len(list((project.root / "joined").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_shards_are_split_at_their_own_tokenizers_end_token(project):
     instruct = project.tokenizers.folder(SMOL)
     config = shutil.copytree(instruct, project.root / "base") / "tokenizer_config.json"

@@ -104,6 +104,7 @@ def test_a_missing_version_is_listed_and_named_once(project, monkeypatch):
     assert warning.count(old) == listed.count(str(project.out / "versions" / old)) == 1
 
 
+@pytest.mark.slow
 def test_a_fault_of_s3_stops_it_before_anything_is_deleted(project, s3):
     project.blend("a.jsonl")
     store = loopback.seeded(project, "s3://bucket/store")
