@@ -136,15 +136,9 @@ def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, s3, 
     assert not s3.matching(READS)
 
 
-@pytest.fixture
-def chat_tokenizer(tokenizers):
-    """Name it before `s3`, which allows no more downloads."""
-    tokenizers.folder(SMOL)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("root", ["s3://bucket", "memory://"])
-def test_everything_remote_gives_the_local_bytes(project, chat_tokenizer, s3, root, capsys):
+def test_everything_remote_gives_the_local_bytes(project, s3, root, capsys):
     root = f"{root.removesuffix('/')}/{uuid.uuid4().hex}"
     for name, content in {**FILES, "chat.ndjson": jsonl(CHAT)}.items():
         project.write(f"data/{name}", content)

@@ -25,7 +25,7 @@ import yaml
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from support import GPT2
+from support import GPT2, SMOL
 from tokenblend.fs.folder import Folder
 
 CUT = "cut"
@@ -273,7 +273,8 @@ def readme(configs, **settings):
 @pytest.fixture
 def only_loopback(tokenizers, monkeypatch):
     """Fail on any look-up of another host, and shorten the waits between tries."""
-    tokenizers.folder(GPT2)  # a download, so it comes first
+    for name in (GPT2, SMOL):
+        tokenizers.folder(name)  # the only downloads, so they come first
     look_up, refused = socket.getaddrinfo, []
 
     def guarded(host, *arguments, **options):
