@@ -4,10 +4,17 @@ import datetime
 import functools
 import os
 import re
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
 
 from tokenblend.documents.messages import Message
 from tokenblend.documents.records import BadRecordError
+from tokenblend.documents.sandbox import Sandbox, render
 from tokenblend.errors import DataError
 from tokenblend.store.options import ChatRecipe
 
@@ -16,25 +23,42 @@ TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
 """What `strftime_now` gives, so that tomorrow's bytes are today's."""
 
 _OPEN, _CLOSE = "\ufdd0\ufdd1", "\ufdd1\ufdd0"  # noncharacters, which text does not hold
-_GENERATION = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
+_MARKS = "tokenblend_generation_marks"
 _NO_MASK = (
     "cannot find an assistant turn in the template's output; add {% generation %} to it, or set `loss_mask: false`"
 )
 
 
-def _compile(source: str) -> Any:
-    # The sandbox and the filters must be those of `apply_chat_template`, and only this function has them.
-    from transformers.utils.chat_template_utils import _compile_jinja_template
+class _Generation(Extension):
+    """{% generation %}, with which a template says what the assistant wrote."""
 
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("enclose", [nodes.Name(_MARKS, "load")]), [], [], body, lineno=line)
+
+    def enclose(self, marks: tuple[str, str], caller: Callable[[], str]) -> str:
+        return marks[0] + caller() + marks[1]
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@functools.cache
+def _sandbox() -> Sandbox:
+    sandbox = Sandbox([_Generation], trim_blocks=True, lstrip_blocks=True)
+    sandbox.globals |= {"raise_exception": _raise_exception, "strftime_now": TEMPLATE_DATE.strftime}
+    return sandbox
+
+
+def _compile(source: str) -> jinja2.Template:
     try:
-        return _compile_jinja_template(source)
-    except Exception as error:
+        return _sandbox().metered(source)
+    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
         raise DataError(f"cannot be rendered: the chat template is not valid Jinja ({error}).") from None
-
-
-def _with_visible_markers(source: str) -> str:
-    """Make each {% generation %} tag print a marker, and keep its effect on the white space around it."""
-    return _GENERATION.sub(lambda tag: f"{tag[1]} print '{_CLOSE if tag[2] else _OPEN}' {tag[3]}", source)
 
 
 class _Landmarks(NamedTuple):
@@ -52,13 +76,16 @@ class _Landmarks(NamedTuple):
 class Template:
     def __init__(self, source: str, variables: dict[str, str]) -> None:
         self._plain = _compile(source)
-        self._marked = _compile(_with_visible_markers(source)) if _GENERATION.search(source) else None
-        self._variables = {**variables, "documents": None, "strftime_now": TEMPLATE_DATE.strftime}
+        self._marked = "endgeneration" in source
+        self._variables = {**variables, "documents": None}
 
     def render(self, messages: list[Message], tools: Any, prompt: bool = False, marked: bool = False) -> str:
-        template = self._marked if marked and self._marked else self._plain
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        given[_MARKS] = (_OPEN, _CLOSE) if marked else ("", "")
         try:
-            return template.render(self._variables, messages=messages, tools=tools, add_generation_prompt=prompt)
+            return render(self._plain, self._variables | given, "the chat template")
+        except DataError:
+            raise
         except Exception as error:
             raise BadRecordError(f"the chat template failed: {str(error)[:200]}") from None
 

@@ -1,0 +1,249 @@
+"""The Jinja sandbox for templates that come with a tokenizer or a blend. Every rendering is held to a budget."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from types import BuiltinMethodType, FunctionType
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from tokenblend.documents.budget import BUDGET, CHARS_PER_STEP, GROWTH, RunawayError, pay_for_operator, size_chars
+from tokenblend.errors import DataError
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_PLAIN_METHODS = frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split", "get", "items"})
+"""Of texts and mappings: they change nothing and grow nothing."""
+_FREE_FILTERS = ("length", "count", "default", "d", "first", "last", "items")
+_DEEP_INPUT = 40
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        return "<Namespace>"  # its content can change after it has been paid for
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            raise SecurityError(f"a namespace cannot hold the private name {name!r}")
+        super().__setitem__(name, value)
+
+
+class _DictMaker:
+    """Stands for `dict`, without being a class that leads to other classes."""
+
+    def __call__(self, /, *arguments: Any, **items: Any) -> dict[Any, Any]:
+        return dict(*arguments, **items)
+
+    def fromkeys(self, keys: Iterable[Any], value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Write JSON as chat templates expect it: unsorted, and with nothing escaped for HTML."""
+    if indent or separators:
+        items = repr(value).count(",") + _depth(value)
+        width = (indent if isinstance(indent, int) else len(indent or "")) * _depth(value)
+        BUDGET.make(items * (width + size_chars(separators)))
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [one for one in level if isinstance(one, dict | list | tuple)]:
+        depth, level = depth + 1, [item for one in level for item in (one.values() if isinstance(one, dict) else one)]
+    return depth
+
+
+@jinja2.pass_context  # which keeps Jinja from working it out once, at compile time
+def _step(context: Context, value: Any) -> Any:
+    budget = BUDGET
+    budget.credit = credit = budget.credit - 1
+    if credit < 0:
+        budget.settle()
+    return value
+
+
+def _paid(value: Any) -> Any:
+    if type(value) is not str:
+        BUDGET.make(len(printed := repr(value)))
+        BUDGET.spend(printed.count("[") + printed.count("{") + printed.count(",") // 2)  # items are slow for their size
+    elif len(value) >= CHARS_PER_STEP:
+        BUDGET.make(len(value))
+    return value
+
+
+def _paid_items(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        BUDGET.spend(1)
+        yield _paid(item)
+
+
+def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    growth, first = GROWTH.get(name), int(hasattr(function, "jinja_pass_arg"))
+
+    @functools.wraps(function)
+    def metered(*arguments: Any, **options: Any) -> Any:
+        subject = arguments[first]
+        if name in ("join", "sum"):  # they may be given a generator, which cannot be measured
+            subject = list(subject)
+            arguments = (*arguments[:first], subject, *arguments[first + 1 :])
+        if growth:
+            BUDGET.make(growth(subject, [*arguments[first + 1 :], *options.values()]))
+        if isinstance(subject, list | range):
+            BUDGET.spend(len(subject) // 8)
+        result = function(*arguments, **options)
+        if name in ("map", "batch", "slice"):
+            return _paid_items(result)
+        if isinstance(result, list):
+            BUDGET.spend(len(result) // 8)
+        return _paid(result) if isinstance(result, str) else result
+
+    return metered
+
+
+class _Meter(NodeTransformer):
+    """Makes a template pay for each turn of a loop, and for what it puts together."""
+
+    def visit_For(self, node: nodes.For) -> nodes.For:
+        self.generic_visit(node)
+        if isinstance(node.test, nodes.Expr):
+            node.test = _through("_step", node.test)
+        else:
+            node.body.insert(0, nodes.ExprStmt(_through("_step", nodes.Const(None))))
+        return node
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        self.generic_visit(node)
+        return _through("_paid", nodes.Concat([_pay_for(one) for one in node.nodes]))
+
+    def visit_List(self, node: nodes.List | nodes.Tuple) -> nodes.Node:
+        self.generic_visit(node)
+        if getattr(node, "ctx", "load") == "load":
+            node.items = [_pay_for(item) for item in node.items]
+        return node
+
+    visit_Tuple = visit_List
+
+    def visit_Pair(self, node: nodes.Pair) -> nodes.Node:
+        self.generic_visit(node)
+        node.key, node.value = _pay_for(node.key), _pay_for(node.value)
+        return node
+
+    def visit_Output(self, node: nodes.Output) -> nodes.Node:
+        self.generic_visit(node)
+        node.nodes = [_pay_for(one) for one in node.nodes]
+        return node
+
+    def visit_Add(self, node: nodes.Add) -> nodes.Node:
+        self.generic_visit(node)
+        return _through("_add", node.left, node.right)
+
+
+def _through(filter_name: str, node: nodes.Expr, *arguments: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(node, filter_name, list(arguments), [], None, None, lineno=node.lineno)
+
+
+def _pay_for(node: nodes.Expr) -> nodes.Expr:
+    is_paid = isinstance(node, nodes.Filter) and node.name in ("_add", "_paid")
+    return node if is_paid or isinstance(node, nodes.Const | nodes.TemplateData) else _through("_paid", node)
+
+
+def _add(left: Any, right: Any) -> Any:
+    if type(left) is not str or type(right) is not str:
+        pay_for_operator("+", left, right)
+    elif (chars := len(left) + len(right)) >= 16 * CHARS_PER_STEP:
+        BUDGET.make(chars)
+    return left + right
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox with the filters and globals of `apply_chat_template`, less those that are random."""
+
+    intercepted_binops = frozenset({"*", "**", "%"})
+
+    def __init__(self, extensions: Iterable[Any] = (), **options: Any) -> None:
+        super().__init__(extensions=[*extensions, "jinja2.ext.loopcontrols"], **options)
+        del self.filters["random"], self.globals["lipsum"]
+        self.globals |= {"dict": _DictMaker(), "namespace": _Namespace}
+        self.filters["tojson"] = _tojson
+        self.filters = {
+            name: function if name in _FREE_FILTERS else _metered_filter(name, function)
+            for name, function in self.filters.items()
+        } | {"_step": _step, "_paid": _paid, "_add": _add}
+
+    def metered(self, source: str) -> jinja2.Template:
+        """Compile a template for `render`. Raises what Jinja raises for one that is not valid."""
+        BUDGET.start({})  # Jinja works out constant expressions now
+        tree = _Meter().visit(self.parse(source))
+        template = self.from_string(tree.set_lineno(1).set_environment(self))
+        template.globals = dict(template.globals)  # a ChainMap is slow to copy, and each rendering copies it
+        return template
+
+    def concat(self, pieces: Iterable[str]) -> str:
+        pieces = list(pieces)
+        BUDGET.make(sum(map(len, pieces)))
+        return "".join(pieces)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        pay_for_operator(operator, left, right)
+        return self.binop_table[operator](left, right)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Answer the commonest lookups at once: the sandbox's own checks are most of a rendering's time."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if ((kind is _Namespace or kind is LoopContext) and attribute[0] != "_") or (
+            (kind is str or kind is dict) and attribute in _PLAIN_METHODS
+        ):
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                pass
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        options.pop("_loop_vars", None)  # Jinja's own, for functions that take the context; there are none here
+        options.pop("_block_vars", None)
+        if type(function) is BuiltinMethodType and function.__name__ in _PLAIN_METHODS:
+            return function(*arguments, **options)
+        BUDGET.spend(8)
+        if function is _Namespace:
+            return _Namespace(*arguments, **options)
+        # The sandbox hands out `str.format` in a wrapper.
+        method = getattr(function, "__wrapped__", function) if type(function) is FunctionType else function
+        if (subject := getattr(method, "__self__", None)) is not None:
+            if method.__name__ == "join" and arguments:
+                arguments = (list(arguments[0]), *arguments[1:])
+                BUDGET.make(GROWTH["join"](arguments[0], [subject]))
+            elif growth := GROWTH.get(method.__name__):
+                BUDGET.make(growth(subject, [*arguments, *options.values()]))
+        if isinstance(function, Macro) and (function.catch_varargs or function.catch_kwargs):
+            _paid((arguments, options))  # it gathers them into a new value
+        result = super().call(context, function, *arguments, **options)
+        return _paid(result) if isinstance(result, str | bytes | dict) else result
+
+
+def render(template: jinja2.Template, variables: dict[str, Any], name: str) -> str:
+    """Render within the budget. A template that exceeds it fails the source, since it would on the next record too."""
+    BUDGET.start(variables)
+    try:
+        return template.render(variables)
+    except RecursionError:
+        if _depth(variables) > _DEEP_INPUT:
+            raise jinja2.TemplateError("the record is nested too deeply") from None
+        reason = "calls itself without end"
+    except RunawayError as error:
+        reason = str(error)
+    except OverflowError as error:
+        if not str(error).startswith("Range too big"):
+            raise
+        reason = "asks for a range of over 100,000 numbers"
+    raise DataError(f"cannot be rendered: {name} {reason} for one record. Look for a runaway loop or value in it.")
