@@ -25,9 +25,12 @@ class Tokenizer(msgspec.Struct, frozen=True):
     """The fastest engine that is exact for it."""
     files: dict[str, int]
     """The size of each file in its folder."""
+    checksums: dict[str, str] = {}
+    """The checksum of each of those files. The first release recorded none."""
 
 
 def tokenizer_folder_key(tokenizer: Tokenizer) -> str:
+    """Name a tokenizer's folder. If that folder holds other saved files, `tokenizer_content_key` names it instead."""
     return key_of(
         {
             "key": tokenizer.key,
@@ -44,3 +47,8 @@ def tokenizer_folder_key(tokenizer: Tokenizer) -> str:
             "files": tokenizer.files,
         }
     )
+
+
+def tokenizer_content_key(tokenizer: Tokenizer) -> str:
+    """Hash the description and every byte of the files."""
+    return key_of(tokenizer_folder_key(tokenizer), tokenizer.checksums)

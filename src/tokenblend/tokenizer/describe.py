@@ -1,4 +1,4 @@
-"""The child process that loads a tokenizer with `transformers`, describes it, and picks its engine."""
+"""Loads a tokenizer with `transformers`, describes it, and picks its engine. Runs as a child process."""
 
 import gc
 import itertools
@@ -13,7 +13,7 @@ from tokenblend.hashing import checksum, key_of
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.records import write_record
 from tokenblend.store.tokenizers import BACKEND, SAVED, Tokenizer
-from tokenblend.tokenizer.engines import ENGINES, Engine, TokenizerFiles
+from tokenblend.tokenizer.engines import ENGINES, Engine, Fastokens, Gigatoken, TokenizerFiles
 from tokenblend.tokenizer.structures import fast_engine_for
 
 _PROBES = [
@@ -56,6 +56,8 @@ def _own_frame(loaded: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def _agrees(engine: Engine, loaded: Any) -> bool:
     probes = _PROBES + [f"a{token}b {token} c" for token in list(loaded.get_added_vocab())[:20]]
+    if isinstance(engine, Fastokens | Gigatoken):
+        probes += [f"{token}{token}a \n{token}\n  {token}" for token in loaded.get_added_vocab()]
     for parse in (True, False):
         ids, offsets = engine.encode(probes, parse)
         expected = loaded(probes, add_special_tokens=False, split_special_tokens=not parse)["input_ids"]
@@ -100,7 +102,8 @@ def describe(loaded: Any, folder: Folder) -> Tokenizer:
     vocabulary, added = loaded.get_vocab(), loaded.get_added_vocab()
     if len(vocabulary) <= len(added) + 1:
         raise ValueError("it has no vocabulary: the tokenizer's files are missing")
-    saved = [(file.name, checksum(folder.read(file.name))) for file in files] if engine == "transformers" else None
+    checksums = {file.name: checksum(folder.read(file.name)) for file in files}
+    saved = list(checksums.items()) if engine == "transformers" else None
     templates = loaded.chat_template or {}
     prefix_ids, suffix_ids = _own_frame(loaded)
     return Tokenizer(
@@ -116,6 +119,7 @@ def describe(loaded: Any, folder: Folder) -> Tokenizer:
         chat_templates=templates if isinstance(templates, dict) else {"default": templates},
         engine=engine,
         files={file.name: file.size_bytes for file in files},
+        checksums=checksums,
     )
 
 

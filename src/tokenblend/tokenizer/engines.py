@@ -2,18 +2,23 @@
 
 import functools
 import itertools
-import json
+import os
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.errors import TokenblendError
 from tokenblend.fs.folder import Folder
-from tokenblend.store.tokenizers import BACKEND, SAVED
+from tokenblend.hashing import checksum
+from tokenblend.store.layout import MANIFEST
+from tokenblend.store.records import read_record
+from tokenblend.store.tokenizers import BACKEND, SAVED, Tokenizer
 
 Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
 """All ids, and offsets: text i is ids[offsets[i]:offsets[i + 1]]."""
@@ -24,7 +29,7 @@ _loading = threading.RLock()
 
 @dataclass(frozen=True)
 class TokenizerFiles:
-    """Equal when the content is, so that a long-lived worker loads a tokenizer once for all stores."""
+    """Locates a pinned tokenizer. Equal for equal content, so that a worker loads it once for all stores."""
 
     key: str
     folder: Folder = field(compare=False)
@@ -33,13 +38,30 @@ class TokenizerFiles:
     def at(cls, url: str) -> "TokenizerFiles":
         return cls(url.rpartition("/")[2], Folder(url))
 
+    def read(self, name: str) -> bytes:
+        """Read a file, and refuse it if it has changed since the tokenizer was pinned."""
+        data, recorded = self.folder.read(name), self._checksums.get(name)
+        if recorded and checksum(data) != recorded:
+            raise TokenblendError(f"{self.folder.path(name)} is damaged. Run again, which repairs it.")
+        return data
+
+    @functools.cached_property
+    def _checksums(self) -> dict[str, str]:
+        tokenizer = read_record(self.folder, MANIFEST, Tokenizer)
+        return tokenizer.checksums if tokenizer else {}
+
     @functools.cached_property
     def backend(self) -> bytes:
-        return self.folder.read(BACKEND)
+        return self.read(BACKEND)
 
 
 class Engine(Protocol):
     def encode(self, texts: list[str], parse_special_tokens: bool) -> Encoded: ...
+
+
+def _top_level(files: TokenizerFiles) -> dict[str, msgspec.Raw]:
+    """Split the backend's JSON into its parts without parsing them: the merges alone take up to a second."""
+    return msgspec.json.decode(files.backend, type=dict[str, msgspec.Raw])
 
 
 def _flatten(rows: Sequence[Any]) -> Encoded:
@@ -49,9 +71,9 @@ def _flatten(rows: Sequence[Any]) -> Encoded:
 
 class Reference:
     def __init__(self, files: TokenizerFiles) -> None:
-        from tokenizers import Tokenizer
+        import tokenizers
 
-        self._tokenizer = Tokenizer.from_buffer(files.backend)
+        self._tokenizer = tokenizers.Tokenizer.from_buffer(files.backend)
         self._lock = threading.Lock()  # how special tokens are read is state of the tokenizer
 
     def encode(self, texts: list[str], parse_special_tokens: bool) -> Encoded:
@@ -73,6 +95,8 @@ class Reference:
 
 class Fastokens:
     def __init__(self, files: TokenizerFiles) -> None:
+        # It ignores RAYON_NUM_THREADS, and its own threads cost a fifth more CPU. It reads this once, on first use.
+        os.environ["FASTOKENS_BPE_THREADS"] = "1"
         import fastokens
 
         self._files = files
@@ -94,13 +118,14 @@ class Gigatoken:
         self._tokenizers: dict[bool, Any] = {}
 
     def _tokenizer(self, parse_special_tokens: bool) -> Any:
-        """It has no switch for special tokens, so there is a second tokenizer that does not know them."""
+        """Build the tokenizer for one way of reading special tokens, since gigatoken has no switch for that."""
         import gigatoken
 
         if parse_special_tokens not in self._tokenizers:
-            structure = json.loads(self._files.backend)
-            added = [token for token in structure["added_tokens"] if parse_special_tokens or not token["special"]]
-            built = gigatoken.Tokenizer.from_json(json.dumps(structure | {"added_tokens": added}))
+            parts = _top_level(self._files)
+            added = msgspec.json.decode(parts["added_tokens"])
+            kept = [token for token in added if parse_special_tokens or not token["special"]]
+            built = gigatoken.Tokenizer.from_json(msgspec.json.encode(parts | {"added_tokens": kept}))
             self._tokenizers[parse_special_tokens] = built
         return self._tokenizers[parse_special_tokens]
 
@@ -114,14 +139,14 @@ class Gigatoken:
 
 
 class Transformers:
-    """For tokenizers whose logic is Python code."""
+    """Runs a tokenizer whose logic is Python code."""
 
     def __init__(self, files: TokenizerFiles, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer
 
         with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
             for file in (files.folder / SAVED).files():
-                Folder(scratch).write(file.name, (files.folder / SAVED).read(file.name), durable=False)
+                Folder(scratch).write(file.name, files.read(f"{SAVED}/{file.name}"), durable=False)
             self.tokenizer = AutoTokenizer.from_pretrained(scratch, trust_remote_code=trust_remote_code)
 
     def encode(self, texts: list[str], parse_special_tokens: bool) -> Encoded:
@@ -157,10 +182,11 @@ def reference(files: TokenizerFiles) -> Reference:
 
 @functools.lru_cache(maxsize=2)
 def token_sizes_bytes(files: TokenizerFiles) -> tuple[NDArray[np.int64], bool]:
-    """For a byte-level vocabulary: how many bytes of text each id stands for, and whether text is normalized first."""
-    structure = json.loads(files.backend)
-    sizes = {id: len(token) for token, id in structure["model"]["vocab"].items()}
-    sizes |= {token["id"]: len(token["content"].encode()) for token in structure["added_tokens"]}
+    """Give the bytes of text that each id of a byte-level vocabulary stands for, and whether text is normalized."""
+    parts = _top_level(files)
+    vocabulary = msgspec.json.decode(parts["model"], type=dict[str, msgspec.Raw])["vocab"]
+    sizes = {id: len(token) for token, id in msgspec.json.decode(vocabulary).items()}
+    sizes |= {token["id"]: len(token["content"].encode()) for token in msgspec.json.decode(parts["added_tokens"])}
     table = np.zeros(max(sizes) + 1, np.int64)
     table[list(sizes)] = list(sizes.values())
-    return table, bool(structure["normalizer"])
+    return table, bool(msgspec.json.decode(parts["normalizer"]))

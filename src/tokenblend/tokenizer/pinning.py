@@ -1,12 +1,14 @@
-"""A tokenizer as the store keeps it, so that only its first use pays for importing `transformers`."""
+"""Pins a tokenizer into a store, so that only its first use on a machine pays for importing `transformers`."""
 
+import contextlib
+import logging
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from urllib.parse import quote
 
 import msgspec
 
@@ -15,10 +17,14 @@ from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
 from tokenblend.sources.files import local_stamp
 from tokenblend.store.layout import MANIFEST, Store
-from tokenblend.store.records import read_record, write_record
-from tokenblend.store.tokenizers import Tokenizer, tokenizer_folder_key
+from tokenblend.store.records import read_record
+from tokenblend.store.tokenizers import SAVED, Tokenizer
+from tokenblend.tokenizer.copies import Copy, Pin, find_intact, read_copy, read_pin, write_copy, write_pin
 
-PINNING_VERSION = 1
+PINNING_VERSION = 2
+"""Raise it when the same tokenizer would get another description or engine. No chunk's key depends on it."""
+_FIRST_PINNING_VERSION = 1
+_log = logging.getLogger("tokenblend")
 
 
 class PinnedTokenizer(msgspec.Struct, frozen=True):
@@ -28,38 +34,50 @@ class PinnedTokenizer(msgspec.Struct, frozen=True):
     tokenizer: Tokenizer
 
 
-class _Pin(msgspec.Struct):
-    commit: str | None
-    folder_key: str
-
-
 def pin_tokenizer(name: str, store: Store, trust_remote_code: bool, force: bool = False) -> PinnedTokenizer:
-    memos, last_name = store.memos("tokenizers"), key_of(name, trust_remote_code)
-    try:
-        commit = None if os.path.isabs(name) else _hub_commit(name)
-    except TransientError:
-        last = read_record(memos, last_name, _Pin)  # offline: the commit that was used last
-        if last is None and not _is_offline():
-            raise
-        commit = last.commit if last else None
+    """Find a tokenizer in the store, else in the per-user cache, else load it. `force` always loads it."""
+    last_name = key_of(name, trust_remote_code)
+    commit = None if os.path.isabs(name) else _commit(name, store, last_name)
     state = _local_state(name) if os.path.isabs(name) else commit
     libraries = [version(library) for library in ("transformers", "tokenizers", "fastokens", "gigatoken")]
-    memo_name = key_of(name, state, trust_remote_code, libraries, PINNING_VERSION)
-    pin = None if force or state is None else read_record(memos, memo_name, _Pin)
-    tokenizer = pin and _read_intact(store.tokenizer(pin.folder_key))
-    if not pin or not tokenizer:
-        folder_key, tokenizer = _load_into(store, name, commit, trust_remote_code)
-        pin = _Pin(commit, folder_key)
-        write_record(memos, memo_name, pin)
-    if commit and read_record(memos, last_name, _Pin) != pin:
-        write_record(memos, last_name, pin)
+    request = (name, state, trust_remote_code, libraries)
+    memo_name, may_reuse = key_of(*request, PINNING_VERSION), state is not None and not force
+    if may_reuse and (found := find_intact(store, memo_name)):
+        pin, tokenizer = found
+    else:
+        copy = _read_cached(memo_name) if may_reuse else None
+        if copy is None:
+            try:
+                copy = _load(name, commit, trust_remote_code)
+            except TokenblendError:
+                earlier = read_pin(store, key_of(*request, _FIRST_PINNING_VERSION)) if may_reuse else None
+                if not earlier or not (copy := _reload(store.tokenizer(earlier.folder_key), trust_remote_code)):
+                    raise
+            if state is not None:
+                with _user_cache() as cache:
+                    _note_commit(cache, last_name, write_copy(cache, memo_name, copy, commit))
+        pin, tokenizer = write_copy(store, memo_name, copy, commit), copy.tokenizer
+    _note_commit(store, last_name, pin)
     return PinnedTokenizer(name, commit, store.tokenizer(pin.folder_key).url, tokenizer)
 
 
-def _read_intact(folder: Folder) -> Tokenizer | None:
-    tokenizer = read_record(folder, MANIFEST, Tokenizer)
-    intact = tokenizer and all(folder.size_bytes(name) == size for name, size in tokenizer.files.items())
-    return tokenizer if intact else None
+@contextlib.contextmanager
+def _user_cache() -> Iterator[Store]:
+    """Open the per-user cache. It only saves time, so a failure inside the block is logged and ends just the block."""
+    import platformdirs
+
+    root = os.path.abspath(os.environ.get("TOKENBLEND_CACHE") or platformdirs.user_cache_dir("tokenblend"))
+    try:
+        yield Store(Folder(root) / "pinned")
+    except (OSError, ValueError, TokenblendError) as error:
+        _log.warning("Going on without the tokenizer cache in %s (TOKENBLEND_CACHE moves it): %s", root, error)
+
+
+def _read_cached(memo_name: str) -> Copy | None:
+    copy = None
+    with _user_cache() as cache:
+        copy = read_copy(cache, memo_name)
+    return copy
 
 
 def _local_state(path: str) -> list[tuple[str, str]]:
@@ -73,31 +91,40 @@ def _local_state(path: str) -> list[tuple[str, str]]:
     return sorted((str(file), local_stamp(file.stat())) for file in files if file.is_file())
 
 
-def _is_offline() -> bool:
-    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+def _commit(name: str, store: Store, last_name: str) -> str | None:
+    """Ask the Hub for the tokenizer's commit. Without the Hub, take the one that the store or this user had last."""
+    from huggingface_hub import is_offline_mode
 
-
-def _hub_commit(name: str) -> str | None:
-    if _is_offline():
-        raise TransientError("HF_HUB_OFFLINE is set.")
-    # Not `HfApi.model_info`: importing that is a tenth of a run that has nothing to do.
-    from huggingface_hub import constants, utils
+    if is_offline_mode():
+        return _last_commit(store, last_name)
+    from huggingface_hub import model_info
 
     repo, _, revision = name.partition("@")
-    url = f"{constants.ENDPOINT}/api/models/{repo}" + (f"/revision/{quote(revision, safe='')}" if revision else "")
     try:
-        utils.validate_repo_id(repo)
-        response = utils.get_session().get(url, headers=utils.build_hf_headers(), timeout=10)
-        utils.hf_raise_for_status(response)
-        return response.json()["sha"]
+        return model_info(repo, revision=revision or None, expand=["sha"], timeout=10).sha
     except Exception as error:
-        if is_transient(error):
-            raise TransientError(f"Cannot reach the Hub for the tokenizer {name}: {error}") from None
-        return None  # `transformers` may have it in its cache, and says best why not
+        if not is_transient(error):
+            return None  # `transformers` may have it in its cache, and says best why not
+        if not (commit := _last_commit(store, last_name)):
+            raise TransientError(f"Cannot reach the Hub for the tokenizer {name}: {error}") from error
+        _log.warning("Cannot reach the Hub, so the tokenizer %s is used as it was at commit %s.", name, commit)
+        return commit
 
 
-def _load_into(store: Store, name: str, commit: str | None, trust_remote_code: bool) -> tuple[str, Tokenizer]:
-    """In a child, which takes the memory of `transformers` with it when it ends."""
+def _last_commit(store: Store, last_name: str) -> str | None:
+    if not (last := read_pin(store, last_name)):
+        with _user_cache() as cache:
+            last = read_pin(cache, last_name)
+    return last.commit if last else None
+
+
+def _note_commit(store: Store, last_name: str, pin: Pin) -> None:
+    if pin.commit and not ((last := read_pin(store, last_name)) and last.commit == pin.commit):
+        write_pin(store, last_name, pin)
+
+
+def _load(name: str, commit: str | None, trust_remote_code: bool) -> Copy:
+    """Load a tokenizer in a child process, which takes the memory of `transformers` with it when it ends."""
     repo, _, revision = (name, "", "") if os.path.isabs(name) else name.partition("@")
     with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
         arguments = [repo, commit or revision, str(int(trust_remote_code)), scratch]
@@ -112,7 +139,24 @@ def _load_into(store: Store, name: str, commit: str | None, trust_remote_code: b
                 f"`tokenizer`: cannot load {name}: {reason}\nGive a Hub id, a folder or a tokenizer.json. A gated one "
                 "needs HF_TOKEN, and one with its own code needs `trust_remote_code: true`."
             )
-        folder_key = tokenizer_folder_key(tokenizer)
-        for file in [*tokenizer.files, MANIFEST]:
-            store.tokenizer(folder_key).write(file, made.read(file))
-    return folder_key, tokenizer
+        return Copy(tokenizer, {file: made.read(file) for file in tokenizer.files})
+
+
+def _reload(folder: Folder, trust_remote_code: bool) -> Copy | None:
+    """Load a tokenizer from what the first release saved in a store, for a machine that cannot get the original.
+
+    Those files have no checksums, so they count only if they lead to the description that lies beside them.
+    """
+    if not (earlier := read_record(folder, MANIFEST, Tokenizer)):
+        return None
+    with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
+        for file in (folder / SAVED).files():
+            Folder(scratch).copy_from(folder / SAVED, file.name)
+        try:
+            copy = _load(scratch, None, trust_remote_code)
+        except TokenblendError:
+            return None
+    comparable = msgspec.structs.replace(
+        copy.tokenizer, engine=earlier.engine, files=earlier.files, checksums=earlier.checksums
+    )
+    return copy if comparable == earlier else None
