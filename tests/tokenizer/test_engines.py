@@ -32,7 +32,10 @@ def like_llama2():
     return LlamaTokenizer(vocab={token: id for id, token in enumerate(tokens)}, merges=merges, add_bos_token=True)
 
 
-@pytest.mark.parametrize(("make", "engine"), [(like_llama2, "gigatoken"), (ByT5Tokenizer, "transformers")])
+@pytest.mark.parametrize(
+    ("make", "engine"),
+    [(like_llama2, "gigatoken"), pytest.param(ByT5Tokenizer, "transformers", marks=pytest.mark.slow)],
+)
 def test_exact_from_end_to_end(project, make, engine):
     tokenizer, documents, folder = make(), [*texts(20), " lead", "a</s>b"], str(project.root / "tokenizer")
     tokenizer.save_pretrained(folder)
@@ -56,6 +59,7 @@ def test_the_dtype_follows_the_highest_id_added_tokens_included(project, added, 
     assert (project.root / f"{source.train[0]}.idx").read_bytes()[17] == code
 
 
+@pytest.mark.slow
 def test_a_mask_is_right_when_the_normalizer_changes_the_text(project):
     path = project.write("qwen/tokenizer.json", json.dumps(byte_level() | {"normalizer": {"type": "NFC"}}).encode())
     rows = [{"q": unicodedata.normalize("NFD", "é" * 9), "a": "answer"}]

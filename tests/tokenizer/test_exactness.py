@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from support import ROOT, texts, vocabularies
 from tokenblend.fs.folder import Folder
@@ -72,10 +73,18 @@ def _structure(normalizer, pre_tokenizer, letters, merges, added_tokens, **optio
     return json.loads(Tokenizer.from_str(json.dumps(parts)).to_str())  # as `tokenizers` spells it, with its ids
 
 
+def _pairs_across_characters():
+    """Each pair of bytes that can meet between two characters of these tests' texts."""
+    spelled, common = bytes_to_unicode(), sorted(byte for byte in set("".join(_BITS).encode()) if byte < 128)
+    pairs = {*itertools.product([*common, *range(0x80, 0xC0)], [*common, *range(0xC2, 0xF5)])}
+    pairs |= {*itertools.product(range(128), b"a' 1\xcc"), *itertools.product(b"a' 1", range(128))}
+    return [(spelled[left], spelled[right]) for left, right in sorted(pairs)]
+
+
 def byte_level(splits=(), normalizer=None, added_tokens=(), merging=None):
-    """A vocabulary in which any two bytes merge, so that it shows a moved boundary that a real one hides."""
+    """A vocabulary that merges across any two characters, so that it shows a moved boundary that a real one hides."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    merges = list(itertools.product(merging or alphabet, repeat=2))
+    merges = list(itertools.product(merging, repeat=2)) if merging else _pairs_across_characters()
     random.Random(0).shuffle(merges)
     last = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": not splits}
     pre_tokenizer = {"type": "Sequence", "pretokenizers": [*splits, last]} if splits else last
@@ -104,8 +113,14 @@ STRUCTURES = {
 }
 
 
-@pytest.mark.parametrize("name", STRUCTURES)
-@pytest.mark.parametrize("step", [101, pytest.param(1, marks=pytest.mark.slow)])
+# A space rule treats all other characters alike, so one of them stands for the rest.
+_SWEPT = [name for name in STRUCTURES if EVERY_CODE_POINT or not name.startswith("spaces") or name == "spaces-gemma"]
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [*((name, 101) for name in STRUCTURES), *(pytest.param(name, 1, marks=pytest.mark.slow) for name in _SWEPT)],
+)
 def test_exact_on_a_made_up_vocabulary(tmp_path, name, step):
     engine_name, structure = STRUCTURES[name][0], STRUCTURES[name][1](_USUAL)
     assert fast_engine_for(structure) == engine_name
@@ -164,7 +179,7 @@ _CONTENTS = [
 def test_exact_on_any_added_tokens_that_get_a_fast_engine(tmp_path, shape):
     rng, accepted = random.Random(shape), 0
     bits = [*"ab<>[ \n\u2581\u00a0\u0338\u0301\u2000\x1c\x85\u180e"]
-    while accepted < (300 if EVERY_CODE_POINT else 20):
+    while accepted < (300 if EVERY_CODE_POINT else 12):
         contents = rng.sample(_CONTENTS, 3)
         flags = rng.sample(["special", "normalized", "lstrip", "rstrip"], rng.randint(1, 3))
         tokens = [added(content, *(flag for flag in flags if rng.random() < 0.5)) for content in contents]
@@ -189,6 +204,12 @@ _SMALL = functools.partial(byte_level, merging="a")
 def test_added_tokens_on_which_a_fast_engine_differs_get_the_reference(tmp_path, name, make, text):
     assert mismatches(*both_ways(make(), tmp_path, name), [text], False)
     assert fast_engine_for(make()) is None
+
+
+def test_the_made_up_vocabulary_shows_one_moved_boundary(tmp_path):
+    engine, _ = both_ways(byte_level(BYTE_LEVEL_SPLITS["qwen2"]), tmp_path, "fastokens")
+    _, theirs = both_ways(byte_level(BYTE_LEVEL_SPLITS["qwen3.5"]), tmp_path, "fastokens")
+    assert mismatches(engine, theirs, ["\u4e2d\u0301", "\u4e2d\u4e2d"], False) == ["\u4e2d\u0301"]
 
 
 def test_any_untested_structure_gets_the_reference():

@@ -97,11 +97,11 @@ def _commit(name: str, store: Store, last_name: str) -> str | None:
 
     if is_offline_mode():
         return _last_commit(store, last_name)
-    from huggingface_hub import model_info
+    from huggingface_hub import HfApi
 
     repo, _, revision = name.partition("@")
     try:
-        return model_info(repo, revision=revision or None, expand=["sha"], timeout=10).sha
+        return HfApi().model_info(repo, revision=revision or None, expand=["sha"], timeout=10).sha
     except Exception as error:
         if not is_transient(error):
             return None  # `transformers` may have it in its cache, and says best why not
