@@ -25,15 +25,24 @@ def _encode_chat(line):
     return _state["tokenizer"].apply_chat_template(json.loads(line)["messages"], return_dict=False)
 
 
-def _builder(prefix):
+def _id_type_and_end_id(tokenizer):
+    """Read them from the model's config, which needs no `transformers`. The type follows Megatron's rule."""
     import numpy as np
+    from huggingface_hub import hf_hub_download
+
+    with open(hf_hub_download(tokenizer, "config.json")) as file:
+        config = json.load(file)
+    return np.uint16 if config["vocab_size"] < 65_500 else np.int32, config["eos_token_id"]
+
+
+def _builder(tokenizer, prefix):
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
-    return IndexedDatasetBuilder(f"{prefix}.bin", dtype=np.uint16)
+    return IndexedDatasetBuilder(f"{prefix}.bin", dtype=_id_type_and_end_id(tokenizer)[0])
 
 
 def _row_by_row(encode, tokenizer, path, prefix):
-    builder = _builder(prefix)
+    builder = _builder(tokenizer, prefix)
     with multiprocessing.Pool(WORKERS, _load_transformers, (tokenizer,)) as pool, open(path, "rb") as lines:
         for ids in pool.imap(encode, lines, 32):
             builder.add_document(ids, [len(ids)])
@@ -56,20 +65,20 @@ def peer(tokenizer, path, prefix):
     import gigatoken
     import numpy as np
 
-    builder = _builder(prefix)
+    builder = _builder(tokenizer, prefix)
     _load_transformers(tokenizer)
     documents = gigatoken.Tokenizer(_state["tokenizer"]).encode_files(
         gigatoken.JsonlFileSource([path], field="text"), parallel=True
     )
     lengths = awkward.to_numpy(awkward.num(documents))
-    ids = awkward.to_numpy(awkward.flatten(documents)).astype(np.uint16)
+    ids = awkward.to_numpy(awkward.flatten(documents)).astype(builder.dtype)
     builder.data_file.write(np.insert(ids, np.cumsum(lengths), _state["tokenizer"].eos_token_id).data)
     builder.sequence_lengths = (lengths + 1).tolist()
     builder.document_indices = list(range(len(lengths) + 1))
     builder.finalize(f"{prefix}.idx")
 
 
-def _bare_worker(tokenizer_json, path, prefix, worker):
+def _bare_worker(tokenizer_json, id_type, end_id, path, prefix, worker):
     import fastokens
     import msgspec
     import numpy as np
@@ -85,17 +94,17 @@ def _bare_worker(tokenizer_json, path, prefix, worker):
             data += b"" if data.endswith(b"\n") else file.readline()
             ids, offsets = tokenizer.encode_batch_flat([row.text for row in decoder.decode_lines(data)])
             ends = np.frombuffer(offsets, np.int64)[1:]
-            out.write(np.insert(np.frombuffer(ids, np.uint32).astype(np.uint16), ends, 50256).data)
+            out.write(np.insert(np.frombuffer(ids, np.uint32).astype(id_type), ends, end_id).data)
 
 
 def bare(tokenizer, path, prefix):
-    """The least that can be done: GPT-2's ids in no useful order, with no index, store or orchestrator."""
-    os.environ["RAYON_NUM_THREADS"] = "1"
+    """The least that can be done: ids in no useful order, with no index, store or orchestrator."""
+    os.environ |= {"RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
     from huggingface_hub import hf_hub_download
 
-    tokenizer_json = hf_hub_download(tokenizer, "tokenizer.json")
+    shared = (hf_hub_download(tokenizer, "tokenizer.json"), *_id_type_and_end_id(tokenizer), path, prefix)
     with multiprocessing.Pool(WORKERS) as workers:
-        workers.starmap(_bare_worker, [(tokenizer_json, path, prefix, worker) for worker in range(WORKERS)])
+        workers.starmap(_bare_worker, [(*shared, worker) for worker in range(WORKERS)])
 
 
 if __name__ == "__main__":
