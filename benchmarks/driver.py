@@ -11,14 +11,15 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 
-from tokenblend.executors.workers import Workers
 from tokenblend.hashing import key_of
 from tokenblend.selection.memo import FileMemo
 from tokenblend.selection.worker import ChunkMemo, ChunkSummary, RequestResult
 from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.segments import CHUNK_BYTES, Layout
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.run import Run
+from tokenblend.steps.context import make_context
+from tokenblend.steps.resolve import resolve
+from tokenblend.steps.tokenize import tokenize_source
 from tokenblend.store.chunks import Tally
 
 CHUNKS_PER_FILE = 8
@@ -28,7 +29,7 @@ class InstantWorkers:
     count = 64
     own_seconds = 0.0
 
-    def submit(self, guard, function, job):
+    def submit(self, guard, function, job, preload=None):
         sent = pickle.dumps(job)
         started = time.process_time()
         results = pickle.dumps([self._answer(request) for request in pickle.loads(sent).requests])
@@ -37,8 +38,8 @@ class InstantWorkers:
         return future
 
     def _answer(self, request):
-        note = ChunkMemo(key_of(request.number, request.strand.slot), CHUNK_BYTES, None)
-        return RequestResult({0: (note, ChunkSummary(1, False, 500, 500_000, None, 0, 0, Tally(500), True))}, 1)
+        memo = ChunkMemo(key_of(request.number, request.strand.slot), CHUNK_BYTES, None)
+        return RequestResult({0: (memo, ChunkSummary(1, False, 500, 500_000, None, 0, 0, Tally(500), True))}, 1)
 
     def close(self):
         pass
@@ -51,20 +52,18 @@ def main(count, folder):
         "output_dir": f"{folder}/out",
         "sources": [{"path": f"{folder}/a.jsonl"}],
     }
-    run = Run(load_spec(blend))
-    run.workers = Workers(InstantWorkers)
-    run.resolve()
+    context = make_context(load_spec(blend), backend=InstantWorkers)
     files = [
         InputFile(f"{folder}/{n}.jsonl", f"{n}.jsonl", CHUNKS_PER_FILE * CHUNK_BYTES, "stamp") for n in range(count)
     ]
-    resolved = run.states["a"].resolved = dataclasses.replace(run.resolved("a"), listing=Listing(files))
+    resolved = dataclasses.replace(resolve(context).source("a"), listing=Listing(files))
     memo = resolved.load_memo()
     for file in files:
         memo.add(file, FileMemo(file.full_stamp, Layout("jsonl")))
     memo.save()
     started = time.process_time()
-    run.tokenize("a")
-    chunks = len(run.states["a"].chunks.seen)
+    tokenize_source(context, resolved, None, "index")
+    chunks = len(context.progress["a"].chunks.seen)
     print(
         f"{chunks:,} chunks, {(time.process_time() - started - InstantWorkers.own_seconds) / chunks * 1e6:.0f} µs "
         "of CPU each"

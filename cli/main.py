@@ -1,15 +1,16 @@
 """The entry point: exit statuses, signals, and errors without tracebacks."""
 
+import contextlib
 import gc
 import importlib
+import logging
 import os
 import signal
 import sys
-import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tokenblend.cli.arguments import build_parser
-from tokenblend.errors import BlendFileError, explain, redact
+from tokenblend.errors import BlendFileError, explain
 
 # Imported on use, so that `--help` and a mistake cost nothing.
 _MODULES = {
@@ -33,6 +34,38 @@ def _terminate(*_: object) -> None:
     raise _Terminated
 
 
+def _interrupt(*_: object) -> None:
+    """Stop in good order. That waits for requests in progress, so a second Ctrl-C ends the process at once."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    raise KeyboardInterrupt
+
+
+class _LogToTerminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tokenblend.cli.output import tell
+
+        tell("trace" if record.levelno == logging.DEBUG else "note", [record.getMessage()])
+
+
+@contextlib.contextmanager
+def _as_command(verbose: bool) -> Iterator[None]:
+    """Take over the signals, and show retries, waits and repairs; with `verbose`, also where errors arose."""
+    logger, handler = logging.getLogger("tokenblend"), _LogToTerminal()
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+    logger.propagate = False  # Prefect puts a handler of its own on the root
+    before = {signal.SIGTERM: signal.signal(signal.SIGTERM, _terminate)}
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a shell's background job ignores it
+        before[signal.SIGINT] = signal.signal(signal.SIGINT, _interrupt)
+    try:
+        yield
+    finally:
+        for sign, handled_by in before.items():
+            signal.signal(sign, handled_by)
+        logger.removeHandler(handler)
+        logger.propagate = True
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     arguments = parser.parse_args(argv)
@@ -46,11 +79,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread per CPU, and none is used
     gc.set_threshold(50_000)  # imports make many objects and no garbage
-    handler = signal.signal(signal.SIGTERM, _terminate)
     try:
-        return getattr(importlib.import_module(f"tokenblend.cli.{_MODULES[arguments.command]}"), arguments.command)(
-            arguments
-        )
+        with _as_command(arguments.verbose):
+            module = importlib.import_module(f"tokenblend.cli.{_MODULES[arguments.command]}")
+            return getattr(module, arguments.command)(arguments)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -58,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from tokenblend.cli.output import printable
 
         if arguments.verbose:
-            print(redact(traceback.format_exc()), file=sys.stderr)
+            print(printable(explain(error).trace or ""), file=sys.stderr)
         print(f"error: {printable(str(explain(error)))}", file=sys.stderr)
         return 2 if isinstance(error, BlendFileError) else 1
     except BaseException as stop:
@@ -67,7 +99,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Stopped. Finished work is kept: run the same command to go on.", file=sys.stderr)
         return 130 if type(stop) is KeyboardInterrupt else 143
     finally:
-        signal.signal(signal.SIGTERM, handler)
         gc.freeze()  # at exit, Python would spend half a second collecting what Prefect imported
 
 

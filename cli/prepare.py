@@ -1,13 +1,11 @@
 """`run`, `plan` and `tokenize`: the commands that take a blend."""
 
-import sys
-import traceback
 from argparse import Namespace
 from typing import Any
 
 from tokenblend.cli.output import optional, print_json, print_table, say, tell
 from tokenblend.cli.progress import showing_progress
-from tokenblend.errors import BlendFailed, BlendFileError, explain, redact
+from tokenblend.errors import BlendFailed, BlendFileError
 from tokenblend.results import BlendResult
 from tokenblend.spec.loading import load_spec
 from tokenblend.wording import short_bytes, short_count
@@ -24,14 +22,11 @@ def _blend(arguments: Namespace) -> tuple[str, dict[str, Any]]:
 def run(arguments: Namespace) -> int:
     spec = load_spec(*_blend(arguments))
     from tokenblend.flows.launch import launch
-    from tokenblend.steps.run import Run
+    from tokenblend.steps.context import make_context
 
-    blend_run = Run(spec, arguments.only, arguments.force)
-    with showing_progress({name: state.progress for name, state in blend_run.states.items()}):
-        result = launch(blend_run, arguments.verbose)
-    if arguments.verbose:
-        for error in filter(None, [blend_run.error, *(state.error for state in blend_run.states.values())]):
-            print(redact("".join(traceback.format_exception(error))), file=sys.stderr)
+    context = make_context(spec, arguments.only, arguments.force)
+    with showing_progress(context.progress):
+        result = launch(context, arguments.verbose)
     if arguments.json:
         print_json(result)
     else:
@@ -79,6 +74,7 @@ def _print_result(result: BlendResult) -> None:
             rows,
             (0, 1, 9),
         )
+    _say_engine(result.engine)
     if result.version:
         say(
             f"\n{'Published' if result.changed else 'Up to date:'} {result.tokens:,} tokens in {result.output_dir} "
@@ -86,6 +82,13 @@ def _print_result(result: BlendResult) -> None:
         )
     for name, words in result.trainer_arguments.items():
         say(f"\nArguments for {name}:\n  {words}")
+
+
+def _say_engine(engine: str | None) -> None:
+    from tokenblend.report.engine import describe_engine
+
+    if engine:
+        say(f"\nEngine: {describe_engine(engine)}.")
 
 
 def plan(arguments: Namespace) -> int:
@@ -110,6 +113,7 @@ def plan(arguments: Namespace) -> int:
         print_json(found)
     else:
         print_table(("source", "weight", "cap", "available", "epochs", "to read", "cached"), rows, (0, 6))
+        _say_engine(found.engine)
         say(f"\nAbout {short_count(found.tokens)} tokens, after reading {short_bytes(found.bytes_to_read)}.")
     tell("warning", found.warnings)
     tell("error", (f"source {one.name}: {one.error}" for one in found.sources if one.error))
@@ -118,19 +122,14 @@ def plan(arguments: Namespace) -> int:
 
 def tokenize(arguments: Namespace) -> int:
     spec = load_spec(*_blend(arguments)).on_this_machine()
-    from tokenblend.steps.run import Run
+    from tokenblend.steps.context import make_context
     from tokenblend.tools.warm import find_rank, warm
 
     rank, world_size = find_rank(arguments.rank, arguments.world_size)
-    errors = {}
-    with Run(spec, arguments.only) as run, showing_progress({name: run.states[name].progress for name in run.wanted}):
-        run.resolve()
-        for name in run.wanted:
-            try:
-                warm(run, name, rank, world_size)
-            except Exception as error:
-                errors[name], run.states[name].progress.stage = str(explain(error)), "failed"
-    chunks = {name: run.states[name].chunks for name in run.wanted}
+    context = make_context(spec, arguments.only)
+    with showing_progress({name: context.progress[name] for name in context.wanted}):
+        errors = {name: str(error) for name, error in warm(context, rank, world_size).items()}
+    chunks = {name: context.progress[name].chunks for name in context.wanted}
     sources = [
         {
             "name": name,

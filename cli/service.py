@@ -3,6 +3,8 @@
 import contextlib
 import os
 from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
 
 from tokenblend.cli.output import say
 from tokenblend.errors import BlendFileError
@@ -23,8 +25,13 @@ def serve(arguments: Namespace) -> int:
     def on_ready(url: str) -> None:
         say("\n".join([f"Prefect's UI is at {url}. Ctrl-C stops it. Serving:", *map(_describe, specs)]))
 
+    def make_deployments() -> Sequence[Any]:
+        from tokenblend.flows.deployments import deployments_for
+
+        return deployments_for(specs)
+
     with contextlib.suppress(KeyboardInterrupt):
-        serving.serve(specs, arguments.host, arguments.port, on_ready)
+        serving.serve(make_deployments, arguments.host, arguments.port, on_ready)
     return 0
 
 

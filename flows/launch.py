@@ -1,19 +1,22 @@
 """Running a blend from this process: find a Prefect server or start one, and work while it starts."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tokenblend.errors import BlendFailed, BlendFileError, explain
+from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError, explaining
+from tokenblend.flows.dag import InLine, has_work, run_dag
 from tokenblend.flows.server.discovery import configured_server, local_server
 from tokenblend.flows.server.embedded import EmbeddedServer, paused_collector
 from tokenblend.fs.folder import Folder
 from tokenblend.results import BlendResult
 from tokenblend.spec.loading import BlendInput, load_spec
-from tokenblend.steps.background import Steps
-from tokenblend.steps.outcome import outcome
-from tokenblend.steps.run import Run
+from tokenblend.steps.context import Context, make_context
+from tokenblend.steps.outcome import Outcome, result_of
+from tokenblend.steps.prefetch import Prefetch
+from tokenblend.steps.resolve import ResolvedBlend, resolve
 from tokenblend.store.layout import CURRENT
 
 
@@ -26,48 +29,57 @@ def prepare(
     `overrides` replace its top-level keys, such as `target_tokens="10B"` or `workers=8`.
 
     Raises BlendFileError if the blend is wrong, and BlendFailed, with the result, if a source or a check failed.
+    When it returns or raises, on Ctrl-C too, nothing of the run is still going.
     """
-    result = launch(Run(load_spec(blend, overrides), [only] if isinstance(only, str) else only or (), force))
+    result = launch(make_context(load_spec(blend, overrides), [only] if isinstance(only, str) else only or (), force))
     if result.status == "failed":
         raise BlendFailed(result)
     return result
 
 
-def launch(run: Run, verbose: bool = False) -> BlendResult:
+def launch(context: Context, verbose: bool = False) -> BlendResult:
+    """Run the DAG: in line if there is nothing to do and no server to tell, else under Prefect."""
+
+    def run() -> Outcome:
+        api_url = configured_server() or local_server()
+        resolved, is_up_to_date = (None, False) if api_url else _look_ahead(context)
+        if is_up_to_date:  # a server would take far longer to start than this takes
+            return run_dag(context, InLine(context), resolved)
+        return _run_under_prefect(context, resolved, api_url, verbose)
+
+    return run_with(context, run)
+
+
+def run_with(context: Context, run: Callable[[], Outcome]) -> BlendResult:
+    """Call `run` with the context open. A mistake in the blend file is raised; any other failure is in the result."""
     try:
-        with run:
-            steps = Steps(run)
-            try:
-                _orchestrate(steps, verbose)
-            finally:
-                steps.stop()
-    except Exception as error:
-        run.error = explain(error)
-    if isinstance(run.error, BlendFileError):
-        raise run.error
-    return outcome(run)
+        with explaining(), context.opened():
+            outcome = run()
+    except TokenblendError as error:
+        logging.getLogger(__name__).debug("%s", error.trace)
+        outcome = Outcome(error=error)
+    if isinstance(outcome.error, BlendFileError):
+        raise outcome.error
+    return result_of(context, outcome)
 
 
-def _is_up_to_date(steps: Steps) -> bool:
-    run = steps.run
-    if run.force or not Folder(run.spec.blend.output_dir).pointer(CURRENT):
-        return False
-    return steps.start("resolve").exception() is None and not run.has_work
+def _look_ahead(context: Context) -> tuple[ResolvedBlend | None, bool]:
+    """Resolve a blend that has been published before, and tell whether it is up to date."""
+    if not context.force and Folder(context.spec.blend.output_dir).pointer(CURRENT):
+        with contextlib.suppress(TokenblendError):  # the flow meets it again, and retries or reports it
+            resolved = resolve(context)
+            return resolved, not has_work(context, resolved)
+    return None, False
 
 
-def _orchestrate(steps: Steps, verbose: bool) -> None:
-    run, api_url = steps.run, configured_server() or local_server()
-    if not api_url and _is_up_to_date(steps):  # a server would take far longer to start than this takes
-        for name in run.wanted:
-            run.merge(name)
-        for name in run.spec.blend.outputs.exports:
-            run.export(name)
-        run.assemble()
-        return
+def _run_under_prefect(context: Context, resolved: ResolvedBlend | None, api_url: str | None, verbose: bool) -> Outcome:
     with contextlib.ExitStack() as stack:
         embedded = None if api_url else stack.enter_context(EmbeddedServer())
-        steps.head_start()
+        prefetch = Prefetch(context, resolved)
+        stack.callback(prefetch.finish)
+        stack.callback(context.stop)
         os.environ.setdefault("DO_NOT_TRACK", "1")  # Prefect reads it on import
         with paused_collector():
-            from tokenblend.flows.server.session import run_flow
-        run_flow(steps, embedded.wait_until_ready() if embedded else api_url or "", embedded is not None, verbose)
+            from tokenblend.flows.blend import run_flow_here
+        api_url = embedded.wait_until_ready() if embedded else api_url
+        return run_flow_here(context, prefetch, api_url or "", embedded is not None, verbose)

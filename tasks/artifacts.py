@@ -1,8 +1,10 @@
 """What Prefect's UI shows of a run, and the events that automations can act on."""
 
 import contextlib
+import contextvars
 import re
-import time
+import threading
+from collections.abc import Iterator
 from typing import cast
 from uuid import UUID
 
@@ -19,47 +21,55 @@ from tokenblend.results import BlendResult
 from tokenblend.selection.progress import SourceProgress
 from tokenblend.wording import short_count
 
-_UPDATE_SECONDS = 2
+_FIRST_SECONDS, _UPDATE_SECONDS = 0.25, 2
 
 
 def _key(*words: str) -> str:
-    """Keys allow few characters, and the UI shows one artifact per key: names that lose some must stay apart."""
+    """Make an artifact's key. Keys allow few characters, and names that lose some must stay apart."""
     name = "-".join(words)
     key = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
     return key if key == name else f"{key}-{key_of(name)[:6]}"
 
 
 def _as_text(text: str) -> str:
-    """The UI renders Markdown, and names and errors are the user's text. In a code span even a URL stays text."""
+    """Quote the user's text for the UI's Markdown. In a code span even a URL stays text."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     padding = " " if "`" in text else ""
     return fence + padding + re.sub(r"[\r\n]+", " ", text) + padding + fence
 
 
-class ProgressBar:
-    """It appears once a source has been at work for a moment; a server that is down does not fail the source."""
+@contextlib.contextmanager
+def progress_artifact(blend: str, source: str, progress: SourceProgress) -> Iterator[None]:
+    """Show a bar while the block runs, if that takes more than a moment. A server that is down does not fail it."""
+    done = threading.Event()
+    shown: list[UUID] = []
 
-    def __init__(self, blend: str, source: str, progress: SourceProgress) -> None:
-        self.key, self.source, self.progress = _key(blend, source, "progress"), source, progress
-        self.id: UUID | None = None
-        self.updated = time.monotonic() - _UPDATE_SECONDS
-
-    def update(self) -> None:
-        if time.monotonic() - self.updated >= _UPDATE_SECONDS:
-            self.updated = time.monotonic()
-            self._send(100 * self.progress.fraction)
-
-    def finish(self) -> None:
-        if self.id:
-            self._send(100)
-
-    def _send(self, percent: float) -> None:
-        description = f"{_as_text(self.source)}: {short_count(self.progress.tokens)} tokens"
+    def send(percent: float) -> None:
+        description = f"{_as_text(source)}: {short_count(progress.tokens)} tokens"
         with contextlib.suppress(Exception):
-            if self.id:
-                update_progress_artifact(self.id, percent, description)
+            if shown:
+                update_progress_artifact(shown[0], percent, description)
             else:
-                self.id = cast(UUID, create_progress_artifact(percent, self.key, description))
+                shown.append(
+                    cast(UUID, create_progress_artifact(percent, _key(blend, source, "progress"), description))
+                )
+
+    def keep_up() -> None:
+        is_done = done.wait(_FIRST_SECONDS)
+        while not is_done:
+            send(100 * progress.fraction)
+            is_done = done.wait(_UPDATE_SECONDS)
+        if shown:
+            send(100 * progress.fraction)
+
+    # With the task's context, which says whose artifact it is.
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[keep_up])
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def publish_outcome(blend: str, result: BlendResult) -> None:

@@ -1,7 +1,7 @@
 """One task per step. The store alone says what is done, so Prefect's own cache stays off."""
 
-from collections.abc import Callable
-from concurrent.futures import wait
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from prefect import Task, task
@@ -10,18 +10,25 @@ from prefect.client.schemas.objects import State, TaskRun
 from prefect.runtime import task_run
 from prefect.states import Completed
 
-from tokenblend.errors import Stopped, TransientError
-from tokenblend.steps.background import Steps
-from tokenblend.tasks.artifacts import ProgressBar
+from tokenblend.errors import TransientError
+from tokenblend.steps.assemble import assemble
+from tokenblend.steps.context import Context
+from tokenblend.steps.export import ExportedBlend, export
+from tokenblend.steps.merge import MergedSource, merge
+from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.tokenize import TokenizedSource, tokenize
+from tokenblend.tasks.artifacts import progress_artifact
 
 RETRY_DELAYS_SECONDS: list[float] = [1, 5, 20]
 
 
 def _is_worth_retrying(task: Task[..., Any], run: TaskRun, state: State) -> bool:
-    return isinstance(state.data, TransientError)
+    if is_transient := isinstance(state.data, TransientError):
+        logging.getLogger(__name__).warning("Trying `%s` again: %s", run.name, state.data)
+    return is_transient
 
 
-def _step(name: str) -> Callable[[Callable[..., State]], Task[..., Any]]:
+def _task(name: str) -> Callable[[Callable[..., State]], Task[..., Any]]:
     return task(
         name=name,
         cache_policy=NO_CACHE,
@@ -32,39 +39,46 @@ def _step(name: str) -> Callable[[Callable[..., State]], Task[..., Any]]:
     )
 
 
-def _see_through(steps: Steps, step: str, *names: str, while_waiting: Callable[[], None] | None = None) -> State:
-    future = steps.start(step, *names, again=task_run.get_run_count() > 1)
-    while not wait([future], timeout=0.25).done:
-        if steps.stopped.is_set():
-            raise Stopped("The run was stopped.")
-        if while_waiting:
-            while_waiting()
-    return Completed(name="Cached") if future.result() else Completed()
+def _completed(output: object, cached: bool) -> State:
+    return Completed(name="Cached" if cached else "Completed", data=output)
 
 
-@_step("resolve")
-def resolve(steps: Steps) -> State:
-    return _see_through(steps, "resolve")
+@_task("resolve")
+def resolve_task(context: Context, prefetched: ResolvedBlend | None) -> State:
+    return _completed(resolve(context, prefetched), cached=False)
 
 
-@_step("tokenize")
-def tokenize(steps: Steps, source: str) -> State:
-    bar = ProgressBar(steps.run.spec.name, source, steps.run.states[source].progress)
-    state = _see_through(steps, "tokenize", source, while_waiting=bar.update)
-    bar.finish()
-    return state
+@_task("tokenize")
+def tokenize_task(context: Context, blend: ResolvedBlend, name: str) -> State:
+    with progress_artifact(context.spec.name, name, context.progress[name]):
+        tokenized = tokenize(context, blend, name, is_retry=task_run.get_run_count() > 1)
+    return _completed(tokenized, tokenized.cached)
 
 
-@_step("merge")
-def merge(steps: Steps, source: str) -> State:
-    return _see_through(steps, "merge", source)
+@_task("merge")
+def merge_task(context: Context, tokenized: TokenizedSource) -> State:
+    merged = merge(context, tokenized)
+    return _completed(merged, merged.cached)
 
 
-@_step("export")
-def export(steps: Steps, format: str) -> State:
-    return _see_through(steps, "export", format)
+@_task("export")
+def export_task(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], format: str) -> State:
+    exported = export(context, blend, merged, format)
+    return _completed(exported, exported.cached)
 
 
-@_step("assemble")
-def assemble(steps: Steps) -> State:
-    return _see_through(steps, "assemble")
+@_task("assemble")
+def assemble_task(
+    context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], exports: Mapping[str, ExportedBlend]
+) -> State:
+    published = assemble(context, blend, merged, exports)
+    return _completed(published, not published.changed)
+
+
+TASKS: dict[Callable[..., Any], Task[..., Any]] = {
+    resolve: resolve_task,
+    tokenize: tokenize_task,
+    merge: merge_task,
+    export: export_task,
+    assemble: assemble_task,
+}

@@ -79,4 +79,4 @@ def small_chunks(monkeypatch):
             monkeypatch.setattr(module, "CHUNK_BYTES", 4096)
     monkeypatch.setattr("tokenblend.selection.catalog._SMALL_FILE_BYTES", 512)
     monkeypatch.setattr("tokenblend.sources.readers.parquet._ONE_SEGMENT_BYTES", 4 * 4096)
-    monkeypatch.setattr("tokenblend.steps.merge.PIECE_TOKENS", 5000)
+    monkeypatch.setattr("tokenblend.store.pieces.PIECE_TOKENS", 5000)

@@ -1,4 +1,4 @@
-"""Calling the flow from this process against a given server, and leaving its history in order."""
+"""Reporting to a given server from this process, and leaving its history in order."""
 
 import contextlib
 import logging
@@ -17,9 +17,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
 
 from tokenblend.errors import TokenblendError, redact
-from tokenblend.flows.blend import prepare_blend, started_steps
 from tokenblend.flows.server.liveness import HEARTBEAT_SECONDS, WATCHED_TAG, mark_killed_runs, owner_tag
-from tokenblend.steps.background import Steps
 
 _HISTORY_SECONDS = 5
 
@@ -30,36 +28,21 @@ def using_server(api_url: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def _bypass_proxy(host: str | None) -> None:
-    """Clusters set proxies, which cannot reach this machine's loopback."""
+    """Keep requests to loopback away from a proxy. Clusters set one, and it cannot reach this machine."""
     listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if host in ("127.0.0.1", "localhost") and not {host, "*"} & set(listed.split(",")):
         os.environ["no_proxy"] = f"{listed},{host}".lstrip(",")
 
 
-def run_flow(steps: Steps, api_url: str, is_embedded: bool, verbose: bool) -> None:
-    run = steps.run
+@contextlib.contextmanager
+def reporting_to(api_url: str, is_embedded: bool, verbose: bool) -> Iterator[None]:
+    """Have the flow runs of the block report to this server, tagged so that their death can be noticed."""
     # An embedded server may stop before it has seen the run end, and the watchdog would then crash a finished run.
     watched = [] if is_embedded else [WATCHED_TAG]
     with using_server(api_url), tags(owner_tag(), *watched), _console_logs(verbose):
         check_server(api_url)
         mark_killed_runs()
-        token = started_steps.set(steps)
-        try:
-            only = run.wanted if len(run.wanted) < len(run.states) else None
-            target = run.spec.blend.target_tokens
-            state = prepare_blend(
-                redact(run.spec.file or run.spec.name),
-                only,
-                run.force,
-                str(target) if target else None,
-                return_state=True,
-            )
-        finally:
-            started_steps.reset(token)
-        if is_embedded and state.state_details.flow_run_id:
-            _wait_for_history(state.state_details.flow_run_id, steps.started_count)
-    if not state.is_completed() and not run.error and not any(source.error for source in run.states.values()):
-        raise TokenblendError(f"The Prefect run ended {state.name}: {state.message}")
+        yield
 
 
 def check_server(api_url: str) -> None:
@@ -74,8 +57,8 @@ def check_server(api_url: str) -> None:
             ) from None
 
 
-def _wait_for_history(flow_run_id: UUID, tasks: int) -> None:
-    """Task runs reach the server as events, which it would lose if it stopped now."""
+def wait_for_history(flow_run_id: UUID, tasks: int) -> None:
+    """Wait until the server has recorded the tasks. They reach it as events, which it would lose if it stopped."""
     finished = TaskRunFilter.model_validate(
         {"flow_run_id": {"any_": [flow_run_id]}, "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
     )
@@ -92,7 +75,7 @@ def _wait_for_history(flow_run_id: UUID, tasks: int) -> None:
 
 @contextlib.contextmanager
 def _console_logs(wanted: bool) -> Iterator[None]:
-    """Prefect's lines and tracebacks stay in the run's log on the server, unless asked for."""
+    """Keep Prefect's lines and tracebacks off the terminal, unless wanted. The run's log on the server has them."""
     loggers = [logging.getLogger(name) for name in ("", "prefect", "prefect.flow_runs", "prefect.task_runs")]
     consoles = {h for logger in loggers for h in logger.handlers if type(h).__name__ == "PrefectConsoleHandler"}
 

@@ -1,7 +1,9 @@
 """The errors that users see, and which failures are worth another try."""
 
+import contextlib
 import errno
 import re
+import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -11,6 +13,9 @@ if TYPE_CHECKING:
 
 class TokenblendError(Exception):
     """A failure whose message names the place and the fix."""
+
+    trace: str | None = None
+    """The traceback of where it first arose, which may be in a worker, without secrets. `explain` sets it."""
 
 
 class BlendFileError(TokenblendError):
@@ -43,6 +48,9 @@ class DamagedChunk(TokenblendError):
 
 class Stopped(TokenblendError):
     """The run was interrupted or cancelled."""
+
+    def __init__(self, message: str = "The run was stopped.") -> None:
+        super().__init__(message)
 
 
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]*:[^/\s]*@|(?<=http://)[^/\s@]+@|(?<=https://)[^/\s@]+@")
@@ -106,7 +114,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def explain(error: BaseException) -> TokenblendError:
-    """Any exception as one of ours: free of secrets, safe to pickle, and transient if its cause was."""
+    """Turn any exception into one of ours: free of secrets, safe to pickle, and transient if its cause was."""
     if isinstance(error, BlendFailed):
         return error
     if isinstance(error, TokenblendError):
@@ -117,4 +125,14 @@ def explain(error: BaseException) -> TokenblendError:
     else:
         kind = TransientError if is_transient(error) else TokenblendError
         explained = kind(redact(f"{type(error).__name__}: {error}"))
+    explained.trace = getattr(error, "trace", None) or redact("".join(traceback.format_exception(error)))
     return explained.with_traceback(error.__traceback__)
+
+
+@contextlib.contextmanager
+def explaining() -> Iterator[None]:
+    """Raise any error of the block as `explain` gives it. Its cause may hold secrets, so only its trace is kept."""
+    try:
+        yield
+    except Exception as error:
+        raise explain(error) from None

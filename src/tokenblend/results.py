@@ -46,6 +46,8 @@ class BlendResult:
     """For each output format, what to pass to its trainer."""
     error: str | None = None
     """A failure that belongs to no single source."""
+    engine: str | None = None
+    """The library that tokenizes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,3 +75,4 @@ class BlendPlan:
     output_dir: str
     sources: list[SourcePlan]
     warnings: list[str] = field(default_factory=list)
+    engine: str | None = None

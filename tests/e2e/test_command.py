@@ -1,5 +1,7 @@
 """`tokenblend run` and `tokenblend.prepare`, with real worker processes and real Prefect servers."""
 
+import contextlib
+import datetime
 import json
 import os
 import pty
@@ -12,8 +14,12 @@ import pytest
 import tokenblend
 from support import COMMAND, digest, texts
 from support.kill_harness import Started
+from support.processes import Background, until
 from tokenblend.flows.server.embedded import EmbeddedServer
-from tokenblend.steps.run import Run
+from tokenblend.fs.folder import Folder
+from tokenblend.fs.leases import lease
+from tokenblend.steps import merge as merge_step
+from tokenblend.steps import tokenize as tokenize_step
 
 
 def ask(api_url, what, **body):
@@ -141,21 +147,100 @@ def test_prepare_from_a_script_without_a_main_guard_and_inside_an_event_loop(pro
     assert (done.stdout, done.stderr) == ("top of the script\n[1000, 60]\n", "")
 
 
-def test_prepare_retries_transient_errors_only(project, prefect_server, monkeypatch):
+def test_prepare_retries_transient_errors_only_and_logs_that(project, prefect_server, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", prefect_server)
-    tries, tokenize = [], Run._tokenize
+    tries, tokenize_source = [], tokenize_step.tokenize_source
 
-    def flaky(run, name, trust):
-        tries.append(name)
+    def flaky(context, resolved, *rest):
+        tries.append(name := resolved.source.name)
         if tries.count("flaky") == 1 and name == "flaky":
             raise ConnectionResetError("reset by peer")
-        tokenize(run, name, trust)
+        return tokenize_source(context, resolved, *rest)
 
-    monkeypatch.setattr(Run, "_tokenize", flaky)
-    blend = project.blend(project.write("flaky.jsonl", texts(60)), project.write("bad.jsonl", b"oops\n"))
+    monkeypatch.setattr(tokenize_step, "tokenize_source", flaky)
+    sources = project.write("flaky.jsonl", texts(60)), project.write("bad.jsonl", b"oops\n")
     with pytest.raises(tokenblend.BlendFailed, match="source bad") as raised:
-        tokenblend.prepare(blend)
+        tokenblend.prepare(project.blend(*sources, file="retried.yaml"))
     assert (sorted(tries), raised.value.result.sources[0].status) == (["bad", "flaky", "flaky"], "complete")
+    [run] = ask(prefect_server, "flow_runs", flow_runs={"name": {"like_": "retried"}})
+    wanted = "Trying `tokenize flaky` again: ConnectionResetError: reset by peer"
+    until(
+        lambda: (
+            wanted
+            in [line["message"] for line in ask(prefect_server, "logs", logs={"flow_run_id": {"any_": [run["id"]]}})]
+        )
+    )
+
+
+def test_prefects_edges_and_durations_are_those_of_the_work(project, prefect_server, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server)
+    began, write_part = {}, merge_step._write_part
+
+    def noted(folder, *rest):
+        began[folder.url.split("/")[-3]] = datetime.datetime.now(datetime.UTC)
+        return write_part(folder, *rest)
+
+    monkeypatch.setattr(merge_step, "_write_part", noted)
+    sources = [project.write(f"{tag}.jsonl", texts(60, tag)) for tag in "ab"]
+    tokenblend.prepare(project.blend(*sources, outputs=["llmq"], file="edges.yaml"))
+    [run] = ask(prefect_server, "flow_runs", flow_runs={"name": {"like_": "edges"}})
+
+    def ended():
+        tasks = ask(prefect_server, "task_runs", flow_runs={"id": {"any_": [run["id"]]}})
+        return sum(task["state_type"] == "COMPLETED" for task in tasks) == 7 and tasks
+
+    tasks = {task["name"]: task for task in until(ended)}
+    names = {task["id"]: name for name, task in tasks.items()}
+    assert {
+        name: {names[one["id"]] for inputs in task["task_inputs"].values() for one in inputs}
+        for name, task in tasks.items()
+    } == {
+        "resolve edges": set(),
+        "tokenize a": {"resolve edges"},
+        "tokenize b": {"resolve edges"},
+        "merge a": {"tokenize a"},
+        "merge b": {"tokenize b"},
+        "export llmq": {"resolve edges", "merge a", "merge b"},
+        "assemble edges": {"resolve edges", "merge a", "merge b", "export llmq"},
+    }
+    for tag in "ab":
+        start, end = (datetime.datetime.fromisoformat(tasks[f"merge {tag}"][key]) for key in ("start_time", "end_time"))
+        assert start <= began[tag] <= end
+
+
+INTERRUPTED = """
+import json, logging, os, signal, sys, time, traceback, psutil, tokenblend
+
+class Interrupt(logging.Handler):
+    def emit(self, record):
+        if record.getMessage().startswith("Waiting for another run"):
+            os.kill(os.getpid(), signal.SIGINT)
+
+logging.getLogger("tokenblend").addHandler(Interrupt())
+try:
+    tokenblend.prepare("blend.yaml")
+except KeyboardInterrupt:
+    stacks = ["".join(traceback.format_stack(frame)) for frame in sys._current_frames().values()]
+    print(json.dumps([[stack for stack in stacks if "/tokenblend/" in stack], len(psutil.Process().children(True))]))
+    time.sleep(3)
+"""
+
+
+def test_an_interrupted_prepare_leaves_nothing_going_and_never_publishes(project, prefect_server):
+    project.blend(project.write("a.jsonl", texts(60)))
+    command = [sys.executable, project.write("script.py", INTERRUPTED.encode())]
+    with contextlib.ExitStack() as stack:
+        with lease(Folder(str(project.out / ".locks")), "publish"):
+            script = stack.enter_context(Background(command, project.root, {"PREFECT_API_URL": prefect_server}))
+            until(lambda: script.out or script.poll() is not None)
+        assert json.loads(script.finish()) == [[], 0]
+    assert list(project.out.glob("versions/*")) and not (project.out / "current").is_symlink()
+
+
+def test_verbose_shows_where_in_the_worker_an_error_arose(project, prefect_server):
+    blend = project.blend(project.write("cut.jsonl", b'{"text": "a"}\n{"text": "b'))
+    done = project.cli("run", blend, "--verbose", env={"PREFECT_API_URL": prefect_server})
+    assert done.returncode == 1 and "in run_job" in done.stderr
 
 
 def test_worker_processes_split_one_file_and_a_terminal_gets_bars(project, prefect_server):

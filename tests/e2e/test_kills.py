@@ -27,4 +27,4 @@ def test_a_signal_leaves_no_process_and_publishes_nothing(project, sign, status,
     assert started.finish() == status
     assert ("Stopped. Finished work is kept" in started.log.read_text()) == (sign != signal.SIGKILL)
     assert not project.out.exists()
-    assert sign == signal.SIGKILL or "popen_loky" not in started.log.read_text()  # no worker's traceback
+    assert sign == signal.SIGKILL or "worker_process" not in started.log.read_text()  # no worker's traceback

@@ -14,7 +14,7 @@ import yaml
 from markdown_it import MarkdownIt
 
 from support import COMMAND, ROOT, Project, digest, jsonl, loopback, read_prefix, run_steps, texts
-from support.processes import Background, alive, until
+from support.processes import Background, alive, until, workers_among
 from support.service import serving
 from tokenblend import BlendFileError
 from tokenblend.fs.folder import Folder
@@ -25,7 +25,6 @@ from tokenblend.tools.verify import verify
 hub, only_loopback = loopback.hub, loopback.only_loopback
 
 PREFECT = [sys.executable, "-m", "prefect"]
-ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
 
 def _blend(project, name, *sources, **keys):
@@ -136,7 +135,7 @@ def test_another_address_than_loopback_is_refused_without_a_password(project, mo
     monkeypatch.setattr(serving, "EmbeddedServer", lambda *_, **__: pytest.fail("it went on to listen"))
     for host in ("0.0.0.0", "::", "", "head-node"):
         with pytest.raises(BlendFileError, match="PREFECT_SERVER_API_AUTH_STRING"):
-            serving.serve([], host, 0, print)
+            serving.serve(list, host, 0, print)
 
 
 def test_deploy_names_what_it_lacks(service, served):
@@ -179,17 +178,17 @@ def test_a_deployments_run_beside_a_command_line_run_on_one_store(service, serve
 
 
 def test_cancel_stops_the_workers(service, project):
-    chat = [{"text": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}]
-    blend = project.blend(project.write("chat.jsonl", chat), chat_template=ENDLESS, workers=1, file="endless.yaml")
+    data = project.write("long.jsonl", jsonl(texts(100, words=3000)) * 60)
+    blend = project.blend(data, engine="reference", workers=1, file="slow.yaml")
     idle = service.process.family()
     run = service.start("served", blend=blend)
 
     def at_work():
         started = [one for one in alive(service.process.family()) if one not in idle]
-        return any("popen_loky" in " ".join(one.cmdline()) and one.cpu_times().user > 2 for one in started) and started
+        return any(one.cpu_times().user > 1 for one in workers_among(started)) and started
 
     started = until(at_work)
-    assert until(lambda: service.artifacts(run, "progress"))[0]["description"] == "`chat`: 0 tokens"
+    assert until(lambda: service.artifacts(run, "progress"))[0]["description"].startswith("`long`: ")
     service.cancel(run)
     assert service.ended(run)["type"] == "CANCELLED"
     until(lambda: not alive(started))

@@ -50,7 +50,7 @@ def test_indexed_dataset_reads_every_document(project):
 
 @pytest.mark.parametrize("part_bytes", [128 << 30, 5000])
 def test_the_blend_builder_draws_the_sources_in_their_weights(project, small_chunks, monkeypatch, part_bytes):
-    monkeypatch.setattr("tokenblend.steps.merge.PART_BYTES", part_bytes)
+    monkeypatch.setattr("tokenblend.store.pieces.PART_BYTES", part_bytes)
     result = project.run(*fruit_sources(project))
     assert (len(result.sources[0].train) > 1) == (part_bytes == 5000)
     _, path, _, split = shlex.split(result.trainer_arguments["megatron"])

@@ -18,8 +18,8 @@ from tokenblend.cli.main import main
 from tokenblend.errors import TransientError
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.pieces import begin_pieces
-from tokenblend.steps.merge import PIECE_TOKENS
 from tokenblend.store.layout import Store
+from tokenblend.store.pieces import PIECE_TOKENS
 from tokenblend.tools.gc import Policy, collect
 from tokenblend.tools.verify import verify
 

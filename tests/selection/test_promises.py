@@ -1,12 +1,16 @@
-"""Each promise under its name. Exact is in test_engines.py, and crash-safe in test_faults.py."""
+"""Each promise under its name. Exact is in tests/tokenizer, and crash-safe in tests/store and tests/e2e."""
 
 import gzip
 import io
+import json
 import os
 import shutil
 import tracemalloc
+from collections import Counter
 from pathlib import Path
 
+import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -15,6 +19,8 @@ from hypothesis import strategies as st
 
 import tokenblend
 from support import SMOL, InThisProcess, Project, digest, expected_ids, ids_of, jsonl, texts, texts_of
+from tokenblend.fs.folder import Folder
+from tokenblend.store.chunks import read_chunk
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
@@ -35,11 +41,24 @@ def numbers(source):
     return [int(text.split()[1]) for text in texts_of(source)]
 
 
-def assert_accounted(source):
-    assert source.records == source.documents + source.held_out + source.not_sampled + sum(source.dropped.values())
-    assert source.not_sampled >= 0
-    assert (source.documents, source.tokens) == (len(ids := ids_of(source)), sum(map(len, ids)))
-    assert source.held_out == len(ids_of(source, "valid"))
+def assert_accounted(project, source, rows):
+    """Compare the latest run's counts with `rows`, the distinct texts that the test wrote, by finding each of them."""
+    record = json.loads((project.store / project.manifest()["sources"][0]["tokenized"] / "manifest.json").read_text())
+    keys = msgspec.msgpack.decode((project.store / record["name"] / "selection.msgpack").read_bytes())["consumed"]
+    chunks = [read_chunk(Folder(str(project.store / record["chunks"])), key) for key in keys]
+    consumed = {tuple(ids.tolist()) for one in chunks for ids in np.split(one.ids, np.cumsum(one.index.lengths)[:-1])}
+    trained, held_out = (set(map(tuple, ids_of(source, split))) for split in ("train", "valid"))
+    fates = Counter(
+        "trained" if ids in trained else "held out" if ids in held_out else "left" if ids in consumed else "unread"
+        for ids in map(tuple, expected_ids(rows))
+    )
+    assert (source.documents, source.held_out, source.not_sampled) == (
+        fates["trained"],
+        fates["held out"],
+        fates["left"],
+    )
+    assert (source.records, source.dropped) == (len(rows) - fates["unread"], {})
+    assert source.tokens == sum(map(len, trained)) and (source.unread_bytes > 0 or not fates["unread"])
 
 
 @pytest.mark.parametrize("kind", SAVERS)
@@ -162,7 +181,8 @@ def test_accounted_for_every_record(project):
     assert (source.records, source.held_out, source.not_sampled, source.unread_bytes) == (604, 10, 0, 0)
     assert source.dropped.pop("in_validation") == 590 - source.documents > 0
     assert source.dropped == {"bad": 1, "empty": 2, "too_long": 1}
-    assert_accounted(capped := project.source("a.jsonl", target_tokens=2000, **keys))
+    capped = project.source(project.write("b.jsonl", texts(900)), target_tokens=2000, **keys)
+    assert_accounted(project, capped, texts(900))
     assert capped.not_sampled > 0 and capped.unread_bytes > 0
 
 
@@ -230,13 +250,18 @@ def test_the_promises_hold_for_random_blends(tmp_path_factory, tokenizers, files
     for number, (kind, _) in enumerate([*files, ("jsonl", 40)]):
         project.write(f"data/{number}.{kind}", SAVERS[kind](documents[number]))
     keys = {"seed": seed, "validation": validation}
-    small, large, full = (project.source("data", target_tokens=cap, **keys) for cap in (*caps, None))
+
+    def accounted(cap):
+        source = project.source("data", target_tokens=cap, **keys)
+        assert_accounted(project, source, [text for file in documents for text in file])
+        return source
+
+    small, large, full = map(accounted, (*caps, None))
     chosen = [set(map(tuple, ids_of(source))) for source in (small, large, full)]
     held_out = set(map(tuple, ids_of(full, "valid")))
     assert chosen[0] <= chosen[1] <= chosen[2] and not chosen[2] & held_out
     assert chosen[2] | held_out == {tuple(ids) for file in documents for ids in expected_ids(file)}
     for source in (small, large):
-        assert_accounted(source)
         assert min(source.cap, full.tokens) <= source.tokens < source.cap + max(map(len, ids_of(source)))
         assert ids_of(source, "valid") == ids_of(full, "valid")
     fresh = project.another("fresh").source(

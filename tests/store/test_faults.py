@@ -11,12 +11,11 @@ import pytest
 
 from support import digest, expected_ids, ids_of, read_prefix, run_steps, texts
 from support.kill_harness import Scene
-from tokenblend.errors import TransientError
-from tokenblend.executors.workers import LocalProcesses, Workers
 from tokenblend.selection import worker as jobs
 from tokenblend.tools.verify import verify
 
 
+@pytest.mark.slow
 def test_crash_safe_when_any_one_write_fails(project, monkeypatch):
     scene, replace = Scene(project, 40), os.replace
     seen = []
@@ -73,13 +72,14 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_chunk_is_made_again(project, small_chunks, damage):
+def test_a_damaged_chunk_is_made_again(project, small_chunks, caplog, damage):
     data = project.write("a.jsonl", texts(300))
     project.run(data)
     shutil.rmtree(project.store / "merged")  # or it would be linked, and no chunk read
     DAMAGE[damage](sorted(project.store.glob("chunks/*/*/*"))[3])
     source = project.source(data, target_tokens="1M")
     assert (source.chunks_tokenized, ids_of(source)) == (1, expected_ids(texts(300)))
+    assert ("Making it again" in caplog.text) == (damage != "deleted")  # `gc` deletes chunks on purpose
 
 
 @pytest.mark.parametrize("damage", ["deleted", "emptied", "cut"])
@@ -109,18 +109,10 @@ def test_an_input_that_changes_while_it_is_read_publishes_nothing(project, small
 
 @pytest.mark.parametrize(("limit", "value"), [("PART_BYTES", 20_000), ("PART_DOCUMENTS", 250)])
 def test_a_large_source_is_merged_into_even_parts(project, small_chunks, monkeypatch, limit, value):
-    monkeypatch.setattr(f"tokenblend.steps.merge.{limit}", value)
+    monkeypatch.setattr(f"tokenblend.store.pieces.{limit}", value)
     source = project.source(project.write("a.jsonl", texts(1030)), outputs=["megatron", "llmq"])
     tokens = [sum(map(len, read_prefix(prefix))) for prefix in source.train]
     assert len(tokens) >= 4 and min(tokens) > 0.8 * max(tokens) and ids_of(source) == expected_ids(texts(1030))
     weights = [float(word) for word in (project.out / "data_blend.txt").read_text().split()[::2]]
     assert weights == pytest.approx([count / source.tokens for count in tokens])
     assert project.manifest()["exports"]["llmq"]["shards"][0]["tokens"] == source.tokens
-
-
-def test_a_job_that_always_kills_its_worker_ends_in_an_error():
-    workers = Workers(lambda: LocalProcesses(1))
-    with pytest.raises(TransientError, match="Workers keep dying"):
-        list(workers.run(os._exit, [1]))
-    assert list(workers.run(abs, [-2])) == [(-2, 2)]
-    workers.close()

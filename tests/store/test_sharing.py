@@ -15,11 +15,10 @@ import pytest
 from support import COMMAND, InThisProcess, digest, run_steps, texts
 from support.processes import Background, until
 from tokenblend import BlendFileError
-from tokenblend.executors.workers import Workers
 from tokenblend.fs import leases
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.run import Run
+from tokenblend.steps.context import make_context
 from tokenblend.store.layout import Store
 from tokenblend.tools import gc as collection
 from tokenblend.tools.gc import Policy, collect
@@ -79,23 +78,21 @@ def test_processes_at_once_on_one_store_and_one_output_while_gc_runs(project):
     assert list(project.root.rglob("*.tmp")) == []
 
 
-def test_gc_deletes_nothing_during_a_run_and_can_wait_for_its_end(project, small_chunks):
+def test_gc_deletes_nothing_during_a_run_and_can_wait_for_its_end(project, small_chunks, caplog):
     publish(project, "old")
-    run = Run(load_spec(project.blend(project.write("a.jsonl", texts(100, "new")))))
-    run.workers = Workers(InThisProcess)
-    with ThreadPoolExecutor(1) as pool:
-        with run:
-            run.resolve()
-            run.tokenize("a")
+    blend = project.blend(project.write("a.jsonl", texts(100, "new")))
+    with ThreadPoolExecutor(2) as pool:
+        with leases.lease(Folder(str(project.out / ".locks")), "publish"):
+            running = pool.submit(run_steps, blend)
+            until(lambda: "Waiting for another run" in caplog.text)
             before = chunks(project)
             done = project.cli("gc", "--store", project.store, "--delete", "--keep-versions", 1)
             assert "1 run may need" in done.stderr and "Nothing was deleted" in done.stdout
             waiting = pool.submit(gc, project, delete=True, keep_versions=1, wait_seconds=120)
-            run.merge("a")
+            time.sleep(0.2)
             assert chunks(project) == before
-            run.assemble()
         assert waiting.result().deleted
-    assert versions(project) == {run.published.manifest.version} and chunks(project) < before
+    assert versions(project) == {running.result().version} and chunks(project) < before
     assert_intact(project)
 
 
@@ -238,11 +235,7 @@ def test_a_long_run_renews_its_lease(project, monkeypatch):
 
 
 def _warm(blend):
-    run = Run(load_spec(blend))
-    run.workers = Workers(InThisProcess)
-    with run:
-        run.resolve()
-        warm(run, "a", 0, 1)
+    assert warm(make_context(load_spec(blend), backend=InThisProcess), 0, 1) == {}
     time.sleep(0.02)
 
 

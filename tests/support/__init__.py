@@ -1,6 +1,5 @@
 """What the tests share: sample text, a project folder, and readers written from the trainers' rules."""
 
-import contextlib
 import functools
 import hashlib
 import json
@@ -16,12 +15,11 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from tokenblend.errors import BlendFileError, TokenblendError
-from tokenblend.executors.workers import Workers
+from tokenblend.flows.dag import InLine, run_dag
+from tokenblend.flows.launch import run_with
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.outcome import outcome
-from tokenblend.steps.run import Run
+from tokenblend.steps.context import make_context
 from tokenblend.store.layout import Store
 from tokenblend.tokenizer.pinning import pin_tokenizer
 
@@ -123,7 +121,7 @@ class InThisProcess:
     def __init__(self, count=2):
         self.count = count
 
-    def submit(self, function, *arguments):
+    def submit(self, function, *arguments, preload=None):
         future = Future()
         try:
             future.set_result(function(*arguments))
@@ -139,26 +137,9 @@ class InThisProcess:
 
 
 def run_steps(blend, only=(), force=False, backend=InThisProcess, **overrides):
-    """The DAG's steps in order, without Prefect. `backend=None` uses what the blend asks for."""
-    run = Run(load_spec(blend, overrides), only, force)
-    if backend:
-        run.workers = Workers(backend)
-    try:
-        with run:
-            run.resolve()
-            for name in run.wanted:
-                with contextlib.suppress(TokenblendError):  # kept in the source's state
-                    run.tokenize(name)
-                    run.merge(name)
-            if run.all_merged:
-                for name in run.spec.blend.outputs.exports:
-                    run.export(name)
-                run.assemble()
-    except BlendFileError:
-        raise
-    except (TokenblendError, OSError) as error:
-        run.error = error
-    return outcome(run)
+    """Run the product's DAG in line, without Prefect. `backend=None` uses what the blend asks for."""
+    context = make_context(load_spec(blend, overrides), only, force, backend)
+    return run_with(context, lambda: run_dag(context, InLine(context)))
 
 
 class Tokenizers:

@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 
 from support import COMMAND, Project, Tokenizers, digest, jsonl, run_steps, texts
+from support.processes import workers_among
 from tokenblend.flows.server.embedded import EmbeddedServer
 from tokenblend.sources.readers.streams import zstd
 from tokenblend.tools.verify import verify
@@ -46,11 +47,7 @@ class Started:
         return found
 
     def workers(self):
-        found = []
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                found += [process] if "LokyProcess" in " ".join(process.cmdline()) else []
-        return found
+        return workers_among(self.processes())
 
     def finish(self):
         status, deadline = self.driver.wait(180), time.monotonic() + 20

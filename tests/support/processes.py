@@ -77,3 +77,13 @@ class Background(subprocess.Popen):
         print(self.err[-4000:])  # pytest shows it if the test failed
         self._out.close()
         self._err.close()
+
+
+def workers_among(processes):
+    """The local workers. Their parent has the same command line, and leads their session."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            if "tokenblend.executors.worker_process" in process.cmdline() and os.getsid(process.pid) != process.pid:
+                found.append(process)
+    return found

@@ -1,4 +1,4 @@
-"""Dask behind the executor seam. Its workers need tokenblend installed, and access to the input and the store."""
+"""Running jobs on Dask. Its workers need tokenblend installed, and access to the input and the store."""
 
 import contextlib
 import functools
@@ -6,18 +6,15 @@ import importlib.util
 import logging
 import math
 import os
-import signal
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from importlib.metadata import version
-from types import ModuleType
 from typing import Any
-from unittest import mock
 
 from tokenblend.errors import BlendFileError, TokenblendError, TransientError, explain, redact
-from tokenblend.executors.workers import WORKER_ENVIRONMENT, Result
+from tokenblend.executors.backend import WORKER_ENVIRONMENT, Preload, Result
+from tokenblend.executors.dask_startup import running_cluster
 from tokenblend.spec.model import Cluster
 
 CONNECT_SECONDS = 15
@@ -41,7 +38,7 @@ def _in_worker(driver_version: str, function: Callable[..., Result], *arguments:
 
 
 class DaskWorkers:
-    """Not for several threads at once, except for `count` and `is_loss`."""
+    """A backend on a Dask cluster. Not for several threads at once, except for `count` and `is_loss`."""
 
     def __init__(self, scheduler: str | None, cluster: Cluster | None) -> None:
         if not importlib.util.find_spec("distributed"):
@@ -57,16 +54,20 @@ class DaskWorkers:
             self._connect()
 
     def _connect(self) -> None:
-        """A failure stands for a while, or each source in turn would wait for the same one."""
+        """Connect. A failure stands for a while, or each source in turn would wait for the same one."""
         from distributed import Client
 
         if self._failure and time.monotonic() < self._failure[1]:
             raise self._failure[0]
         self.close()
         try:
-            target = self._resources.enter_context(_start_cluster(self._cluster)) if self._cluster else self._scheduler
+            target, security = (
+                self._resources.enter_context(running_cluster(self._cluster))
+                if self._cluster
+                else (self._scheduler, None)
+            )
             try:
-                self._client = Client(target, set_as_default=False, timeout=CONNECT_SECONDS)
+                self._client = Client(target, security=security, set_as_default=False, timeout=CONNECT_SECONDS)
             except OSError:
                 raise TransientError(f"Cannot reach the Dask scheduler at {target}. Check that it runs.") from None
             except (ValueError, TypeError) as error:
@@ -81,7 +82,7 @@ class DaskWorkers:
 
     @property
     def count(self) -> int:
-        """Asked again now and then, since a batch system starts workers when it pleases."""
+        """Count the threads. It asks again now and then, since a batch system starts workers when it pleases."""
         client, now = self._client, time.monotonic()
         if client and client.status == "running" and now - self._counted_at > _RECOUNT_SECONDS:
             with contextlib.suppress(OSError, TimeoutError):  # a lost scheduler shows in the jobs
@@ -93,46 +94,18 @@ class DaskWorkers:
                 logging.getLogger("tokenblend").warning("The Dask scheduler at %s has no worker. Waiting.", address)
         return max(self._count, self._expected)
 
-    def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    def submit(
+        self, function: Callable[..., Result], *arguments: Any, preload: Preload | None = None
+    ) -> Future[Result]:
         if not self._client or self._client.status != "running":
             self._connect()
         return self._executor.submit(_in_worker, _version(), function, *arguments)
 
     def is_loss(self, error: BaseException) -> bool:
-        """Dask cancels every job when its scheduler goes."""
+        """Tell whether the job was lost. Dask cancels every job when its scheduler goes."""
         return isinstance(error, CancelledError) or type(error).__name__ == "KilledWorker"
 
     def close(self) -> None:
-        """The scheduler drops the jobs of a client that has left."""
+        """Disconnect. The scheduler drops the jobs of a client that has left."""
         self._client = None
         self._resources.close()
-
-
-def _import_leaving_signals(module: str) -> ModuleType:
-    """dask_jobqueue takes over Ctrl-C on import. That raises outside the main thread, and inside it exits with 0."""
-    importer, set_handler = threading.get_ident(), signal.signal
-
-    def unless_importing(number: int, handler: Any) -> Any:
-        return signal.getsignal(number) if threading.get_ident() == importer else set_handler(number, handler)
-
-    with mock.patch("signal.signal", unless_importing):
-        return importlib.import_module(module)
-
-
-def _start_cluster(cluster: Cluster) -> Any:
-    from distributed.deploy import Cluster as DaskCluster
-
-    module, _, name = cluster.type.rpartition(".")
-    try:
-        kind = getattr(_import_leaving_signals(module), name)
-    except (ImportError, AttributeError) as error:
-        raise BlendFileError(f"`cluster.type`: cannot import {cluster.type} ({error}). Install its package.") from None
-    if not (isinstance(kind, type) and issubclass(kind, DaskCluster)):
-        raise BlendFileError(f"`cluster.type`: {cluster.type} is not a Dask cluster class.")
-    try:
-        started = kind(**cluster.options)
-    except (TypeError, ValueError) as error:
-        raise BlendFileError(f"`cluster.options` do not suit {cluster.type}: {error}") from None
-    if cluster.scale:
-        started.scale(cluster.scale)
-    return started

@@ -1,4 +1,4 @@
-"""One stream of documents in which every stretch has the blend's mix, in bounded memory.
+"""Mixing the sources into one stream of documents in which every stretch has the blend's mix, in bounded memory.
 
 A source is shuffled in two steps: its blocks of neighbouring documents, then the documents within a window of
 blocks. A document's time is the tokens before its middle, over all that its source supplies. Merging by time

@@ -8,6 +8,7 @@ import jinja2
 
 from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.folder import Folder
+from tokenblend.report.engine import describe_engine
 from tokenblend.report.samples import decode_document, load_decoder
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.wording import short_bytes, short_count
@@ -50,6 +51,7 @@ def _template() -> jinja2.Template:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {
+        "engine": describe_engine,
         "short": short_count,
         "bytes": short_bytes,
         "percent": "{:.2%}".format,

@@ -30,7 +30,7 @@ def count(
     copies = sum(chunk.summary.excluded_documents for chunk in train.consumed.values()) - held_here
     documents = sum(summary.documents for summary in summaries)
     files, consumed = inputs[0]
-    unread = sum(file.size_bytes for file in files) - sum(chunk.note.input_bytes for chunk in consumed.values())
+    unread = sum(file.size_bytes for file in files) - sum(chunk.memo.input_bytes for chunk in consumed.values())
     return Counts(
         tokens=train.tokens,
         documents=train.documents,
@@ -64,7 +64,7 @@ def _bad_lines(files: Sequence[InputFile], consumed: dict[Place, FetchedChunk]) 
         file, lines_before, next_slot = files[number], 0, 0
         for place in places:
             chunk = consumed[place]
-            first = chunk.note.first_line
+            first = chunk.memo.first_line
             if first is None and place.slot == next_slot:
                 first = lines_before
             if first is None and chunk.summary.tally.bad:
@@ -77,7 +77,7 @@ def _bad_lines(files: Sequence[InputFile], consumed: dict[Place, FetchedChunk]) 
 
 
 def _count_lines(file: InputFile, start: int, lines_before_start: int, end: int) -> int | None:
-    """How many lines start before byte `end`, where finding out is cheap."""
+    """Count the lines that start before byte `end`, where finding out is cheap."""
     if not is_local(file.url) or end > _COUNT_LINES_WITHIN_BYTES:
         return None
     with open(file.url, "rb") as stream:

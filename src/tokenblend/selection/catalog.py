@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from tokenblend.selection.memo import FileMemo, Memo
+from tokenblend.selection.memo import FileMemo, SourceMemo
 from tokenblend.selection.order import Place, first_touches, sample_order
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
@@ -19,11 +19,11 @@ _PROBES_AT_ONCE = 8
 
 
 class Catalog:
-    def __init__(self, files: Sequence[InputFile], reading: Reading, memo: Memo, seed: int) -> None:
+    def __init__(self, files: Sequence[InputFile], reading: Reading, memo: SourceMemo, seed: int) -> None:
         self.files, self.reading, self.memo, self.seed = files, reading, memo, seed
 
     def _needs_probe(self, file: InputFile) -> bool:
-        """A small file is one strand whatever it holds, so the worker that reads it can look for itself."""
+        """Tell whether the file must be opened to learn its strands. A small one is one strand, whatever it holds."""
         return file.size_bytes > _SMALL_FILE_BYTES and self.memo.of(file).layout is None
 
     def _probe(self, file: InputFile) -> Layout:
@@ -49,7 +49,7 @@ class Catalog:
         return self.memo.of(self.files[number]).counts.get(strand.slot)
 
     def all_strands(self) -> Iterator[tuple[int, Strand]]:
-        """Large files first, so that no worker is left with one at the end."""
+        """Yield every strand. Large files come first, so that no worker is left with one at the end."""
         numbers = sorted(range(len(self.files)), key=lambda number: -self.files[number].size_bytes)
         for position, number in enumerate(numbers):
             for strand in self._strands(number, numbers[position + 1 : position + _PROBES_AT_ONCE]):

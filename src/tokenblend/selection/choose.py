@@ -1,4 +1,4 @@
-"""Which documents of a source go to training and which to validation."""
+"""Choosing which documents of a source go to training and which to validation."""
 
 import math
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ class DocumentSelection:
         self.consumed[chunk.place] = chunk
         if documents:
             bits = None if chosen is None or documents == chunk.summary.documents else np.packbits(chosen).tobytes()
-            self.picks[chunk.place] = Pick(chunk.note.key, chunk.summary.content, documents, tokens, bits)
+            self.picks[chunk.place] = Pick(chunk.memo.key, chunk.summary.content, documents, tokens, bits)
             self.tokens += tokens
             self.documents += documents
 
@@ -54,7 +54,7 @@ def _indexes(fetcher: ChunkFetcher, keys: Iterable[str]) -> list[ChunkIndex]:
 def take(
     fetcher: ChunkFetcher, held_out: HeldOut | None, max_tokens: int | None, max_documents: int | None
 ) -> DocumentSelection:
-    """A prefix of the sample order, without what `held_out` covers."""
+    """Take a prefix of the sample order, without what `held_out` covers."""
     taken = DocumentSelection()
     if max_tokens is None and max_documents is None:
         for chunk in fetcher.everything(held_out):
@@ -80,7 +80,7 @@ def _take_from(
     window: list[FetchedChunk], fetcher: ChunkFetcher, taken: DocumentSelection, tokens: float, documents: float
 ) -> None:
     files, seed = fetcher.catalog.files, fetcher.catalog.seed
-    lengths = [index.lengths for index in _indexes(fetcher, (chunk.note.key for chunk in window))]
+    lengths = [index.lengths for index in _indexes(fetcher, (chunk.memo.key for chunk in window))]
     ranks = [document_ranks(seed, files[chunk.place.file], chunk.place, chunk.summary.documents) for chunk in window]
     eligible = [~unpacked(chunk.summary.excluded, chunk.summary.documents) for chunk in window]
     chosen = take_prefix(np.concatenate(ranks), np.concatenate(lengths), np.concatenate(eligible), tokens, documents)
@@ -93,7 +93,7 @@ def _take_from(
 def hold_out(
     rule: Validation, fetcher: ChunkFetcher, own_files: bool, memos: Folder
 ) -> tuple[DocumentSelection, HeldOut | None]:
-    """The validation documents, and what training must leave out. No cap has a say in either."""
+    """Choose the validation documents, and what training must leave out. Neither depends on the token cap."""
     if rule.fraction:
         threshold, taken = HeldOut(below=int(rule.fraction * 2**64)), DocumentSelection()
         for chunk in fetcher.everything(threshold):

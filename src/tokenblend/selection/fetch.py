@@ -5,17 +5,27 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
+from tokenblend.errors import Stopped
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.filesystems import is_local
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.memo import FileMemo
 from tokenblend.selection.order import WINDOW_CHUNKS, WINDOW_TOKENS, Place
 from tokenblend.selection.progress import SourceProgress
-from tokenblend.selection.worker import ChunkMemo, ChunkSummary, HeldOut, Job, Request, RequestResult, run_job
+from tokenblend.selection.worker import (
+    ChunkMemo,
+    ChunkSummary,
+    HeldOut,
+    Job,
+    Request,
+    RequestResult,
+    preload_for,
+    run_job,
+)
 from tokenblend.sources.segments import CHUNK_BYTES, Strand
 
 EVERY_SEGMENT = range(sys.maxsize)
@@ -28,16 +38,10 @@ Wanted = tuple[int, Strand, range]
 @dataclass(frozen=True, slots=True)
 class FetchedChunk:
     place: Place
-    note: ChunkMemo
+    memo: ChunkMemo
     summary: ChunkSummary
     from_head: bool
     """Whether its strand has other segments, which a sample cannot reach without reading this one."""
-
-
-@dataclass
-class ChunkCounts:
-    seen: set[str] = field(default_factory=set)
-    tokenized: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -46,21 +50,20 @@ class ChunkFetcher:
     blank_job: Job
     workers: Workers
     progress: SourceProgress
-    counts: ChunkCounts
 
     def everything(self, held_out: HeldOut | None) -> Iterator[FetchedChunk]:
-        """In no particular order."""
+        """Fetch every chunk, in no particular order."""
         return self.share(held_out, ((number, strand, EVERY_SEGMENT) for number, strand in self.catalog.all_strands()))
 
     def share(self, held_out: HeldOut | None, wanted: Iterable[Wanted]) -> Iterator[FetchedChunk]:
         total_bytes = sum(file.size_bytes for file in self.catalog.files)
         self.progress.restart()
         for chunk in self._fetch(wanted, total_bytes / CHUNK_BYTES, held_out):
-            self.progress.advance(chunk.summary.tokens, chunk.note.input_bytes / max(total_bytes, 1))
+            self.progress.advance(chunk.summary.tokens, chunk.memo.input_bytes / max(total_bytes, 1))
             yield chunk
 
     def windows(self, held_out: HeldOut | None, tokens: float, documents: float) -> Iterator[list[FetchedChunk]]:
-        """Windows in sample order. The limits only say how far to work ahead, never what comes."""
+        """Fetch windows in sample order. The limits only say how far to work ahead, never what comes."""
         order = self.catalog.in_sample_order()
         window: list[FetchedChunk] = []
         seen = _Seen()
@@ -82,53 +85,56 @@ class ChunkFetcher:
             yield window
 
     def _fetch(self, wanted: Iterable[Wanted], total_chunks: float, held_out: HeldOut | None) -> Iterator[FetchedChunk]:
-        memo = self.catalog.memo
         jobs = (
             msgspec.structs.replace(self.blank_job, requests=requests, held_out=held_out)
-            for requests in self._batches(wanted, total_chunks)
+            for requests in itertools.takewhile(lambda _: self.blank_job.is_wanted, self._batches(wanted, total_chunks))
         )
-        for job, results in self.workers.run(run_job, jobs):
+        for job, results in self.workers.run(run_job, jobs, preload_for):
             for request, result in zip(job.requests, results, strict=True):
                 yield from self._absorb(request, result)
-            memo.save_if_due()
+            self.catalog.memo.save_if_due()
+        if not self.blank_job.is_wanted:
+            raise Stopped
 
     def _absorb(self, request: Request, result: RequestResult) -> Iterator[FetchedChunk]:
         slot = request.strand.slot
-        notes = {number: note for number, (note, _) in result.found.items() if request.notes.get(number) != note}
+        memos = {number: memo for number, (memo, _) in result.found.items() if request.memos.get(number) != memo}
         counts = {} if result.count is None or result.count == request.count else {slot: result.count}
-        if notes or counts:
-            self.catalog.memo.add(request.file, FileMemo(request.file.full_stamp, None, {slot: notes}, counts))
-        for number, (note, summary) in result.found.items():
+        if memos or counts:
+            self.catalog.memo.add(request.file, FileMemo(request.file.full_stamp, None, {slot: memos}, counts))
+        for number, (memo, summary) in result.found.items():
             if summary:
-                self.counts.seen.add(note.key)
-                self.counts.tokenized.update([note.key] if summary.is_new else [])
+                self.progress.chunks.seen.add(memo.key)
+                self.progress.chunks.tokenized.update([memo.key] if summary.is_new else [])
                 yield FetchedChunk(
-                    Place(request.number, slot, number), note, summary, request.strand.expected_segments > 2
+                    Place(request.number, slot, number), memo, summary, request.strand.expected_segments > 2
                 )
 
-    def _trusted_memos(self, notes: dict[int, ChunkMemo]) -> dict[int, ChunkMemo]:
-        """Under --force, validation and training pass over the same chunks, which need making only once."""
+    def _trusted_memos(self, memos: dict[int, ChunkMemo]) -> dict[int, ChunkMemo]:
+        """Keep the memos that a worker may rely on. Under --force, those are of the chunks that this run has made."""
         forced = self.blank_job.trust == "nothing"
-        return {number: note for number, note in notes.items() if not forced or note.key in self.counts.tokenized}
+        return {
+            number: memo for number, memo in memos.items() if not forced or memo.key in self.progress.chunks.tokenized
+        }
 
     def _batches(self, wanted: Iterable[Wanted], total_chunks: float) -> Iterator[list[Request]]:
-        """Jobs large enough to hide their overhead, and small enough to keep every worker busy."""
+        """Group the work into jobs large enough to hide their overhead, and small enough to keep every worker busy."""
         workers = self.workers.count
         job_chunks = min(_JOB_CHUNKS, total_chunks / (4 * workers))
         batch: list[Request] = []
         size = 0.0
         for number, strand, segments in wanted:
             file = self.catalog.files[number]
-            memo = self.catalog.memo.of(file)
+            known = self.catalog.memo.of(file)
             chunks = min(len(segments), strand.expected_segments, max(4 * file.size_bytes / CHUNK_BYTES, 1 / 32))
             # Decompressing is several times faster than tokenizing, so workers that would idle can each
             # decompress one local stream and take every n-th segment.
             share = strand.slots if segments == EVERY_SEGMENT else chunks
             lanes = min(math.ceil(workers * share / max(total_chunks, share) - 0.25), _MOST_LANES, int(chunks) // 2)
             lanes = max(lanes, 1) if is_local(file.url) else 1
-            notes, count = self._trusted_memos(memo.notes.get(strand.slot, {})), self.catalog.count(number, strand)
+            memos, count = self._trusted_memos(known.chunks.get(strand.slot, {})), self.catalog.count(number, strand)
             for lane in range(lanes):
-                batch.append(Request(number, file, memo.layout, strand, segments[lane::lanes], notes, count))
+                batch.append(Request(number, file, known.layout, strand, segments[lane::lanes], memos, count))
                 size += chunks / lanes
                 if size >= job_chunks or lanes > 1:
                     yield batch
@@ -162,7 +168,7 @@ class _Seen:
         self.excluded_documents += summary.excluded_documents
 
     def next_round(self, tokens: float, documents: float, in_window: int) -> int:
-        """How many more chunks should meet the limits, judging by those so far, in whole windows."""
+        """Guess how many more chunks meet the limits, judging by those so far, in whole windows."""
         by_tokens = (tokens - self.tokens + self.excluded_tokens) / max(self.tokens, 1)
         by_documents = (documents - self.documents + self.excluded_documents) / max(self.documents, 1)
         chunks = self.chunks * min(by_tokens, by_documents, _MOST_GROWTH) if self.chunks else 0

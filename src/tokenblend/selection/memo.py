@@ -23,7 +23,7 @@ _COMPACT_ABOVE = 8
 class FileMemo(msgspec.Struct, array_like=True):
     stamp: str
     layout: Layout | None = None
-    notes: dict[int, dict[int, ChunkMemo]] = {}
+    chunks: dict[int, dict[int, ChunkMemo]] = {}
     """By slot, then by segment."""
     counts: dict[int, int] = {}
 
@@ -34,11 +34,11 @@ def _absorb(known: dict[str, FileMemo], origin: str, news: FileMemo) -> None:
         memo = known[origin] = FileMemo(news.stamp)
     memo.layout = news.layout or memo.layout
     memo.counts |= news.counts
-    for slot, notes in news.notes.items():
-        memo.notes.setdefault(slot, {}).update(notes)
+    for slot, memos in news.chunks.items():
+        memo.chunks.setdefault(slot, {}).update(memos)
 
 
-class Memo:
+class SourceMemo:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._known: dict[str, FileMemo] = {}
@@ -56,13 +56,16 @@ class Memo:
         return memo if memo and memo.stamp == file.full_stamp else FileMemo(file.full_stamp)
 
     def read_bytes(self, file: InputFile) -> int:
-        """How much of the file need not be read again."""
+        """Count the bytes of the file that need not be read again."""
         memo = self.of(file)
         strands = strands_of(file, memo.layout) if memo.layout else [Strand(0, segments=None)]
         counts = {one.slot: memo.counts.get(one.slot, one.segments) for one in strands}
-        if all(count is not None and len(memo.notes.get(slot, {})) >= count for slot, count in counts.items()):
+        if all(count is not None and len(memo.chunks.get(slot, {})) >= count for slot, count in counts.items()):
             return file.size_bytes
-        return min(file.size_bytes, sum(note.input_bytes for notes in memo.notes.values() for note in notes.values()))
+        return min(
+            file.size_bytes,
+            sum(chunk_memo.input_bytes for memos in memo.chunks.values() for chunk_memo in memos.values()),
+        )
 
     def has_outdated(self, file: InputFile) -> bool:
         return file.origin in self._known and self._known[file.origin].stamp != file.full_stamp

@@ -1,4 +1,4 @@
-"""The sample order: a seeded order of a source's chunks and documents that no cap has a say in.
+"""The sample order: a seeded order of a source's chunks and documents that does not depend on the token cap.
 
 Every slot has a position in [0, 1): a hash of the seed, the file's name and the slot's number. A strand starts at
 the lowest position of its slots, and its segments follow at steps of 1 / expected segments, so that a sample takes
@@ -36,12 +36,12 @@ def slot_positions(seed: int, file: InputFile) -> NDArray[np.float64]:
 
 
 def _lead(file: InputFile) -> float:
-    """A compressed file has more segments than slots, so its first must come that much sooner."""
+    """Give how much sooner a file's first segment must come: a compressed one has more segments than slots."""
     return EXPANSION if COMPRESSED_NAME.search(file.name) else 1.0
 
 
 def first_touches(seed: int, files: Sequence[InputFile]) -> list[tuple[float, int]]:
-    """Each file's lowest position and its number, in order. It needs sizes only, so untouched files stay unopened."""
+    """List each file's lowest position and its number, in order. It needs sizes only, so no file is opened."""
     return sorted((float(slot_positions(seed, file).min()) / _lead(file), number) for number, file in enumerate(files))
 
 
@@ -53,7 +53,7 @@ def sample_order(
     count_of: Callable[[int, Strand], int | None],
     until: float,
 ) -> Iterator[tuple[Place, Strand]]:
-    """While a strand's count of segments is unknown, places past its end come too; they hold no chunk."""
+    """Yield the places in order. While a strand's length is unknown, places past its end come too, with no chunk."""
     heap: list[tuple[float, Place, float, Strand]] = []
     upcoming = touches[::-1]
     while heap or upcoming:
@@ -83,7 +83,7 @@ def document_ranks(seed: int, file: InputFile, place: Place, documents: int) -> 
 def take_prefix(
     ranks: NDArray[np.uint64], lengths: NDArray[np.int64], eligible: NDArray[np.bool_], tokens: float, documents: float
 ) -> NDArray[np.bool_]:
-    """The eligible documents of a window, by rank, up to and including the one that reaches either limit."""
+    """Take the eligible documents of a window by rank, up to and including the one that reaches either limit."""
     order = np.argsort(ranks, kind="stable")
     order = order[eligible[order]]
     count = int(min(int(np.searchsorted(np.cumsum(lengths[order]), tokens)) + 1, documents))

@@ -1,10 +1,20 @@
-"""How far each source is. The steps write it; the terminal and Prefect's UI read it when they please."""
+"""How far a source is. Its own steps write it; the terminal and Prefect's UI read it when they please."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-Stage = Literal["waiting", "tokenizing", "merging", "complete", "cached", "failed", "skipped"]
+Stage = Literal["waiting", "tokenizing", "tokenized", "merging", "complete", "cached", "failed", "skipped"]
+
+
+@dataclass
+class ChunkCounts:
+    """The keys of the chunks that a source has used in this run, over all its tries."""
+
+    seen: set[str] = field(default_factory=set)
+    tokenized: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -13,6 +23,7 @@ class SourceProgress:
     tokens: int = 0
     fraction: float = 0.0
     started: float = field(default_factory=time.monotonic)
+    chunks: ChunkCounts = field(default_factory=ChunkCounts)
 
     def restart(self) -> None:
         self.stage, self.tokens, self.fraction, self.started = "tokenizing", 0, 0.0, time.monotonic()
@@ -20,6 +31,17 @@ class SourceProgress:
     def advance(self, tokens: int, fraction: float) -> None:
         self.tokens += tokens
         self.fraction = min(1.0, self.fraction + fraction)
+
+    @contextlib.contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.stage = "failed"
+            raise
+
+    def finish(self, stage: Stage, tokens: int) -> None:
+        self.stage, self.tokens, self.fraction = stage, tokens, 1.0
 
     @property
     def tokens_per_second(self) -> float:

@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import itertools
+import logging
+import math
+import os
 from collections.abc import Iterator
 from typing import IO, Literal
 
@@ -11,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.documents.encode import encode_segment
-from tokenblend.errors import DamagedChunk, DataError, TransientError
+from tokenblend.errors import DamagedChunk, DataError, TransientError, redact
+from tokenblend.executors.backend import Preload
+from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
 from tokenblend.sources.files import InputFile, check_unchanged
@@ -20,10 +25,10 @@ from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import Layout, OpenFile, Segment, Strand, TokenRows, strands_of
 from tokenblend.store.chunks import ChunkIndex, Tally, read_chunk, read_index, write_chunk
 from tokenblend.store.options import Reading, Recipe, chat_key, chunk_key, text_key
-from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
+from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, TokenizerFiles, load_engine, reference
 
 Trust = Literal["index", "checksum", "nothing"]
-"""How much of a stored chunk is checked before it is reused. With "nothing", only a request's notes are believed."""
+"""How much of a stored chunk is checked before it is reused. With "nothing", only a request's memos are believed."""
 
 _CROSS_CHECK_BYTES = 32 << 20
 _unchecked_bytes = _CROSS_CHECK_BYTES
@@ -82,7 +87,7 @@ class Request(msgspec.Struct):
     strand: Strand
     segments: range
     """May reach past the strand's end."""
-    notes: dict[int, ChunkMemo]
+    memos: dict[int, ChunkMemo]
     count: int | None
 
 
@@ -93,11 +98,35 @@ class Job(msgspec.Struct):
     chunks: Folder
     held_out: HeldOut | None
     trust: Trust
+    while_exists: str | None = None
+    """A local file. Once it is gone, the job ends at the next chunk, with what it has."""
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.while_exists is None or os.path.exists(self.while_exists)
 
 
 class RequestResult(msgspec.Struct):
     found: dict[int, tuple[ChunkMemo, ChunkSummary | None]]
     count: int | None
+
+
+def preload_for(job: Job) -> Preload | None:
+    """Give the call that loads the job's tokenizer, if the job may need it and it can be shared."""
+    recipe = job.recipe
+    is_known = all(
+        len(request.memos) >= min(len(request.segments), request.count or math.inf) for request in job.requests
+    )
+    if is_known or recipe.shard_format or recipe.engine in ("transformers", "remote_code"):
+        return None
+    # Reading from object storage starts a thread, after which a process cannot fork.
+    return functools.partial(_load_tokenizer, recipe) if is_local(recipe.tokenizer_folder) else None
+
+
+def _load_tokenizer(recipe: Recipe) -> None:
+    files = TokenizerFiles.at(recipe.tokenizer_folder)
+    for engine in (load_engine(recipe.engine, files), reference(files)):
+        engine.encode(["a"], recipe.parse_special_tokens)
 
 
 def run_job(job: Job) -> list[RequestResult]:
@@ -111,7 +140,7 @@ def run_job(job: Job) -> list[RequestResult]:
 
 @contextlib.contextmanager
 def _unchanged(file: InputFile) -> Iterator[None]:
-    """A file that is being rewritten looks damaged, so its change is the better explanation of any error."""
+    """Check afterwards that the file is as listed. After an error too: one being rewritten looks damaged."""
     try:
         yield
     except (DataError, TransientError, OSError):
@@ -131,10 +160,14 @@ class _FileWork:
         wanted = request.segments
         if request.count is not None:
             wanted = range(wanted.start, min(wanted.stop, request.count), wanted.step)
-        for number, note in request.notes.items():
-            if number in wanted and (not note.key or (index := self._stored(note.key))):
-                result.found[number] = (note, self._summary(index, False) if note.key and index else None)
-        if len(result.found) < len(wanted):
+        for number, memo in request.memos.items():
+            if number not in wanted:
+                continue
+            if not memo.key:
+                result.found[number] = (memo, None)
+            elif index := self._stored(memo.key):
+                result.found[number] = (memo, self._summary(index, False))
+        if len(result.found) < len(wanted) and self.job.is_wanted:
             self._read(request, wanted, result)
         return result
 
@@ -150,7 +183,7 @@ class _FileWork:
                 if count in wanted and count not in result.found:
                     result.found[count] = self._chunk(request.file, segment)
                 count += 1
-                if count > wanted[-1]:
+                if count > wanted[-1] or not self.job.is_wanted:
                     return
         result.count = count
 
@@ -175,7 +208,9 @@ class _FileWork:
         job = self.job
         try:
             index = read_chunk(job.chunks, key).index if job.trust == "checksum" else read_index(job.chunks, key)
-        except DamagedChunk:
+        except DamagedChunk as damage:
+            if not isinstance(damage.__context__, FileNotFoundError):
+                logging.getLogger(__name__).warning("%s Making it again.", redact(str(damage)))
             return None
         # Whoever asks for the reference has reason to doubt what a fast engine made.
         return None if job.recipe.engine in EXACT_BY_DEFINITION and index.engine not in EXACT_BY_DEFINITION else index
@@ -197,7 +232,7 @@ class _FileWork:
 
 
 def _cross_check_is_due(data: bytes | TokenRows) -> bool:
-    """For a worker's first text, and then by volume: counting chunks would make small files slow."""
+    """Tell whether to check the engine: on a worker's first text, then by volume, so that small files stay fast."""
     global _unchecked_bytes
     if not isinstance(data, bytes):
         return False

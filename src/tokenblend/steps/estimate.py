@@ -8,16 +8,15 @@ import msgspec
 
 from tokenblend.documents.encode import encode_segment
 from tokenblend.errors import DataError
-from tokenblend.hashing import key_of
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.fetch import Wanted, by_strand
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import CHUNK_BYTES, Layout, OpenFile, TokenRows, strands_of
-from tokenblend.steps.resolve import ResolvedSource
+from tokenblend.steps.source import ResolvedSource
+from tokenblend.store import keys
 from tokenblend.store.records import read_record, write_record
 
-ESTIMATE_VERSION = 1
 _SAMPLE_CHUNKS = 32
 _SAMPLE_FILES = 512
 _TOKENIZED_BYTES_PER_CHUNK = 96 << 10
@@ -33,7 +32,7 @@ class Estimate(msgspec.Struct):
     """Whether it rests on the heads of a few files, which may not be like their rest."""
 
     def within(self, max_samples: int | None) -> int:
-        """The tokens that `max_samples` leaves."""
+        """Count the tokens that `max_samples` leaves."""
         return self.tokens * min(max_samples or self.documents, self.documents) // max(self.documents, 1)
 
 
@@ -46,7 +45,7 @@ class _Sample:
 
 
 def _memo_name(resolved: ResolvedSource) -> str:
-    return key_of(ESTIMATE_VERSION, resolved.reading_key, resolved.listing_key(), resolved.seed)
+    return keys.estimate_key(resolved.reading_key, resolved.listing_key(), resolved.seed)
 
 
 def estimate(resolved: ResolvedSource) -> Estimate:
@@ -103,7 +102,7 @@ def _is_quick_to_read(layout: Layout) -> bool:
 
 
 def _thinned(data: bytes | TokenRows, wanted_bytes: int) -> tuple[bytes | TokenRows, float]:
-    """Every n-th line, and how much more there is."""
+    """Keep every n-th line, and give the factor by which the whole is larger."""
     if isinstance(data, TokenRows) or len(data) <= 2 * wanted_bytes:
         return data, 1.0
     lines = [line for line in data.split(b"\n") if line.strip()]

@@ -4,55 +4,92 @@ Workers write the .bin in pieces at known offsets. A source with a loss mask als
 """
 
 import contextlib
-import itertools
-import math
+import logging
+from collections.abc import Iterable, Iterator
 
 import msgspec
 import numpy as np
 
-from tokenblend.errors import DamagedChunk
+from tokenblend.errors import DamagedChunk, explaining, redact
 from tokenblend.executors.workers import Workers
 from tokenblend.formats.megatron import write_document_index
 from tokenblend.fs.checksums import FileSum, all_present, sum_of_stream
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.pieces import PiecedFile, begin_pieces
-from tokenblend.hashing import key_of
+from tokenblend.steps.context import Context
 from tokenblend.steps.merge_worker import PieceJob, write_piece
-from tokenblend.store.layout import MANIFEST, Store
+from tokenblend.steps.resolve import ResolvedBlend
+from tokenblend.steps.source import ResolvedSource
+from tokenblend.steps.tokenize import TokenizedSource, find_tokenized, tokenize_source
+from tokenblend.store import keys
+from tokenblend.store.layout import MANIFEST, Store, merged_name
+from tokenblend.store.pieces import split_into_parts, split_into_pieces
 from tokenblend.store.records import EntryLink, Merged, Part, Pick, Tokenized, read_record, read_selection, write_record
 
-MERGE_VERSION = 1
-PART_BYTES = 128 << 30
-PART_DOCUMENTS = 1 << 30
-PIECE_TOKENS = 8 << 20
-"""Enough for S3's smallest part, even in a mask, and few enough pieces for its largest count."""
+
+class MergedSource(msgspec.Struct, frozen=True):
+    tokenized: TokenizedSource
+    record: Merged
+    cached: bool
 
 
-def merged_name(tokenized: Tokenized) -> str:
-    stem = tokenized.name.replace("tokenized/", "merged/", 1).rpartition("-")[0]
-    key = key_of(MERGE_VERSION, tokenized.tokens_key, tokenized.dtype, tokenized.masked, PART_BYTES, PART_DOCUMENTS)
-    return f"{stem}-{key}"
+@explaining()
+def merge(context: Context, tokenized: TokenizedSource) -> MergedSource:
+    context.raise_if_stopped()
+    progress = context.progress[tokenized.resolved.source.name]
+    with progress.noting_failure():
+        merged = (None if context.force else find_merged(tokenized)) or _make_or_repair(context, tokenized)
+    progress.finish("cached" if merged.cached and tokenized.cached else "complete", tokenized.record.counts.tokens)
+    return merged
 
 
-def find_merged(store: Store, name: str) -> Merged | None:
+def _make_or_repair(context: Context, tokenized: TokenizedSource) -> MergedSource:
+    name = tokenized.resolved.source.name
+    try:
+        return MergedSource(tokenized, _make(context, name, tokenized.record), cached=False)
+    except DamagedChunk as damage:
+        logging.getLogger(__name__).warning("%s: %s Checking every chunk.", name, redact(str(damage)))
+    tokenized = tokenize_source(context, tokenized.resolved, tokenized.cap_tokens, "checksum")
+    return MergedSource(tokenized, _make(context, name, tokenized.record), cached=False)
+
+
+def find_merged(tokenized: TokenizedSource) -> MergedSource | None:
+    name = merged_name(tokenized.record.name, keys.merged_key(tokenized.record))
+    record = _read_intact(tokenized.resolved.store, name)
+    return MergedSource(tokenized, record, cached=True) if record else None
+
+
+def find_prepared(blend: ResolvedBlend, names: Iterable[str]) -> dict[str, MergedSource]:
+    """Find those of the named sources that earlier runs have tokenized and merged."""
+    found = {}
+    for name in names:
+        if isinstance(resolved := blend.sources[name], ResolvedSource):
+            tokenized = find_tokenized(resolved, blend.caps.get(name))
+            if tokenized and (merged := find_merged(tokenized)):
+                found[name] = merged
+    return found
+
+
+def _read_intact(store: Store, name: str) -> Merged | None:
     merged = read_record(store.root / name, MANIFEST, Merged)
     return merged if merged and all_present(store.root / name, merged.files) else None
 
 
-def merge(store: Store, tokenized: Tokenized, workers: Workers, force: bool) -> Merged:
-    name, memos = merged_name(tokenized), store.memos("merges")
-    key = name.rpartition("-")[2]
+def _make(context: Context, source: str, tokenized: Tokenized) -> Merged:
+    context.progress[source].stage = "merging"
+    store, key = context.store, keys.merged_key(tokenized)
+    name, memos = merged_name(tokenized.name, key), store.memos("merges")
     (store.root / name).sweep()
-    latest = read_record(memos, key, EntryLink) if store.root.is_local and not force else None
-    twin = find_merged(store, latest.name) if latest and latest.name != name else None
-    merged = _link(store, twin, name) if twin else _write(store, tokenized, name, workers, force)
+    latest = read_record(memos, key, EntryLink) if store.root.is_local and not context.force else None
+    twin = _read_intact(store, latest.name) if latest and latest.name != name else None
+    merged = _link(store, twin, name) if twin else _write(store, tokenized, name, context.workers, context.force)
     write_record(store.root / name, MANIFEST, merged)
     write_record(memos, key, EntryLink(name))
     return merged
 
 
 def _link(store: Store, twin: Merged, name: str) -> Merged:
-    """A source that is smaller than its cap has the same tokens at every weight, and need not be copied for each."""
+    """Link the files of a merge of the same tokens. A source smaller than its cap has those at every weight."""
     for file in twin.files:
         (store.root / name).copy_from(store.root / twin.name, file)
     return msgspec.structs.replace(twin, name=name)
@@ -76,27 +113,11 @@ def _write(store: Store, tokenized: Tokenized, name: str, workers: Workers, forc
     return Merged(name, parts["train"], parts["valid"])
 
 
-def split_into_parts(picks: list[Pick], token_bytes: int) -> list[list[Pick]]:
-    """Parts of about equal size: a short last one could hang Megatron's split."""
-    loads = [max(pick.tokens * token_bytes / PART_BYTES, pick.documents / PART_DOCUMENTS) for pick in picks]
-    total = sum(loads)
-    middles = (end - load / 2 for load, end in zip(loads, itertools.accumulate(loads), strict=True))
-    numbers = (int(middle / total * math.ceil(total)) for middle in middles)
-    return [
-        [pick for _, pick in group]
-        for _, group in itertools.groupby(zip(numbers, picks, strict=True), lambda pair: pair[0])
-    ]
-
-
-def _piece_jobs(picks: list[Pick], chunks: Folder, files: dict[str, PiecedFile]) -> list[PieceJob]:
-    jobs: list[PieceJob] = []
-    offset = 0
-    for pick in picks:
-        if not jobs or offset - jobs[-1].offset_tokens >= PIECE_TOKENS:
-            jobs.append(PieceJob(len(jobs), offset, [], chunks, files))
-        jobs[-1].picks.append(pick)
-        offset += pick.tokens
-    return jobs
+def _piece_jobs(picks: list[Pick], chunks: Folder, files: dict[str, PiecedFile]) -> Iterator[PieceJob]:
+    offset_tokens = 0
+    for number, piece in enumerate(split_into_pieces(picks)):
+        yield PieceJob(number, offset_tokens, piece, chunks, files)
+        offset_tokens += sum(pick.tokens for pick in piece)
 
 
 def _write_part(

@@ -1,4 +1,4 @@
-"""Chosen documents of chunks, and a worker's part of a merge: writing them out. Its imports are kept light."""
+"""A worker's part of a merge: writing one piece. Its imports are kept light."""
 
 from dataclasses import dataclass
 

@@ -1,68 +1,93 @@
-"""A run, summed up as its typed result."""
+"""How a run ended, and the result that users get of it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 import msgspec
 
-from tokenblend.errors import explain, redact
+from tokenblend.errors import TokenblendError, redact
 from tokenblend.formats.trainer_checks import trainer_arguments
 from tokenblend.results import BlendResult, SourceResult
-from tokenblend.steps.run import Run
+from tokenblend.steps.assemble import Published
+from tokenblend.steps.context import Context
+from tokenblend.steps.merge import MergedSource
+from tokenblend.steps.resolve import ResolvedBlend
+from tokenblend.steps.source import ResolvedSource
+from tokenblend.store.manifest import SourceRecord
 from tokenblend.wording import some_of
 
 
-def outcome(run: Run) -> BlendResult:
-    states, published = run.states, run.published
-    sources = [_source(run, name) for name, state in states.items() if state.merged or state.error]
-    warnings = [
-        f"{name}: {warning}"
-        for name, state in states.items()
-        if state.resolved
-        for warning in state.resolved.listing.warnings
-    ]
-    failed = run.error or any(source.error for source in sources)
+@dataclass(frozen=True)
+class Outcome:
+    blend: ResolvedBlend | None = None
+    merged: Mapping[str, MergedSource] = field(default_factory=dict)
+    failures: Mapping[str, TokenblendError] = field(default_factory=dict)
+    """By source."""
+    published: Published | None = None
+    error: TokenblendError | None = None
+    """A failure that belongs to no single source."""
+
+
+def result_of(context: Context, outcome: Outcome) -> BlendResult:
+    spec, published = context.spec, outcome.published
+    records = {record.name: record for record in published.manifest.sources} if published else {}
+    ended = [name for name in spec.sources if name in outcome.merged or name in outcome.failures]
+    sources = [_source(context, outcome, name, records.get(name)) for name in ended]
+    warnings = list(_listing_warnings(outcome))
+    failed = bool(outcome.error or outcome.failures)
+    arguments = {}
     if published:
-        warnings += published.manifest.warnings + published.warnings
+        warnings += published.warnings
+        arguments = trainer_arguments(published.manifest, spec.blend, redact(published.folder.url))
     elif not failed:
-        undone = (name for name, state in states.items() if not state.merged)
+        undone = (name for name in spec.sources if name not in outcome.merged)
         warnings.append(f"Nothing was published, because these sources are not prepared yet: {some_of(undone)}.")
     return BlendResult(
         status="failed" if failed else "complete",
         tokens=sum(source.tokens for source in sources),
-        output_dir=redact(run.spec.blend.output_dir),
+        output_dir=redact(spec.blend.output_dir),
         sources=sources,
         warnings=warnings,
         version=published.manifest.version if published else None,
         changed=bool(published and published.changed),
-        trainer_arguments=trainer_arguments(published.manifest, run.spec.blend, redact(published.folder.url))
-        if published
-        else {},
-        error=str(explain(run.error)) if run.error else None,
+        trainer_arguments=arguments,
+        error=str(outcome.error) if outcome.error else None,
+        engine=outcome.blend.engine if outcome.blend else None,
     )
 
 
-def _source(run: Run, name: str) -> SourceResult:
-    state = run.states[name]
-    weight, tokenized_now = float(state.share) if state.share else None, len(state.chunks.tokenized)
-    if state.error or not state.merged or not state.tokenized:
+def _listing_warnings(outcome: Outcome) -> Iterator[str]:
+    for name, listed in outcome.blend.sources.items() if outcome.blend else ():
+        resolved = outcome.merged[name].tokenized.resolved if name in outcome.merged else listed
+        if isinstance(resolved, ResolvedSource):
+            yield from (f"{name}: {warning}" for warning in resolved.listing.warnings)
+
+
+def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord | None) -> SourceResult:
+    assert outcome.blend
+    share, cap, chunks = outcome.blend.shares.get(name), outcome.blend.caps.get(name), context.progress[name].chunks
+    weight = float(share) if share else None
+    if name in outcome.failures:
         return SourceResult(
             name=name,
             status="failed",
             weight=weight,
-            cap=state.cap_tokens,
-            chunks_tokenized=tokenized_now,
-            chunks_reused=len(state.chunks.seen) - tokenized_now,
-            error=str(state.error),
+            cap=cap,
+            chunks_tokenized=len(chunks.tokenized),
+            chunks_reused=len(chunks.seen - chunks.tokenized),
+            error=str(outcome.failures[name]),
         )
-    counts, folder = state.tokenized.counts, redact(run.store.root.path(state.merged.name))
-    record = run.published and next(record for record in run.published.manifest.sources if record.name == name)
+    merged = outcome.merged[name]
+    tokenized, folder = merged.tokenized.record, redact(context.store.root.path(merged.record.name))
     return SourceResult(
         name=name,
-        status="cached" if state.cached else "complete",
+        status="cached" if merged.cached and merged.tokenized.cached else "complete",
         weight=record.weight if record else weight,
-        cap=state.cap_tokens,
-        epochs=record.epochs if record else state.cap_tokens and state.cap_tokens / counts.tokens,
-        chunks_tokenized=tokenized_now,
-        chunks_reused=(len(state.chunks.seen) or state.tokenized.chunk_count) - tokenized_now,
-        train=[f"{folder}/{part.name}" for part in state.merged.train],
-        valid=[f"{folder}/{part.name}" for part in state.merged.valid],
-        **msgspec.structs.asdict(counts),
+        cap=cap,
+        epochs=record.epochs if record else cap and cap / tokenized.counts.tokens,
+        chunks_tokenized=len(chunks.tokenized),
+        chunks_reused=(len(chunks.seen) or tokenized.chunk_count) - len(chunks.tokenized),
+        train=[f"{folder}/{part.name}" for part in merged.record.train],
+        valid=[f"{folder}/{part.name}" for part in merged.record.valid],
+        **msgspec.structs.asdict(tokenized.counts),
     )

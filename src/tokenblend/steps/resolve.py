@@ -1,77 +1,72 @@
-"""The resolve step: a source with its tokenizer, options and files pinned."""
+"""The resolve step: pin the tokenizer and each source's files, and turn weights into caps."""
 
-from dataclasses import dataclass
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
-from tokenblend.documents.recipe import GPT2_END_ID, make_reading, make_recipe
-from tokenblend.errors import DataError
-from tokenblend.fs.folder import Folder
-from tokenblend.hashing import key_of
-from tokenblend.selection.catalog import Catalog
-from tokenblend.selection.memo import Memo
-from tokenblend.sources.files import Listing
-from tokenblend.sources.listing.source import list_source
-from tokenblend.sources.segments import CHUNK_BYTES
-from tokenblend.spec.loading import Spec
-from tokenblend.spec.model import Entry
-from tokenblend.spec.tree import Source, slug
-from tokenblend.store.layout import Store
-from tokenblend.store.options import Reading, Recipe, reading_key, text_key
+import msgspec
+
+from tokenblend.documents.recipe import make_recipe
+from tokenblend.errors import DataError, TokenblendError, explain, explaining
+from tokenblend.spec.tree import Source
+from tokenblend.spec.weights import cap_tokens, shares, sized_sources
+from tokenblend.steps.context import Context
+from tokenblend.steps.estimate import estimate
+from tokenblend.steps.source import ResolvedSource, resolve_source
 from tokenblend.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 
-GPT2_VOCABULARY_KEY = "a063f60b6caecffdc7a0387ba9d36f93"
+
+class ResolvedBlend(msgspec.Struct, frozen=True):
+    pinned: PinnedTokenizer
+    engine: str
+    sources: dict[str, ResolvedSource | TokenblendError]
+    """A source that cannot be listed fails in its own tokenize step, so that the others go on."""
+    shares: dict[str, Fraction]
+    """Empty for weights by size without a budget: they wait for the real sizes."""
+    caps: dict[str, int]
+    """Empty without a budget."""
+
+    def source(self, name: str) -> ResolvedSource:
+        if isinstance(found := self.sources[name], TokenblendError):
+            raise found
+        return found
 
 
-@dataclass(frozen=True)
-class ResolvedSource:
-    source: Source
-    store: Store
-    seed: int
-    tokenizer_label: str
-    recipe: Recipe
-    reading: Reading
-    listing: Listing
-    valid_listing: Listing | None
-
-    @property
-    def chunks(self) -> Folder:
-        return self.store.chunks(text_key(self.recipe))
-
-    @property
-    def reading_key(self) -> str:
-        return reading_key(self.recipe, self.reading, CHUNK_BYTES)
-
-    def listing_key(self) -> str:
-        listings = filter(None, (self.listing, self.valid_listing))
-        return key_of([[(file.origin, file.name, file.full_stamp) for file in one.files] for one in listings])
-
-    def load_memo(self) -> Memo:
-        return Memo(self.store.memos("files") / f"{self.source.label}-{self.reading_key}")
-
-    def catalog(self, listing: Listing, memo: Memo) -> Catalog:
-        return Catalog(listing.files, self.reading, memo, self.seed)
-
-
-def resolve_source(source: Source, spec: Spec, pinned: PinnedTokenizer, store: Store) -> ResolvedSource:
-    entry, recipe = source.entry, make_recipe(source, spec, pinned)
-    listing, valid_listing = list_source(entry, store, [spec.store, spec.blend.output_dir])
-    maker = _shard_tokenizer(entry, spec, pinned, store) if recipe.shard_format else None
-    reading = make_reading(entry, recipe, maker)
-    name = pinned.name.removesuffix("/tokenizer.json").removesuffix(".json")
-    label = slug(name.rpartition("/")[2] if name.startswith("/") else name)
-    return ResolvedSource(source, store, spec.blend.seed, label, recipe, reading, listing, valid_listing)
-
-
-def _shard_tokenizer(entry: Entry, spec: Spec, pinned: PinnedTokenizer, store: Store) -> PinnedTokenizer | None:
-    """The tokenizer that made the shards, whose end token may not be the blend's. None is GPT-2."""
-    name, vocabulary_key, added = "GPT-2, as their header implies", GPT2_VOCABULARY_KEY, {"<|endoftext|>": GPT2_END_ID}
-    if entry.tokenized_with == pinned.name:
-        return pinned
-    maker = pin_tokenizer(entry.tokenized_with, store, spec.blend.trust_remote_code) if entry.tokenized_with else None
-    if maker:
-        name, vocabulary_key, added = maker.name, maker.tokenizer.vocabulary_key, maker.tokenizer.added_tokens
-    if vocabulary_key != pinned.tokenizer.vocabulary_key or not added.items() <= pinned.tokenizer.added_tokens.items():
-        raise DataError(
-            f"These shards were tokenized with {name}, and {pinned.name} has another vocabulary. "
-            "Use the same tokenizer for the blend, or correct `tokenized_with`."
+@explaining()
+def resolve(context: Context, prefetched: ResolvedBlend | None = None) -> ResolvedBlend:
+    """Resolve the blend, unless that was done while Prefect started: listing a large source can take minutes."""
+    if prefetched:
+        return prefetched
+    spec, blend = context.spec, context.spec.blend
+    pinned = pin_tokenizer(blend.tokenizer, context.store, blend.trust_remote_code, context.force)
+    # Their mistakes are the blend file's, and stop the run before any work.
+    recipes = [make_recipe(source, spec, pinned) for source in spec.sources.values()]
+    with ThreadPoolExecutor(8) as pool:
+        listed = pool.map(functools.partial(_source_or_error, context, pinned), spec.sources)
+        sources = dict(zip(spec.sources, listed, strict=True))
+    sized, known_shares = sized_sources(spec.tree), {}
+    if blend.target_tokens or not sized:
+        known_shares = shares(
+            spec.tree, {one.name: _estimated_tokens(context, one, sources[one.name]) for one in sized}
         )
-    return maker
+    target = blend.target_tokens
+    caps = {name: cap_tokens(target, share) for name, share in known_shares.items()} if target else {}
+    return ResolvedBlend(pinned, recipes[0].engine, sources, known_shares, caps)
+
+
+def _source_or_error(context: Context, pinned: PinnedTokenizer, name: str) -> ResolvedSource | TokenblendError:
+    context.raise_if_stopped()
+    try:
+        return resolve_source(context.spec.sources[name], context.spec, pinned, context.store)
+    except Exception as error:
+        return explain(error)
+
+
+def _estimated_tokens(context: Context, source: Source, resolved: ResolvedSource | TokenblendError) -> int:
+    context.raise_if_stopped()
+    try:
+        if isinstance(resolved, TokenblendError):
+            raise resolved
+        return estimate(resolved).within(source.entry.max_samples)
+    except DataError as error:
+        raise DataError(f"Weights by size need the size of {source.name}: {error}") from None

@@ -2,87 +2,114 @@
 
 import msgspec
 
-from tokenblend.errors import DataError
-from tokenblend.executors.workers import Workers
-from tokenblend.hashing import checksum, key_of
+from tokenblend.errors import DataError, explaining
+from tokenblend.hashing import checksum
 from tokenblend.selection.accounting import Consumed, check_bad_records, count
 from tokenblend.selection.choose import DocumentSelection, hold_out, take
-from tokenblend.selection.fetch import ChunkCounts, ChunkFetcher
-from tokenblend.selection.memo import Memo
+from tokenblend.selection.fetch import ChunkFetcher
+from tokenblend.selection.memo import SourceMemo
 from tokenblend.selection.order import WINDOW_CHUNKS
-from tokenblend.selection.progress import SourceProgress
 from tokenblend.selection.worker import Job, Trust
 from tokenblend.sources.files import Listing
-from tokenblend.steps.resolve import ResolvedSource
+from tokenblend.steps.context import Context
+from tokenblend.steps.resolve import ResolvedBlend
+from tokenblend.steps.source import ResolvedSource, resolve_source
+from tokenblend.store import keys
 from tokenblend.store.layout import MANIFEST, SELECTION, entry_name
-from tokenblend.store.records import (
-    Counts,
-    EntryLink,
-    Selection,
-    Tokenized,
-    read_record,
-    read_selection,
-    write_record,
-)
-
-SELECTION_VERSION = 1
+from tokenblend.store.records import Counts, EntryLink, Selection, Tokenized, read_record, read_selection, write_record
 
 
-def _shortcut_name(resolved: ResolvedSource, cap_tokens: int | None) -> str:
-    entry = resolved.source.entry
-    validation = entry.validation and [entry.validation.tokens, entry.validation.documents, entry.validation.fraction]
-    return key_of(
-        [SELECTION_VERSION, resolved.reading_key, resolved.recipe.engine, resolved.listing_key()],
-        [resolved.source.label, resolved.tokenizer_label],
-        [resolved.seed, cap_tokens, entry.max_samples, validation, entry.max_bad_fraction],
+class TokenizedSource(msgspec.Struct, frozen=True):
+    resolved: ResolvedSource
+    cap_tokens: int | None
+    record: Tokenized
+    cached: bool
+
+
+@explaining()
+def tokenize(context: Context, blend: ResolvedBlend, name: str, is_retry: bool = False) -> TokenizedSource:
+    context.raise_if_stopped()
+    with context.progress[name].noting_failure():
+        if is_retry:  # the files may have changed
+            resolved = resolve_source(context.spec.sources[name], context.spec, blend.pinned, context.store)
+        else:
+            resolved = blend.source(name)
+        cap_tokens = blend.caps.get(name)
+        found = None if context.force else find_tokenized(resolved, cap_tokens)
+        tokenized = found or tokenize_source(context, resolved, cap_tokens, "nothing" if context.force else "index")
+    context.progress[name].finish("tokenized", tokenized.record.counts.tokens)
+    return tokenized
+
+
+def find_tokenized(resolved: ResolvedSource, cap_tokens: int | None) -> TokenizedSource | None:
+    """Find the output of an earlier run on these very files, without opening one."""
+    link = read_record(resolved.store.memos("selections"), _request_key(resolved, cap_tokens), EntryLink)
+    record = read_record(resolved.store.root / link.name, MANIFEST, Tokenized) if link else None
+    return TokenizedSource(resolved, cap_tokens, record, cached=True) if record else None
+
+
+def _request_key(resolved: ResolvedSource, cap_tokens: int | None) -> str:
+    source, labels = resolved.source, (resolved.source.label, resolved.tokenizer_label)
+    return keys.request_key(
+        source.entry,
+        resolved.reading_key,
+        resolved.recipe.engine,
+        resolved.listing_key(),
+        labels,
+        resolved.seed,
+        cap_tokens,
     )
 
 
-def find_tokenized(resolved: ResolvedSource, cap_tokens: int | None) -> Tokenized | None:
-    """The output of an earlier run on these very files, found without opening one."""
-    shortcut = read_record(resolved.store.memos("selections"), _shortcut_name(resolved, cap_tokens), EntryLink)
-    return read_record(resolved.store.root / shortcut.name, MANIFEST, Tokenized) if shortcut else None
-
-
 def make_fetcher(
+    context: Context,
     resolved: ResolvedSource,
     listing: Listing,
-    memo: Memo,
-    workers: Workers,
-    progress: SourceProgress,
-    counts: ChunkCounts,
+    memo: SourceMemo,
     trust: Trust,
+    while_exists: str | None = None,
 ) -> ChunkFetcher:
-    blank_job = Job([], resolved.reading, resolved.recipe, resolved.chunks, None, trust)
-    return ChunkFetcher(resolved.catalog(listing, memo), blank_job, workers, progress, counts)
+    blank_job = Job([], resolved.reading, resolved.recipe, resolved.chunks, None, trust, while_exists)
+    progress = context.progress[resolved.source.name]
+    return ChunkFetcher(resolved.catalog(listing, memo), blank_job, context.workers, progress)
 
 
-def tokenize(
-    resolved: ResolvedSource,
-    cap_tokens: int | None,
-    workers: Workers,
-    progress: SourceProgress,
-    counts: ChunkCounts,
-    trust: Trust,
-) -> tuple[Tokenized, bool]:
-    """The output, and whether the store had it already."""
+def choose_documents(
+    context: Context, resolved: ResolvedSource, cap_tokens: int | None, trust: Trust, while_exists: str | None = None
+) -> tuple[DocumentSelection, DocumentSelection]:
+    """Choose the training and validation documents. It writes chunks and memos, and nothing else."""
     entry, memo = resolved.source.entry, resolved.load_memo()
-    fetcher = make_fetcher(resolved, resolved.listing, memo, workers, progress, counts, trust)
+    fetcher, valid_fetcher = (
+        make_fetcher(context, resolved, listing, memo, trust, while_exists)
+        for listing in (resolved.listing, resolved.valid_listing or resolved.listing)
+    )
     valid, held_out = DocumentSelection(), None
     with memo.saved_afterwards():
         if entry.validation:
             own_files = resolved.valid_listing is not None
-            valid_fetcher = make_fetcher(
-                resolved, resolved.valid_listing or resolved.listing, memo, workers, progress, counts, trust
-            )
             valid, held_out = hold_out(entry.validation, valid_fetcher, own_files, resolved.store.memos("held-out"))
-        train = take(fetcher, held_out, cap_tokens, entry.max_samples)
-    return _record(resolved, cap_tokens, train, valid)
+        return take(fetcher, held_out, cap_tokens, entry.max_samples), valid
 
 
-def _record(
+def tokenize_source(
+    context: Context, resolved: ResolvedSource, cap_tokens: int | None, trust: Trust
+) -> TokenizedSource:
+    """Choose the documents anew, and record the choice unless the store has it already."""
+    record, selection = _describe(resolved, cap_tokens, *choose_documents(context, resolved, cap_tokens, trust))
+    store, folder = resolved.store, resolved.store.root / record.name
+    existed = read_record(folder, MANIFEST, Tokenized) == record and read_selection(store.root, record) is not None
+    if not existed:
+        folder.write(SELECTION, selection)
+        write_record(folder, MANIFEST, record)
+    write_record(store.memos("selections"), _request_key(resolved, cap_tokens), EntryLink(record.name))
+    cached = existed and not context.progress[resolved.source.name].chunks.tokenized
+    return TokenizedSource(resolved, cap_tokens, record, cached)
+
+
+def _describe(
     resolved: ResolvedSource, cap_tokens: int | None, train: DocumentSelection, valid: DocumentSelection
-) -> tuple[Tokenized, bool]:
+) -> tuple[Tokenized, bytes]:
+    """Count and check what was consumed. Gives the entry's manifest and its selection file."""
     inputs: list[Consumed] = [(resolved.listing.files, valid.consumed | train.consumed)]
     if resolved.valid_listing:
         inputs = [(resolved.listing.files, train.consumed), (resolved.valid_listing.files, valid.consumed)]
@@ -92,19 +119,16 @@ def _record(
         raise DataError(_why_empty(counts))
     chunks = [chunk for _, consumed in inputs for chunk in consumed.values()]
     selection = Selection(
-        train.in_input_order(),
-        valid.in_input_order() if valid.tokens else [],
-        sorted({chunk.note.key for chunk in chunks}),
+        train.in_input_order(), valid.in_input_order() if valid.tokens else [], sorted({one.memo.key for one in chunks})
     )
     raw = msgspec.msgpack.encode(selection)
-    train_key, valid_key = (checksum(msgspec.msgpack.encode(picks)) for picks in (selection.train, selection.valid))
     stopped_early = not train.exhausted and bool(counts.unread_bytes or len(train.consumed) >= WINDOW_CHUNKS)
-    tokenized = Tokenized(
+    record = Tokenized(
         name="",
         chunks=resolved.chunks.url.removeprefix(f"{resolved.store.root.url}/"),
         selection_checksum=checksum(raw),
-        tokens_key=key_of(train_key, valid_key),
-        valid_key=valid_key if selection.valid else None,
+        tokens_key=keys.tokens_key(selection),
+        valid_key=keys.picks_key(selection.valid) if selection.valid else None,
         dtype=resolved.recipe.dtype,
         masked=any(chunk.summary.masked for chunk in chunks),
         has_chat=any(chunk.summary.tally.has_chat for chunk in chunks),
@@ -114,17 +138,9 @@ def _record(
         from_heads=stopped_early and any(chunk.from_head for chunk in train.consumed.values()),
         bad=bad,
     )
-    key = key_of(SELECTION_VERSION, msgspec.to_builtins(tokenized))
-    tokenized.name = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, cap_tokens, key)
-    root = resolved.store.root
-    existed = read_record(root / tokenized.name, MANIFEST, Tokenized) == tokenized and bool(
-        read_selection(root, tokenized)
-    )
-    if not existed:
-        (root / tokenized.name).write(SELECTION, raw)
-        write_record(root / tokenized.name, MANIFEST, tokenized)
-    write_record(resolved.store.memos("selections"), _shortcut_name(resolved, cap_tokens), EntryLink(tokenized.name))
-    return tokenized, existed
+    labels = resolved.source.label, resolved.tokenizer_label
+    record.name = entry_name("tokenized", *labels, cap_tokens, keys.tokenized_key(record))
+    return record, raw
 
 
 def _why_empty(counts: Counts) -> str:

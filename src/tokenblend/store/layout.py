@@ -1,6 +1,7 @@
-"""The store's layout. An entry exists once its manifest does."""
+"""The folders and file names of a store and of an output folder. An entry exists once its manifest does."""
 
 import contextlib
+import logging
 import re
 import time
 from collections.abc import Iterator
@@ -47,7 +48,7 @@ class Store:
         return self.root / f"tokenizers/{key}"
 
     def memos(self, kind: str) -> Folder:
-        """Shortcuts that may be deleted at any time; losing one costs a read, never a wrong answer."""
+        """Give a folder of memos. They may be deleted at any time: losing one costs a read, never a wrong answer."""
         return self.root / f"memos/{kind}"
 
     @property
@@ -62,8 +63,10 @@ class Store:
     def in_use(self) -> Iterator[None]:
         """Keep `gc` from deleting. Both sides write their lease before they look for the other's."""
         with lease(self.leases, "run"):
-            while live_leases(self.leases, "gc"):
-                time.sleep(0.2)
+            if live_leases(self.leases, "gc"):
+                logging.getLogger(__name__).warning("Waiting for `tokenblend gc` to finish with the store.")
+                while live_leases(self.leases, "gc"):
+                    time.sleep(0.2)
             yield
 
 
@@ -76,7 +79,7 @@ def registration_name(output_dir: str, version: str) -> str:
 
 
 def reservation_name(chunks: Folder, entry: str) -> str:
-    """For ranks, whose chunks no blend uses until one is published with a tokenized `entry` of that source and cap."""
+    """Name the lease that keeps ranks' chunks until a blend is published with an `entry` of that source and cap."""
     return f"reserved-{chunks.url.rpartition('/')[2]}-{source_and_cap_key(entry)}"
 
 
@@ -87,3 +90,17 @@ def source_and_cap_key(entry: str) -> str:
 def own_files(folder: Folder, kind: str) -> list[Listed]:
     own = re.compile(_OWN_NAMES[kind])
     return [file for file in folder.files() if own.fullmatch(file.name)]
+
+
+def merged_name(tokenized_name: str, key: str) -> str:
+    """Name the merge of a tokenized entry: the same input, tokenizer and cap, with another key."""
+    return f"merged/{tokenized_name.removeprefix('tokenized/').rpartition('-')[0]}-{key}"
+
+
+def export_name(format: str, key: str) -> str:
+    return f"exports/{format}-{key}"
+
+
+def version_name(version: str) -> str:
+    """Name a version's folder within its output folder."""
+    return f"versions/{version}"

@@ -14,6 +14,7 @@ class TokenizerRecord(msgspec.Struct):
     commit: str | None
     key: str
     vocabulary_size: int
+    engine: str | None = None
 
 
 class InputRecord(msgspec.Struct):
@@ -73,7 +74,7 @@ class Manifest(msgspec.Struct):
         return f"{self.store}/{source.merged}/{part.name}"
 
     def weighted_prefixes(self, split: str) -> list[tuple[float, str]]:
-        """A source's weight is spread over its parts by their tokens."""
+        """List each part's weight and prefix. A source's weight is spread over its parts by their tokens."""
         weighted = []
         for source in self.sources:
             parts = source.train if split == "train" else source.valid
@@ -89,7 +90,7 @@ def read_current(output: Folder) -> tuple[Folder, Manifest] | None:
 
 
 def open_blend(url: str) -> tuple[Folder, Manifest]:
-    """The current version of an output folder, or a version's own folder."""
+    """Open the current version of an output folder, or a version's own folder."""
     folder = Folder(url)
     version = folder.pointer(CURRENT)
     folder = folder / version if version else folder

@@ -29,7 +29,7 @@ def write_record(folder: Folder, name: str, record: object) -> None:
 
 
 def read_record(folder: Folder, name: str, kind: type[T]) -> T | None:
-    """None when the record is absent or damaged: either way its work has to be done again."""
+    """Read a record. None means that it is absent or damaged: either way its work has to be done again."""
     raw = folder.read_if_there(name)
     try:
         if raw is None:
@@ -94,7 +94,7 @@ class Selection(msgspec.Struct):
 
 
 class Tokenized(msgspec.Struct):
-    """The manifest of the step's output."""
+    """The manifest of a tokenize step's output."""
 
     name: str
     chunks: str

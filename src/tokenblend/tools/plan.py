@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from fractions import Fraction
+from dataclasses import dataclass
 from typing import Any
 
-from tokenblend.errors import TokenblendError, explain, redact
+from tokenblend.errors import TokenblendError, explain, explaining, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.results import BlendPlan, SourcePlan
 from tokenblend.selection.order import WINDOW_CHUNKS
 from tokenblend.sources.segments import CHUNK_BYTES
-from tokenblend.spec.loading import BlendInput, load_spec
+from tokenblend.spec.loading import BlendInput, Spec, load_spec
 from tokenblend.spec.weights import drawn_tokens, shares
+from tokenblend.steps.context import make_context
 from tokenblend.steps.estimate import estimate
-from tokenblend.steps.resolve import ResolvedSource
-from tokenblend.steps.run import Run
-from tokenblend.steps.state import SourceState
+from tokenblend.steps.merge import find_merged
+from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.source import ResolvedSource
+from tokenblend.steps.tokenize import TokenizedSource, find_tokenized
+from tokenblend.steps.warnings import slow_engine
 from tokenblend.store.manifest import Manifest, read_current
 
 
@@ -24,60 +27,69 @@ def plan(blend: BlendInput, /, **overrides: Any) -> BlendPlan:
 
     `blend` and `overrides` are as for `prepare`. A source that cannot be read has its `error` set.
     """
-    spec = load_spec(blend, overrides)
-    try:
-        with Run(spec) as run:
-            run.resolve()
-            return _plan(run)
-    except Exception as error:
-        raise explain(error) from None
+    context = make_context(load_spec(blend, overrides))
+    with explaining(), context.opened():
+        return _plan(context.spec, resolve(context))
 
 
-def _plan(run: Run) -> BlendPlan:
-    spec = run.spec
+@dataclass(frozen=True)
+class _Survey:
+    """What the store and an estimate say of one source."""
+
+    resolved: ResolvedSource
+    cap_tokens: int | None
+    tokenized: TokenizedSource | None
+    available_tokens: int
+    is_counted: bool
+
+
+def _plan(spec: Spec, blend: ResolvedBlend) -> BlendPlan:
     with ThreadPoolExecutor(4) as pool:
-        sizes = dict(zip(run.states, pool.map(lambda name: _available(run, name), run.states), strict=True))
-    tokens = {name: max(size, 1) for name, size in sizes.items() if isinstance(size, int)}
-    known = {name: state.share for name, state in run.states.items() if state.share}
-    all_shares = known or (shares(spec.tree, tokens) if len(tokens) == len(sizes) else {})
+        surveys = dict(zip(spec.sources, pool.map(lambda name: _survey(blend, name), spec.sources), strict=True))
+    tokens = {name: max(one.available_tokens, 1) for name, one in surveys.items() if isinstance(one, _Survey)}
+    all_shares = blend.shares or (shares(spec.tree, tokens) if len(tokens) == len(surveys) else {})
     readable = {name: share for name, share in all_shares.items() if name in tokens}
     drawn = drawn_tokens(spec.blend.target_tokens, readable, tokens) if readable else {}
     current = read_current(Folder(spec.blend.output_dir))
-    sources = [
-        _source_plan(run, name, size, all_shares.get(name), drawn.get(name), current[1] if current else None)
-        for name, size in sizes.items()
-    ]
+    sources: list[SourcePlan] = []
+    warnings: list[str] = []
+    for name, survey in surveys.items():
+        weight = float(all_shares[name]) if name in all_shares else None
+        if isinstance(survey, TokenblendError):
+            sources.append(SourcePlan(name=name, weight=weight, cap=blend.caps.get(name), error=str(survey)))
+        else:
+            sources.append(_source_plan(survey, weight, drawn.get(name), current[1] if current else None))
+            warnings += _warnings(survey, sources[-1].epochs)
     return BlendPlan(
         tokens=sum(min(source.cap or source.available_tokens, source.available_tokens) for source in sources),
         bytes_to_read=sum(source.bytes_to_read for source in sources),
         output_dir=redact(spec.blend.output_dir),
         sources=sources,
-        warnings=[warning for source in sources for warning in _warnings(run, source)],
+        warnings=[*warnings, *slow_engine(spec, blend)],
+        engine=blend.engine,
     )
 
 
-def _is_counted(state: SourceState) -> bool:
-    return bool(state.tokenized and state.tokenized.exhausted)
-
-
-def _available(run: Run, name: str) -> int | TokenblendError:
-    state, entry = run.states[name], run.spec.sources[name].entry
-    if state.tokenized and _is_counted(state):
-        return state.tokenized.counts.tokens
+def _survey(blend: ResolvedBlend, name: str) -> _Survey | TokenblendError:
     try:
-        if state.error:
-            raise state.error
-        whole, rule = estimate(run.resolved(name)), entry.validation
+        resolved, cap_tokens = blend.source(name), blend.caps.get(name)
+        tokenized = find_tokenized(resolved, cap_tokens)
+        if tokenized and tokenized.record.exhausted:
+            return _Survey(resolved, cap_tokens, tokenized, tokenized.record.counts.tokens, is_counted=True)
+        return _Survey(resolved, cap_tokens, tokenized, _estimated_training_tokens(resolved), is_counted=False)
     except Exception as error:
         return explain(error)
-    held_out = 0.0
-    if rule and not run.resolved(name).valid_listing:
+
+
+def _estimated_training_tokens(resolved: ResolvedSource) -> int:
+    entry, whole, held_out = resolved.source.entry, estimate(resolved), 0.0
+    if (rule := entry.validation) and not resolved.valid_listing:
         held_out = rule.tokens or whole.tokens * (rule.fraction or (rule.documents or 0) / max(whole.documents, 1))
     return max(0, min(whole.within(entry.max_samples), whole.tokens - int(held_out)))
 
 
 def needed_fraction(resolved: ResolvedSource, cap_tokens: int | None) -> float:
-    """About how much of the source's input a run consumes, in whole windows."""
+    """Estimate how much of the source's input a run consumes, in whole windows."""
     entry, rule = resolved.source.entry, resolved.source.entry.validation
     if not (cap_tokens or entry.max_samples) or (rule and rule.fraction):
         return 1.0
@@ -88,38 +100,29 @@ def needed_fraction(resolved: ResolvedSource, cap_tokens: int | None) -> float:
     return min(1.0, max(window, tokens / max(whole.tokens, 1) + window / 2))
 
 
-def _source_plan(
-    run: Run,
-    name: str,
-    size: int | TokenblendError,
-    share: Fraction | None,
-    drawn: int | None,
-    published: Manifest | None,
-) -> SourcePlan:
-    state, weight = run.states[name], float(share) if share else None
-    if isinstance(size, TokenblendError):
-        return SourcePlan(name=name, weight=weight, cap=state.cap_tokens, error=str(size))
-    resolved = run.resolved(name)
-    to_read, reason = (0, None) if state.merged else _remaining_work(run, resolved, published)
+def _source_plan(survey: _Survey, weight: float | None, drawn: int | None, published: Manifest | None) -> SourcePlan:
+    resolved, available = survey.resolved, survey.available_tokens
+    cached = bool(survey.tokenized and find_merged(survey.tokenized))
+    to_read, reason = (0, None) if cached else _remaining_work(resolved, survey.cap_tokens, published)
     return SourcePlan(
-        name=name,
+        name=resolved.source.name,
         weight=weight,
-        cap=state.cap_tokens,
-        available_tokens=size,
-        epochs=drawn / size if drawn and size else None,
+        cap=survey.cap_tokens,
+        available_tokens=available,
+        epochs=drawn / available if drawn and available else None,
         files=len(resolved.listing.files),
         input_bytes=sum(one.size_bytes for one in (resolved.listing, resolved.valid_listing) if one),
         bytes_to_read=to_read,
-        cached=state.merged is not None,
+        cached=cached,
         reason=reason,
     )
 
 
-def _remaining_work(run: Run, resolved: ResolvedSource, published: Manifest | None) -> tuple[int, str]:
-    """The input bytes that a run would read, and why."""
+def _remaining_work(resolved: ResolvedSource, cap_tokens: int | None, published: Manifest | None) -> tuple[int, str]:
+    """Count the input bytes that a run would read, and say why."""
     name, memo, files = resolved.source.name, resolved.load_memo(), resolved.listing.files
     known = sum(map(memo.read_bytes, files))
-    needed = round(resolved.listing.size_bytes * needed_fraction(resolved, run.states[name].cap_tokens))
+    needed = round(resolved.listing.size_bytes * needed_fraction(resolved, cap_tokens))
     valid_files = resolved.valid_listing.files if resolved.valid_listing else []
     to_read = max(0, needed - known) + sum(file.size_bytes - memo.read_bytes(file) for file in valid_files)
     before = published and next((source for source in published.sources if source.name == name), None)
@@ -150,12 +153,12 @@ def _estimate_warnings(resolved: ResolvedSource, is_selected: bool) -> Iterator[
         yield f"{name}: `validation` looks like over half of the source: the run would fail."
 
 
-def _warnings(run: Run, source: SourcePlan) -> list[str]:
-    state, limit = run.states[source.name], run.spec.sources[source.name].entry.max_epochs
-    warnings = [f"{source.name}: {warning}" for warning in state.resolved.listing.warnings] if state.resolved else []
-    if not source.error and not _is_counted(state):
-        warnings += _estimate_warnings(run.resolved(source.name), state.tokenized is not None)
-    if source.epochs and source.epochs > min(limit or 1.05, 1.05):
-        verdict = f", over `max_epochs` of {limit:g}: the run would fail" if limit and source.epochs > limit else ""
-        warnings.append(f"{source.name} would be seen about {source.epochs:.2f} times{verdict}.")
-    return warnings
+def _warnings(survey: _Survey, epochs: float | None) -> Iterator[str]:
+    resolved = survey.resolved
+    name, limit = resolved.source.name, resolved.source.entry.max_epochs
+    yield from (f"{name}: {warning}" for warning in resolved.listing.warnings)
+    if not survey.is_counted:
+        yield from _estimate_warnings(resolved, survey.tokenized is not None)
+    if epochs and epochs > min(limit or 1.05, 1.05):
+        verdict = f", over `max_epochs` of {limit:g}: the run would fail" if limit and epochs > limit else ""
+        yield f"{name} would be seen about {epochs:.2f} times{verdict}."

@@ -1,16 +1,19 @@
 """Warming the store with one rank's share of the chunks, for clusters that allow no server."""
 
 import itertools
+import logging
 import math
 import os
 from collections.abc import Iterator
 
-from tokenblend.errors import BlendFileError
+from tokenblend.errors import BlendFileError, TokenblendError, explaining
 from tokenblend.fs.leases import reserve
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.fetch import EVERY_SEGMENT, Wanted, by_strand
 from tokenblend.selection.order import WINDOW_CHUNKS
-from tokenblend.steps.run import Run
+from tokenblend.steps.context import Context
+from tokenblend.steps.resolve import resolve
+from tokenblend.steps.source import ResolvedSource
 from tokenblend.steps.tokenize import make_fetcher
 from tokenblend.store.layout import entry_name, reservation_name
 from tokenblend.tools.plan import needed_fraction
@@ -26,7 +29,7 @@ _LAUNCHERS = [
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """From the arguments, else from the innermost launcher. Each task of a Slurm job array multiplies the world."""
+    """Take rank and world size from the arguments, else from the launcher. A Slurm job array multiplies the world."""
     if rank is None and world_size is None:
         rank, world_size = _from_environment()
     if rank is None or world_size is None:
@@ -55,23 +58,40 @@ def _from_environment() -> tuple[int | None, int | None]:
     return (number("SLURM_ARRAY_TASK_ID") - first) // step * size + rank, count * size
 
 
-def warm(run: Run, name: str, rank: int, world_size: int) -> None:
-    """Every rank lists the same strands in the same order, and takes every n-th."""
-    state, resolved = run.states[name], run.resolved(name)
+def warm(context: Context, rank: int, world_size: int) -> dict[str, TokenblendError]:
+    """Tokenize this rank's share of each wanted source. Gives the errors of those that failed."""
+    errors = {}
+    with context.opened():
+        blend = resolve(context)
+        for name in context.wanted:
+            try:
+                with explaining(), context.progress[name].noting_failure():
+                    _warm_source(context, blend.source(name), blend.caps.get(name), rank, world_size)
+            except TokenblendError as error:
+                logging.getLogger(__name__).debug("%s", error.trace)
+                errors[name] = error
+    return errors
+
+
+def _warm_source(
+    context: Context, resolved: ResolvedSource, cap_tokens: int | None, rank: int, world_size: int
+) -> None:
+    """Fetch every n-th strand. All ranks list the same strands in the same order."""
+    name = resolved.source.name
     # No blend uses these chunks until `run` has published one, so tell `gc` to wait for it.
-    entry = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, state.cap_tokens, "")
-    reserve(run.store.leases, reservation_name(resolved.chunks, entry), _RESERVED_SECONDS)
+    entry = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, cap_tokens, "")
+    reserve(context.store.leases, reservation_name(resolved.chunks, entry), _RESERVED_SECONDS)
     memo = resolved.load_memo()
-    first = (rank - list(run.states).index(name)) % world_size  # or every one-file source would go to rank 0
-    shares = [(resolved.listing, needed_fraction(resolved, state.cap_tokens) * _MARGIN), (resolved.valid_listing, 1.0)]
+    first = (rank - list(context.spec.sources).index(name)) % world_size  # or every one-file source would go to rank 0
+    shares = [(resolved.listing, needed_fraction(resolved, cap_tokens) * _MARGIN), (resolved.valid_listing, 1.0)]
     with memo.saved_afterwards():
         for listing, fraction in shares:
             if listing:
-                fetcher = make_fetcher(resolved, listing, memo, run.workers, state.progress, state.chunks, "index")
+                fetcher = make_fetcher(context, resolved, listing, memo, "index")
                 mine = itertools.islice(_wanted(fetcher.catalog, fraction), first, None, world_size)
                 for _ in fetcher.share(None, mine):
                     pass
-    state.progress.stage = "complete"
+    context.progress[name].stage = "complete"
 
 
 def _wanted(catalog: Catalog, fraction: float) -> Iterator[Wanted]:

@@ -1,0 +1,70 @@
+"""What every step of a run is given."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tokenblend.errors import BlendFileError, Stopped
+from tokenblend.executors.backend import Backend
+from tokenblend.executors.workers import Workers
+from tokenblend.fs.folder import Folder
+from tokenblend.selection.progress import SourceProgress
+from tokenblend.spec.loading import Spec
+from tokenblend.store.layout import Store
+from tokenblend.wording import did_you_mean
+
+
+@dataclass(frozen=True)
+class Context:
+    spec: Spec
+    wanted: tuple[str, ...]
+    """The sources to prepare."""
+    force: bool
+    store: Store
+    workers: Workers
+    progress: Mapping[str, SourceProgress]
+    stopped: threading.Event
+
+    def stop(self) -> None:
+        """Make the steps in progress raise Stopped soon, and keep any other from publishing."""
+        self.stopped.set()
+        self.workers.close()
+
+    def raise_if_stopped(self) -> None:
+        if self.stopped.is_set():
+            raise Stopped
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Keep `gc` away for the block, and end the workers after it."""
+        with self.store.in_use(), contextlib.closing(self.workers):
+            yield
+
+
+def make_context(
+    spec: Spec, only: Sequence[str] = (), force: bool = False, backend: Callable[[], Backend] | None = None
+) -> Context:
+    named = spec.tree.sources_by_name()
+    for name in set(only) - named.keys():
+        raise BlendFileError(f"`only` names `{name}`, which is no source. {did_you_mean(name, named, 'sources')}")
+    return Context(
+        spec=spec,
+        wanted=tuple(name for name in spec.sources if not only or any(name in named[one] for one in only)),
+        force=force,
+        store=Store(Folder(spec.store)),
+        workers=Workers(backend or functools.partial(_start_backend, spec)),
+        progress={name: SourceProgress() for name in spec.sources},
+        stopped=threading.Event(),
+    )
+
+
+def _start_backend(spec: Spec) -> Backend:
+    if spec.blend.scheduler or spec.blend.cluster:
+        from tokenblend.executors.dask_cluster import DaskWorkers
+
+        return DaskWorkers(spec.blend.scheduler, spec.blend.cluster)
+    from tokenblend.executors.local import LocalProcesses
+
+    return LocalProcesses(spec.blend.workers)

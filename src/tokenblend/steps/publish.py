@@ -1,0 +1,74 @@
+"""Switching an output folder to a version, one run at a time."""
+
+import contextlib
+import itertools
+import logging
+import os
+import random
+from collections.abc import Callable, Iterator
+
+from tokenblend.errors import redact
+from tokenblend.fs.folder import Folder
+from tokenblend.fs.leases import lease, live_leases
+from tokenblend.steps.context import Context
+from tokenblend.steps.warnings import moved_validation
+from tokenblend.store.layout import CURRENT, TOP_LEVEL, version_name
+from tokenblend.store.manifest import Manifest, read_current
+
+
+def publish(context: Context, manifest: Manifest, register: Callable[[], None]) -> tuple[bool, list[str]]:
+    """Make the version current. Tells whether another was, and gives the warnings that compare the two."""
+    output, keep = Folder(context.spec.blend.output_dir), context.spec.file
+    with _turn_to_publish(context, output):
+        before = read_current(output)
+        warnings = list(moved_validation(before[1], manifest)) if before else []
+        warnings += [] if output.pointer(CURRENT) else _set_aside(output, keep)
+        changed = not before or before[1].version != manifest.version
+        if changed:
+            register()  # again: `gc` takes the registration's time for when the version became current
+            context.raise_if_stopped()
+            output.point(CURRENT, version_name(manifest.version))
+        _copy_top_level(output, output / version_name(manifest.version), keep)
+    return changed, warnings
+
+
+@contextlib.contextmanager
+def _turn_to_publish(context: Context, output: Folder) -> Iterator[None]:
+    """Wait to be the lease's only holder. Each run writes its own before it looks, so two never both go on."""
+    for attempt in itertools.count():
+        context.raise_if_stopped()
+        with lease(output / ".locks", "publish") as mine:
+            if live_leases(output / ".locks", "publish") == [mine]:
+                yield
+                return
+        if not attempt:
+            logging.getLogger(__name__).warning(
+                "Waiting for another run to finish publishing to %s.", redact(output.url)
+            )
+        context.stopped.wait(random.uniform(0.05, 0.5))
+
+
+def _top_level_names(output: Folder, keep: str | None) -> Iterator[str]:
+    """List the files to write at the top. `keep` is the user's blend file, which may be output_dir/config.yaml."""
+    for name in TOP_LEVEL:
+        with contextlib.suppress(OSError):
+            if keep and os.path.samefile(keep, output.path(name)):
+                continue
+        yield name
+
+
+def _set_aside(output: Folder, keep: str | None) -> list[str]:
+    """Keep a copy of files that have our names: before a folder's first version, they are someone else's."""
+    found = {name: data for name in _top_level_names(output, keep) if (data := output.read_if_there(name)) is not None}
+    for name, data in found.items():
+        output.write(f"{name}.before-tokenblend", data)
+    return [f"The output folder had a {name} already. It is kept as {name}.before-tokenblend." for name in found]
+
+
+def _copy_top_level(output: Folder, version: Folder, keep: str | None) -> None:
+    for name in _top_level_names(output, keep):
+        data = version.read_if_there(name)
+        if data is None:
+            output.delete(name)
+        elif output.read_if_there(name) != data:
+            output.write(name, data)

@@ -1,0 +1,77 @@
+"""A source with its tokenizer, options and files pinned."""
+
+from dataclasses import dataclass
+
+from tokenblend.documents.recipe import GPT2_END_ID, make_reading, make_recipe
+from tokenblend.errors import DataError
+from tokenblend.fs.folder import Folder
+from tokenblend.selection.catalog import Catalog
+from tokenblend.selection.memo import SourceMemo
+from tokenblend.sources.files import Listing
+from tokenblend.sources.listing.source import list_source
+from tokenblend.sources.segments import CHUNK_BYTES
+from tokenblend.spec.loading import Spec
+from tokenblend.spec.model import Entry
+from tokenblend.spec.tree import Source, slug
+from tokenblend.store import keys
+from tokenblend.store.layout import Store
+from tokenblend.store.options import Reading, Recipe, reading_key, text_key
+from tokenblend.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
+
+GPT2_VOCABULARY_KEY = "a063f60b6caecffdc7a0387ba9d36f93"
+
+
+@dataclass(frozen=True)
+class ResolvedSource:
+    source: Source
+    store: Store
+    seed: int
+    tokenizer_label: str
+    recipe: Recipe
+    reading: Reading
+    listing: Listing
+    valid_listing: Listing | None
+
+    @property
+    def chunks(self) -> Folder:
+        return self.store.chunks(text_key(self.recipe))
+
+    @property
+    def reading_key(self) -> str:
+        return reading_key(self.recipe, self.reading, CHUNK_BYTES)
+
+    def listing_key(self) -> str:
+        listings = filter(None, (self.listing, self.valid_listing))
+        return keys.listing_key(((file.origin, file.name, file.full_stamp) for file in one.files) for one in listings)
+
+    def load_memo(self) -> SourceMemo:
+        return SourceMemo(self.store.memos("files") / f"{self.source.label}-{self.reading_key}")
+
+    def catalog(self, listing: Listing, memo: SourceMemo) -> Catalog:
+        return Catalog(listing.files, self.reading, memo, self.seed)
+
+
+def resolve_source(source: Source, spec: Spec, pinned: PinnedTokenizer, store: Store) -> ResolvedSource:
+    entry, recipe = source.entry, make_recipe(source, spec, pinned)
+    listing, valid_listing = list_source(entry, store, [spec.store, spec.blend.output_dir])
+    maker = _shard_tokenizer(entry, spec, pinned, store) if recipe.shard_format else None
+    reading = make_reading(entry, recipe, maker)
+    name = pinned.name.removesuffix("/tokenizer.json").removesuffix(".json")
+    label = slug(name.rpartition("/")[2] if name.startswith("/") else name)
+    return ResolvedSource(source, store, spec.blend.seed, label, recipe, reading, listing, valid_listing)
+
+
+def _shard_tokenizer(entry: Entry, spec: Spec, pinned: PinnedTokenizer, store: Store) -> PinnedTokenizer | None:
+    """Pin the tokenizer that made the shards, whose end token may not be the blend's. None stands for GPT-2."""
+    name, vocabulary_key, added = "GPT-2, as their header implies", GPT2_VOCABULARY_KEY, {"<|endoftext|>": GPT2_END_ID}
+    if entry.tokenized_with == pinned.name:
+        return pinned
+    maker = pin_tokenizer(entry.tokenized_with, store, spec.blend.trust_remote_code) if entry.tokenized_with else None
+    if maker:
+        name, vocabulary_key, added = maker.name, maker.tokenizer.vocabulary_key, maker.tokenizer.added_tokens
+    if vocabulary_key != pinned.tokenizer.vocabulary_key or not added.items() <= pinned.tokenizer.added_tokens.items():
+        raise DataError(
+            f"These shards were tokenized with {name}, and {pinned.name} has another vocabulary. "
+            "Use the same tokenizer for the blend, or correct `tokenized_with`."
+        )
+    return maker

@@ -1,0 +1,76 @@
+"""What a user should know about a blend that could be made."""
+
+from collections.abc import Iterator, Mapping
+
+from tokenblend.formats.trainer_checks import loading_problems
+from tokenblend.spec.loading import Spec
+from tokenblend.steps.merge import MergedSource
+from tokenblend.steps.resolve import ResolvedBlend
+from tokenblend.store.manifest import Manifest, SourceRecord
+from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
+from tokenblend.wording import counted
+
+_NOTABLE_EPOCHS = 1.05
+_NOTABLE_OVERSHOOT = 1.05
+_NOTABLE_LOSS = 0.2
+
+
+def blend_warnings(
+    spec: Spec, blend: ResolvedBlend, merged: Mapping[str, MergedSource], manifest: Manifest
+) -> list[str]:
+    tokenizer = blend.pinned.tokenizer
+    eod_ids = {name: merged[name].tokenized.resolved.recipe.eod_id for name in spec.sources}
+    by_pad = [name for name, id in eod_ids.items() if id is not None and id == tokenizer.pad_id != tokenizer.eod_id]
+    return [
+        *(warning for record in manifest.sources for warning in _source_warnings(record)),
+        *loading_problems(manifest, spec.blend, by_pad),
+        *slow_engine(spec, blend),
+    ]
+
+
+def slow_engine(spec: Spec, blend: ResolvedBlend) -> Iterator[str]:
+    """Warn of a slow engine that the blend did not ask for."""
+    has_text = any(source.entry.format not in ("llmc", "megatron") for source in spec.sources.values())
+    if has_text and blend.pinned.tokenizer.engine in EXACT_BY_DEFINITION:
+        yield (
+            f"No fast engine is known to be exact for {blend.pinned.name}, so it runs on the slow one, "
+            f"`{blend.engine}`: about 1 MB/s a core. Allow for the time, or add workers."
+        )
+
+
+def _source_warnings(source: SourceRecord) -> Iterator[str]:
+    counts = source.counts
+    if source.epochs > _NOTABLE_EPOCHS:
+        why = "its cap is" if source.cap else "by the time every source has been seen once, its weight draws"
+        yield (
+            f"{source.name} has {counts.tokens:,} tokens and {why} {source.drawn_tokens:,}, so it repeats: "
+            f"{source.epochs:.2f} epochs."
+        )
+    if source.cap and counts.tokens > _NOTABLE_OVERSHOOT * source.cap:
+        yield (
+            f"{source.name} has {counts.tokens:,} tokens for a cap of {source.cap:,}, because its last document is "
+            "kept whole."
+        )
+    if bad := counts.dropped.get("bad"):
+        yield f"{source.name}: skipped {counted(bad, 'bad record')}; see bad_records.jsonl."
+    lost = {reason: count for reason, count in counts.dropped.items() if reason != "bad"}
+    if sum(lost.values()) > _NOTABLE_LOSS * counts.records:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in lost.items())
+        suspect = "`max_document_tokens`" if counts.truncated or "too_long" in lost else "its fields and roles"
+        yield f"{source.name} dropped much of its {counts.records:,} records: {reasons}. Check {suspect}."
+    if source.validation_rule and not source.valid:
+        yield f"{source.name} has no validation document. Raise `validation`, or ask for a number of `documents`."
+
+
+def moved_validation(before: Manifest, now: Manifest) -> Iterator[str]:
+    earlier = {source.name: source for source in before.sources}
+    for source in now.sources:
+        old, rule = earlier.get(source.name), source.validation_rule
+        if not (old and old.validation_rule and rule and len(rule) > 1 and old.valid_key != source.valid_key):
+            continue
+        if (old.validation_rule | {"seed": now.seed}, old.options_key) == (rule, source.options_key):
+            cause = "input" if before.seed == now.seed else "seed"
+            yield (
+                f"The {cause} of {source.name} changed, and with it the validation set: losses are not comparable with "
+                "the last version's, whose validation text may now be trained on. A validation `fraction` avoids that."
+            )

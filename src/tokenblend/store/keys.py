@@ -1,0 +1,153 @@
+"""The keys of the store's entries and of published versions, each with its fields listed.
+
+The keys of chunks are in `options`, and those of tokenizers in `tokenizers`. Users' stores rest on these digests: a key
+may gain an element only when the feature that it stands for is in use.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from tokenblend.hashing import checksum, key_of
+from tokenblend.spec.model import Entry
+from tokenblend.spec.values import Section
+from tokenblend.store import pieces
+from tokenblend.store.manifest import Manifest
+from tokenblend.store.records import Part, Pick, Selection, Tokenized
+
+SELECTION_VERSION = 1
+"""Raise it when the same chunks and options would give another selection. Likewise for the steps below."""
+MERGE_VERSION = 1
+EXPORT_VERSION = 1
+ESTIMATE_VERSION = 1
+_FIRST_EXPORT_OPTIONS = {"name", "header", "shard_tokens", "pad_to", "seq_length"}
+_UNVERSIONED_FILES = ("report.html", "bad_records.jsonl")
+"""They hold messages, and say nothing that the other fields do not decide."""
+
+
+def listing_key(listings: Iterable[Iterable[tuple[str, str, str]]]) -> str:
+    """Key the state of a source's input, given each file's origin, name and stamp."""
+    return key_of([list(files) for files in listings])
+
+
+def estimate_key(reading_key: str, listing_key: str, seed: int) -> str:
+    return key_of(ESTIMATE_VERSION, reading_key, listing_key, seed)
+
+
+def request_key(
+    entry: Entry,
+    reading_key: str,
+    engine: str,
+    listing_key: str,
+    labels: tuple[str, str],
+    seed: int,
+    cap_tokens: int | None,
+) -> str:
+    """Key all that a tokenize step is given. A memo leads from it to the step's output."""
+    rule = entry.validation
+    validation = rule and [rule.tokens, rule.documents, rule.fraction]
+    return key_of(
+        [SELECTION_VERSION, reading_key, engine, listing_key],
+        labels,
+        [seed, cap_tokens, entry.max_samples, validation, entry.max_bad_fraction],
+    )
+
+
+def picks_key(picks: list[Pick]) -> str:
+    return checksum(
+        msgspec.msgpack.encode([(pick.key, pick.content, pick.documents, pick.tokens, pick.bits) for pick in picks])
+    )
+
+
+def tokens_key(selection: Selection) -> str:
+    """Key the selected tokens alone."""
+    return key_of(picks_key(selection.train), picks_key(selection.valid))
+
+
+def tokenized_key(tokenized: Tokenized) -> str:
+    counts = tokenized.counts
+    fields = {
+        "name": "",
+        "chunks": tokenized.chunks,
+        "selection_checksum": tokenized.selection_checksum,
+        "tokens_key": tokenized.tokens_key,
+        "valid_key": tokenized.valid_key,
+        "dtype": tokenized.dtype,
+        "masked": tokenized.masked,
+        "has_chat": tokenized.has_chat,
+        "chunk_count": tokenized.chunk_count,
+        "counts": {
+            "tokens": counts.tokens,
+            "documents": counts.documents,
+            "valid_tokens": counts.valid_tokens,
+            "records": counts.records,
+            "held_out": counts.held_out,
+            "not_sampled": counts.not_sampled,
+            "dropped": counts.dropped,
+            "repaired": counts.repaired,
+            "truncated": counts.truncated,
+            "unread_bytes": counts.unread_bytes,
+        },
+        "exhausted": tokenized.exhausted,
+        "from_heads": tokenized.from_heads,
+        # A reason is as its chunk recorded it, so rewording one moves no key in a store that has the chunk.
+        "bad": [
+            {"file": bad.file, "line": bad.line, "reason": bad.reason} | _if_used(after_byte=bad.after_byte)
+            for bad in tokenized.bad
+        ],
+    }
+    return key_of(SELECTION_VERSION, fields)
+
+
+def merged_key(tokenized: Tokenized) -> str:
+    return key_of(
+        MERGE_VERSION, tokenized.tokens_key, tokenized.dtype, tokenized.masked, pieces.PART_BYTES, pieces.PART_DOCUMENTS
+    )
+
+
+def parts_key(parts: list[Part]) -> str:
+    """Key merged tokens by their pieces' checksums. It seeds their shuffle in an export."""
+    return key_of([[file.pieces for file in part.files.values()] for part in parts])
+
+
+def export_key(
+    options: Section,
+    vocabulary: tuple[int, int, int],
+    masked: bool,
+    seed: int,
+    splits: Sequence[Sequence[tuple[str, int, int | None]]],
+) -> str:
+    """Key an export.
+
+    `vocabulary` is its size, delimiter and pad id. A split has each source's `parts_key`, drawn tokens and end token.
+    """
+    in_use = options.model_dump(include=_FIRST_EXPORT_OPTIONS) | options.model_dump(exclude_defaults=True)
+    return key_of(EXPORT_VERSION, in_use, vocabulary, masked, seed, splits)
+
+
+def version_key(manifest: Manifest) -> str:
+    """Key what a version gives its trainer, and where that came from. No warning is part of it."""
+    sources = [
+        [
+            [source.name, source.weight, source.cap, source.drawn_tokens, source.tokenized, source.merged],
+            [source.options_key, source.validation_rule],
+            [source.input.location, source.input.commit, source.input.files, source.input.size_bytes],
+        ]
+        for source in manifest.sources
+    ]
+    files = {
+        name: file.pieces
+        for name, file in manifest.files.items()
+        if name not in _UNVERSIONED_FILES and name.partition("/")[0] not in manifest.exports
+    }
+    return key_of(
+        [manifest.name, manifest.target_tokens, manifest.seed, manifest.store],
+        [manifest.tokenizer.name, manifest.tokenizer.commit, manifest.tokenizer.key],
+        sources,
+        {name: export.entry for name, export in manifest.exports.items()},
+        files,
+    )[:20]
+
+
+def _if_used(**fields: object) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
