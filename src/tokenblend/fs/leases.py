@@ -5,7 +5,6 @@ import functools
 import json
 import logging
 import math
-import random
 import threading
 import time
 from collections.abc import Iterator
@@ -82,14 +81,3 @@ def live_leases(folder: Folder, kind: str) -> list[str]:
         else:
             folder.delete(file.name)
     return live
-
-
-@contextlib.contextmanager
-def exclusive_lease(folder: Folder, kind: str) -> Iterator[None]:
-    """Wait to be the only holder. Each claimant writes before it looks, so two can never both see no other."""
-    while True:
-        with lease(folder, kind) as mine:
-            if live_leases(folder, kind) == [mine]:
-                yield
-                return
-        time.sleep(random.uniform(0.05, 0.5))

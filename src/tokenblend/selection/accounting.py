@@ -2,8 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import msgspec
+
+from tokenblend.documents.findings import describe_finding
 from tokenblend.errors import DataError
 from tokenblend.fs.filesystems import is_local
 from tokenblend.selection.choose import DocumentSelection
@@ -11,7 +14,8 @@ from tokenblend.selection.fetch import FetchedChunk
 from tokenblend.selection.order import Place
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import CHUNK_BYTES
-from tokenblend.store.records import BadLine, Counts
+from tokenblend.store.chunks import Tally
+from tokenblend.store.records import BadLine, Counts, SourceFinding
 from tokenblend.wording import counted, legible
 
 MOST_BAD_LISTED = 10_000
@@ -46,7 +50,10 @@ def count(
 
 
 def check_bad_records(counts: Counts, inputs: list[Consumed], tolerance: float) -> list[BadLine]:
-    found = itertools.chain.from_iterable(_bad_lines(*one) for one in inputs)
+    def bad_lines(tally: Tally) -> list[tuple[int, str]]:
+        return [(bad.line, bad.reason) for bad in tally.bad]
+
+    found = ((file, line) for one in inputs for file, _, line in _place_lines(*one, bad_lines))
     bad = counts.dropped.get("bad", 0)
     if bad <= tolerance * counts.records:
         return [line for _, line in itertools.islice(found, MOST_BAD_LISTED)]
@@ -59,21 +66,39 @@ def check_bad_records(counts: Counts, inputs: list[Consumed], tolerance: float) 
     )
 
 
-def _bad_lines(files: Sequence[InputFile], consumed: dict[Place, FetchedChunk]) -> Iterator[tuple[InputFile, BadLine]]:
+def findings(inputs: list[Consumed]) -> list[SourceFinding]:
+    """Add up the chunks' findings by kind, and place the first of each."""
+    totals = Counter[str]()
+    firsts: dict[str, BadLine] = {}
+
+    def new_kinds(tally: Tally) -> list[tuple[int, str]]:
+        totals.update({kind: finding.count for kind, finding in tally.findings.items()})
+        return [(finding.line, kind) for kind, finding in tally.findings.items() if kind not in firsts]
+
+    for files, consumed in inputs:
+        for _, tally, line in _place_lines(files, consumed, new_kinds):
+            firsts[line.reason] = msgspec.structs.replace(line, reason=tally.findings[line.reason].detail)
+    return [SourceFinding(kind, totals[kind], firsts[kind]) for kind in sorted(firsts)]
+
+
+def _place_lines(
+    files: Sequence[InputFile], consumed: dict[Place, FetchedChunk], lines_of: Callable[[Tally], list[tuple[int, str]]]
+) -> Iterator[tuple[InputFile, Tally, BadLine]]:
+    """Turn the lines that `lines_of` picks in each chunk, each with a reason, into lines of their files."""
     for number, places in itertools.groupby(sorted(consumed), lambda place: place.file):
         file, lines_before, next_slot = files[number], 0, 0
         for place in places:
-            chunk = consumed[place]
-            first = chunk.memo.first_line
+            first, tally = consumed[place].memo.first_line, consumed[place].summary.tally
+            lines = lines_of(tally)
             if first is None and place.slot == next_slot:
                 first = lines_before
-            if first is None and chunk.summary.tally.bad:
+            if first is None and lines:
                 first = _count_lines(file, next_slot * CHUNK_BYTES, lines_before, place.slot * CHUNK_BYTES)
-            for bad in chunk.summary.tally.bad:
+            for line, reason in lines:
                 after_byte = place.slot * CHUNK_BYTES if first is None else None
-                yield file, BadLine(legible(file.name), (first or 0) + bad.line + 1, bad.reason, after_byte)
+                yield file, tally, BadLine(legible(file.name), (first or 0) + line + 1, reason, after_byte)
             if first is not None:
-                lines_before, next_slot = first + chunk.summary.tally.lines, place.slot + 1
+                lines_before, next_slot = first + tally.lines, place.slot + 1
 
 
 def _count_lines(file: InputFile, start: int, lines_before_start: int, end: int) -> int | None:
@@ -86,3 +111,11 @@ def _count_lines(file: InputFile, start: int, lines_before_start: int, end: int)
             stream.read(min(CHUNK_BYTES, end - 1 - at)).count(b"\n") for at in range(position, end - 1, CHUNK_BYTES)
         )
     return lines_before_start + newlines + (start == 0)
+
+
+def describe_findings(found: list[SourceFinding], records: int) -> list[str]:
+    texts = (
+        describe_finding(one.kind, one.count, records, one.first.place(one.first.file), one.first.reason)
+        for one in found
+    )
+    return [text for text in texts if text]

@@ -4,7 +4,7 @@ import msgspec
 
 from tokenblend.errors import DataError, explaining
 from tokenblend.hashing import checksum
-from tokenblend.selection.accounting import Consumed, check_bad_records, count
+from tokenblend.selection.accounting import Consumed, check_bad_records, count, describe_findings, findings
 from tokenblend.selection.choose import DocumentSelection, hold_out, take
 from tokenblend.selection.fetch import ChunkFetcher
 from tokenblend.selection.memo import SourceMemo
@@ -115,8 +115,9 @@ def _describe(
         inputs = [(resolved.listing.files, train.consumed), (resolved.valid_listing.files, valid.consumed)]
     counts = count(train, valid, inputs, resolved.valid_listing is not None)
     bad = check_bad_records(counts, inputs, resolved.source.entry.max_bad_fraction)
+    found = findings(inputs)
     if not counts.tokens:
-        raise DataError(_why_empty(counts))
+        raise DataError("\n  ".join([_why_empty(counts), *describe_findings(found, counts.records)]))
     chunks = [chunk for _, consumed in inputs for chunk in consumed.values()]
     selection = Selection(
         train.in_input_order(), valid.in_input_order() if valid.tokens else [], sorted({one.memo.key for one in chunks})
@@ -137,6 +138,7 @@ def _describe(
         exhausted=train.exhausted,
         from_heads=stopped_early and any(chunk.from_head for chunk in train.consumed.values()),
         bad=bad,
+        findings=found,
     )
     labels = resolved.source.label, resolved.tokenizer_label
     record.name = entry_name("tokenized", *labels, cap_tokens, keys.tokenized_key(record))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from tokenblend.formats.trainer_checks import loading_problems
+from tokenblend.selection.accounting import describe_findings
 from tokenblend.spec.loading import Spec
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
@@ -21,8 +22,14 @@ def blend_warnings(
     tokenizer = blend.pinned.tokenizer
     eod_ids = {name: merged[name].tokenized.resolved.recipe.eod_id for name in spec.sources}
     by_pad = [name for name, id in eod_ids.items() if id is not None and id == tokenizer.pad_id != tokenizer.eod_id]
+    records = {name: merged[name].tokenized.record for name in spec.sources}
     return [
         *(warning for record in manifest.sources for warning in _source_warnings(record)),
+        *(
+            f"{name}: {text}"
+            for name, one in records.items()
+            for text in describe_findings(one.findings, one.counts.records)
+        ),
         *loading_problems(manifest, spec.blend, by_pad),
         *slow_engine(spec, blend),
     ]

@@ -96,7 +96,8 @@ def tokenized_key(tokenized: Tokenized) -> str:
             for bad in tokenized.bad
         ],
     }
-    return key_of(SELECTION_VERSION, fields)
+    findings = [[one.kind, one.count, one.first.file, one.first.line, one.first.reason] for one in tokenized.findings]
+    return key_of(SELECTION_VERSION, fields | _if_used(findings=findings or None))
 
 
 def merged_key(tokenized: Tokenized) -> str:

@@ -68,6 +68,15 @@ class BadLine(msgspec.Struct, omit_defaults=True):
         return f"{file}, line {self.line}" + ("" if self.after_byte is None else f" after byte {self.after_byte:,}")
 
 
+class SourceFinding(msgspec.Struct):
+    """A source's records of one kind that the run should warn of."""
+
+    kind: str
+    count: int
+    first: BadLine
+    """Where the first is. Its `reason` holds the finding's detail."""
+
+
 class Pick(msgspec.Struct, frozen=True, array_like=True):
     """The chosen documents of one chunk."""
 
@@ -111,6 +120,7 @@ class Tokenized(msgspec.Struct):
     exhausted: bool
     from_heads: bool
     bad: list[BadLine]
+    findings: list[SourceFinding] = []
 
 
 def read_selection(root: Folder, tokenized: Tokenized) -> Selection | None:
