@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.fs.folder import Folder
-from tokenblend.store.records import Shard
+from tokenblend.store.exports import Shard
 
 _BATCH_TOKENS = 1 << 20
 _LONGEST_TAIL_TOKENS = 16 << 20

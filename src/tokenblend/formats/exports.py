@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any, Protocol, cast
 
 from tokenblend.formats.documents import Document, Export
-from tokenblend.store.records import Shard
+from tokenblend.store.exports import Shard
 
 SIGNATURES = {b"\x88\xd8\x34\x01": "llmc", b"\xa1\xd9\x34\x01": "llmc", b"BIN.": "llmq", b"PAR1": "packed_parquet"}
 """The first four bytes of each format's files."""

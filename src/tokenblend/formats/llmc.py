@@ -14,7 +14,7 @@ import numpy as np
 from tokenblend.errors import BlendFileError, DataError
 from tokenblend.formats.documents import Document, Export, Run, cut_into_shards
 from tokenblend.fs.checksums import sum_of_stream
-from tokenblend.store.records import Shard
+from tokenblend.store.exports import Shard
 
 if TYPE_CHECKING:
     from tokenblend.spec.outputs import LlmcOutput, Trainer

@@ -20,7 +20,7 @@ from tokenblend.errors import DataError
 from tokenblend.formats.documents import Document, Export, target_mask
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.hashing import scramble, seed_of
-from tokenblend.store.records import Shard
+from tokenblend.store.exports import Shard
 
 if TYPE_CHECKING:
     from tokenblend.spec.outputs import PackedParquetOutput, Trainer

@@ -18,9 +18,10 @@ from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.shares import source_records
 from tokenblend.steps.warnings import blend_warnings
 from tokenblend.store import keys
+from tokenblend.store.exports import Exported
 from tokenblend.store.layout import MANIFEST, Store, registration_name, version_name
 from tokenblend.store.manifest import ExportRecord, Manifest, TokenizerRecord, read_current
-from tokenblend.store.records import Exported, Registration, encode_record, read_record, write_record
+from tokenblend.store.records import Registration, encode_record, read_record, write_record
 from tokenblend.store.tokenizers import SAVED
 from tokenblend.tokenizer.pinning import PinnedTokenizer
 

@@ -19,9 +19,10 @@ from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.shares import source_records
 from tokenblend.store import keys
+from tokenblend.store.exports import Exported, export_key
 from tokenblend.store.layout import MANIFEST, Store, export_name
 from tokenblend.store.manifest import SourceRecord
-from tokenblend.store.records import Exported, read_record, write_record
+from tokenblend.store.records import read_record, write_record
 
 _MOST_UNASKED_GROWTH = 100
 
@@ -43,7 +44,7 @@ class ExportJob:
             [(one.identity, one.drawn_tokens, one.eod_id) for one in split] for split in (self.train, self.valid)
         ]
         vocabulary = (self.vocabulary.size, self.vocabulary.delimiter_id, self.vocabulary.pad_id)
-        return export_name(self.format, keys.export_key(self.options, vocabulary, self.masked, self.seed, supplies))
+        return export_name(self.format, export_key(self.options, vocabulary, self.masked, self.seed, supplies))
 
 
 class ExportedBlend(msgspec.Struct, frozen=True):

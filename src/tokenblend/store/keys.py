@@ -1,16 +1,15 @@
 """The keys of the store's entries and of published versions, each with its fields listed.
 
-The keys of chunks are in `options`, and those of tokenizers in `tokenizers`. Users' stores rest on these digests: a key
-may gain an element only when the feature that it stands for is in use.
+The keys of chunks are in `options`; `tokenizers` and `exports` have their own. Users' stores rest on these digests: a
+key may gain an element only when the feature that it stands for is in use.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import msgspec
 
 from tokenblend.hashing import checksum, key_of
 from tokenblend.spec.model import Entry
-from tokenblend.spec.values import Section
 from tokenblend.store import pieces
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Part, Pick, Selection, Tokenized
@@ -18,9 +17,7 @@ from tokenblend.store.records import Part, Pick, Selection, Tokenized
 SELECTION_VERSION = 1
 """Raise it when the same chunks and options would give another selection. Likewise for the steps below."""
 MERGE_VERSION = 1
-EXPORT_VERSION = 1
 ESTIMATE_VERSION = 1
-_FIRST_EXPORT_OPTIONS = {"name", "header", "shard_tokens", "pad_to", "seq_length"}
 _UNVERSIONED_FILES = ("report.html", "bad_records.jsonl")
 """They hold messages, and say nothing that the other fields do not decide."""
 
@@ -109,21 +106,6 @@ def merged_key(tokenized: Tokenized) -> str:
 def parts_key(parts: list[Part]) -> str:
     """Key merged tokens by their pieces' checksums. It seeds their shuffle in an export."""
     return key_of([[file.pieces for file in part.files.values()] for part in parts])
-
-
-def export_key(
-    options: Section,
-    vocabulary: tuple[int, int, int],
-    masked: bool,
-    seed: int,
-    splits: Sequence[Sequence[tuple[str, int, int | None]]],
-) -> str:
-    """Key an export.
-
-    `vocabulary` is its size, delimiter and pad id. A split has each source's `parts_key`, drawn tokens and end token.
-    """
-    in_use = options.model_dump(include=_FIRST_EXPORT_OPTIONS) | options.model_dump(exclude_defaults=True)
-    return key_of(EXPORT_VERSION, in_use, vocabulary, masked, seed, splits)
 
 
 def version_key(manifest: Manifest) -> str:

@@ -5,8 +5,9 @@ import msgspec
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.checksums import FileSum
 from tokenblend.fs.folder import Folder
+from tokenblend.store.exports import Shard
 from tokenblend.store.layout import CURRENT, MANIFEST
-from tokenblend.store.records import Counts, Part, Shard, read_record
+from tokenblend.store.records import Counts, Part, read_record
 
 
 class TokenizerRecord(msgspec.Struct):

@@ -150,23 +150,6 @@ class Merged(msgspec.Struct):
         return {name: file for part in self.train + self.valid for name, file in part.files.items()}
 
 
-class Shard(msgspec.Struct):
-    name: str
-    split: str
-    tokens: int
-    file: FileSum
-
-
-class Exported(msgspec.Struct):
-    name: str
-    shards: list[Shard]
-    counts: dict[str, int]
-
-    @property
-    def files(self) -> dict[str, FileSum]:
-        return {shard.name: shard.file for shard in self.shards}
-
-
 class Registration(msgspec.Struct):
     """Tells `gc` that a version is in use, and what it needs."""
 
