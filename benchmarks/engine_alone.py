@@ -1,6 +1,7 @@
 """Prints the speed of a tokenizer's engine and of `tokenizers` per second of CPU: engine_alone.py TOKENIZER INPUT
 
-Each sees an even sample of the input, and each text only once, since the engines remember words.
+The engine reads the whole input, as the workers do, and `tokenizers` an even sample. Each sees a text only once,
+since they remember words.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from tokenblend.store.layout import Store
 from tokenblend.tokenizer.engines import TokenizerFiles, load_engine, reference
 from tokenblend.tokenizer.pinning import pin_tokenizer
 
-FAST_BYTES, REFERENCE_BYTES = 50_000_000, 5_000_000
+REFERENCE_BYTES = 5_000_000
 BATCH_TEXTS = 400
 
 
@@ -42,7 +43,7 @@ def main(tokenizer, path):
         pinned = pin_tokenizer(tokenizer, Store(Folder(scratch)), False)
         name, files = pinned.tokenizer.engine, TokenizerFiles.at(pinned.folder)
         engine, texts = load_engine(name, files), _sample(path, REFERENCE_BYTES)
-        fast = _megabytes_per_second(engine, _sample(path, FAST_BYTES))
+        fast = _megabytes_per_second(engine, _sample(path, os.path.getsize(path)))
         slow = _megabytes_per_second(reference(files), texts)
         same = all(map(np.array_equal, engine.encode(texts, False), reference(files).encode(texts, False)))
     print(f"{name} {fast:.0f} MB/s, tokenizers {slow:.1f} MB/s ({fast / slow:.0f}x); {'same' if same else 'OTHER'} ids")

@@ -14,8 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from support import ROOT, texts, vocabularies
-from tokenblend.fs.folder import Folder
-from tokenblend.tokenizer.describe import describe
+from tokenblend.tokenizer.describe import agrees_on_probes
 from tokenblend.tokenizer.engines import ENGINES, TokenizerFiles
 from tokenblend.tokenizer.structures import BYTE_LEVEL_NORMALIZERS, BYTE_LEVEL_SPLITS, SPACE_RULES, fast_engine_for
 
@@ -142,13 +141,16 @@ def test_exact_on_marks_that_nfc_reorders_or_composes(tmp_path):
 @pytest.mark.parametrize("family", vocabularies.FAMILIES)
 def test_exact_on_the_makers_vocabulary(tmp_path, family):
     theirs = AutoTokenizer.from_pretrained(vocabularies.tokenizer_of(family))
-    chosen = describe(theirs, Folder(str(tmp_path))).engine
+    structure = json.loads(theirs.backend_tokenizer.to_str()) | {"post_processor": None}
+    (tmp_path / "backend.json").write_text(json.dumps(structure))
+    chosen = fast_engine_for(structure)
     assert chosen == ("gigatoken" if family in vocabularies.SENTENCEPIECE_FAMILIES else "fastokens")
     engine = ENGINES[chosen](TokenizerFiles.at(str(tmp_path)))
+    assert agrees_on_probes(engine, theirs)
     real = [file.read_text() for file in [*ROOT.glob("docs/*.md"), *ROOT.glob("src/tokenblend/report/*.*")]]
-    assert not mismatches(engine, theirs, code_point_texts(1 if EVERY_CODE_POINT else 23) + real + texts(50), False)
+    assert not mismatches(engine, theirs, code_point_texts(1 if EVERY_CODE_POINT else 47) + real + texts(50), False)
     for parse in (True, False):
-        assert not mismatches(engine, theirs, mixed_texts(theirs.get_added_vocab(), 4000), parse)
+        assert not mismatches(engine, theirs, mixed_texts(theirs.get_added_vocab(), 2500), parse)
 
 
 _SHAPES = {

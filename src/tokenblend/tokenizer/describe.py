@@ -54,7 +54,7 @@ def _own_frame(loaded: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(framed[:start]), tuple(framed[start + len(bare) :])
 
 
-def _agrees(engine: Engine, loaded: Any) -> bool:
+def agrees_on_probes(engine: Engine, loaded: Any) -> bool:
     probes = _PROBES + [f"a{token}b {token} c" for token in list(loaded.get_added_vocab())[:20]]
     if isinstance(engine, Fastokens | Gigatoken):
         probes += [f"{token}{token}a \n{token}\n  {token}" for token in loaded.get_added_vocab()]
@@ -70,7 +70,7 @@ def _choose_engine(loaded: Any, structure: dict[str, Any] | None, folder: Folder
     candidates = filter(None, [fast_engine_for(structure), "tokenizers"]) if structure else []
     for name in candidates:
         try:
-            if _agrees(ENGINES[name](TokenizerFiles.at(folder.url)), loaded):
+            if agrees_on_probes(ENGINES[name](TokenizerFiles.at(folder.url)), loaded):
                 return name
         except Exception:  # an engine that refuses this tokenizer is simply not the one
             continue

@@ -24,6 +24,7 @@ Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
 """All ids, and offsets: text i is ids[offsets[i]:offsets[i + 1]]."""
 
 _REFERENCE_BATCH_CHARS = 1 << 18  # `tokenizers` needs about 100 bytes per character
+_GIGATOKEN_LIFE_CHARS = 1 << 28  # its memory of words grows by about a byte per character, and has no setting
 _loading = threading.RLock()
 
 
@@ -116,6 +117,7 @@ class Gigatoken:
     def __init__(self, files: TokenizerFiles) -> None:
         self._files = files
         self._tokenizers: dict[bool, Any] = {}
+        self._seen_chars = 0
 
     def _tokenizer(self, parse_special_tokens: bool) -> Any:
         """Build the tokenizer for one way of reading special tokens, since gigatoken has no switch for that."""
@@ -130,12 +132,13 @@ class Gigatoken:
         return self._tokenizers[parse_special_tokens]
 
     def encode(self, texts: list[str], parse_special_tokens: bool) -> Encoded:
-        import awkward
-
+        # Not `encode_batch`, which forgets the words it has seen after each call, and imports awkward and pyarrow.
         with _loading:  # it cannot be shared between threads
-            rows = self._tokenizer(parse_special_tokens).encode_batch(texts, parallel=False)
-        lengths = awkward.to_numpy(awkward.num(rows))
-        return awkward.to_numpy(awkward.flatten(rows)), np.concatenate([[0], np.cumsum(lengths)])
+            if self._seen_chars > _GIGATOKEN_LIFE_CHARS:
+                self._tokenizers, self._seen_chars = {}, 0
+            self._seen_chars += sum(map(len, texts))
+            rows = list(map(self._tokenizer(parse_special_tokens).encode, texts))
+        return _flatten(rows)
 
 
 class Transformers:
