@@ -1,4 +1,4 @@
-"""`run`, `plan` and `tokenize`: the commands that take a blend."""
+"""Carries out `run`, `plan` and `tokenize`: the commands that work on a blend."""
 
 from argparse import Namespace
 from typing import Any
@@ -8,7 +8,7 @@ from tokenblend.cli.progress import showing_progress
 from tokenblend.errors import BlendFailed, BlendFileError
 from tokenblend.results import BlendResult
 from tokenblend.spec.loading import load_spec
-from tokenblend.wording import short_bytes, short_count
+from tokenblend.wording import counted, short_bytes, short_count
 
 _OVERRIDES = ("target_tokens", "tokenizer", "output_dir", "store", "workers", "scheduler")
 
@@ -37,6 +37,11 @@ def run(arguments: Namespace) -> int:
     return int(result.status == "failed")
 
 
+def describe_changes(dropped: dict[str, int], truncated: int, repaired: int) -> str:
+    changes = dropped | {"truncated": truncated, "repaired": repaired}
+    return ", ".join(f"{count:,} {what}" for what, count in changes.items() if count)
+
+
 def _print_result(result: BlendResult) -> None:
     rows = [
         (
@@ -45,15 +50,12 @@ def _print_result(result: BlendResult) -> None:
             optional(one.weight, ".2%"),
             optional(one.cap, ","),
             f"{one.tokens:,}",
+            f"{one.trainable_tokens:,}",
             f"{one.documents:,}",
             optional(one.epochs, ".2f"),
             f"{one.held_out:,}",
             f"{one.chunks_tokenized:,}/{one.chunks_reused:,}",
-            ", ".join(
-                f"{count:,} {what}"
-                for what, count in {**one.dropped, "truncated": one.truncated, "repaired": one.repaired}.items()
-                if count
-            ),
+            describe_changes(one.dropped, one.truncated, one.repaired),
         )
         for one in result.sources
     ]
@@ -65,6 +67,7 @@ def _print_result(result: BlendResult) -> None:
                 "weight",
                 "cap",
                 "tokens",
+                "trainable",
                 "documents",
                 "epochs",
                 "held out",
@@ -72,16 +75,47 @@ def _print_result(result: BlendResult) -> None:
                 "notes",
             ),
             rows,
-            (0, 1, 9),
+            (0, 1, 10),
         )
+    _print_exports(result)
     _say_engine(result.engine)
     if result.version:
         say(
             f"\n{'Published' if result.changed else 'Up to date:'} {result.tokens:,} tokens in {result.output_dir} "
             "(see report.html there)."
         )
-    for name, words in result.trainer_arguments.items():
-        say(f"\nArguments for {name}:\n  {words}")
+    for name, export in result.exports.items():
+        lost = export.truncated_tokens + export.dropped_tokens
+        say(
+            f"{name} holds {export.tokens:,} training tokens, {export.trainable_tokens:,} of them trainable"
+            + (f"; {lost:,} more did not fit its rows." if lost else ".")
+        )
+    for name, text in result.trainer_arguments.items():
+        # Lines of code are not indented, so that they can be pasted.
+        say(f"\nArguments for {name}:\n" + (text if "\n" in text else f"  {text}"))
+        if name in result.exports and (note := result.exports[name].note):
+            say(note)
+
+
+def _print_exports(result: BlendResult) -> None:
+    def lost(tokens: int, documents: int) -> str:
+        return f"{tokens:,} from {counted(documents, 'document')}" if documents else "0"
+
+    rows = [
+        (
+            name,
+            one.name,
+            f"{one.tokens:,}",
+            f"{one.trainable_tokens:,}",
+            lost(one.truncated_tokens, one.truncated),
+            lost(one.dropped_tokens, one.dropped),
+        )
+        for name, export in result.exports.items()
+        for one in export.sources
+    ]
+    if rows:
+        say()
+        print_table(("export", "source", "tokens", "trainable", "tokens cut off", "tokens dropped"), rows, (0, 1))
 
 
 def _say_engine(engine: str | None) -> None:

@@ -1,4 +1,4 @@
-"""What `prepare` and `plan` return, and what `--json` prints."""
+"""Defines what `prepare` and `plan` return, and what `--json` prints."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class SourceResult:
-    """One source of a run. records = documents + held_out + not_sampled + sum(dropped.values())."""
+    """Describes one source of a run. records = documents + held_out + not_sampled + sum(dropped.values())."""
 
     name: str
     status: Literal["complete", "cached", "failed"]
@@ -14,6 +14,8 @@ class SourceResult:
     """Its share of the blend; the shares sum to 1."""
     cap: int | None = None
     tokens: int = 0
+    trainable_tokens: int = 0
+    """Those of `tokens` that its loss mask trains on; all of them, if it has no mask."""
     documents: int = 0
     epochs: float | None = None
     valid_tokens: int = 0
@@ -29,6 +31,38 @@ class SourceResult:
     train: list[str] = field(default_factory=list)
     valid: list[str] = field(default_factory=list)
     error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportedSource:
+    """Counts what an export holds of one source, and what it lost. Repeats count each time; padding does not."""
+
+    name: str
+    documents: int
+    tokens: int
+    trainable_tokens: int
+    truncated: int
+    """Documents that were cut to fit a row."""
+    truncated_tokens: int
+    """The tokens that were cut off them."""
+    dropped: int
+    """Documents that were left out, because they had nothing to train on within a row."""
+    dropped_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportResult:
+    """Describes one export. The totals are those of its training split."""
+
+    tokens: int
+    trainable_tokens: int
+    truncated_tokens: int
+    dropped_tokens: int
+    sources: list[ExportedSource]
+    valid_sources: list[ExportedSource]
+    packing_efficiency: float | None
+    note: str | None
+    """A caution about the format's use."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +82,8 @@ class BlendResult:
     """A failure that belongs to no single source."""
     engine: str | None = None
     """The library that tokenizes."""
+    exports: dict[str, ExportResult] = field(default_factory=dict)
+    """By format. An export repeats and cuts documents, so its tokens differ from `tokens`."""
 
 
 @dataclass(frozen=True, kw_only=True)

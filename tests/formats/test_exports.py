@@ -1,6 +1,8 @@
 """Each export, read back as its trainer reads it."""
 
+import glob
 import itertools
+import shlex
 from collections import Counter
 
 import numpy as np
@@ -58,6 +60,7 @@ def test_llmc_holds_exactly_the_documents_with_the_delimiter_first(project, head
         )
 
 
+@pytest.mark.slow
 def test_llmc_starts_documents_with_the_bos_of_a_tokenizer_that_adds_one(project):
     name = "FacebookAI/roberta-base"
     project.run(project.write("a.jsonl", ["one two"]), tokenizer=name, outputs=["llmc"])
@@ -138,6 +141,34 @@ def test_packed_parquet_holds_each_example_once_and_trains_on_the_responses(proj
     assert max(filled) <= 256 and efficiency == pytest.approx(sum(filled) / 256 / len(packs)) and efficiency > 0.93
 
 
+def test_packed_parquet_pads_each_example_to_the_multiple_with_masked_eos(project):
+    result = project.run(pairs(project), outputs={"packed_parquet": {"seq_length": 256, "pad_seq_to_mult": 8}})
+    packs = list(bridge_packs(*files(project, "packed_parquet/*")))
+    padded = [ids + [EOS] * (-(len(ids) - 1) % 8) for ids in PAIR_IDS]
+    assert sorted(example for pack in packs for example in pack) == sorted(zip(padded, RESPONSE_IDS, strict=True))
+    assert max(sum(len(ids) - 1 for ids, _ in pack) for pack in packs) <= 256
+    assert result.exports["packed_parquet"].tokens == sum(map(len, PAIR_IDS))
+
+
+def test_bridges_overrides_lead_to_the_files(project):
+    options = {"packed_parquet": {"seq_length": 256, "pad_seq_to_mult": 4}}
+    result = project.run(pairs(project), outputs=options, validation={"documents": 9}, output_dir="my [out]")
+    overrides = dict(word.split("=", 1) for word in shlex.split(result.trainer_arguments["packed_parquet"]))
+    for key, name in (("train", "train"), ("val", "valid")):
+        quoted = overrides.pop(f"dataset.offline_packing_specs.packed_{key}_data_path")
+        assert quoted[0] == quoted[-1] == '"'
+        assert glob.glob(quoted[1:-1]) == [
+            f"{result.output_dir}/versions/{result.version}/packed_parquet/{name}-000.idx.parquet"
+        ]
+    assert overrides == {
+        "dataset.enable_offline_packing": "true",
+        "dataset.seq_length": "256",
+        "dataset.offline_packing_specs.packed_sequence_size": "256",
+        "dataset.offline_packing_specs.pad_seq_to_mult": "4",
+        "model.seq_length": "256",
+    }
+
+
 def test_text_beside_masked_sources_is_trained_on_whole(project):
     project.run(pairs(project), project.write("a.jsonl", texts(200)), outputs={"packed_parquet": {"seq_length": 512}})
     examples = {
@@ -161,10 +192,17 @@ def test_text_beside_masked_sources_is_trained_on_whole(project):
         ({"outputs": {"llmq": {"pad_to": 128}}, "trainer": {"seq_length": 256}}, "Make `pad_to` equal"),
         ({"outputs": {"llmc": {"header": "llama3"}}}, "C loader refuses 32-bit shards"),
         ({"outputs": {"packed_parquet": {"seq_length": 512}}, "trainer": {"seq_length": 256}}, "does not cut them"),
+        (
+            {"outputs": {"packed_parquet": {"seq_length": 500, "pad_seq_to_mult": 8}}},
+            "no multiple of `pad_seq_to_mult`",
+        ),
+        ({"outputs": {"hf": {"seq_length": 512}}, "trainer": {"seq_length": 256}}, "in hf do not fit"),
         ({"prompt_field": "text", "response_field": "text"}, "cannot carry the loss mask"),
         ({"store": "my store"}, "Megatron splits data_blend.txt on spaces"),
         ({"store": "memory://loadable"}, "Megatron cannot read memory://"),
-        ({"tokenizer": "FacebookAI/roberta-base", "eod_token": "<pad>"}, "the pad token"),
+        pytest.param(
+            {"tokenizer": "FacebookAI/roberta-base", "eod_token": "<pad>"}, "the pad token", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_loadable_names_what_would_stop_a_trainer(project, keys, warning):
@@ -179,6 +217,7 @@ def test_loadable_counts_prefixes(project):
     assert "ulimit -n 2023" in warnings and "--mid-level-dataset-surplus" in warnings
 
 
+@pytest.mark.slow
 def test_llmc_keeps_the_end_of_a_conversation_and_a_shared_validation_file_comes_once(project):
     name, template = "FacebookAI/roberta-base", "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
     paths = [project.write(f"{tag}.jsonl", [{"text": [{"role": "assistant", "content": tag}]}]) for tag in "abv"]

@@ -31,6 +31,17 @@ def llmq_chunks(path, length):
         yield tokens[start : start + length], targets
 
 
+def hf_documents(dataset):
+    """Each document of a split that `datasets` has loaded: its source, ids and labels."""
+    for row in dataset:
+        assert row["attention_mask"] == [1] * len(row["input_ids"])
+        lengths = row.get("seq_lengths", [len(row["input_ids"])])
+        assert sum(lengths) == len(row["input_ids"]) == len(row["labels"])
+        sources, ends = row["source"] if "seq_lengths" in row else [row["source"]], np.cumsum(lengths)
+        for source, start, end in zip(sources, ends - lengths, ends, strict=True):
+            yield source, row["input_ids"][start:end], row["labels"][start:end]
+
+
 def bridge_packs(path):
     """For each pack and example: its ids, and the labels that count."""
     for row in pq.read_table(path).to_pylist():

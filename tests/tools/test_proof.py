@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from support import GPT2, Project, texts
+from tokenblend.cli import examine
+from tokenblend.cli.arguments import build_parser
 from tokenblend.tools.verify import verify
 
 HOSTILE = '</pre><script>alert(1)</script><img src="http://x/">\x1b[2J'
@@ -23,13 +25,20 @@ def blend(tmp_path_factory, tokenizers):
         "prompt_field": "q",
         "response_field": "a",
     }
-    outputs = ["megatron", "llmc", "llmq", {"packed_parquet": {"seq_length": 256}}]
+    outputs = [
+        "megatron",
+        "llmc",
+        "llmq",
+        {"hf": {"pack": True, "seq_length": 256}},
+        {"packed_parquet": {"seq_length": 256}},
+    ]
     project.result = project.run(
         project.write("a.jsonl", [*texts(100), ""]), pairs, outputs=outputs, validation={"documents": 5}
     )
     return project
 
 
+@pytest.mark.slow
 def test_an_intact_blend_verifies(blend):
     for folder in ("out", "out/current", f"out/versions/{blend.result.version}"):
         done = blend.cli("verify", folder)
@@ -80,6 +89,7 @@ def test_verify_finds_validation_text_in_another_source(project):
     assert not verdict.problems and "b trains on 7 documents of the validation set of a." in verdict.warnings[0]
 
 
+@pytest.mark.slow
 def test_force_repairs_what_verify_found(project):
     data = project.write("a.jsonl", texts(100))
     prefix = project.source(data, outputs=["llmq"]).train[0]
@@ -90,12 +100,16 @@ def test_force_repairs_what_verify_found(project):
     assert not verify(str(project.out)).problems
 
 
-@pytest.mark.parametrize("target", ["out", "out/current/llmq", "out/current/packed_parquet/train-000.idx.parquet"])
-def test_inspect_marks_the_masked_spans(blend, target):
-    shown = blend.cli("inspect", target, "--samples", 60).stdout
+@pytest.mark.parametrize(
+    "target", ["out", "out/current/llmq", "out/current/hf", "out/current/packed_parquet/train-000.idx.parquet"]
+)
+def test_inspect_marks_the_masked_spans(blend, capsys, target):
+    examine.inspect(build_parser().parse_args(["inspect", str(blend.root / target), "--samples", "60"]))
+    shown = capsys.readouterr().out
     assert "\\x1b[2J\n  \u27e7Reply" in shown and "\x1b" not in shown
 
 
+@pytest.mark.slow
 def test_inspect_reads_anyones_prefix(blend):
     source = blend.result.sources[0]
     for suffix in (".bin", ".idx"):

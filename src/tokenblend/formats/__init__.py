@@ -1,1 +1,1 @@
-"""One module per trainer format: byte layout, writer, reader and limits."""
+"""Writes and reads the trainers' formats. Each has one module: byte layout, writer, reader and limits."""

@@ -1,4 +1,4 @@
-"""What the writers of the export formats are given, and what their readers return."""
+"""Defines what the formats' writers are given and their readers return, and cuts token streams into shards."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -22,37 +22,32 @@ class Document(NamedTuple):
     """1 where the token is trained on; None means everywhere."""
     eod_id: int | None = None
     """The token that was appended to its source's texts."""
+    source: str = ""
 
 
 class Vocabulary(msgspec.Struct, frozen=True):
     size: int
     delimiter_id: int
     pad_id: int
+    eos_id: int
 
 
 @dataclass
 class Export:
-    """Where a writer puts its files, and what it has to say about them."""
+    """Tells a writer where its files go, and collects what it wrote."""
 
     folder: Folder
     vocabulary: Vocabulary
     masked: bool
     seed: int
+    sources: dict[str, list[str]]
+    """The names of the sources in each split."""
     shards: list[Shard] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
 
-    def fit(self, document: Document, most_tokens: int) -> Document | None:
-        """Cut a document to a row, with no false ending. None if nothing trainable is left."""
-        ids, mask = document.ids[:most_tokens], None if document.mask is None else document.mask[:most_tokens]
-        if len(ids) < 2 or (mask is not None and not mask[1:].any()):
-            self.counts["dropped"] += 1
-            return None
-        self.counts["truncated"] += len(ids) < len(document.ids)
-        return Document(ids, mask)
-
 
 def target_mask(document: Document) -> NDArray[np.uint8]:
-    """Entry i says whether predicting token i + 1 counts. The last is 0: what follows is another document."""
+    """Shift a mask so that entry i covers predicting token i + 1. The last entry is 0: another document follows."""
     shifted = np.ones(len(document.ids), np.uint8)
     if document.mask is not None:
         shifted[:-1] = document.mask[1:]
@@ -60,16 +55,16 @@ def target_mask(document: Document) -> NDArray[np.uint8]:
     return shifted
 
 
-Run = tuple[NDArray[np.integer], ...]
-"""Equally long arrays: token ids, and perhaps a mask."""
+TokenArrays = tuple[NDArray[np.integer], ...]
+"""Holds consecutive tokens as arrays of one length: their ids and, if the format stores one, their mask."""
 
 
-def _batches(runs: Iterable[Run]) -> Iterator[Run]:
-    held: list[Run] = []
+def _batches(stretches: Iterable[TokenArrays]) -> Iterator[TokenArrays]:
+    held: list[TokenArrays] = []
     tokens = 0
-    for run in runs:
-        held.append(run)
-        tokens += len(run[0])
+    for arrays in stretches:
+        held.append(arrays)
+        tokens += len(arrays[0])
         if tokens >= _BATCH_TOKENS or len(held) >= 1 << 16:
             yield tuple(np.concatenate(column) for column in zip(*held, strict=True))
             held, tokens = [], 0
@@ -77,15 +72,15 @@ def _batches(runs: Iterable[Run]) -> Iterator[Run]:
         yield tuple(np.concatenate(column) for column in zip(*held, strict=True))
 
 
-def cut_into_shards(runs: Iterable[Run], shard_tokens: int) -> Iterator[tuple[int, Run]]:
-    """Batches with their shard's number. Documents run across a cut.
+def cut_into_shards(stretches: Iterable[TokenArrays], shard_tokens: int) -> Iterator[tuple[int, TokenArrays]]:
+    """Yield the tokens in batches, each with the number of its shard. A document may span two shards.
 
-    A rest of under half a shard joins the shard before it, since loaders fail on a tiny one.
+    A remainder smaller than half a shard is appended to the previous shard, since loaders fail on a tiny one.
     """
     least_tail = max(1, min(shard_tokens // 2, _LONGEST_TAIL_TOKENS))
-    held: list[Run] = []
+    held: list[TokenArrays] = []
     number = written = held_tokens = 0
-    for batch in _batches(runs):
+    for batch in _batches(stretches):
         held.append(batch)
         held_tokens += len(batch[0])
         while held and (written < shard_tokens or held_tokens >= least_tail):

@@ -1,28 +1,60 @@
-"""The table of export formats. Each is a module of this package, named as in `outputs`."""
+"""Finds the export formats. Each is a field of `spec.outputs.Outputs`, and the module of that name in this package."""
 
 import importlib
-from collections.abc import Iterable, Iterator
-from typing import IO, Any, Protocol, cast
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any, Generic, TypeVar
 
 from tokenblend.formats.documents import Document, Export
+from tokenblend.spec.model import Blend
+from tokenblend.spec.outputs import ExportOptions, Outputs, Trainer
 from tokenblend.store.exports import Shard
 
-SIGNATURES = {b"\x88\xd8\x34\x01": "llmc", b"\xa1\xd9\x34\x01": "llmc", b"BIN.": "llmq", b"PAR1": "packed_parquet"}
-"""The first four bytes of each format's files."""
+Options = TypeVar("Options", bound=ExportOptions)
 
 
-class ExportFormat(Protocol):
-    CARRIES_MASKS: bool
+@dataclass(frozen=True, kw_only=True)
+class ExportFormat(Generic[Options]):
+    """Describes a format to the rest of tokenblend. Its module holds one, as `FORMAT`."""
 
-    def write(self, export: Export, options: Any, split: str, documents: Iterable[Document]) -> None: ...
+    write: Callable[[Export, Options, str, Iterable[Document]], None]
+    """Write the documents of one split, "train" or "valid", and add the files to `Export.shards`."""
+    recognizes: Callable[[IO[bytes]], bool]
+    """Tell whether a file, opened at its start, has this format."""
+    read: Callable[[str, IO[bytes], int], tuple[int, Iterator[Document]]]
+    """Give a file's token count and its tokens, from its path, its content and its size in bytes."""
+    trainer_arguments: Callable[[Options, str, list[Shard]], str]
+    """Give the text to paste into the trainer, from the version's folder and the export's files."""
+    problems: Callable[[Options, Trainer, list[Shard]], Iterator[str]]
+    """Say what would stop the trainer from loading these files, and what to change."""
+    longest_document: Callable[[Options], int | None] = lambda _: None
+    """Give the most tokens of a document that a row holds. The export step cuts to it, and counts what is lost."""
+    key_parts: Callable[[Export, Options], object] = lambda *_: None
+    """Give what else its bytes depend on, beyond what `store.exports.export_key` holds for every format."""
+    carries_masks: bool
+    marks_documents: bool
+    """Whether `read` yields whole documents, and not arbitrary stretches of tokens."""
+    needs_validation: bool = False
+    note: str | None = None
+    """A caution that is shown beside the trainer's arguments."""
 
-    def read(self, path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]: ...
 
-    def trainer_arguments(self, options: Any, folder: str, shards: list[Shard]) -> list[str]: ...
-
-    def problems(self, options: Any, trainer: Any, shards: list[Shard]) -> Iterator[str]:
-        """What would stop the trainer from loading these shards, and what to change."""
+def export_format(name: str) -> ExportFormat[Any]:
+    found: ExportFormat[Any] = importlib.import_module(f"tokenblend.formats.{name}").FORMAT
+    return found
 
 
-def export_format(name: str) -> ExportFormat:
-    return cast(ExportFormat, importlib.import_module(f"tokenblend.formats.{name}"))
+def export_options(blend: Blend, name: str) -> ExportOptions:
+    """Give a format's options, with the defaults that come from `trainer` filled in."""
+    options: ExportOptions = getattr(blend.outputs, name)
+    return options.for_trainer(blend.trainer)
+
+
+def format_of(file: IO[bytes]) -> str | None:
+    """Name the format that a file has, and leave the file at its start."""
+    for name in Outputs.export_names():
+        is_it = export_format(name).recognizes(file)
+        file.seek(0)
+        if is_it:
+            return name
+    return None

@@ -1,4 +1,4 @@
-"""Mixing the sources into one stream of documents in which every stretch has the blend's mix, in bounded memory.
+"""Mixes the sources into one stream of documents in which every stretch has the blend's mix, in bounded memory.
 
 A source is shuffled in two steps: its blocks of neighbouring documents, then the documents within a window of
 blocks. A document's time is the tokens before its middle, over all that its source supplies. Merging by time
@@ -35,6 +35,7 @@ class SourceTokens(msgspec.Struct, frozen=True):
     eod_id: int | None
     identity: str
     """A hash of its tokens. It seeds the shuffle, so that names and paths do not."""
+    name: str
 
 
 class _Block(NamedTuple):
@@ -61,7 +62,7 @@ def _timed(supply: SourceTokens, seed: int, window_blocks: int) -> Iterator[tupl
         order = blocks[np.argsort(scramble(seed_of(seed, supply.identity, epoch), len(blocks)))]
         for start in range(0, len(order), window_blocks):
             window = _read(
-                prefixes, [_Block(*block) for block in order[start : start + window_blocks].tolist()], supply.eod_id
+                prefixes, [_Block(*block) for block in order[start : start + window_blocks].tolist()], supply
             )
             for position in np.argsort(scramble(seed_of(seed, supply.identity, epoch, start), len(window))).tolist():
                 length = len(window[position].ids)
@@ -85,12 +86,15 @@ def _blocks(number: int, prefix: Prefix) -> np.ndarray:
     return np.concatenate(rows)
 
 
-def _read(prefixes: list[Prefix], blocks: list[_Block], eod_id: int | None) -> list[Document]:
+def _read(prefixes: list[Prefix], blocks: list[_Block], supply: SourceTokens) -> list[Document]:
     def documents(block: _Block) -> list[Document]:
         prefix = prefixes[block.prefix]
         bounds = [0, *np.cumsum(prefix.index.lengths(block.first, block.last)).tolist()]
-        ids, mask, _ = prefix.read(block.offset_tokens, block.offset_tokens + bounds[-1])
-        return [Document(ids[a:b], None if mask is None else mask[a:b], eod_id) for a, b in itertools.pairwise(bounds)]
+        ids, mask, *_ = prefix.read(block.offset_tokens, block.offset_tokens + bounds[-1])
+        return [
+            Document(ids[a:b], None if mask is None else mask[a:b], supply.eod_id, supply.name)
+            for a, b in itertools.pairwise(bounds)
+        ]
 
     if prefixes[0].folder.is_local:
         return [document for block in blocks for document in documents(block)]

@@ -1,26 +1,26 @@
-"""llm.c's token shards: 256 little-endian int32 (magic, version, token count, spare words), then the tokens.
+"""Writes and reads llm.c's token shards.
 
+A shard is 256 little-endian int32 (magic, version, token count, spare words), then the tokens.
 A delimiter comes before each document, and documents run on from one shard into the next.
 """
 
 import itertools
+import shlex
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import numpy as np
 
 from tokenblend.errors import BlendFileError, DataError
-from tokenblend.formats.documents import Document, Export, Run, cut_into_shards
+from tokenblend.formats.documents import Document, Export, TokenArrays, cut_into_shards
+from tokenblend.formats.exports import ExportFormat
 from tokenblend.fs.checksums import sum_of_stream
+from tokenblend.spec.outputs import LlmcOutput, Trainer
 from tokenblend.store.exports import Shard
 
-if TYPE_CHECKING:
-    from tokenblend.spec.outputs import LlmcOutput, Trainer
-
 HEADER_BYTES = 1024
-CARRIES_MASKS = False
 _MOST_TOKENS = 2**30 - 512  # the C loader seeks with an int
 
 
@@ -43,7 +43,7 @@ def header(variant: Variant, tokens: int) -> bytes:
 
 
 def parse_header(path: str, head: bytes, size_bytes: int) -> tuple[Variant, int]:
-    """The shard's variant and its token count."""
+    """Check a shard's header, and give its variant and its token count."""
     if len(head) < HEADER_BYTES or not is_shard(head):
         raise DataError(f"{path} is not an llm.c shard: it lacks a 1024-byte header with magic 20240520 or 20240801.")
     magic, version, tokens = struct.unpack_from("<3i", head)
@@ -58,27 +58,27 @@ def parse_header(path: str, head: bytes, size_bytes: int) -> tuple[Variant, int]
     return variant, tokens
 
 
-def _variant(options: "LlmcOutput", vocabulary_size: int) -> Variant:
+def _variant(options: LlmcOutput, vocabulary_size: int) -> Variant:
     fits = vocabulary_size <= 2**16
     if options.header == "gpt2" and not fits:
         raise BlendFileError(f"`outputs.llmc.header`: gpt2 holds 65,536 ids, not {vocabulary_size:,}. Use llama3.")
     return VARIANTS[options.header or ("gpt2" if fits else "llama3")]
 
 
-def _delimited(documents: Iterable[Document], delimiter_id: int, dtype: str) -> Iterator[Run]:
-    """The end token moves to the front. A conversation keeps the ending that its template gave it."""
+def _delimited(documents: Iterable[Document], delimiter_id: int, dtype: str) -> Iterator[TokenArrays]:
+    """Put the delimiter before each document, in place of its end token. A conversation keeps its own ending."""
     delimiter = (np.array([delimiter_id], dtype),)
-    for ids, _, eod_id in documents:
+    for ids, _, eod_id, _ in documents:
         body = ids[:-1] if ids[-1] == eod_id else ids
         if not len(body) or body[0] != delimiter_id:
             yield delimiter
         yield (body,)
 
 
-def write(export: Export, options: "LlmcOutput", split: str, documents: Iterable[Document]) -> None:
+def write(export: Export, options: LlmcOutput, split: str, documents: Iterable[Document]) -> None:
     variant = _variant(options, export.vocabulary.size)
-    runs = _delimited(documents, export.vocabulary.delimiter_id, variant.dtype)
-    shards = cut_into_shards(runs, options.shard_tokens if split == "train" else _MOST_TOKENS * 9 // 10)
+    stretches = _delimited(documents, export.vocabulary.delimiter_id, variant.dtype)
+    shards = cut_into_shards(stretches, options.shard_tokens if split == "train" else _MOST_TOKENS * 9 // 10)
     for number, batches in itertools.groupby(shards, lambda pair: pair[0]):
         name = (
             f"{options.name}_train_{number + 1:06d}.bin" if split == "train" else f"{options.name}_val_{number:06d}.bin"
@@ -93,17 +93,18 @@ def write(export: Export, options: "LlmcOutput", split: str, documents: Iterable
 
 
 def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
-    """The token count, and the tokens in stretches."""
+    """Give the token count, and the tokens in stretches."""
     variant, tokens = parse_header(path, file.read(HEADER_BYTES), size_bytes)
     return tokens, (Document(np.frombuffer(data, variant.dtype)) for data in iter(lambda: file.read(4 << 20), b""))
 
 
-def trainer_arguments(options: "LlmcOutput", folder: str, shards: list[Shard]) -> list[str]:
+def trainer_arguments(options: LlmcOutput, version: str, shards: list[Shard]) -> str:
+    folder = f"{version}/llmc"
     valid = ["-j", f"{folder}/{options.name}_val_*.bin"] if any(shard.split == "valid" for shard in shards) else []
-    return ["-i", f"{folder}/{options.name}_train_*.bin", *valid]
+    return shlex.join(["-i", f"{folder}/{options.name}_train_*.bin", *valid])
 
 
-def problems(options: "LlmcOutput", trainer: "Trainer", shards: list[Shard]) -> Iterator[str]:
+def problems(options: LlmcOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[str]:
     needed = trainer.world_size * trainer.batch_size * (trainer.seq_length or 1024) + 1
     for split, fix in (("train", "`target_tokens` or `shard_tokens`"), ("valid", "`validation`")):
         if small := next((shard for shard in shards if shard.split == split and shard.tokens < needed), None):
@@ -116,3 +117,15 @@ def problems(options: "LlmcOutput", trainer: "Trainer", shards: list[Shard]) -> 
             "llm.c's C loader refuses 32-bit shards; train_llama3.py reads them. For the C trainer, use a "
             "vocabulary of up to 65,536."
         )
+
+
+FORMAT = ExportFormat[LlmcOutput](
+    write=write,
+    recognizes=lambda file: is_shard(file.read(4)),
+    read=read,
+    trainer_arguments=trainer_arguments,
+    problems=problems,
+    carries_masks=False,
+    marks_documents=False,
+    needs_validation=True,
+)

@@ -1,58 +1,56 @@
-"""llmq's BIN.TOK files, version 2.
+"""Writes and reads llmq's BIN.TOK files, version 2.
 
 BIN.TOK\\n, then int32: version, bytes per token, token count, vocabulary size, has masks; zeros up to byte 1024
 the int32 tokens; then, if masked, a bit per token, lowest first. Bit i covers the *target* of input i: token i + 1.
 """
 
 import itertools
+import shlex
 import struct
 from collections.abc import Iterable, Iterator
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import numpy as np
 
 from tokenblend.errors import DataError
-from tokenblend.formats.documents import Document, Export, Run, cut_into_shards, target_mask
+from tokenblend.formats.documents import Document, Export, TokenArrays, cut_into_shards, target_mask
+from tokenblend.formats.exports import ExportFormat
 from tokenblend.fs.checksums import sum_of_stream
+from tokenblend.spec.outputs import LlmqOutput, Trainer
 from tokenblend.store.exports import Shard
 
-if TYPE_CHECKING:
-    from tokenblend.spec.outputs import LlmqOutput, Trainer
-
 MAGIC = b"BIN.TOK\n"
-CARRIES_MASKS = True
 _HEADER = struct.Struct("<8s5i")
 _HEADER_BYTES = 1024
 _MOST_TOKENS = 2**31 - 2**25
 _READ_TOKENS = 1 << 20
 
 
-def _padded(export: Export, documents: Iterable[Document], row_tokens: int) -> Iterator[Run]:
+def _padded(export: Export, documents: Iterable[Document], row_tokens: int) -> Iterator[TokenArrays]:
     padding = (np.full(row_tokens, export.vocabulary.pad_id, "<i4"), np.zeros(row_tokens, np.uint8))
     for document in documents:
-        if fitted := export.fit(document, row_tokens):
-            yield fitted.ids, target_mask(fitted)
-            yield tuple(column[len(fitted.ids) :] for column in padding)
+        yield document.ids, target_mask(document)
+        yield tuple(column[len(document.ids) :] for column in padding)
 
 
-def write(export: Export, options: "LlmqOutput", split: str, documents: Iterable[Document]) -> None:
+def write(export: Export, options: LlmqOutput, split: str, documents: Iterable[Document]) -> None:
     row, masked = options.pad_to, export.masked or bool(options.pad_to)
     if row:
-        runs = _padded(export, documents, row)
+        stretches = _padded(export, documents, row)
     else:
-        runs = ((one.ids, target_mask(one)) if masked else (one.ids,) for one in documents)
+        stretches = ((one.ids, target_mask(one)) if masked else (one.ids,) for one in documents)
     shard_tokens = options.shard_tokens if split == "train" else _MOST_TOKENS
     shard_tokens = max(shard_tokens // row, 1) * row if row else shard_tokens
-    for number, numbered in itertools.groupby(cut_into_shards(runs, shard_tokens), lambda pair: pair[0]):
+    for number, numbered in itertools.groupby(cut_into_shards(stretches, shard_tokens), lambda pair: pair[0]):
         if number and split != "train":
             raise DataError("The validation set is over the 2^31 tokens that llmq's eval.bin can hold. Hold out less.")
-        batches: Iterable[Run] = (batch for _, batch in numbered)
+        batches: Iterable[TokenArrays] = (batch for _, batch in numbered)
         if row:  # the loader reaches a row only if one more token follows it
             batches = itertools.chain(batches, [(np.array([export.vocabulary.pad_id]), np.zeros(1, np.uint8))])
         _write_shard(export, f"train-{number:03d}.bin" if split == "train" else "eval.bin", split, batches, masked)
 
 
-def _write_shard(export: Export, name: str, split: str, batches: Iterable[Run], masked: bool) -> None:
+def _write_shard(export: Export, name: str, split: str, batches: Iterable[TokenArrays], masked: bool) -> None:
     tokens, packed, rest = 0, [], np.empty(0, np.uint8)
     with export.folder.writing(name) as file:
         file.seek(_HEADER_BYTES)
@@ -69,7 +67,7 @@ def _write_shard(export: Export, name: str, split: str, batches: Iterable[Run], 
 
 
 def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
-    """The token count, and the tokens in stretches, with the mask moved back onto the tokens that are trained."""
+    """Give the token count and the tokens in stretches, with the mask moved back onto the tokens that are trained."""
     head = file.read(_HEADER_BYTES)
     if len(head) < _HEADER_BYTES or not head.startswith(MAGIC):
         raise DataError(f"{path} is not an llmq file: it lacks a 1024-byte header that starts with BIN.TOK.")
@@ -98,12 +96,14 @@ def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Doc
     return tokens, stretches()
 
 
-def trainer_arguments(options: "LlmqOutput", folder: str, shards: list[Shard]) -> list[str]:
+def trainer_arguments(options: LlmqOutput, version: str, shards: list[Shard]) -> str:
+    folder = f"{version}/llmq"
     valid = [f"--eval-file={folder}/eval.bin"] if any(shard.split == "valid" for shard in shards) else []
-    return [f"--train-file={folder}/train-*.bin", *valid, *([f"--seq-len={options.pad_to}"] if options.pad_to else [])]
+    length = [f"--seq-len={options.pad_to}"] if options.pad_to else []
+    return shlex.join([f"--train-file={folder}/train-*.bin", *valid, *length])
 
 
-def problems(options: "LlmqOutput", trainer: "Trainer", shards: list[Shard]) -> Iterator[str]:
+def problems(options: LlmqOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[str]:
     length = trainer.seq_length or options.pad_to or 1024
     if options.pad_to and options.pad_to != length:
         yield (
@@ -117,3 +117,16 @@ def problems(options: "LlmqOutput", trainer: "Trainer", shards: list[Shard]) -> 
         needed = sequences * length + 1
         if small := next((shard for shard in shards if shard.split == split and shard.tokens < needed), None):
             yield f"llmq cannot load {small.name}: it has {small.tokens:,} tokens, and needs {needed:,}. Raise {fix}."
+
+
+FORMAT = ExportFormat[LlmqOutput](
+    write=write,
+    recognizes=lambda file: file.read(len(MAGIC)) == MAGIC,
+    read=read,
+    trainer_arguments=trainer_arguments,
+    problems=problems,
+    longest_document=lambda options: options.pad_to,
+    carries_masks=True,
+    marks_documents=False,
+    needs_validation=True,
+)

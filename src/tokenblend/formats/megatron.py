@@ -1,5 +1,6 @@
-"""Megatron's IndexedDataset: PREFIX.bin holds token ids back to back, and PREFIX.idx describes them.
+"""Writes and reads the index of Megatron's IndexedDataset.
 
+PREFIX.bin holds token ids back to back, and PREFIX.idx describes them:
 MMIDIDX\\0\\0, u64 version, u8 dtype code, u64 S (sequences), u64 D (documents + 1)
 i32 x S lengths in tokens; i64 x S starts in bytes; i64 x D document boundaries, as sequence numbers
 """
@@ -24,14 +25,14 @@ ReadRange = Callable[[int, int], bytes]
 
 
 def dtype_for(highest_id: int) -> str:
-    """Megatron has no uint32. A trainer given --per-dataset-sequences-path assumes this same rule."""
+    """Choose uint16 or int32 for the ids, by the rule that Megatron's --per-dataset-sequences-path assumes."""
     return "<u2" if highest_id < 2**16 else "<i4"
 
 
 def write_index(
     file: IO[bytes], dtype: str, lengths: NDArray[np.integer], boundaries: Iterable[NDArray[np.integer]], documents: int
 ) -> None:
-    """`boundaries` come in blocks, and leave out the leading 0."""
+    """Write a .idx file. `boundaries` come in blocks, and leave out the leading 0."""
     if len(lengths) > MAX_SEQUENCES:
         raise DataError(f"{len(lengths):,} sequences are more than the {MAX_SEQUENCES:,} that Megatron can index.")
     code = next(code for code, known in _DTYPES.items() if known == dtype)
@@ -49,7 +50,7 @@ def write_index(
 
 
 def write_document_index(file: IO[bytes], dtype: str, lengths: NDArray[np.integer]) -> None:
-    """One sequence per document. An empty document gets none, as in Megatron's own builder."""
+    """Write a .idx file with one sequence per document. An empty document gets none, as in Megatron's builder."""
 
     def boundaries() -> Iterator[NDArray[np.integer]]:
         before = 0
@@ -67,7 +68,7 @@ def _blocks(array: NDArray[np.integer]) -> Iterator[NDArray[np.integer]]:
 
 @dataclass(frozen=True)
 class Index:
-    """A .idx file, read by ranges so that its size does not matter."""
+    """Reads a .idx file by ranges, so that its size does not matter."""
 
     path: str
     read: ReadRange
@@ -109,7 +110,7 @@ class Index:
         return self._array(12 * self.sequences, "<i8", start, stop)
 
     def document_offsets(self, start: int, stop: int) -> NDArray[np.int64]:
-        """Where documents `start` to `stop` begin in the .bin, in tokens, and where the last one ends."""
+        """Give where documents `start` to `stop` begin in the .bin, in tokens, and where the last one ends."""
         boundaries = self.boundaries(start, stop + 1)
         first, last = int(boundaries[0]), int(boundaries[-1])
         if first < 0 or last > self.sequences or (np.diff(boundaries) < 0).any():
@@ -129,12 +130,12 @@ class Index:
         return int(self.starts_bytes(*last)[0]) // self.token_bytes + int(self.lengths(*last)[0])
 
     def offset_blocks(self) -> Iterator[NDArray[np.int64]]:
-        """`document_offsets` of the whole file, a block at a time."""
+        """Yield the `document_offsets` of the whole file, a block at a time."""
         for start in range(0, self.documents, _BLOCK):
             yield self.document_offsets(start, min(start + _BLOCK, self.documents))
 
     def check(self, bin_bytes: int) -> None:
-        """Megatron itself opens a cut-off .bin, and fails hours later."""
+        """Check the index against the size of its .bin. Megatron itself opens a cut-off one, and fails hours later."""
         if self.boundaries(0, 1)[0] != 0 or self.boundaries(self.documents, self.documents + 1)[0] != self.sequences:
             raise self._inconsistent("document boundaries do not span the sequences")
         if (expected := self._end_tokens(self.sequences) * self.token_bytes) != bin_bytes:

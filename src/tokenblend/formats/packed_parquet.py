@@ -1,4 +1,4 @@
-"""Megatron-Bridge's packed fine-tuning format: a Parquet row per pack.
+"""Writes and reads Megatron-Bridge's packed fine-tuning format: a Parquet row per pack.
 
     input_ids     list<int32>  examples end to end
     loss_mask     list<int8>   entry i decides the loss on predicting token i + 1
@@ -7,127 +7,123 @@
 The collator drops each example's last position, so a pack holds examples whose lengths less one fit the sequence.
 """
 
-import bisect
+import glob
 import itertools
+import re
+import shlex
 from collections.abc import Iterable, Iterator
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from tokenblend.errors import DataError
+from tokenblend.errors import BlendFileError
 from tokenblend.formats.documents import Document, Export, target_mask
-from tokenblend.fs.checksums import sum_of_stream
-from tokenblend.hashing import scramble, seed_of
+from tokenblend.formats.exports import ExportFormat
+from tokenblend.formats.parquet_rows import Row, has_columns, packed_windows, read_rows, token_column, write_tables
+from tokenblend.spec.outputs import PackedParquetOutput, Trainer
 from tokenblend.store.exports import Shard
 
-if TYPE_CHECKING:
-    from tokenblend.spec.outputs import PackedParquetOutput, Trainer
-
-CARRIES_MASKS = True
 _SCHEMA = pa.schema(
     {"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.int8()), "seq_start_id": pa.list_(pa.int32())}
 )
-_WINDOW_TOKENS = 4 << 20
-_WINDOWS_PER_FILE = 64
-_ROW_GROUP_PACKS = 500
-Pack = list[Document]
 
 
-def best_fit(documents: list[Document], seq_length: int) -> list[Pack]:
-    """Longest first, each into the fullest pack that has room."""
-    packs: list[Pack] = []
-    rooms: list[tuple[int, int]] = []
-    for document in sorted(documents, key=lambda one: -len(one.ids)):
-        cost = len(document.ids) - 1
-        position = bisect.bisect_left(rooms, (cost, 0))
-        if position == len(rooms):
-            room, number = seq_length, len(packs)
-            packs.append([])
-        else:
-            room, number = rooms.pop(position)
-        packs[number].append(document)
-        bisect.insort(rooms, (room - cost, number))
-    return packs
+def longest_document(options: PackedParquetOutput) -> int:
+    seq_length, multiple = options.seq_length or 0, options.pad_seq_to_mult
+    if multiple > seq_length:
+        raise BlendFileError(
+            f"`outputs.packed_parquet.pad_seq_to_mult` is {multiple:,}, more than a pack of {seq_length:,}. Lower it."
+        )
+    return seq_length // multiple * multiple + 1
 
 
-def _windows(export: Export, documents: Iterable[Document], seq_length: int) -> Iterator[list[Document]]:
-    window: list[Document] = []
-    tokens = 0
-    for fitted in filter(None, (export.fit(document, seq_length + 1) for document in documents)):
-        window.append(fitted)
-        tokens += len(fitted.ids)
-        if tokens >= max(_WINDOW_TOKENS, 64 * seq_length):
-            yield window
-            window, tokens = [], 0
-    if window:
-        yield window
+def _padded(example: Document, multiple: int, eos_id: int) -> Document:
+    """Pad an example until its length less one is a multiple. Bridge knows padding by the EOS id."""
+    if not (missing := -(len(example.ids) - 1) % multiple):
+        return example
+    mask = np.ones(len(example.ids), np.uint8) if example.mask is None else example.mask
+    return Document(np.append(example.ids, np.full(missing, eos_id)), np.append(mask, np.zeros(missing, np.uint8)))
 
 
-def _table(packs: list[Pack]) -> pa.Table:
+def _table(packs: list[Row]) -> pa.Table:
     examples = [example for pack in packs for example in pack]
-    ends = np.cumsum([0, *(sum(len(example.ids) for example in pack) for pack in packs)], dtype=np.int32)
     ids = np.concatenate([example.ids for example in examples], dtype=np.int32)
     mask = np.concatenate([target_mask(example) for example in examples]).view(np.int8)
     starts = [list(itertools.accumulate((len(example.ids) for example in pack[:-1]), initial=0)) for pack in packs]
-    return pa.table([pa.ListArray.from_arrays(ends, ids), pa.ListArray.from_arrays(ends, mask), starts], schema=_SCHEMA)
+    return pa.table([token_column(packs, ids), token_column(packs, mask), starts], schema=_SCHEMA)
 
 
-def write(export: Export, options: "PackedParquetOutput", split: str, documents: Iterable[Document]) -> None:
-    seq_length = options.seq_length or 0
-    windows = enumerate(_windows(export, documents, seq_length))
-    for number, group in itertools.groupby(windows, lambda pair: pair[0] // _WINDOWS_PER_FILE):
-        name, tokens = f"{split}-{number:03d}.idx.parquet", 0
-        with export.folder.writing(name) as file:
-            with pq.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
-                for window_number, window in group:
-                    packs = best_fit(window, seq_length)
-                    # Packing sorted them by length, and with it often by source.
-                    order = np.argsort(scramble(seed_of(export.seed, split, window_number), len(packs)))
-                    writer.write_table(_table([packs[position] for position in order]), _ROW_GROUP_PACKS)
-                    window_tokens = sum(len(example.ids) for example in window)
-                    tokens += window_tokens
-                    export.counts.update(
-                        positions=len(packs) * seq_length, filled_positions=window_tokens - len(window)
-                    )
-            export.shards.append(Shard(name, split, tokens, sum_of_stream(file)))
+def write(export: Export, options: PackedParquetOutput, split: str, documents: Iterable[Document]) -> None:
+    multiple, eos_id = options.pad_seq_to_mult, export.vocabulary.eos_id
+    tables = (
+        _table([[_padded(example, multiple, eos_id) for example in pack] for pack in packs])
+        for packs in packed_windows(export, split, documents, options.seq_length or 0, unused=1, multiple=multiple)
+    )
+    write_tables(export, split, tables, _SCHEMA, split + "-{:03d}.idx.parquet")
 
 
 def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
-    """The token count, and each example, with the mask moved back onto the tokens that are trained."""
-    try:
-        parquet = pq.ParquetFile(file)
-        column = parquet.schema_arrow.names.index("input_ids")
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise DataError(f"{path} is not a packed Parquet file, or is cut off: {error}") from None
+    """Give the token count and each example, with the mask moved back onto the tokens that are trained."""
+    tokens, rows = read_rows(path, file, _SCHEMA.names)
 
     def examples() -> Iterator[Document]:
-        for batch in parquet.iter_batches(64, columns=_SCHEMA.names):
-            for ids, mask, starts in zip(*batch.columns, strict=True):
-                unshifted = np.roll(mask.values.to_numpy().astype(np.uint8), 1)
-                cuts = starts.as_py()[1:]
-                yield from map(Document, np.split(ids.values.to_numpy(), cuts), np.split(unshifted, cuts))
+        for ids, mask, starts in rows:
+            unshifted = np.roll(mask.astype(np.uint8), 1)
+            yield from map(Document, np.split(ids, starts[1:]), np.split(unshifted, starts[1:]))
 
-    return sum(
-        parquet.metadata.row_group(n).column(column).num_values for n in range(parquet.num_row_groups)
-    ), examples()
+    return tokens, examples()
 
 
-def trainer_arguments(options: "PackedParquetOutput", folder: str, shards: list[Shard]) -> list[str]:
-    valid = [f"packed_val_data_path={folder}/valid-*.idx.parquet"] if any(s.split == "valid" for s in shards) else []
-    return [
-        f"packed_sequence_size={options.seq_length}",
-        f"packed_train_data_path={folder}/train-*.idx.parquet",
-        *valid,
-    ]
+def _hydra_text(text: str) -> str:
+    """Quote a value for Hydra's override grammar, in which commas, brackets and spaces have a meaning."""
+    if re.fullmatch(r"[\w/.*:@+-]+", text, re.ASCII):
+        return text
+    return '"' + re.sub(r'(\\*)("|\$\{)', r"\1\1\\\2", text) + '"'
 
 
-def problems(options: "PackedParquetOutput", trainer: "Trainer", shards: list[Shard]) -> Iterator[str]:
+def trainer_arguments(options: PackedParquetOutput, version: str, shards: list[Shard]) -> str:
+    folder = glob.escape(f"{version}/packed_parquet")
+    specs: dict[str, object] = {
+        "packed_sequence_size": options.seq_length,
+        "pad_seq_to_mult": options.pad_seq_to_mult,
+        "packed_train_data_path": _hydra_text(f"{folder}/train-*.idx.parquet"),
+    }
+    if any(shard.split == "valid" for shard in shards):
+        specs["packed_val_data_path"] = _hydra_text(f"{folder}/valid-*.idx.parquet")
+    overrides = {
+        "enable_offline_packing": "true",
+        "seq_length": options.seq_length,  # Bridge's launcher copies it over `packed_sequence_size`
+        **{f"offline_packing_specs.{key}": value for key, value in specs.items()},
+    }
+    words = [f"dataset.{key}={value}" for key, value in overrides.items()]
+    return shlex.join([*words, f"model.seq_length={options.seq_length}"])
+
+
+def problems(options: PackedParquetOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[str]:
     if trainer.seq_length and (options.seq_length or 0) > trainer.seq_length:
         yield (
             f"Packs of {options.seq_length:,} do not fit `trainer.seq_length`, and Megatron-Bridge does not cut "
             "them. Make them equal."
         )
+    if (options.seq_length or 0) % options.pad_seq_to_mult:
+        yield (
+            f"Packs of {options.seq_length:,} are no multiple of `pad_seq_to_mult`, so context parallelism cannot "
+            "split the padding at their end. Change one of the two."
+        )
     if trainer.batch_size != 1:
         yield "Megatron-Bridge takes packs only with a micro batch of 1. Set `trainer.batch_size: 1`."
+
+
+FORMAT = ExportFormat[PackedParquetOutput](
+    write=write,
+    recognizes=lambda file: has_columns(file, *_SCHEMA.names),
+    read=read,
+    trainer_arguments=trainer_arguments,
+    problems=problems,
+    longest_document=longest_document,
+    key_parts=lambda export, options: export.vocabulary.eos_id if options.pad_seq_to_mult > 1 else None,
+    carries_masks=True,
+    marks_documents=True,
+    note="For Megatron-Bridge only. TRL ignores its mask and trains on every prompt: use the `hf` output there.",
+)

@@ -1,4 +1,4 @@
-"""Reading a Megatron dataset from any storage."""
+"""Reads a Megatron dataset from any storage."""
 
 import functools
 import itertools
@@ -30,7 +30,7 @@ class Prefix:
         self.tokens = self.size_bytes // self.index.token_bytes
 
     def read(self, start: int, stop: int) -> Document:
-        """The tokens from `start` to `stop`."""
+        """Read the tokens from `start` to `stop`."""
         width = self.index.token_bytes
         ids = np.frombuffer(self.folder.read(f"{self.name}.bin", start * width, stop * width), self.index.dtype)
         mask = np.frombuffer(self.folder.read(f"{self.name}.mask", start, stop), np.uint8) if self.masked else None
@@ -41,12 +41,12 @@ class Prefix:
         return self.read(start, stop)
 
     def spread(self, count: int) -> list[Document]:
-        """Up to `count` documents, evenly spaced."""
+        """Read up to `count` documents, evenly spaced."""
         count = min(count, self.index.documents)
         return [self.document(number * self.index.documents // count) for number in range(count)]
 
     def documents(self) -> Iterator[NDArray[np.integer]]:
-        """Every document that has tokens, in order."""
+        """Yield every document that has tokens, in order."""
         held, held_start = np.empty(0, self.index.dtype), 0
         for offsets in self.index.offset_blocks():
             for start, stop in itertools.pairwise(np.unique(offsets).tolist()):

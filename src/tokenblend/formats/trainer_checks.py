@@ -1,14 +1,14 @@
-"""What would hang, crash or mislead a trainer, and what to pass to it."""
+"""Finds what would hang, crash or mislead a trainer, and words what to pass to it."""
 
 import itertools
 import shlex
 from collections.abc import Iterator
 
-from tokenblend.formats.exports import export_format
+from tokenblend.formats.exports import export_format, export_options
 from tokenblend.fs.filesystems import is_local, protocol_of
 from tokenblend.spec.model import Blend
-from tokenblend.spec.values import Section
-from tokenblend.store.manifest import Manifest, SourceRecord
+from tokenblend.spec.outputs import Outputs
+from tokenblend.store.manifest import ExportRecord, Manifest, SourceRecord
 from tokenblend.wording import counted, some_of
 
 _COMMON_SPLIT = "99,1,0"
@@ -17,15 +17,8 @@ _PREFIXES_PER_1024_FILES = 110
 _DEFAULT_SURPLUS = 0.005
 
 
-def export_options(blend: Blend, name: str) -> Section:
-    options = getattr(blend.outputs, name)
-    if name == "packed_parquet" and not options.seq_length:
-        return options.model_copy(update={"seq_length": blend.trainer.seq_length})
-    return options
-
-
 def split_hangs(split: str, sequences: int) -> bool:
-    """Megatron cuts each prefix at round(fraction x sequences), and loops for ever over a cut with no tokens."""
+    """Tell whether --split leaves a part empty, on which Megatron loops for ever. It cuts at rounded fractions."""
     shares = [float(share) for share in split.split(",")]
     ends = [
         round(end * sequences) for end in itertools.accumulate((share / sum(shares) for share in shares), initial=0.0)
@@ -47,9 +40,7 @@ def _has_spaces(manifest: Manifest) -> bool:
 
 def trainer_arguments(manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, str]:
     arguments = {
-        name: export_format(name).trainer_arguments(
-            export_options(blend, name), f"{version_folder}/{name}", export.shards
-        )
+        name: export_format(name).trainer_arguments(export_options(blend, name), version_folder, export.shards)
         for name, export in manifest.exports.items()
     }
     if blend.outputs.megatron:
@@ -70,8 +61,8 @@ def trainer_arguments(manifest: Manifest, blend: Blend, version_folder: str) -> 
                 "--data-cache-path",
                 "data-cache",
             ]
-        arguments = {"megatron": megatron, **arguments}
-    return {name: shlex.join(words) for name, words in arguments.items()}
+        arguments = {"megatron": shlex.join(megatron), **arguments}
+    return arguments
 
 
 def loading_problems(manifest: Manifest, blend: Blend, separated_by_pad: list[str]) -> Iterator[str]:
@@ -79,26 +70,42 @@ def loading_problems(manifest: Manifest, blend: Blend, separated_by_pad: list[st
         yield from _megatron_problems(manifest, blend, separated_by_pad)
     for name, export in manifest.exports.items():
         yield from export_format(name).problems(export_options(blend, name), blend.trainer, export.shards)
-        if name != "packed_parquet" and not _has_validation(manifest):
+        if export_format(name).needs_validation and not _has_validation(manifest):
             yield f"The {name} trainer expects a validation file, and there is none. Add `validation`."
-        if lost := [f"{count:,} {what}" for what in ("truncated", "dropped") if (count := export.counts.get(what))]:
-            yield (
-                f"Documents that do not fit a row of {name}: {', '.join(lost)}. Their sources get less than their "
-                "share. Make the rows longer to keep them "
-                "whole."
-            )
+        yield from _losses(name, export)
     if manifest.exports and not is_local(blend.output_dir):
         yield (
             f"The trainers of {some_of(manifest.exports)} read local files only. Copy the version's folder to a "
             "disk first."
         )
     maskless = ["megatron"] * bool(blend.outputs.megatron)
-    maskless += [name for name in manifest.exports if not export_format(name).CARRIES_MASKS]
+    maskless += [name for name in manifest.exports if not export_format(name).carries_masks]
     if maskless and (masked := [source.name for source in manifest.sources if source.masked]):
+        with_masks = ", ".join(f"`{name}`" for name in Outputs.export_names() if export_format(name).carries_masks)
         yield (
             f"The {' and '.join(maskless)} files cannot carry the loss mask of {some_of(masked)}, so prompts are "
-            "trained "
-            "on too. Use `packed_parquet` or `llmq` for masks, or set `loss_mask: false` if this is what you want."
+            f"trained on too. For masks use your trainer's format among {with_masks}, or set `loss_mask: false` if "
+            "this is what you want."
+        )
+
+
+def _losses(name: str, export: ExportRecord) -> Iterator[str]:
+    """Warn of the tokens that did not fit the export's rows, naming first the sources that lost most."""
+    for split, sources in export.sources.items():
+        if not (lost := sum(one.lost_tokens for one in sources.values())):
+            continue
+        offered = lost + sum(one.tokens for one in sources.values())
+        losers = some_of(
+            f"{source} {one.lost_tokens:,} ({one.truncated:,} truncated and {one.dropped:,} dropped documents)"
+            for source, one in sorted(sources.items(), key=lambda pair: -pair[1].lost_tokens)
+            if one.lost_tokens
+        )
+        kind, effect = (
+            ("training", " These sources get less than their share.") if split == "train" else ("validation", "")
+        )
+        yield (
+            f"{name} leaves out {lost:,} of {offered:,} {kind} tokens ({lost / offered:.1%}): {losers}.{effect} "
+            "A document is cut to fit a row, and dropped if nothing to train on is left. Longer rows keep more."
         )
 
 

@@ -1,4 +1,4 @@
-"""Naming the engine to the user."""
+"""Names the engine to the user."""
 
 from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
 

@@ -1,4 +1,4 @@
-"""The values that the page shows. Jinja escapes all of them."""
+"""Renders report.html. Jinja escapes every value that the page shows."""
 
 import functools
 import itertools
@@ -9,6 +9,7 @@ import jinja2
 from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.folder import Folder
 from tokenblend.report.engine import describe_engine
+from tokenblend.report.exports import export_results
 from tokenblend.report.samples import decode_document, load_decoder
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.wording import short_bytes, short_count
@@ -42,7 +43,7 @@ def render_report(manifest: Manifest, store: Folder, saved_tokenizer: Folder) ->
         }
         for source in manifest.sources
     ]
-    return _template().render(manifest=manifest, rows=rows)
+    return _template().render(manifest=manifest, rows=rows, exports=export_results(manifest))
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Token ids back to text, in stretches that are trained on or not."""
+"""Decodes token ids to text, in stretches that are trained on or not."""
 
 import functools
 import itertools

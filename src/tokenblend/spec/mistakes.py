@@ -1,4 +1,4 @@
-"""Pydantic's findings, reworded to name the key, the line and the fix."""
+"""Rewords pydantic's findings to name the key, the line and the fix."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, get_args

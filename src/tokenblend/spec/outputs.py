@@ -1,8 +1,8 @@
-"""The keys under `outputs` and `trainer`. The field docstrings become the JSON Schema's descriptions."""
+"""Defines the keys under `outputs` and `trainer`. The field docstrings become the JSON Schema's descriptions."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tokenblend.spec.values import Count, MegatronSplit, Section
 
@@ -11,7 +11,15 @@ class MegatronOutput(Section):
     pass
 
 
-class LlmcOutput(Section):
+class ExportOptions(Section):
+    def for_trainer(self, trainer: "Trainer") -> Self:
+        """Fill in the defaults that come from `trainer`: a format's `seq_length`, if it has that option."""
+        if "seq_length" in type(self).model_fields and not self.given("seq_length"):
+            return self.model_copy(update={"seq_length": trainer.seq_length})
+        return self
+
+
+class LlmcOutput(ExportOptions):
     name: Annotated[str, Field(pattern=r"^[\w.-]+$")] = "blend"
     """The files are NAME_val_000000.bin, NAME_train_000001.bin and so on."""
     header: Literal["gpt2", "llama3"] | None = None
@@ -20,16 +28,31 @@ class LlmcOutput(Section):
     """Tokens in a shard."""
 
 
-class LlmqOutput(Section):
+class LlmqOutput(ExportOptions):
     shard_tokens: Annotated[Count, Field(le=10**9)] = 10**8
     """Tokens in a shard."""
     pad_to: Annotated[Count, Field(ge=2, le=2**24)] | None = None
     """Give each document a row of this many tokens; the trainer's sequence length must equal it."""
 
 
-class PackedParquetOutput(Section):
+class PackedParquetOutput(ExportOptions):
     seq_length: Annotated[Count, Field(le=2**24)] | None = None
     """The size of a pack; by default `trainer.seq_length`."""
+    pad_seq_to_mult: Annotated[Count, Field(le=2**24)] = 1
+    """Pad each example to a multiple of this many positions. Context parallelism needs twice its size."""
+
+
+class HfOutput(ExportOptions):
+    seq_length: Annotated[Count, Field(ge=2, le=2**24)] | None = None
+    """The most tokens in a row; by default `trainer.seq_length`. With neither, no document is cut."""
+    pack: bool = False
+    """Fill each row with several documents, and add the column `seq_lengths`."""
+
+    @model_validator(mode="after")
+    def _packs_have_a_size(self) -> Self:
+        if self.pack and not self.seq_length:
+            raise ValueError("`pack` needs the size of a pack beside it, as in `hf: {pack: true, seq_length: 4096}`")
+        return self
 
 
 def outputs_as_mapping(value: Any) -> Any:
@@ -51,14 +74,20 @@ def outputs_as_mapping(value: Any) -> Any:
 
 
 class Outputs(Section):
+    # The table of formats. Each field after `megatron` is an export, written by the module of its name in `formats`.
     megatron: MegatronOutput | None = None
     llmc: LlmcOutput | None = None
     llmq: LlmqOutput | None = None
     packed_parquet: PackedParquetOutput | None = None
+    hf: HfOutput | None = None
+
+    @classmethod
+    def export_names(cls) -> list[str]:
+        return [name for name in cls.model_fields if name != "megatron"]
 
     @property
     def exports(self) -> list[str]:
-        return self.given("llmc", "llmq", "packed_parquet")
+        return self.given(*self.export_names())
 
 
 class Trainer(Section):

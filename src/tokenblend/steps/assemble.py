@@ -1,4 +1,4 @@
-"""The assemble step: write an immutable version of the blend, then switch the one pointer to it."""
+"""Writes an immutable version of the blend, then switches the one pointer to it."""
 
 import functools
 import json
@@ -10,6 +10,7 @@ from tokenblend.errors import explaining, redact
 from tokenblend.fs.checksums import all_present, sum_of_bytes
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import Spec
+from tokenblend.steps.chat_templates import templates_in_use, with_templates
 from tokenblend.steps.context import Context
 from tokenblend.steps.export import ExportedBlend
 from tokenblend.steps.merge import MergedSource
@@ -18,7 +19,6 @@ from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.shares import source_records
 from tokenblend.steps.warnings import blend_warnings
 from tokenblend.store import keys
-from tokenblend.store.exports import Exported
 from tokenblend.store.layout import MANIFEST, Store, registration_name, version_name
 from tokenblend.store.manifest import ExportRecord, Manifest, TokenizerRecord, read_current
 from tokenblend.store.records import Registration, encode_record, read_record, write_record
@@ -42,7 +42,12 @@ def assemble(
     manifest = _describe(spec, blend, merged, exports)
     contents = {name: text.encode("utf-8", "surrogateescape") for name, text in _texts(spec, manifest, merged).items()}
     saved = Folder(blend.pinned.folder) / SAVED
-    contents |= {f"tokenizer/{one.name}": saved.read(one.name) for one in saved.files() if not one.name.startswith(".")}
+    tokenizer = {one.name: saved.read(one.name) for one in saved.files() if not one.name.startswith(".")}
+    templates = templates_in_use(manifest.sources, merged)
+    manifest.warnings += templates.warnings
+    if templates.by_name and templates.by_name != blend.pinned.tokenizer.chat_templates:
+        tokenizer = with_templates(tokenizer, templates.by_name)
+    contents |= {f"tokenizer/{name}": data for name, data in tokenizer.items()}
     manifest.files = {name: sum_of_bytes(data) for name, data in contents.items()}
     manifest.version = _version_of(manifest, output)
     folder = output / version_name(manifest.version)
@@ -75,7 +80,7 @@ def _describe(
             pinned.name, pinned.commit, pinned.tokenizer.key, pinned.tokenizer.highest_id + 1, blend.engine
         ),
         sources=records,
-        exports={name: _export_record(exports[name].record) for name in spec.blend.outputs.exports},
+        exports={name: _export_record(exports[name]) for name in spec.blend.outputs.exports},
         warnings=[],
         files={},
     )
@@ -97,10 +102,10 @@ def _registration(manifest: Manifest, output: Folder, store: Store, pinned: Pinn
     )
 
 
-def _export_record(exported: Exported) -> ExportRecord:
-    counts = exported.counts
+def _export_record(exported: ExportedBlend) -> ExportRecord:
+    counts = exported.record.counts
     efficiency = counts["filled_positions"] / counts["positions"] if "positions" in counts else None
-    return ExportRecord(exported.name, exported.shards, counts, efficiency)
+    return ExportRecord(exported.record.name, exported.record.shards, counts, efficiency, exported.sources)
 
 
 def _texts(spec: Spec, manifest: Manifest, merged: Mapping[str, MergedSource]) -> dict[str, str]:

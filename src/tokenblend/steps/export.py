@@ -1,54 +1,64 @@
-"""The export step: the merged sources as one interleaved stream, in another trainer's format."""
+"""Writes the merged sources as one interleaved stream, in another trainer's format."""
 
-from collections.abc import Mapping
+import collections
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import msgspec
 
 from tokenblend.documents.recipe import delimiter_id
 from tokenblend.errors import DataError, explaining
-from tokenblend.formats.documents import Export, Vocabulary
-from tokenblend.formats.exports import export_format
+from tokenblend.formats.documents import Document, Export, Vocabulary
+from tokenblend.formats.exports import export_format, export_options
+from tokenblend.formats.fitting import fit_documents
 from tokenblend.formats.interleave import SourceTokens, interleave
-from tokenblend.formats.trainer_checks import export_options
 from tokenblend.fs.checksums import all_present
+from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import Spec
-from tokenblend.spec.values import Section
+from tokenblend.spec.outputs import ExportOptions
 from tokenblend.steps.context import Context
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.shares import source_records
 from tokenblend.store import keys
-from tokenblend.store.exports import Exported, export_key
+from tokenblend.store.exports import ExportCounts, Exported, export_key
 from tokenblend.store.layout import MANIFEST, Store, export_name
 from tokenblend.store.manifest import SourceRecord
 from tokenblend.store.records import read_record, write_record
 
 _MOST_UNASKED_GROWTH = 100
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ExportJob:
     store: Store
     format: str
-    options: Section
+    options: ExportOptions
     vocabulary: Vocabulary
     masked: bool
     seed: int
-    train: list[SourceTokens]
-    valid: list[SourceTokens]
+    splits: dict[str, list[SourceTokens]]
+    """The sources of "train" and of "valid"."""
 
     @property
     def name(self) -> str:
-        supplies = [
-            [(one.identity, one.drawn_tokens, one.eod_id) for one in split] for split in (self.train, self.valid)
-        ]
+        supplies = [[(one.identity, one.drawn_tokens, one.eod_id) for one in split] for split in self.splits.values()]
         vocabulary = (self.vocabulary.size, self.vocabulary.delimiter_id, self.vocabulary.pad_id)
-        return export_name(self.format, export_key(self.options, vocabulary, self.masked, self.seed, supplies))
+        format_parts = export_format(self.format).key_parts(self.output_to(self.store.root), self.options)
+        key = export_key(self.options, vocabulary, self.masked, self.seed, supplies, format_parts)
+        return export_name(self.format, key)
+
+    def output_to(self, folder: Folder) -> Export:
+        names = {split: [one.name for one in supplies] for split, supplies in self.splits.items()}
+        return Export(folder, self.vocabulary, self.masked, self.seed, names)
 
 
 class ExportedBlend(msgspec.Struct, frozen=True):
     record: Exported
+    sources: dict[str, dict[str, ExportCounts]]
+    """The record's counts by split, under the names that the sources have in this blend."""
     cached: bool
 
 
@@ -56,10 +66,22 @@ class ExportedBlend(msgspec.Struct, frozen=True):
 def export(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], format: str) -> ExportedBlend:
     context.raise_if_stopped()
     job = export_job(context, blend, merged, format)
-    if not context.force and (found := find_exported(job)):
-        return ExportedBlend(found, cached=True)
-    [(_, record)] = context.workers.run(run_export, [job])
-    return ExportedBlend(record, cached=False)
+    found = None if context.force else find_exported(job)
+    if found is None:
+        [(_, record)] = context.workers.run(run_export, [job])
+    elif found.sources is None:
+        _log.warning("Counting the tokens of the stored %s export, once: an earlier release did not.", format)
+        [(_, counts)] = context.workers.run(count_export, [job])
+        record = msgspec.structs.replace(found, sources=counts)
+        write_record(job.store.root / job.name, MANIFEST, record)
+    else:
+        record = found
+    assert record.sources is not None
+    named = {
+        split: dict(sorted(zip((one.name for one in job.splits[split]), counts, strict=True)))
+        for split, counts in record.sources.items()
+    }
+    return ExportedBlend(record, named, cached=found is not None)
 
 
 def export_job(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], format: str) -> ExportJob:
@@ -68,8 +90,8 @@ def export_job(context: Context, blend: ResolvedBlend, merged: Mapping[str, Merg
     _refuse_unasked_growth(spec, records, format)
     eod_tokens = {source.entry.eod_token for source in spec.sources.values()}
     delimiter = delimiter_id(pinned, eod_tokens.pop() if len(eod_tokens) == 1 else spec.blend.eod_token)
-    pad = pinned.tokenizer.pad_id
-    vocabulary = Vocabulary(pinned.tokenizer.highest_id + 1, delimiter, delimiter if pad is None else pad)
+    pad, eos = (delimiter if id is None else id for id in (pinned.tokenizer.pad_id, pinned.tokenizer.eod_id))
+    vocabulary = Vocabulary(pinned.tokenizer.highest_id + 1, delimiter, pad, eos)
     supplies: dict[str, list[SourceTokens]] = {"train": [], "valid": []}
     for record in records:
         tokenized = merged[record.name].tokenized
@@ -80,7 +102,7 @@ def export_job(context: Context, blend: ResolvedBlend, merged: Mapping[str, Merg
             if tokens := sum(part.tokens for part in parts):
                 prefixes = [context.store.root.path(f"{record.merged}/{part.name}") for part in parts]
                 supplies[split].append(
-                    SourceTokens(prefixes, tokens, max(tokens, wanted), eod_id, keys.parts_key(parts))
+                    SourceTokens(prefixes, tokens, max(tokens, wanted), eod_id, keys.parts_key(parts), record.name)
                 )
     valid_once = {supply.identity: supply for supply in supplies["valid"]}  # sources may share one validation file
     # Sorted by content, so that the order of the sources in the file changes nothing.
@@ -90,7 +112,9 @@ def export_job(context: Context, blend: ResolvedBlend, merged: Mapping[str, Merg
     )
     masked = any(record.masked for record in records)
     options = export_options(spec.blend, format)
-    return ExportJob(context.store, format, options, vocabulary, masked, spec.blend.seed, train, valid)
+    return ExportJob(
+        context.store, format, options, vocabulary, masked, spec.blend.seed, {"train": train, "valid": valid}
+    )
 
 
 def _refuse_unasked_growth(spec: Spec, records: list[SourceRecord], format: str) -> None:
@@ -108,16 +132,35 @@ def find_exported(job: ExportJob) -> Exported | None:
     return exported if exported and all_present(job.store.root / job.name, exported.files) else None
 
 
-def run_export(job: ExportJob) -> Exported:
-    output = Export(job.store.root / job.name, job.vocabulary, job.masked, job.seed)
-    output.folder.sweep()
-    for split, supplies in (("train", job.train), ("valid", job.valid)):
+def _feed(job: ExportJob, consume: Callable[[str, Iterable[Document]], object]) -> dict[str, list[ExportCounts]]:
+    """Pass each split's documents to `consume`, mixed and cut to the format's rows, and count them by source."""
+    format, counted = export_format(job.format), {}
+    for split, supplies in job.splits.items():
+        counts = {supply.name: ExportCounts() for supply in supplies}
         if supplies:
-            export_format(job.format).write(output, job.options, split, interleave(supplies, job.seed))
+            consume(split, fit_documents(interleave(supplies, job.seed), format.longest_document(job.options), counts))
+        if not format.carries_masks:
+            for count in counts.values():
+                count.trainable_tokens = count.tokens
+        counted[split] = list(counts.values())
+    return counted
+
+
+def count_export(job: ExportJob) -> dict[str, list[ExportCounts]]:
+    """Count what the export holds by going through its documents again, without writing them."""
+    return _feed(job, lambda _, documents: collections.deque(documents, maxlen=0))
+
+
+def run_export(job: ExportJob) -> Exported:
+    output, write = job.output_to(job.store.root / job.name), export_format(job.format).write
+    output.folder.sweep()
+    sources = _feed(job, lambda split, documents: write(output, job.options, split, documents))
     if not any(shard.split == "train" for shard in output.shards):
         raise DataError(
             f"`outputs.{job.format}`: no document has a trainable token within a row. Make the rows longer."
         )
-    exported = Exported(job.name, output.shards, dict(sorted((+output.counts).items())))
+    for count in (count for counts in sources.values() for count in counts):
+        output.counts.update(truncated=count.truncated, dropped=count.dropped)
+    exported = Exported(job.name, output.shards, dict(sorted((+output.counts).items())), sources)
     write_record(output.folder, MANIFEST, exported)
     return exported

@@ -1,4 +1,4 @@
-"""How a run ended, and the result that users get of it."""
+"""Turns the outcome of a run's steps into the result that users get."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ import msgspec
 
 from tokenblend.errors import TokenblendError, redact
 from tokenblend.formats.trainer_checks import trainer_arguments
+from tokenblend.report.exports import export_results
 from tokenblend.results import BlendResult, SourceResult
 from tokenblend.steps.assemble import Published
 from tokenblend.steps.context import Context
@@ -53,6 +54,7 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
         trainer_arguments=arguments,
         error=str(outcome.error) if outcome.error else None,
         engine=outcome.blend.engine if outcome.blend else None,
+        exports=export_results(published.manifest) if published else {},
     )
 
 
@@ -87,6 +89,7 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
         epochs=record.epochs if record else cap and cap / tokenized.counts.tokens,
         chunks_tokenized=len(chunks.tokenized),
         chunks_reused=(len(chunks.seen) or tokenized.chunk_count) - len(chunks.tokenized),
+        trainable_tokens=sum(part.trainable_tokens for part in merged.record.train),
         train=[f"{folder}/{part.name}" for part in merged.record.train],
         valid=[f"{folder}/{part.name}" for part in merged.record.valid],
         **msgspec.structs.asdict(tokenized.counts),

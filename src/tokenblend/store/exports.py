@@ -1,4 +1,4 @@
-"""The record of an export in the store, and its key."""
+"""Defines the record of an export in the store, and its key."""
 
 from collections.abc import Sequence
 
@@ -20,10 +20,28 @@ class Shard(msgspec.Struct):
     file: FileSum
 
 
+class ExportCounts(msgspec.Struct):
+    """Counts what an export holds of one source, and what it lost. Repeats count each time; padding does not."""
+
+    documents: int = 0
+    tokens: int = 0
+    trainable_tokens: int = 0
+    truncated: int = 0
+    truncated_tokens: int = 0
+    dropped: int = 0
+    dropped_tokens: int = 0
+
+    @property
+    def lost_tokens(self) -> int:
+        return self.truncated_tokens + self.dropped_tokens
+
+
 class Exported(msgspec.Struct):
     name: str
     shards: list[Shard]
     counts: dict[str, int]
+    sources: dict[str, list[ExportCounts]] | None = None
+    """By split, in the key's order, since a renamed source finds the same export. None from the first release."""
 
     @property
     def files(self) -> dict[str, FileSum]:
@@ -36,10 +54,13 @@ def export_key(
     masked: bool,
     seed: int,
     splits: Sequence[Sequence[tuple[str, int, int | None]]],
+    format_parts: object = None,
 ) -> str:
     """Key an export.
 
     `vocabulary` is its size, delimiter and pad id. A split has each source's `parts_key`, drawn tokens and end token.
+    `format_parts` is whatever else a format writes; it is part of the key only if there is any.
     """
     in_use = options.model_dump(include=_FIRST_EXPORT_OPTIONS) | options.model_dump(exclude_defaults=True)
-    return key_of(EXPORT_VERSION, in_use, vocabulary, masked, seed, splits)
+    parts = [] if format_parts is None else [format_parts]
+    return key_of(EXPORT_VERSION, in_use, vocabulary, masked, seed, splits, *parts)

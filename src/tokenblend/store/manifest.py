@@ -1,11 +1,11 @@
-"""manifest.json: what a published version holds, and where it came from."""
+"""Defines and opens manifest.json: what a published version holds, and where it came from."""
 
 import msgspec
 
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.checksums import FileSum
 from tokenblend.fs.folder import Folder
-from tokenblend.store.exports import Shard
+from tokenblend.store.exports import ExportCounts, Shard
 from tokenblend.store.layout import CURRENT, MANIFEST
 from tokenblend.store.records import Counts, Part, read_record
 
@@ -49,12 +49,18 @@ class SourceRecord(msgspec.Struct):
     def epochs(self) -> float:
         return self.drawn_tokens / self.counts.tokens
 
+    @property
+    def trainable_tokens(self) -> int:
+        return sum(part.trainable_tokens for part in self.train)
+
 
 class ExportRecord(msgspec.Struct):
     entry: str
     shards: list[Shard]
     counts: dict[str, int]
     packing_efficiency: float | None
+    sources: dict[str, dict[str, ExportCounts]] = {}
+    """By split, then by source. Empty in a manifest that the first release wrote."""
 
 
 class Manifest(msgspec.Struct):

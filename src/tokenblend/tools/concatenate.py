@@ -1,4 +1,4 @@
-"""Joining Megatron datasets, sequence for sequence, in the order given."""
+"""Joins Megatron datasets, sequence for sequence, in the order given."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Counts and decoded documents of a blend, a Megatron prefix or an exported file."""
+"""Counts and decodes the documents of a published blend, a Megatron prefix or an exported file."""
 
 import itertools
 import re
@@ -10,18 +10,18 @@ import numpy as np
 
 from tokenblend.errors import DataError, redact
 from tokenblend.formats.documents import Document
-from tokenblend.formats.exports import SIGNATURES, export_format
+from tokenblend.formats.exports import export_format, format_of
 from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.folder import Folder
 from tokenblend.report.samples import Decode, Decoded, as_numbers, decode_document, load_decoder
-from tokenblend.sources.files import InputFile, read_range
+from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.store.layout import CURRENT, MANIFEST, Store
 from tokenblend.store.manifest import open_blend
 from tokenblend.store.tokenizers import SAVED
 from tokenblend.tokenizer.pinning import pin_tokenizer
 
-_SHOWN_TOKENS = 256
+SHOWN_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ def inspect(url: str, samples: int, tokenizer: str | None) -> list[Inspected]:
             return [_inspect_file(Folder(url), name, samples if name == shards[0] else 0, decode) for name in shards]
     elif name.endswith((".bin", ".parquet", ".pq")) and folder.size_bytes(name) is not None:
         return [_inspect_file(folder, name, samples, _decoder(tokenizer, folder))]
-    raise DataError(f"{redact(url)} is not a blend's output folder, a Megatron prefix or an exported file.")
+    raise DataError(f"{redact(url)} is not a blend file, an output folder, a Megatron prefix or an exported file.")
 
 
 def _decoder(tokenizer: str | None, folder: Folder) -> Decode:
-    """The tokenizer asked for; else that of the version that the file lies in."""
+    """Load the tokenizer asked for, or else that of the version that the file lies in."""
     if tokenizer:
         with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
             return load_decoder(Folder(pin_tokenizer(tokenizer, Store(Folder(scratch)), False).folder) / SAVED)
@@ -73,7 +73,7 @@ def _blend(url: str, samples: int, tokenizer: str | None) -> Iterator[Inspected]
 
 
 def _prefix(name: str, prefix: Prefix, samples: int, decode: Decode) -> Inspected:
-    decoded = [decode_document(document, decode, _SHOWN_TOKENS) for document in prefix.spread(samples)]
+    decoded = [decode_document(document, decode, SHOWN_TOKENS) for document in prefix.spread(samples)]
     return Inspected(
         name, f"megatron, {np.dtype(prefix.index.dtype).name}", prefix.tokens, prefix.index.documents, decoded
     )
@@ -86,19 +86,21 @@ def _inspect_file(folder: Folder, name: str, samples: int, decode: Decode) -> In
     if size is None:
         raise DataError(f"{redact(path)} is missing.")
     with open_input(InputFile(path, name, size, "")) as file:
-        if (format := SIGNATURES.get(read_range(file, 0, 4))) is None:
-            raise DataError(f"{redact(path)} has no known header, and no .idx beside it.")
-        file.seek(0)
+        if (format := format_of(file)) is None:
+            raise DataError(
+                f"{redact(path)} is no intact file of tokens in a known format, and has no .idx beside it. To see "
+                "what a file of records would become, inspect a blend file that names it."
+            )
         tokens, stretches = export_format(format).read(redact(path), file, size)
-        documents = stretches if format == "packed_parquet" else _runs(stretches)
-        decoded = [decode_document(one, decode, _SHOWN_TOKENS) for one in itertools.islice(documents, samples)]
+        documents = stretches if export_format(format).marks_documents else _runs(stretches)
+        decoded = [decode_document(one, decode, SHOWN_TOKENS) for one in itertools.islice(documents, samples)]
     return Inspected(name, format, tokens, None, decoded)
 
 
 def _runs(stretches: Iterator[Document]) -> Iterator[Document]:
-    """These formats record no boundaries, so show consecutive runs of tokens; special tokens mark the documents."""
-    for ids, mask, _ in stretches:
-        for start in range(0, len(ids), _SHOWN_TOKENS):
+    """Cut a stream of tokens into pieces to show, for the formats that record no document boundaries."""
+    for ids, mask, *_ in stretches:
+        for start in range(0, len(ids), SHOWN_TOKENS):
             yield Document(
-                ids[start : start + _SHOWN_TOKENS], None if mask is None else mask[start : start + _SHOWN_TOKENS]
+                ids[start : start + SHOWN_TOKENS], None if mask is None else mask[start : start + SHOWN_TOKENS]
             )

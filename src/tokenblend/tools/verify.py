@@ -1,4 +1,4 @@
-"""Checking a published blend's bytes against its manifest."""
+"""Checks a published blend's bytes against its manifest."""
 
 import contextlib
 from collections import Counter, defaultdict
@@ -39,7 +39,7 @@ class Verdict:
             self.problems.append(str(error))
 
     def pieces(self, folder: Folder, name: str, expected: FileSum) -> Iterator[bytes]:
-        """The file's content, checked as it is read."""
+        """Yield the file's content, and check it as it is read."""
         path, size = folder.path(name), folder.size_bytes(name)
         if size is None:
             raise DataError(f"{path} is missing.")
@@ -128,7 +128,7 @@ def _document_hashes(manifest: Manifest, source: SourceRecord, parts: list[Part]
 
 
 def _check_leaks(verdict: Verdict, manifest: Manifest) -> None:
-    """A run keeps a source's validation out of that source. Only here are the sources compared with each other."""
+    """Look for validation documents in every source's training set. A run checks only within each source."""
     holders: dict[int, set[str]] = defaultdict(set)
     for source in manifest.sources:
         for hash in _document_hashes(manifest, source, source.valid):

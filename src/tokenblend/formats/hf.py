@@ -1,0 +1,158 @@
+"""Writes and reads Parquet for Hugging Face's trainers: a row per document, or per pack of documents.
+
+input_ids       list<int32>
+labels          list<int32>  the id where the token is trained on, else -100; the model shifts them
+attention_mask  list<int8>   all ones; axolotl takes a dataset for tokenized only if it has this column
+source          string; for a pack, a list with each document's
+seq_lengths     list<int32>  packs only: each document's length
+"""
+
+import glob
+import json
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from tokenblend.formats.documents import Document, Export
+from tokenblend.formats.exports import ExportFormat
+from tokenblend.formats.parquet_rows import (
+    Row,
+    has_columns,
+    packed_windows,
+    read_rows,
+    token_column,
+    windows,
+    write_tables,
+)
+from tokenblend.spec.outputs import HfOutput, Trainer
+from tokenblend.store.exports import Shard
+
+_IGNORED_LABEL = -100
+_LONGEST_ROW = 2**30  # Arrow's lists have 32-bit offsets
+_TOKENS = {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "attention_mask": pa.list_(pa.int8())}
+_SCHEMA = pa.schema(_TOKENS | {"source": pa.string()})
+_PACKED_SCHEMA = pa.schema(_TOKENS | {"source": pa.list_(pa.string()), "seq_lengths": pa.list_(pa.int32())})
+_SPLITS = {"train": "train", "valid": "validation"}
+"""`load_dataset` finds the splits by these words in the files' names."""
+
+
+def _table(rows: list[Row], packed: bool) -> pa.Table:
+    documents = [document for row in rows for document in row]
+    ids = np.concatenate([document.ids for document in documents], dtype=np.int32)
+    mask = np.concatenate([np.ones(len(one.ids), np.uint8) if one.mask is None else one.mask for one in documents])
+    per_token = (ids, np.where(mask, ids, np.int32(_IGNORED_LABEL)), np.ones(len(ids), np.int8))
+    columns = [token_column(rows, values) for values in per_token]
+    if not packed:
+        return pa.table([*columns, [document.source for document in documents]], schema=_SCHEMA)
+    sources, lengths = [[one.source for one in row] for row in rows], [[len(one.ids) for one in row] for row in rows]
+    return pa.table([*columns, sources, lengths], schema=_PACKED_SCHEMA)
+
+
+def write(export: Export, options: HfOutput, split: str, documents: Iterable[Document]) -> None:
+    if options.pack:
+        batches = packed_windows(export, split, documents, options.seq_length or 0)
+    else:
+        batches = ([[document] for document in window] for window in windows(documents))
+    tables = (_table(rows, options.pack) for rows in batches)
+    write_tables(export, split, tables, _PACKED_SCHEMA if options.pack else _SCHEMA, _SPLITS[split] + "-{:05d}.parquet")
+
+
+def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
+    """Give the token count and each document, with its labels as a mask."""
+    tokens, rows = read_rows(path, file, ["input_ids", "labels", "seq_lengths"])
+
+    def documents() -> Iterator[Document]:
+        for ids, labels, *lengths in rows:
+            cuts = np.cumsum(lengths, dtype=np.int64)[:-1]
+            yield from map(Document, np.split(ids, cuts), np.split((labels != _IGNORED_LABEL).view(np.uint8), cuts))
+
+    return tokens, documents()
+
+
+def trainer_arguments(options: HfOutput, version: str, shards: list[Shard]) -> str:
+    """Give the lines for TRL, Trainer and axolotl, with an empty line between the three."""
+    has_validation = any(shard.split == "valid" for shard in shards)
+    loading = [
+        f"data = datasets.load_dataset({_dataset_arguments(version + '/hf', shards)})",
+        f"tokenizer = transformers.AutoTokenizer.from_pretrained({version + '/tokenizer'!r})",
+    ]
+    splits = 'train_dataset=data["train"]' + ', eval_dataset=data["validation"]' * has_validation
+    blocks = (
+        _for_trl(options, loading, splits),
+        _for_trainer(options, loading, splits),
+        _for_axolotl(options, version, has_validation),
+    )
+    return "\n\n".join("\n".join(lines) for lines in blocks)
+
+
+def _dataset_arguments(folder: str, shards: list[Shard]) -> str:
+    """Name the data for `load_dataset`, which takes a folder's path for a glob."""
+    if (escaped := glob.escape(folder)) == folder:
+        return repr(folder)
+    files = {_SPLITS[shard.split]: f"{escaped}/{_SPLITS[shard.split]}-*.parquet" for shard in shards}
+    return f'"parquet", data_files={files!r}'
+
+
+def _for_trl(options: HfOutput, loading: list[str], splits: str) -> list[str]:
+    packs = ["# Leave packing off, which would discard seq_lengths. TRL before 1.20 may need padding_free=True."]
+    return [
+        "# TRL. Keep max_length=None: the default cuts rows at 1,024 tokens. The labels hold the mask already,",
+        "# so leave assistant_only_loss off.",
+        *(packs if options.pack else []),
+        "import datasets, transformers, trl",
+        *loading,
+        'args = trl.SFTConfig("checkpoints", max_length=None)',
+        f"trainer = trl.SFTTrainer(model, args, processing_class=tokenizer, {splits})",
+    ]
+
+
+def _for_trainer(options: HfOutput, loading: list[str], splits: str) -> list[str]:
+    if options.pack:
+        why = "Its own collators ignore seq_lengths, and would let a pack's documents attend to each other."
+        imports, arguments = ", trl.trainer.sft_trainer", ", remove_unused_columns=False"
+        collator = "trl.trainer.sft_trainer.DataCollatorForLanguageModeling(tokenizer.pad_token_id)"
+    else:
+        why = "Do not use DataCollatorForLanguageModeling: it replaces the labels, and trains on every prompt."
+        imports, arguments, collator = "", "", "transformers.DataCollatorForSeq2Seq(tokenizer)"
+    return [
+        f"# Trainer. {why}",
+        f"import datasets, transformers{imports}",
+        *loading,
+        "tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token",
+        f"collator = {collator}",
+        f'args = transformers.TrainingArguments("checkpoints"{arguments})',
+        f"trainer = transformers.Trainer(model, args, data_collator=collator, {splits})",
+    ]
+
+
+def _for_axolotl(options: HfOutput, version: str, has_validation: bool) -> list[str]:
+    if options.pack:
+        return ["# axolotl ignores seq_lengths. Export without `pack` for it, and set its `sample_packing: true`."]
+    path, tokenizer = (json.dumps(f"{version}/{name}", ensure_ascii=False) for name in ("hf", "tokenizer"))
+    return [
+        "# axolotl. Leave `type` empty. It drops every row that is longer than its `sequence_len`.",
+        f"tokenizer_config: {tokenizer}",
+        f"datasets: [{{path: {path}, split: train, type: null}}]",
+        *([f"test_datasets: [{{path: {path}, split: validation, type: null}}]"] if has_validation else []),
+        *([f"sequence_len: {options.seq_length}"] if options.seq_length else []),
+    ]
+
+
+def problems(options: HfOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[str]:
+    if trainer.seq_length and (options.seq_length or 0) > trainer.seq_length:
+        yield f"Rows of up to {options.seq_length:,} tokens in hf do not fit `trainer.seq_length`. Make them equal."
+
+
+FORMAT = ExportFormat[HfOutput](
+    write=write,
+    recognizes=lambda file: has_columns(file, "input_ids", "labels"),
+    read=read,
+    trainer_arguments=trainer_arguments,
+    problems=problems,
+    longest_document=lambda options: options.seq_length or _LONGEST_ROW,
+    key_parts=lambda export, _: export.sources,
+    carries_masks=True,
+    marks_documents=True,
+)

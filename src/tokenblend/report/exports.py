@@ -1,0 +1,31 @@
+"""Sums up what each export holds, for the result of a run and for the report."""
+
+import msgspec
+
+from tokenblend.formats.exports import export_format
+from tokenblend.results import ExportedSource, ExportResult
+from tokenblend.store.manifest import Manifest
+
+
+def export_results(manifest: Manifest) -> dict[str, ExportResult]:
+    results = {}
+    for format, export in manifest.exports.items():
+        train, valid = (
+            [
+                ExportedSource(name=source.name, **msgspec.structs.asdict(counts[source.name]))
+                for source in manifest.sources
+                if source.name in counts
+            ]
+            for counts in (export.sources["train"], export.sources["valid"])
+        )
+        results[format] = ExportResult(
+            tokens=sum(one.tokens for one in train),
+            trainable_tokens=sum(one.trainable_tokens for one in train),
+            truncated_tokens=sum(one.truncated_tokens for one in train),
+            dropped_tokens=sum(one.dropped_tokens for one in train),
+            sources=train,
+            valid_sources=valid,
+            packing_efficiency=export.packing_efficiency,
+            note=export_format(format).note,
+        )
+    return results

@@ -1,0 +1,98 @@
+"""What results, the terminal and the report say that each export holds and lost."""
+
+import json
+import re
+import shutil
+from dataclasses import asdict
+
+import pytest
+
+from support import ROOT, expected_ids, run_steps, texts
+from support.trainers import bridge_packs
+from tokenblend.cli.prepare import _print_result
+from tokenblend.fs.folder import Folder
+from tokenblend.spec.outputs import Outputs
+from tokenblend.store.layout import own_files
+
+PAIRS = [{"q": "Why " * (n % 40) + "?", "a": text.strip()} for n, text in enumerate(texts(120, "answer", words=12))]
+LENGTHS = list(map(len, expected_ids(f"{pair['q']}\n{pair['a']}" for pair in PAIRS)))
+RESPONSES = list(map(len, expected_ids(pair["a"] for pair in PAIRS)))
+
+
+def sources(project):
+    """Weighted by size, so that neither repeats."""
+    pairs = {"path": project.write("pairs.jsonl", PAIRS), "prompt_field": "q", "response_field": "a", "weight": None}
+    return pairs, {"path": project.write("short.jsonl", texts(50, words=3)), "weight": None}
+
+
+def expected_counts(longest):
+    kept = [(n, n - response) for n, response in zip(LENGTHS, RESPONSES, strict=True) if n - response < longest]
+    return {
+        "name": "pairs",
+        "documents": len(kept),
+        "tokens": sum(min(n, longest) for n, _ in kept),
+        "trainable_tokens": sum(min(n, longest) - prompt for n, prompt in kept),
+        "truncated": sum(n > longest for n, _ in kept),
+        "truncated_tokens": sum(max(n - longest, 0) for n, _ in kept),
+        "dropped": len(PAIRS) - len(kept),
+        "dropped_tokens": sum(LENGTHS) - sum(n for n, _ in kept),
+    }
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "longest"),
+    [
+        ("hf", {"seq_length": 32}, 32),
+        ("hf", {"seq_length": 32, "pack": True}, 32),
+        ("llmq", {"pad_to": 32}, 32),
+        ("packed_parquet", {"seq_length": 32}, 33),
+        ("packed_parquet", {"seq_length": 35, "pad_seq_to_mult": 8}, 33),
+    ],
+)
+def test_every_place_gives_what_an_export_cut_of_each_source(project, capsys, format, options, longest):
+    result, expected = project.run(*sources(project), outputs={format: options}), expected_counts(longest)
+    assert all(expected.values())
+    pairs, short = result.exports[format].sources
+    assert asdict(pairs) == expected
+    assert (short.tokens, short.truncated, short.dropped) == (result.sources[1].tokens, 0, 0)
+    assert [one.trainable_tokens for one in result.sources] == [sum(RESPONSES), short.tokens]
+
+    lost = expected["truncated_tokens"] + expected["dropped_tokens"]
+    assert f"{format} leaves out {lost:,} of {result.tokens:,} training tokens" in "\n".join(result.warnings)
+    _print_result(result)
+    shown = capsys.readouterr().out
+    assert f"{format} holds {result.tokens - lost:,} training tokens" in shown
+    assert re.search(
+        rf"{format} +pairs +{pairs.tokens:,} +{pairs.trainable_tokens:,} +{pairs.truncated_tokens:,} ", shown
+    )
+    assert ("TRL ignores its mask" in shown) == (format == "packed_parquet")
+    report = (project.out / "report.html").read_text()
+    assert f"<td>{pairs.truncated_tokens:,}<td>{pairs.dropped:,}<td>{pairs.dropped_tokens:,}</tr>" in report
+    assert f"<td>{sum(LENGTHS):,}<td>{sum(RESPONSES):,}<td>" in report
+
+
+def test_a_format_without_masks_trains_on_every_token(project):
+    export = project.run(*sources(project), outputs=["llmc"]).exports["llmc"]
+    assert export.sources[0].trainable_tokens == sum(LENGTHS)
+
+
+def test_the_first_releases_exports_are_counted_once_and_not_written_again(tmp_path, caplog):
+    old = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old", symlinks=True)
+    shards = {file: file.stat().st_ino for file in old.glob("store/exports/*/*") if file.suffix != ".json"}
+    [stored] = old.glob("store/exports/packed_parquet-*")
+    assert "sources" not in json.loads((stored / "manifest.json").read_text())
+    exports = run_steps(old / "blend.yaml").exports
+    assert shards == {file: file.stat().st_ino for file in shards}
+    held = sum(len(ids) for pack in bridge_packs(stored / "train-000.idx.parquet") for ids, _ in pack)
+    assert exports["packed_parquet"].tokens == held
+    assert caplog.text.count("Counting the tokens") == 3
+    assert run_steps(old / "blend.yaml").exports == exports == run_steps(old / "blend.yaml", store=old / "new").exports
+    assert caplog.text.count("Counting the tokens") == 3
+
+
+def test_gc_knows_every_file_of_every_format(project):
+    keys = {"trainer": {"seq_length": 64}, "validation": {"documents": 5}}
+    project.run(*sources(project), outputs=list(Outputs.model_fields), **keys)
+    for kind, path in (("exports", project.store / "exports"), ("versions", (project.out / "current").resolve())):
+        folder = Folder(str(path))
+        assert sorted(own_files(folder, kind)) == sorted(folder.files())
