@@ -1,4 +1,4 @@
-"""The commands and their flags."""
+"""Defines the commands and their flags."""
 
 import argparse
 import os
@@ -35,7 +35,7 @@ def _worker_arguments(command: argparse.ArgumentParser) -> None:
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tokenblend",
-        description="Turn one YAML file of weighted sources into training data for Megatron, llm.c and llmq.",
+        description="Turn one YAML file of weighted sources into training data for Megatron, TRL and other trainers.",
         epilog="Exit status: 0 done, 1 a source or a check failed, 2 the blend file or the arguments are wrong.",
         allow_abbrev=False,
     )
@@ -76,12 +76,18 @@ def build_parser() -> argparse.ArgumentParser:
         "dir", metavar="DIR", help="an output folder, or one of its versions"
     )
 
-    inspect = add("inspect", "show counts and decoded documents")
-    inspect.add_argument("target", metavar="DIR|PREFIX|FILE")
+    inspect = add("inspect", "show documents and their masks, before a run or after it")
+    inspect.add_argument("target", metavar="BLEND|DIR|PREFIX|FILE")
     inspect.add_argument(
         "--samples", type=_at_least(0), default=2, metavar="N", help="documents to show of each (default: 2)"
     )
-    inspect.add_argument("--tokenizer", help="to decode files that are not in a blend's folder")
+    inspect.add_argument(
+        "--tokenizer", help="to decode files that are not in a blend's folder; for BLEND, in place of its own"
+    )
+    inspect.add_argument(
+        "--only", action="append", default=[], metavar="NAME", help="just this source of BLEND; may be repeated"
+    )
+    inspect.add_argument("--store", metavar="URL", help="in place of the store of BLEND")
 
     serve = add("serve", "run a Prefect server, its UI, and a deployment per blend", json=False)
     serve.add_argument("blends", nargs="+", metavar="BLEND")
@@ -114,7 +120,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def as_location(path: str) -> str:
-    """A path or URL as typed on the command line, made absolute."""
+    """Make a path or URL from the command line absolute."""
     from tokenblend.spec.loading import absolute
 
     return absolute(path, os.getcwd())

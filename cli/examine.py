@@ -1,15 +1,18 @@
-"""`verify` and `inspect`: the commands that look at what has been written."""
+"""Carries out `verify` and `inspect`: the commands that look at data and change nothing."""
 
 import os
 import textwrap
 from argparse import Namespace
+from collections.abc import Sequence
 
 from tokenblend.cli.arguments import as_location
 from tokenblend.cli.output import optional, print_json, print_table, say, tell
-from tokenblend.errors import redact
+from tokenblend.cli.prepare import describe_changes
+from tokenblend.errors import BlendFileError, redact
 from tokenblend.report.samples import Decoded
 from tokenblend.tools import inspect as inspection
 from tokenblend.tools import verify as verification
+from tokenblend.tools.preview import SourcePreview, is_blend_file, preview
 from tokenblend.wording import counted, short_bytes
 
 
@@ -32,6 +35,10 @@ def _marked(sample: Decoded) -> str:
 
 
 def inspect(arguments: Namespace) -> int:
+    if is_blend_file(arguments.target):
+        return _inspect_blend_file(arguments)
+    if arguments.only or arguments.store:
+        raise BlendFileError(f"--only and --store go with a blend file, and {redact(arguments.target)} is none.")
     tokenizer = arguments.tokenizer
     tokenizer = as_location(tokenizer) if tokenizer and os.path.exists(os.path.expanduser(tokenizer)) else tokenizer
     found = inspection.inspect(as_location(arguments.target), arguments.samples, tokenizer)
@@ -40,9 +47,35 @@ def inspect(arguments: Namespace) -> int:
         return 0
     rows = [(one.name, one.format, f"{one.tokens:,}", optional(one.documents, ",")) for one in found]
     print_table(("dataset", "format", "tokens", "documents"), rows, (0, 1))
+    _print_samples(found)
+    return 0
+
+
+def _inspect_blend_file(arguments: Namespace) -> int:
+    overrides = {"tokenizer": arguments.tokenizer, "store": arguments.store}
+    found = preview(arguments.target, arguments.samples, arguments.only, overrides)
+    if arguments.json:
+        print_json({"datasets": found})
+    else:
+        rows = [
+            (
+                one.name,
+                *(f"{count:,}" for count in (one.records, one.documents, one.tokens, one.trainable_tokens)),
+                describe_changes(one.dropped, one.truncated, one.repaired),
+            )
+            for one in found
+        ]
+        print_table(("source", "records read", "documents", "tokens", "trainable", "notes"), rows, (0, 5))
+        say("\nThese counts are of each source's first records. Nothing was published.")
+        _print_samples(found)
+    tell("warning", (f"{one.name}: {warning}" for one in found for warning in one.warnings))
+    tell("error", (f"source {one.name}: {one.error}" for one in found if one.error))
+    return int(any(one.error for one in found))
+
+
+def _print_samples(found: Sequence[inspection.Inspected | SourcePreview]) -> None:
     if any(not stretch.trained for one in found for sample in one.samples for stretch in sample.stretches):
         say("\n\u27e6Text in these brackets\u27e7 is masked.")
     for one in found:
         for sample in one.samples:
             say(f"\n{one.name}, {counted(sample.tokens, 'token')}:\n{textwrap.indent(_marked(sample), '  ')}")
-    return 0

@@ -1,0 +1,174 @@
+"""Shows what a blend file would make of the first records of each source. It stores no chunk and publishes nothing."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tokenblend.documents.encode import encode_segment
+from tokenblend.errors import DataError, explain, explaining
+from tokenblend.formats.documents import Document
+from tokenblend.formats.exports import export_format, export_options
+from tokenblend.formats.fitting import fit_documents
+from tokenblend.fs.folder import Folder
+from tokenblend.report.samples import Decode, Decoded, decode_document, load_decoder
+from tokenblend.selection.accounting import describe_findings
+from tokenblend.sources.files import InputFile
+from tokenblend.sources.opening import open_input
+from tokenblend.sources.readers.detect import probe, reader_for
+from tokenblend.sources.segments import OpenFile, strands_of
+from tokenblend.spec.loading import SHIPPED_BLENDS, load_spec
+from tokenblend.spec.model import Blend
+from tokenblend.steps.context import make_context
+from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.source import ResolvedSource
+from tokenblend.store.chunks import Chunk
+from tokenblend.store.exports import ExportCounts
+from tokenblend.store.layout import MANIFEST
+from tokenblend.store.records import BadLine, SourceFinding
+from tokenblend.store.tokenizers import SAVED
+from tokenblend.wording import counted, legible
+
+_MOST_FILES = 8
+_ENOUGH_BYTES = 1 << 20
+_SHOWN_BAD_RECORDS = 3
+_SHOWN_TOKENS = 4096
+"""Enough to reach the answer after a long system prompt."""
+
+
+@dataclass
+class SourcePreview:
+    """Counts the records that were read, which are not the whole source."""
+
+    name: str
+    records: int = 0
+    documents: int = 0
+    tokens: int = 0
+    trainable_tokens: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    truncated: int = 0
+    repaired: int = 0
+    samples: list[Decoded] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    error: str | None = None
+
+
+def is_blend_file(target: str) -> bool:
+    """Tell a blend file, or a shipped blend's name, from the data that `inspect` also takes."""
+    path, name = os.path.expanduser(target), target.rpartition("/")[2]
+    if os.path.isdir(path) or name == MANIFEST:
+        return False
+    if name.endswith((".yaml", ".yml", ".json")):
+        return True
+    is_shipped = name == target and (SHIPPED_BLENDS / f"{name}.yaml").exists()
+    return (is_shipped or ("." not in name and os.path.isfile(path))) and not os.path.exists(f"{path}.idx")
+
+
+def preview(blend: str, samples: int, only: Sequence[str], overrides: Mapping[str, Any]) -> list[SourcePreview]:
+    """Preview each source. One that cannot be read, or that a run would refuse, has its `error` set."""
+    spec = load_spec(blend, overrides)
+    # Under a budget, weights by size would have every source's size estimated, which a preview does not need.
+    spec = dataclasses.replace(spec, blend=spec.blend.model_copy(update={"target_tokens": None}))
+    context = make_context(spec, only)
+    with explaining(), context.opened():
+        resolved = resolve(context)
+        decode = load_decoder(Folder(resolved.pinned.folder) / SAVED)
+        return [_preview(spec.blend, resolved, name, samples, decode) for name in context.wanted]
+
+
+def _preview(blend: Blend, resolved: ResolvedBlend, name: str, samples: int, decode: Decode) -> SourcePreview:
+    try:
+        source = resolved.source(name)
+        chunks = list(_first_chunks(source))
+    except Exception as error:
+        return SourcePreview(name, error=str(explain(error)))
+    documents = [document for _, chunk in chunks for document in _documents(chunk)]
+    tallies = [chunk.index.tally for _, chunk in chunks]
+    dropped = sum((Counter(tally.dropped) for tally in tallies), Counter[str]())
+    records = len(documents) + dropped.total()
+    warnings = [
+        *source.listing.warnings,
+        *describe_findings(_findings(chunks), records),
+        *_bad_records(chunks),
+        *_export_losses(blend, documents),
+    ]
+    return SourcePreview(
+        name,
+        records,
+        len(documents),
+        tokens=sum(len(chunk.ids) for _, chunk in chunks),
+        trainable_tokens=sum(int(np.count_nonzero(chunk.mask)) for _, chunk in chunks),
+        dropped=dict(sorted(dropped.items())),
+        truncated=sum(tally.truncated for tally in tallies),
+        repaired=sum(tally.repaired for tally in tallies),
+        samples=[decode_document(document, decode, _SHOWN_TOKENS) for document in documents[:samples]],
+        warnings=warnings,
+        error=_refusal(source, records, len(documents), dropped["bad"]),
+    )
+
+
+def _first_chunks(source: ResolvedSource) -> Iterator[tuple[InputFile, Chunk]]:
+    """Tokenize the first segment of a few files. At a file's start, line numbers are known and easy to look up."""
+    files, read_bytes = source.listing.files, 0
+    for file in files[:: -(-len(files) // _MOST_FILES) or 1]:
+        with open_input(file) as stream:
+            opened = OpenFile(file, stream, probe(file, stream, source.reading), source.reading)
+            reader = reader_for(opened.layout)
+            segments = (one for strand in strands_of(file, opened.layout) for one in reader.segments(opened, strand))
+            if (segment := next(segments, None)) is None:
+                continue
+            data = segment.load()
+        try:
+            yield file, encode_segment(data, source.recipe, cross_check=False)
+        except DataError as error:
+            raise DataError(f"{file.shown} {error}") from None
+        read_bytes += len(data) if isinstance(data, bytes) else data.ids.nbytes
+        if read_bytes >= _ENOUGH_BYTES:
+            return
+
+
+def _documents(chunk: Chunk) -> Iterator[Document]:
+    lengths, ids, mask = chunk.index.lengths, chunk.ids, chunk.mask
+    for end, length in zip(np.cumsum(lengths).tolist(), lengths.tolist(), strict=True):
+        yield Document(ids[end - length : end], mask[end - length : end])
+
+
+def _findings(chunks: list[tuple[InputFile, Chunk]]) -> list[SourceFinding]:
+    found: dict[str, SourceFinding] = {}
+    for file, chunk in chunks:
+        for kind, finding in chunk.index.tally.findings.items():
+            first = BadLine(legible(file.name), finding.line + 1, finding.detail)
+            found.setdefault(kind, SourceFinding(kind, 0, first)).count += finding.count
+    return [found[kind] for kind in sorted(found)]
+
+
+def _bad_records(chunks: list[tuple[InputFile, Chunk]]) -> list[str]:
+    bad = [(file, record) for file, chunk in chunks for record in chunk.index.tally.bad]
+    return [f"bad record in {file.shown}, line {one.line + 1}: {one.reason}" for file, one in bad[:_SHOWN_BAD_RECORDS]]
+
+
+def _export_losses(blend: Blend, documents: list[Document]) -> Iterator[str]:
+    for name in blend.outputs.exports:
+        counts, longest = ExportCounts(), export_format(name).longest_document(export_options(blend, name))
+        for _ in fit_documents(documents, longest, {"": counts}):
+            pass
+        if counts.lost_tokens:
+            yield (
+                f"{name} would leave out {counts.lost_tokens:,} of the {counts.tokens + counts.lost_tokens:,} tokens "
+                f"read: {counts.truncated:,} truncated and {counts.dropped:,} dropped documents. Longer rows keep more."
+            )
+
+
+def _refusal(source: ResolvedSource, records: int, documents: int, bad: int) -> str | None:
+    if bad > (tolerance := source.source.entry.max_bad_fraction) * records:
+        return (
+            f"{counted(bad, 'bad record')} in the {records:,} read is over the tolerance of {tolerance:g}. If the rest "
+            "is alike, a run will fail. Check the source's fields, mend the records, or raise `max_bad_fraction`."
+        )
+    if not documents:
+        return f"No document came of the {counted(records, 'record')} read. Check the source's fields and roles."
+    return None
