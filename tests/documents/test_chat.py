@@ -74,7 +74,7 @@ def test_ids_equal_apply_chat_template_and_the_mask_covers_the_assistant(project
     ("mode", "second"), [("inline", "<think>\nThey agree.\n</think>\nGood."), ("strip", "Good."), ("native", "Good.")]
 )
 def test_reasoning_content(project, mode, second):
-    source = chat(project, CASES / "chat.jsonl", reasoning_content=mode)
+    source = chat(project, CASES / "chat.jsonl", reasoning_content=mode, unrendered="keep")
     assert ids_of(source) == [by_transformers(turns("Say yes.", "yes", "yes", second))]
     assert trained(source) == ["yes<|im_end|>", f"{second}<|im_end|>"]
 
@@ -154,7 +154,7 @@ def test_sharegpt_turns_and_messages_kept_as_json_text(project):
 
 def test_templates_see_a_fixed_date(project):
     source = chat(
-        project, [{"messages": turns("a", "b")}], chat_template="{{ strftime_now('%d %b %Y') }}", loss_mask=False
+        project, [{"messages": turns("a", "b")}], chat_template="{{ strftime_now('%d %b %Y') }}", compat="megatron"
     )
     assert reference(SMOL).decode(ids_of(source)[0]) == "01 Jan 2025"
 
@@ -247,7 +247,7 @@ SYSTEM_IN_LAST_QUESTION = (
 @pytest.mark.parametrize(("template", "space"), [(ALWAYS_A_HEADER, ""), (SYSTEM_IN_LAST_QUESTION, " ")], ids=["a", "b"])
 def test_templates_whose_questions_end_in_the_assistants_header(project, template, space):
     messages = [{"role": "system", "content": "s"}, *turns("a", "b", "c", "d")]
-    source = chat(project, [{"messages": messages}], chat_template=template)
+    source = chat(project, [{"messages": messages}], chat_template=template, unrendered="keep")
     assert trained(source) == [f"{space}b<|im_end|>", f"{space}d<|im_end|>"]
 
 

@@ -4,13 +4,12 @@ import itertools
 
 import numpy as np
 
-from tokenblend.documents.drafts import Draft, Drafter, is_conversation_as_text
+from tokenblend.documents.drafts import Draft, draft_records, only_texts
 from tokenblend.documents.framing import Framer
 from tokenblend.documents.masks import token_mask
-from tokenblend.documents.records import parse_records, plain_texts, split_lines
 from tokenblend.errors import DataError
 from tokenblend.sources.segments import TokenRows
-from tokenblend.store.chunks import Chunk, Tally, build_chunk
+from tokenblend.store.chunks import Chunk, Tally
 from tokenblend.store.options import Recipe
 from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, TokenizerFiles, load_engine, reference
 
@@ -19,22 +18,22 @@ _MODELOPT_CHARS_PER_TOKEN = 8
 
 
 def encode_segment(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) -> Chunk:
-    """A DataError's text follows the file's name."""
-    tally = Tally()
-    framer, drafter = Framer(recipe, tally), Drafter(recipe, tally)
+    """Tokenize one segment of a file into a chunk. The text of a DataError is meant to follow the file's name."""
+    framer = Framer(recipe, tally := Tally())
     if isinstance(data, TokenRows):
         _add_tokens(data, framer)
+    elif (texts := only_texts(data, recipe, tally)) is not None:
+        framer.add_texts(_tokenize(texts, recipe, False, cross_check))
     else:
-        field, *others = recipe.fields
-        texts = None if others else plain_texts(data, field)
-        if texts and (field == "text" or not any(is_conversation_as_text(field, text) for text in texts)):
-            tally.lines = len(texts)
-            framer.add_texts(_tokenize(texts, recipe, False, cross_check))
-        else:
-            tally.lines = len(lines := split_lines(data))
-            records = parse_records(lines, data.endswith(b"\n"), recipe.fields, tally)
-            _add_drafts(drafter.drafts(records), framer, cross_check)
-    return build_chunk(framer.documents, framer.all_masks(), recipe.dtype, recipe.engine, tally)
+        drafts = draft_records(data, recipe, tally)
+        bodies = {
+            is_chat: iter(
+                _tokenize([one.text for one in drafts if one.is_chat == is_chat], recipe, is_chat, cross_check)
+            )
+            for is_chat in (False, True)
+        }
+        frame_drafts(drafts, [next(bodies[draft.is_chat]) for draft in drafts], framer)
+    return framer.chunk(recipe.engine)
 
 
 def _add_tokens(rows: TokenRows, framer: Framer) -> None:
@@ -52,27 +51,22 @@ def _add_tokens(rows: TokenRows, framer: Framer) -> None:
     if recipe.shard_format == "llmc":
         framer.add_texts(bodies)
     else:
-        for body in bodies:
-            framer.add(body, kept_ending=framer.eod if body.endswith(framer.eod) else b"")
+        for line, body in enumerate(bodies):
+            framer.add(line, body, kept_ending=framer.eod if body.endswith(framer.eod) else b"")
 
 
-def _add_drafts(drafts: list[Draft], framer: Framer, cross_check: bool) -> None:
+def frame_drafts(drafts: list[Draft], bodies: list[bytes], framer: Framer) -> None:
+    """Give the framer each draft's ids, with its mask."""
     recipe = framer.recipe
-    bodies = {
-        is_chat: iter(
-            _tokenize([draft.text for draft in drafts if draft.is_chat == is_chat], recipe, is_chat, cross_check)
-        )
-        for is_chat in (False, True)
-    }
-    for draft in drafts:
-        body, mask = next(bodies[draft.is_chat]), None
+    for draft, body in zip(drafts, bodies, strict=True):
+        mask = None
         if draft.trained is not None:
             text = _prepared([draft.text], recipe, draft.is_chat)[0]
             mask = token_mask(recipe, text, body, draft.trained, draft.is_chat or recipe.parse_special_tokens)
         if draft.is_chat:
-            framer.add(body, mask)
+            framer.add(draft.line, body, mask)
         else:
-            framer.add_text(body, mask)
+            framer.add_text(draft.line, body, mask)
 
 
 def _prepared(texts: list[str], recipe: Recipe, is_chat: bool) -> list[str]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokenblend.store.chunks import Tally
+from tokenblend.store.chunks import Chunk, Tally, build_chunk
 from tokenblend.store.options import Recipe
 
 
@@ -12,46 +12,56 @@ class Framer:
         self.width = np.dtype(recipe.dtype).itemsize
         self.prefix, self.suffix = self._packed(recipe.prefix_ids), self._packed(recipe.suffix_ids)
         self.eod = self._packed(() if recipe.eod_id is None else (recipe.eod_id,))
+        # A text may spell out the BOS or EOS that its tokenizer adds. The other tools then write two.
+        self.avoids_doubles = recipe.parse_special_tokens and not recipe.compat and bool(self.prefix or self.suffix)
         self.documents: list[bytes] = []
+        self.lines: list[int] = []
         self.masks: dict[int, bytes] = {}
 
     def _packed(self, ids: tuple[int, ...]) -> bytes:
         return np.array(ids, self.recipe.dtype).tobytes()
 
     def add_texts(self, bodies: list[bytes]) -> None:
-        """`add_text` for many, with the usual case in one pass."""
+        """Add a text for every line, the usual case in one pass."""
         prefix, eod, limit = self.prefix, self.eod, self.recipe.max_document_tokens
         longest_tokens = (max(map(len, bodies), default=0) + len(prefix + eod)) // self.width
-        if all(bodies) and not self.suffix and longest_tokens <= (limit or longest_tokens):
+        if all(bodies) and not (self.suffix or self.avoids_doubles) and longest_tokens <= (limit or longest_tokens):
+            self.lines += range(len(bodies))
             once = not self.recipe.compat
             self.documents += [
                 prefix + body if once and body.endswith(eod) else b"".join((prefix, body, eod)) for body in bodies
             ]
             return
-        for body in bodies:
-            self.add_text(body)
+        for line, body in enumerate(bodies):
+            self.add_text(line, body)
 
-    def add_text(self, body: bytes, mask: bytes | None = None) -> None:
+    def add_text(self, line: int, body: bytes, mask: bytes | None = None) -> None:
         recipe = self.recipe
         if not body and not recipe.keep_empty:
             self.tally.drop("empty")
             return
+        if self.avoids_doubles:
+            start = len(self.prefix) * body.startswith(self.prefix)
+            body = body[start:].removesuffix(self.suffix)
+            mask = mask and mask[start // self.width :][: len(body) // self.width]
         framed = self.prefix + body + self.suffix
         # The other tools append to whatever is not empty, even if it ends in the token already.
         wanted = bool(framed) if recipe.compat else not (body + self.suffix).endswith(self.eod)
         eod = self.eod if wanted else b""
         if mask is not None:
             ending = b"\1" * (len(self.suffix + eod) // self.width)
-            self.add(framed + eod, bytes(len(self.prefix) // self.width) + mask + ending)
+            self.add(line, framed + eod, bytes(len(self.prefix) // self.width) + mask + ending)
         elif len(recipe.fields) > 1:
-            self.add(framed + eod)
+            self.add(line, framed + eod)
         elif recipe.compat == "modelopt":
-            self.add(framed, after=eod)
+            self.add(line, framed, after=eod)
         else:
-            self.add(framed + eod, kept_ending=self.suffix + eod or self.eod)
+            self.add(line, framed + eod, kept_ending=self.suffix + eod or self.eod)
 
-    def add(self, document: bytes, mask: bytes | None = None, kept_ending: bytes = b"", after: bytes = b"") -> None:
-        """A cut text keeps its ending. A cut response gets none: it would teach the model to stop mid-sentence."""
+    def add(
+        self, line: int, document: bytes, mask: bytes | None = None, kept_ending: bytes = b"", after: bytes = b""
+    ) -> None:
+        """Add a document. A cut text keeps its ending; a cut response gets none, or it would teach stopping early."""
         limit = self.recipe.max_document_tokens
         overlong = limit is not None and len(document) > limit * self.width
         if limit and overlong:
@@ -69,8 +79,12 @@ class Framer:
             if mask is not None:
                 self.masks[len(self.documents)] = mask
             self.documents.append(document + after)
+            self.lines.append(line)
 
-    def all_masks(self) -> list[bytes] | None:
+    def chunk(self, engine: str) -> Chunk:
+        return build_chunk(self.documents, self._all_masks(), self.recipe.dtype, engine, self.tally, self.lines)
+
+    def _all_masks(self) -> list[bytes] | None:
         if not self.masks:
             return None
         return [self.masks.get(n) or b"\1" * (len(document) // self.width) for n, document in enumerate(self.documents)]

@@ -1,37 +1,125 @@
-"""From the characters that are trained on to the tokens that are."""
+"""From the characters that are trained on to the tokens that are.
 
+With a fast engine each token stands for a fixed number of bytes, so positions follow from the ids alone.
+"""
+
+import functools
+import itertools
+import json
 import unicodedata
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenblend.documents.chat import Span
 from tokenblend.errors import DataError
 from tokenblend.store.options import Recipe
 from tokenblend.store.tokenizers import BACKEND
-from tokenblend.tokenizer.engines import TokenizerFiles, reference, token_sizes_bytes
+from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, TokenizerFiles, reference
+
+Positions = NDArray[np.int64]
+_SPACE_MARK = "\u2581"
+_WHITE_SPACE = "".join(filter(str.isspace, map(chr, [*range(0x1C), *range(0x20, 0x3001)])))
+"""Unicode's, which `lstrip` and `rstrip` tokens swallow. Python's has four control characters more."""
+
+
+@dataclass(frozen=True)
+class _Vocabulary:
+    sizes_bytes: Positions
+    is_added: NDArray[np.bool_]
+    added: dict[int, dict[str, Any]]
+    marks_spaces: bool
+    """As SentencePiece does, which also puts a space in front of a text."""
+    composes: bool
+
+
+@functools.lru_cache(maxsize=2)
+def _vocabulary(folder: str) -> _Vocabulary:
+    structure = json.loads(TokenizerFiles.at(folder).backend)
+    tokens, marks_spaces = structure["model"]["vocab"], bool(structure["model"].get("byte_fallback"))
+    added = {token["id"]: token for token in structure["added_tokens"]}
+    sizes = {id: len(_spelled(token, True) if marks_spaces else token) for token, id in tokens.items()}
+    sizes |= {id: len(_spelled(token["content"], marks_spaces)) for id, token in added.items()}
+    sizes |= {tokens[name]: 1 for byte in range(256) if marks_spaces and (name := f"<0x{byte:02X}>") in tokens}
+    table = np.zeros(max(sizes) + 1, np.int64)
+    table[list(sizes)] = list(sizes.values())
+    is_added = np.isin(np.arange(len(table)), list(added))
+    return _Vocabulary(table, is_added, added, marks_spaces, '"NFC"' in json.dumps(structure["normalizer"]))
+
+
+def _spelled(text: str, marks_spaces: bool) -> bytes:
+    return (text.replace(_SPACE_MARK, " ") if marks_spaces else text).encode()
 
 
 def token_mask(recipe: Recipe, text: str, ids: bytes, spans: list[Span], parse_special_tokens: bool) -> bytes:
-    """One byte per token: 1 if any of its characters lies in a span."""
+    """Give one byte per token: 1 if any of its characters lies in a span. The spans are in order."""
+    tokens, bounds = np.frombuffer(ids, recipe.dtype), [at for span in spans if span[0] < span[1] for at in span]
+    if not bounds or not ids:
+        return bytes(len(tokens))
+    if recipe.engine not in EXACT_BY_DEFINITION:
+        vocabulary = _vocabulary(recipe.tokenizer_folder)
+        if (in_bytes := _in_bytes(text, bounds, vocabulary)) and (found := _positions(in_bytes[0], tokens, vocabulary)):
+            return _covered(*found, in_bytes[1])
     files = TokenizerFiles.at(recipe.tokenizer_folder)
-    if recipe.engine == "fastokens":
-        # A byte-level token has a fixed size, so positions follow from the ids without tokenizing again.
-        sizes, normalizes = token_sizes_bytes(files)
-        ends = np.cumsum(sizes[np.frombuffer(ids, recipe.dtype)])
-        in_bytes = (lambda at: at) if text.isascii() else (lambda at: len(text[:at].encode()))
-        if len(ends) and ends[-1] == in_bytes(len(text)) and (not normalizes or unicodedata.is_normalized("NFC", text)):
-            mask = bytearray(len(ends))
-            for start, end in spans:
-                if start < end:
-                    first, last = np.searchsorted(ends, (in_bytes(start), in_bytes(end) - 1), "right")
-                    mask[first : last + 1] = b"\1" * (last + 1 - first)
-            return bytes(mask)
     if recipe.engine in ("transformers", "remote_code") and files.folder.size_bytes(BACKEND) is None:
         raise DataError("needs a loss mask, and this tokenizer gives no character offsets. Set `loss_mask: false`.")
     starts, ends = reference(files).character_spans(text, parse_special_tokens).T
-    if len(starts) * np.dtype(recipe.dtype).itemsize != len(ids):
+    if len(starts) != len(tokens):
         raise DataError("needs a loss mask, and this tokenizer's offsets do not match its ids. Set `loss_mask: false`.")
-    covered = np.zeros(len(starts), bool)
-    for start, end in spans:
-        covered |= (starts < end) & (ends > start) & (start < end)
-    return covered.tobytes()
+    return _covered(starts, ends, bounds)
+
+
+def _covered(starts: Positions, ends: Positions, bounds: list[int]) -> bytes:
+    mask = bytearray(len(ends))
+    firsts, stops = ends.searchsorted(bounds[::2], "right").tolist(), starts.searchsorted(bounds[1::2]).tolist()
+    for first, stop in zip(firsts, stops, strict=True):
+        mask[first:stop] = b"\1" * (stop - first)
+    return bytes(mask)
+
+
+def _in_bytes(text: str, bounds: list[int], vocabulary: _Vocabulary) -> tuple[bytes, list[int]] | None:
+    """Give the bytes that the tokens spell, and the bounds in them; None if normalizing joins across a bound."""
+    if text.isascii():
+        return text.encode(), bounds
+    stretches = [text[start:end] for start, end in itertools.pairwise([0, *bounds, len(text)])]
+    if vocabulary.composes and not unicodedata.is_normalized("NFC", text):
+        stretches = [unicodedata.normalize("NFC", stretch) for stretch in stretches]
+        if not unicodedata.is_normalized("NFC", "".join(stretches)):
+            return None
+    encoded = [_spelled(stretch, vocabulary.marks_spaces) for stretch in stretches]
+    return b"".join(encoded), list(itertools.accumulate(map(len, encoded[:-1])))
+
+
+def _positions(text: bytes, ids: NDArray[Any], vocabulary: _Vocabulary) -> tuple[Positions, Positions] | None:
+    """Find where each token starts and ends; None if the sizes do not add up, as when the vocabulary lacks a byte."""
+    sizes = vocabulary.sizes_bytes.take(ids)
+    ends = sizes.cumsum()
+    if not vocabulary.marks_spaces and ends[-1] == len(text):
+        return ends - sizes, ends
+    # Spaces were added after added tokens, or swallowed by them, so each stretch between two is fitted on its own.
+    position, first, before = 0, 0, None
+    for at in [*np.flatnonzero(vocabulary.is_added.take(ids)).tolist(), len(ids)]:
+        token = vocabulary.added[int(ids[at])] if at < len(ids) else None
+        content = _spelled(token["content"], vocabulary.marks_spaces) if token else b""
+        spelled = int(ends[at - 1] - (ends[first - 1] if first else 0)) if at > first else 0
+        if before and before["rstrip"]:
+            head = text[position : position + 4096].decode(errors="ignore")
+            swallowed = len(head.encode()) - len(head.lstrip(_WHITE_SPACE).encode())
+            sizes[first - 1] += swallowed
+            position += swallowed
+        found = text.find(content, position + max(spelled - vocabulary.marks_spaces, 0)) if token else len(text)
+        if found < 0:
+            return None
+        stretch = text[position:found]
+        if token and token["lstrip"]:
+            stretch = stretch.decode(errors="ignore").rstrip(_WHITE_SPACE).encode()
+            sizes[at] += found - position - len(stretch)
+        if spelled - len(stretch) == vocabulary.marks_spaces == 1:
+            sizes[first] -= 1
+        elif spelled != len(stretch):
+            return None
+        position, first, before = found + len(content), at + 1, token
+    starts = sizes.cumsum() - sizes
+    return starts, starts + np.maximum(sizes, 1)  # a space that was added belongs to the character after it

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+from tokenblend.documents.conversations import KWARGS_FIELD, system_fields
+from tokenblend.documents.drafts import PROMPT_PARTS
+from tokenblend.documents.record_templates import compile_record_template
 from tokenblend.errors import BlendFileError
 from tokenblend.formats.megatron import dtype_for
 from tokenblend.fs.folder import Folder
@@ -14,6 +17,7 @@ from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
 from tokenblend.tokenizer.pinning import PinnedTokenizer
 
 GPT2_END_ID = 50256
+_TEMPLATE_KEYS = ("content_template", "prompt_template", "response_template")
 
 
 def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
@@ -25,12 +29,22 @@ def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
         engine = "remote_code"
     # Megatron's own tools leave a margin below 65,536.
     dtype = "<i4" if entry.compat and tokenizer.highest_id + 1 >= 65_500 else dtype_for(tokenizer.highest_id)
-    is_pair = entry.prompt_field and entry.response_field
+    templates = {key: text for key in _TEMPLATE_KEYS if (text := getattr(entry, key))}
+    prompt, response, content = (
+        f"{part}_template" if f"{part}_template" in templates else getattr(entry, f"{part}_field")
+        for part in ("prompt", "response", "content")
+    )
+    fields = (prompt, response) if prompt else (content,)
+    templates = {key: text for key, text in templates.items() if key in fields}
+    read = [compile_record_template(templates[one], one).fields if one in templates else (one,) for one in fields]
     return Recipe(
         tokenizer_key=tokenizer.key,
         highest_id=tokenizer.highest_id,
         dtype=dtype,
-        fields=(entry.prompt_field or "", entry.response_field or "") if is_pair else (entry.content_field,),
+        fields=fields,
+        record_templates=templates,
+        read_fields=tuple(dict.fromkeys(name for names in read for name in names)),
+        content_type=entry.content_type,
         prompt_format=entry.prompt_format,
         separator=entry.separator,
         prefix_ids=tokenizer.prefix_ids if entry.add_bos else (),
@@ -51,6 +65,9 @@ def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
             variables=tokenizer.special_tokens,
             reasoning_content=entry.reasoning_content,
             tools_field=entry.tools_field,
+            system_fields=None if entry.system_field is None else tuple(entry.system_field),
+            kwargs=entry.chat_template_kwargs,
+            unrendered=entry.unrendered,
         ),
         tokenizer_folder=pinned.folder,
         engine=engine,
@@ -59,8 +76,14 @@ def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
 
 def make_reading(entry: Entry, recipe: Recipe, shard_tokenizer: PinnedTokenizer | None) -> Reading:
     maker = shard_tokenizer if entry.format == "llmc" else None
+    fields = tuple(field for field in recipe.fields if field not in recipe.record_templates)
+    beside = (*system_fields(recipe.chat), KWARGS_FIELD, *(PROMPT_PARTS if len(recipe.fields) == 2 else ()))
+    is_read = {entry.tools_field, *recipe.read_fields, *(field.split(".")[0] for field in fields)}
     return Reading(
-        fields=recipe.fields,
+        fields=fields,
+        template_fields=tuple(field for field in recipe.read_fields if field not in fields),
+        beside=tuple(field for field in dict.fromkeys(beside) if field not in is_read),
+        records_field=entry.records_field,
         tools_field=entry.tools_field,
         format=entry.format,
         encoding=entry.encoding,

@@ -43,28 +43,57 @@ def plain_texts(data: bytes, field: str) -> list[str] | None:
     return texts if all(texts) and len(texts) == count_lines(data) else None
 
 
-def parse_records(lines: list[bytes], ends_in_newline: bool, fields: tuple[str, ...], tally: Tally) -> dict[int, Any]:
-    """The objects that have the wanted fields, by line. The other lines go into `tally`."""
-    records = {}
-    missing: list[str] = []
+def parse_records(
+    lines: list[bytes], ends_in_newline: bool, fields: tuple[str, ...], tally: Tally, takes_bare: bool = False
+) -> dict[int, Any]:
+    """Give the objects that have the wanted fields, by line. The other lines go into `tally`.
+
+    With `takes_bare`, a segment of mostly texts or lists of messages holds the values of the one field.
+    """
+    values: dict[int, Any] = {}
     for number, line in enumerate(lines):
         if not (line := line.removeprefix(b"\xef\xbb\xbf").strip(_NOTHING)):
             continue
         try:
-            record = _parse(line, tally)
+            values[number] = _parse(line, tally)
         except BadRecordError as error:
             if number == len(lines) - 1 and not ends_in_newline and _is_unfinished(line):
                 raise DataError("is cut off: its last record is unfinished. Copy or download it again.") from None
-            tally.reject(number, str(error))
-            continue
-        if absent := next((field for field in fields if pick(record, field) is msgspec.UNSET), None):
-            missing.append(f"no field `{absent}`; the record has: {some_of(_field_names(record), 30) or 'no field'}")
+            values[number] = error
+    takes_bare = takes_bare and 2 * sum(map(_is_bare, values.values())) > len(values)
+    records = {}
+    missing: list[str] = []
+    for number, value in values.items():
+        if takes_bare and _is_bare(value):
+            records[number] = {fields[0]: value}
+        elif isinstance(value, BadRecordError):
+            tally.reject(number, str(value))
+        elif not isinstance(value, dict):
+            tally.reject(number, f"expected a JSON object, found {type(value).__name__}")
+        elif absent := next((field for field in fields if pick(value, field) is msgspec.UNSET), None):
+            missing.append(describe_missing(value, absent))
             tally.reject(number, missing[-1])
         else:
-            records[number] = record
+            records[number] = value
     if not records and len(missing) >= _HOPELESS_RECORDS:
         raise DataError(f"has {missing[0]}. Set `content_field` to one of them.")
     return records
+
+
+def _is_bare(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(value, str) or (isinstance(first, dict) and ("role" in first or "from" in first))
+
+
+def describe_missing(record: dict[str, Any], field: str) -> str:
+    reason = f"no field `{field}`; the record has: {some_of(_field_names(record), 30) or 'no field'}"
+    inner = {
+        f"{key}.{name}": item for key, one in record.items() if isinstance(one, dict) for name, item in one.items()
+    }
+    for name, value in (record | inner).items():
+        if isinstance(value, list) and value and pick(value[0], field) not in (msgspec.UNSET, None):
+            return f"{reason}; to read the records in its list, set `records_field: {ascii(name[:60])[1:-1]}`"
+    return reason
 
 
 def pick(record: Any, field: str) -> Any:
@@ -82,18 +111,15 @@ def _field_names(record: dict[str, Any]) -> list[str]:
     return [name[:60].encode(errors="replace").decode() for name in [*record, *inner]]
 
 
-def _parse(line: bytes, tally: Tally) -> dict[str, Any]:
+def _parse(line: bytes, tally: Tally) -> Any:
     if len(line) > MAX_RECORD_BYTES:
         line = OVERSIZED.strip()
     if line.startswith(BAD_LINE):
         raise BadRecordError(line[len(BAD_LINE) :].decode(errors="replace")[:200])
     try:
-        record = msgspec.json.decode(line)
+        return msgspec.json.decode(line)
     except (ValueError, RecursionError):
-        record = _parse_leniently(line, tally)
-    if not isinstance(record, dict):
-        raise BadRecordError(f"expected a JSON object, found {type(record).__name__}")
-    return record
+        return _parse_leniently(line, tally)
 
 
 def _parse_leniently(line: bytes, tally: Tally) -> Any:

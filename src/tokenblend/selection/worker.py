@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.documents.encode import encode_segment
+from tokenblend.documents.reuse import renew
 from tokenblend.errors import DamagedChunk, DataError, TransientError, redact
 from tokenblend.executors.backend import Preload
 from tokenblend.fs.filesystems import is_local
@@ -23,8 +24,8 @@ from tokenblend.sources.files import InputFile, check_unchanged
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import Layout, OpenFile, Segment, Strand, TokenRows, strands_of
-from tokenblend.store.chunks import ChunkIndex, Tally, read_chunk, read_index, write_chunk
-from tokenblend.store.options import Reading, Recipe, chat_key, chunk_key, text_key
+from tokenblend.store.chunks import Chunk, ChunkIndex, Tally, read_chunk, read_index, write_chunk
+from tokenblend.store.options import Reading, Recipe, chat_key, chunk_key, first_chat_key, text_key
 from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, TokenizerFiles, load_engine, reference
 
 Trust = Literal["index", "checksum", "nothing"]
@@ -193,16 +194,31 @@ class _FileWork:
             return ChunkMemo("", segment.input_bytes, segment.first_line), None
         content = _content_hash(data)
         as_text, as_chat = (chunk_key(key, content) for key in self.keys)
-        for key in (as_text, as_chat):
-            if self.job.trust != "nothing" and (index := self._stored(key)):
+        recipe, chunk = self.job.recipe, None
+        keys = dict.fromkeys((as_text, as_chat, chunk_key(first_chat_key(recipe), content)))
+        older = []
+        for key in keys:
+            if self.job.trust == "nothing" or not (index := self._stored(key)):
+                continue
+            if index.packed_lines is None and isinstance(data, bytes):
+                older.append((key, index))
+            elif key in (as_text, as_chat):
                 return ChunkMemo(key, segment.input_bytes, segment.first_line), self._summary(index, False)
         try:
-            chunk = encode_segment(data, self.job.recipe, _cross_check_is_due(data))
+            for key, index in older:
+                assert isinstance(data, bytes)
+                with contextlib.suppress(DamagedChunk):  # it is made again below
+                    renewed = renew(data, recipe, index, functools.partial(read_chunk, self.job.chunks, key))
+                    if renewed is index:
+                        return ChunkMemo(key, segment.input_bytes, segment.first_line), self._summary(index, False)
+                    chunk = renewed if isinstance(renewed, Chunk) else chunk
+            is_new = chunk is None
+            chunk = chunk or encode_segment(data, recipe, _cross_check_is_due(data))
         except DataError as error:
             raise DataError(f"{file.shown} {error}") from None
         key = as_chat if chunk.index.tally.has_chat else as_text
         write_chunk(self.job.chunks, key, chunk)
-        return ChunkMemo(key, segment.input_bytes, segment.first_line), self._summary(chunk.index, True)
+        return ChunkMemo(key, segment.input_bytes, segment.first_line), self._summary(chunk.index, is_new)
 
     def _stored(self, key: str) -> ChunkIndex | None:
         job = self.job

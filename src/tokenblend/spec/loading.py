@@ -178,4 +178,4 @@ def _without_secrets(value: Any, key: str = "") -> Any:
         return {name: _without_secrets(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return [_without_secrets(item) for item in value]
-    return redact(value) if isinstance(value, str) and key != "chat_template" else value
+    return redact(value) if isinstance(value, str) and not key.endswith("_template") else value

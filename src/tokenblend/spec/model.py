@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from tokenblend.spec.outputs import MegatronOutput, Outputs, Trainer, outputs_as_mapping
 from tokenblend.spec.values import (
@@ -43,15 +43,41 @@ class Validation(Section):
         return self
 
 
+PAIR_KEYS = ("prompt_field", "prompt_template", "response_field", "response_template")
+RIVAL_KEYS = {
+    "content_field": ("content_template", *PAIR_KEYS),
+    "content_template": ("content_field", *PAIR_KEYS),
+    "prompt_field": ("prompt_template", "content_field", "content_template"),
+    "prompt_template": ("prompt_field", "content_field", "content_template"),
+    "response_field": ("response_template",),
+    "response_template": ("response_field",),
+}
+"""Keys that say the same thing in another way. Setting one puts aside those that are inherited."""
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 class SourceOptions(Section):
     """Keys that a source takes from its group or from the top of the file, unless it sets them itself."""
 
     content_field: Text = "text"
     """The field that holds a text or a list of messages; `a.b` reaches into an object."""
+    content_template: Text | None = None
+    """Jinja that makes the text from a record's fields, in place of `content_field`."""
+    content_type: Literal["auto", "text", "messages"] = "auto"
+    """Whether the content is a text or a list of messages, which may be stored as JSON text."""
+    records_field: Text | None = None
+    """The key under which a JSON file keeps its list of records; `a.b` reaches into an object."""
     prompt_field: Text | None = None
     """The field that holds the prompt, for prompt and response records."""
     response_field: Text | None = None
     """The field that holds the response."""
+    prompt_template: Text | None = None
+    """Jinja that makes the prompt from a record's fields, in place of `prompt_field`."""
+    response_template: Text | None = None
+    """Jinja that makes the response from a record's fields, in place of `response_field`."""
     prompt_format: Literal["plain", "chat"] = "plain"
     """Join prompt and response with `separator`, or put them through the chat template."""
     separator: str = "\n"
@@ -60,8 +86,16 @@ class SourceOptions(Section):
     """The field that holds a conversation's tool definitions."""
     chat_template: Text | None = None
     """A Jinja template, or the path of one, in place of the tokenizer's."""
-    reasoning_content: Literal["inline", "strip", "native"] = "inline"
-    """Put a message's reasoning before its content in <think> tags, drop it, or leave it to the template."""
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Variables for the chat template. A record's own `chat_template_kwargs` override them."""
+    system_field: Annotated[
+        list[Text] | None, BeforeValidator(_as_list, json_schema_input_type=str | list[str] | None)
+    ] = None
+    """The fields that may hold a system prompt beside the turns; by default the usual names, and `[]` for none."""
+    reasoning_content: Literal["auto", "inline", "strip", "native"] = "auto"
+    """Put reasoning inline in <think> tags, strip it, or leave it to the template. `auto` prefers the last."""
+    unrendered: Literal["drop", "keep"] = "drop"
+    """What happens to a conversation when the chat template leaves out a text, a call or the last reasoning."""
     loss_mask: bool = True
     """Record which tokens of a conversation or a response are trained on."""
     add_bos: bool = True
@@ -104,6 +138,21 @@ class SourceOptions(Section):
     """Read only the first so many token shards."""
     storage_options: LibraryOptions = Field(default_factory=dict)
     """Arguments for the fsspec file system of `path`."""
+
+    @model_validator(mode="after")
+    def _one_way_to_each_part(self) -> Self:
+        for part in ("content", "prompt", "response"):
+            if (
+                getattr(self, f"{part}_template")
+                and f"{part}_field" in self.model_fields_set
+                and getattr(self, f"{part}_field")
+            ):
+                raise ValueError(f"give `{part}_field` or `{part}_template`, not both")
+        if self.content_template and (stray := self.given(*PAIR_KEYS)):
+            raise ValueError(f"give `content_template` or `{stray[0]}`, not both")
+        if stray := sorted(self.chat_template_kwargs.keys() & {"messages", "tools", "add_generation_prompt"}):
+            raise ValueError(f"`chat_template_kwargs` cannot set `{stray[0]}`; remove it")
+        return self
 
 
 def _each_as_mapping(value: Any) -> Any:
@@ -149,7 +198,7 @@ class Entry(SourceOptions):
             raise ValueError(f"`{stray[0]}` goes with `hf_dataset`; remove it, or name the dataset")
         if self.files and (stray := self.given("config", "split")):
             raise ValueError(f"give `files` or `{stray[0]}`, not both")
-        if self.prompt_field and "content_field" in self.model_fields_set:
+        if (self.prompt_field or self.prompt_template) and "content_field" in self.model_fields_set:
             raise ValueError("give `content_field`, or `prompt_field` and `response_field`, not both")
         if self.sources and self.each is not None:
             raise ValueError("`each` goes on a source, not on a group")

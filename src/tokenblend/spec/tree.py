@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.spec.mistakes import dotted
-from tokenblend.spec.model import Blend, Entry, SourceOptions
+from tokenblend.spec.model import RIVAL_KEYS, Blend, Entry, SourceOptions
 from tokenblend.spec.yaml_text import Place
 from tokenblend.wording import did_you_mean
 
@@ -88,13 +88,13 @@ def _options_set_in(section: SourceOptions) -> dict[str, Any]:
 
 def _inherit(inherited: dict[str, Any], entry: Entry) -> dict[str, Any]:
     own = _options_set_in(entry)
-    if "content_field" in own:
-        inherited = inherited | {"prompt_field": None, "response_field": None}
-    return inherited | own
+    replaced = {rival for key, rivals in RIVAL_KEYS.items() if own.get(key) for rival in rivals}
+    replaced -= {"content_field"}  # the others overrule it anyway, and `compat` reads it
+    return {key: value for key, value in inherited.items() if key not in replaced} | own
 
 
 def _preset(options: dict[str, Any]) -> dict[str, Any]:
-    like_both = {"parse_special_tokens": True, "keep_empty": True, "loss_mask": False}
+    like_both = {"parse_special_tokens": True, "keep_empty": True, "loss_mask": False, "unrendered": "keep"}
     if options.get("compat") != "modelopt":
         return like_both if options.get("compat") else {}
     field = options.get("content_field", "text")
@@ -181,8 +181,8 @@ class _TreeBuilder:
         return Group(name, weight, temperature or 1.0, kept)
 
     def check(self, entry: Entry, place: Place) -> None:
-        if len(entry.given("prompt_field", "response_field")) == 1:
-            raise self.mistake(place, "give both `prompt_field` and `response_field`, or neither")
+        if bool(entry.prompt_field or entry.prompt_template) != bool(entry.response_field or entry.response_template):
+            raise self.mistake(place, "give both `prompt_field` and `response_field` (or their templates), or neither")
         if entry.validation and not entry.hf_dataset and (keys := entry.validation.given("split", "files")):
             raise self.mistake(place, f"`validation.{keys[0]}` needs `hf_dataset`. Use `validation: {{path: ...}}`")
         if entry.validation and entry.validation.split and entry.validation.split == entry.split:

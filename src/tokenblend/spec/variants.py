@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokenblend.errors import BlendFileError
-from tokenblend.spec.model import Entry
+from tokenblend.spec.model import RIVAL_KEYS, Entry
 from tokenblend.spec.tree import input_label
 
 _INPUT_KEYS = ("path", "hf_dataset", "config", "split", "files", "each")
@@ -14,7 +14,10 @@ _INPUT_KEYS = ("path", "hf_dataset", "config", "split", "files", "each")
 
 def extend(base: dict[str, Any], data: dict[str, Any], file: str) -> dict[str, Any]:
     """Keys replace the base's, except that `weights` add up and `sources` merge by name."""
-    merged = base | data
+    replaced = {
+        rival for key, rivals in RIVAL_KEYS.items() if data.get(key) for rival in rivals if "template" in key + rival
+    }
+    merged = {key: value for key, value in base.items() if key not in replaced} | data
     if isinstance(base.get("weights"), dict) and isinstance(data.get("weights"), dict):
         merged["weights"] = base["weights"] | data["weights"]
     if isinstance(base.get("sources"), list) and isinstance(data.get("sources"), list):
@@ -63,6 +66,5 @@ def _name_of(entry: dict[str, Any]) -> str | None:
 def _merge_entry(base: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
     replaced = ("hf_dataset", "config", "split", "revision", "files") if "path" in entry else ()
     dropped = {*replaced, *(("path",) if "hf_dataset" in entry else ())}
-    dropped |= {"prompt_field", "response_field"} if "content_field" in entry else set()
-    dropped |= {"content_field"} if "prompt_field" in entry else set()
+    dropped |= {rival for key, rivals in RIVAL_KEYS.items() if entry.get(key) for rival in rivals}
     return {key: value for key, value in base.items() if key not in dropped} | entry

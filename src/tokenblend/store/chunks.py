@@ -1,7 +1,7 @@
 """The file that holds one tokenized chunk.
 
     preamble   magic, format version, then the index's size and xxh3-64
-    index      MessagePack: counts, bad records, and each document's length and hash, the payload's hash
+    index      MessagePack: counts, bad records, and each document's length, hash and line, the payload's hash
     payload    the token ids; then, if masked, one bit per token, lowest bit first
 
 The index has its own checksum, so that selecting documents never reads tokens.
@@ -73,6 +73,13 @@ class ChunkIndex(msgspec.Struct):
     packed_hashes: bytes
     content: int
     """A hash of the payload, so that whatever is built from the chunk is keyed by its tokens."""
+    packed_lines: bytes | None = None
+    """None in chunks that were stored before lines were kept."""
+
+    @property
+    def lines(self) -> NDArray[np.uint32] | None:
+        """Each document's line, counted from 0 within the segment."""
+        return None if self.packed_lines is None else np.frombuffer(self.packed_lines, "<u4")
 
     @property
     def lengths(self) -> NDArray[np.int64]:
@@ -102,7 +109,14 @@ class Chunk:
         )
 
 
-def build_chunk(documents: list[bytes], masks: list[bytes] | None, dtype: str, engine: str, tally: Tally) -> Chunk:
+def build_chunk(
+    documents: list[bytes],
+    masks: list[bytes] | None,
+    dtype: str,
+    engine: str,
+    tally: Tally,
+    lines: list[int] | None = None,
+) -> Chunk:
     """`documents` hold token ids; `masks` hold one byte per token."""
     count = len(documents)
     lengths = np.fromiter(map(len, documents), "<u4", count) // np.uint32(np.dtype(dtype).itemsize)
@@ -110,7 +124,8 @@ def build_chunk(documents: list[bytes], masks: list[bytes] | None, dtype: str, e
     bits = [np.packbits(np.frombuffer(b"".join(masks), np.uint8), bitorder="little").tobytes()] if masks else []
     payload = b"".join(documents + bits)
     content = xxhash.xxh3_64_intdigest(payload)
-    index = ChunkIndex(dtype, engine, bool(masks), tally, lengths.tobytes(), hashes.tobytes(), content)
+    packed_lines = None if lines is None else np.array(lines, "<u4").tobytes()
+    index = ChunkIndex(dtype, engine, bool(masks), tally, lengths.tobytes(), hashes.tobytes(), content, packed_lines)
     return Chunk(index, payload)
 
 

@@ -1,5 +1,7 @@
 """The options that decide a chunk's content, and the keys made of them."""
 
+from typing import Any
+
 import msgspec
 
 from tokenblend.hashing import key_of
@@ -8,13 +10,15 @@ TOKENIZE_VERSION = 1
 """Raise it when the same input and options would give another chunk."""
 READING_VERSION = 1
 """Raise it when the same file would be cut into other segments."""
+RECORDS_VERSION = 2
+"""The rules for reading records. It is in no chunk's key: `documents/reuse.py` checks the chunks of version 1."""
 
 
 class Reading(msgspec.Struct, frozen=True):
     """The options that decide what records a file's bytes hold."""
 
     fields: tuple[str, ...]
-    """The content field, or the prompt and response fields."""
+    """The content field, or the prompt and response fields, where no template takes their place."""
     tools_field: str
     format: str | None
     encoding: str | None
@@ -22,6 +26,16 @@ class Reading(msgspec.Struct, frozen=True):
     delimiter_id: int
     gpt2_implied: bool
     quoted: bool
+    template_fields: tuple[str, ...] = ()
+    """What the record templates read. A file may lack some."""
+    beside: tuple[str, ...] = ()
+    """Fields that matter beside a conversation or a prompt, such as a system prompt."""
+    records_field: str | None = None
+
+    @property
+    def delivered(self) -> tuple[str, ...]:
+        """The fields that a reader delivers for every record, if the file has them."""
+        return (*self.fields, *self.template_fields, self.tools_field)
 
 
 class ChatRecipe(msgspec.Struct, frozen=True):
@@ -29,6 +43,10 @@ class ChatRecipe(msgspec.Struct, frozen=True):
     variables: dict[str, str]
     reasoning_content: str
     tools_field: str
+    system_fields: tuple[str, ...] | None = None
+    """None means the usual names."""
+    kwargs: dict[str, Any] = {}
+    unrendered: str = "drop"
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,6 +54,11 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     highest_id: int
     dtype: str
     fields: tuple[str, ...]
+    """Where the content, or the prompt and the response, come from: a field, or a key of `record_templates`."""
+    record_templates: dict[str, str] = {}
+    read_fields: tuple[str, ...] = ()
+    """The fields that these read. They follow from the two above."""
+    content_type: str = "auto"
     prompt_format: str
     separator: str
     prefix_ids: tuple[int, ...]
@@ -65,15 +88,37 @@ def text_key(recipe: Recipe) -> str:
         [recipe.prompt_format, recipe.separator, recipe.loss_mask] if len(recipe.fields) > 1 else None,
         [recipe.parse_special_tokens, recipe.flatten_newlines, recipe.keep_empty],
         [recipe.max_document_tokens, recipe.overlong] if recipe.max_document_tokens else None,
+        *_in_use(templates=recipe.record_templates, content_type=recipe.content_type != "auto" and recipe.content_type),
     )
 
 
 def chat_key(recipe: Recipe) -> str:
     """The key of the options, for chunks that hold a conversation. Editing a chat template leaves text cached."""
     chat = recipe.chat
-    return key_of(
-        text_key(recipe), chat.templates, chat.variables, chat.reasoning_content, chat.tools_field, recipe.loss_mask
+    newer = _in_use(
+        always_inline=chat.reasoning_content == "inline" and not recipe.compat,
+        unrendered=chat.unrendered != ("keep" if recipe.compat else "drop"),
+        system_fields=chat.system_fields is not None and [chat.system_fields],
+        kwargs=chat.kwargs and msgspec.json.encode(chat.kwargs).decode(),  # a template sees the order of keys
     )
+    return key_of(*_first_chat_options(recipe), *newer)
+
+
+def first_chat_key(recipe: Recipe) -> str:
+    """The key that these options had under the first rules for reading records."""
+    return key_of(*_first_chat_options(recipe))
+
+
+def _first_chat_options(recipe: Recipe) -> list[object]:
+    chat = recipe.chat
+    reasoning = "inline" if chat.reasoning_content == "auto" else chat.reasoning_content
+    return [text_key(recipe), chat.templates, chat.variables, reasoning, chat.tools_field, recipe.loss_mask]
+
+
+def _in_use(**options: object) -> list[dict[str, object]]:
+    """Give a key one more element only if a newer option is set, so that older stores stay warm."""
+    used = {name: value for name, value in options.items() if value}
+    return [used] if used else []
 
 
 def reading_key(recipe: Recipe, reading: Reading, chunk_bytes: int) -> str:
@@ -88,7 +133,8 @@ def reading_key(recipe: Recipe, reading: Reading, chunk_bytes: int) -> str:
         "gpt2_implied": reading.gpt2_implied,
         "quoted": reading.quoted,
     }
-    return key_of(chat_key(recipe), options, chunk_bytes, READING_VERSION)
+    newer = _in_use(records_version=not recipe.shard_format and RECORDS_VERSION, records_field=reading.records_field)
+    return key_of(chat_key(recipe), options, chunk_bytes, READING_VERSION, *newer)
 
 
 def chunk_key(options_key: str, content_checksums: list[str]) -> str:

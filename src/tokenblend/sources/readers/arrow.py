@@ -38,7 +38,9 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         batches = _batches(opened)
         if (first := next(batches, None)) is None:
             return
-        step = max(1, min(first.num_rows * CHUNK_BYTES // max(first.nbytes, 1), 1 << 16))
+        # The fields beside the content have no say in the cut, which decides the chunks' keys.
+        content_bytes = first.select(wanted_columns(opened, first.schema, with_beside=False)).nbytes
+        step = max(1, min(first.num_rows * CHUNK_BYTES // max(content_bytes, 1), 1 << 16))
         stored_per_byte = opened.stream.tell() / max(first.nbytes, 1)
         for number, table in enumerate(regroup(itertools.chain([first], batches), step)):
             yield Segment(

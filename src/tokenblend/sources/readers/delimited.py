@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from tokenblend.errors import DataError
+from tokenblend.sources.readers.fields import missing_field, without_idle_fields
 from tokenblend.sources.readers.streams import as_segments, bad_line, bounded_lines, decoded, gather, record_line
 from tokenblend.sources.segments import MAX_RECORD_BYTES, OpenFile, Segment, Strand, whole_file
 from tokenblend.wording import some_of
@@ -28,9 +29,11 @@ def _records(opened: OpenFile, lines: Iterator[str | None]) -> Iterator[bytes]:
         return
     skipped, delimiter, header = _find_header(opened, [line or "" for line in head])
     names = [_column_name(cell) for cell in header]
-    columns = {field: names.index(_column_name(field)) for field in opened.reading.fields}
-    if _column_name(tools := opened.reading.tools_field) in names:
-        columns[tools] = names.index(_column_name(tools))
+    reading = opened.reading
+    columns, beside = (
+        {field: names.index(_column_name(field)) for field in fields if _column_name(field) in names}
+        for fields in (reading.delivered, reading.beside)
+    )
     yield b"\n" * skipped
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # "a, b, c"
     body = _within_limit(itertools.chain(head[skipped:], lines))
@@ -49,7 +52,8 @@ def _records(opened: OpenFile, lines: Iterator[str | None]) -> Iterator[bytes]:
             elif len(row) <= max(columns.values()) or any(row[len(header) :]):
                 line = bad_line(f"the row has {len(row)} cells and the header {len(header)}; check its quotes")
             else:
-                line = record_line({field: row[column] for field, column in columns.items()})
+                record = {field: row[column] for field, column in (columns | beside).items() if column < len(row)}
+                line = record_line(without_idle_fields(record, reading, beside) if beside else record)
             yield line + b"\n" * (rows.line_num - done - 1)
             done = rows.line_num
     except csv.Error as error:
@@ -72,7 +76,7 @@ def _column_name(name: str) -> str:
 
 def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]]:
     """Find the first line that names the wanted columns. Returns its number, its delimiter and its cells."""
-    wanted = [_column_name(field) for field in opened.reading.fields]
+    fields = (*opened.reading.fields, *opened.reading.template_fields)
     delimiters = "\t,;|" if opened.layout.format == "tsv" else ",;\t|"
     first: list[str] = []
     widest = dict.fromkeys(delimiters, 0)
@@ -80,16 +84,17 @@ def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]
         splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in delimiters}
         first = first or max(splits.values(), key=len)
         for delimiter, cells in splits.items():
-            counts = [[_column_name(cell) for cell in cells].count(name) for name in wanted]
+            names = [_column_name(cell) for cell in cells]
+            counts = {field: names.count(_column_name(field)) for field in fields}
             filled = sum(map(bool, cells))
             follows_a_table, widest[delimiter] = filled <= widest[delimiter], max(filled, widest[delimiter])
             if follows_a_table:  # a title is narrower than the header, so this is a row that happens to hold the name
                 continue
-            if max(counts) > 1:
+            if max(counts.values()) > 1:
                 raise DataError(f"{opened.file.shown}, line {number}: two columns have the wanted name. Rename one.")
-            if all(counts):
+            if not missing_field(opened.reading, {field for field in fields if counts[field]}.__contains__):
                 return number, delimiter, cells
     raise DataError(
-        f"{opened.file.shown} has no column `{'`, `'.join(opened.reading.fields)}`. Its first row has: "
+        f"{opened.file.shown} has no column `{'`, `'.join(fields)}`. Its first row has: "
         f"{some_of((ascii(cell[:40]) for cell in first), 30)}. Set `content_field` to one of them, or add a header row."
     )

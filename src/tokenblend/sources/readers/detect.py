@@ -43,6 +43,8 @@ def probe(file: InputFile, stream: IO[bytes], reading: Reading) -> Layout:
     opened = OpenFile(file, stream, Layout("streamed"), reading)
     if not file.options.get("streamed"):
         opened = dataclasses.replace(opened, layout=_layout_of(opened))
+    if reading.records_field and opened.layout.format != "json":
+        raise DataError(f"{file.shown} is not JSON, so `records_field` does not apply. Remove it.")
     return msgspec.structs.replace(opened.layout, strands=reader_for(opened.layout).strands(opened))
 
 
@@ -106,16 +108,18 @@ def _text_format(opened: OpenFile, text: str) -> str:
         return stated
     named = "jsonl" if stated else EXTENSIONS.get(extension_of(file.name))
     text = text.lstrip()
+    if opened.reading.records_field and text[:1] in "{[":
+        return "json"
     if stated == "jsonl" and _first_json_value(text) is None:  # a bad first line, however it starts
         return stated
     if stated == "json" and text.startswith("{") and "\n" in (_first_json_value(text) or "").rstrip():
         return stated
     first, _, rest = text.partition("\n")
-    field = json.dumps(opened.reading.fields[0].split(".")[0], ensure_ascii=False)
+    field = json.dumps(opened.reading.delivered[0].split(".")[0], ensure_ascii=False)
     looks_like_json = re.match(r'(\[\s*)?\{\s*"', text) and (named != "text" or field in text)
     if named in ("csv", "tsv", "text") and not looks_like_json:
         return named
-    if re.match(r"\[\s*([{\]\"]|$)", text):
+    if re.match(r"\[\s*([{\]\"]|\[\s*\{|$)", text):
         return "json"
     # A first record that goes on in the next line, or records that only a carriage return divides.
     if text.startswith("{") and (

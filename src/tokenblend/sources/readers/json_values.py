@@ -8,8 +8,11 @@ from typing import IO
 from tokenblend.errors import DataError
 from tokenblend.sources.readers.streams import as_segments, decoded, gather, raw_line
 from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, Strand, whole_file
+from tokenblend.store.options import Reading
+from tokenblend.wording import some_of
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_BEFORE_OBJECT = re.compile(r"\[\s*(?=\{)")
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...]:
@@ -18,28 +21,73 @@ def strands(opened: OpenFile) -> tuple[Strand, ...]:
 
 def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
     with decoded(opened) as text:
-        yield from as_segments(opened, gather(_Scanner(text, opened.file.shown).records()))
+        yield from as_segments(opened, gather(_Scanner(text, opened.file.shown, opened.reading).records()))
 
 
 class _Scanner:
-    def __init__(self, text: IO[str], shown: str) -> None:
-        self.text, self.shown = text, shown
+    def __init__(self, text: IO[str], shown: str, reading: Reading) -> None:
+        self.text, self.shown, self.reading = text, shown, reading
         self.buffer, self.position, self.lines_before = "", 0, 0
         self.decoder = json.JSONDecoder()
 
     def records(self) -> Iterator[bytes]:
         while first := self._peek():
-            if first != "[":
+            if path := self.reading.records_field:
+                for _ in self._members("]") if first == "[" else [None]:
+                    yield from self._under(path)
+            elif first == "[" and not self._is_at_conversation():
+                yield from (self._value() for _ in self._members("]"))
+            else:
                 yield self._value()
-                continue
+
+    def _members(self, closer: str) -> Iterator[None]:
+        """Stop at each member of the array or object that starts here, for the caller to read it."""
+        self.position += 1
+        while self._peek() != closer:
+            yield None
+            if self._peek() == ",":
+                self.position += 1
+            elif self._peek() != closer:
+                raise self._broken(f"expected `,` or `{closer}`", self.position)
+        self.position += 1
+
+    def _under(self, path: str) -> Iterator[bytes]:
+        """Yield the records in the list at `path` of the object that starts here, never holding that list whole."""
+        keys, is_found = [], False
+        for _ in self._members("}") if self._peek() == "{" else []:
+            keys.append(str(json.loads(self._value().decode(errors="replace"))))
+            if self._peek() != ":":
+                raise self._broken("expected `:`", self.position)
             self.position += 1
-            while self._peek() != "]":
-                yield self._value()
-                if self._peek() == ",":
-                    self.position += 1
-                elif self._peek() != "]":
-                    raise self._broken("expected `,` or `]`", self.position)
-            self.position += 1
+            if self._peek() == "[" and keys[-1] == path:
+                is_found = True
+                yield from (self._value() for _ in self._members("]"))
+            elif self._peek() == "{" and path.startswith(f"{keys[-1]}."):
+                is_found = True
+                yield from self._under(path.removeprefix(f"{keys[-1]}."))
+            elif self._peek() == "[":
+                for _ in self._members("]"):
+                    self._value()
+            else:
+                self._value()
+        if not is_found:
+            raise DataError(
+                f"{self.shown} has no list under `{path}`. The keys there are: {some_of(keys, 30) or 'none'}. "
+                "Correct `records_field`."
+            )
+
+    def _is_at_conversation(self) -> bool:
+        """Say whether this array is one record: a list of messages, which lack the wanted field."""
+        if len(self.buffer) - self.position < CHUNK_BYTES // 16:
+            self._fill()
+        if len(self.reading.fields) != 1 or not (start := _BEFORE_OBJECT.match(self.buffer, self.position)):
+            return False
+        try:
+            keys = self.decoder.raw_decode(self.buffer, start.end())[0].keys()
+        except (ValueError, RecursionError):
+            return False
+        is_message = keys & {"role", "from"} and keys & {"content", "value"}
+        return bool(is_message) and self.reading.fields[0].split(".")[0] not in keys
 
     def _fill(self) -> bool:
         more = self.text.read(max(CHUNK_BYTES // 8, len(self.buffer) - self.position))
@@ -68,7 +116,9 @@ class _Scanner:
             except ValueError as error:
                 reason, at = getattr(error, "msg", str(error)), getattr(error, "pos", self.position)
                 if len(self.buffer) - self.position > MAX_RECORD_BYTES:
-                    raise self._broken(f"a record over {MAX_RECORD_BYTES >> 20} MiB, or {reason}", at) from None
+                    raise self._broken(
+                        f"a record over {MAX_RECORD_BYTES >> 20} MiB, which `records_field` may split, or {reason}", at
+                    ) from None
                 if len(self.buffer) - at > 16 and not reason.startswith("Unterminated"):
                     raise self._broken(reason, at) from None
                 failure = self._broken(reason, at)

@@ -13,15 +13,15 @@ def strands(opened: OpenFile) -> tuple[Strand, ...]:
 
 
 def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
-    if len(opened.reading.fields) > 1:
-        raise DataError(f"{opened.file.shown} is plain text, so it has no prompt and response fields.")
+    if len(opened.reading.fields) + len(opened.reading.template_fields) > 1:
+        raise DataError(f"{opened.file.shown} is plain text, so it has no prompt and response fields, nor any others.")
     records = {"file": _whole, "paragraph": _paragraphs, "line": _lines}[opened.reading.text_unit]
     with decoded(opened) as text:
         yield from as_segments(opened, gather(records(opened, text)))
 
 
 def _record(opened: OpenFile, document: str) -> bytes:
-    return record_line({opened.reading.fields[0]: document})
+    return record_line({opened.reading.delivered[0]: document})
 
 
 def _whole(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:

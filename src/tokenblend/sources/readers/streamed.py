@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenblend.sources.datasets_library import loading_arguments, quiet_datasets
 from tokenblend.sources.hub_errors import naming_faults
+from tokenblend.sources.readers.fields import without_idle_fields
 from tokenblend.sources.readers.streams import gather
 from tokenblend.sources.readers.tables import row_line
 from tokenblend.sources.segments import OpenFile, Segment, Strand, loaded, whole_file
@@ -15,12 +16,13 @@ def strands(opened: OpenFile) -> tuple[Strand, ...]:
 
 
 def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
-    wanted = {
-        name for field in (*opened.reading.fields, opened.reading.tools_field) for name in (field, field.split(".")[0])
-    }
+    reading = opened.reading
+    wanted = {name for field in (*reading.delivered, *reading.beside) for name in (field, field.split(".")[0])}
     # A row with none of the wanted fields keeps its names, for the message that lists them.
     kept = (
-        {name: row[name] for name in row if name in wanted} or dict.fromkeys(row) for row in _rows(opened.file.options)
+        without_idle_fields({name: row[name] for name in row if name in wanted}, reading, reading.beside)
+        or dict.fromkeys(row)
+        for row in _rows(opened.file.options)
     )
     lines = 0
     for block in gather(map(row_line, kept)):

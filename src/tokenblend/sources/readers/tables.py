@@ -1,6 +1,7 @@
 """Turns Arrow tables into JSON Lines, for the Parquet and Arrow readers."""
 
 import contextlib
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,8 +9,10 @@ import msgspec
 import pyarrow as pa
 
 from tokenblend.errors import DataError
+from tokenblend.sources.readers.fields import missing_field, without_idle_fields
 from tokenblend.sources.readers.streams import UNDECODABLE, bad_line, record_line
 from tokenblend.sources.segments import OpenFile
+from tokenblend.store.options import Reading
 from tokenblend.wording import some_of
 
 
@@ -24,17 +27,17 @@ def naming_damage(opened: OpenFile) -> Iterator[None]:
         raise DataError(f"{opened.file.shown} is cut off or damaged ({error}). Copy or download it again.") from None
 
 
-def wanted_columns(opened: OpenFile, schema: pa.Schema) -> list[str]:
+def wanted_columns(opened: OpenFile, schema: pa.Schema, with_beside: bool = True) -> list[str]:
     def column_of(field: str) -> str | None:
         return next((name for name in (field, field.split(".")[0]) if name in schema.names), None)
 
-    for field in opened.reading.fields:
-        if column_of(field) is None:
-            raise DataError(
-                f"{opened.file.shown} has no field `{field}`. Its fields are: {some_of(schema.names, 30)}. "
-                "Set `content_field` to one of them."
-            )
-    columns = map(column_of, (*opened.reading.fields, opened.reading.tools_field))
+    reading = opened.reading
+    if field := missing_field(reading, lambda field: column_of(field) is not None):
+        fix = "Set `content_field` to one of them." if field in reading.fields else "Use those in the template."
+        raise DataError(
+            f"{opened.file.shown} has no field `{field}`. Its fields are: {some_of(schema.names, 30)}. {fix}"
+        )
+    columns = map(column_of, (*reading.delivered, *(reading.beside if with_beside else ())))
     return list(dict.fromkeys(filter(None, columns)))
 
 
@@ -56,26 +59,48 @@ def regroup(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
 def wanted_lines(opened: OpenFile, table: pa.Table) -> bytes:
     """Turn the wanted fields into JSON Lines. A nested field becomes a column, so its siblings are not converted."""
     columns = {}
-    for field in (*opened.reading.fields, opened.reading.tools_field):
+    for field in (*opened.reading.delivered, *opened.reading.beside):
         outer, *inner = [field] if field in table.column_names else field.split(".")
         if outer in table.column_names:
             name, column = outer, table[outer]
             while inner and pa.types.is_struct(column.type) and column.type.get_field_index(inner[0]) >= 0:
                 name, column = f"{name}.{inner[0]}", column.flatten()[column.type.get_field_index(inner.pop(0))]
             columns[outer if inner else name] = table[outer] if inner else column
-    return as_json_lines(pa.table(columns))
+    return as_json_lines(pa.table(columns), opened.reading)
 
 
-def as_json_lines(table: pa.Table) -> bytes:
-    if all(pa.types.is_string(kind) or pa.types.is_large_string(kind) for kind in table.schema.types):
-        with contextlib.suppress(UnicodeError):
-            return msgspec.json.Encoder().encode_lines(table.to_pylist())
+def as_json_lines(table: pa.Table, reading: Reading) -> bytes:
+    beside = [name for name in table.column_names if name in reading.beside]
+    with_json = [column for column in table.schema if "arrow.json" in str(column.type)]
+    only_texts = all(pa.types.is_string(kind) or pa.types.is_large_string(kind) for kind in table.schema.types)
     try:
-        return b"".join(map(row_line, table.to_pylist(maps_as_pydicts="lossy")))
+        rows = table.to_pylist() if only_texts else table.to_pylist(maps_as_pydicts="lossy")
     except UnicodeError:
         if len(table) == 1:
             return bad_line(UNDECODABLE)
-        return as_json_lines(table.slice(0, len(table) // 2)) + as_json_lines(table.slice(len(table) // 2))
+        return b"".join(as_json_lines(half, reading) for half in (table[: len(table) // 2], table[len(table) // 2 :]))
+    if with_json:
+        rows = [row | {one.name: _with_json_decoded(row[one.name], one.type) for one in with_json} for row in rows]
+    if beside:
+        rows = [without_idle_fields(row, reading, beside) for row in rows]
+    return msgspec.json.Encoder().encode_lines(rows) if only_texts else b"".join(map(row_line, rows))
+
+
+def _with_json_decoded(value: Any, kind: pa.DataType) -> Any:
+    """Decode Arrow's JSON type, which `datasets` writes where values differ in shape. Its nulls are meant."""
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        try:
+            decoded = json.loads(value)
+            return decoded if isinstance(decoded, str) else msgspec.Raw(msgspec.json.encode(decoded))
+        except (ValueError, RecursionError):
+            return value
+    if pa.types.is_struct(kind):
+        return {member.name: _with_json_decoded(value[member.name], member.type) for member in kind}
+    if pa.types.is_map(kind):
+        return {key: _with_json_decoded(item, kind.item_type) for key, item in value.items()}
+    return [_with_json_decoded(item, kind.value_type) for item in value] if isinstance(value, list) else value
 
 
 def row_line(row: dict[str, Any]) -> bytes:

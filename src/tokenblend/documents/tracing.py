@@ -1,0 +1,178 @@
+"""Finds where each message's words went in a rendering.
+
+The conversation is rendered once more, with numbered marks around every piece of its text. Without the marks that
+gives the same text, so they show where the pieces are, whatever they say and however the template escapes them.
+"""
+
+import functools
+import itertools
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tokenblend.documents.chat import Span, Template
+from tokenblend.documents.dialect import is_parts
+from tokenblend.documents.messages import Message
+from tokenblend.documents.records import BadRecordError
+
+TEXT, REASONING, CALL, ARGUMENT = "text", "reasoning", "call", "argument"
+_WORD = re.compile(r"\w")
+
+
+class Piece(NamedTuple):
+    message: int
+    kind: str
+    text: str
+
+
+Placed = tuple[int, int, Piece]
+
+
+@dataclass(slots=True)
+class Trace:
+    placed: list[Placed]
+    """Start, end and piece, in the order of the rendering."""
+    lost: list[Piece]
+    generated: list[Span]
+    """What the template marks with {% generation %}."""
+
+
+@functools.lru_cache(maxsize=16)
+def _tag_pattern(tags: frozenset[str]) -> re.Pattern[str]:
+    longest_first = sorted(tags | {"<think>", "</think>"}, key=lambda tag: (-len(tag), tag))
+    return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+
+
+class _Marker:
+    """Puts marks around pieces. They leave white space and tags outside, so the template trims and splits as usual."""
+
+    def __init__(self, sign: str, tags: re.Pattern[str], marks_empty: bool) -> None:
+        self.sign, self.tags, self.marks_empty = sign, tags, marks_empty
+        self.pieces: list[Piece] = []
+
+    def messages(self, messages: list[Message], share_marks: bool) -> list[Message]:
+        if not share_marks:
+            return [self._message(message, number) for number, message in enumerate(messages)]
+        known: dict[object, Message] = {}  # some templates find the last question by comparing messages
+        keys = [number if one["role"] == "assistant" else repr(one) for number, one in enumerate(messages)]
+        for number, key in enumerate(keys):
+            known[key] = known.get(key) or self._message(messages[number], number)
+        return [known[key] for key in keys]
+
+    def _message(self, message: Message, number: int) -> Message:
+        marked, before = dict(message), len(self.pieces)
+        if len(message) > 2 and isinstance(reasoning := message.get("reasoning_content"), str):
+            marked["reasoning_content"] = self._text(reasoning, number, REASONING)
+            marked |= {"thinking": marked["reasoning_content"]} if message.get("thinking") == reasoning else {}
+            before = len(self.pieces)
+        content = message.get("content")
+        if type(content) is str:
+            marked["content"] = self._text(content, number, TEXT)
+        elif content and is_parts(content):
+            marked["content"] = [part | {"text": self._value(part["text"], number, TEXT)} for part in content]
+        elif content:
+            marked["content"] = self._value(content, number, TEXT)
+        if isinstance(calls := message.get("tool_calls"), list) and calls:
+            marked["tool_calls"] = [self._call(call, number) for call in calls]
+        elif len(self.pieces) == before and self.marks_empty and type(content) is str:
+            marked["content"] = self._mark("", number, TEXT) + content
+        return marked
+
+    def _call(self, call: Any, number: int) -> Any:
+        if not isinstance(call, dict):
+            return call
+        if "function" in call:
+            return call | {"function": self._call(call["function"], number)}
+        kinds = (("name", CALL), ("arguments", ARGUMENT))
+        return call | {key: self._value(call[key], number, kind) for key, kind in kinds if key in call}
+
+    def _value(self, value: Any, number: int, kind: str) -> Any:
+        if isinstance(value, str):
+            return self._text(value, number, kind)
+        if isinstance(value, dict):
+            return {key: item if key == "type" else self._value(item, number, kind) for key, item in value.items()}
+        return [self._value(item, number, kind) for item in value] if isinstance(value, list) else value
+
+    def _text(self, text: str, number: int, kind: str) -> str:
+        if not self.tags.search(text):
+            return self._trimmed(text, number, kind)
+        stretches = self.tags.split(text)
+        thoughts = len(stretches) - stretches[::-1].index("</think>") if "</think>" in stretches else 0
+        for at in range(0, len(stretches), 2):
+            stretches[at] = self._trimmed(stretches[at], number, REASONING if at < thoughts and kind == TEXT else kind)
+        return "".join(stretches)
+
+    def _trimmed(self, text: str, number: int, kind: str) -> str:
+        if not (core := text.strip()):
+            return text
+        marked = self._mark(core, number, kind)
+        return marked if len(core) == len(text) else text.replace(core, marked, 1)
+
+    def _mark(self, text: str, number: int, kind: str) -> str:
+        self.pieces.append(Piece(number, kind, text))
+        return f"{self.sign}{len(self.pieces)};{text}{self.sign};"
+
+
+def trace(template: Template, messages: list[Message], tools: Any, text: str) -> Trace:
+    """Trace `text`, which is the rendering of `messages`."""
+    # Plain punctuation passes through JSON, escaping and changes of case.
+    sign = "`^~" if "`^~" not in text else next(one for n in itertools.count() if (one := f"`^{n}~") not in text)
+    closest = None
+    for is_first in (True, False):
+        marker = _Marker(sign, _tag_pattern(template.sought_tags), marks_empty=is_first)
+        try:
+            marked = marker.messages(messages, share_marks=not is_first)
+            rendering = template.render(marked, tools, marks=(f"{sign}(;", f"{sign});"))
+        except (BadRecordError, RecursionError):
+            continue
+        bare, placed, generated = _unmark(rendering, sign, marker.pieces)
+        if bare == text:
+            return Trace(placed, _lost(marker.pieces, placed, text), generated)
+        closest = bare, placed
+    # The template depends on what the messages say, so the marks only tell the order of the pieces.
+    bare, placed = closest or ("", [(0, 0, piece) for piece in marker.pieces])
+    placed = _find_in_order(bare, placed, text)
+    return Trace(placed, _lost(marker.pieces, placed, text), [])
+
+
+def _unmark(rendering: str, sign: str, pieces: list[Piece]) -> tuple[str, list[Placed], list[Span]]:
+    first, *rest = rendering.split(sign)
+    stretches, position, opened, start, generation_start = [first], len(first), "", 0, 0
+    placed: list[Placed] = []
+    generated: list[Span] = []
+    for stretch in rest:
+        label, _, stretch = stretch.partition(";")
+        if not label:
+            if opened.isdecimal() and 0 < int(opened) <= len(pieces):
+                placed.append((start, position, pieces[int(opened) - 1]))
+            opened = ""
+        elif label == "(":
+            generation_start = position
+        elif label == ")":
+            generated.append((generation_start, position))
+        else:
+            opened, start = label, position
+        stretches.append(stretch)
+        position += len(stretch)
+    return "".join(stretches), placed, generated
+
+
+def _find_in_order(bare: str, placed: list[Placed], text: str) -> list[Placed]:
+    found: list[Placed] = []
+    position = end_before = 0
+    for start, end, piece in placed:
+        lead, wanted, end_before = bare[max(end_before, start - 16) : start], bare[start:end] or piece.text, end
+        at = text.find(lead + wanted, position)
+        if (at := at + len(lead) if at >= 0 else text.find(wanted, position)) >= 0:
+            found.append((at, position := at + len(wanted), piece))
+    return found
+
+
+def _lost(pieces: list[Piece], placed: list[Placed], text: str) -> list[Piece]:
+    """List the pieces that are absent, or lack some of their words."""
+    whole = {
+        id(piece)
+        for start, end, piece in placed
+        if end - start >= len(piece.text) or len(_WORD.findall(text, start, end)) >= len(_WORD.findall(piece.text))
+    }
+    return [piece for piece in pieces if id(piece) not in whole and piece.text]

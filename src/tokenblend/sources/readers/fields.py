@@ -1,0 +1,24 @@
+"""Which fields the readers of tables deliver. A plain text gets none beside it: its line is part of a chunk's key."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from tokenblend.store.options import Reading
+
+_JSON_LIST_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
+
+
+def missing_field(reading: Reading, has: Callable[[str], bool]) -> str | None:
+    """Name a field that the file must have and lacks. A template's fields may be absent, but not all of them."""
+    if reading.template_fields and not any(map(has, reading.template_fields)):
+        return reading.template_fields[0]
+    return next((field for field in reading.fields if not has(field)), None)
+
+
+def without_idle_fields(record: dict[str, Any], reading: Reading, beside: Collection[str]) -> dict[str, Any]:
+    """Leave out the fields in `beside` that are empty, and all of them if the record is a plain text."""
+    content = record.get(reading.fields[0]) if len(reading.fields) == 1 and not reading.template_fields else []
+    is_text = isinstance(content, str) and not _JSON_LIST_OF_OBJECTS.match(content)
+    is_idle = is_text or (content is None and reading.fields[0] in record)
+    return {name: value for name, value in record.items() if name not in beside or (value and not is_idle)}
