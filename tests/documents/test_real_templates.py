@@ -4,10 +4,11 @@ import json
 import re
 
 import pytest
-from chat_support import TOOLS, TRL_TEMPLATES, VARIABLES, assistant, call, drafted, result, shown, spans_of, user
 
 from support import SMOL, reference
 from tokenblend.documents.chat import TEMPLATE_DATE
+
+from .chat_support import TOOLS, TRL_TEMPLATES, VARIABLES, assistant, call, drafted, result, shown, spans_of, user
 
 NAMES = sorted(file.stem for file in TRL_TEMPLATES.glob("*.jinja"))
 QUICK = ("qwen3", "gptoss", "gemma4_v10", "glm4moe", "llama3_1", "deepseekv3", "mistral", "idefics3", "qwen3_training")

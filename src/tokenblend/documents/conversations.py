@@ -71,6 +71,8 @@ class ConversationRenderer:
         for piece in traced.lost:
             if kind := _loss_kind(piece, messages):
                 findings.setdefault(kind, messages[piece.message]["role"][:60])
+        if "lost_call" in findings:
+            findings.pop("arguments_ignored", None)
         if tools and not dialect.takes_tools:
             findings["tools_ignored"] = ""
         if "<think>" in text and any(map(_has_think_tags, messages)) and dialect.misplaces_think_tags:

@@ -50,7 +50,8 @@ def _vocabulary(folder: str) -> _Vocabulary:
 
 
 def _spelled(text: str, marks_spaces: bool) -> bytes:
-    return (text.replace(_SPACE_MARK, " ") if marks_spaces else text).encode()
+    """Give the bytes of a text, where a space mark takes one, as the space that it stands for does."""
+    return (text.replace(_SPACE_MARK, "_") if marks_spaces else text).encode()
 
 
 def token_mask(recipe: Recipe, text: str, ids: bytes, spans: list[Span], parse_special_tokens: bool) -> bytes:

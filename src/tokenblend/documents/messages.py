@@ -18,10 +18,10 @@ _SHAREGPT_ROLES = {
 _OTHER_SPELLINGS = {
     **_SHAREGPT_ROLES,
     **dict.fromkeys(("ai", "chatbot", "bing", "bard", "tool_call", "function-call"), "assistant"),
-    **dict.fromkeys(("tool_response", "tool_result", "function-response"), "tool"),
+    **dict.fromkeys(("function", "tool_response", "tool_result", "function-response"), "tool"),
     "prompter": "user",
 }
-_UNLESS_KNOWN = {"developer": "system", "function": "tool", "ipython": "tool", "environment": "tool"}
+_UNLESS_KNOWN = {"developer": "system", "ipython": "tool", "environment": "tool"}
 """Roles that some templates have a place of their own for."""
 _CALL_ROLES = ("function_call", "function-call", "tool_call")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")

@@ -128,11 +128,14 @@ def trace(template: Template, messages: list[Message], tools: Any, text: str) ->
         bare, placed, generated = _unmark(rendering, sign, marker.pieces)
         if bare == text:
             return Trace(placed, _lost(marker.pieces, placed, text), generated)
-        closest = bare, placed
+        whole = {id(one[2]): one for one in placed}
+        numbers = map(int, re.findall(rf"{re.escape(sign)}(\d+);", rendering))  # a piece may have lost its end mark
+        begun = [marker.pieces[number - 1] for number in numbers if 0 < number <= len(marker.pieces)]
+        closest = bare, [whole.get(id(piece), (0, 0, piece)) for piece in begun], marker.pieces
     # The template depends on what the messages say, so the marks only tell the order of the pieces.
-    bare, placed = closest or ("", [(0, 0, piece) for piece in marker.pieces])
+    bare, placed, pieces = closest or ("", [(0, 0, piece) for piece in marker.pieces], marker.pieces)
     placed = _find_in_order(bare, placed, text)
-    return Trace(placed, _lost(marker.pieces, placed, text), [])
+    return Trace(placed, _lost(pieces, placed, text), [])
 
 
 def _unmark(rendering: str, sign: str, pieces: list[Piece]) -> tuple[str, list[Placed], list[Span]]:

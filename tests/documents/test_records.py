@@ -1,0 +1,176 @@
+"""Records in the shapes that people have, from file to tokens."""
+
+import csv
+import io
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+from support import SMOL, expected_ids, ids_of, jsonl, reference, texts_of
+from tokenblend.errors import BlendFileError
+from tokenblend.fs.folder import Folder
+from tokenblend.store.chunks import read_chunk, read_index, write_chunk
+
+from .chat_support import assistant, user
+
+TURNS = [user("Hi"), assistant("Hello.")]
+PAIR = {"prompt_field": "instruction", "response_field": "output"}
+ALPACA = [
+    {"instruction": "Add.", "input": "1 2", "output": "3", "history": []},
+    {"instruction": "More?", "input": "", "output": "No.", "history": [["Hi", "Yo"]]},
+]
+
+
+def chat_ids(messages):
+    return reference(SMOL).apply_chat_template(messages, return_dict=False)
+
+
+def written(project, kind, rows):
+    path = project.root / f"a.{kind}"
+    if kind == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    elif kind == "arrow":
+        with pa.ipc.new_file(path, (table := pa.Table.from_pylist(rows)).schema) as writer:
+            writer.write(table)
+    elif kind == "csv":
+        cells = ([one if isinstance(one, str) else json.dumps(one) for one in row.values()] for row in rows)
+        csv.writer(text := io.StringIO()).writerows([list(rows[0]), *cells])
+        path.write_text(text.getvalue())
+    else:
+        path.write_bytes(jsonl(rows))
+    return path
+
+
+def warned(project, *sources, **keys):
+    return "\n".join(project.run(*sources, **keys).warnings)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "arrow", "csv"])
+def test_every_reader_delivers_the_fields_beside_the_content(project, kind):
+    path = written(project, kind, [{"chosen": TURNS, "system": "Be kind.", "a b": "Title", "text": "Body"}])
+    source = project.source(path, tokenizer=SMOL, content_field="chosen")
+    assert ids_of(source) == [chat_ids([{"role": "system", "content": "Be kind."}, *TURNS])]
+    source = project.source(path, content_template="{{ record['a b'] }}\n{% if lead %}x{% endif %}\n{{ text }}")
+    assert texts_of(source) == ["Title\n\nBody"]
+    assert project.source(path).chunks_tokenized == 1
+    assert project.source(project.write("same.jsonl", b'{"text":"Body"}\n')).chunks_tokenized == (
+        kind in ("jsonl", "csv")
+    )
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_the_warning_of_unread_prompt_fields_gives_a_template_that_works(project, kind):
+    path = written(project, kind, ALPACA)
+    warning = warned(project, path, **PAIR)
+    assert "`history` and `input`" in warning
+    pasted = yaml.safe_load(warning[warning.index("prompt_template:") :].splitlines()[0])
+    assert texts_of(project.source(path, response_field="output", **pasted)) == [
+        "Add.\n\n1 2\n3",
+        "Hi\nYo\n\nMore?\nNo.",
+    ]
+
+
+def test_record_templates_hide_no_mistake(project):
+    path = project.write("a.jsonl", [{"a": "x", "b": None, "c": [1]}])
+    assert texts_of(project.source(path, content_template="{{ a ~ b }}{{ b }}")) == ["x"]
+    assert "no field `d`; the record has: a, b, c" in project.error(path, content_template="{{ d }}")
+    assert "it prints a list" in project.error(path, content_template="{{ c }}")
+    assert "`content_template` makes a value of over" in project.error(path, content_template="{{ a * 10**10 }}")
+    assert "No record has the field `d`" in warned(project, path, content_template="{{ a }}{{ 1 if d else 2 }}")
+    with pytest.raises(BlendFileError, match="`content_field` or `content_template`"):
+        project.run(path, content_template="{{ a }}", content_field="a")
+
+
+def test_arrows_json_type_is_decoded(project):
+    column = pa.array([json.dumps(message) for message in TURNS], pa.json_())
+    table = pa.table({"messages": pa.ListArray.from_arrays([0, 2], column), "text": pa.array(['"Hi"'], pa.json_())})
+    pq.write_table(table, path := project.root / "a.parquet")
+    assert ids_of(project.source(path, tokenizer=SMOL, content_field="messages")) == [chat_ids(TURNS)]
+    assert texts_of(project.source(path)) == ["Hi"]
+
+
+def test_prompt_and_completion_as_lists_train_only_the_completion(project):
+    prompt, completion = [*TURNS, user("Again")], [assistant("Bye.")]
+    path = project.write("a.jsonl", [{"instruction": prompt, "output": completion}])
+    source = project.source(path, tokenizer=SMOL, **PAIR)
+    mask = np.fromfile(f"{source.train[0]}.mask", np.uint8)
+    assert ids_of(source) == [chat_ids(prompt + completion)]
+    assert reference(SMOL).decode(list(itertools.compress(ids_of(source)[0], mask))) == "Bye.<|im_end|>"
+
+
+def test_records_under_a_key_and_bare_records(project):
+    wrapped = {"tags": [1], "set": {"rows": [{"text": "a"}, {"text": "b"}]}, "n": 2}
+    path = project.write("a.json", json.dumps(wrapped, indent=1).encode())
+    assert "`records_field: set.rows`" in project.error(path)
+    assert texts_of(project.source(path, records_field="set.rows")) == ["a", "b"]
+    assert "no list under `rows`. The keys there are: tags, set, n" in project.error(path, records_field="rows")
+    assert texts_of(project.source(project.write("b.json", b'["a", "b"]'))) == ["a", "b"]
+    for name, content in (("c.json", json.dumps([TURNS] * 2).encode()), ("d.jsonl", jsonl([TURNS] * 2))):
+        assert ids_of(project.source(project.write(name, content), tokenizer=SMOL)) == [chat_ids(TURNS)] * 2
+
+
+def test_content_type_says_whether_a_field_is_text(project):
+    code = [json.dumps(TURNS), '[{"role": broken', "x = 1", "y = 2", "z = 3"]
+    path = project.write("a.jsonl", [{"content": text} for text in code])
+    assert ids_of(project.source(path, content_field="content")) == expected_ids(code)
+    assert "`content_type`" in warned(project, path, content_field="content")
+    path = project.write("b.jsonl", [{"text": code[0], "messages": code[0]}])
+    assert texts_of(project.source(path, content_field="messages", content_type="text")) == code[:1]
+    assert ids_of(project.source(path, tokenizer=SMOL, content_type="messages")) == [chat_ids(TURNS)]
+
+
+def test_texts_that_look_like_something_else_are_warned_of(project):
+    assert "Python list" in warned(project, project.write("a.jsonl", [repr(TURNS)]))
+    rendered = "<|im_start|>user\nHi<|im_end|>"
+    assert "parse_special_tokens" in warned(project, project.write("b.jsonl", [rendered]), tokenizer=SMOL)
+    assert "parse_special" not in warned(project, project.write("c.jsonl", [rendered, "a", "b"]), tokenizer=SMOL)
+
+
+def without_lines(project):
+    """Make the store's chunks look like the first release's, and forget what was read."""
+    shutil.rmtree(project.store / "memos")
+    for file in project.store.glob("chunks/*/*/*"):
+        chunk = read_chunk(folder := Folder(str(file.parents[1])), file.name)
+        chunk.index.packed_lines = None
+        write_chunk(folder, file.name, chunk)
+
+
+@pytest.mark.slow
+def test_a_spelled_bos_is_not_doubled_even_if_an_older_chunk_has_it_twice(project, monkeypatch):
+    name, path = "FacebookAI/roberta-base", project.write("a.jsonl", ["<s>Hi</s>"])
+    with monkeypatch.context() as older:
+        older.setattr("tokenblend.documents.encode._prepared", lambda texts, *_: [f"<s>{one}" for one in texts])
+        assert ids_of(project.source(path, tokenizer=name, parse_special_tokens=True))[0][:2] == [0, 0]
+    without_lines(project)
+    assert ids_of(project.source(path, tokenizer=name, parse_special_tokens=True)) == [reference(name).encode("Hi")]
+
+
+@pytest.mark.parametrize(
+    ("fault", "value", "tokenized"),
+    [("turns.Turns.spans", lambda *_: [(0, 99)], 0), ("conversations.SYSTEM_FIELDS", (), 1)],
+)
+def test_an_older_chat_chunk_is_corrected_and_tokenized_only_if_its_text_is_wrong(
+    project, monkeypatch, fault, value, tokenized
+):
+    path = project.write("a.jsonl", [{"messages": TURNS, "system": "Be kind."}])
+    with monkeypatch.context() as older:
+        older.setattr(f"tokenblend.documents.{fault}", value)
+        project.source(path, tokenizer=SMOL, content_field="messages")
+    without_lines(project)
+    source = project.source(path, tokenizer=SMOL, content_field="messages")
+    [ids], mask = ids_of(source), np.fromfile(f"{source.train[0]}.mask", np.uint8)
+    assert (source.chunks_tokenized, ids) == (tokenized, chat_ids([{"role": "system", "content": "Be kind."}, *TURNS]))
+    assert reference(SMOL).decode(list(itertools.compress(ids, mask))) == "Hello.<|im_end|>"
+
+
+def test_a_chunk_keeps_each_documents_line(project):
+    path = project.write("a.jsonl", jsonl(["a", "", "w " * 50]) + b"\n" + jsonl(["b"]))
+    project.source(path, max_document_tokens=10, overlong="drop")
+    [file] = project.store.glob("chunks/*/*/*")
+    assert read_index(Folder(str(file.parents[1])), file.name).lines.tolist() == [0, 4]
