@@ -171,3 +171,9 @@ def test_what_is_left_out_is_noticed(template, messages, kind):
     assert ([one.line for one in drafts], tally.dropped, tally.findings[kind].line) == ([0], {"not_rendered": 1}, 1)
     drafts, tally = drafted(template, fine, messages, unrendered="keep")
     assert (len(drafts), list(tally.findings)) == (2, [f"{kind}:kept"])
+
+
+def test_a_conversation_of_a_known_shape_is_still_checked():
+    template = chatml("{{ m.content if 'secret' not in m.content }}")
+    drafts, tally = drafted(template, *([user("a"), assistant(text)] for text in ("b", "longer", "a secret")))
+    assert ([spans_of(one) for one in drafts], tally.dropped) == ([[f"b{END}"], [f"longer{END}"]], {"not_rendered": 1})

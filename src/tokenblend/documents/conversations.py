@@ -18,7 +18,7 @@ from tokenblend.documents.messages import (
     read_tools,
 )
 from tokenblend.documents.records import BadRecordError, pick
-from tokenblend.documents.tracing import CALL, REASONING, TEXT, Piece, trace
+from tokenblend.documents.tracing import CALL, REASONING, TEXT, Gaps, Piece, trace
 from tokenblend.documents.turns import Turns, leaves_out_words
 from tokenblend.errors import DataError
 from tokenblend.store.options import ChatRecipe, Recipe
@@ -41,9 +41,9 @@ class Rendering:
 
 
 @functools.lru_cache(maxsize=64)
-def _learnt(source: str, variables_json: str, needs_tools: bool) -> tuple[Dialect, Turns]:
+def _learnt(source: str, variables_json: str, needs_tools: bool) -> tuple[Dialect, Turns, Gaps]:
     dialect = Dialect(Template(source, json.loads(variables_json)), TOOLS if needs_tools else None)
-    return dialect, Turns(dialect)
+    return dialect, Turns(dialect), {}
 
 
 class ConversationRenderer:
@@ -57,7 +57,7 @@ class ConversationRenderer:
         recipe, chat = self.recipe, self.recipe.chat
         tools = pick(record, chat.tools_field)
         tools = None if tools is msgspec.UNSET else read_tools(tools)
-        dialect, turns = self._learnt(record, tools is not None)
+        dialect, turns, gaps = self._learnt(record, tools is not None)
         if recipe.compat and not context:
             conversation = read_as_modelopt(written)
             messages = [_for_compat(message, chat.reasoning_content) for message in conversation.messages]
@@ -67,7 +67,7 @@ class ConversationRenderer:
             if tools and any("function" not in tool for tool in tools) and dialect.needs_wrapped_tools:
                 tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
         text = dialect.template.render(messages, tools)
-        traced, findings = trace(dialect.template, messages, tools, text), conversation.findings
+        traced, findings = trace(dialect.template, messages, tools, text, gaps), conversation.findings
         for piece in traced.lost:
             if kind := _loss_kind(piece, messages):
                 findings.setdefault(kind, messages[piece.message]["role"][:60])
@@ -88,7 +88,7 @@ class ConversationRenderer:
                 findings["no_last_stop"] = ""
         return rendering
 
-    def _learnt(self, record: dict[str, Any], has_tools: bool) -> tuple[Dialect, Turns]:
+    def _learnt(self, record: dict[str, Any], has_tools: bool) -> tuple[Dialect, Turns, Gaps]:
         templates, variables = self.recipe.chat.templates, self._variables_json
         name = "tool_use" if has_tools and templates.get("tool_use") else "default"
         if not (source := templates.get(name)):

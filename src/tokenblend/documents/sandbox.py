@@ -21,6 +21,7 @@ _PLAIN_METHODS = frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip
 """Of texts and mappings: they change nothing and grow nothing."""
 _FREE_FILTERS = ("length", "count", "default", "d", "first", "last", "items")
 _DEEP_INPUT = 40
+_plain_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class _Namespace(Namespace):
@@ -51,6 +52,8 @@ def _tojson(
         items = repr(value).count(",") + _depth(value)
         width = (indent if isinstance(indent, int) else len(indent or "")) * _depth(value)
         BUDGET.make(items * (width + size_chars(separators)))
+    elif not (ensure_ascii or sort_keys) and indent is None:
+        return _plain_json(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -16,6 +16,7 @@ from tokenblend.documents.messages import Message
 from tokenblend.documents.records import BadRecordError
 
 TEXT, REASONING, CALL, ARGUMENT = "text", "reasoning", "call", "argument"
+_MOST_SHAPES, _MOST_GAP_CHARS = 128, 4096
 _WORD = re.compile(r"\w")
 
 
@@ -26,6 +27,8 @@ class Piece(NamedTuple):
 
 
 Placed = tuple[int, int, Piece]
+Gaps = dict[object, tuple[str, ...]]
+"""What the template wrote after each piece, by the roles and pieces of a conversation."""
 
 
 @dataclass(slots=True)
@@ -113,8 +116,8 @@ class _Marker:
         return f"{self.sign}{len(self.pieces)};{text}{self.sign};"
 
 
-def trace(template: Template, messages: list[Message], tools: Any, text: str) -> Trace:
-    """Trace `text`, which is the rendering of `messages`."""
+def trace(template: Template, messages: list[Message], tools: Any, text: str, known: Gaps) -> Trace:
+    """Trace `text`, which is the rendering of `messages`. `known` is kept from call to call, for one template."""
     # Plain punctuation passes through JSON, escaping and changes of case.
     sign = "`^~" if "`^~" not in text else next(one for n in itertools.count() if (one := f"`^{n}~") not in text)
     closest = None
@@ -122,11 +125,16 @@ def trace(template: Template, messages: list[Message], tools: Any, text: str) ->
         marker = _Marker(sign, _tag_pattern(template.sought_tags), marks_empty=is_first)
         try:
             marked = marker.messages(messages, share_marks=not is_first)
+            shape = (*[one["role"] for one in messages], *[piece[:2] for piece in marker.pieces])
+            if is_first and (placed := _by_known_gaps(known.get(shape, ()), marker.pieces, text)):
+                return Trace(placed, [], [])
             rendering = template.render(marked, tools, marks=(f"{sign}(;", f"{sign});"))
         except (BadRecordError, RecursionError):
             continue
         bare, placed, generated = _unmark(rendering, sign, marker.pieces)
         if bare == text:
+            if is_first and not generated and [one[2] for one in placed] == marker.pieces:
+                _remember(known, shape, placed, text)
             return Trace(placed, _lost(marker.pieces, placed, text), generated)
         whole = {id(one[2]): one for one in placed}
         numbers = map(int, re.findall(rf"{re.escape(sign)}(\d+);", rendering))  # a piece may have lost its end mark
@@ -136,6 +144,26 @@ def trace(template: Template, messages: list[Message], tools: Any, text: str) ->
     bare, placed, pieces = closest or ("", [(0, 0, piece) for piece in marker.pieces], marker.pieces)
     placed = _find_in_order(bare, placed, text)
     return Trace(placed, _lost(pieces, placed, text), [])
+
+
+def _remember(known: Gaps, shape: object, placed: list[Placed], text: str) -> None:
+    starts = [*(start for start, _, _ in placed[1:]), len(text)]
+    gaps = tuple(text[one[1] : start] for one, start in zip(placed, starts, strict=False))
+    if len(known) >= _MOST_SHAPES:
+        known.clear()
+    if sum(map(len, gaps)) <= _MOST_GAP_CHARS and all(piece.text for _, _, piece in placed):
+        known[shape] = gaps
+
+
+def _by_known_gaps(gaps: tuple[str, ...], pieces: list[Piece], text: str) -> list[Placed] | None:
+    """Place the pieces with no second rendering, if the text has them between the same gaps as an earlier one."""
+    if not gaps or not text.endswith(rest := "".join([one.text + gap for one, gap in zip(pieces, gaps, strict=True)])):
+        return None
+    placed, start = [], len(text) - len(rest)
+    for piece, gap in zip(pieces, gaps, strict=True):
+        placed.append((start, end := start + len(piece.text), piece))
+        start = end + len(gap)
+    return placed
 
 
 def _unmark(rendering: str, sign: str, pieces: list[Piece]) -> tuple[str, list[Placed], list[Span]]:
