@@ -114,7 +114,7 @@ def read_rows(path: str, file: IO[bytes], columns: list[str]) -> tuple[int, Iter
         with _naming_damage(path):
             for batch in parquet.iter_batches(64, columns=present):
                 for cells in zip(*(batch[name] for name in present), strict=True):
-                    yield [cell.values.to_numpy() for cell in cells]
+                    yield [cell.values.to_numpy(zero_copy_only=False) for cell in cells]
 
     groups = (parquet.metadata.row_group(number) for number in range(parquet.num_row_groups))
     return sum(group.column(ids).num_values for group in groups), rows()
