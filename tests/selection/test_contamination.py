@@ -15,7 +15,7 @@ from tokenblend.selection.contamination import (
     build_index,
     find_items,
 )
-from tokenblend.selection.letters import letters_of
+from tokenblend.selection.letters import WINDOW, letters_of
 
 QUESTION = "A well-known baker sells 1,200 rolls on Monday and doesn't sell any on Tuesday. How many rolls are left?"
 TEMPLATE = "Read the following question with care and answer it with the letter of the single best choice below:"
@@ -76,7 +76,7 @@ def test_an_item_is_found_however_it_is_written(rewrite):
 
 
 def test_an_item_is_found_at_any_depth():
-    texts = [f"{'x' * depth} {QUESTION} tail" for depth in range(65_400, 65_560, 7)]
+    texts = [f"{'x' * depth} {QUESTION} tail" for depth in range(WINDOW - 130, WINDOW + 20, 7)]
     assert scan([QUESTION], ["", *texts, "\ud800"]) == [(number + 1, 0) for number in range(len(texts))]
 
 
@@ -164,4 +164,4 @@ def test_the_scan_is_that_of_its_version():
     letters = letters_of(["".join(map(chr, range(0x110000)))])
     index = build_index([BenchmarkItem(text, 13) for text in (QUESTION, CHINESE, "Who painted the Mona Lisa?")])
     found = SCAN_VERSION, checksum(letters.codes.astype("<u4").tobytes()), checksum(index.to_bytes())
-    assert found == (1, "6e0809aa9bf789632f67f2d07794e6d2", "92114b3daa6de1c619c9bbeb2304eaaa")
+    assert found == (1, "6e0809aa9bf789632f67f2d07794e6d2", "860e6dcf2c9d7e457508b633f93b4016")

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from tokenblend.selection.letters import IDEOGRAPH, UNSPACED, Hashes, Integers, Letters, hash_spans
 
-LONGEST_SPAN = (1 << 24) - 1
+LENGTH_BITS = 24
+LONGEST_SPAN = (1 << LENGTH_BITS) - 1
 _LEAST_LETTERS = 16  # an ideograph counts as two
 _LEAST_WORDS = 4  # of a whole item, unless it has twice the least letters
 _LETTERS_PER_WORD = 2  # a run needs more than this on average, in words that count

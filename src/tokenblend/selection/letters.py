@@ -5,7 +5,7 @@ begin is kept beside them. In a script without spaces, every character begins a 
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from unicodedata import ucd_3_2_0 as unicode_data  # frozen, so every Python gives the same letters
 
@@ -25,7 +25,7 @@ _SYMBOL_BLOCKS = [(0x2000, 0x2C00), (0x2E00, 0x2E80), (0xFE00, 0xFE70), (0x1F000
 _NEWER_CASED_BLOCKS = [(0x0180, 0x0530), (0x1C90, 0x1CC0), (0x1E00, 0x1F00)]
 
 _BASE = 0x9E3779B97F4A7C15
-_WINDOW = 1 << 16  # characters at a time, so that the arrays stay in the processor's cache
+WINDOW = 1 << 17  # characters at a time, so that the arrays stay in the processor's cache
 
 
 class Letters(NamedTuple):
@@ -87,14 +87,13 @@ def _code_points(text: str) -> NDArray[np.uint32]:
 
 def _look_up(text: str) -> NDArray[np.uint32]:
     table, expansions, bounds = _tables()
-    codes = table.take(_code_points(text))
-    if (expands := codes >= _EXPANDS).any():
-        numbers = codes[expands] - _EXPANDS
-        counts = np.ones(len(codes), np.int64)
-        counts[expands] = sizes = bounds[numbers + 1] - bounds[numbers]
-        codes = np.repeat(codes, counts)
-        codes[codes >= _EXPANDS] = expansions[ranges(bounds[numbers], sizes)]
-    return codes
+    codes = table.take(_code_points(text), mode="clip")  # here and below: twice as fast as checking the bounds
+    if not len(places := np.flatnonzero(codes >= _EXPANDS)):
+        return codes
+    numbers = codes[places] - _EXPANDS
+    sizes = bounds[numbers + 1] - bounds[numbers]
+    gaps = np.repeat(places - np.arange(len(places)), sizes)
+    return np.insert(np.delete(codes, places), gaps, expansions[ranges(bounds[numbers], sizes)])
 
 
 def letters_of(texts: Sequence[str]) -> Letters:
@@ -102,13 +101,13 @@ def letters_of(texts: Sequence[str]) -> Letters:
     joined = "\0".join([*(text.replace("\0", " ") for text in texts), ""])
     codes, begins_word = [np.empty(0, np.uint32)], [np.empty(0, np.bool_)]
     joins = np.zeros(1, np.bool_)
-    for start in range(0, len(joined), _WINDOW):
-        window = _look_up(joined[start : start + _WINDOW])
+    for start in range(0, len(joined), WINDOW):
+        window = _look_up(joined[start : start + WINDOW])
         is_letter = window != _GAP
         joins = np.concatenate([joins[-1:], is_letter & (window < IDEOGRAPH)])
         kept = np.flatnonzero(is_letter)
-        codes.append(window.take(kept))
-        begins_word.append(~(joins[:-1] & joins[1:]).take(kept))
+        codes.append(window.take(kept, mode="clip"))
+        begins_word.append(~(joins[:-1] & joins[1:]).take(kept, mode="clip"))
     all_codes = np.concatenate(codes)
     return Letters(all_codes, np.concatenate(begins_word), np.flatnonzero(all_codes == _END_OF_TEXT))
 
@@ -125,21 +124,30 @@ class Window:
     """A polynomial hash of any span of some letters, at the price of two look-ups."""
 
     def __init__(self, codes: NDArray[np.uint32], start: int, reach: int) -> None:
-        self.start, self.stop = start, min(start + _WINDOW, len(codes))
+        self.start, self.stop = start, min(start + WINDOW, len(codes))
         codes = codes[start : self.stop + reach]
-        forward, self._backward = _powers(1 << (_WINDOW + reach).bit_length())
-        self._sums = np.zeros(len(codes) + 1, np.uint64)
+        forward, self._backward = _powers(1 << (WINDOW + reach).bit_length())
+        self._sums = np.empty(len(codes) + 1, np.uint64)
+        self._sums[0] = 0
         np.cumsum(codes * forward[: len(codes)], out=self._sums[1:])
 
-    def hash(self, starts: Integers, lengths: Integers | int) -> Hashes:
-        """Hash spans that start in the window. One that runs past the last letter ends there."""
-        starts = starts - self.start
-        return (self._sums.take(starts + lengths, mode="clip") - self._sums.take(starts)) * self._backward.take(starts)
+    def hash(self, starts: Integers, lengths: Integers) -> Hashes:
+        """Hash spans whose starts count from the window's."""
+        return (self._sums[starts + lengths] - self._sums[starts]) * self._backward[starts]
+
+    def hash_heads(self, starts: Integers, lengths: Iterable[int]) -> Iterator[Hashes]:
+        """Hash the spans of each length at all `starts`. One that runs past the last letter ends there."""
+        before, scales = self._sums.take(starts, mode="clip"), self._backward.take(starts, mode="clip")
+        for length in lengths:
+            hashes = self._sums[min(length, len(self._sums) - 1) :].take(starts, mode="clip")
+            hashes -= before
+            hashes *= scales
+            yield hashes
 
 
 def windows(codes: NDArray[np.uint32], reach: int) -> Iterator[Window]:
     """Cover the letters with windows that can hash spans of up to `reach` letters."""
-    return (Window(codes, start, reach) for start in range(0, len(codes), _WINDOW))
+    return (Window(codes, start, reach) for start in range(0, len(codes), WINDOW))
 
 
 def hash_spans(codes: NDArray[np.uint32], starts: Integers, lengths: Integers) -> Hashes:
@@ -147,5 +155,5 @@ def hash_spans(codes: NDArray[np.uint32], starts: Integers, lengths: Integers) -
     hashes = np.empty(len(starts), np.uint64)
     for window in windows(codes, int(lengths.max(initial=0))):
         some = slice(*np.searchsorted(starts, [window.start, window.stop]))
-        hashes[some] = window.hash(starts[some], lengths[some])
+        hashes[some] = window.hash(starts[some] - window.start, lengths[some])
     return hashes
