@@ -32,6 +32,13 @@ def test_it_has_the_template_of_the_conversations_and_not_that_of_plain_text(pro
     assert not [warning for warning in result.warnings if "chat template" in warning]
 
 
+def test_the_sources_template_arguments_are_its_defaults(project):
+    text = "  {% macro mark() %}{{ style.mark }}{% endmacro %}\n" + template("{{ mark() }}{{ '!' if loud }}")
+    kwargs = {"loud": True, "style": {"mark": "it's \"%}\\é"}}
+    result = project.run(chat(project, "a", chat_template=text, chat_template_kwargs=kwargs))
+    assert [rendered(project)] == ids_of(result.sources[0]) != [rendered(project, loud=False)]
+
+
 @pytest.mark.slow
 def test_of_several_templates_the_heaviest_is_the_default_and_the_run_names_the_others(project):
     own, other = chat(project, "default"), chat(project, "b", chat_template=template("##"), weight=2)

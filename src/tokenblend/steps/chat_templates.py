@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tokenblend.spec.tree import slug
 from tokenblend.steps.merge import MergedSource
 from tokenblend.store.manifest import SourceRecord
+from tokenblend.store.options import ChatRecipe
 from tokenblend.wording import some_of
 
 _DEFAULT_FILE, _NAMED_FOLDER, _CONFIG = "chat_template.jinja", "additional_chat_templates/", "tokenizer_config.json"
@@ -25,7 +26,7 @@ def templates_in_use(sources: list[SourceRecord], merged: Mapping[str, MergedSou
     users: dict[tuple[tuple[str, str], ...], list[SourceRecord]] = defaultdict(list)
     for source in sorted(sources, key=lambda one: one.name):
         if (tokenized := merged[source.name].tokenized).record.has_chat:
-            users[tuple(sorted(tokenized.resolved.recipe.chat.templates.items()))].append(source)
+            users[_with_arguments(tokenized.resolved.recipe.chat)].append(source)
     if not users:
         return ChatTemplates({}, [])
     main, *others = sorted(users, key=lambda templates: -sum(source.weight for source in users[templates]))
@@ -36,11 +37,22 @@ def templates_in_use(sources: list[SourceRecord], merged: Mapping[str, MergedSou
             name += "_"
         by_name |= {name if kind == "default" else f"{name}.{kind}": text for kind, text in templates}
         warnings.append(
-            f"The chat template of {some_of(one.name for one in users[templates])} differs from that of "
-            f"{some_of(one.name for one in users[main])}, which is the published tokenizer's default. Pass "
-            f'chat_template="{name}" to render with it, or give all sources one `chat_template`.'
+            f"The chat template or its arguments differ between {some_of(one.name for one in users[main])} and "
+            f"{some_of(one.name for one in users[templates])}. The published tokenizer renders as the former unless "
+            f'it is given chat_template="{name}". To avoid that, give all sources the same.'
         )
     return ChatTemplates(by_name, warnings)
+
+
+def _with_arguments(chat: ChatRecipe) -> tuple[tuple[str, str], ...]:
+    """Give a source's templates by name, each starting with lines that make `chat_template_kwargs` its defaults."""
+    defaults = ""
+    for key, value in chat.kwargs.items():
+        if key.isidentifier():  # a template can name no other
+            # `transformers` always passes the special tokens, so a default would never apply to one.
+            condition = "true" if key in chat.variables else f"{key} is not defined"
+            defaults += f"{{% if {condition} %}}{{% set {key} = {value!r} %}}{{% endif %}}\n"
+    return tuple((name, defaults + text) for name, text in sorted(chat.templates.items()))
 
 
 def with_templates(files: dict[str, bytes], templates: dict[str, str]) -> dict[str, bytes]:
