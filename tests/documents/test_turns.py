@@ -159,7 +159,7 @@ def test_what_lies_beside_the_turns():
     [
         (chatml("{{ m.content }}"), ROUND, "lost_call"),
         (chatml(loop="messages if m.role != 'tool'"), [*ROUND[:2], result("No."), ROUND[3]], "lost_text"),
-        (chatml("{{ m.content[:9] }}"), [user("a"), assistant("far too long an answer")], "lost_text"),
+        (chatml("{{ m.content[:16] }}"), [user("a"), assistant("far too long an answer")], "lost_text"),
         (chatml("{{ m.content.split('</think>')[-1] }}"), [user("a"), assistant("b", thinking="b")], "lost_reasoning"),
         (chatml(), [user([{"type": "image"}, {"type": "text", "text": "a"}]), assistant("b")], "lost_part"),
     ],

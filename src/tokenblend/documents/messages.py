@@ -65,10 +65,9 @@ def _add(conversation: Conversation, written: Any, number: int, known_words: Con
         message["role"] = role
     elif message["role"] not in known_words:
         conversation.findings.setdefault("unknown_role", message["role"][:60])
-    thoughts = [message.pop(key) for key in _REASONING_KEYS if key in message]
-    if not all(isinstance(thought, str) or not thought for thought in thoughts):
-        raise BadRecordError(f"the reasoning of message {number} is not text")
-    if thoughts:
+    if thoughts := [message.pop(key) for key in _REASONING_KEYS if key in message]:
+        if not all(isinstance(thought, str) or not thought for thought in thoughts):
+            raise BadRecordError(f"the reasoning of message {number} is not text")
         message["reasoning_content"] = "\n".join(dict.fromkeys(filter(None, thoughts)))
     is_trained = _is_trained(message, conversation.findings)
     calls = _as_list(message.pop("tool_calls", None)) + _as_list(message.pop("function_call", None))
@@ -120,6 +119,8 @@ def _is_trained(message: Message, findings: dict[str, str]) -> bool:
 
 
 def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
     value = parsed_if_json(value)
     return list(value) if isinstance(value, list) else [value] if value else []
 

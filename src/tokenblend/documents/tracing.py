@@ -8,6 +8,7 @@ import functools
 import itertools
 import re
 from dataclasses import dataclass
+from json.encoder import encode_basestring
 from typing import Any, NamedTuple
 
 from tokenblend.documents.chat import Span, Template
@@ -16,7 +17,7 @@ from tokenblend.documents.messages import Message
 from tokenblend.documents.records import BadRecordError
 
 TEXT, REASONING, CALL, ARGUMENT = "text", "reasoning", "call", "argument"
-_MOST_SHAPES, _MOST_GAP_CHARS = 128, 4096
+_MOST_SHAPES, _MOST_GAP_CHARS = 128, 8192
 _WORD = re.compile(r"\w")
 
 
@@ -148,7 +149,7 @@ def trace(template: Template, messages: list[Message], tools: Any, text: str, kn
 
 def _remember(known: Gaps, shape: object, placed: list[Placed], text: str) -> None:
     starts = [*(start for start, _, _ in placed[1:]), len(text)]
-    gaps = tuple(text[one[1] : start] for one, start in zip(placed, starts, strict=False))
+    gaps = tuple(text[one[1] : start].strip() for one, start in zip(placed, starts, strict=False))
     if len(known) >= _MOST_SHAPES:
         known.clear()
     if sum(map(len, gaps)) <= _MOST_GAP_CHARS and all(piece.text for _, _, piece in placed):
@@ -156,14 +157,28 @@ def _remember(known: Gaps, shape: object, placed: list[Placed], text: str) -> No
 
 
 def _by_known_gaps(gaps: tuple[str, ...], pieces: list[Piece], text: str) -> list[Placed] | None:
-    """Place the pieces with no second rendering, if the text has them between the same gaps as an earlier one."""
-    if not gaps or not text.endswith(rest := "".join([one.text + gap for one, gap in zip(pieces, gaps, strict=True)])):
-        return None
-    placed, start = [], len(text) - len(rest)
-    for piece, gap in zip(pieces, gaps, strict=True):
-        placed.append((start, end := start + len(piece.text), piece))
-        start = end + len(gap)
-    return placed
+    """Place the pieces with no second rendering, if the text has them between the same gaps as an earlier one.
+
+    It works from the end, since what precedes the first piece, such as tool definitions, may differ.
+    """
+    placed, start = [], len(text)
+    for piece, gap in zip(reversed(pieces), reversed(gaps), strict=False):
+        end = _before_space(text, start)
+        if not piece.text or not text.endswith(gap, 0, end):
+            return None
+        end, spelled = _before_space(text, end - len(gap)), piece.text
+        if piece.kind == ARGUMENT and text.endswith(escaped := encode_basestring(spelled)[1:-1], 0, end):
+            spelled = escaped
+        elif not text.endswith(spelled, 0, end):
+            return None
+        placed.append((start := end - len(spelled), end, piece))
+    return placed[::-1]
+
+
+def _before_space(text: str, end: int) -> int:
+    while end and text[end - 1].isspace():
+        end -= 1
+    return end
 
 
 def _unmark(rendering: str, sign: str, pieces: list[Piece]) -> tuple[str, list[Placed], list[Span]]:
