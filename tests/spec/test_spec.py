@@ -199,3 +199,18 @@ def test_an_extension_finds_a_derived_name_and_replaces_the_fields(load):
     load(f"{HEAD}sources: [{{path: a.jsonl, prompt_field: q, response_field: r}}]", "base.yaml")
     [source] = load("extends: base.yaml\nsources: [{name: a, content_field: body}]\n").sources.values()
     assert (source.entry.content_field, source.entry.prompt_field) == ("body", None)
+
+
+def test_a_field_or_a_template_replaces_the_inherited_way_to_the_same_part():
+    sources = [
+        {"name": "field", "path": "a", "prompt_field": "q"},
+        {"name": "text", "path": "a", "content_field": "body"},
+        {"name": "same", "path": "a", "system_field": "persona"},
+    ]
+    top = {"tokenizer": "t", "output_dir": "out", "prompt_template": "{{ q }}?", "response_field": "a"}
+    entries = [source.entry for source in load_spec(top | {"sources": sources}).sources.values()]
+    assert [(one.prompt_field, one.prompt_template, one.response_field, one.system_field) for one in entries] == [
+        ("q", None, "a", None),
+        (None, None, None, None),
+        (None, "{{ q }}?", "a", ["persona"]),
+    ]
