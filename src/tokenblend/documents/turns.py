@@ -73,7 +73,8 @@ class Turns:
         closing, prompt = self._after(before, word) or "", self._after(before, word, prompt=True) or ""
         prompts = prompt != closing
         if not prompts and header.startswith(closing) and len(_TAG.findall(closing)) > 1:
-            header = closing  # the template ends every conversation with the header
+            # The template ends every conversation with the header, perhaps without its last newline.
+            header = header[: len(header) - len(header[len(closing) :].lstrip())]
         for other in [*gaps[1:], prompt if prompts else None]:
             header = header if other is None else _shared_start(header, other)
         # The question's own ending is left out where possible, since the template may put more after a question.
