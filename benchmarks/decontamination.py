@@ -24,6 +24,7 @@ HELD_OUT = 0.3
 PLANTED = 2000
 BASELINE_ITEMS = 10_000
 SHOWN = 8
+TRIALS = 3
 
 INSTRUCTIONS = [
     "Read the following passage with care, and then answer the question that comes after it.\n\n{}",
@@ -141,11 +142,11 @@ def main():
         f"{index.boilerplate_ngrams:,} boilerplate n-grams, {len(index.unmatchable):,} unmatchable items"
     )
 
-    false_hits, rate = scan(index, clean)
-    baseline = plain_rate(rng.sample(items, min(len(items), BASELINE_ITEMS)), clean[: len(clean) // 10 + 1])
-    print(
-        f"scan of {size_of(clean) / 1e6:.0f} MB: {rate:.0f} MB/s a core; a Python set of n-grams: {baseline:.0f} MB/s"
-    )
+    print(f"scan of {size_of(clean) / 1e6:.0f} MB, in MB/s a core:")
+    some_items = rng.sample(items, min(len(items), BASELINE_ITEMS))
+    for _ in range(TRIALS):
+        false_hits, rate = scan(index, clean)
+        print(f"{rate:6.1f}; a Python set of n-grams: {plain_rate(some_items, clean[: len(clean) // 10 + 1]):.1f}")
 
     chosen = rng.sample(sorted(set(range(len(items))) - set(index.unmatchable)), min(PLANTED, len(items) // 2))
     hosts = [text for number, text in enumerate(clean) if number not in false_hits]
@@ -156,6 +157,10 @@ def main():
     best = {text: found[0] for text, found in false_hits.items()}
     by_kind = dict(collections.Counter(kinds[item] for item in best.values()))
     print(f"false hits: {len(best):,} of {len(clean):,} clean documents ({len(best) / len(clean):.2%}), {by_kind}")
+    verbatim = sum(
+        not set(plain_ngrams(items[item])).isdisjoint(plain_ngrams(clean[text])) for text, item in best.items()
+    )
+    print(f"{verbatim:,} of them share {NGRAM} words with their item by the plain method too. The most frequent:")
     for item, count in collections.Counter(best.values()).most_common(SHOWN):
         text = next(clean[number] for number in best if best[number] == item)
         print(f"{count:6} {kinds[item]:9}{shared_words(items[item], text)}")

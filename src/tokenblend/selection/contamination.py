@@ -6,7 +6,6 @@ next 8, 16 or 32 letters are looked up among the spans' heads. That gives the le
 there, and only those are hashed.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,7 +23,7 @@ SCAN_VERSION = 1
 MOST_ITEMS_PER_TEXT = 4
 
 _HEAD_LETTERS = (8, 16, 32)
-_GROUP_CHARACTERS = 100_000  # most groups of texts then fit one window
+_GROUP_CHARACTERS = 200_000  # most groups of texts then fit one window
 _LENGTH_MASK = np.uint64(LONGEST_SPAN)
 _MOST_ITEMS_PER_SPAN = 2 * MOST_ITEMS_PER_TEXT  # an item may have thousands of copies
 
@@ -120,13 +119,14 @@ def _candidates(
 
 def _matches(index: BenchmarkIndex, texts: Sequence[str]) -> Iterator[Integers]:
     """Yield rows of text numbers, places in the index and lengths, for the spans that the texts hold."""
-    groups = np.cumsum([len(text) for text in texts]) // _GROUP_CHARACTERS
-    for first, stop in itertools.pairwise([*np.flatnonzero(starts_group(groups)), len(texts)]):
-        letters = letters_of(texts[first:stop])
+    order = np.argsort([text.isascii() for text in texts], kind="stable")  # a group that is all ASCII is faster
+    groups = np.cumsum([len(texts[number]) for number in order.tolist()]) // _GROUP_CHARACTERS
+    for group in np.split(order, np.flatnonzero(np.diff(groups)) + 1):
+        letters = letters_of([texts[number] for number in group.tolist()])
         for window in windows(letters.codes, index.longest_span):
             for starts, lengths in _candidates(index, letters.begins_word, window):
                 for asked, held in index.spans.find(window.hash(starts, lengths)):
-                    numbers = first + np.searchsorted(letters.text_ends, window.start + starts[asked])
+                    numbers = group[np.searchsorted(letters.text_ends, window.start + starts[asked])]
                     yield np.stack([numbers, held, lengths[asked]])
 
 

@@ -17,7 +17,7 @@ Hashes = NDArray[np.uint64]
 
 # A letter is its code point, with one of these flags if its script has no spaces.
 IDEOGRAPH, UNSPACED = 1 << 21, 1 << 22
-_GAP, _END_OF_TEXT, _EXPANDS = 0, 1 << 23, 1 << 24
+_GAP, _END_OF_TEXT, _EXPANDS = 0, 1, 1 << 23
 _IDEOGRAPH_BLOCKS = [(0x3005, 0x3008), (0x3040, 0x3130), (0x31F0, 0x3200), (0x3400, 0xA4D0), (0x20000, 0x40000)]
 _UNSPACED_BLOCKS = [(0x0E00, 0x10A0), (0x1780, 0x1800)]  # Thai, Lao, Tibetan, Myanmar; Khmer
 # Characters newer than Unicode 3.2 count as letters, except in these blocks.
@@ -25,7 +25,7 @@ _SYMBOL_BLOCKS = [(0x2000, 0x2C00), (0x2E00, 0x2E80), (0xFE00, 0xFE70), (0x1F000
 _NEWER_CASED_BLOCKS = [(0x0180, 0x0530), (0x1C90, 0x1CC0), (0x1E00, 0x1F00)]
 
 _BASE = 0x9E3779B97F4A7C15
-WINDOW = 1 << 17  # characters at a time, so that the arrays stay in the processor's cache
+WINDOW = 1 << 18  # characters at a time, so that the arrays stay in the processor's cache
 
 
 class Letters(NamedTuple):
@@ -85,8 +85,10 @@ def _code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
-def _look_up(text: str) -> NDArray[np.uint32]:
+def _look_up(text: str) -> NDArray[np.unsignedinteger]:
     table, expansions, bounds = _tables()
+    if text.isascii():
+        return np.frombuffer(text.encode().translate(table[:256].astype(np.uint8).tobytes()), np.uint8)
     codes = table.take(_code_points(text), mode="clip")  # here and below: twice as fast as checking the bounds
     if not len(places := np.flatnonzero(codes >= _EXPANDS)):
         return codes
@@ -98,17 +100,19 @@ def _look_up(text: str) -> NDArray[np.uint32]:
 
 def letters_of(texts: Sequence[str]) -> Letters:
     """Reduce texts to their letters."""
-    joined = "\0".join([*(text.replace("\0", " ") for text in texts), ""])
-    codes, begins_word = [np.empty(0, np.uint32)], [np.empty(0, np.bool_)]
+    joined = "\0".join([text.replace("\0", " ") for text in texts] + [""])
+    codes: list[NDArray[np.unsignedinteger]] = [np.empty(0, np.uint32)]
+    begins_word = [np.empty(0, np.bool_)]
     joins = np.zeros(1, np.bool_)
     for start in range(0, len(joined), WINDOW):
         window = _look_up(joined[start : start + WINDOW])
-        is_letter = window != _GAP
-        joins = np.concatenate([joins[-1:], is_letter & (window < IDEOGRAPH)])
-        kept = np.flatnonzero(is_letter)
+        joins = np.concatenate([joins[-1:], window > _END_OF_TEXT])
+        if window.itemsize > 1:
+            joins[1:] &= window < IDEOGRAPH
+        kept = np.flatnonzero(window != _GAP)
         codes.append(window.take(kept, mode="clip"))
         begins_word.append(~(joins[:-1] & joins[1:]).take(kept, mode="clip"))
-    all_codes = np.concatenate(codes)
+    all_codes = np.concatenate(codes, dtype=np.uint32)
     return Letters(all_codes, np.concatenate(begins_word), np.flatnonzero(all_codes == _END_OF_TEXT))
 
 
