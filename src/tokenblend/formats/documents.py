@@ -23,6 +23,8 @@ class Document(NamedTuple):
     eod_id: int | None = None
     """The token that was appended to its source's texts."""
     source: str = ""
+    number: int = 0
+    """Its place in that source's split, from 0."""
 
 
 class Vocabulary(msgspec.Struct, frozen=True):

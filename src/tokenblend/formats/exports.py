@@ -19,6 +19,8 @@ class ExportFormat(Generic[Options]):
 
     write: Callable[[Export, Options, str, Iterable[Document]], None]
     """Write the documents of one split, "train" or "valid", and add the files to `Export.shards`."""
+    layout: Callable[[Export, Options, str, Iterable[Document]], Iterable[list[Document]]]
+    """Give the rows that `write` makes of them, in order, with the ids as stored. In a plain stream, each is a row."""
     recognizes: Callable[[IO[bytes]], bool]
     """Tell whether a file, opened at its start, has this format."""
     read: Callable[[str, IO[bytes], int], tuple[int, Iterator[Document]]]
@@ -29,6 +31,8 @@ class ExportFormat(Generic[Options]):
     """Say what would stop the trainer from loading these files, and what to change."""
     longest_document: Callable[[Options], int | None] = lambda _: None
     """Give the most tokens of a document that a row holds. The export step cuts to it, and counts what is lost."""
+    closing_tokens: Callable[[Options], int] = lambda _: 0
+    """Give the number of tokens at the end of each file that belong to no document."""
     key_parts: Callable[[Export, Options], object] = lambda *_: None
     """Give what else its bytes depend on, beyond what `store.exports.export_key` holds for every format."""
     carries_masks: bool

@@ -8,6 +8,7 @@ seq_lengths     list<int32>  packs only: each document's length
 """
 
 import glob
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from typing import IO
@@ -50,12 +51,14 @@ def _table(rows: list[Row], packed: bool) -> pa.Table:
     return pa.table([*columns, sources, lengths], schema=_PACKED_SCHEMA)
 
 
-def write(export: Export, options: HfOutput, split: str, documents: Iterable[Document]) -> None:
+def _windows(export: Export, options: HfOutput, split: str, documents: Iterable[Document]) -> Iterator[list[Row]]:
     if options.pack:
-        batches = packed_windows(export, split, documents, options.seq_length or 0)
-    else:
-        batches = ([[document] for document in window] for window in windows(documents))
-    tables = (_table(rows, options.pack) for rows in batches)
+        return packed_windows(export, split, documents, options.seq_length or 0)
+    return ([[document] for document in window] for window in windows(documents))
+
+
+def write(export: Export, options: HfOutput, split: str, documents: Iterable[Document]) -> None:
+    tables = (_table(rows, options.pack) for rows in _windows(export, options, split, documents))
     write_tables(export, split, tables, _PACKED_SCHEMA if options.pack else _SCHEMA, _SPLITS[split] + "-{:05d}.parquet")
 
 
@@ -147,6 +150,7 @@ def problems(options: HfOutput, trainer: Trainer, shards: list[Shard]) -> Iterat
 
 FORMAT = ExportFormat[HfOutput](
     write=write,
+    layout=lambda *arguments: itertools.chain.from_iterable(_windows(*arguments)),
     recognizes=lambda file: has_columns(file, "input_ids", "labels"),
     read=read,
     trainer_arguments=trainer_arguments,

@@ -87,13 +87,15 @@ def _blocks(number: int, prefix: Prefix) -> np.ndarray:
 
 
 def _read(prefixes: list[Prefix], blocks: list[_Block], supply: SourceTokens) -> list[Document]:
+    before = list(itertools.accumulate((prefix.index.sequences for prefix in prefixes), initial=0))
+
     def documents(block: _Block) -> list[Document]:
         prefix = prefixes[block.prefix]
         bounds = [0, *np.cumsum(prefix.index.lengths(block.first, block.last)).tolist()]
         ids, mask, *_ = prefix.read(block.offset_tokens, block.offset_tokens + bounds[-1])
         return [
-            Document(ids[a:b], None if mask is None else mask[a:b], supply.eod_id, supply.name)
-            for a, b in itertools.pairwise(bounds)
+            Document(ids[a:b], None if mask is None else mask[a:b], supply.eod_id, supply.name, number)
+            for number, (a, b) in enumerate(itertools.pairwise(bounds), before[block.prefix] + block.first)
         ]
 
     if prefixes[0].folder.is_local:

@@ -68,11 +68,17 @@ def _variant(options: LlmcOutput, vocabulary_size: int) -> Variant:
 def _delimited(documents: Iterable[Document], delimiter_id: int, dtype: str) -> Iterator[TokenArrays]:
     """Put the delimiter before each document, in place of its end token. A conversation keeps its own ending."""
     delimiter = (np.array([delimiter_id], dtype),)
-    for ids, _, eod_id, _ in documents:
+    for ids, _, eod_id, _, _ in documents:
         body = ids[:-1] if ids[-1] == eod_id else ids
         if not len(body) or body[0] != delimiter_id:
             yield delimiter
         yield (body,)
+
+
+def layout(export: Export, options: LlmcOutput, split: str, documents: Iterable[Document]) -> Iterator[list[Document]]:
+    for document in documents:
+        pieces = [ids for (ids,) in _delimited([document], export.vocabulary.delimiter_id, "<i4")]
+        yield [document._replace(ids=np.concatenate(pieces), mask=None)]
 
 
 def write(export: Export, options: LlmcOutput, split: str, documents: Iterable[Document]) -> None:
@@ -121,6 +127,7 @@ def problems(options: LlmcOutput, trainer: Trainer, shards: list[Shard]) -> Iter
 
 FORMAT = ExportFormat[LlmcOutput](
     write=write,
+    layout=layout,
     recognizes=lambda file: is_shard(file.read(4)),
     read=read,
     trainer_arguments=trainer_arguments,

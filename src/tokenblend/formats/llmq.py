@@ -33,6 +33,14 @@ def _padded(export: Export, documents: Iterable[Document], row_tokens: int) -> I
         yield tuple(column[len(document.ids) :] for column in padding)
 
 
+def layout(export: Export, options: LlmqOutput, split: str, documents: Iterable[Document]) -> Iterator[list[Document]]:
+    for document in documents:
+        if options.pad_to:
+            pieces = [ids for ids, _ in _padded(export, [document], options.pad_to)]
+            document = document._replace(ids=np.concatenate(pieces), mask=None)
+        yield [document]
+
+
 def write(export: Export, options: LlmqOutput, split: str, documents: Iterable[Document]) -> None:
     row, masked = options.pad_to, export.masked or bool(options.pad_to)
     if row:
@@ -121,11 +129,13 @@ def problems(options: LlmqOutput, trainer: Trainer, shards: list[Shard]) -> Iter
 
 FORMAT = ExportFormat[LlmqOutput](
     write=write,
+    layout=layout,
     recognizes=lambda file: file.read(len(MAGIC)) == MAGIC,
     read=read,
     trainer_arguments=trainer_arguments,
     problems=problems,
     longest_document=lambda options: options.pad_to,
+    closing_tokens=lambda options: 1 if options.pad_to else 0,
     carries_masks=True,
     marks_documents=False,
     needs_validation=True,

@@ -43,7 +43,8 @@ def _padded(example: Document, multiple: int, eos_id: int) -> Document:
     if not (missing := -(len(example.ids) - 1) % multiple):
         return example
     mask = np.ones(len(example.ids), np.uint8) if example.mask is None else example.mask
-    return Document(np.append(example.ids, np.full(missing, eos_id)), np.append(mask, np.zeros(missing, np.uint8)))
+    ids, mask = np.append(example.ids, np.full(missing, eos_id)), np.append(mask, np.zeros(missing, np.uint8))
+    return example._replace(ids=ids, mask=mask)
 
 
 def _table(packs: list[Row]) -> pa.Table:
@@ -54,12 +55,16 @@ def _table(packs: list[Row]) -> pa.Table:
     return pa.table([token_column(packs, ids), token_column(packs, mask), starts], schema=_SCHEMA)
 
 
-def write(export: Export, options: PackedParquetOutput, split: str, documents: Iterable[Document]) -> None:
+def _windows(
+    export: Export, options: PackedParquetOutput, split: str, documents: Iterable[Document]
+) -> Iterator[list[Row]]:
     multiple, eos_id = options.pad_seq_to_mult, export.vocabulary.eos_id
-    tables = (
-        _table([[_padded(example, multiple, eos_id) for example in pack] for pack in packs])
-        for packs in packed_windows(export, split, documents, options.seq_length or 0, unused=1, multiple=multiple)
-    )
+    for packs in packed_windows(export, split, documents, options.seq_length or 0, unused=1, multiple=multiple):
+        yield [[_padded(example, multiple, eos_id) for example in pack] for pack in packs]
+
+
+def write(export: Export, options: PackedParquetOutput, split: str, documents: Iterable[Document]) -> None:
+    tables = map(_table, _windows(export, options, split, documents))
     write_tables(export, split, tables, _SCHEMA, split + "-{:03d}.idx.parquet")
 
 
@@ -117,6 +122,7 @@ def problems(options: PackedParquetOutput, trainer: Trainer, shards: list[Shard]
 
 FORMAT = ExportFormat[PackedParquetOutput](
     write=write,
+    layout=lambda *arguments: itertools.chain.from_iterable(_windows(*arguments)),
     recognizes=lambda file: has_columns(file, *_SCHEMA.names),
     read=read,
     trainer_arguments=trainer_arguments,

@@ -5,16 +5,16 @@ import shlex
 from collections.abc import Iterator
 
 from tokenblend.formats.exports import export_format, export_options
+from tokenblend.formats.megatron_order import DEFAULT_SURPLUS
 from tokenblend.fs.filesystems import is_local, protocol_of
 from tokenblend.spec.model import Blend
-from tokenblend.spec.outputs import Outputs
+from tokenblend.spec.outputs import Outputs, Trainer
 from tokenblend.store.manifest import ExportRecord, Manifest, SourceRecord
 from tokenblend.wording import counted, some_of
 
 _COMMON_SPLIT = "99,1,0"
 _MOST_PREFIXES = 32_766
 _PREFIXES_PER_1024_FILES = 110
-_DEFAULT_SURPLUS = 0.005
 
 
 def split_hangs(split: str, sequences: int) -> bool:
@@ -38,20 +38,23 @@ def _has_spaces(manifest: Manifest) -> bool:
     return len(manifest.store.split()) > 1
 
 
+def advised_split(manifest: Manifest, trainer: Trainer) -> str | None:
+    """Give the --split that goes with data_blend.txt, or None if Megatron should read per_split.json."""
+    if _has_validation(manifest) or _has_spaces(manifest):
+        return None
+    split = trainer.split or _COMMON_SPLIT
+    return "100,0,0" if _hanging(manifest, split) else split
+
+
 def trainer_arguments(manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, str]:
     arguments = {
         name: export_format(name).trainer_arguments(export_options(blend, name), version_folder, export.shards)
         for name, export in manifest.exports.items()
     }
     if blend.outputs.megatron:
-        split = blend.trainer.split or _COMMON_SPLIT
-        megatron = [
-            "--data-args-path",
-            f"{version_folder}/data_blend.txt",
-            "--split",
-            "100,0,0" if _hanging(manifest, split) else split,
-        ]
-        if _has_validation(manifest) or _has_spaces(manifest):
+        if split := advised_split(manifest, blend.trainer):
+            megatron = ["--data-args-path", f"{version_folder}/data_blend.txt", "--split", split]
+        else:
             megatron = ["--per-split-data-args-path", f"{version_folder}/per_split.json"]
         if protocol_of(manifest.store) == "s3":
             megatron += [
@@ -143,7 +146,7 @@ def _megatron_problems(manifest: Manifest, blend: Blend, separated_by_pad: list[
             f"{9 * prefixes + 1024}` before it."
         )
     samples = sum(source.drawn_tokens for source in manifest.sources) // trainer.seq_length if trainer.seq_length else 0
-    if samples and prefixes > 1 and prefixes / samples > _DEFAULT_SURPLUS:
+    if samples and prefixes > 1 and prefixes / samples > DEFAULT_SURPLUS:
         yield (
             f"With {prefixes} prefixes and {counted(samples, 'sample')}, Megatron may overdraw one and raise "
             "IndexError. "
