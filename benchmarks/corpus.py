@@ -67,21 +67,21 @@ class Corpus:
         self.folder = Path(folder).absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def _once(self, name, make):
+    def once(self, name, make):
         path = self.folder / name
         if not path.exists():
             make(unfinished := path.with_name(f"{name}.unfinished"))
             unfinished.rename(path)
         return path
 
-    def _from_lines(self, name, lines):
+    def from_lines(self, name, lines):
         def make(path):
             with path.open("wb") as file:
                 file.writelines(lines())
 
-        return self._once(name, make)
+        return self.once(name, make)
 
-    def _texts(self, path):
+    def texts(self, path):
         with path.open("rb") as file:
             yield from (json.loads(line)["text"] for line in file)
 
@@ -91,36 +91,36 @@ class Corpus:
             pages = (page for text in _whole_texts(*KINDS[kind]) for page in _like_web_pages(text, rng) if page.strip())
             return (_line(f"{kind}-{number}", text=page) for number, page in enumerate(pages))
 
-        return self._from_lines(f"{kind}.jsonl", lines)
+        return self.from_lines(f"{kind}.jsonl", lines)
 
     def text(self):
-        return self._from_lines("text.jsonl", lambda: (self.kind(kind).read_bytes() for kind in KINDS))
+        return self.from_lines("text.jsonl", lambda: (self.kind(kind).read_bytes() for kind in KINDS))
 
     def ten_copies(self):
         """The copies differ in their ids, so that no chunk repeats."""
         data = self.text().read_bytes
-        return self._from_lines(
+        return self.from_lines(
             "text-x10.jsonl", lambda: (data().replace(b'{"id": "', b'{"id": "%d-' % n) for n in range(10))
         )
 
     def zstd(self):
-        return self._from_lines("text.jsonl.zst", lambda: [zstd.compress(self.text().read_bytes())])
+        return self.from_lines("text.jsonl.zst", lambda: [zstd.compress(self.text().read_bytes())])
 
     def gzip(self):
-        return self._from_lines("text.jsonl.gz", lambda: [igzip.compress(self.text().read_bytes())])
+        return self.from_lines("text.jsonl.gz", lambda: [igzip.compress(self.text().read_bytes())])
 
     def parquet(self):
         def make(path):
             table = pyarrow.json.read_json(self.text(), pyarrow.json.ReadOptions(block_size=16 << 20))
             pyarrow.parquet.write_table(table, path, row_group_size=1000)
 
-        return self._once("text.parquet", make)
+        return self.once("text.parquet", make)
 
     def chat(self):
         """The prose, cut into two to six turns."""
 
         def lines():
-            for number, text in enumerate(self._texts(self.kind("prose"))):
+            for number, text in enumerate(self.texts(self.kind("prose"))):
                 turns = 2 * (1 + number % 3)
                 cuts = itertools.pairwise(len(text) * turn // turns for turn in range(turns + 1))
                 messages = [
@@ -128,7 +128,7 @@ class Corpus:
                 ]
                 yield _line(number, messages=messages)
 
-        return self._from_lines("chat.jsonl", lines)
+        return self.from_lines("chat.jsonl", lines)
 
     def small_files(self, count):
         def make(folder):
@@ -140,17 +140,17 @@ class Corpus:
                     b"\n".join(lines[len(lines) * number // count : len(lines) * (number + 1) // count]) + b"\n"
                 )
 
-        return self._once(f"files-{count}", make)
+        return self.once(f"files-{count}", make)
 
     def one_line_documents(self):
         """5 million short records, of about as many bytes in all as `text`."""
 
         def lines():
-            pieces = (text[at : at + 30] for text in self._texts(self.text()) for at in range(0, len(text), 30))
+            pieces = (text[at : at + 30] for text in self.texts(self.text()) for at in range(0, len(text), 30))
             for piece in itertools.islice(pieces, 5_000_000):
                 yield json.dumps({"text": piece}, ensure_ascii=False).encode() + b"\n"
 
-        return self._from_lines("one-line.jsonl", lines)
+        return self.from_lines("one-line.jsonl", lines)
 
     def shards(self, merged_bin):
         """A GPT-2 .bin as llm.c shards of 100M tokens."""
@@ -164,4 +164,4 @@ class Corpus:
                     llmc.header(llmc.VARIANTS["gpt2"], len(shard)) + shard.tobytes()
                 )
 
-        return self._once("shards", make)
+        return self.once("shards", make)

@@ -12,14 +12,15 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from tokenblend.hashing import key_of
+from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, RequestResult
 from tokenblend.selection.memo import FileMemo
-from tokenblend.selection.worker import ChunkMemo, ChunkSummary, RequestResult
 from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.segments import CHUNK_BYTES, Layout
 from tokenblend.spec.loading import load_spec
+from tokenblend.steps.choosing import SourceRequest, choose_documents
 from tokenblend.steps.context import make_context
+from tokenblend.steps.recording import describe_selection
 from tokenblend.steps.resolve import resolve
-from tokenblend.steps.tokenize import tokenize_source
 from tokenblend.store.chunks import Tally
 
 CHUNKS_PER_FILE = 8
@@ -39,7 +40,7 @@ class InstantWorkers:
 
     def _answer(self, request):
         memo = ChunkMemo(key_of(request.number, request.strand.slot), CHUNK_BYTES, None)
-        return RequestResult({0: (memo, ChunkSummary(1, False, 500, 500_000, None, 0, 0, Tally(500), True))}, 1)
+        return RequestResult({0: (memo, ChunkSummary(Tally(500), 1, documents=500, tokens=500_000, is_new=True))}, 1)
 
     def close(self):
         pass
@@ -62,7 +63,8 @@ def main(count, folder):
         memo.add(file, FileMemo(file.full_stamp, Layout("jsonl")))
     memo.save()
     started = time.process_time()
-    tokenize_source(context, resolved, None, "index")
+    request = SourceRequest(resolved, resolve(context).rules, None)
+    describe_selection(request, *choose_documents(context, request, "index"))
     chunks = len(context.progress["a"].chunks.seen)
     print(
         f"{chunks:,} chunks, {(time.process_time() - started - InstantWorkers.own_seconds) / chunks * 1e6:.0f} µs "

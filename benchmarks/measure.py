@@ -12,7 +12,11 @@ from pathlib import Path
 import psutil
 
 _SAMPLE_SECONDS = 0.2
-_KINDS = {"flows.server": "Prefect server", "tokenizer.describe": "loading the tokenizer", "popen_loky": "workers"}
+_KINDS = {
+    "server.process": "Prefect server",
+    "tokenizer.describe": "loading the tokenizer",
+    "worker_process": "workers",
+}
 
 
 @dataclass

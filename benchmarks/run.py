@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import samples
 import suites
 from bench import HERE, Bench, row
 from corpus import Corpus
@@ -13,7 +14,7 @@ from previous import previous
 
 def main():
     usual = (suites.small, suites.large, suites.shapes, suites.chat, suites.shards, suites.exports, suites.plan)
-    by_name = {suite.__name__: suite for suite in (*usual, suites.driver)}
+    by_name = {suite.__name__: suite for suite in (*usual, suites.driver, samples.samples, samples.filters)}
     by_name["families"] = lambda bench: families(bench, arguments.family)
     by_name["previous"] = lambda bench: previous(bench, arguments.against)
 

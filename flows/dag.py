@@ -1,22 +1,24 @@
 """The DAG. Prefect runs it, and so does `InLine` when there is nothing to do. It does not import Prefect.
 
-resolve ─┬─ tokenize[a] ─┬─ merge[a] ─┬─ export[format] ── assemble
-         └─ tokenize[b] ─┴─ merge[b] ─┘
+resolve ─┬─ tokenize[a] ─┬─ select ─┬─ merge[a] ─┬─ export[format] ── assemble
+         └─ tokenize[b] ─┘          └─ merge[b] ─┘
 """
 
 import logging
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from tokenblend.errors import TokenblendError
 from tokenblend.steps.assemble import assemble
 from tokenblend.steps.context import Context
 from tokenblend.steps.export import export, export_job, find_exported
-from tokenblend.steps.merge import MergedSource, find_prepared, merge
+from tokenblend.steps.merge import find_merged, merge
 from tokenblend.steps.outcome import Outcome
 from tokenblend.steps.resolve import ResolvedBlend, resolve
-from tokenblend.steps.tokenize import tokenize
+from tokenblend.steps.select import find_selected, select
+from tokenblend.steps.tokenize import TokenizedSource, find_all_tokenized, tokenize
 
 Arguments = ParamSpec("Arguments")
 Output = TypeVar("Output", covariant=True)
@@ -63,45 +65,47 @@ class InLine:
 
 def run_dag(context: Context, runner: Runner, prefetched: ResolvedBlend | None = None) -> Outcome:
     """Run the steps. A source that fails leaves the others to finish, and keeps the blend from being published."""
-    spec = context.spec
+    spec, outcome = context.spec, Outcome()
     try:
         blend = runner.submit(spec.name, resolve, prefetched).result()
-    except TokenblendError as error:
-        return Outcome(error=_traced(error))
-    merged = _prepared_earlier(context, blend)
+        tokenized, failures = _gather({name: runner.submit(name, tokenize, blend, name) for name in context.wanted})
+        tokenized |= _left_out_but_tokenized(context, blend)
+        outcome = Outcome(blend, failures=failures)
+        if not tokenized:
+            return outcome
 
-    tokenized, failures = _gather({name: runner.submit(name, tokenize, blend, name) for name in context.wanted})
-    # Every source is in hand here: this is the place for a step that chooses documents across sources.
-    made, unmerged = _gather({name: runner.submit(name, merge, one) for name, one in tokenized.items()})
-    merged, failures = merged | made, failures | unmerged
-    if len(merged) < len(spec.sources):
-        return Outcome(blend, merged, failures)
+        selected = runner.submit(spec.name, select, tokenized).result()
+        merged, unmerged = _gather({name: runner.submit(name, merge, selected, name) for name in selected.sources})
+        outcome = Outcome(blend, merged, failures | selected.failures | unmerged)
+        if len(merged) < len(spec.sources):
+            return outcome
 
-    exports, unexported = _gather(
-        {format: runner.submit(format, export, blend, merged, format) for format in spec.blend.outputs.exports}
-    )
-    if unexported:
-        return Outcome(blend, merged, error=next(iter(unexported.values())))
-    try:
-        return Outcome(blend, merged, published=runner.submit(spec.name, assemble, blend, merged, exports).result())
+        formats = spec.blend.outputs.exports
+        exports, unexported = _gather({one: runner.submit(one, export, blend, merged, one) for one in formats})
+        if unexported:
+            return replace(outcome, error=next(iter(unexported.values())))
+        published = runner.submit(spec.name, assemble, blend, selected, merged, exports).result()
+        return replace(outcome, published=published)
     except TokenblendError as error:
-        return Outcome(blend, merged, error=_traced(error))
+        return replace(outcome, error=_traced(error))
 
 
 def has_work(context: Context, blend: ResolvedBlend) -> bool:
     """Tell whether any token has to be read or written."""
-    merged = find_prepared(blend, context.spec.sources)
+    tokenized = find_all_tokenized(blend, context.spec.sources)
+    if len(tokenized) < len(context.spec.sources) or not (selected := find_selected(context, tokenized)):
+        return True
+    merged = {name: found for name, one in selected.sources.items() if (found := find_merged(one))}
     jobs = (export_job(context, blend, merged, format) for format in context.spec.blend.outputs.exports)
-    return len(merged) < len(context.spec.sources) or not all(map(find_exported, jobs))
+    return len(merged) < len(tokenized) or not all(map(find_exported, jobs))
 
 
-def _prepared_earlier(context: Context, blend: ResolvedBlend) -> dict[str, MergedSource]:
-    """Find the sources that `only` leaves out, and that need no work."""
-    left_out = context.spec.sources.keys() - context.wanted
-    found = find_prepared(blend, left_out)
+def _left_out_but_tokenized(context: Context, blend: ResolvedBlend) -> dict[str, TokenizedSource]:
+    """Find the sources that `only` leaves out, and that earlier runs have tokenized."""
+    left_out = [name for name in context.spec.sources if name not in context.wanted]
     for name in left_out:
-        context.progress[name].stage = "cached" if name in found else "skipped"
-    return found
+        context.progress[name].stage = "skipped"
+    return find_all_tokenized(blend, left_out)
 
 
 def _gather(steps: Mapping[str, Pending[Output]]) -> tuple[dict[str, Output], dict[str, TokenblendError]]:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import re
+import textwrap
 import threading
 from collections.abc import Iterator
 from typing import cast
@@ -80,6 +81,7 @@ def publish_outcome(blend: str, result: BlendResult) -> None:
             "status": one.status,
             "tokens": f"{one.tokens:,}",
             "chunks tokenized": one.chunks_tokenized,
+            "dropped": ", ".join(f"{count:,} {reason}" for reason, count in one.dropped.items()),
             "error": one.error or "",
         }
         for one in result.sources
@@ -96,7 +98,10 @@ def _summary(blend: str, result: BlendResult) -> str:
     lines = [f"## {_as_text(blend)}", f"{outcome}. {result.tokens:,} tokens for {_as_text(result.output_dir)}."]
     lines += [f"**Failed:** {_as_text(result.error)}"] if result.error else []
     lines += [f"**Failed:** {_as_text(one.name)}: {_as_text(one.error)}" for one in result.sources if one.error]
-    lines += [f"**{name}:** {_as_text(arguments)}" for name, arguments in result.trainer_arguments.items()]
+    lines += [
+        f"**{name}:**\n\n{textwrap.indent(arguments, '    ', bool)}"
+        for name, arguments in result.trainer_arguments.items()
+    ]
     return "\n\n".join(lines + [f"**Warning:** {_as_text(warning)}" for warning in result.warnings])
 
 

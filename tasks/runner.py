@@ -10,7 +10,7 @@ from prefect.utilities.annotations import quote
 from tokenblend.steps.context import Context
 from tokenblend.tasks.steps import TASKS
 
-Origins = dict[int, tuple[object, PrefectFuture[Any]]]
+_Makers = dict[int, tuple[object, PrefectFuture[Any]]]
 """By the id of each output: that output, which keeps the id taken, and the task that made it."""
 
 
@@ -22,11 +22,11 @@ def plain_name(name: str) -> str:
 @dataclass(frozen=True)
 class _Submitted:
     future: PrefectFuture[Any]
-    origins: Origins
+    makers: _Makers
 
     def result(self) -> Any:
         output = self.future.result()
-        self.origins[id(output)] = (output, self.future)
+        self.makers[id(output)] = (output, self.future)
         return output
 
 
@@ -35,7 +35,7 @@ class TaskRunner:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._origins: Origins = {}
+        self._makers: _Makers = {}
         self.submitted = 0
 
     def submit(self, label: str, step: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> _Submitted:
@@ -43,9 +43,9 @@ class TaskRunner:
         self.submitted += 1
         # Quoted, or Prefect would walk through the whole blend for each task.
         future = task.submit(quote(self._context), *map(self._linked, arguments), **self._linked(keywords))
-        return _Submitted(future, self._origins)
+        return _Submitted(future, self._makers)
 
     def _linked(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self._linked(item) for key, item in value.items()}
-        return self._origins[id(value)][1] if id(value) in self._origins else value
+        return self._makers[id(value)][1] if id(value) in self._makers else value

@@ -16,6 +16,7 @@ from tokenblend.steps.context import Context
 from tokenblend.steps.export import ExportedBlend, export
 from tokenblend.steps.merge import MergedSource, merge
 from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.select import SelectedBlend, select
 from tokenblend.steps.tokenize import TokenizedSource, tokenize
 from tokenblend.tasks.artifacts import progress_artifact
 
@@ -55,9 +56,15 @@ def tokenize_task(context: Context, blend: ResolvedBlend, name: str) -> State:
     return _completed(tokenized, tokenized.cached)
 
 
+@_task("select")
+def select_task(context: Context, tokenized: Mapping[str, TokenizedSource]) -> State:
+    selected = select(context, tokenized)
+    return _completed(selected, selected.cached)
+
+
 @_task("merge")
-def merge_task(context: Context, tokenized: TokenizedSource) -> State:
-    merged = merge(context, tokenized)
+def merge_task(context: Context, selected: SelectedBlend, name: str) -> State:
+    merged = merge(context, selected, name)
     return _completed(merged, merged.cached)
 
 
@@ -69,15 +76,20 @@ def export_task(context: Context, blend: ResolvedBlend, merged: Mapping[str, Mer
 
 @_task("assemble")
 def assemble_task(
-    context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], exports: Mapping[str, ExportedBlend]
+    context: Context,
+    blend: ResolvedBlend,
+    selected: SelectedBlend,
+    merged: Mapping[str, MergedSource],
+    exports: Mapping[str, ExportedBlend],
 ) -> State:
-    published = assemble(context, blend, merged, exports)
+    published = assemble(context, blend, selected, merged, exports)
     return _completed(published, not published.changed)
 
 
 TASKS: dict[Callable[..., Any], Task[..., Any]] = {
     resolve: resolve_task,
     tokenize: tokenize_task,
+    select: select_task,
     merge: merge_task,
     export: export_task,
     assemble: assemble_task,

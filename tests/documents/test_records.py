@@ -137,7 +137,7 @@ def without_lines(project):
     shutil.rmtree(project.store / "memos")
     for file in project.store.glob("chunks/*/*/*"):
         chunk = read_chunk(folder := Folder(str(file.parents[1])), file.name)
-        chunk.index.packed_lines = None
+        chunk.index.packed_lines = chunk.index.packed_ids = None
         write_chunk(folder, file.name, chunk)
 
 

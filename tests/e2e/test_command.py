@@ -63,6 +63,7 @@ def test_a_failed_source_lets_the_others_finish_and_is_alone_redone(project, pre
             "Failed",
             {
                 "resolve mended": "Completed",
+                "select mended": "Completed",
                 "tokenize good": "Completed",
                 "merge good": "Completed",
                 "tokenize bad": "Failed",
@@ -71,7 +72,9 @@ def test_a_failed_source_lets_the_others_finish_and_is_alone_redone(project, pre
         (
             "Completed",
             {"tokenize good": "Cached", "merge good": "Cached"}
-            | dict.fromkeys(["resolve mended", "tokenize bad", "merge bad", "assemble mended"], "Completed"),
+            | dict.fromkeys(
+                ["resolve mended", "tokenize bad", "select mended", "merge bad", "assemble mended"], "Completed"
+            ),
         ),
     ]
 
@@ -187,7 +190,7 @@ def test_prefects_edges_and_durations_are_those_of_the_work(project, prefect_ser
 
     def ended():
         tasks = ask(prefect_server, "task_runs", flow_runs={"id": {"any_": [run["id"]]}})
-        return sum(task["state_type"] == "COMPLETED" for task in tasks) == 7 and tasks
+        return sum(task["state_type"] == "COMPLETED" for task in tasks) == 8 and tasks
 
     tasks = {task["name"]: task for task in until(ended)}
     names = {task["id"]: name for name, task in tasks.items()}
@@ -198,10 +201,11 @@ def test_prefects_edges_and_durations_are_those_of_the_work(project, prefect_ser
         "resolve edges": set(),
         "tokenize a": {"resolve edges"},
         "tokenize b": {"resolve edges"},
-        "merge a": {"tokenize a"},
-        "merge b": {"tokenize b"},
+        "select edges": {"tokenize a", "tokenize b"},
+        "merge a": {"select edges"},
+        "merge b": {"select edges"},
         "export llmq": {"resolve edges", "merge a", "merge b"},
-        "assemble edges": {"resolve edges", "merge a", "merge b", "export llmq"},
+        "assemble edges": {"resolve edges", "select edges", "merge a", "merge b", "export llmq"},
     }
     for tag in "ab":
         start, end = (datetime.datetime.fromisoformat(tasks[f"merge {tag}"][key]) for key in ("start_time", "end_time"))

@@ -71,12 +71,12 @@ def mended(service, served):
     _deploy(service, project, blend, "machines")
     with _worker(service, "machines") as worker:
         run = service.start("weekly")
-        failed = SimpleNamespace(state=service.ended(run), tasks=service.tasks(run, 6), table=service.table(run))
+        failed = SimpleNamespace(state=service.ended(run), tasks=service.tasks(run, 7), table=service.table(run))
         failed.published = (project.out / "current").exists()
         project.write("news.jsonl", texts(200, "news"))
         service.retry(run)
         service.ended(run)
-        tasks = service.tasks(run, 14)
+        tasks = service.tasks(run, 16)
         with _held_before_publishing(project), _held_before_publishing(healthy := served.another("healthy")):
             command = [*COMMAND, "run", _blend(healthy, "healthy", "a")]
             with Background(command, env=service.remote) as waiting:
@@ -91,7 +91,7 @@ def test_a_failed_source_leaves_the_others_to_finish_and_publishes_nothing(servi
     failed = mended.failed
     assert (failed.state["type"], failed.published) == ("FAILED", False)
     assert "source news" in failed.state["message"] and "news.jsonl, line 201" in failed.table["news"]["error"]
-    assert failed.tasks == {"resolve weekly": "Completed", "tokenize news": "Failed"} | {
+    assert failed.tasks == {"resolve weekly": "Completed", "select weekly": "Completed", "tokenize news": "Failed"} | {
         f"{step} {source}": "Completed" for step in ("tokenize", "merge") for source in ("web", "code")
     }
     [event] = until(lambda: service.events("tokenblend.source.failed", "weekly"))
@@ -200,10 +200,10 @@ def test_a_killed_command_line_run_is_marked_crashed(service, project):
     command = [*COMMAND, "run", _blend(project, "killed", "a")]
     with _held_before_publishing(project), Background(command, env=service.same_machine) as process:
         [run] = until(lambda: service.runs("killed"))
-        until(lambda: service.tasks(run["id"], 3).get("assemble killed") == "Running")
+        until(lambda: service.tasks(run["id"], 4).get("assemble killed") == "Running")
         process.destroy()
     assert service.ended(run["id"])["message"] == "Its process was killed."
-    assert service.tasks(run["id"], 4)["assemble killed"] == "Crashed"
+    assert service.tasks(run["id"], 5)["assemble killed"] == "Crashed"
 
 
 def test_a_schedule_fires_and_picks_up_a_new_commit_and_ctrl_c_leaves_no_process(project, hub):

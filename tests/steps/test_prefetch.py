@@ -9,7 +9,7 @@ from support import InThisProcess, digest, jsonl, texts
 from support.processes import until
 from tokenblend.flows.dag import InLine, run_dag
 from tokenblend.flows.launch import run_with
-from tokenblend.selection import worker
+from tokenblend.selection import chunk_maker
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.context import make_context
 from tokenblend.steps.prefetch import Prefetch
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("small_chunks")
 def test_it_ends_at_the_next_chunk_decides_nothing_and_no_chunk_is_made_twice(project, monkeypatch, save, force):
     data = project.write("a.jsonl", save(jsonl(texts(1000))))
     alone = project.another("alone").run(data)
-    written, write_chunk, asked_to_end = [], worker.write_chunk, threading.Event()
+    written, write_chunk, asked_to_end = [], chunk_maker.write_chunk, threading.Event()
 
     def counted(folder, key, chunk):
         write_chunk(folder, key, chunk)
@@ -30,7 +30,7 @@ def test_it_ends_at_the_next_chunk_decides_nothing_and_no_chunk_is_made_twice(pr
         if len(written) == 5:
             asked_to_end.wait(60)
 
-    monkeypatch.setattr(worker, "write_chunk", counted)
+    monkeypatch.setattr(chunk_maker, "write_chunk", counted)
     context = make_context(load_spec(project.blend(data)), force=force, backend=lambda: InThisProcess(1))
 
     def run():

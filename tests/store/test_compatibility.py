@@ -48,7 +48,7 @@ def test_the_same_blend_still_gives_the_same_bytes(old):
 
 def test_the_cache_keys_are_pinned(project):
     """If this fails, every user's store has become useless: be sure that is meant."""
-    source = project.source(project.write("a.jsonl", texts(16_000, words=400)), target_tokens=5000)
+    source = project.source(project.write("a.jsonl", texts(16_000, words=400)), target_tokens=5000, sampling="quick")
     chunks = sorted(str(file.relative_to(project.store)) for file in project.store.glob("chunks/*/*/*"))
     assert (len(chunks), chunks[0]) == (16, "chunks/91a427d6938f2052/04/04908876063dd6b15886b762212496d9")
     merged = "merged/a/openai-community--gpt2/tokens5000-38ea3f140ed9d91f8a17a7c70f599016"

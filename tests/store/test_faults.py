@@ -11,7 +11,7 @@ import pytest
 
 from support import digest, expected_ids, ids_of, read_prefix, run_steps, texts
 from support.kill_harness import Scene
-from tokenblend.selection import worker as jobs
+from tokenblend.selection import chunk_maker as jobs
 from tokenblend.tools.verify import verify
 
 

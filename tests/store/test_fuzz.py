@@ -1,5 +1,6 @@
 """A chunk: read rightly when intact, and rightly or not at all when mangled."""
 
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,7 +14,11 @@ from tokenblend.store.chunks import Tally, build_chunk, chunk_name, read_chunk, 
 @given(st.data())
 def test_a_chunk(tmp_path_factory, data):
     folder = Folder(str(tmp_path_factory.getbasetemp() / "fuzzed-chunks"))
-    write_chunk(folder, "key", chunk := build_chunk([b"ab", b"cdef"], None, "<u2", "tokenizers", Tally()))
+    write_chunk(
+        folder,
+        "key",
+        chunk := build_chunk([b"ab", b"cdef"], None, "<u2", "tokenizers", Tally(), [0, 1], np.array([7, 8], np.uint64)),
+    )
     original = folder.read(chunk_name("key"))
     for content in (original, data.draw(mangled(original))):
         folder.write(chunk_name("key"), content, durable=False)

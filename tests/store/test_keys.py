@@ -12,7 +12,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.store import keys
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.pieces import split_into_pieces
-from tokenblend.store.records import BadLine, Pick, SourceFinding, Tokenized, read_record
+from tokenblend.store.records import BadLine, BenchmarkHit, Pick, SourceFinding, Tokenized, read_record
 
 
 def other(value):
@@ -32,7 +32,7 @@ def test_every_field_of_a_selections_manifest_moves_its_key(project):
     changes = {
         name: replace(record, **{name: other(value)})
         for name, value in msgspec.structs.asdict(record).items()
-        if name not in ("name", "counts", "bad", "findings")
+        if name not in ("name", "counts", "bad", "findings", "hits", "hit_counts")
     }
     changes |= {
         f"counts.{name}": replace(record, counts=replace(record.counts, **{name: other(value)}))
@@ -40,6 +40,7 @@ def test_every_field_of_a_selections_manifest_moves_its_key(project):
     }
     changes["bad"] = replace(record, bad=[BadLine("a.jsonl", 1, "why")])
     changes["findings"] = replace(record, findings=[SourceFinding("kind", 1, BadLine("a.jsonl", 1, ""))])
+    changes["hits"] = replace(record, hits=[BenchmarkHit("b", "item", "", "a.jsonl", 1, None, "id", True)])
     assert [name for name, one in changes.items() if keys.tokenized_key(one) == keys.tokenized_key(record)] == []
 
 

@@ -76,7 +76,7 @@ def test_a_fast_engine_that_is_wrong_fails_the_source_and_the_reference_mends_it
         engines.Fastokens, "encode", lambda *arguments: (right(*arguments)[0] ^ 1, right(*arguments)[1])
     )
     monkeypatch.setattr(
-        "tokenblend.selection.worker._unchecked_bytes", 1 << 30
+        "tokenblend.selection.chunk_maker._unchecked_bytes", 1 << 30
     )  # the next chunk is checked, and no other
     assert "`engine: reference`" in project.error(data)
     unnoticed = project.run(data)

@@ -32,6 +32,8 @@ class Draft:
     """The conversation that `text` is the rendering of."""
     trained: list[Span] | None = None
     """The characters that the loss covers; None means all."""
+    record: dict[str, Any] | None = None
+    """What a conversation or a pair was made of."""
 
     @property
     def is_chat(self) -> bool:
@@ -93,6 +95,7 @@ class _Drafter:
             if isinstance(draft, str):
                 self.tally.drop(draft)
             else:
+                draft.record = record if draft.is_chat or len(self.recipe.fields) == 2 else None
                 drafts.append(draft)
         self.tally.bad.sort(key=lambda bad: bad.line)
         return drafts

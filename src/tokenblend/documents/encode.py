@@ -3,9 +3,12 @@
 import itertools
 
 import numpy as np
+import xxhash
+from numpy.typing import NDArray
 
 from tokenblend.documents.drafts import Draft, draft_records, only_texts
 from tokenblend.documents.framing import Framer
+from tokenblend.documents.identity import ids_of, ids_of_lines
 from tokenblend.documents.masks import token_mask
 from tokenblend.errors import DataError
 from tokenblend.sources.segments import TokenRows
@@ -21,22 +24,28 @@ def encode_segment(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) -
     """Tokenize one segment of a file into a chunk. The text of a DataError is meant to follow the file's name."""
     framer = Framer(recipe, tally := Tally())
     if isinstance(data, TokenRows):
-        _add_tokens(data, framer)
+        ids = _add_tokens(data, framer)[framer.lines]
     elif (texts := only_texts(data, recipe, tally)) is not None:
         framer.add_texts(_tokenize(texts, recipe, False, cross_check))
+        ids = ids_of(texts)[framer.lines]
     else:
-        drafts = draft_records(data, recipe, tally)
-        bodies = {
-            is_chat: iter(
-                _tokenize([one.text for one in drafts if one.is_chat == is_chat], recipe, is_chat, cross_check)
-            )
-            for is_chat in (False, True)
-        }
-        frame_drafts(drafts, [next(bodies[draft.is_chat]) for draft in drafts], framer)
-    return framer.chunk(recipe.engine)
+        tokenize_drafts(drafts := draft_records(data, recipe, tally), framer, cross_check)
+        ids = ids_of_lines(drafts, framer.lines, recipe)
+    return framer.chunk(recipe.engine, ids)
 
 
-def _add_tokens(rows: TokenRows, framer: Framer) -> None:
+def tokenize_drafts(drafts: list[Draft], framer: Framer, cross_check: bool) -> None:
+    bodies = {
+        is_chat: iter(
+            _tokenize([one.text for one in drafts if one.is_chat == is_chat], framer.recipe, is_chat, cross_check)
+        )
+        for is_chat in (False, True)
+    }
+    frame_drafts(drafts, [next(bodies[draft.is_chat]) for draft in drafts], framer)
+
+
+def _add_tokens(rows: TokenRows, framer: Framer) -> NDArray[np.uint64]:
+    """Give the framer each row, and return the rows' ids."""
     recipe, ids = framer.recipe, rows.ids
     if (
         len(ids)
@@ -53,6 +62,7 @@ def _add_tokens(rows: TokenRows, framer: Framer) -> None:
     else:
         for line, body in enumerate(bodies):
             framer.add(line, body, kept_ending=framer.eod if body.endswith(framer.eod) else b"")
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, bodies), "<u8", len(bodies))
 
 
 def frame_drafts(drafts: list[Draft], bodies: list[bytes], framer: Framer) -> None:

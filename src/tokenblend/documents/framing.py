@@ -1,6 +1,7 @@
 """The tokens around a document, and the limit on its length. Documents are the bytes of their ids."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenblend.store.chunks import Chunk, Tally, build_chunk
 from tokenblend.store.options import Recipe
@@ -81,8 +82,8 @@ class Framer:
             self.documents.append(document + after)
             self.lines.append(line)
 
-    def chunk(self, engine: str) -> Chunk:
-        return build_chunk(self.documents, self._all_masks(), self.recipe.dtype, engine, self.tally, self.lines)
+    def chunk(self, engine: str, ids: NDArray[np.uint64]) -> Chunk:
+        return build_chunk(self.documents, self._all_masks(), self.recipe.dtype, engine, self.tally, self.lines, ids)
 
     def _all_masks(self) -> list[bytes] | None:
         if not self.masks:

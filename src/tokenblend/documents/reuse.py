@@ -1,6 +1,6 @@
 """Checks chunks that were stored under the first rules for reading records, without tokenizing them again.
 
-Those chunks share their keys with today's, and most are still right. They are the ones without line numbers.
+Those chunks share their keys with today's, and most are still right. They are the ones without lines and ids.
 """
 
 import functools
@@ -10,19 +10,25 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokenblend.documents.drafts import Draft, draft_records, only_texts
-from tokenblend.documents.encode import frame_drafts
+from tokenblend.documents.drafts import Draft, draft_segment
+from tokenblend.documents.encode import encode_segment, frame_drafts, tokenize_drafts
 from tokenblend.documents.framing import Framer
-from tokenblend.store.chunks import Chunk, ChunkIndex, Tally
+from tokenblend.documents.identity import ids_of_lines
+from tokenblend.sources.segments import TokenRows
+from tokenblend.store.chunks import Chunk, ChunkIndex, Tally, with_origins
 from tokenblend.store.options import Recipe
 from tokenblend.store.tokenizers import BACKEND
 from tokenblend.tokenizer.engines import TokenizerFiles
 
 
-def renew(data: bytes, recipe: Recipe, index: ChunkIndex, load: Callable[[], Chunk]) -> Chunk | ChunkIndex | None:
-    """Give `index` itself if the chunk is right, a chunk to store in its place, or None if it must be tokenized."""
+def renew(
+    data: bytes | TokenRows, recipe: Recipe, index: ChunkIndex, load: Callable[[], Chunk]
+) -> Chunk | ChunkIndex | None:
+    """Give a fuller index if the chunk is right, a chunk to store in its place, or None if it must be tokenized."""
+    if isinstance(data, TokenRows):
+        return encode_segment(data, recipe, cross_check=False).index
     tally, old = Tally(), index.tally
-    drafts = [] if only_texts(data, recipe, tally) else draft_records(data, recipe, tally)
+    drafts = draft_segment(data, recipe, tally)
     if tally.has_chat or old.has_chat:
         return _rebuilt(drafts, recipe, tally, load()) if tally.has_chat and old.has_chat else None
     # A record that is a text under both rules is the same text, so only the set of bad records can differ.
@@ -32,10 +38,20 @@ def renew(data: bytes, recipe: Recipe, index: ChunkIndex, load: Callable[[], Chu
         return None
     if Framer(recipe, tally).avoids_doubles and _may_have_doubles(load(), recipe):
         return None
-    if tally.findings == old.findings:
-        return index
-    noted = msgspec.structs.replace(old, findings=tally.findings)
-    return Chunk(msgspec.structs.replace(index, tally=noted), load().payload)
+    if (lines := _kept_lines(drafts, recipe, len(index.lengths))) is None:
+        return None
+    noted = msgspec.structs.replace(index, tally=msgspec.structs.replace(old, findings=tally.findings))
+    return with_origins(noted, lines, ids_of_lines(drafts, lines, recipe))
+
+
+def _kept_lines(drafts: list[Draft], recipe: Recipe, documents: int) -> list[int] | None:
+    """Find which records became documents. If tokens dropped some, try the longest and shortest until all show."""
+    kept, untried = {draft.line for draft in drafts}, sorted(drafts, key=lambda draft: len(draft.text))
+    while len(kept) > documents and untried:
+        batch, untried = untried[:1] + untried[1:][-7:], untried[1:-7]
+        tokenize_drafts(batch, framer := Framer(recipe, Tally()), cross_check=False)
+        kept -= {draft.line for draft in batch} - set(framer.lines)
+    return sorted(kept) if len(kept) == documents else None
 
 
 def _documents(chunk: Chunk) -> list[Any]:
@@ -68,7 +84,7 @@ def _rebuilt(drafts: list[Draft], recipe: Recipe, tally: Tally, old: Chunk) -> C
         return None
     framer = Framer(recipe, tally)
     frame_drafts(drafts, [known[draft.text] for draft in drafts], framer)
-    return framer.chunk(old.index.engine)
+    return framer.chunk(old.index.engine, ids_of_lines(drafts, framer.lines, recipe))
 
 
 @functools.lru_cache(maxsize=1)

@@ -181,10 +181,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
             for name, function in self.filters.items()
         } | {"_step": _step, "_paid": _paid, "_add": _add}
 
-    def metered(self, source: str) -> jinja2.Template:
+    def metered(self, source: str | nodes.Template) -> jinja2.Template:
         """Compile a template for `render`. Raises what Jinja raises for one that is not valid."""
         BUDGET.start({})  # Jinja works out constant expressions now
-        tree = _Meter().visit(self.parse(source))
+        tree = _Meter().visit(self.parse(source) if isinstance(source, str) else source)
         template = self.from_string(tree.set_lineno(1).set_environment(self))
         template.globals = dict(template.globals)  # a ChainMap is slow to copy, and each rendering copies it
         return template

@@ -12,8 +12,10 @@ from tokenblend.report.engine import describe_engine
 from tokenblend.report.exports import export_results
 from tokenblend.report.samples import decode_document, load_decoder
 from tokenblend.store.manifest import Manifest, SourceRecord
+from tokenblend.store.records import BenchmarkHit
 from tokenblend.wording import short_bytes, short_count
 
+_SHOWN_HITS = 100
 _SAMPLES, _SAMPLE_TOKENS = 3, 160
 
 
@@ -23,7 +25,9 @@ def _histogram(source: SourceRecord) -> list[int]:
     ]
 
 
-def render_report(manifest: Manifest, store: Folder, saved_tokenizer: Folder) -> str:
+def render_report(
+    manifest: Manifest, store: Folder, saved_tokenizer: Folder, hits: list[tuple[str, BenchmarkHit]]
+) -> str:
     decode = load_decoder(saved_tokenizer)
     supplied = {source.name: max(source.drawn_tokens, source.counts.tokens) for source in manifest.sources}
     histograms = {source.name: _histogram(source) for source in manifest.sources}
@@ -43,7 +47,9 @@ def render_report(manifest: Manifest, store: Folder, saved_tokenizer: Folder) ->
         }
         for source in manifest.sources
     ]
-    return _template().render(manifest=manifest, rows=rows, exports=export_results(manifest))
+    return _template().render(
+        manifest=manifest, hits=hits, most_hits=_SHOWN_HITS, rows=rows, exports=export_results(manifest)
+    )
 
 
 @functools.cache

@@ -1,21 +1,27 @@
 """Where every consumed record went, and where the bad ones are."""
 
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
+import numpy as np
 
 from tokenblend.documents.findings import describe_finding
 from tokenblend.errors import DataError
 from tokenblend.fs.filesystems import is_local
+from tokenblend.selection.benchmarks import Item
 from tokenblend.selection.choose import DocumentSelection
 from tokenblend.selection.fetch import FetchedChunk
+from tokenblend.selection.jobs import Hit
 from tokenblend.selection.order import Place
+from tokenblend.selection.validation import IN_VALIDATION, LEFT_FOR_TRAINING
 from tokenblend.sources.files import InputFile
+from tokenblend.sources.readers.jsonl import count_lines_between
 from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.store.chunks import Tally
-from tokenblend.store.records import BadLine, Counts, SourceFinding
+from tokenblend.store.origins import ChunkOrigin, OriginFile
+from tokenblend.store.records import BadLine, BenchmarkHit, Counts, Pick, SourceFinding
 from tokenblend.wording import counted, legible
 
 MOST_BAD_LISTED = 10_000
@@ -26,39 +32,50 @@ Consumed = tuple[Sequence[InputFile], dict[Place, FetchedChunk]]
 def count(
     train: DocumentSelection, valid: DocumentSelection, inputs: list[Consumed], own_validation_files: bool
 ) -> Counts:
-    summaries = [chunk.summary for _, consumed in inputs for chunk in consumed.values()]
+    """Say where each consumed record went. A chunk that both passes consumed counts as training saw it."""
+    shared = set() if own_validation_files else valid.consumed.keys() & train.consumed.keys()
+    passes = [(train, place) for place in train.consumed] + [(valid, place) for place in valid.consumed.keys() - shared]
     dropped: Counter[str] = Counter()
-    for summary in summaries:
+    records = not_sampled = repaired = truncated = 0
+    for selection, place in passes:
+        summary, pick = selection.consumed[place].summary, selection.picks.get(place)
+        masked = Counter(summary.covered_documents | {"duplicate": selection.duplicates.get(place, 0)})
+        masked.pop(LEFT_FOR_TRAINING, 0)
+        not_sampled += summary.documents - masked.total() - (pick.documents if pick else 0)
+        if (
+            place in shared and place in valid.picks
+        ):  # its mask covers these and their copies, and only copies are dropped
+            masked[IN_VALIDATION] -= valid.picks[place].documents
+        dropped.update(masked)
         dropped.update(summary.tally.dropped)
-    held_here = 0 if own_validation_files else sum(p.documents for at, p in valid.picks.items() if at in train.consumed)
-    copies = sum(chunk.summary.excluded_documents for chunk in train.consumed.values()) - held_here
-    documents = sum(summary.documents for summary in summaries)
+        records += summary.documents + sum(summary.tally.dropped.values())
+        repaired, truncated = repaired + summary.tally.repaired, truncated + summary.tally.truncated
     files, consumed = inputs[0]
     unread = sum(file.size_bytes for file in files) - sum(chunk.memo.input_bytes for chunk in consumed.values())
     return Counts(
         tokens=train.tokens,
         documents=train.documents,
         valid_tokens=valid.tokens,
-        records=documents + dropped.total(),
+        records=records,
         held_out=valid.documents,
-        not_sampled=documents - train.documents - valid.documents - copies,
-        dropped=dict(sorted((dropped + Counter(in_validation=copies)).items())),
-        repaired=sum(summary.tally.repaired for summary in summaries),
-        truncated=sum(summary.tally.truncated for summary in summaries),
+        not_sampled=not_sampled,
+        dropped=dict(sorted((+dropped).items())),
+        repaired=repaired,
+        truncated=truncated,
         unread_bytes=0 if train.exhausted else max(0, unread),
     )
 
 
 def check_bad_records(counts: Counts, inputs: list[Consumed], tolerance: float) -> list[BadLine]:
-    def bad_lines(tally: Tally) -> list[tuple[int, str]]:
-        return [(bad.line, bad.reason) for bad in tally.bad]
+    def bad_lines(chunk: FetchedChunk) -> list[tuple[int, str]]:
+        return [(bad.line, bad.reason) for bad in chunk.summary.tally.bad]
 
     found = ((file, line) for one in inputs for file, _, line in _place_lines(*one, bad_lines))
     bad = counts.dropped.get("bad", 0)
     if bad <= tolerance * counts.records:
         return [line for _, line in itertools.islice(found, MOST_BAD_LISTED)]
     first = [(line.place(file.shown), line.reason) for file, line in itertools.islice(found, 3)]
-    fix = "Set `content_field`" if first[0][1].startswith("no field") else "Mend them"
+    fix = "Set `content_field`" if first[0][1].startswith("no field") and "set `" not in first[0][1] else "Mend them"
     raise DataError(
         f"{counted(bad, 'bad record')} in {counts.records:,} is over the tolerance of {tolerance:g}. "
         f"{fix}, or raise `max_bad_fraction` to skip them."
@@ -71,7 +88,8 @@ def findings(inputs: list[Consumed]) -> list[SourceFinding]:
     totals = Counter[str]()
     firsts: dict[str, BadLine] = {}
 
-    def new_kinds(tally: Tally) -> list[tuple[int, str]]:
+    def new_kinds(chunk: FetchedChunk) -> list[tuple[int, str]]:
+        tally = chunk.summary.tally
         totals.update({kind: finding.count for kind, finding in tally.findings.items()})
         return [(finding.line, kind) for kind, finding in tally.findings.items() if kind not in firsts]
 
@@ -81,15 +99,66 @@ def findings(inputs: list[Consumed]) -> list[SourceFinding]:
     return [SourceFinding(kind, totals[kind], firsts[kind]) for kind in sorted(firsts)]
 
 
+def benchmark_hits(
+    inputs: list[Consumed], selections: list[DocumentSelection], items: list[Item]
+) -> tuple[list[BenchmarkHit], dict[str, int]]:
+    """List the hits that were dropped and those that were taken all the same, and count documents by benchmark."""
+    listed: list[BenchmarkHit] = []
+    counts: Counter[str] = Counter()
+    pending: deque[Hit] = deque()
+
+    def noted(chunk: FetchedChunk) -> list[tuple[int, str]]:
+        picks = [pick for one in selections if (pick := one.picks.get(chunk.place)) and pick.key == chunk.memo.key]
+        is_taken = (
+            sum((pick.chosen(chunk.summary.documents) for pick in picks), np.zeros(chunk.summary.documents))
+            if chunk.summary.hits
+            else ()
+        )
+        hits = [hit for hit in chunk.summary.hits if hit.is_dropped or is_taken[hit.document]]
+        counts.update(benchmark for benchmark, _ in {(items[hit.item].benchmark, hit.document) for hit in hits})
+        pending.extend(hits[: MOST_BAD_LISTED - len(listed)])
+        return [(hit.line, "") for hit in pending]
+
+    for files, consumed in inputs:
+        for _, _, line in _place_lines(files, consumed, noted):
+            item = items[(hit := pending.popleft()).item]
+            place = (line.file, line.line, line.after_byte)
+            listed.append(
+                BenchmarkHit(item.benchmark, item.place, item.start, *place, f"{hit.id:016x}", hit.is_dropped)
+            )
+    return listed, dict(sorted(counts.items()))
+
+
+def chunk_origins(
+    files: Sequence[InputFile], consumed: dict[Place, FetchedChunk], picks: dict[Place, Pick]
+) -> list[tuple[Pick, ChunkOrigin]]:
+    """Pair each pick, in input order, with its chunk's place in its file."""
+    found = []
+    for number, places in itertools.groupby(sorted(consumed), lambda place: place.file):
+        file = OriginFile(legible(files[number].name), files[number].shown, files[number].size_bytes)
+        lines_before, next_slot = 0, 0
+        for place in places:
+            first = consumed[place].memo.first_line
+            if first is None and place.slot == next_slot:
+                first = lines_before
+            if pick := picks.get(place):
+                found.append((pick, ChunkOrigin(file, place.slot * CHUNK_BYTES, first, pick.key, pick.documents)))
+            if first is not None:
+                lines_before, next_slot = first + consumed[place].summary.tally.lines, place.slot + 1
+    return found
+
+
 def _place_lines(
-    files: Sequence[InputFile], consumed: dict[Place, FetchedChunk], lines_of: Callable[[Tally], list[tuple[int, str]]]
+    files: Sequence[InputFile],
+    consumed: dict[Place, FetchedChunk],
+    lines_of: Callable[[FetchedChunk], list[tuple[int, str]]],
 ) -> Iterator[tuple[InputFile, Tally, BadLine]]:
     """Turn the lines that `lines_of` picks in each chunk, each with a reason, into lines of their files."""
     for number, places in itertools.groupby(sorted(consumed), lambda place: place.file):
         file, lines_before, next_slot = files[number], 0, 0
         for place in places:
             first, tally = consumed[place].memo.first_line, consumed[place].summary.tally
-            lines = lines_of(tally)
+            lines = lines_of(consumed[place])
             if first is None and place.slot == next_slot:
                 first = lines_before
             if first is None and lines:
@@ -106,11 +175,7 @@ def _count_lines(file: InputFile, start: int, lines_before_start: int, end: int)
     if not is_local(file.url) or end > _COUNT_LINES_WITHIN_BYTES:
         return None
     with open(file.url, "rb") as stream:
-        position = stream.seek(max(start - 1, 0))
-        newlines = sum(
-            stream.read(min(CHUNK_BYTES, end - 1 - at)).count(b"\n") for at in range(position, end - 1, CHUNK_BYTES)
-        )
-    return lines_before_start + newlines + (start == 0)
+        return lines_before_start + count_lines_between(stream, start, end)
 
 
 def describe_findings(found: list[SourceFinding], records: int) -> list[str]:

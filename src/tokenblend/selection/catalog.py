@@ -15,7 +15,11 @@ from tokenblend.store.options import Reading
 
 _SMALL_FILE_BYTES = 256 << 10
 _SMALL_FILE = (Strand(0, segments=None),)
-_PROBES_AT_ONCE = 8
+PROBES_AT_ONCE = 8
+
+
+def is_small(file: InputFile) -> bool:
+    return file.size_bytes <= _SMALL_FILE_BYTES
 
 
 class Catalog:
@@ -24,13 +28,14 @@ class Catalog:
 
     def _needs_probe(self, file: InputFile) -> bool:
         """Tell whether the file must be opened to learn its strands. A small one is one strand, whatever it holds."""
-        return file.size_bytes > _SMALL_FILE_BYTES and self.memo.of(file).layout is None
+        return not is_small(file) and self.memo.of(file).layout is None
 
     def _probe(self, file: InputFile) -> Layout:
         with open_input(file) as stream:
             return probe(file, stream, self.reading)
 
-    def _strands(self, number: int, upcoming: Sequence[int]) -> Sequence[Strand]:
+    def strands(self, number: int, upcoming: Sequence[int] = ()) -> Sequence[Strand]:
+        """Give a file's strands. If that takes opening it, the `upcoming` files are opened at the same time."""
         file = self.files[number]
         if self._needs_probe(file):
             batch = [file, *filter(self._needs_probe, (self.files[other] for other in upcoming))]
@@ -52,7 +57,7 @@ class Catalog:
         """Yield every strand. Large files come first, so that no worker is left with one at the end."""
         numbers = sorted(range(len(self.files)), key=lambda number: -self.files[number].size_bytes)
         for position, number in enumerate(numbers):
-            for strand in self._strands(number, numbers[position + 1 : position + _PROBES_AT_ONCE]):
+            for strand in self.strands(number, numbers[position + 1 : position + PROBES_AT_ONCE]):
                 yield number, strand
 
     def in_sample_order(
@@ -63,7 +68,7 @@ class Catalog:
         turn = {number: position for position, number in enumerate(numbers)}
 
         def strands(number: int) -> Sequence[Strand]:
-            return self._strands(number, numbers[turn[number] + 1 : turn[number] + _PROBES_AT_ONCE])
+            return self.strands(number, numbers[turn[number] + 1 : turn[number] + PROBES_AT_ONCE])
 
         count_of = self.count if remembered_counts else lambda _, strand: strand.segments
         return sample_order(self.seed, self.files, touches, strands, count_of, until)

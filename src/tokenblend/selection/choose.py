@@ -1,20 +1,18 @@
-"""Choosing which documents of a source go to training and which to validation."""
+"""Taking a source's documents in sample order until a limit is met."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.errors import DataError
-from tokenblend.fs.folder import Folder
-from tokenblend.hashing import checksum
 from tokenblend.selection.fetch import ChunkFetcher, FetchedChunk
-from tokenblend.selection.order import Place, document_ranks, take_prefix
-from tokenblend.selection.worker import HeldOut
-from tokenblend.spec.model import Validation
+from tokenblend.selection.hash_set import HashSet
+from tokenblend.selection.masks import Mask
+from tokenblend.selection.order import Place
+from tokenblend.selection.sampling import OrderedChunk, SampleOrder, Step
 from tokenblend.store.chunks import ChunkIndex, read_index
 from tokenblend.store.records import Pick, unpacked
 
@@ -23,6 +21,7 @@ from tokenblend.store.records import Pick, unpacked
 class DocumentSelection:
     consumed: dict[Place, FetchedChunk] = field(default_factory=dict)
     picks: dict[Place, Pick] = field(default_factory=dict)
+    duplicates: dict[Place, int] = field(default_factory=dict)
     tokens: int = 0
     documents: int = 0
     exhausted: bool = True
@@ -36,92 +35,142 @@ class DocumentSelection:
             self.documents += documents
 
     def add_whole(self, chunk: FetchedChunk) -> None:
+        """Add the documents that no mask covers."""
         summary = chunk.summary
-        chosen = ~unpacked(summary.excluded, summary.documents) if summary.excluded else None
-        self.add(
-            chunk, chosen, summary.documents - summary.excluded_documents, summary.tokens - summary.excluded_tokens
-        )
+        chosen = ~unpacked(summary.covered, summary.documents) if summary.covered else None
+        self.add(chunk, chosen, summary.free_documents, summary.free_tokens)
 
     def in_input_order(self) -> list[Pick]:
         return [self.picks[place] for place in sorted(self.picks)]
 
 
-def _indexes(fetcher: ChunkFetcher, keys: Iterable[str]) -> list[ChunkIndex]:
-    with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(lambda key: read_index(fetcher.blank_job.chunks, key), keys))
+@dataclass(frozen=True)
+class Seen:
+    """The ids that `dedup` skips: those that earlier sources took, and those that this one has taken so far."""
+
+    earlier: HashSet = field(default_factory=HashSet)
+    own: HashSet = field(default_factory=HashSet)
+
+
+def read_indexes(fetcher: ChunkFetcher, keys: Iterable[str]) -> list[ChunkIndex]:
+    folder = fetcher.blank_job.chunks
+    if folder.is_local:
+        return [read_index(folder, key) for key in keys]
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(lambda key: read_index(folder, key), keys))
 
 
 def take(
-    fetcher: ChunkFetcher, held_out: HeldOut | None, max_tokens: int | None, max_documents: int | None
+    order: SampleOrder,
+    masks: Sequence[Mask],
+    max_tokens: int | None,
+    max_documents: int | None,
+    seen: Seen | None = None,
 ) -> DocumentSelection:
-    """Take a prefix of the sample order, without what `held_out` covers."""
-    taken = DocumentSelection()
+    """Take a prefix of the sample order, without what the masks cover, and without repeats if `seen` is given."""
+    taken, fetcher = DocumentSelection(), order.fetcher
+    fetcher.progress.restart()
     if max_tokens is None and max_documents is None:
-        for chunk in fetcher.everything(held_out):
+        # Quicker than walking the order, which only `dedup` then needs.
+        for chunk in fetcher.everything(masks):
             taken.add_whole(chunk)
-        return taken
-    tokens, documents = max_tokens or math.inf, max_documents or math.inf
-    for window in fetcher.windows(held_out, tokens, documents):
-        summaries = [chunk.summary for chunk in window]
-        room_tokens, room_documents = tokens - taken.tokens, documents - taken.documents
-        if (
-            sum(summary.tokens - summary.excluded_tokens for summary in summaries) >= room_tokens
-            or sum(summary.documents - summary.excluded_documents for summary in summaries) >= room_documents
-        ):
-            _take_from(window, fetcher, taken, room_tokens, room_documents)
-            taken.exhausted = False
+        if seen is None:
+            return taken
+        fetcher.progress.restart()
+    taker = _Taker(fetcher, max_tokens or math.inf, max_documents or math.inf, seen)
+    for step in order.steps(masks, taker.room_tokens, taker.room_documents):
+        if taker.advance(step):
             break
-        for chunk in window:
-            taken.add_whole(chunk)
-    return taken
+    return taker.finish()
 
 
-def _take_from(
-    window: list[FetchedChunk], fetcher: ChunkFetcher, taken: DocumentSelection, tokens: float, documents: float
-) -> None:
-    files, seed = fetcher.catalog.files, fetcher.catalog.seed
-    lengths = [index.lengths for index in _indexes(fetcher, (chunk.memo.key for chunk in window))]
-    ranks = [document_ranks(seed, files[chunk.place.file], chunk.place, chunk.summary.documents) for chunk in window]
-    eligible = [~unpacked(chunk.summary.excluded, chunk.summary.documents) for chunk in window]
-    chosen = take_prefix(np.concatenate(ranks), np.concatenate(lengths), np.concatenate(eligible), tokens, documents)
-    for chunk, own, own_lengths in zip(
-        window, np.split(chosen, np.cumsum(list(map(len, lengths)))[:-1]), lengths, strict=True
-    ):
-        taken.add(chunk, own, int(own.sum()), int(own_lengths[own].sum()))
+class _OpenChunk:
+    """A chunk whose documents are being decided one by one."""
+
+    def __init__(self, ordered: OrderedChunk, index: ChunkIndex) -> None:
+        self.chunk, self.lengths, self.ids = ordered.chunk, index.lengths, index.text_hashes
+        self.positions = ordered.positions(index)
+        self.undecided = ~unpacked(self.chunk.summary.covered, len(self.lengths))
+        self.chosen = np.zeros(len(self.lengths), bool)
+        self.duplicates = 0
 
 
-def hold_out(
-    rule: Validation, fetcher: ChunkFetcher, own_files: bool, memos: Folder
-) -> tuple[DocumentSelection, HeldOut | None]:
-    """Choose the validation documents, and what training must leave out. Neither depends on the token cap."""
-    if rule.fraction:
-        threshold, taken = HeldOut(below=int(rule.fraction * 2**64)), DocumentSelection()
-        for chunk in fetcher.everything(threshold):
-            summary = chunk.summary
-            taken.add(
-                chunk,
-                unpacked(summary.excluded, summary.documents),
-                summary.excluded_documents,
-                summary.excluded_tokens,
-            )
-        return taken, threshold
-    taken = take(fetcher, None, rule.tokens, rule.documents)
-    if not own_files:
-        twice = (
-            take(fetcher, None, rule.tokens and 2 * taken.tokens, rule.documents and 2 * taken.documents)
-            if taken.tokens
-            else taken
+class _Taker:
+    """Takes whole chunks by their summaries while the limits are far off, and looks at documents only near the end."""
+
+    def __init__(self, fetcher: ChunkFetcher, tokens: float, documents: float, seen: Seen | None) -> None:
+        self.room_tokens, self.room_documents = tokens, documents
+        self._fetcher, self._seen, self._taken = fetcher, seen, DocumentSelection()
+        self._unopened: list[OrderedChunk] = []
+        self._open: list[_OpenChunk] = []
+
+    def advance(self, step: Step) -> bool:
+        """Decide on the documents before the step's frontier, and tell whether a limit has been met."""
+        for ordered in step.chunks:
+            if ordered.chunk.summary.free_documents:
+                self._unopened.append(ordered)
+            else:
+                self._taken.add_whole(ordered.chunk)
+        summaries = [ordered.chunk.summary for ordered in self._unopened]
+        all_fit = (
+            sum(summary.free_tokens for summary in summaries) < self.room_tokens
+            and sum(summary.free_documents for summary in summaries) < self.room_documents
         )
-        if twice.exhausted and twice.tokens:
-            raise DataError(
-                f"`validation` would hold out over half of the source, which has {twice.tokens:,} tokens in "
-                f"{twice.documents:,} documents. Ask for less, or set `validation: null` on this source."
-            )
-    picks = list(taken.picks.values())
-    if not picks:
-        return taken, None
-    indexes = _indexes(fetcher, (pick.key for pick in picks))
-    hashes = [index.hashes[pick.chosen(len(index.hashes))] for pick, index in zip(picks, indexes, strict=True)]
-    packed = np.unique(np.concatenate(hashes)).tobytes()
-    memos.write(checksum(packed), packed, durable=False)
-    return taken, HeldOut(folder=memos.url, name=checksum(packed))
+        if all_fit and not self._open and self._seen is None:
+            for ordered in (one for one in self._unopened if one.end <= step.frontier):
+                self._taken.add_whole(ordered.chunk)
+                self.room_tokens -= ordered.chunk.summary.free_tokens
+                self.room_documents -= ordered.chunk.summary.free_documents
+            self._unopened = [one for one in self._unopened if one.end > step.frontier]
+            return False
+        indexes = read_indexes(self._fetcher, (ordered.chunk.memo.key for ordered in self._unopened))
+        self._open += map(_OpenChunk, self._unopened, indexes)
+        self._unopened = []
+        self._decide_before(step.frontier)
+        self._taken.exhausted = self.room_tokens > 0 and self.room_documents > 0
+        return not self._taken.exhausted
+
+    def _decide_before(self, frontier: float) -> None:
+        if not self._open:
+            return
+        due = [np.flatnonzero(one.undecided & (one.positions < frontier)) for one in self._open]
+        pairs = list(zip(self._open, due, strict=True))
+        order = np.argsort(np.concatenate([one.positions[numbers] for one, numbers in pairs]), kind="stable")
+        lengths = np.concatenate([one.lengths[numbers] for one, numbers in pairs])[order]
+        is_new = np.ones(len(order), bool)
+        if self._seen:
+            ids = np.concatenate([one.ids[numbers] for one, numbers in pairs])[order]
+            is_new[:] = False
+            is_new[np.unique(ids, return_index=True)[1]] = True
+            is_new &= ~(self._seen.earlier.holds(ids) | self._seen.own.holds(ids))
+        # Up to and including the document that reaches either limit.
+        reached = min(
+            np.searchsorted(np.cumsum(lengths * is_new), self.room_tokens),
+            np.searchsorted(np.cumsum(is_new), self.room_documents),
+        )
+        is_reached = np.arange(len(order)) <= reached
+        is_chosen = is_new & is_reached
+        self.room_tokens -= int(lengths[is_chosen].sum())
+        self.room_documents -= int(is_chosen.sum())
+        if self._seen:
+            self._seen.own.add(ids[is_chosen])
+        fates = np.empty((2, len(order)), bool)
+        fates[:, order] = is_chosen, is_reached & ~is_new
+        for (one, numbers), (chosen, repeats) in zip(
+            pairs, np.split(fates, np.cumsum(list(map(len, due)))[:-1], 1), strict=True
+        ):
+            one.undecided[numbers], one.chosen[numbers] = False, chosen
+            one.duplicates += int(repeats.sum())
+            if not one.undecided.any():
+                self._close(one)
+        self._open = [one for one in self._open if one.undecided.any()]
+
+    def _close(self, one: _OpenChunk) -> None:
+        self._taken.add(one.chunk, one.chosen, int(one.chosen.sum()), int(one.lengths[one.chosen].sum()))
+        if one.duplicates:
+            self._taken.duplicates[one.chunk.place] = one.duplicates
+
+    def finish(self) -> DocumentSelection:
+        for one in self._open:
+            self._close(one)
+        return self._taken

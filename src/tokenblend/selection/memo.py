@@ -12,7 +12,7 @@ import msgspec
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder
 from tokenblend.fs.owners import unique_name
 from tokenblend.hashing import checksum
-from tokenblend.selection.worker import ChunkMemo
+from tokenblend.selection.jobs import ChunkMemo
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import Layout, Strand, strands_of
 

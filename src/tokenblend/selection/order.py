@@ -1,4 +1,4 @@
-"""The sample order: a seeded order of a source's chunks and documents that does not depend on the token cap.
+"""The `quick` sample order: a seeded order of a source's chunks and documents that does not depend on the token cap.
 
 Every slot has a position in [0, 1): a hash of the seed, the file's name and the slot's number. A strand starts at
 the lowest position of its slots, and its segments follow at steps of 1 / expected segments, so that a sample takes
@@ -78,15 +78,3 @@ def sample_order(
 
 def document_ranks(seed: int, file: InputFile, place: Place, documents: int) -> NDArray[np.uint64]:
     return scramble(seed_of(seed, file.name, place.slot, place.segment), documents)
-
-
-def take_prefix(
-    ranks: NDArray[np.uint64], lengths: NDArray[np.int64], eligible: NDArray[np.bool_], tokens: float, documents: float
-) -> NDArray[np.bool_]:
-    """Take the eligible documents of a window by rank, up to and including the one that reaches either limit."""
-    order = np.argsort(ranks, kind="stable")
-    order = order[eligible[order]]
-    count = int(min(int(np.searchsorted(np.cumsum(lengths[order]), tokens)) + 1, documents))
-    taken = np.zeros(len(ranks), bool)
-    taken[order[:count]] = True
-    return taken

@@ -1,115 +1,43 @@
-"""What a worker does: read segments, and tokenize those that the store lacks."""
+"""What a worker does with a job: read segments, get their chunks, and apply the masks."""
 
+import bisect
 import contextlib
 import functools
 import itertools
-import logging
 import math
-import os
-from collections.abc import Iterator
-from typing import IO, Literal
+from collections.abc import Container, Iterator
+from typing import IO
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.documents.encode import encode_segment
-from tokenblend.documents.reuse import renew
-from tokenblend.errors import DamagedChunk, DataError, TransientError, redact
+from tokenblend.documents.identity import contents_of
+from tokenblend.documents.where import compile_filter
+from tokenblend.errors import DataError, TransientError
 from tokenblend.executors.backend import Preload
 from tokenblend.fs.filesystems import is_local
-from tokenblend.fs.folder import Folder
-from tokenblend.hashing import checksum
+from tokenblend.hashing import key_of
+from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks
+from tokenblend.selection.chunk_maker import ChunkMaker
+from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Found, Hit, Job, Request, RequestResult
+from tokenblend.selection.marks import (
+    FILTER_VERSION,
+    FilterMarks,
+    HitMarks,
+    mark_filter,
+    mark_hits,
+    read_marks,
+    with_unmatched_as_filtered,
+    write_marks,
+)
+from tokenblend.selection.masks import ChunkFacts, apply_masks
 from tokenblend.sources.files import InputFile, check_unchanged
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
-from tokenblend.sources.segments import Layout, OpenFile, Segment, Strand, TokenRows, strands_of
-from tokenblend.store.chunks import Chunk, ChunkIndex, Tally, read_chunk, read_index, write_chunk
-from tokenblend.store.options import Reading, Recipe, chat_key, chunk_key, first_chat_key, text_key
-from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, TokenizerFiles, load_engine, reference
-
-Trust = Literal["index", "checksum", "nothing"]
-"""How much of a stored chunk is checked before it is reused. With "nothing", only a request's memos are believed."""
-
-_CROSS_CHECK_BYTES = 32 << 20
-_unchecked_bytes = _CROSS_CHECK_BYTES
-
-
-class ChunkMemo(msgspec.Struct, frozen=True, array_like=True):
-    """What reading a segment revealed. With it, an unchanged file is not read again."""
-
-    key: str
-    """Empty when no record starts in the segment."""
-    input_bytes: int
-    first_line: int | None
-
-
-class HeldOut(msgspec.Struct, frozen=True):
-    """Which documents belong to validation, by their hash."""
-
-    below: int = 0
-    folder: str = ""
-    name: str = ""
-    """A file of sorted hashes."""
-
-    def covers(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
-        if not self.name:
-            return hashes < np.uint64(self.below)
-        known = _held_out_hashes(self.folder, self.name)
-        return known[np.minimum(np.searchsorted(known, hashes), len(known) - 1)] == hashes
-
-
-@functools.lru_cache(maxsize=16)
-def _held_out_hashes(folder: str, name: str) -> NDArray[np.uint64]:
-    return np.frombuffer(Folder(folder).read(name), "<u8")
-
-
-class ChunkSummary(msgspec.Struct):
-    """All that the driver learns of a chunk."""
-
-    content: int
-    masked: bool
-    documents: int
-    tokens: int
-    excluded: bytes | None
-    """A bit for each document, set if `HeldOut` covers it; None if it covers none."""
-    excluded_documents: int
-    excluded_tokens: int
-    tally: Tally
-    is_new: bool
-
-
-class Request(msgspec.Struct):
-    """Some segments of one strand."""
-
-    number: int
-    file: InputFile
-    layout: Layout | None
-    strand: Strand
-    segments: range
-    """May reach past the strand's end."""
-    memos: dict[int, ChunkMemo]
-    count: int | None
-
-
-class Job(msgspec.Struct):
-    requests: list[Request]
-    reading: Reading
-    recipe: Recipe
-    chunks: Folder
-    held_out: HeldOut | None
-    trust: Trust
-    while_exists: str | None = None
-    """A local file. Once it is gone, the job ends at the next chunk, with what it has."""
-
-    @property
-    def is_wanted(self) -> bool:
-        return self.while_exists is None or os.path.exists(self.while_exists)
-
-
-class RequestResult(msgspec.Struct):
-    found: dict[int, tuple[ChunkMemo, ChunkSummary | None]]
-    count: int | None
+from tokenblend.sources.segments import OpenFile, Segment, TokenRows, strands_of
+from tokenblend.store.chunks import ChunkIndex, Tally
+from tokenblend.store.options import Recipe
+from tokenblend.tokenizer.engines import TokenizerFiles, load_engine, reference
 
 
 def preload_for(job: Job) -> Preload | None:
@@ -151,113 +79,134 @@ def _unchanged(file: InputFile) -> Iterator[None]:
 
 
 class _FileWork:
+    """Answers a job's requests for one file, which it opens only if the store cannot."""
+
     def __init__(self, job: Job, stack: contextlib.ExitStack) -> None:
-        self.job, self.stack = job, stack
+        self.job, self.stack, self.chunks = job, stack, ChunkMaker(job)
         self.stream: IO[bytes] | None = None
-        self.keys = (text_key(job.recipe), chat_key(job.recipe))
 
     def result(self, request: Request) -> RequestResult:
-        result = RequestResult({}, request.count)
-        wanted = request.segments
+        result, numbers = RequestResult({}, request.count), request.segments
         if request.count is not None:
-            wanted = range(wanted.start, min(wanted.stop, request.count), wanted.step)
-        for number, memo in request.memos.items():
-            if number not in wanted:
-                continue
-            if not memo.key:
-                result.found[number] = (memo, None)
-            elif index := self._stored(memo.key):
-                result.found[number] = (memo, self._summary(index, False))
-        if len(result.found) < len(wanted) and self.job.is_wanted:
-            self._read(request, wanted, result)
+            numbers = numbers[: bisect.bisect_left(numbers, request.count)]
+        wanted = numbers if isinstance(numbers, range) else set(numbers)
+        for number in numbers if request.count is not None else [one for one in request.memos if one in wanted]:
+            if found := self._from_store(request, number):
+                result.found[number] = found
+        if len(result.found) < len(numbers) and self.job.is_wanted:
+            self._read(request, wanted, numbers[-1], result)
         return result
 
-    def _read(self, request: Request, wanted: range, result: RequestResult) -> None:
+    def _from_store(self, request: Request, number: int) -> Found | None:
+        marks, memo = self._stored_filter_marks(request, number), request.memos.get(number)
+        if marks and marks.is_void:
+            return _without_chunk(marks)
+        if memo is None or (self.job.where and marks is None):
+            return None
+        if not memo.key:
+            return memo, None
+        index, hits = self.chunks.stored(memo.key), self._stored_hits(memo.key)
+        if index is None or index.packed_ids is None or (self.job.benchmarks and hits is None):
+            return None
+        return memo, self._summary(index, marks, hits, is_new=False)
+
+    def _read(self, request: Request, wanted: Container[int], last: int, result: RequestResult) -> None:
+        job, file = self.job, request.file
         if self.stream is None:
-            self.stack.enter_context(_unchanged(request.file))
-            self.stream = self.stack.enter_context(open_input(request.file))
-        layout = request.layout or probe(request.file, self.stream, self.job.reading)
-        opened = OpenFile(request.file, self.stream, layout, self.job.reading)
+            self.stack.enter_context(_unchanged(file))
+            self.stream = self.stack.enter_context(open_input(file))
+        layout = request.layout or probe(file, self.stream, job.reading)
+        opened = OpenFile(file, self.stream, layout, job.reading, compile_filter(job.where).fields if job.where else ())
         count = 0
-        for strand in [request.strand] if request.layout else strands_of(request.file, layout):
+        for strand in [request.strand] if request.layout else strands_of(file, layout):
             for segment in reader_for(layout).segments(opened, strand):
                 if count in wanted and count not in result.found:
-                    result.found[count] = self._chunk(request.file, segment)
+                    result.found[count] = self._from_segment(request, count, segment)
                 count += 1
-                if count > wanted[-1] or not self.job.is_wanted:
+                if count > last or not job.is_wanted:
                     return
         result.count = count
 
-    def _chunk(self, file: InputFile, segment: Segment) -> tuple[ChunkMemo, ChunkSummary | None]:
-        data = segment.load()
-        if not (len(data.starts) if isinstance(data, TokenRows) else data):
-            return ChunkMemo("", segment.input_bytes, segment.first_line), None
-        content = _content_hash(data)
-        as_text, as_chat = (chunk_key(key, content) for key in self.keys)
-        recipe, chunk = self.job.recipe, None
-        keys = dict.fromkeys((as_text, as_chat, chunk_key(first_chat_key(recipe), content)))
-        older = []
-        for key in keys:
-            if self.job.trust == "nothing" or not (index := self._stored(key)):
-                continue
-            if index.packed_lines is None and isinstance(data, bytes):
-                older.append((key, index))
-            elif key in (as_text, as_chat):
-                return ChunkMemo(key, segment.input_bytes, segment.first_line), self._summary(index, False)
-        try:
-            for key, index in older:
-                assert isinstance(data, bytes)
-                with contextlib.suppress(DamagedChunk):  # it is made again below
-                    renewed = renew(data, recipe, index, functools.partial(read_chunk, self.job.chunks, key))
-                    if renewed is index:
-                        return ChunkMemo(key, segment.input_bytes, segment.first_line), self._summary(index, False)
-                    chunk = renewed if isinstance(renewed, Chunk) else chunk
-            is_new = chunk is None
-            chunk = chunk or encode_segment(data, recipe, _cross_check_is_due(data))
-        except DataError as error:
-            raise DataError(f"{file.shown} {error}") from None
-        key = as_chat if chunk.index.tally.has_chat else as_text
-        write_chunk(self.job.chunks, key, chunk)
-        return ChunkMemo(key, segment.input_bytes, segment.first_line), self._summary(chunk.index, is_new)
+    def _from_segment(self, request: Request, number: int, segment: Segment) -> Found:
+        job, marks, memo = self.job, None, request.memos.get(number)
+        load = functools.cache(segment.load)
+        with _naming(request.file):
+            if job.where:
+                marks = mark_filter(job.where, segment)
+                write_marks(job.marks, self._filter_name(request, number), marks)
+                if marks.is_void:
+                    return _without_chunk(marks)
+            if memo and memo.key and (index := self.chunks.stored(memo.key)) and index.packed_ids is not None:
+                key, is_new = memo.key, False
+            elif len(data.starts) if isinstance(data := load(), TokenRows) else data:
+                key, index, is_new = self.chunks.chunk_of(data)
+            else:
+                return ChunkMemo("", segment.input_bytes, segment.first_line), None
+            hits = self._stored_hits(key)
+            if job.benchmarks and hits is None:
+                hits = mark_hits(job.benchmarks, contents_of(load(), job.recipe, Tally()))
+                write_marks(job.marks, f"{job.benchmarks.key}/{key}", hits)
+        return ChunkMemo(key, segment.input_bytes, segment.first_line), self._summary(index, marks, hits, is_new)
 
-    def _stored(self, key: str) -> ChunkIndex | None:
-        job = self.job
-        try:
-            index = read_chunk(job.chunks, key).index if job.trust == "checksum" else read_index(job.chunks, key)
-        except DamagedChunk as damage:
-            if not isinstance(damage.__context__, FileNotFoundError):
-                logging.getLogger(__name__).warning("%s Making it again.", redact(str(damage)))
-            return None
-        # Whoever asks for the reference has reason to doubt what a fast engine made.
-        return None if job.recipe.engine in EXACT_BY_DEFINITION and index.engine not in EXACT_BY_DEFINITION else index
+    def _filter_name(self, request: Request, number: int) -> str:
+        """Name a filter's marks by their place: a table's chunk holds only the content, and says nothing of a score."""
+        file = request.file
+        place = key_of(self.job.reading_key, file.origin, file.full_stamp, request.strand.slot, number)
+        return f"{key_of(FILTER_VERSION, self.job.where)}/{place}"
 
-    def _summary(self, index: ChunkIndex, is_new: bool) -> ChunkSummary:
+    def _stored_filter_marks(self, request: Request, number: int) -> FilterMarks | None:
+        may_reuse = self.job.where and self.job.trust != "nothing"
+        return read_marks(self.job.marks, self._filter_name(request, number), FilterMarks) if may_reuse else None
+
+    def _stored_hits(self, key: str) -> HitMarks | None:
+        benchmarks = self.job.benchmarks if self.job.trust != "nothing" else None
+        return read_marks(self.job.marks, f"{benchmarks.key}/{key}", HitMarks) if benchmarks else None
+
+    def _summary(
+        self, index: ChunkIndex, marks: FilterMarks | None, hits: HitMarks | None, is_new: bool
+    ) -> ChunkSummary:
+        unmatched = np.frombuffer(marks.packed_unmatched + marks.packed_unreadable if marks else b"", "<u4")
+        found = _hits_in(index, hits, unmatched, self.job.benchmarks) if hits and self.job.benchmarks else []
+        facts = ChunkFacts(index, unmatched, np.array([hit.line for hit in found if hit.is_dropped], np.uint32))
+        covered, counts = apply_masks(self.job.masks, facts)
         lengths = index.lengths
-        excluded = self.job.held_out.covers(index.hashes) if self.job.held_out else np.zeros(len(lengths), bool)
         return ChunkSummary(
+            tally=with_unmatched_as_filtered(index.tally, marks, index.lines) if marks else index.tally,
             content=index.content,
             masked=index.masked,
             documents=len(lengths),
             tokens=int(lengths.sum()),
-            excluded=np.packbits(excluded).tobytes() if excluded.any() else None,
-            excluded_documents=int(excluded.sum()),
-            excluded_tokens=int(lengths[excluded].sum()),
-            tally=index.tally,
+            covered=np.packbits(covered).tobytes() if counts else None,
+            covered_documents=counts,
+            covered_tokens=int(lengths[covered].sum()),
+            hits=found or (),
             is_new=is_new,
         )
 
 
-def _cross_check_is_due(data: bytes | TokenRows) -> bool:
-    """Tell whether to check the engine: on a worker's first text, then by volume, so that small files stay fast."""
-    global _unchecked_bytes
-    if not isinstance(data, bytes):
-        return False
-    is_due = _unchecked_bytes >= _CROSS_CHECK_BYTES
-    _unchecked_bytes = len(data) + (0 if is_due else _unchecked_bytes)
-    return is_due
+@contextlib.contextmanager
+def _naming(file: InputFile) -> Iterator[None]:
+    """Put the file's name before an error that is about its records."""
+    try:
+        yield
+    except DataError as error:
+        raise (error if file.shown in str(error) else DataError(f"{file.shown} {error}")) from None
 
 
-def _content_hash(data: bytes | TokenRows) -> list[str]:
-    if isinstance(data, bytes):
-        return [checksum(data)]
-    return [data.ids.dtype.str, *(checksum(array.data) for array in (data.ids, data.starts, data.ends))]
+def _without_chunk(marks: FilterMarks) -> Found:
+    filtered = len(marks.unmatched)
+    summary = ChunkSummary(Tally(marks.lines, {"filtered": filtered})) if filtered else None
+    return ChunkMemo("", marks.input_bytes, marks.first_line), summary
+
+
+def _hits_in(index: ChunkIndex, marks: HitMarks, unmatched: NDArray[np.uint32], benchmarks: Benchmarks) -> list[Hit]:
+    """Keep the hits whose record became a document and matches `where`."""
+    if not marks.hits:
+        return []
+    items, left_out = load_benchmarks(benchmarks).items, set(unmatched.tolist())
+    documents = {line: number for number, line in enumerate(index.lines.tolist()) if line not in left_out}
+    return [
+        Hit(documents[line], line, int(index.text_hashes[documents[line]]), item, items[item].is_dropped)
+        for line, item in marks.hits
+        if line in documents
+    ]

@@ -4,7 +4,7 @@ A file has one *slot* per CHUNK_BYTES of its size. A *strand* covers one or more
 rest of the file. It yields *segments*, from its start only. Each segment becomes one chunk of the store.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Protocol
 
@@ -57,6 +57,13 @@ class Segment:
     input_bytes: int
     first_line: int | None
     """The lines or rows before it, where the reader knows."""
+    load_filter_fields: Callable[[], bytes] | None = None
+    """From a reader that leaves fields out: the fields that `where` reads, line for line with `load`."""
+
+    def filter_lines(self) -> bytes:
+        data = (self.load_filter_fields or self.load)()
+        assert isinstance(data, bytes)
+        return data
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,11 @@ class OpenFile:
     stream: IO[bytes]
     layout: Layout
     reading: Reading
+    filter_fields: tuple[str, ...] | None = ()
+    """The top-level fields that `where` reads; None means all. They move no cut, and are in no chunk's key."""
+
+    def filtered_among(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self.filter_fields is None or name in self.filter_fields]
 
 
 class Reader(Protocol):

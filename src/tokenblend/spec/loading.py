@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.spec.mistakes import describe_mistakes
 from tokenblend.spec.model import Blend
-from tokenblend.spec.tree import Group, Source, build_tree
+from tokenblend.spec.tree import Group, Source, build_benchmarks, build_tree
 from tokenblend.spec.variants import extend
 from tokenblend.spec.yaml_text import MAX_BYTES, Place, parse_yaml
 from tokenblend.wording import did_you_mean
@@ -35,14 +35,17 @@ class Spec:
     sources: dict[str, Source]
     """Those with a weight above 0, in the file's order."""
     store: str
+    benchmarks: list[Source]
+    """Their entries are of the class `Benchmark`."""
 
     def on_this_machine(self) -> "Spec":
         return replace(self, blend=self.blend.model_copy(update={"scheduler": None, "cluster": None}))
 
-    def as_yaml(self) -> str:
-        """The blend as one self-contained file, without secrets."""
+    def as_yaml(self, sampling: str) -> str:
+        """Write the blend as one self-contained file, without secrets. It names the sample order that was used."""
         data = self.blend.model_dump(mode="json", exclude_unset=True, exclude=_HOW_IT_RUNS)
-        first = {key: data[key] for key in ("tokenizer", "output_dir")}
+        first = {key: data[key] for key in ("tokenizer", "output_dir")} | {"sampling": sampling}
+        data.pop("sampling", None)
         return yaml.safe_dump(_without_secrets(first | data), sort_keys=False, allow_unicode=True)
 
 
@@ -72,7 +75,15 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
     tree = build_tree(checked, locate)
     store = checked.store or absolute(os.environ.get("TOKENBLEND_STORE") or _beside(checked.output_dir), os.getcwd())
     name = Path(file).stem if file else checked.output_dir.rsplit("/", 1)[-1]
-    return Spec(checked, name, file, tree, {source.name: source for source in tree.leaves()}, store)
+    return Spec(
+        checked,
+        name,
+        file,
+        tree,
+        {source.name: source for source in tree.leaves()},
+        store,
+        build_benchmarks(checked, locate),
+    )
 
 
 def _beside(output_dir: str) -> str:
@@ -141,7 +152,7 @@ def _anchor(data: Any, base: str) -> Any:
         if key in ("path", "output_dir", "store"):
             paths = [absolute(p, base) if isinstance(p, str) and p else p for p in _as_list(value)]
             data[key] = paths if isinstance(value, list) else paths[0]
-        elif key in ("sources", "validation"):
+        elif key in ("sources", "validation", "decontaminate"):
             for section in _as_list(value):
                 _anchor(section, base)
         elif isinstance(value, str) and value and _names_a_file(key, value, base):
@@ -152,6 +163,8 @@ def _anchor(data: Any, base: str) -> Any:
 def _names_a_file(key: str, value: str, base: str) -> bool:
     if key == "chat_template":
         return "{{" not in value and "{%" not in value
+    if key == "exclude":
+        return True
     if key not in ("tokenizer", "tokenized_with", "hf_dataset", "extends"):
         return False
     spelled_as_path = value.startswith((".", "~", "/", "file://")) or value.endswith((".json", ".yaml", ".yml"))

@@ -13,6 +13,7 @@ from tokenblend.wording import did_you_mean
 
 _SECTIONS: dict[str, type[Section]] = {
     "sources": model.Entry,
+    "decontaminate": model.Benchmark,
     "validation": model.Validation,
     "outputs": Outputs,
     **{name: get_args(field.annotation)[0] for name, field in Outputs.model_fields.items()},

@@ -112,6 +112,10 @@ class SourceOptions(Section):
     """Keep empty texts as documents."""
     max_document_tokens: Annotated[Count, Field(ge=4)] | None = None
     """The longest document, special tokens included."""
+    min_document_tokens: Count | None = None
+    """Leave out documents with fewer tokens, special tokens included."""
+    where: Text | None = None
+    """A Jinja expression over a record's fields; only records that match are used."""
     overlong: Literal["truncate", "drop"] = "truncate"
     """What happens to a document past `max_document_tokens`."""
     compat: Literal["megatron", "modelopt"] | None = None
@@ -209,6 +213,22 @@ class Entry(SourceOptions):
         return self
 
 
+class Benchmark(Entry):
+    """One item of `decontaminate`. It is read as a source is, and inherits no key."""
+
+    ngram: Annotated[Count, Field(ge=3, le=100)] = 13
+    """How many words in a row a document must share with an item."""
+    action: Literal["drop", "report"] = "drop"
+    """Whether a document that holds an item is left out, or only listed."""
+
+    @model_validator(mode="after")
+    def _is_read_whole(self) -> Self:
+        keys = ("weight", "sources", "validation", "max_samples", "where", "min_document_tokens", "tokenized_with")
+        if stray := self.given(*keys):
+            raise ValueError(f"a benchmark is read whole, as text; remove `{stray[0]}`")
+        return self
+
+
 class Cluster(Section):
     type: Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
     """A Dask cluster class, such as dask_jobqueue.SLURMCluster."""
@@ -231,6 +251,14 @@ class Blend(SourceOptions):
     """The token budget; omit it to take everything."""
     seed: int = 42
     """Decides which documents a cap selects, and the order of the exports."""
+    sampling: Literal["spread", "quick"] | None = None
+    """The sample order. By default `spread`, unless the output folder was made with `quick`."""
+    dedup: Literal["exact"] | None = None
+    """Keep one document of each text, within and across sources."""
+    decontaminate: list[Benchmark] = Field(default_factory=list)
+    """Benchmarks whose items no document may hold."""
+    exclude: Text | list[str] | None = None
+    """The ids of documents to leave out: a list, or a file with one on each line."""
     temperature: Positive | None = None
     """For sources weighted by size: a weight is tokens ** (1 / temperature)."""
     weights: dict[str, Weight] = Field(default_factory=dict)

@@ -82,6 +82,12 @@ def build_tree(blend: Blend, locate: Callable[[Place], str]) -> Group:
     return root
 
 
+def build_benchmarks(blend: Blend, locate: Callable[[Place], str]) -> list[Source]:
+    builder = _TreeBuilder(blend.model_copy(update={"weights": {}, "sources": blend.decontaminate}), locate)
+    members = builder.members(list(blend.decontaminate), {}, ("decontaminate",))
+    return list(Group("", None, 1.0, members).leaves())
+
+
 def _options_set_in(section: SourceOptions) -> dict[str, Any]:
     return {key: getattr(section, key) for key in section.model_fields_set & SourceOptions.model_fields.keys()}
 
@@ -161,8 +167,13 @@ class _TreeBuilder:
 
         keys = entry.model_dump(exclude_unset=True, exclude={"each", "temperature", "name", "weight"})
         if fill(keys) == keys:
-            raise self.mistake((*place, "each"), "no value holds `{each}`. Put it in `path`, `config` or `split`")
-        return Entry.model_validate(fill(keys) | {"name": f"{name}-{value}", "weight": weight})
+            raise self.mistake(
+                (*place, "each"), "no value holds `{each}`. Put it in `path`, `config`, `split` or `where`"
+            )
+        own = {"name": f"{name}-{value}", "weight": weight}
+        if entry.where:  # the value stands between quotes there, and must stay text
+            own["where"] = entry.where.replace("{each}", re.sub(r"""(['"\\])""", r"\\\1", value))
+        return type(entry).model_validate(fill(keys) | own)
 
     def group(
         self, name: str, weight: Decimal | None, temperature: float | None, members: list[Group | Source], place: Place
@@ -189,5 +200,7 @@ class _TreeBuilder:
             raise self.mistake(place, f"`{entry.split}` is both the training and the validation split. Change one")
         if entry.format not in ("llmc", "megatron") and (keys := entry.given("tokenized_with", "max_shards")):
             raise self.mistake(place, f"`{keys[0]}` is for token shards. Add `format: llmc` or `format: megatron`")
+        if entry.format in ("llmc", "megatron") and entry.where:
+            raise self.mistake(place, "token shards have no fields for `where`. Set `where: null` on this source")
         if entry.format == "megatron" and not entry.tokenized_with:
             raise self.mistake(place, "Megatron files do not say which tokenizer made them. Add `tokenized_with`")

@@ -16,12 +16,13 @@ from tokenblend.steps.export import ExportedBlend
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.publish import publish
 from tokenblend.steps.resolve import ResolvedBlend
+from tokenblend.steps.select import SelectedBlend
 from tokenblend.steps.shares import source_records
 from tokenblend.steps.warnings import blend_warnings
 from tokenblend.store import keys
 from tokenblend.store.layout import MANIFEST, Store, registration_name, version_name
-from tokenblend.store.manifest import ExportRecord, Manifest, TokenizerRecord, read_current
-from tokenblend.store.records import Registration, encode_record, read_record, write_record
+from tokenblend.store.manifest import ExportRecord, Manifest, TokenizerRecord
+from tokenblend.store.records import BenchmarkHit, Registration, encode_record, read_record, write_record
 from tokenblend.store.tokenizers import SAVED
 from tokenblend.tokenizer.pinning import PinnedTokenizer
 
@@ -35,11 +36,15 @@ class Published(msgspec.Struct, frozen=True):
 
 @explaining()
 def assemble(
-    context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], exports: Mapping[str, ExportedBlend]
+    context: Context,
+    blend: ResolvedBlend,
+    selected: SelectedBlend,
+    merged: Mapping[str, MergedSource],
+    exports: Mapping[str, ExportedBlend],
 ) -> Published:
     context.raise_if_stopped()
     spec, store, output = context.spec, context.store, Folder(context.spec.blend.output_dir)
-    manifest = _describe(spec, blend, merged, exports)
+    manifest = _describe(spec, blend, selected, merged, exports)
     contents = {name: text.encode("utf-8", "surrogateescape") for name, text in _texts(spec, manifest, merged).items()}
     saved = Folder(blend.pinned.folder) / SAVED
     tokenizer = {one.name: saved.read(one.name) for one in saved.files() if not one.name.startswith(".")}
@@ -49,24 +54,26 @@ def assemble(
         tokenizer = with_templates(tokenizer, templates.by_name)
     contents |= {f"tokenizer/{name}": data for name, data in tokenizer.items()}
     manifest.files = {name: sum_of_bytes(data) for name, data in contents.items()}
-    manifest.version = _version_of(manifest, output)
+    manifest.version = keys.version_key(manifest)
     folder = output / version_name(manifest.version)
-    registration, name = (
-        _registration(manifest, output, store, blend.pinned),
-        registration_name(output.url, manifest.version),
-    )
+    name = registration_name(output.url, manifest.version)
+    registration = Registration(redact(output.url), manifest.version, _entries(manifest, merged, store, blend.pinned))
     register = functools.partial(write_record, store.published, name, registration)
     if read_record(store.published, name, Registration) != registration:
         register()
     existing = None if context.force else read_record(folder, MANIFEST, Manifest)
     if not (existing and all_present(folder, existing.files)):
-        _write_version(folder, manifest, contents, store, saved)
+        _write_version(folder, manifest, contents, store, saved, _hits(spec, merged))
     changed, warnings = publish(context, manifest, register)
     return Published(manifest, folder, changed, manifest.warnings + warnings)
 
 
 def _describe(
-    spec: Spec, blend: ResolvedBlend, merged: Mapping[str, MergedSource], exports: Mapping[str, ExportedBlend]
+    spec: Spec,
+    blend: ResolvedBlend,
+    selected: SelectedBlend,
+    merged: Mapping[str, MergedSource],
+    exports: Mapping[str, ExportedBlend],
 ) -> Manifest:
     records, pinned = source_records(spec, blend, merged), blend.pinned
     manifest = Manifest(
@@ -83,23 +90,24 @@ def _describe(
         exports={name: _export_record(exports[name]) for name in spec.blend.outputs.exports},
         warnings=[],
         files={},
+        sampling=blend.rules.sampling,
+        duplicates=selected.duplicates,
     )
     manifest.warnings = blend_warnings(spec, blend, merged, manifest)
     return manifest
 
 
-def _version_of(manifest: Manifest, output: Folder) -> str:
-    """Name the version by its key. A current one keeps its name, even if an older release gave it another."""
-    key, current = keys.version_key(manifest), read_current(output)
-    return current[1].version if current and keys.version_key(current[1]) == key else key
-
-
-def _registration(manifest: Manifest, output: Folder, store: Store, pinned: PinnedTokenizer) -> Registration:
-    entries = [name for source in manifest.sources for name in (source.tokenized, source.merged)]
+def _entries(
+    manifest: Manifest, merged: Mapping[str, MergedSource], store: Store, pinned: PinnedTokenizer
+) -> list[str]:
+    """List what `gc` must keep for the version, and for a rerun with nothing to do."""
+    entries = [name for source in manifest.sources for name in (*merged[source.name].tokenized.entries, source.merged)]
     entries += [export.entry for export in manifest.exports.values()]
-    return Registration(
-        redact(output.url), manifest.version, [*entries, pinned.folder.removeprefix(f"{store.root.url}/")]
-    )
+    return [*entries, pinned.folder.removeprefix(f"{store.root.url}/")]
+
+
+def _hits(spec: Spec, merged: Mapping[str, MergedSource]) -> list[tuple[str, BenchmarkHit]]:
+    return [(name, hit) for name in spec.sources for hit in merged[name].tokenized.record.hits]
 
 
 def _export_record(exported: ExportedBlend) -> ExportRecord:
@@ -119,21 +127,32 @@ def _texts(spec: Spec, manifest: Manifest, merged: Mapping[str, MergedSource]) -
             f"{weight:.12g} {prefix}\n" for weight, prefix in manifest.weighted_prefixes("train")
         ),
         "per_split.json": json.dumps({"train": words("train"), "valid": words("valid"), "test": None}, indent=2) + "\n",
-        "config.yaml": spec.as_yaml(),
+        "config.yaml": spec.as_yaml(manifest.sampling),
     }
     bad = [(name, line) for name in spec.sources for line in merged[name].tokenized.record.bad]
     if bad:
         texts["bad_records.jsonl"] = "".join(
             json.dumps({"source": name, **msgspec.to_builtins(line)}) + "\n" for name, line in bad
         )
+    if hits := _hits(spec, merged):
+        texts["contamination.jsonl"] = "".join(
+            json.dumps({"source": name, **msgspec.to_builtins(hit)}) + "\n" for name, hit in hits
+        )
     return texts
 
 
-def _write_version(folder: Folder, manifest: Manifest, contents: dict[str, bytes], store: Store, saved: Folder) -> None:
+def _write_version(
+    folder: Folder,
+    manifest: Manifest,
+    contents: dict[str, bytes],
+    store: Store,
+    saved: Folder,
+    hits: list[tuple[str, BenchmarkHit]],
+) -> None:
     from tokenblend.report.page import render_report
 
     folder.sweep()
-    report = render_report(manifest, store.root, saved).encode("utf-8", "replace")
+    report = render_report(manifest, store.root, saved, hits).encode("utf-8", "replace")
     manifest.files["report.html"] = sum_of_bytes(report)
     for name, data in (contents | {"report.html": report}).items():
         folder.write(name, data)

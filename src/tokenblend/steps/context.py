@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenblend.errors import BlendFileError, Stopped
 from tokenblend.executors.backend import Backend
@@ -26,11 +26,18 @@ class Context:
     workers: Workers
     progress: Mapping[str, SourceProgress]
     stopped: threading.Event
+    _locks: dict[str, threading.Lock] = field(default_factory=dict)
+
+    def lock_for(self, name: str) -> threading.Lock:
+        return self._locks.setdefault(name, threading.Lock())
 
     def stop(self) -> None:
         """Make the steps in progress raise Stopped soon, and keep any other from publishing."""
         self.stopped.set()
         self.workers.close()
+
+    def forces(self, source: str) -> bool:
+        return self.force and source in self.wanted
 
     def raise_if_stopped(self) -> None:
         if self.stopped.is_set():

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 import msgspec
 
 from tokenblend.documents.encode import encode_segment
+from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.fetch import Wanted, by_strand
+from tokenblend.selection.filter_check import check_filter
+from tokenblend.selection.marks import matching_lines
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import CHUNK_BYTES, Layout, OpenFile, TokenRows, strands_of
@@ -18,6 +21,8 @@ from tokenblend.store import keys
 from tokenblend.store.records import read_record, write_record
 
 _SAMPLE_CHUNKS = 32
+_FILTERED_SAMPLES = 8
+"""How many times more chunks a source with `where` is estimated from: its matches may lie together."""
 _SAMPLE_FILES = 512
 _TOKENIZED_BYTES_PER_CHUNK = 96 << 10
 _STREAM_DEPTH = 8
@@ -45,19 +50,21 @@ class _Sample:
 
 
 def _memo_name(resolved: ResolvedSource) -> str:
-    return keys.estimate_key(resolved.reading_key, resolved.listing_key(), resolved.seed)
+    return keys.estimate_key(resolved.source.entry, resolved.reading_key, resolved.listing_key(), resolved.seed)
 
 
 def estimate(resolved: ResolvedSource) -> Estimate:
     if known := read_record(resolved.store.memos("estimates"), _memo_name(resolved), Estimate):
         return known
     catalog = resolved.catalog(resolved.listing, resolved.load_memo())
-    places, sampled_chunks = [], 0.0
+    if where := resolved.source.entry.where:
+        check_filter(where, catalog)
+    places, sampled_chunks, times = [], 0.0, _FILTERED_SAMPLES if where else 1
     # Unlike a run, ignore what the memo knows of where strands end: the sample must not depend on the store.
-    for place, strand in itertools.islice(catalog.in_sample_order(remembered_counts=False), _SAMPLE_FILES):
+    for place, strand in itertools.islice(catalog.in_sample_order(remembered_counts=False), times * _SAMPLE_FILES):
         places.append((place, strand))
         sampled_chunks += min(1.0, 4 * catalog.files[place.file].size_bytes / CHUNK_BYTES)
-        if sampled_chunks >= _SAMPLE_CHUNKS:
+        if sampled_chunks >= times * _SAMPLE_CHUNKS:
             break
     with ThreadPoolExecutor(4) as pool:
         samples = list(pool.map(lambda wanted: _sample(resolved, catalog, wanted), by_strand(places)))
@@ -74,23 +81,31 @@ def estimate(resolved: ResolvedSource) -> Estimate:
 def _sample(resolved: ResolvedSource, catalog: Catalog, wanted: Wanted) -> _Sample:
     number, strand, segments = wanted
     file, sample, count = catalog.files[number], _Sample(), 0
-    known = catalog.memo.of(file).layout
+    entry, known = resolved.source.entry, catalog.memo.of(file).layout
     is_weighty = len(segments) >= _WEIGHTY_SEGMENTS and strand.expected_segments > 1
     depth = _STREAM_DEPTH if is_weighty and known and _is_quick_to_read(known) else 1
+    row_filter = compile_filter(entry.where) if entry.where else None
+    wanted_bytes = _TOKENIZED_BYTES_PER_CHUNK // depth // (_FILTERED_SAMPLES // 2 if row_filter else 1)
     with open_input(file) as stream:
-        opened = OpenFile(file, stream, known or probe(file, stream, resolved.reading), resolved.reading)
+        layout = known or probe(file, stream, resolved.reading)
+        opened = OpenFile(file, stream, layout, resolved.reading, row_filter.fields if row_filter else ())
         for one in [strand] if known else strands_of(file, opened.layout):
-            for segment in itertools.islice(reader_for(opened.layout).segments(opened, one), depth * segments.stop):
-                data, scale = _thinned(segment.load(), _TOKENIZED_BYTES_PER_CHUNK // depth)
+            for segment in itertools.islice(
+                reader_for(opened.layout).segments(opened, one), depth * (segments[-1] + 1)
+            ):
+                data, scale = _thinned(
+                    matching_lines(segment, entry.where)[0] if entry.where else segment.load(), wanted_bytes
+                )
                 try:
                     lengths = encode_segment(data, resolved.recipe, cross_check=False).index.lengths
                 except DataError as error:
                     raise DataError(f"{file.shown} {error}") from None
+                lengths = lengths[lengths >= (entry.min_document_tokens or 0)]
                 count += 1
                 sample.input_bytes += segment.input_bytes
                 sample.tokens += scale * int(lengths.sum())
                 sample.documents += scale * len(lengths)
-    reached_end = count < depth * segments.stop or count == strand.segments
+    reached_end = count < depth * (segments[-1] + 1) or count == strand.segments
     if reached_end and strand.slots * CHUNK_BYTES >= file.size_bytes:
         sample.input_bytes = file.size_bytes
     sample.from_head = is_weighty and not reached_end

@@ -5,7 +5,7 @@ Workers write the .bin in pieces at known offsets. A source with a loss mask als
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import msgspec
 import numpy as np
@@ -18,9 +18,8 @@ from tokenblend.fs.folder import Folder
 from tokenblend.fs.pieces import PiecedFile, begin_pieces
 from tokenblend.steps.context import Context
 from tokenblend.steps.merge_worker import PieceJob, write_piece
-from tokenblend.steps.resolve import ResolvedBlend
-from tokenblend.steps.source import ResolvedSource
-from tokenblend.steps.tokenize import TokenizedSource, find_tokenized, tokenize_source
+from tokenblend.steps.select import SelectedBlend, choose_again
+from tokenblend.steps.tokenize import TokenizedSource
 from tokenblend.store import keys
 from tokenblend.store.layout import MANIFEST, Store, merged_name
 from tokenblend.store.pieces import split_into_parts, split_into_pieces
@@ -34,11 +33,11 @@ class MergedSource(msgspec.Struct, frozen=True):
 
 
 @explaining()
-def merge(context: Context, tokenized: TokenizedSource) -> MergedSource:
+def merge(context: Context, selected: SelectedBlend, name: str) -> MergedSource:
     context.raise_if_stopped()
-    progress = context.progress[tokenized.resolved.source.name]
+    tokenized, progress = selected.sources[name], context.progress[name]
     with progress.noting_failure():
-        merged = (None if context.force else find_merged(tokenized)) or _make_or_repair(context, tokenized)
+        merged = (None if context.forces(name) else find_merged(tokenized)) or _make_or_repair(context, tokenized)
     progress.finish("cached" if merged.cached and tokenized.cached else "complete", tokenized.record.counts.tokens)
     return merged
 
@@ -49,7 +48,7 @@ def _make_or_repair(context: Context, tokenized: TokenizedSource) -> MergedSourc
         return MergedSource(tokenized, _make(context, name, tokenized.record), cached=False)
     except DamagedChunk as damage:
         logging.getLogger(__name__).warning("%s: %s Checking every chunk.", name, redact(str(damage)))
-    tokenized = tokenize_source(context, tokenized.resolved, tokenized.cap_tokens, "checksum")
+    tokenized = choose_again(context, tokenized, "checksum")
     return MergedSource(tokenized, _make(context, name, tokenized.record), cached=False)
 
 
@@ -57,17 +56,6 @@ def find_merged(tokenized: TokenizedSource) -> MergedSource | None:
     name = merged_name(tokenized.record.name, keys.merged_key(tokenized.record))
     record = _read_intact(tokenized.resolved.store, name)
     return MergedSource(tokenized, record, cached=True) if record else None
-
-
-def find_prepared(blend: ResolvedBlend, names: Iterable[str]) -> dict[str, MergedSource]:
-    """Find those of the named sources that earlier runs have tokenized and merged."""
-    found = {}
-    for name in names:
-        if isinstance(resolved := blend.sources[name], ResolvedSource):
-            tokenized = find_tokenized(resolved, blend.caps.get(name))
-            if tokenized and (merged := find_merged(tokenized)):
-                found[name] = merged
-    return found
 
 
 def _read_intact(store: Store, name: str) -> Merged | None:

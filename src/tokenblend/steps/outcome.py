@@ -34,7 +34,7 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
     records = {record.name: record for record in published.manifest.sources} if published else {}
     ended = [name for name in spec.sources if name in outcome.merged or name in outcome.failures]
     sources = [_source(context, outcome, name, records.get(name)) for name in ended]
-    warnings = list(_listing_warnings(outcome))
+    warnings = list(_input_warnings(outcome))
     failed = bool(outcome.error or outcome.failures)
     arguments = {}
     if published:
@@ -58,7 +58,8 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
     )
 
 
-def _listing_warnings(outcome: Outcome) -> Iterator[str]:
+def _input_warnings(outcome: Outcome) -> Iterator[str]:
+    yield from outcome.blend.rules.warnings if outcome.blend else ()
     for name, listed in outcome.blend.sources.items() if outcome.blend else ():
         resolved = outcome.merged[name].tokenized.resolved if name in outcome.merged else listed
         if isinstance(resolved, ResolvedSource):

@@ -7,11 +7,14 @@ from fractions import Fraction
 import msgspec
 
 from tokenblend.documents.recipe import make_recipe
+from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError, TokenblendError, explain, explaining
 from tokenblend.spec.tree import Source
 from tokenblend.spec.weights import cap_tokens, shares, sized_sources
+from tokenblend.steps.benchmarks import index_benchmarks
 from tokenblend.steps.context import Context
 from tokenblend.steps.estimate import estimate
+from tokenblend.steps.rules import Rules, resolve_rules
 from tokenblend.steps.source import ResolvedSource, resolve_source
 from tokenblend.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 
@@ -19,6 +22,7 @@ from tokenblend.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 class ResolvedBlend(msgspec.Struct, frozen=True):
     pinned: PinnedTokenizer
     engine: str
+    rules: Rules
     sources: dict[str, ResolvedSource | TokenblendError]
     """A source that cannot be listed fails in its own tokenize step, so that the others go on."""
     shares: dict[str, Fraction]
@@ -41,6 +45,10 @@ def resolve(context: Context, prefetched: ResolvedBlend | None = None) -> Resolv
     pinned = pin_tokenizer(blend.tokenizer, context.store, blend.trust_remote_code, context.force)
     # Their mistakes are the blend file's, and stop the run before any work.
     recipes = [make_recipe(source, spec, pinned) for source in spec.sources.values()]
+    for source in spec.sources.values():
+        if source.entry.where:
+            compile_filter(source.entry.where)
+    rules = resolve_rules(spec, index_benchmarks(context, pinned))
     with ThreadPoolExecutor(8) as pool:
         listed = pool.map(functools.partial(_source_or_error, context, pinned), spec.sources)
         sources = dict(zip(spec.sources, listed, strict=True))
@@ -51,7 +59,7 @@ def resolve(context: Context, prefetched: ResolvedBlend | None = None) -> Resolv
         )
     target = blend.target_tokens
     caps = {name: cap_tokens(target, share) for name, share in known_shares.items()} if target else {}
-    return ResolvedBlend(pinned, recipes[0].engine, sources, known_shares, caps)
+    return ResolvedBlend(pinned, recipes[0].engine, rules, sources, known_shares, caps)
 
 
 def _source_or_error(context: Context, pinned: PinnedTokenizer, name: str) -> ResolvedSource | TokenblendError:

@@ -38,7 +38,7 @@ def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
     return SourceRecord(
         name=resolved.source.name,
         weight=float(share),
-        cap=merged.tokenized.cap_tokens,
+        cap=merged.tokenized.request.cap_tokens,
         drawn_tokens=drawn,
         counts=tokenized.counts,
         exhausted=tokenized.exhausted,
@@ -53,4 +53,6 @@ def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
         merged=merged.record.name,
         train=merged.record.train,
         valid=merged.record.valid,
+        origins=merged.tokenized.link.origins,
+        benchmark_hits=tokenized.hit_counts,
     )

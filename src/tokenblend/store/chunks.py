@@ -1,13 +1,15 @@
 """The file that holds one tokenized chunk.
 
     preamble   magic, format version, then the index's size and xxh3-64
-    index      MessagePack: counts, bad records, and each document's length, hash and line, the payload's hash
+    index      MessagePack: counts, bad records, and each document's length, hash, line and id, the payload's hash
     payload    the token ids; then, if masked, one bit per token, lowest bit first
 
 The index has its own checksum, so that selecting documents never reads tokens.
 """
 
+import contextlib
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -20,7 +22,8 @@ from tokenblend.fs.folder import Folder
 
 _PREAMBLE = struct.Struct("<8sIQQ")
 _MAGIC, _VERSION = b"TBCHUNK\0", 1
-_FIRST_READ_BYTES = 16 << 10
+_FIRST_READ_BYTES = 32 << 10
+INDEX_SUFFIX = ".index"
 _MOST_BAD_KEPT = 1000
 
 
@@ -74,12 +77,20 @@ class ChunkIndex(msgspec.Struct):
     content: int
     """A hash of the payload, so that whatever is built from the chunk is keyed by its tokens."""
     packed_lines: bytes | None = None
-    """None in chunks that were stored before lines were kept."""
+    packed_ids: bytes | None = None
+    """These two are None in a chunk of the first release, until an index is written beside it."""
 
     @property
-    def lines(self) -> NDArray[np.uint32] | None:
+    def lines(self) -> NDArray[np.uint32]:
         """Each document's line, counted from 0 within the segment."""
-        return None if self.packed_lines is None else np.frombuffer(self.packed_lines, "<u4")
+        assert self.packed_lines is not None
+        return np.frombuffer(self.packed_lines, "<u4")
+
+    @property
+    def text_hashes(self) -> NDArray[np.uint64]:
+        """Each document's id."""
+        assert self.packed_ids is not None
+        return np.frombuffer(self.packed_ids, "<u8")
 
     @property
     def lengths(self) -> NDArray[np.int64]:
@@ -115,18 +126,24 @@ def build_chunk(
     dtype: str,
     engine: str,
     tally: Tally,
-    lines: list[int] | None = None,
+    lines: Sequence[int],
+    ids: NDArray[np.uint64],
 ) -> Chunk:
-    """`documents` hold token ids; `masks` hold one byte per token."""
+    """Build a chunk. `documents` hold token ids; `masks` hold one byte per token."""
     count = len(documents)
     lengths = np.fromiter(map(len, documents), "<u4", count) // np.uint32(np.dtype(dtype).itemsize)
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, documents), "<u8", count)
     bits = [np.packbits(np.frombuffer(b"".join(masks), np.uint8), bitorder="little").tobytes()] if masks else []
     payload = b"".join(documents + bits)
     content = xxhash.xxh3_64_intdigest(payload)
-    packed_lines = None if lines is None else np.array(lines, "<u4").tobytes()
-    index = ChunkIndex(dtype, engine, bool(masks), tally, lengths.tobytes(), hashes.tobytes(), content, packed_lines)
-    return Chunk(index, payload)
+    index = ChunkIndex(dtype, engine, bool(masks), tally, lengths.tobytes(), hashes.tobytes(), content)
+    return Chunk(with_origins(index, lines, ids), payload)
+
+
+def with_origins(index: ChunkIndex, lines: Sequence[int], ids: NDArray[np.uint64]) -> ChunkIndex:
+    return msgspec.structs.replace(
+        index, packed_lines=np.array(lines, "<u4").tobytes(), packed_ids=ids.astype("<u8").tobytes()
+    )
 
 
 def chunk_name(key: str) -> str:
@@ -139,7 +156,20 @@ def write_chunk(folder: Folder, key: str, chunk: Chunk) -> None:
     folder.write(chunk_name(key), _PREAMBLE.pack(_MAGIC, _VERSION, *sums), index, chunk.payload, durable=False)
 
 
+def write_index_beside(folder: Folder, key: str, index: ChunkIndex) -> None:
+    """Give a chunk of the first release a fuller index, without copying its tokens."""
+    write_chunk(folder, key + INDEX_SUFFIX, Chunk(index, b""))
+
+
 def read_index(folder: Folder, key: str) -> ChunkIndex:
+    if (index := _read_own_index(folder, key)).packed_ids is None:
+        with contextlib.suppress(DamagedChunk):  # it is made again
+            if (fuller := _read_own_index(folder, key + INDEX_SUFFIX)).content == index.content:
+                return fuller
+    return index
+
+
+def _read_own_index(folder: Folder, key: str) -> ChunkIndex:
     data = _read(folder, key, _FIRST_READ_BYTES)
     if len(data) == _FIRST_READ_BYTES and (end := _PREAMBLE.size + _PREAMBLE.unpack_from(data)[2]) > len(data):
         data = _read(folder, key, min(end, folder.size_bytes(chunk_name(key)) or 0))

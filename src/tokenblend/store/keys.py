@@ -18,7 +18,7 @@ SELECTION_VERSION = 1
 """Raise it when the same chunks and options would give another selection. Likewise for the steps below."""
 MERGE_VERSION = 1
 ESTIMATE_VERSION = 1
-_UNVERSIONED_FILES = ("report.html", "bad_records.jsonl")
+_UNVERSIONED_FILES = ("report.html", "bad_records.jsonl", "contamination.jsonl")
 """They hold messages, and say nothing that the other fields do not decide."""
 
 
@@ -27,8 +27,9 @@ def listing_key(listings: Iterable[Iterable[tuple[str, str, str]]]) -> str:
     return key_of([list(files) for files in listings])
 
 
-def estimate_key(reading_key: str, listing_key: str, seed: int) -> str:
-    return key_of(ESTIMATE_VERSION, reading_key, listing_key, seed)
+def estimate_key(entry: Entry, reading_key: str, listing_key: str, seed: int) -> str:
+    filters = _if_used(where=entry.where, min_document_tokens=entry.min_document_tokens)
+    return key_of(ESTIMATE_VERSION, reading_key, listing_key, seed, *([filters] if filters else []))
 
 
 def request_key(
@@ -39,15 +40,39 @@ def request_key(
     labels: tuple[str, str],
     seed: int,
     cap_tokens: int | None,
+    rules_key: str | None,
 ) -> str:
     """Key all that a tokenize step is given. A memo leads from it to the step's output."""
     rule = entry.validation
     validation = rule and [rule.tokens, rule.documents, rule.fraction]
+    later = _if_used(rules=rules_key, where=entry.where, min_document_tokens=entry.min_document_tokens)
     return key_of(
         [SELECTION_VERSION, reading_key, engine, listing_key],
         labels,
         [seed, cap_tokens, entry.max_samples, validation, entry.max_bad_fraction],
+        *([later] if later else []),
     )
+
+
+def rules_key(sampling: str, dedup: str | None, excluded: bytes, benchmarks_key: str | None) -> str | None:
+    """Key the blend's rules for choosing documents. None stands for those of the first release."""
+    rules = _if_used(
+        sampling=None if sampling == "quick" else sampling,
+        dedup=dedup,
+        excluded=checksum(excluded) if excluded else None,
+        benchmarks=benchmarks_key,
+    )
+    return key_of(rules) if rules else None
+
+
+def benchmarks_key(scan_version: int, benchmarks: Iterable[tuple[str, int, str, str, str]]) -> str:
+    """Key an index of benchmarks, given each one's name, n-gram, action, `reading_key` and `listing_key`."""
+    return key_of(scan_version, list(benchmarks))
+
+
+def select_key(requests: Iterable[tuple[str, str, str, str | None]]) -> str:
+    """Key all that the select step is given: each source's name, `request_key`, tokenized entry and origins."""
+    return key_of(SELECTION_VERSION, list(requests))
 
 
 def picks_key(picks: list[Pick]) -> str:
@@ -93,8 +118,12 @@ def tokenized_key(tokenized: Tokenized) -> str:
             for bad in tokenized.bad
         ],
     }
+    hits = [[hit.benchmark, hit.item, hit.item_text, hit.file, hit.row, hit.id, hit.dropped] for hit in tokenized.hits]
     findings = [[one.kind, one.count, one.first.file, one.first.line, one.first.reason] for one in tokenized.findings]
-    return key_of(SELECTION_VERSION, fields | _if_used(findings=findings or None))
+    return key_of(
+        SELECTION_VERSION,
+        fields | _if_used(findings=findings or None, hits=[hits, tokenized.hit_counts] if hits else None),
+    )
 
 
 def merged_key(tokenized: Tokenized) -> str:
@@ -113,7 +142,7 @@ def version_key(manifest: Manifest) -> str:
     sources = [
         [
             [source.name, source.weight, source.cap, source.drawn_tokens, source.tokenized, source.merged],
-            [source.options_key, source.validation_rule],
+            [source.options_key, source.validation_rule, source.origins],
             [source.input.location, source.input.commit, source.input.files, source.input.size_bytes],
         ]
         for source in manifest.sources

@@ -16,10 +16,18 @@ MANIFEST = "manifest.json"
 SELECTION = "selection.msgpack"
 CURRENT = "current"
 """In an output folder: the pointer to one of its versions."""
-TOP_LEVEL = ("data_blend.txt", "per_split.json", "config.yaml", "report.html", "bad_records.jsonl", MANIFEST)
+TOP_LEVEL = (
+    "data_blend.txt",
+    "per_split.json",
+    "config.yaml",
+    "report.html",
+    "bad_records.jsonl",
+    "contamination.jsonl",
+    MANIFEST,
+)
 """The current version's files that an output folder also has at its top."""
 
-ENTRY_DEPTH = {"tokenized": 4, "merged": 4, "exports": 2, "tokenizers": 2}
+ENTRY_DEPTH = {"tokenized": 4, "merged": 4, "origins": 2, "exports": 2, "tokenizers": 2}
 KINDS = (*ENTRY_DEPTH, "chunks", "memos")
 _KEY, _TEMPORARY = "[0-9a-f]{32}", r"\.[0-9a-f-]+(\.upload)?\.tmp"
 _SOURCE_ENTRY, _SHARD = rf"[^/]+/[^/]+/(full|tokens\d+)-{_KEY}", r"[^/]+\.(bin|parquet)"
@@ -29,8 +37,9 @@ _OWN_NAMES = {
     "tokenized": rf"{_SOURCE_ENTRY}/({MANIFEST}|{SELECTION}|{_TEMPORARY})",
     "merged": rf"{_SOURCE_ENTRY}/({MANIFEST}|(train|valid)(-\d+)?\.(bin|idx|mask|json)|{_TEMPORARY})",
     "exports": rf"\w+-{_KEY}/({MANIFEST}|{_SHARD}|{_TEMPORARY})",
+    "origins": rf"{_KEY}/({MANIFEST}|sample|(train|valid)-\d+|{_TEMPORARY})",
     "tokenizers": rf"{_KEY}/.+",
-    "chunks": rf"[0-9a-f]{{16}}/[0-9a-f]{{2}}/({_KEY}|{_TEMPORARY})",
+    "chunks": rf"[0-9a-f]{{16}}/[0-9a-f]{{2}}/({_KEY}(\.index)?|{_TEMPORARY})",
     "memos": rf"[\w-]+/(.*{_KEY}|(.*/)?{_TEMPORARY})",
     "published": r"[0-9a-f]{16}-[0-9a-f]{20}\.json",
     "versions": rf"{_TOP_LEVEL}|tokenizer/.+|({'|'.join(Outputs.model_fields)})/{_SHARD}|(.*/)?{_TEMPORARY}",

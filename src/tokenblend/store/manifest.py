@@ -7,7 +7,7 @@ from tokenblend.fs.checksums import FileSum
 from tokenblend.fs.folder import Folder
 from tokenblend.store.exports import ExportCounts, Shard
 from tokenblend.store.layout import CURRENT, MANIFEST
-from tokenblend.store.records import Counts, Part, read_record
+from tokenblend.store.records import Counts, Duplicates, Part, read_record
 
 
 class TokenizerRecord(msgspec.Struct):
@@ -44,6 +44,9 @@ class SourceRecord(msgspec.Struct):
     """These two are entries of the store."""
     train: list[Part]
     valid: list[Part]
+    origins: str | None = None
+    """The entry that says where each document came from."""
+    benchmark_hits: dict[str, int] = {}
 
     @property
     def epochs(self) -> float:
@@ -76,6 +79,8 @@ class Manifest(msgspec.Struct):
     warnings: list[str]
     files: dict[str, FileSum]
     """Everything in the version's folder but this file."""
+    sampling: str = "quick"
+    duplicates: list[Duplicates] = []
 
     def prefix(self, source: SourceRecord, part: Part) -> str:
         return f"{self.store}/{source.merged}/{part.name}"

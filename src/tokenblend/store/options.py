@@ -123,7 +123,18 @@ def _in_use(**options: object) -> list[dict[str, object]]:
 
 def reading_key(recipe: Recipe, reading: Reading, chunk_bytes: int) -> str:
     """The key of all that decides which chunks a file gives."""
-    options = {
+    newer = _in_use(records_version=not recipe.shard_format and RECORDS_VERSION, records_field=reading.records_field)
+    return key_of(chat_key(recipe), _reading_options(reading), chunk_bytes, READING_VERSION, *newer)
+
+
+def first_reading_key(recipe: Recipe, reading: Reading, chunk_bytes: int) -> str:
+    """Give the `reading_key` that these options had under the first rules for reading records."""
+    newer = _in_use(records_field=reading.records_field)
+    return key_of(first_chat_key(recipe), _reading_options(reading), chunk_bytes, READING_VERSION, *newer)
+
+
+def _reading_options(reading: Reading) -> dict[str, object]:
+    return {
         "fields": reading.fields,
         "tools_field": reading.tools_field,
         "format": reading.format,
@@ -133,8 +144,6 @@ def reading_key(recipe: Recipe, reading: Reading, chunk_bytes: int) -> str:
         "gpt2_implied": reading.gpt2_implied,
         "quoted": reading.quoted,
     }
-    newer = _in_use(records_version=not recipe.shard_format and RECORDS_VERSION, records_field=reading.records_field)
-    return key_of(chat_key(recipe), options, chunk_bytes, READING_VERSION, *newer)
 
 
 def chunk_key(options_key: str, content_checksums: list[str]) -> str:

@@ -77,6 +77,31 @@ class SourceFinding(msgspec.Struct):
     """Where the first is. Its `reason` holds the finding's detail."""
 
 
+class BenchmarkHit(msgspec.Struct):
+    """A document that holds an item of a benchmark."""
+
+    benchmark: str
+    item: str
+    """Its file and row."""
+    item_text: str
+    """Its start."""
+    file: str
+    row: int
+    after_byte: int | None
+    """As for a bad line."""
+    id: str
+    dropped: bool
+
+
+class Duplicates(msgspec.Struct):
+    """How many training documents of a source have the text of another, of that source or of an earlier one."""
+
+    source: str
+    same_as: str
+    documents: int
+    estimated: bool
+
+
 class Pick(msgspec.Struct, frozen=True, array_like=True):
     """The chosen documents of one chunk."""
 
@@ -121,6 +146,9 @@ class Tokenized(msgspec.Struct):
     from_heads: bool
     bad: list[BadLine]
     findings: list[SourceFinding] = []
+    hits: list[BenchmarkHit] = []
+    hit_counts: dict[str, int] = {}
+    """By benchmark: the documents that hold an item of it. `hits` lists a bounded number."""
 
 
 def read_selection(root: Folder, tokenized: Tokenized) -> Selection | None:
@@ -162,3 +190,5 @@ class EntryLink(msgspec.Struct):
     """A memo that leads to an entry of the store."""
 
     name: str
+    origins: str | None = None
+    """For a tokenized entry: the entry that says where its documents came from."""

@@ -181,15 +181,3 @@ def reference(files: TokenizerFiles) -> Reference:
     engine = load_engine("tokenizers", files)
     assert isinstance(engine, Reference)
     return engine
-
-
-@functools.lru_cache(maxsize=2)
-def token_sizes_bytes(files: TokenizerFiles) -> tuple[NDArray[np.int64], bool]:
-    """Give the bytes of text that each id of a byte-level vocabulary stands for, and whether text is normalized."""
-    parts = _top_level(files)
-    vocabulary = msgspec.json.decode(parts["model"], type=dict[str, msgspec.Raw])["vocab"]
-    sizes = {id: len(token) for token, id in msgspec.json.decode(vocabulary).items()}
-    sizes |= {token["id"]: len(token["content"].encode()) for token in msgspec.json.decode(parts["added_tokens"])}
-    table = np.zeros(max(sizes) + 1, np.int64)
-    table[list(sizes)] = list(sizes.values())
-    return table, bool(msgspec.json.decode(parts["normalizer"]))

@@ -13,6 +13,7 @@ from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.fs.listing import MissingFolder
 from tokenblend.fs.pieces import delete_leftover
+from tokenblend.store.chunks import INDEX_SUFFIX
 from tokenblend.store.layout import (
     CURRENT,
     ENTRY_DEPTH,
@@ -139,9 +140,9 @@ def _is_used(
     if name.endswith(TEMPORARY_SUFFIX):
         return False
     if kind == "chunks":
-        return chunks is None or parts[-1] in chunks or parts[1] in reserved
-    if kind == "memos":  # those of files speak of chunks, and held-out sets are written anew by each run
-        return parts[1] != "held-out" and not (parts[1] == "files" and policy.drop_chunks and not reserved)
+        return chunks is None or parts[-1].removesuffix(INDEX_SUFFIX) in chunks or parts[1] in reserved
+    if kind == "memos":  # files and marks speak of chunks, and held-out sets are written anew by each run
+        return parts[1] != "held-out" and not (parts[1] in ("files", "marks") and policy.drop_chunks and not reserved)
     return "/".join(parts[: ENTRY_DEPTH[kind]]) in entries
 
 

@@ -9,13 +9,16 @@ from tokenblend.errors import TokenblendError, explain, explaining, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.results import BlendPlan, SourcePlan
 from tokenblend.selection.order import WINDOW_CHUNKS
+from tokenblend.selection.positions import read_fraction
 from tokenblend.sources.segments import CHUNK_BYTES
-from tokenblend.spec.loading import BlendInput, Spec, load_spec
+from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.spec.weights import drawn_tokens, shares
-from tokenblend.steps.context import make_context
+from tokenblend.steps.choosing import SourceRequest
+from tokenblend.steps.context import Context, make_context
 from tokenblend.steps.estimate import estimate
 from tokenblend.steps.merge import find_merged
 from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.select import find_selected
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.steps.tokenize import TokenizedSource, find_tokenized
 from tokenblend.steps.warnings import slow_engine
@@ -29,23 +32,27 @@ def plan(blend: BlendInput, /, **overrides: Any) -> BlendPlan:
     """
     context = make_context(load_spec(blend, overrides))
     with explaining(), context.opened():
-        return _plan(context.spec, resolve(context))
+        return _plan(context, resolve(context))
 
 
 @dataclass(frozen=True)
 class _Survey:
     """What the store and an estimate say of one source."""
 
-    resolved: ResolvedSource
-    cap_tokens: int | None
+    request: SourceRequest
     tokenized: TokenizedSource | None
     available_tokens: int
     is_counted: bool
 
 
-def _plan(spec: Spec, blend: ResolvedBlend) -> BlendPlan:
+def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
+    spec = context.spec
     with ThreadPoolExecutor(4) as pool:
         surveys = dict(zip(spec.sources, pool.map(lambda name: _survey(blend, name), spec.sources), strict=True))
+    tokenized = {name: one.tokenized for name, one in surveys.items() if isinstance(one, _Survey) and one.tokenized}
+    if selected := find_selected(context, tokenized):
+        tokenized = selected.sources
+    cached = {name for name, one in tokenized.items() if find_merged(one)}
     tokens = {name: max(one.available_tokens, 1) for name, one in surveys.items() if isinstance(one, _Survey)}
     all_shares = blend.shares or (shares(spec.tree, tokens) if len(tokens) == len(surveys) else {})
     readable = {name: share for name, share in all_shares.items() if name in tokens}
@@ -58,25 +65,27 @@ def _plan(spec: Spec, blend: ResolvedBlend) -> BlendPlan:
         if isinstance(survey, TokenblendError):
             sources.append(SourcePlan(name=name, weight=weight, cap=blend.caps.get(name), error=str(survey)))
         else:
-            sources.append(_source_plan(survey, weight, drawn.get(name), current[1] if current else None))
+            sources.append(
+                _source_plan(survey, name in cached, weight, drawn.get(name), current[1] if current else None)
+            )
             warnings += _warnings(survey, sources[-1].epochs)
     return BlendPlan(
         tokens=sum(min(source.cap or source.available_tokens, source.available_tokens) for source in sources),
         bytes_to_read=sum(source.bytes_to_read for source in sources),
         output_dir=redact(spec.blend.output_dir),
         sources=sources,
-        warnings=[*warnings, *slow_engine(spec, blend)],
+        warnings=[*warnings, *blend.rules.warnings, *slow_engine(spec, blend)],
         engine=blend.engine,
     )
 
 
 def _survey(blend: ResolvedBlend, name: str) -> _Survey | TokenblendError:
     try:
-        resolved, cap_tokens = blend.source(name), blend.caps.get(name)
-        tokenized = find_tokenized(resolved, cap_tokens)
+        request = SourceRequest(blend.source(name), blend.rules, blend.caps.get(name))
+        tokenized = find_tokenized(request)
         if tokenized and tokenized.record.exhausted:
-            return _Survey(resolved, cap_tokens, tokenized, tokenized.record.counts.tokens, is_counted=True)
-        return _Survey(resolved, cap_tokens, tokenized, _estimated_training_tokens(resolved), is_counted=False)
+            return _Survey(request, tokenized, tokenized.record.counts.tokens, is_counted=True)
+        return _Survey(request, tokenized, _estimated_training_tokens(request.resolved), is_counted=False)
     except Exception as error:
         return explain(error)
 
@@ -88,26 +97,35 @@ def _estimated_training_tokens(resolved: ResolvedSource) -> int:
     return max(0, min(whole.within(entry.max_samples), whole.tokens - int(held_out)))
 
 
-def needed_fraction(resolved: ResolvedSource, cap_tokens: int | None) -> float:
-    """Estimate how much of the source's input a run consumes, in whole windows."""
-    entry, rule = resolved.source.entry, resolved.source.entry.validation
-    if not (cap_tokens or entry.max_samples) or (rule and rule.fraction):
+def needed_fraction(request: SourceRequest) -> float:
+    """Estimate how much of the source's sample order a run needs. Under `quick`, that is in whole windows."""
+    resolved, entry, rule = request.resolved, request.resolved.source.entry, request.resolved.source.entry.validation
+    if not (request.cap_tokens or entry.max_samples) or (rule and rule.fraction):
         return 1.0
     whole = estimate(resolved)
-    tokens = min(cap_tokens or whole.tokens, whole.within(entry.max_samples)) + ((rule and rule.tokens) or 0)
-    size = max(resolved.listing.size_bytes, 1)
-    window = WINDOW_CHUNKS * min(CHUNK_BYTES, size / len(resolved.listing.files)) / size
-    return min(1.0, max(window, tokens / max(whole.tokens, 1) + window / 2))
+    tokens = min(request.cap_tokens or whole.tokens, whole.within(entry.max_samples)) + ((rule and rule.tokens) or 0)
+    fraction = tokens / max(whole.tokens, 1)
+    if request.rules.sampling == "quick":
+        size = max(resolved.listing.size_bytes, 1)
+        window = WINDOW_CHUNKS * min(CHUNK_BYTES, size / len(resolved.listing.files)) / size
+        fraction = max(window, fraction + window / 2)
+    return min(1.0, fraction)
 
 
-def _source_plan(survey: _Survey, weight: float | None, drawn: int | None, published: Manifest | None) -> SourcePlan:
-    resolved, available = survey.resolved, survey.available_tokens
-    cached = bool(survey.tokenized and find_merged(survey.tokenized))
-    to_read, reason = (0, None) if cached else _remaining_work(resolved, survey.cap_tokens, published)
+def _read_fraction(request: SourceRequest) -> float:
+    fraction = needed_fraction(request)
+    return fraction if request.rules.sampling == "quick" else read_fraction(request.resolved.listing.files, fraction)
+
+
+def _source_plan(
+    survey: _Survey, cached: bool, weight: float | None, drawn: int | None, published: Manifest | None
+) -> SourcePlan:
+    resolved, available = survey.request.resolved, survey.available_tokens
+    to_read, reason = (0, None) if cached else _remaining_work(survey.request, published)
     return SourcePlan(
         name=resolved.source.name,
         weight=weight,
-        cap=survey.cap_tokens,
+        cap=survey.request.cap_tokens,
         available_tokens=available,
         epochs=drawn / available if drawn and available else None,
         files=len(resolved.listing.files),
@@ -118,11 +136,12 @@ def _source_plan(survey: _Survey, weight: float | None, drawn: int | None, publi
     )
 
 
-def _remaining_work(resolved: ResolvedSource, cap_tokens: int | None, published: Manifest | None) -> tuple[int, str]:
+def _remaining_work(request: SourceRequest, published: Manifest | None) -> tuple[int, str]:
     """Count the input bytes that a run would read, and say why."""
+    resolved = request.resolved
     name, memo, files = resolved.source.name, resolved.load_memo(), resolved.listing.files
     known = sum(map(memo.read_bytes, files))
-    needed = round(resolved.listing.size_bytes * needed_fraction(resolved, cap_tokens))
+    needed = round(resolved.listing.size_bytes * _read_fraction(request))
     valid_files = resolved.valid_listing.files if resolved.valid_listing else []
     to_read = max(0, needed - known) + sum(file.size_bytes - memo.read_bytes(file) for file in valid_files)
     before = published and next((source for source in published.sources if source.name == name), None)
@@ -154,7 +173,7 @@ def _estimate_warnings(resolved: ResolvedSource, is_selected: bool) -> Iterator[
 
 
 def _warnings(survey: _Survey, epochs: float | None) -> Iterator[str]:
-    resolved = survey.resolved
+    resolved = survey.request.resolved
     name, limit = resolved.source.name, resolved.source.entry.max_epochs
     yield from (f"{name}: {warning}" for warning in resolved.listing.warnings)
     if not survey.is_counted:

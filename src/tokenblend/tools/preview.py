@@ -1,15 +1,20 @@
 """Shows what a blend file would make of the first records of each source. It stores no chunk and publishes nothing."""
 
 import dataclasses
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenblend.documents.encode import encode_segment
+from tokenblend.documents.identity import contents_of
+from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError, explain, explaining
 from tokenblend.formats.documents import Document
 from tokenblend.formats.exports import export_format, export_options
@@ -17,16 +22,21 @@ from tokenblend.formats.fitting import fit_documents
 from tokenblend.fs.folder import Folder
 from tokenblend.report.samples import Decode, Decoded, decode_document, load_decoder
 from tokenblend.selection.accounting import describe_findings
+from tokenblend.selection.benchmarks import load_benchmarks
+from tokenblend.selection.filter_check import check_filter
+from tokenblend.selection.marks import mark_hits, matching_lines
+from tokenblend.selection.masks import ChunkFacts, apply_masks
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import OpenFile, strands_of
 from tokenblend.spec.loading import SHIPPED_BLENDS, load_spec
 from tokenblend.spec.model import Blend
+from tokenblend.steps.choosing import SourceRequest, own_masks
 from tokenblend.steps.context import make_context
 from tokenblend.steps.resolve import ResolvedBlend, resolve
 from tokenblend.steps.source import ResolvedSource
-from tokenblend.store.chunks import Chunk
+from tokenblend.store.chunks import Chunk, Tally, build_chunk
 from tokenblend.store.exports import ExportCounts
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.records import BadLine, SourceFinding
@@ -83,7 +93,7 @@ def preview(blend: str, samples: int, only: Sequence[str], overrides: Mapping[st
 def _preview(blend: Blend, resolved: ResolvedBlend, name: str, samples: int, decode: Decode) -> SourcePreview:
     try:
         source = resolved.source(name)
-        chunks = list(_first_chunks(source))
+        chunks = list(_first_chunks(SourceRequest(source, resolved.rules, None)))
     except Exception as error:
         return SourcePreview(name, error=str(explain(error)))
     documents = [document for _, chunk in chunks for document in _documents(chunk)]
@@ -111,24 +121,47 @@ def _preview(blend: Blend, resolved: ResolvedBlend, name: str, samples: int, dec
     )
 
 
-def _first_chunks(source: ResolvedSource) -> Iterator[tuple[InputFile, Chunk]]:
+def _first_chunks(request: SourceRequest) -> Iterator[tuple[InputFile, Chunk]]:
     """Tokenize the first segment of a few files. At a file's start, line numbers are known and easy to look up."""
-    files, read_bytes = source.listing.files, 0
+    source, masks = request.resolved, own_masks(request)
+    files, read_bytes, where = source.listing.files, 0, source.source.entry.where
+    if where:
+        check_filter(where, source.catalog(source.listing, source.load_memo()))
     for file in files[:: -(-len(files) // _MOST_FILES) or 1]:
         with open_input(file) as stream:
-            opened = OpenFile(file, stream, probe(file, stream, source.reading), source.reading)
-            reader = reader_for(opened.layout)
-            segments = (one for strand in strands_of(file, opened.layout) for one in reader.segments(opened, strand))
+            layout, filter_fields = probe(file, stream, source.reading), compile_filter(where).fields if where else ()
+            opened = OpenFile(file, stream, layout, source.reading, filter_fields)
+            segments = (
+                one for strand in strands_of(file, layout) for one in reader_for(layout).segments(opened, strand)
+            )
             if (segment := next(segments, None)) is None:
                 continue
-            data = segment.load()
+            data, filtered = matching_lines(segment, where) if where else (segment.load(), 0)
         try:
-            yield file, encode_segment(data, source.recipe, cross_check=False)
+            chunk = encode_segment(data, source.recipe, cross_check=False)
         except DataError as error:
             raise DataError(f"{file.shown} {error}") from None
+        contaminated = []
+        if (benchmarks := request.rules.benchmarks) and isinstance(data, bytes):
+            items, hits = (
+                load_benchmarks(benchmarks).items,
+                mark_hits(benchmarks, contents_of(data, source.recipe, Tally())),
+            )
+            contaminated = [line for line, item in hits.hits if items[item].is_dropped]
+        facts = ChunkFacts(chunk.index, np.empty(0, np.uint32), np.array(contaminated, np.uint32))
+        covered, counts = apply_masks(masks, facts)
+        yield file, _without(chunk, covered, +Counter(counts | {"filtered": filtered}))
         read_bytes += len(data) if isinstance(data, bytes) else data.ids.nbytes
         if read_bytes >= _ENOUGH_BYTES:
             return
+
+
+def _without(chunk: Chunk, covered: NDArray[np.bool_], reasons: Counter[str]) -> Chunk:
+    index, kept = chunk.index, list(itertools.compress(_documents(chunk), ~covered))
+    tally = msgspec.structs.replace(index.tally, dropped=dict(Counter(index.tally.dropped) + reasons))
+    documents, masks = [one.ids.tobytes() for one in kept], [one.mask.tobytes() for one in kept if one.mask is not None]
+    lines, ids = index.lines[~covered].tolist(), index.text_hashes[~covered]
+    return build_chunk(documents, masks, index.dtype, index.engine, tally, lines, ids)
 
 
 def _documents(chunk: Chunk) -> Iterator[Document]:
@@ -169,6 +202,6 @@ def _refusal(source: ResolvedSource, records: int, documents: int, bad: int) -> 
             f"{counted(bad, 'bad record')} in the {records:,} read is over the tolerance of {tolerance:g}. If the rest "
             "is alike, a run will fail. Check the source's fields, mend the records, or raise `max_bad_fraction`."
         )
-    if not documents:
+    if not documents and not source.source.entry.where:  # its matches may lie further on
         return f"No document came of the {counted(records, 'record')} read. Check the source's fields and roles."
     return None

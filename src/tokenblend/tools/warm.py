@@ -2,19 +2,14 @@
 
 import itertools
 import logging
-import math
 import os
-from collections.abc import Iterator
 
 from tokenblend.errors import BlendFileError, TokenblendError, explaining
 from tokenblend.fs.leases import reserve
-from tokenblend.selection.catalog import Catalog
-from tokenblend.selection.fetch import EVERY_SEGMENT, Wanted, by_strand
-from tokenblend.selection.order import WINDOW_CHUNKS
+from tokenblend.selection.fetch import EVERY_SEGMENT
+from tokenblend.steps.choosing import SourceRequest, make_order
 from tokenblend.steps.context import Context
 from tokenblend.steps.resolve import resolve
-from tokenblend.steps.source import ResolvedSource
-from tokenblend.steps.tokenize import make_fetcher
 from tokenblend.store.layout import entry_name, reservation_name
 from tokenblend.tools.plan import needed_fraction
 
@@ -66,37 +61,37 @@ def warm(context: Context, rank: int, world_size: int) -> dict[str, TokenblendEr
         for name in context.wanted:
             try:
                 with explaining(), context.progress[name].noting_failure():
-                    _warm_source(context, blend.source(name), blend.caps.get(name), rank, world_size)
+                    request = SourceRequest(blend.source(name), blend.rules, blend.caps.get(name))
+                    _warm_source(context, request, rank, world_size)
             except TokenblendError as error:
                 logging.getLogger(__name__).debug("%s", error.trace)
                 errors[name] = error
     return errors
 
 
-def _warm_source(
-    context: Context, resolved: ResolvedSource, cap_tokens: int | None, rank: int, world_size: int
-) -> None:
+def _warm_source(context: Context, request: SourceRequest, rank: int, world_size: int) -> None:
     """Fetch every n-th strand. All ranks list the same strands in the same order."""
-    name = resolved.source.name
+    resolved, name = request.resolved, request.resolved.source.name
     # No blend uses these chunks until `run` has published one, so tell `gc` to wait for it.
-    entry = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, cap_tokens, "")
+    entry = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, request.cap_tokens, "")
     reserve(context.store.leases, reservation_name(resolved.chunks, entry), _RESERVED_SECONDS)
     memo = resolved.load_memo()
-    first = (rank - list(context.spec.sources).index(name)) % world_size  # or every one-file source would go to rank 0
-    shares = [(resolved.listing, needed_fraction(resolved, cap_tokens) * _MARGIN), (resolved.valid_listing, 1.0)]
+    turns = itertools.count(list(context.spec.sources).index(name))  # or every one-file source would go to rank 0
+
+    def is_mine() -> bool:
+        return next(turns) % world_size == rank
+
+    context.progress[name].restart()
     with memo.saved_afterwards():
-        for listing, fraction in shares:
+        for listing, fraction in (
+            (resolved.listing, needed_fraction(request) * _MARGIN),
+            (resolved.valid_listing, 1.0),
+        ):
             if listing:
-                fetcher = make_fetcher(context, resolved, listing, memo, "index")
-                mine = itertools.islice(_wanted(fetcher.catalog, fraction), first, None, world_size)
-                for _ in fetcher.share(None, mine):
+                order = make_order(context, request, listing, memo, "index")
+                everything = ((*one, EVERY_SEGMENT) for one in order.fetcher.catalog.all_strands() if is_mine())
+                for _ in order.fetcher.share(
+                    (), everything if fraction >= 1 else order.wanted_before(fraction, is_mine)
+                ):
                     pass
     context.progress[name].stage = "complete"
-
-
-def _wanted(catalog: Catalog, fraction: float) -> Iterator[Wanted]:
-    if fraction >= 1:
-        return ((number, strand, EVERY_SEGMENT) for number, strand in catalog.all_strands())
-    places = list(catalog.in_sample_order(remembered_counts=False, until=fraction))
-    count = (math.ceil(len(places) / WINDOW_CHUNKS) + 1) * WINDOW_CHUNKS
-    return iter(by_strand(itertools.islice(catalog.in_sample_order(remembered_counts=False), count)))

@@ -1,6 +1,5 @@
 """Reads Arrow IPC: the file format (Feather 2), and the stream format that `datasets` saves."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 
@@ -8,7 +7,13 @@ import pyarrow as pa
 
 from tokenblend.errors import DataError
 from tokenblend.sources.files import read_range
-from tokenblend.sources.readers.tables import naming_damage, regroup, wanted_columns, wanted_lines
+from tokenblend.sources.readers.tables import (
+    naming_damage,
+    read_columns,
+    regroup,
+    table_segment,
+    wanted_columns,
+)
 from tokenblend.sources.segments import CHUNK_BYTES, OpenFile, Segment, Strand, whole_file
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -29,7 +34,7 @@ def _batches(opened: OpenFile) -> Iterator[pa.RecordBatch]:
             raise DataError(f"{opened.file.shown} is cut off: it has no end marker. Copy or save it again.")
         stream.seek(0)
         batches = reader = pa.ipc.open_stream(stream)
-    columns = wanted_columns(opened, reader.schema)
+    columns = read_columns(opened, reader.schema)
     return (batch.select(columns) for batch in batches if batch.num_rows)
 
 
@@ -41,8 +46,7 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         # The fields beside the content have no say in the cut, which decides the chunks' keys.
         content_bytes = first.select(wanted_columns(opened, first.schema, with_beside=False)).nbytes
         step = max(1, min(first.num_rows * CHUNK_BYTES // max(content_bytes, 1), 1 << 16))
-        stored_per_byte = opened.stream.tell() / max(first.nbytes, 1)
+        columns = wanted_columns(opened, first.schema)
+        stored_per_byte = opened.stream.tell() / max(first.select(columns).nbytes, 1)
         for number, table in enumerate(regroup(itertools.chain([first], batches), step)):
-            yield Segment(
-                functools.partial(wanted_lines, opened, table), int(table.nbytes * stored_per_byte), number * step
-            )
+            yield table_segment(opened, table, int(table.select(columns).nbytes * stored_per_byte), number * step)

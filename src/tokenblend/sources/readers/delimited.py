@@ -6,7 +6,15 @@ from collections.abc import Iterable, Iterator
 
 from tokenblend.errors import DataError
 from tokenblend.sources.readers.fields import missing_field, without_idle_fields
-from tokenblend.sources.readers.streams import as_segments, bad_line, bounded_lines, decoded, gather, record_line
+from tokenblend.sources.readers.streams import (
+    as_segments,
+    bad_line,
+    bounded_lines,
+    decoded,
+    gather,
+    record_line,
+    with_filter_lines,
+)
 from tokenblend.sources.segments import MAX_RECORD_BYTES, OpenFile, Segment, Strand, whole_file
 from tokenblend.wording import some_of
 
@@ -20,20 +28,27 @@ def strands(opened: OpenFile) -> tuple[Strand, ...]:
 def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
     csv.field_size_limit(MAX_RECORD_BYTES)
     with decoded(opened) as text:
-        yield from as_segments(opened, gather(_records(opened, bounded_lines(text))))
+        filter_lines: list[bytes] = []
+        records = _records(opened, bounded_lines(text), filter_lines)
+        yield from with_filter_lines(as_segments(opened, gather(records)), filter_lines)
 
 
-def _records(opened: OpenFile, lines: Iterator[str | None]) -> Iterator[bytes]:
+def _records(opened: OpenFile, lines: Iterator[str | None], filter_lines: list[bytes]) -> Iterator[bytes]:
     head = list(itertools.islice(lines, _TITLE_LINES))
     if not any(line is None or line.strip() for line in head):
         return
     skipped, delimiter, header = _find_header(opened, [line or "" for line in head])
     names = [_column_name(cell) for cell in header]
     reading = opened.reading
-    columns, beside = (
+    columns, beside, filtered = (
         {field: names.index(_column_name(field)) for field in fields if _column_name(field) in names}
-        for fields in (reading.delivered, reading.beside)
+        for fields in (
+            reading.delivered,
+            reading.beside,
+            names if opened.filter_fields is None else opened.filter_fields,
+        )
     )
+    filter_lines.append(b"\n" * skipped)
     yield b"\n" * skipped
     spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # "a, b, c"
     body = _within_limit(itertools.chain(head[skipped:], lines))
@@ -48,13 +63,19 @@ def _records(opened: OpenFile, lines: Iterator[str | None]) -> Iterator[bytes]:
                 or row == ["\x1a"]
                 or (len(row) < len(header) and not "".join(row).strip())
             ):
-                line = b"\n"
+                line = filter_line = b"\n"
             elif len(row) <= max(columns.values()) or any(row[len(header) :]):
-                line = bad_line(f"the row has {len(row)} cells and the header {len(header)}; check its quotes")
+                line = filter_line = bad_line(
+                    f"the row has {len(row)} cells and the header {len(header)}; check its quotes"
+                )
             else:
                 record = {field: row[column] for field, column in (columns | beside).items() if column < len(row)}
                 line = record_line(without_idle_fields(record, reading, beside) if beside else record)
-            yield line + b"\n" * (rows.line_num - done - 1)
+                cells = {field: row[column] or None for field, column in filtered.items() if column < len(row)}
+                filter_line = record_line(cells) if cells else b"{}\n"
+            padding = b"\n" * (rows.line_num - done - 1)
+            filter_lines.append(filter_line + padding)
+            yield line + padding
             done = rows.line_num
     except csv.Error as error:
         raise DataError(

@@ -7,6 +7,7 @@ from tokenblend.sources.readers.streams import (
     OVERSIZED,
     as_segments,
     bounded_lines,
+    count_lines,
     decoded,
     decompressed,
     gather,
@@ -31,16 +32,23 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
     else:
         start = strand.slot * CHUNK_BYTES
         size = min(CHUNK_BYTES, opened.file.size_bytes - start)
-        yield loaded(_lines_starting_in(opened.stream, start, start + size), size, None if start else 0)
+        yield loaded(lines_starting_in(opened.stream, start, start + size), size, None if start else 0)
 
 
-def _lines_starting_in(stream: IO[bytes], start: int, end: int) -> bytes:
+def lines_starting_in(stream: IO[bytes], start: int, end: int) -> bytes:
     stream.seek(max(start - 1, 0))
     if start:
         stream.readline(end - start + 1)
     if stream.tell() >= end:
         return b""
     return _finish_line(stream, stream.read(end - stream.tell()))[0]
+
+
+def count_lines_between(stream: IO[bytes], start: int, end: int) -> int:
+    """Count the lines that start in a range of bytes."""
+    position = stream.seek(max(start - 1, 0))
+    sizes = (min(CHUNK_BYTES, end - 1 - at) for at in range(position, end - 1, CHUNK_BYTES))
+    return sum(count_lines(stream.read(size) + b".") - 1 for size in sizes) + (start == 0 < end)
 
 
 def _blocks(stream: IO[bytes]) -> Iterator[bytes]:

@@ -1,12 +1,17 @@
 """Reads Parquet. A strand is the run of row groups that start in one slot; only the wanted columns are read."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 
 import pyarrow.parquet as pq
 
-from tokenblend.sources.readers.tables import naming_damage, regroup, wanted_columns, wanted_lines
+from tokenblend.sources.readers.tables import (
+    naming_damage,
+    read_columns,
+    regroup,
+    table_segment,
+    wanted_columns,
+)
 from tokenblend.sources.segments import CHUNK_BYTES, OpenFile, Segment, Strand, slot_count
 
 _ONE_SEGMENT_BYTES = 4 * CHUNK_BYTES
@@ -56,7 +61,7 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         groups = [file.metadata.row_group(number) for number in numbers]
         rows, stored_bytes = sum(group.num_rows for group in groups), sum(map(_stored_bytes, groups))
         row = sum(file.metadata.row_group(number).num_rows for number in range(strand.first))
-        step, columns = _rows_per_segment(groups), wanted_columns(opened, file.schema_arrow)
+        step, columns = _rows_per_segment(groups), read_columns(opened, file.schema_arrow)
         for table in regroup(file.iter_batches(step, numbers, columns, use_threads=False), step):
-            yield Segment(functools.partial(wanted_lines, opened, table), stored_bytes * len(table) // rows, row)
+            yield table_segment(opened, table, stored_bytes * len(table) // rows, row)
             row += len(table)

@@ -6,7 +6,7 @@ from typing import Any
 from tokenblend.sources.datasets_library import loading_arguments, quiet_datasets
 from tokenblend.sources.hub_errors import naming_faults
 from tokenblend.sources.readers.fields import without_idle_fields
-from tokenblend.sources.readers.streams import gather
+from tokenblend.sources.readers.streams import gather, with_filter_lines
 from tokenblend.sources.readers.tables import row_line
 from tokenblend.sources.segments import OpenFile, Segment, Strand, loaded, whole_file
 
@@ -18,16 +18,21 @@ def strands(opened: OpenFile) -> tuple[Strand, ...]:
 def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
     reading = opened.reading
     wanted = {name for field in (*reading.delivered, *reading.beside) for name in (field, field.split(".")[0])}
-    # A row with none of the wanted fields keeps its names, for the message that lists them.
-    kept = (
-        without_idle_fields({name: row[name] for name in row if name in wanted}, reading, reading.beside)
-        or dict.fromkeys(row)
-        for row in _rows(opened.file.options)
-    )
-    lines = 0
-    for block in gather(map(row_line, kept)):
-        yield loaded(block, len(block), lines)
-        lines += block.count(b"\n")
+    filter_lines: list[bytes] = []
+
+    def line_of(row: dict[str, Any]) -> bytes:
+        filter_lines.append(row_line({name: row[name] for name in opened.filtered_among(row)}))
+        kept = without_idle_fields({name: row[name] for name in row if name in wanted}, reading, reading.beside)
+        # A row with none of the wanted fields keeps its names, for the message that lists them.
+        return row_line(kept or dict.fromkeys(row))
+
+    def blocks() -> Iterator[Segment]:
+        lines = 0
+        for block in gather(map(line_of, _rows(opened.file.options))):
+            yield loaded(block, len(block), lines)
+            lines += block.count(b"\n")
+
+    return with_filter_lines(blocks(), filter_lines)
 
 
 def _rows(options: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,8 @@
 """Reads a file from its start: decompresses it, decodes it, and gathers its lines into segments."""
 
 import contextlib
+import dataclasses
+import functools
 import io
 import lzma
 import sys
@@ -136,3 +138,11 @@ def as_segments(opened: OpenFile, blocks: Iterable[bytes]) -> Iterator[Segment]:
         now = opened.stream.tell()
         yield loaded(block, max(0, now - position), lines)
         position, lines = max(now, position), lines + count_lines(block)
+
+
+def with_filter_lines(segments: Iterable[Segment], lines: list[bytes]) -> Iterator[Segment]:
+    """Give each segment what was appended to `lines` while its records were gathered."""
+    for segment in segments:
+        joined = b"".join(lines)
+        lines.clear()
+        yield dataclasses.replace(segment, load_filter_fields=functools.partial(bytes, joined))

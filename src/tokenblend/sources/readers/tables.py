@@ -1,6 +1,7 @@
 """Turns Arrow tables into JSON Lines, for the Parquet and Arrow readers."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import pyarrow as pa
 from tokenblend.errors import DataError
 from tokenblend.sources.readers.fields import missing_field, without_idle_fields
 from tokenblend.sources.readers.streams import UNDECODABLE, bad_line, record_line
-from tokenblend.sources.segments import OpenFile
+from tokenblend.sources.segments import OpenFile, Segment
 from tokenblend.store.options import Reading
 from tokenblend.wording import some_of
 
@@ -54,6 +55,20 @@ def regroup(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
                 held, count = [], 0
     if held:
         yield pa.Table.from_batches(held)
+
+
+def table_segment(opened: OpenFile, table: pa.Table, input_bytes: int, first_row: int) -> Segment:
+    def filter_lines() -> bytes:
+        columns = opened.filtered_among(table.column_names)
+        reading = msgspec.structs.replace(opened.reading, beside=())
+        return as_json_lines(table.select(columns), reading) if columns else b"{}\n" * len(table)
+
+    return Segment(functools.partial(wanted_lines, opened, table), input_bytes, first_row, filter_lines)
+
+
+def read_columns(opened: OpenFile, schema: pa.Schema) -> list[str]:
+    """List the columns to read: those of the content, and those of the filter."""
+    return list(dict.fromkeys([*wanted_columns(opened, schema), *opened.filtered_among(schema.names)]))
 
 
 def wanted_lines(opened: OpenFile, table: pa.Table) -> bytes:

@@ -1,0 +1,213 @@
+"""`where`: a Jinja expression that says which records to keep.
+
+A comparison with a field that is null or missing, or of another type, is neither true nor false, as in SQL. So such a
+row matches neither `a > 1` nor `not a > 1`, and may still match `a > 1 or b > 1`.
+"""
+
+import functools
+import json
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import jinja2
+import msgspec
+from jinja2 import nodes
+
+from tokenblend.documents.record_templates import WHOLE_RECORD
+from tokenblend.documents.records import split_lines
+from tokenblend.documents.sandbox import Sandbox, render
+from tokenblend.errors import BlendFileError, DataError
+from tokenblend.sources.readers.streams import count_lines
+
+FieldPath = tuple[str | int, ...]
+Truth = bool | None
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "gt": operator.gt,
+    "gteq": operator.ge,
+    "lt": operator.lt,
+    "lteq": operator.le,
+    "in": lambda value, choices: value in choices,
+    "notin": lambda value, choices: value not in choices,
+}
+_MINDS_NULLS = ("none", "defined", "undefined", "default", "d")
+
+
+def value_at(record: Any, path: FieldPath) -> Any:
+    """Give the value that a path leads to, or UNSET."""
+    for step in path:
+        if record is None:
+            return None
+        try:
+            record = record[step]
+        except (LookupError, TypeError):
+            return msgspec.UNSET
+    return record
+
+
+def dotted_path(path: FieldPath) -> str:
+    return ".".join(map(str, path))
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A part of the expression with no `and`, `or` or `not` at its top."""
+
+    paths: tuple[FieldPath, ...]
+    required: tuple[FieldPath, ...]
+    """Those of `paths` that it does not itself test for being null."""
+    test: Callable[[dict[str, Any]], bool]
+    """Raises for a value of the wrong type."""
+
+    def applies_to(self, record: dict[str, Any]) -> bool:
+        return all(
+            (value := value_at(record, path)) is not None and value is not msgspec.UNSET for path in self.required
+        )
+
+    def __call__(self, record: dict[str, Any]) -> Truth:
+        try:
+            return self.test(record) if self.applies_to(record) else None
+        except DataError:
+            raise
+        except Exception:
+            return None
+
+
+@dataclass(frozen=True)
+class RowFilter:
+    fields: tuple[str, ...]
+    """The top-level fields that it reads."""
+    conditions: tuple[Condition, ...]
+    truth: Callable[[dict[str, Any]], Truth]
+
+    def sort_lines(self, data: bytes) -> tuple[list[int], list[int], list[int]]:
+        """Sort the lines of JSON Lines into those that match, those that do not, and those that are not valid JSON."""
+        groups: tuple[list[int], list[int], list[int]] = ([], [], [])
+        for line, record in self._records(data):
+            groups[2 if record is None else 0 if self.truth(record) else 1].append(line)
+        return groups
+
+    def _records(self, data: bytes) -> Iterator[tuple[int, dict[str, Any] | None]]:
+        try:  # the usual case: every line is valid, and the other fields need not be built
+            records = _decoder(self.fields)(data)
+            if len(records) == count_lines(data):
+                return enumerate(records)
+        except (ValueError, RecursionError):
+            pass
+        return whole_records(data)
+
+
+def whole_records(data: bytes) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """Yield each line that is not blank with its record, which is None if it is not valid JSON."""
+    for number, line in enumerate(split_lines(data)):
+        if line := line.removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\x1a"):
+            try:
+                record = json.loads(line.decode())
+            except (ValueError, RecursionError):
+                yield number, None
+            else:
+                yield number, record if isinstance(record, dict) else {}
+
+
+@functools.cache
+def _decoder(fields: tuple[str, ...]) -> Callable[[bytes], list[Any]]:
+    kind = TypedDict("Fields", dict.fromkeys(fields, Any), total=False)  # type: ignore[misc]
+    return msgspec.json.Decoder(kind).decode_lines
+
+
+@functools.lru_cache(maxsize=64)
+def compile_filter(source: str) -> RowFilter:
+    conditions: list[Condition] = []
+    try:
+        match _sandbox().parse(f"{{{{ {source} }}}}").body:
+            case [nodes.Output(nodes=[expression])]:
+                truth = _logic(expression, conditions)
+            case _:
+                raise jinja2.TemplateError("expected one expression")
+    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+        raise BlendFileError(
+            f"`where` is not a valid Jinja expression ({error}). Write it without braces, with ==, and, or and not: "
+            "score >= 3 and lang == 'en'."
+        ) from None
+    fields = sorted({str(path[0]) for condition in conditions for path in condition.paths})
+    if not fields:
+        raise BlendFileError("`where` reads no field, so it is the same for every row. Write it as in: score >= 3.")
+    return RowFilter(tuple(fields), tuple(conditions), truth)
+
+
+@functools.cache
+def _sandbox() -> Sandbox:
+    return Sandbox(undefined=jinja2.ChainableUndefined)
+
+
+def _logic(node: nodes.Expr, conditions: list[Condition]) -> Callable[[dict[str, Any]], Truth]:
+    if isinstance(node, nodes.Not):
+        inner = _logic(node.node, conditions)
+        return lambda record: None if (truth := inner(record)) is None else not truth
+    if not isinstance(node, nodes.And | nodes.Or):
+        conditions.append(condition := _condition(node))
+        return condition
+    left, right, decisive = _logic(node.left, conditions), _logic(node.right, conditions), isinstance(node, nodes.Or)
+
+    def truth(record: dict[str, Any]) -> Truth:
+        if (first := left(record)) is decisive or (second := right(record)) is decisive:
+            return decisive
+        return None if first is None or second is None else not decisive
+
+    return truth
+
+
+def _condition(node: nodes.Expr) -> Condition:
+    found = list(_paths(node, is_guarded=False))
+    paths = tuple(dict.fromkeys(path for path, _ in found))
+    required = tuple(path for path in paths if (path, True) not in found)
+    return Condition(paths, required, _simple_comparison(node) or _rendered_test(node))
+
+
+def _path(node: nodes.Node) -> FieldPath | None:
+    match node:
+        case nodes.Name(name=name):
+            return () if name == WHOLE_RECORD else (name,)
+        case nodes.Getattr(node=outer, attr=step) | nodes.Getitem(node=outer, arg=nodes.Const(value=step)):
+            return None if (start := _path(outer)) is None else (*start, step)
+    return None
+
+
+def _paths(node: nodes.Node, is_guarded: bool) -> Iterator[tuple[FieldPath, bool]]:
+    """Yield the fields that a node reads, and whether each is only looked at by a test for null."""
+    if (path := _path(node)) is not None:
+        yield (path or (WHOLE_RECORD,)), is_guarded
+        return
+    children = list(node.iter_child_nodes())
+    if isinstance(node, nodes.Call):  # `range` is no field, and neither is the `startswith` of `url.startswith`
+        children = [*node.node.iter_child_nodes(), *node.iter_child_nodes(exclude=("node",))]
+    is_guarded |= isinstance(node, nodes.Test | nodes.Filter) and node.name in _MINDS_NULLS
+    for child in children:
+        yield from _paths(child, is_guarded)
+
+
+def _simple_comparison(node: nodes.Expr) -> Callable[[dict[str, Any]], bool] | None:
+    """Compare a field with a constant without Jinja: it is quicker, and can refuse to call "3" unequal to 3."""
+    if not (isinstance(node, nodes.Compare) and len(node.ops) == 1 and (path := _path(node.expr))):
+        return None
+    try:
+        constant, compare = node.ops[0].expr.as_const(), _OPERATORS[node.ops[0].op]
+    except nodes.Impossible:
+        return None
+    kinds = {isinstance(one, str) for one in (constant if isinstance(constant, list | tuple) else [constant])}
+
+    def test(record: dict[str, Any]) -> bool:
+        if isinstance(value := value_at(record, path), str) not in kinds and kinds:
+            raise TypeError(f"it compares {type(value).__name__} with {constant!r}")
+        return bool(compare(value, constant))
+
+    return test
+
+
+def _rendered_test(node: nodes.Expr) -> Callable[[dict[str, Any]], bool]:
+    """Have Jinja print `not` the expression, which is True or False whatever its value."""
+    template = _sandbox().metered(nodes.Template([nodes.Output([nodes.Not(node)])]))
+    return lambda record: render(template, {WHOLE_RECORD: record} | record, "`where`") == "False"

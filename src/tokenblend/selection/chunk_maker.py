@@ -1,0 +1,78 @@
+"""Getting a segment's chunk: from the store if it is there, else by tokenizing."""
+
+import contextlib
+import functools
+import logging
+
+from tokenblend.documents.encode import encode_segment
+from tokenblend.documents.reuse import renew
+from tokenblend.errors import DamagedChunk, redact
+from tokenblend.hashing import checksum
+from tokenblend.selection.jobs import Job
+from tokenblend.sources.segments import TokenRows
+from tokenblend.store.chunks import Chunk, ChunkIndex, read_chunk, read_index, write_chunk, write_index_beside
+from tokenblend.store.options import chat_key, chunk_key, first_chat_key, text_key
+from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
+
+_CROSS_CHECK_BYTES = 32 << 20
+_unchecked_bytes = _CROSS_CHECK_BYTES
+
+
+class ChunkMaker:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._options_keys = (text_key(job.recipe), chat_key(job.recipe), first_chat_key(job.recipe))
+
+    def stored(self, key: str) -> ChunkIndex | None:
+        """Read a chunk's index, if the chunk is there and the job may use it."""
+        job = self._job
+        try:
+            if job.trust == "checksum":
+                read_chunk(job.chunks, key)
+            index = read_index(job.chunks, key)
+        except DamagedChunk as damage:
+            if not isinstance(damage.__context__, FileNotFoundError):
+                logging.getLogger(__name__).warning("%s Making it again.", redact(str(damage)))
+            return None
+        # Whoever asks for the reference has reason to doubt what a fast engine made.
+        return None if job.recipe.engine in EXACT_BY_DEFINITION and index.engine not in EXACT_BY_DEFINITION else index
+
+    def chunk_of(self, data: bytes | TokenRows) -> tuple[str, ChunkIndex, bool]:
+        """Give the chunk's key and index, and whether it had to be tokenized."""
+        job, content = self._job, _content_hash(data)
+        as_text, as_chat, _ = keys = [chunk_key(key, content) for key in self._options_keys]
+        older = []
+        for key in dict.fromkeys(keys if job.trust != "nothing" else ()):
+            if (index := self.stored(key)) and index.packed_ids is None:
+                older.append((key, index))
+            elif index and key in (as_text, as_chat):
+                return key, index, False
+        chunk = None
+        for key, index in older:
+            with contextlib.suppress(DamagedChunk):  # it is made again below
+                renewed = renew(data, job.recipe, index, functools.partial(read_chunk, job.chunks, key))
+                if isinstance(renewed, ChunkIndex) and renewed.content == index.content:
+                    write_index_beside(job.chunks, key, renewed)
+                    return key, renewed, False
+                chunk = renewed if isinstance(renewed, Chunk) else chunk
+        is_new = chunk is None
+        chunk = chunk or encode_segment(data, job.recipe, _cross_check_is_due(data))
+        key = as_chat if chunk.index.tally.has_chat else as_text
+        write_chunk(job.chunks, key, chunk)
+        return key, chunk.index, is_new
+
+
+def _cross_check_is_due(data: bytes | TokenRows) -> bool:
+    """Tell whether to check the engine: on a worker's first text, then by volume, so that small files stay fast."""
+    global _unchecked_bytes
+    if not isinstance(data, bytes):
+        return False
+    is_due = _unchecked_bytes >= _CROSS_CHECK_BYTES
+    _unchecked_bytes = len(data) + (0 if is_due else _unchecked_bytes)
+    return is_due
+
+
+def _content_hash(data: bytes | TokenRows) -> list[str]:
+    if isinstance(data, bytes):
+        return [checksum(data)]
+    return [data.ids.dtype.str, *(checksum(array.data) for array in (data.ids, data.starts, data.ends))]

@@ -1,0 +1,81 @@
+"""Catching a `where` that cannot work, before anything is tokenized for it."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from tokenblend.documents.where import Condition, compile_filter, dotted_path, value_at, whole_records
+from tokenblend.errors import DataError
+from tokenblend.selection.catalog import Catalog
+from tokenblend.selection.fetch import by_strand
+from tokenblend.sources.opening import open_input
+from tokenblend.sources.readers.detect import probe, reader_for
+from tokenblend.sources.segments import OpenFile, strands_of
+from tokenblend.wording import some_of
+
+_MOST_CHUNKS = 256
+_TYPE_NAMES = {str: "text", int: "number", float: "number", bool: "true or false", list: "list", dict: "object"}
+
+
+def check_filter(where: str, catalog: Catalog) -> None:
+    """Read rows until each field has been seen and each comparison has worked, which mostly takes one row."""
+    row_filter = compile_filter(where)
+    unseen = {path for condition in row_filter.conditions for path in condition.paths}
+    failing: dict[Condition, str] = dict.fromkeys(row_filter.conditions, "it is null or missing")
+    rows = 0
+    for record in _records(catalog, row_filter.fields):
+        rows += 1
+        unseen = {path for path in unseen if value_at(record, path) is msgspec.UNSET}
+        for condition in [one for one in failing if one.applies_to(record)]:
+            try:
+                condition.test(record)
+                del failing[condition]
+            except DataError:
+                raise
+            except Exception as error:
+                failing[condition] = str(error)
+        if not unseen and not failing:
+            return
+    if not rows:
+        return
+    if unseen:
+        problem = f"no row has the field `{dotted_path(min(unseen, key=dotted_path))}`"
+    else:
+        condition, reason = next(iter(failing.items()))
+        problem = f"the test of `{'`, `'.join(map(dotted_path, condition.paths))}` fails on every row ({reason})"
+    types: dict[str, set[str]] = defaultdict(set)
+    for record in itertools.islice(_records(catalog, None), 100):
+        _note_types(record, "", types)
+    found = some_of((f"{name} ({' or '.join(sorted(kinds))})" for name, kinds in types.items()), 40)
+    raise DataError(
+        f"`where`: {problem}. The {rows:,} rows looked at have: {found}. Correct the name, or convert a value, as in "
+        "`score | float >= 3`."
+    )
+
+
+def _note_types(record: dict[str, Any], prefix: str, types: dict[str, set[str]]) -> None:
+    for name, value in record.items():
+        if isinstance(value, dict) and value and prefix.count(".") < 2:
+            _note_types(value, f"{prefix}{name}.", types)
+        else:
+            types[f"{prefix}{name}"[:80]].add(_TYPE_NAMES.get(type(value), "null"))
+
+
+def _records(catalog: Catalog, fields: tuple[str, ...] | None) -> Iterator[dict[str, Any]]:
+    places = itertools.islice(catalog.in_sample_order(remembered_counts=False), _MOST_CHUNKS)
+    # The first alone, since listing the others opens their files.
+    for number, strand, segments in itertools.chain.from_iterable(
+        map(by_strand, (itertools.islice(places, 1), places))
+    ):
+        file = catalog.files[number]
+        with open_input(file) as stream:
+            known = catalog.memo.of(file).layout
+            opened = OpenFile(file, stream, known or probe(file, stream, catalog.reading), catalog.reading, fields)
+            for one in [strand] if known else strands_of(file, opened.layout):
+                for segment in itertools.islice(
+                    reader_for(opened.layout).segments(opened, one), segments[0], segments[-1] + 1
+                ):
+                    yield from (record for _, record in whole_records(segment.filter_lines()) if record is not None)

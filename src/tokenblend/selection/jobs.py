@@ -1,0 +1,103 @@
+"""What the driver asks of a worker that fetches chunks, and what it gets back."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from tokenblend.fs.folder import Folder
+from tokenblend.selection.benchmarks import Benchmarks
+from tokenblend.selection.masks import Mask
+from tokenblend.sources.files import InputFile
+from tokenblend.sources.segments import Layout, Strand
+from tokenblend.store.chunks import Tally
+from tokenblend.store.options import Reading, Recipe
+
+Trust = Literal["index", "checksum", "nothing"]
+"""How much of a stored chunk is checked before it is reused. With "nothing", only a request's memos are believed."""
+
+
+class ChunkMemo(msgspec.Struct, frozen=True, array_like=True):
+    """What reading a segment revealed. With it, an unchanged file is not read again."""
+
+    key: str
+    """Empty when no record starts in the segment."""
+    input_bytes: int
+    first_line: int | None
+
+
+class Request(msgspec.Struct):
+    """Some segments of one strand."""
+
+    number: int
+    file: InputFile
+    layout: Layout | None
+    strand: Strand
+    segments: Sequence[int]
+    """In rising order. They may reach past the strand's end."""
+    memos: dict[int, ChunkMemo]
+    count: int | None
+
+
+class Job(msgspec.Struct, kw_only=True):
+    requests: list[Request]
+    reading: Reading
+    reading_key: str
+    recipe: Recipe
+    chunks: Folder
+    marks: Folder
+    where: str | None
+    benchmarks: Benchmarks | None
+    masks: Sequence[Mask] = ()
+    trust: Trust
+    while_exists: str | None = None
+    """A local file. Once it is gone, the job ends at the next chunk, with what it has."""
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.while_exists is None or os.path.exists(self.while_exists)
+
+
+class Hit(msgspec.Struct, array_like=True):
+    """A document of a chunk that holds a benchmark's item."""
+
+    document: int
+    line: int
+    id: int
+    item: int
+    is_dropped: bool
+
+
+class ChunkSummary(msgspec.Struct):
+    """All that the driver learns of a chunk. A segment in which `where` matched nothing has only a tally."""
+
+    tally: Tally
+    content: int = 0
+    masked: bool = False
+    """Whether it has a loss mask."""
+    documents: int = 0
+    tokens: int = 0
+    covered: bytes | None = None
+    """A bit for each document, set if one of the job's masks covers it; None if they cover none."""
+    covered_documents: dict[str, int] = {}
+    """By reason."""
+    covered_tokens: int = 0
+    hits: Sequence[Hit] = ()
+    is_new: bool = False
+
+    @property
+    def free_documents(self) -> int:
+        return self.documents - sum(self.covered_documents.values())
+
+    @property
+    def free_tokens(self) -> int:
+        return self.tokens - self.covered_tokens
+
+
+Found = tuple[ChunkMemo, ChunkSummary | None]
+
+
+class RequestResult(msgspec.Struct):
+    found: dict[int, Found]
+    count: int | None

@@ -1,0 +1,100 @@
+"""What masks need of a segment's records, beyond its chunk: which match `where`, and which hold benchmark items.
+
+Each finding is a memo of its own, apart from the chunk, so a new filter or benchmark reads again and tokenizes nothing.
+"""
+
+from collections import Counter
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenblend.documents.where import compile_filter
+from tokenblend.fs.folder import Folder
+from tokenblend.hashing import checksum
+from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks
+from tokenblend.selection.contamination import find_items
+from tokenblend.sources.readers.streams import count_lines
+from tokenblend.sources.segments import Segment, TokenRows
+from tokenblend.store.chunks import Tally
+
+FILTER_VERSION = 1
+"""Raise it when the same `where` could match other records."""
+T = TypeVar("T")
+
+
+class FilterMarks(msgspec.Struct):
+    matching: int
+    packed_unmatched: bytes
+    """The lines of the records that do not match."""
+    packed_unreadable: bytes
+    """The lines that are not valid JSON."""
+    lines: int
+    input_bytes: int
+    first_line: int | None
+
+    @property
+    def unmatched(self) -> NDArray[np.uint32]:
+        return np.frombuffer(self.packed_unmatched, "<u4")
+
+    @property
+    def is_void(self) -> bool:
+        """Whether the segment holds nothing that is worth tokenizing or reporting."""
+        return not self.matching and not self.packed_unreadable
+
+
+class HitMarks(msgspec.Struct):
+    hits: list[tuple[int, int]]
+    """Line and item."""
+
+
+def mark_filter(where: str, segment: Segment) -> FilterMarks:
+    matching, *others = compile_filter(where).sort_lines(data := segment.filter_lines())
+    unmatched, unreadable = (np.array(lines, "<u4").tobytes() for lines in others)
+    return FilterMarks(len(matching), unmatched, unreadable, count_lines(data), segment.input_bytes, segment.first_line)
+
+
+def matching_lines(segment: Segment, where: str) -> tuple[bytes | TokenRows, int]:
+    """Give a segment with the records that do not match left blank, and how many those are."""
+    data, unmatched = segment.load(), compile_filter(where).sort_lines(segment.filter_lines())[1]
+    assert isinstance(data, bytes)
+    lines = data.split(b"\n")
+    for line in unmatched:
+        lines[line] = b""
+    return b"\n".join(lines), len(unmatched)
+
+
+def mark_hits(benchmarks: Benchmarks, contents: dict[int, str]) -> HitMarks:
+    lines = list(contents)
+    return HitMarks(
+        [(lines[text], item) for text, item in find_items(load_benchmarks(benchmarks).index, list(contents.values()))]
+    )
+
+
+def read_marks(folder: Folder, name: str, kind: type[T]) -> T | None:
+    raw = folder.read_if_there(name) or b""
+    is_intact = raw[:32] == checksum(raw[32:]).encode()
+    return msgspec.msgpack.decode(raw[32:], type=kind) if is_intact else None
+
+
+def write_marks(folder: Folder, name: str, marks: FilterMarks | HitMarks) -> None:
+    raw = msgspec.msgpack.encode(marks)
+    folder.write(name, checksum(raw).encode(), raw, durable=False)
+
+
+def with_unmatched_as_filtered(tally: Tally, marks: FilterMarks, document_lines: NDArray[np.uint32]) -> Tally:
+    """Count bad records that do not match `where` as filtered: nobody asked for them."""
+    if not (bad := tally.dropped.get("bad")):
+        return tally
+    unmatched = np.setdiff1d(marks.unmatched, document_lines)
+    listed = [
+        one
+        for one, is_out in zip(tally.bad, np.isin([one.line for one in tally.bad], unmatched), strict=True)
+        if not is_out
+    ]
+    # A chunk lists only so many. The unmatched lines after the last listed stand for the rest.
+    unlisted = min(bad - len(tally.bad), int(np.count_nonzero(unmatched > tally.bad[-1].line)))
+    moved = len(tally.bad) - len(listed) + unlisted
+    dropped = +(Counter(tally.dropped) + Counter(filtered=moved) - Counter(bad=moved))
+    return msgspec.structs.replace(tally, dropped=dict(dropped), bad=listed)

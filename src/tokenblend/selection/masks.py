@@ -1,0 +1,108 @@
+"""The one way to leave documents out: a named mask over a chunk's documents.
+
+A mask never changes a chunk, so no new filter, bound or benchmark tokenizes anything again. What it covers is counted
+under its reason, and does not use up the cap. A document that several masks cover counts for the first.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenblend.errors import TransientError
+from tokenblend.fs.folder import Folder
+from tokenblend.hashing import checksum
+from tokenblend.selection.hash_set import among
+from tokenblend.store.chunks import ChunkIndex
+from tokenblend.store.layout import Store
+
+Flags = NDArray[np.bool_]
+Hashed = Literal["text", "tokens"]
+"""Which of a document's two hashes is meant. No tokenizer or option moves that of its text, which is its id."""
+
+
+@dataclass(frozen=True)
+class ChunkFacts:
+    """What masks know of a chunk."""
+
+    index: ChunkIndex
+    unmatched_lines: NDArray[np.uint32]
+    """The records that `where` does not match."""
+    contaminated_lines: NDArray[np.uint32]
+    """The records that hold an item of a benchmark whose action is `drop`."""
+
+    def hashes(self, of: Hashed) -> NDArray[np.uint64]:
+        return self.index.text_hashes if of == "text" else self.index.hashes
+
+
+class Mask(msgspec.Struct, frozen=True):
+    reason: str
+
+    def covers(self, chunk: ChunkFacts) -> Flags:
+        raise NotImplementedError
+
+
+class Unmatched(Mask, frozen=True):
+    def covers(self, chunk: ChunkFacts) -> Flags:
+        return np.isin(chunk.index.lines, chunk.unmatched_lines)
+
+
+class Contaminated(Mask, frozen=True):
+    def covers(self, chunk: ChunkFacts) -> Flags:
+        return np.isin(chunk.index.lines, chunk.contaminated_lines)
+
+
+class ShorterThan(Mask, frozen=True):
+    tokens: int
+
+    def covers(self, chunk: ChunkFacts) -> Flags:
+        return chunk.index.lengths < self.tokens
+
+
+class HashRange(Mask, frozen=True):
+    of: Hashed
+    first: int
+    last: int
+
+    def covers(self, chunk: ChunkFacts) -> Flags:
+        hashes = chunk.hashes(self.of)
+        return (hashes >= np.uint64(self.first)) & (hashes <= np.uint64(self.last))
+
+
+class HashList(Mask, frozen=True):
+    """Covers the documents whose hash is in a file of the store, which keeps jobs small however many there are."""
+
+    of: Hashed
+    folder: str
+    name: str
+
+    @classmethod
+    def saved(cls, reason: str, of: Hashed, hashes: NDArray[np.uint64], store: Store) -> "HashList":
+        packed, folder = np.unique(hashes).astype("<u8").tobytes(), store.memos("held-out")
+        folder.write(checksum(packed), packed, durable=False)
+        return cls(reason, of, folder.url, checksum(packed))
+
+    def covers(self, chunk: ChunkFacts) -> Flags:
+        return among(chunk.hashes(self.of), _saved_hashes(self.folder, self.name))
+
+
+@functools.lru_cache(maxsize=16)
+def _saved_hashes(folder: str, name: str) -> NDArray[np.uint64]:
+    if checksum(packed := Folder(folder).read(name)) != name:
+        raise TransientError(f"{folder}/{name} fails its checksum.")
+    return np.frombuffer(packed, "<u8")
+
+
+def apply_masks(masks: Sequence[Mask], chunk: ChunkFacts) -> tuple[Flags, dict[str, int]]:
+    """Give the documents that any mask covers, and how many each reason accounts for."""
+    covered = np.zeros(len(chunk.index.lengths), bool)
+    counts: dict[str, int] = {}
+    for mask in masks:
+        if count := int(np.count_nonzero(new := mask.covers(chunk) & ~covered)):
+            counts[mask.reason] = counts.get(mask.reason, 0) + count
+            covered |= new
+    return covered, counts

@@ -1,0 +1,162 @@
+"""Recording where a selection's documents came from, and looking one up."""
+
+import bisect
+import functools
+import itertools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenblend.errors import DataError, TokenblendError, explain
+from tokenblend.executors.workers import Workers
+from tokenblend.fs.folder import Folder
+from tokenblend.hashing import checksum
+from tokenblend.selection.duplicates import join_samples, sample_ids
+from tokenblend.sources.files import InputFile
+from tokenblend.sources.opening import open_input
+from tokenblend.sources.readers.jsonl import count_lines_between, lines_starting_in
+from tokenblend.sources.segments import CHUNK_BYTES
+from tokenblend.store.chunks import read_index
+from tokenblend.store.layout import MANIFEST, Store
+from tokenblend.store.manifest import SourceRecord
+from tokenblend.store.options import chunk_key
+from tokenblend.store.origins import (
+    DOCUMENT,
+    ID_SAMPLE,
+    BlockRecord,
+    ChunkOrigin,
+    IdSample,
+    OriginBlock,
+    Origins,
+    origins_name,
+    read_block,
+    read_origins,
+    write_block,
+)
+from tokenblend.store.records import Pick, read_record, write_record
+
+_BLOCK_CHUNKS, _BLOCK_DOCUMENTS = 512, 1 << 18
+
+
+class Origin(NamedTuple):
+    file: str
+    row: int | None
+    """From 1. None if the lines before it were never read, and the file can no longer tell."""
+    id: str
+    place: str
+
+
+@dataclass(frozen=True)
+class _BlockJob:
+    folder: Folder
+    split: str
+    number: int
+    chunks: Folder
+    picks: list[tuple[Pick, ChunkOrigin]]
+
+
+def record_origins(
+    store: Store,
+    workers: Workers,
+    chunks: Folder,
+    tokens_key: str,
+    options_keys: list[str],
+    splits: Mapping[str, list[tuple[Pick, ChunkOrigin]]],
+    force: bool,
+) -> Origins:
+    name = origins_name(tokens_key, {split: [origin for _, origin in picks] for split, picks in splits.items()})
+    if not force and (origins := read_origins(store.root, name)):
+        return origins
+    folder = store.root / name
+    folder.sweep()
+    jobs = (
+        _BlockJob(folder, split, number, chunks, block)
+        for split, picks in splits.items()
+        for number, block in enumerate(_blocks(picks))
+    )
+    blocks: dict[str, dict[int, BlockRecord]] = {split: {} for split in splits}
+    sample = sample_ids(np.empty(0, np.uint64))
+    for job, (block, its_sample) in workers.run(_write_block, jobs):
+        blocks[job.split][job.number] = block
+        sample = join_samples(sample, its_sample) if job.split == "train" else sample
+    in_order = {split: [found[number] for number in sorted(found)] for split, found in blocks.items()}
+    origins = Origins(name, in_order, options_keys, write_block(folder, ID_SAMPLE, sample, 0))
+    write_record(folder, MANIFEST, origins)
+    return origins
+
+
+def _blocks(picks: list[tuple[Pick, ChunkOrigin]]) -> Iterator[list[tuple[Pick, ChunkOrigin]]]:
+    block: list[tuple[Pick, ChunkOrigin]] = []
+    documents = 0
+    for one in picks:
+        block.append(one)
+        documents += one[0].documents
+        if len(block) == _BLOCK_CHUNKS or documents >= _BLOCK_DOCUMENTS:
+            yield block
+            block, documents = [], 0
+    if block:
+        yield block
+
+
+def _write_block(job: _BlockJob) -> tuple[BlockRecord, IdSample]:
+    documents, start = np.empty(sum(pick.documents for pick, _ in job.picks), DOCUMENT), 0
+    for pick, _ in job.picks:
+        index = read_index(job.chunks, pick.key)
+        own, chosen = documents[start : (start := start + pick.documents)], pick.chosen(len(index.hashes))
+        own["line"], own["id"], own["tokens_hash"] = (
+            index.lines[chosen],
+            index.text_hashes[chosen],
+            index.hashes[chosen],
+        )
+    block = OriginBlock([origin for _, origin in job.picks], documents.tobytes())
+    return write_block(job.folder, f"{job.split}-{job.number:05d}", block, len(documents)), sample_ids(documents["id"])
+
+
+def locate(store: Folder, source: SourceRecord, split: str, documents: Sequence[int]) -> list[Origin]:
+    """Find the file, row and id of each document, which count from 0 over the parts of the source's split."""
+    origins = read_record(store / source.origins, MANIFEST, Origins) if source.origins else None
+    if origins is None:
+        why = "are missing from the store" if source.origins else "were not recorded by the release that made it"
+        raise DataError(f"The origins of {source.name} in this version {why}. Run the blend again.")
+    records = origins.blocks[split]
+    starts = list(itertools.accumulate((record.documents for record in records), initial=0))
+    found: dict[int, Origin] = {}
+    for number, wanted in itertools.groupby(sorted(set(documents)), lambda one: bisect.bisect_right(starts, one) - 1):
+        block = read_block(store, origins, records[number], OriginBlock)
+        chunk_starts = list(itertools.accumulate((chunk.documents for chunk in block.chunks), initial=starts[number]))
+        for document in wanted:
+            chunk = block.chunks[bisect.bisect_right(chunk_starts, document) - 1]
+            line, id, _ = block.documents[document - starts[number]].tolist()
+            found[document] = _origin(chunk, line, id, tuple(origins.options_keys))
+    return [found[document] for document in documents]
+
+
+def _origin(chunk: ChunkOrigin, line: int, id: int, options_keys: tuple[str, ...]) -> Origin:
+    first = _lines_before(chunk, options_keys) if chunk.first_line is None else chunk.first_line
+    if first is None:
+        return Origin(
+            chunk.file.name, None, f"{id:016x}", f"{chunk.file.name}, row {line + 1:,} after byte {chunk.start_bytes:,}"
+        )
+    return Origin(chunk.file.name, first + line + 1, f"{id:016x}", f"{chunk.file.name}, row {first + line + 1:,}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _lines_before(chunk: ChunkOrigin, options_keys: tuple[str, ...]) -> int | None:
+    """Count the lines before a chunk of JSON Lines, if its file can be read and still holds it at that place."""
+    if not options_keys:
+        return None
+    url = chunk.file.url.replace("hf://datasets/", "hub://")
+    try:
+        with open_input(InputFile(url, chunk.file.name, chunk.file.size_bytes, "")) as stream:
+            end = min(chunk.start_bytes + CHUNK_BYTES, chunk.file.size_bytes)
+            content = [checksum(lines_starting_in(stream, chunk.start_bytes, end))]
+            if chunk.key in (chunk_key(key, content) for key in options_keys):
+                return count_lines_between(stream, 0, chunk.start_bytes)
+        reason = "it has changed"
+    except (OSError, TokenblendError) as error:
+        reason = str(explain(error))
+    logging.getLogger(__name__).warning("Cannot count the rows of %s before a chunk: %s", chunk.file.url, reason)
+    return None

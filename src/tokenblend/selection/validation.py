@@ -1,0 +1,44 @@
+"""Choosing a source's validation documents. They depend neither on the token cap nor on other sources."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokenblend.errors import DataError
+from tokenblend.selection.choose import DocumentSelection, Seen, read_indexes, take
+from tokenblend.selection.masks import Hashed, HashList, HashRange, Mask
+from tokenblend.selection.sampling import SampleOrder
+from tokenblend.spec.model import Validation
+from tokenblend.store.layout import Store
+
+IN_VALIDATION = "in_validation"
+LEFT_FOR_TRAINING = "left_for_training"
+"""The reason of the mask that turns a `fraction` into a selection. It drops nothing."""
+
+
+def hold_out(
+    rule: Validation, order: SampleOrder, masks: Sequence[Mask], of: Hashed, dedup: bool, own_files: bool, store: Store
+) -> tuple[DocumentSelection, list[Mask]]:
+    """Choose the validation documents, and give the masks that keep them and their copies out of training."""
+
+    def take_up_to(tokens: int | None, documents: int | None, *more: Mask) -> DocumentSelection:
+        return take(order, [*masks, *more], tokens, documents, Seen() if dedup else None)
+
+    if rule.fraction:
+        threshold = max(int(rule.fraction * 2**64), 1)
+        taken = take_up_to(None, None, HashRange(LEFT_FOR_TRAINING, of, threshold, 2**64 - 1))
+        return taken, [HashRange(IN_VALIDATION, of, 0, threshold - 1)]
+    taken = take_up_to(rule.tokens, rule.documents)
+    if taken.tokens and not own_files:
+        twice = take_up_to(rule.tokens and 2 * taken.tokens, rule.documents and 2 * taken.documents)
+        if twice.exhausted:
+            raise DataError(
+                f"`validation` would hold out over half of the source, which has {twice.tokens:,} tokens in "
+                f"{twice.documents:,} documents. Ask for less, or set `validation: null` on this source."
+            )
+    if not (picks := list(taken.picks.values())):
+        return taken, []
+    # By their tokens, which also catches texts that differ only in what the options cut off.
+    indexes = read_indexes(order.fetcher, (pick.key for pick in picks))
+    hashes = [index.hashes[pick.chosen(len(index.hashes))] for pick, index in zip(picks, indexes, strict=True)]
+    return taken, [HashList.saved(IN_VALIDATION, "tokens", np.concatenate(hashes), store)]

@@ -1,0 +1,128 @@
+"""Choosing one source's documents: its order, its masks, its validation, and then its cap."""
+
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from tokenblend.errors import DataError
+from tokenblend.selection.choose import DocumentSelection, Seen, take
+from tokenblend.selection.fetch import ChunkFetcher
+from tokenblend.selection.filter_check import check_filter
+from tokenblend.selection.hash_set import HashSet
+from tokenblend.selection.jobs import Job, Trust
+from tokenblend.selection.masks import Contaminated, Hashed, HashList, Mask, ShorterThan, Unmatched
+from tokenblend.selection.memo import SourceMemo
+from tokenblend.selection.quick import QuickOrder
+from tokenblend.selection.sampling import SampleOrder
+from tokenblend.selection.spread import SpreadOrder
+from tokenblend.selection.validation import hold_out
+from tokenblend.sources.files import Listing
+from tokenblend.steps.context import Context
+from tokenblend.steps.rules import Rules
+from tokenblend.steps.source import ResolvedSource
+from tokenblend.store import keys
+
+
+class SourceRequest(msgspec.Struct, frozen=True):
+    """All that decides what a source chooses by itself."""
+
+    resolved: ResolvedSource
+    rules: Rules
+    cap_tokens: int | None
+
+    def key(self, reading_key: str | None = None) -> str:
+        resolved, source = self.resolved, self.resolved.source
+        return keys.request_key(
+            source.entry,
+            reading_key or resolved.reading_key,
+            resolved.recipe.engine,
+            resolved.listing_key(),
+            (source.label, resolved.tokenizer_label),
+            resolved.seed,
+            self.cap_tokens,
+            self.rules.key,
+        )
+
+
+@dataclass(frozen=True)
+class Avoided:
+    """What other sources have put out of reach."""
+
+    masks: list[Mask]
+    earlier_ids: HashSet
+
+
+def make_order(
+    context: Context,
+    request: SourceRequest,
+    listing: Listing,
+    memo: SourceMemo,
+    trust: Trust,
+    while_exists: str | None = None,
+) -> SampleOrder:
+    resolved = request.resolved
+    blank_job = Job(
+        requests=[],
+        reading=resolved.reading,
+        reading_key=resolved.reading_key,
+        recipe=resolved.recipe,
+        chunks=resolved.chunks,
+        marks=context.store.memos("marks"),
+        where=resolved.source.entry.where,
+        benchmarks=request.rules.benchmarks,
+        trust=trust,
+        while_exists=while_exists,
+    )
+    fetcher = ChunkFetcher(
+        resolved.catalog(listing, memo), blank_job, context.workers, context.progress[resolved.source.name]
+    )
+    return QuickOrder(fetcher) if request.rules.sampling == "quick" else SpreadOrder(fetcher)
+
+
+def own_masks(request: SourceRequest) -> list[Mask]:
+    """List the masks that follow from the blend file alone, in the order in which their reasons count."""
+    entry, rules, store = request.resolved.source.entry, request.rules, request.resolved.store
+    masks: list[Mask] = []
+    if entry.where:
+        masks.append(Unmatched("filtered"))
+    if entry.min_document_tokens:
+        masks.append(ShorterThan("too_short", entry.min_document_tokens))
+    if rules.packed_excluded:
+        masks.append(HashList.saved("excluded", "text", np.frombuffer(rules.packed_excluded, "<u8"), store))
+    if rules.benchmarks:
+        masks.append(Contaminated("contaminated"))
+    return masks
+
+
+def choose_documents(
+    context: Context,
+    request: SourceRequest,
+    trust: Trust,
+    avoided: Avoided | None = None,
+    while_exists: str | None = None,
+) -> tuple[DocumentSelection, DocumentSelection]:
+    """Choose the training and validation documents. It writes chunks and memos, and nothing else."""
+    resolved, rules, entry = request.resolved, request.rules, request.resolved.source.entry
+    if rules.benchmarks and resolved.recipe.shard_format:
+        raise DataError("`decontaminate` needs text, and token shards hold none. Use their text, or remove the key.")
+    # Sources that slice one input take turns, or each would tokenize the same chunks at the same time.
+    with context.lock_for(f"{resolved.chunks.url} {resolved.listing_key()}"):
+        memo = resolved.load_memo()
+        order = valid_order = make_order(context, request, resolved.listing, memo, trust, while_exists)
+        if resolved.valid_listing:
+            valid_order = make_order(context, request, resolved.valid_listing, memo, trust, while_exists)
+        valid, masks = DocumentSelection(), own_masks(request)
+        with memo.saved_afterwards():
+            if entry.where:
+                check_filter(entry.where, order.fetcher.catalog)
+            if entry.validation:
+                of: Hashed = "tokens" if rules.sampling == "quick" else "text"
+                own_files = resolved.valid_listing is not None
+                valid, held_out = hold_out(
+                    entry.validation, valid_order, masks, of, bool(rules.dedup), own_files, context.store
+                )
+                masks += held_out
+            masks += avoided.masks if avoided else []
+            seen = Seen(avoided.earlier_ids if avoided else HashSet()) if rules.dedup else None
+            return take(order, masks, request.cap_tokens, entry.max_samples, seen), valid

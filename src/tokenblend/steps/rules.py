@@ -1,0 +1,67 @@
+"""The blend's rules for choosing documents, pinned: the sample order, `dedup`, `exclude` and `decontaminate`."""
+
+import json
+import re
+
+import msgspec
+import numpy as np
+
+from tokenblend.errors import BlendFileError, redact
+from tokenblend.fs.folder import Folder
+from tokenblend.selection.benchmarks import Benchmarks
+from tokenblend.spec.loading import Spec
+from tokenblend.store import keys
+from tokenblend.store.manifest import read_current
+
+_ID = re.compile("[0-9a-f]{16}")
+
+
+class Rules(msgspec.Struct, frozen=True):
+    sampling: str
+    dedup: str | None
+    packed_excluded: bytes
+    """The excluded ids, sorted."""
+    benchmarks: Benchmarks | None
+    warnings: list[str]
+
+    @property
+    def key(self) -> str | None:
+        benchmarks_key = self.benchmarks.key if self.benchmarks else None
+        return keys.rules_key(self.sampling, self.dedup, self.packed_excluded, benchmarks_key)
+
+
+def resolve_rules(spec: Spec, benchmarks: Benchmarks | None) -> Rules:
+    blend, warnings = spec.blend, list(benchmarks.warnings) if benchmarks else []
+    sampling = blend.sampling or "spread"
+    if (
+        blend.sampling is None
+        and (current := read_current(Folder(blend.output_dir)))
+        and current[1].sampling == "quick"
+    ):
+        sampling = "quick"
+        warnings.append(
+            "This output folder was made with `sampling: quick`, and keeps it so that its data does not move. Add that "
+            "line to say so, or `sampling: spread` for samples that stand for sorted sources too."
+        )
+    return Rules(sampling, blend.dedup, _excluded_ids(blend.exclude), benchmarks, warnings)
+
+
+def _excluded_ids(exclude: str | list[str] | None) -> bytes:
+    ids = []
+    for number, line in enumerate(_lines_of(exclude) if isinstance(exclude, str) else exclude or [], 1):
+        if not (id := line.partition("#")[0].strip().strip(",\"'").lower()):
+            continue
+        if not _ID.fullmatch(id):
+            place = f"{redact(exclude)}, line {number}" if isinstance(exclude, str) else f"`exclude`, item {number}"
+            raise BlendFileError(
+                f"{place}: {id[:40]!r} is no document id. Give 16 hexadecimal digits, as `trace` prints them."
+            )
+        ids.append(int(id, 16))
+    return np.unique(np.array(ids, "<u8")).tobytes()
+
+
+def _lines_of(url: str) -> list[str]:
+    parent, _, name = url.rpartition("/")
+    if (raw := Folder(parent).read_if_there(name)) is None:
+        raise BlendFileError(f"`exclude`: there is no file at {redact(url)}. Give a file of ids, or a list of them.")
+    return raw.decode(json.detect_encoding(raw), "replace").splitlines()

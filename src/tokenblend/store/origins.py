@@ -1,0 +1,110 @@
+"""Where each selected document came from: its file, line and id. It outlives the chunks, so `trace` always works."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenblend.errors import DataError
+from tokenblend.fs.folder import Folder
+from tokenblend.hashing import checksum, key_of
+from tokenblend.store.layout import MANIFEST
+from tokenblend.store.records import read_record
+
+ORIGINS_VERSION = 1
+T = TypeVar("T")
+ID_SAMPLE = "sample"
+DOCUMENT = np.dtype([("line", "<u4"), ("id", "<u8"), ("tokens_hash", "<u8")])
+"""`line` counts from 0 within the document's chunk."""
+
+
+class OriginFile(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    url: str
+    size_bytes: int
+
+
+class ChunkOrigin(msgspec.Struct, frozen=True, array_like=True):
+    file: OriginFile
+    start_bytes: int
+    first_line: int | None
+    """The lines before the chunk; None if the run did not read them."""
+    key: str
+    documents: int
+
+
+class OriginBlock(msgspec.Struct):
+    """The origins of consecutive documents of a split."""
+
+    chunks: list[ChunkOrigin]
+    packed: bytes
+
+    @property
+    def documents(self) -> NDArray[np.void]:
+        return np.frombuffer(self.packed, DOCUMENT)
+
+
+class BlockRecord(msgspec.Struct, array_like=True):
+    name: str
+    documents: int
+    size_bytes: int
+    checksum: str
+
+
+class Origins(msgspec.Struct):
+    """The manifest of an entry of origins."""
+
+    name: str
+    blocks: dict[str, list[BlockRecord]]
+    """By split."""
+    options_keys: list[str]
+    """With these, a chunk's key shows whether an input file still holds its lines. Empty for token shards."""
+    id_sample: BlockRecord
+
+
+class IdSample(msgspec.Struct):
+    """The training documents' ids that are at most `limit`, and how often each occurs."""
+
+    limit: int
+    packed_ids: bytes
+    packed_counts: bytes
+
+
+def origins_name(tokens_key: str, chunks: dict[str, list[ChunkOrigin]]) -> str:
+    places = [
+        [(one.file.name, one.file.url, one.file.size_bytes, one.start_bytes, one.first_line) for one in chunks[split]]
+        for split in ("train", "valid")
+    ]
+    return f"origins/{key_of(ORIGINS_VERSION, tokens_key, places)}"
+
+
+def write_block(folder: Folder, name: str, content: object, documents: int) -> BlockRecord:
+    raw = msgspec.msgpack.encode(content)
+    folder.write(name, raw)
+    return BlockRecord(name, documents, len(raw), checksum(raw))
+
+
+def read_block(root: Folder, origins: Origins, block: BlockRecord, kind: type[T]) -> T:
+    raw = (root / origins.name).read_if_there(block.name)
+    if raw is None or checksum(raw) != block.checksum:
+        raise DataError(
+            f"{root.path(origins.name)}/{block.name} is missing or damaged. `tokenblend run --force` writes it again."
+        )
+    return msgspec.msgpack.decode(raw, type=kind)
+
+
+def read_origins(root: Folder, name: str) -> Origins | None:
+    """Read an entry's manifest. None means that the entry is absent, or that a file of it is not there whole."""
+    if (origins := read_record(root / name, MANIFEST, Origins)) is None:
+        return None
+    sizes = {file.name: file.size_bytes for file in (root / name).files()}
+    blocks = [origins.id_sample, *itertools.chain(*origins.blocks.values())]
+    return origins if all(sizes.get(block.name) == block.size_bytes for block in blocks) else None
+
+
+def documents_of(root: Folder, origins: Origins, split: str) -> Iterator[NDArray[np.void]]:
+    """Read a split's documents, a block at a time."""
+    return (read_block(root, origins, block, OriginBlock).documents for block in origins.blocks[split])
