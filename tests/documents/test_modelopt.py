@@ -144,10 +144,11 @@ def test_by_default_newlines_stay_and_reasoning_is_inline(modelopt_blend):
     code, general, chat, _ = run_steps(modelopt_blend).sources
     kept = texts_of(code, name=SMOL)
     assert {*kept} < {*texts(300, "code")} and any("\n" in text for text in kept)
-    assert general.documents == 5
+    assert general.cap == 50 <= general.tokens and general.documents < 20
     assert all("<think>\nhm\n</think>\n" in text for text in texts_of(chat, name=SMOL))
 
 
+@pytest.mark.slow
 def test_the_command_takes_modelopts_flag(project, modelopt_blend, prefect_server):
     flags = ("--config", modelopt_blend, "--json", "--workers", 1)
     done = project.cli("run", *flags, env={"PREFECT_API_URL": prefect_server})

@@ -84,10 +84,11 @@ def test_never_twice_for_a_new_weight_budget_name_order_or_format(project):
 
 
 @pytest.mark.parametrize("kind", SAVERS)
-def test_never_twice_when_the_budget_grows(project, kind):
+@pytest.mark.parametrize(("sampling", "first_chunks"), [("spread", 70), ("quick", 16)])
+def test_never_twice_when_the_budget_grows(project, kind, sampling, first_chunks):
     data = project.write(f"a.{kind}", SAVERS[kind](texts(4000)))
-    costs = [tokenized(project.run(data, target_tokens=target)) for target in (2000, 60_000, None)]
-    assert all(costs) and costs[0] <= 16
+    costs = [tokenized(project.run(data, target_tokens=target, sampling=sampling)) for target in (2000, 100_000, None)]
+    assert 0 < costs[0] <= first_chunks and costs[2]
     assert sum(costs) == tokenized(project.another("fresh").run(data))
     assert tokenblend.plan(project.blend(data, target_tokens="1B")).bytes_to_read == 0
 
@@ -156,36 +157,40 @@ def test_never_stale_after_any_change_that_affects_the_output(project):
 
 
 @pytest.mark.parametrize("kind", SAVERS)
-def test_nested_and_drawn_from_across_the_source(project, kind):
+@pytest.mark.parametrize("sampling", ["spread", "quick"])
+def test_nested_and_drawn_from_across_the_source(project, kind, sampling):
     documents = texts(6000)
     for number in range(12):
         project.write(f"data/{number:02d}.{kind}", SAVERS[kind](documents[number * 500 : (number + 1) * 500]))
-    samples = [numbers(project.source("data", target_tokens=target)) for target in (1, 3000, 40_000, 150_000)]
+    caps = (1, 3000, 40_000, 150_000)
+    samples = [numbers(project.source("data", target_tokens=cap, sampling=sampling)) for cap in caps]
     assert len(samples[0]) == 1
     assert set(samples[0]) < set(samples[1]) < set(samples[2]) < set(samples[3])
     assert all(sample == sorted(sample) for sample in samples)
     assert len({number // 1500 for number in samples[1]}) == 4
-    assert project.manifest()["sources"][0]["from_heads"] == kind.endswith("gz")
+    assert project.manifest()["sources"][0]["from_heads"] == (kind.endswith("gz") and sampling == "quick")
 
 
-def test_nested_sampling_reaches_across_one_plain_file(project):
-    source = project.source(project.write("a.jsonl", texts(6000)), target_tokens=3000)
+@pytest.mark.parametrize(("sampling", "unread"), [("spread", 0.6), ("quick", 0.9)])
+def test_nested_sampling_reaches_across_one_plain_file(project, sampling, unread):
+    source = project.source(project.write("a.jsonl", texts(6000)), target_tokens=3000, sampling=sampling)
     assert len({number // 1500 for number in numbers(source)}) == 4
-    assert source.unread_bytes > 0.9 * (project.root / "a.jsonl").stat().st_size
+    assert source.unread_bytes > unread * (project.root / "a.jsonl").stat().st_size
 
 
 def test_accounted_for_every_record(project):
     rows = jsonl([*texts(300), "", {"text": None}, "long " * 500, *texts(300)]) + b"{broken}\n\n"
     keys = {"max_document_tokens": 200, "overlong": "drop", "max_bad_fraction": 0.01, "validation": {"documents": 10}}
-    source = project.source(project.write("a.jsonl", rows), **keys)
+    source = project.source(project.write("a.jsonl", rows), sampling="quick", **keys)
     assert (source.records, source.held_out, source.not_sampled, source.unread_bytes) == (604, 10, 0, 0)
     assert source.dropped.pop("in_validation") == 590 - source.documents > 0
     assert source.dropped == {"bad": 1, "empty": 2, "too_long": 1}
-    capped = project.source(project.write("b.jsonl", texts(900)), target_tokens=2000, **keys)
-    assert_accounted(project, capped, texts(900))
+    capped = project.source(project.write("b.jsonl", texts(4000)), target_tokens=2000, **keys)
+    assert_accounted(project, capped, texts(4000))
     assert capped.not_sampled > 0 and capped.unread_bytes > 0
 
 
+@pytest.mark.slow
 def test_bounded_memory(project):
     def peak_bytes(count):
         data = project.write(f"{count}.jsonl", texts(count, f"n{count}", words=300))
@@ -236,6 +241,7 @@ def test_a_capped_output_is_not_reused_for_a_full_run_nor_the_reverse(project, t
         assert f"/a/openai-community--gpt2/{'tokens1000' if target else 'full'}-" in result.sources[0].train[0]
 
 
+@pytest.mark.slow
 @settings(max_examples=15, phases=[Phase.generate])  # shrinking a failure would take many minutes
 @given(
     files=st.lists(st.tuples(st.sampled_from(list(SAVERS)), st.integers(1, 400)), min_size=1, max_size=4),

@@ -167,7 +167,7 @@ def test_layouts_that_only_datasets_reads_are_streamed(project, hub, layout, loc
 def test_a_streamed_split_is_capped_and_names_its_faults(project, hub, small_chunks):
     documents = texts(900)
     hub.commit(REPO, {"train.zip": zipped({"a.jsonl": jsonl(documents)})})
-    source = project.source({"hf_dataset": REPO}, target_tokens=1000)
+    source = project.source({"hf_dataset": REPO}, target_tokens=1000, sampling="quick")
     assert 1000 <= source.tokens < 1200 and source.records < 900 and {*texts_of(source)} < {*documents}
     assert "text" in project.error({"hf_dataset": REPO, "content_field": "body"}).partition("`body`")[2]
     hub.commit(REPO, {"train.zip": zipped({"a.jsonl": b'{"text": "one"}\n{"text": oops}\n'})})

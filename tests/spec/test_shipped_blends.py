@@ -91,7 +91,8 @@ def test_nemotron_distill(run, hub):
         "Agentic-v1": ["tool_calling", "interactive_agent"],
     }.items():
         hub.commit(f"nvidia/Nemotron-{repo}", {f"data/{name}.jsonl": jsonl(conversations(name)) for name in names})
-    sources = run("nemotron-distill", SMOL, target_tokens=10_000).sources
+    # The stand-in's template writes no tool calls.
+    sources = run("nemotron-distill", SMOL, target_tokens=10_000, unrendered="keep").sources
     assert [source.cap // 100 for source in sources] == [5, 20, 5, 10, 17, 15, 5, 8, 3, 2, 3, 2, 5]
     expected = ["Code", "General", "MATH", "high_part00", "train", *programming[::2], "stem", "MCQ", "RQA"]
     for number, tag in enumerate([*expected, "reasoning_on", "reasoning_off", "tool_calling"]):

@@ -188,11 +188,11 @@ sources:
   - {{path: "s3://b/{{each}}", each: [x, y], weight: 39.9, storage_options: {{anon: false, secret: hunter2}}}}
   - {{path: "https://me:hunter2@example.org/a.jsonl?signature=hunter2", weight: 0.1, validation: {{tokens: 1M}}}}
 """)
-    saved = spec.as_yaml()
+    saved = spec.as_yaml("spread")
     assert "hunter2" not in saved and "hunter2" not in "".join(spec.sources)
     assert yaml.safe_load(saved)["sources"][0]["storage_options"] == {"anon": False}
     again = load(saved, "again.yaml")
-    assert (again.as_yaml(), list(again.sources)) == (saved, list(spec.sources))
+    assert (again.as_yaml("spread"), list(again.sources)) == (saved, list(spec.sources))
 
 
 def test_an_extension_finds_a_derived_name_and_replaces_the_fields(load):

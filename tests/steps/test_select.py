@@ -35,6 +35,13 @@ def test_no_source_trains_on_any_sources_validation_and_each_meets_its_cap(proje
     assert (verdict := verify(str(project.out))).problems + verdict.warnings == []
 
 
+def test_texts_that_are_the_same_once_cut_are_not_on_both_sides(project):
+    rows = [f"{text} {'and so on ' * 9} {ending}" for text in texts(100, words=2) for ending in "abc"]
+    source = project.source(project.write("a.jsonl", rows), validation={"fraction": 0.1}, max_document_tokens=12)
+    assert source.held_out and not {*texts_of(source, "valid")} & {*texts_of(source)}
+    assert source.documents + source.held_out + source.dropped["in_validation"] == len(rows)
+
+
 @both_orders
 @pytest.mark.parametrize("cap", [None, 100, 250])
 def test_dedup_within_a_source_keeps_one_of_each_and_meets_the_cap(project, sampling, cap):

@@ -112,16 +112,20 @@ class LocalProcesses:
             self._workers.pop(thread)[0].close()
         with self._forking:
             try:
-                if preload and not self._has_preloaded:
-                    self._has_preloaded = True
-                    if not self._live_parent().preload(preload):
-                        _log.debug("The tokenizer cannot be shared, so each worker loads its own.")
-                        self._parent = None
-                self._workers[thread] = (self._live_parent().fork(), self._has_preloaded)
-            except (EOFError, OSError):
+                worker = self._fork(preload)
+            except (EOFError, ConnectionError):  # the parent died, which is no fault of this job
                 self._parent = None
-                raise
-        return self._workers[thread][0]
+                worker = self._fork(preload)
+            self._workers[thread] = (worker, self._has_preloaded)
+        return worker
+
+    def _fork(self, preload: Preload | None) -> Connection:
+        if preload and not self._has_preloaded:
+            self._has_preloaded = True
+            if not self._live_parent().preload(preload):
+                _log.debug("The tokenizer cannot be shared, so each worker loads its own.")
+                self._parent = None
+        return self._live_parent().fork()
 
     def _live_parent(self) -> _Parent:
         with self._starting:

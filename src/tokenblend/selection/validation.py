@@ -27,7 +27,8 @@ def hold_out(
     if rule.fraction:
         threshold = max(int(rule.fraction * 2**64), 1)
         taken = take_up_to(None, None, HashRange(LEFT_FOR_TRAINING, of, threshold, 2**64 - 1))
-        return taken, [HashRange(IN_VALIDATION, of, 0, threshold - 1)]
+        in_range = HashRange(IN_VALIDATION, of, 0, threshold - 1)
+        return taken, [in_range, *(_same_tokens(taken, order, store) if of == "text" else [])]
     taken = take_up_to(rule.tokens, rule.documents)
     if taken.tokens and not own_files:
         twice = take_up_to(rule.tokens and 2 * taken.tokens, rule.documents and 2 * taken.documents)
@@ -36,9 +37,13 @@ def hold_out(
                 f"`validation` would hold out over half of the source, which has {twice.tokens:,} tokens in "
                 f"{twice.documents:,} documents. Ask for less, or set `validation: null` on this source."
             )
+    return taken, _same_tokens(taken, order, store)
+
+
+def _same_tokens(taken: DocumentSelection, order: SampleOrder, store: Store) -> list[Mask]:
+    """Cover the copies of `taken`, and the texts that differ from it only in what the options cut off."""
     if not (picks := list(taken.picks.values())):
-        return taken, []
-    # By their tokens, which also catches texts that differ only in what the options cut off.
+        return []
     indexes = read_indexes(order.fetcher, (pick.key for pick in picks))
     hashes = [index.hashes[pick.chosen(len(index.hashes))] for pick, index in zip(picks, indexes, strict=True)]
-    return taken, [HashList.saved(IN_VALIDATION, "tokens", np.concatenate(hashes), store)]
+    return [HashList.saved(IN_VALIDATION, "tokens", np.concatenate(hashes), store)]

@@ -9,7 +9,7 @@ from tokenblend.errors import TokenblendError, explain, explaining, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.results import BlendPlan, SourcePlan
 from tokenblend.selection.order import WINDOW_CHUNKS
-from tokenblend.selection.positions import read_fraction
+from tokenblend.selection.positions import read_fraction, round_width
 from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.spec.weights import drawn_tokens, shares
@@ -142,6 +142,10 @@ def _remaining_work(request: SourceRequest, published: Manifest | None) -> tuple
     name, memo, files = resolved.source.name, resolved.load_memo(), resolved.listing.files
     known = sum(map(memo.read_bytes, files))
     needed = round(resolved.listing.size_bytes * _read_fraction(request))
+    # A spread sample is read in whole rounds, whose bytes are known only roughly.
+    is_sample = request.rules.sampling == "spread" and needed < resolved.listing.size_bytes
+    if is_sample and known and needed - known < resolved.listing.size_bytes * round_width(files) / 2:
+        needed = known
     valid_files = resolved.valid_listing.files if resolved.valid_listing else []
     to_read = max(0, needed - known) + sum(file.size_bytes - memo.read_bytes(file) for file in valid_files)
     before = published and next((source for source in published.sources if source.name == name), None)

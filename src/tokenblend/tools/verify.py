@@ -128,7 +128,7 @@ def _document_hashes(manifest: Manifest, source: SourceRecord, parts: list[Part]
 
 
 def _check_leaks(verdict: Verdict, manifest: Manifest) -> None:
-    """Look for validation documents in every source's training set. A run checks only within each source."""
+    """Look for validation documents in every source's training set, by the files and not by the run's records."""
     holders: dict[int, set[str]] = defaultdict(set)
     for source in manifest.sources:
         for hash in _document_hashes(manifest, source, source.valid):
@@ -140,4 +140,4 @@ def _check_leaks(verdict: Verdict, manifest: Manifest) -> None:
             if holder == source.name:
                 verdict.problems.append(finding)
             else:
-                verdict.warnings.append(f"{finding} Remove the overlap, or join the two into one source.")
+                verdict.warnings.append(f"{finding} Run the blend again to leave them out.")
