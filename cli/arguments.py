@@ -32,6 +32,32 @@ def _worker_arguments(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _trace_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("dir", metavar="DIR", help="an output folder, or the version that was trained on")
+    command.add_argument("--full", action="store_true", help="do not shorten the texts")
+    step = command.add_argument_group("a Megatron step", "Give the values that the trainer had.")
+    step.add_argument("--step", type=_at_least(1), metavar="N", help="the iteration in its log, from 1")
+    step.add_argument(
+        "--consumed-samples", type=_at_least(1), metavar="N", help="in place of --step, if the batch size has changed"
+    )
+    step.add_argument("--seq-length", type=_at_least(1), metavar="S", help="default: `trainer.seq_length`")
+    step.add_argument("--global-batch-size", type=_at_least(1), metavar="G")
+    step.add_argument("--train-samples", type=_at_least(1), metavar="N", help="or --train-iters times the batch size")
+    step.add_argument("--seed", type=_at_least(0), help="Megatron's seed, not the blend's (default: 1234)")
+    step.add_argument("--split", help="for a run on data_blend.txt; default: the arguments that `run` printed")
+    step.add_argument("--per-split", action="store_true", default=None, help="for a run on per_split.json")
+    step.add_argument("--mid-level-dataset-surplus", type=float, metavar="SHARE", help="default: 0.005")
+    document = command.add_argument_group("a document of a source")
+    document.add_argument("--source", metavar="NAME")
+    document.add_argument("--document", type=_at_least(0), metavar="K", help="from 0, over all of the source's parts")
+    document.add_argument("--validation", action="store_true", default=None, help="count its validation documents")
+    export = command.add_argument_group("a position in an export")
+    export.add_argument("--export", metavar="FILE", help="such as llmc/blend_train_000001.bin")
+    export.add_argument("--offset", type=_at_least(0), metavar="N", help="a token of that file, from 0")
+    export.add_argument("--length", type=_at_least(1), metavar="N", help="tokens from --offset on (default: 1)")
+    export.add_argument("--row", type=_at_least(0), metavar="N", help="a row of a Parquet file, from 0")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tokenblend",
@@ -88,6 +114,8 @@ def build_parser() -> argparse.ArgumentParser:
         "--only", action="append", default=[], metavar="NAME", help="just this source of BLEND; may be repeated"
     )
     inspect.add_argument("--store", metavar="URL", help="in place of the store of BLEND")
+
+    _trace_arguments(add("trace", "find the source, file and row behind a training step, a document or a token"))
 
     serve = add("serve", "run a Prefect server, its UI, and a deployment per blend", json=False)
     serve.add_argument("blends", nargs="+", metavar="BLEND")

@@ -20,6 +20,7 @@ _MODULES = {
     "merge": "maintain",
     "verify": "examine",
     "inspect": "examine",
+    "trace": "trace",
     "gc": "maintain",
     "serve": "service",
     "deploy": "service",

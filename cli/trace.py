@@ -1,0 +1,129 @@
+"""`trace`: checks which place the flags name, and prints the documents that are there."""
+
+import textwrap
+from argparse import Namespace
+from collections.abc import Iterable
+
+from tokenblend.cli.arguments import as_location
+from tokenblend.cli.output import print_json, say
+from tokenblend.errors import BlendFileError
+from tokenblend.formats.megatron_order import DEFAULT_SEED, DEFAULT_SURPLUS, MegatronRun
+from tokenblend.formats.trainer_checks import advised_split
+from tokenblend.tools.trace import (
+    Trace,
+    TracedDocument,
+    Version,
+    trace_document,
+    trace_row,
+    trace_samples,
+    trace_tokens,
+)
+
+_SHOWN_CHARACTERS = 200
+_RUN_FLAGS = ("seq_length", "global_batch_size", "train_samples", "seed", "split", "per_split")
+_FLAGS = {
+    "step": ("step", "consumed_samples", *_RUN_FLAGS, "mid_level_dataset_surplus"),
+    "document": ("source", "document", "validation"),
+    "export": ("export", "offset", "length", "row"),
+}
+_EXCLUSIVE = (("step", "consumed_samples"), ("split", "per_split"), ("offset", "row"), ("length", "row"))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _given(arguments: Namespace, names: Iterable[str]) -> list[str]:
+    return [_flag(name) for name in names if getattr(arguments, name) is not None]
+
+
+def _require(arguments: Namespace, *names: str, why: str) -> None:
+    if not _given(arguments, names):
+        raise BlendFileError(f"Give {' or '.join(map(_flag, names))}: {why}.")
+
+
+def _kind_of_place(arguments: Namespace) -> str:
+    kinds = {kind: flags[0] for kind, names in _FLAGS.items() if (flags := _given(arguments, names))}
+    if not kinds:
+        raise BlendFileError("Say what to trace: --step N, or --source NAME --document K, or --export FILE --offset N.")
+    for flags in (list(kinds.values()), *(_given(arguments, pair) for pair in _EXCLUSIVE)):
+        if len(flags) > 1:
+            raise BlendFileError(f"{flags[0]} does not go with {flags[1]}. Give one of them.")
+    return next(iter(kinds))
+
+
+def _megatron_run(arguments: Namespace, version: Version) -> MegatronRun:
+    _require(arguments, "train_samples", why="the run's length decides its order (--train-iters times the batch size)")
+    trainer = version.spec().blend.trainer
+    if not (seq_length := arguments.seq_length or trainer.seq_length):
+        raise BlendFileError("Give --seq-length: the blend has no `trainer.seq_length`.")
+    seed = DEFAULT_SEED if arguments.seed is None else arguments.seed
+    surplus = DEFAULT_SURPLUS if arguments.mid_level_dataset_surplus is None else arguments.mid_level_dataset_surplus
+    if seed >= 2**32:
+        raise BlendFileError(f"--seed {seed}: Megatron's seeds are below 2^32.")
+    if not 0 <= surplus < 1000:
+        raise BlendFileError(f"--mid-level-dataset-surplus {surplus}: expected a share such as {DEFAULT_SURPLUS}.")
+    split = arguments.split if _given(arguments, ("split", "per_split")) else advised_split(version.manifest, trainer)
+    return MegatronRun(seq_length, arguments.train_samples, seed, split, surplus)
+
+
+def _step(arguments: Namespace, version: Version) -> Trace:
+    _require(arguments, "step", "consumed_samples", why="both are in Megatron's log")
+    _require(arguments, "global_batch_size", why="it is the number of samples in a step")
+    run, size = _megatron_run(arguments, version), arguments.global_batch_size
+    stop = arguments.consumed_samples or arguments.step * size
+    if not size <= stop <= run.train_samples:
+        raise BlendFileError(
+            f"That step would take samples {stop - size:,} to {stop - 1:,}, and the run has 0 to "
+            f"{run.train_samples - 1:,}. Check the step, --global-batch-size and --train-samples."
+        )
+    return trace_samples(version, run, range(stop - size, stop))
+
+
+def _document(arguments: Namespace, version: Version) -> Trace:
+    _require(arguments, "source", why="each source numbers its own documents")
+    _require(arguments, "document", why="a number, from 0")
+    return trace_document(version, arguments.source, "valid" if arguments.validation else "train", arguments.document)
+
+
+def _export(arguments: Namespace, version: Version) -> Trace:
+    _require(arguments, "export", why="the exported file that the position is in")
+    _require(arguments, "offset", "row", why="a position in the file, from 0")
+    if arguments.row is not None:
+        return trace_row(version, arguments.export, arguments.row)
+    return trace_tokens(version, arguments.export, range(arguments.offset, arguments.offset + (arguments.length or 1)))
+
+
+def _as_arguments(run: MegatronRun) -> str:
+    blend = f"data_blend.txt, --split {run.split}" if run.split else "per_split.json"
+    return (
+        f"{blend} --seq-length {run.seq_length} --train-samples {run.train_samples} --seed {run.seed} "
+        f"--mid-level-dataset-surplus {run.surplus}"
+    )
+
+
+def _show(one: TracedDocument, in_full: bool) -> None:
+    say(f"  {one.id}  {one.source}: {one.place}")
+    say(f"    document {one.document}, tokens {one.start:,} to {one.stop - 1:,} of {one.tokens:,}")
+    text = one.text if in_full else " ".join(one.text.split())
+    if not in_full and len(text) > _SHOWN_CHARACTERS:
+        text = text[:_SHOWN_CHARACTERS] + " \u2026"
+    say(textwrap.indent(text, "    | ", lambda _: True))
+
+
+def trace(arguments: Namespace) -> int:
+    follow = {"step": _step, "document": _document, "export": _export}[_kind_of_place(arguments)]
+    found = follow(arguments, Version.open(as_location(arguments.dir)))
+    if arguments.json:
+        print_json(found)
+        return 0
+    say(f"Version {found.version}, {'training' if found.split == 'train' else 'validation'} data.")
+    if found.megatron:
+        say(f"This holds if Megatron ran with {_as_arguments(found.megatron)}.")
+    is_alone = not found.megatron and len(found.samples[0].documents) == 1
+    for sample in found.samples:
+        say("" if sample.sample is None else f"\nSample {sample.sample}")
+        for document in sample.documents:
+            _show(document, arguments.full or is_alone)
+    say("\nTo leave a document out of the blend, list its id (before the source's name) under `exclude:`.")
+    return 0

@@ -1,0 +1,183 @@
+"""Finds the documents at a position of an export, by arranging the sources again as its writer did."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenblend.documents.recipe import delimiter_id, eod_id
+from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.formats.documents import Document, Vocabulary
+from tokenblend.formats.exports import export_format, export_options
+from tokenblend.formats.fitting import fit_documents
+from tokenblend.formats.interleave import SourceTokens, interleave
+from tokenblend.fs.folder import Folder
+from tokenblend.sources.files import InputFile
+from tokenblend.sources.opening import open_input
+from tokenblend.spec.loading import Spec
+from tokenblend.steps.export import ExportJob
+from tokenblend.store.exports import ExportCounts, Shard
+from tokenblend.store.keys import parts_key
+from tokenblend.store.layout import MANIFEST, Store
+from tokenblend.store.manifest import Manifest, SourceRecord
+from tokenblend.store.records import Tokenized, read_record
+from tokenblend.store.tokenizers import Tokenizer
+from tokenblend.tokenizer.pinning import PinnedTokenizer
+from tokenblend.wording import counted, some_of
+
+
+class ExportedFile(NamedTuple):
+    format: str
+    shard: Shard
+
+    @property
+    def name(self) -> str:
+        return f"{self.format}/{self.shard.name}"
+
+
+class Placed(NamedTuple):
+    """A document as a file stores it."""
+
+    document: Document
+    row: int
+    offset_tokens: int
+    """Negative if it began in an earlier file."""
+
+    @property
+    def end_tokens(self) -> int:
+        return self.offset_tokens + len(self.document.ids)
+
+
+def find_file(manifest: Manifest, path: str) -> ExportedFile:
+    """Find an exported file by its name, which any part of its path may precede."""
+    if (version := re.search(r"versions/(\w+)/\w+/[^/]+$", path)) and version[1] != manifest.version:
+        raise BlendFileError(
+            f"--export {redact(path)} is not of version {manifest.version}. Give its own version's folder as DIR."
+        )
+    files = [ExportedFile(format, shard) for format, export in manifest.exports.items() for shard in export.shards]
+    found = [file for file in files if path == file.shard.name or f"/{path}".endswith(f"/{file.name}")]
+    if len(found) != 1:
+        known = f"Its files are: {some_of((file.name for file in files), 12)}." if files else "It has no exports."
+        raise BlendFileError(f"--export {redact(path)} is no exported file of version {manifest.version}. {known}")
+    return found[0]
+
+
+def _stored_tokenizers(store: Store, manifest: Manifest) -> Iterator[PinnedTokenizer]:
+    """Yield the store's tokenizers that give the version's ids. Their special tokens may differ."""
+    for file in (store.root / "tokenizers").files():
+        key, _, name = file.name.partition("/")
+        tokenizer = read_record(store.tokenizer(key), MANIFEST, Tokenizer) if name == MANIFEST else None
+        if tokenizer and tokenizer.key == manifest.tokenizer.key:
+            yield PinnedTokenizer(manifest.tokenizer.name, None, store.tokenizer(key).url, tokenizer)
+
+
+def _job(store: Store, manifest: Manifest, spec: Spec, format: str, pinned: PinnedTokenizer) -> ExportJob:
+    """Describe an export from what a version records, as `steps.export.export_job` does from a run."""
+    eod_tokens = {source.entry.eod_token for source in spec.sources.values()}
+    delimiter = delimiter_id(pinned, eod_tokens.pop() if len(eod_tokens) == 1 else spec.blend.eod_token)
+    pad, eos = (delimiter if id is None else id for id in (pinned.tokenizer.pad_id, pinned.tokenizer.eod_id))
+
+    def end_token(source: SourceRecord) -> int | None:
+        entry, tokenized = (
+            spec.sources[source.name].entry,
+            read_record(store.root / source.tokenized, MANIFEST, Tokenized),
+        )
+        found = eod_id(pinned, entry.eod_token) if entry.append_eod else None
+        return None if tokenized and tokenized.has_chat and found != delimiter else found
+
+    train, valid = [], {}
+    for source in manifest.sources:
+        for parts, wanted in ((source.train, source.drawn_tokens), (source.valid, 0)):
+            if tokens := sum(part.tokens for part in parts):
+                prefixes, identity = [manifest.prefix(source, part) for part in parts], parts_key(parts)
+                supply = SourceTokens(prefixes, tokens, max(tokens, wanted), end_token(source), identity, source.name)
+                if parts is source.train:
+                    train.append(supply)
+                else:
+                    valid[identity] = supply
+    splits = {
+        split: sorted(supplies, key=lambda one: (one.identity, one.drawn_tokens))
+        for split, supplies in (("train", train), ("valid", list(valid.values())))
+    }
+    vocabulary = Vocabulary(manifest.tokenizer.vocabulary_size, delimiter, pad, eos)
+    masked = any(source.masked for source in manifest.sources)
+    return ExportJob(store, format, export_options(spec.blend, format), vocabulary, masked, manifest.seed, splits)
+
+
+def _original_job(manifest: Manifest, spec: Spec, format: str) -> ExportJob:
+    """Find the job that wrote an export. Only one with the same inputs has its key."""
+    store = Store(Folder(manifest.store))
+    for pinned in _stored_tokenizers(store, manifest):
+        if (job := _job(store, manifest, spec, format, pinned)).name == manifest.exports[format].entry:
+            return job
+    raise DataError(
+        f"The store {manifest.store} no longer has the tokenizer and the records from which the {format} export was "
+        "made, or another release made it. Run the version's config.yaml again."
+    )
+
+
+def _placed(manifest: Manifest, spec: Spec, file: ExportedFile) -> Iterator[Placed]:
+    """Yield the documents from the file's first on. It reads all that the earlier files hold too."""
+    job, format, split = _original_job(manifest, spec, file.format), export_format(file.format), file.shard.split
+    earlier = itertools.takewhile(lambda shard: shard is not file.shard, manifest.exports[file.format].shards)
+    offset = -sum(shard.tokens - format.closing_tokens(job.options) for shard in earlier if shard.split == split)
+    counts = {supply.name: ExportCounts() for supply in job.splits[split]}
+    documents = fit_documents(interleave(job.splits[split], job.seed), format.longest_document(job.options), counts)
+    number = 0
+    for row in format.layout(job.output_to(job.store.root), job.options, split, documents):
+        for document in row:
+            if offset + len(document.ids) > 0:
+                yield Placed(document, number, offset)
+            offset += len(document.ids)
+        number += offset > 0
+
+
+def _document_tokens(spec: Spec, file: ExportedFile) -> int:
+    return file.shard.tokens - export_format(file.format).closing_tokens(export_options(spec.blend, file.format))
+
+
+def _checked(version: Folder, spec: Spec, file: ExportedFile, found: Iterable[Placed]) -> list[Placed]:
+    """Compare the documents with the tokens that the file has in their place."""
+    placed, path = list(found), version.path(file.name)
+    if (size_bytes := version.size_bytes(file.name)) is None:
+        raise DataError(f"{redact(path)} is missing. `tokenblend run` on the blend writes it again.")
+    start, stop = max(placed[0].offset_tokens, 0), min(placed[-1].end_tokens, _document_tokens(spec, file))
+    expected = np.concatenate([one.document.ids for one in placed])[start - placed[0].offset_tokens :][: stop - start]
+    stored, offset = [expected[:0]], 0
+    with open_input(InputFile(path, file.name, size_bytes, "")) as stream:
+        for ids, *_ in export_format(file.format).read(redact(path), stream, size_bytes)[1]:
+            if offset + len(ids) > start:
+                stored.append(ids[max(start - offset, 0) : stop - offset])
+            if (offset := offset + len(ids)) >= stop:
+                break
+    if not np.array_equal(np.concatenate(stored), expected):
+        raise DataError(f"{redact(path)} does not hold its sources' tokens there. Check it with `tokenblend verify`.")
+    return placed
+
+
+def documents_at(version: Folder, manifest: Manifest, spec: Spec, file: ExportedFile, tokens: range) -> list[Placed]:
+    """List the documents that have any of these tokens of the file."""
+    if tokens.stop > (held := _document_tokens(spec, file)):
+        raise BlendFileError(
+            f"{file.name} has documents in tokens 0 to {held - 1:,}, and token {tokens.stop - 1:,} was asked for. "
+            "Lower --offset or --length."
+        )
+    placed = itertools.takewhile(lambda one: one.offset_tokens < tokens.stop, _placed(manifest, spec, file))
+    return _checked(version, spec, file, (one for one in placed if one.end_tokens > tokens.start))
+
+
+def documents_in_row(version: Folder, manifest: Manifest, spec: Spec, file: ExportedFile, row: int) -> list[Placed]:
+    """List the documents of one of the file's rows."""
+    if not export_format(file.format).marks_documents:
+        raise BlendFileError(f"{file.name} is a stream of tokens, and has no rows. Give --offset and --length.")
+    found, rows = [], 0
+    for one in _placed(manifest, spec, file):
+        if one.row > row or one.offset_tokens >= file.shard.tokens:
+            break
+        found += [one] * (one.row == row)
+        rows = one.row + 1
+    if not found:
+        raise BlendFileError(f"--row {row}: {file.name} has {counted(rows, 'row')}, which count from 0.")
+    return _checked(version, spec, file, found)

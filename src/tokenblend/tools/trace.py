@@ -1,0 +1,170 @@
+"""Leads from a Megatron step, a document's number or a position in an export to source, file, row and text."""
+
+import itertools
+import json
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenblend.errors import BlendFileError, DataError
+from tokenblend.formats.megatron_order import Excerpt, MegatronRun, training_samples
+from tokenblend.formats.prefix import Prefix
+from tokenblend.fs.folder import Folder
+from tokenblend.report.samples import load_decoder
+from tokenblend.selection.origins import locate
+from tokenblend.spec.loading import Spec, load_spec
+from tokenblend.store.manifest import Manifest, SourceRecord, open_blend
+from tokenblend.tools.export_positions import Placed, documents_at, documents_in_row, find_file
+from tokenblend.wording import counted, did_you_mean
+
+_READS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class TracedDocument:
+    source: str
+    file: str
+    row: int | None
+    """From 1."""
+    id: str
+    place: str
+    document: int
+    """Its number in the source's split, from 0."""
+    tokens: int
+    start: int
+    stop: int
+    """Its tokens from `start` up to `stop` are those that were asked for."""
+    text: str
+    """For a step, the text of those tokens; else the whole document's."""
+
+
+@dataclass(frozen=True)
+class TracedSample:
+    sample: int | None
+    """Its number in a Megatron run, from 0."""
+    documents: list[TracedDocument]
+
+
+@dataclass(frozen=True)
+class Trace:
+    version: str
+    split: str
+    megatron: MegatronRun | None
+    samples: list[TracedSample]
+
+
+class Version(NamedTuple):
+    folder: Folder
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, url: str) -> "Version":
+        return cls(*open_blend(url))
+
+    def spec(self) -> Spec:
+        return load_spec(self.folder.path("config.yaml"))
+
+
+class _Found(NamedTuple):
+    source: str
+    excerpt: Excerpt
+    tokens: int
+    shown: NDArray[np.integer]
+
+
+def _describe(version: Version, split: str, samples: list[list[_Found]]) -> list[list[TracedDocument]]:
+    """Add each document's origin and text."""
+    numbers = defaultdict(list)
+    for found in itertools.chain.from_iterable(samples):
+        numbers[found.source].append(found.excerpt.document)
+    origins = {
+        source.name: iter(locate(Folder(version.manifest.store), source, split, numbers[source.name]))
+        for source in version.manifest.sources
+        if source.name in numbers
+    }
+    decode = load_decoder(version.folder / "tokenizer")
+
+    def describe(found: _Found) -> TracedDocument:
+        origin, (number, start, stop) = next(origins[found.source]), found.excerpt
+        where = origin.file, origin.row, origin.id, origin.place
+        return TracedDocument(found.source, *where, number, found.tokens, start, stop, decode(found.shown.tolist()))
+
+    return [list(map(describe, sample)) for sample in samples]
+
+
+def _parts(manifest: Manifest, source: SourceRecord, split: str) -> list[tuple[str, range]]:
+    """List each part's prefix, and the numbers that its documents have in the source."""
+    parts = source.train if split == "train" else source.valid
+    bounds = itertools.pairwise(itertools.accumulate((part.documents for part in parts), initial=0))
+    return [(manifest.prefix(source, part), range(*ends)) for part, ends in zip(parts, bounds, strict=True)]
+
+
+def _printed_weights(version: Version) -> list[float]:
+    """Read the weights as the trainer did, rounded. data_blend.txt has the same digits."""
+    try:
+        return [float(word) for word in json.loads(version.folder.read("per_split.json"))["train"][::2]]
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        raise DataError(
+            f"{version.folder.path('per_split.json')} is missing or damaged. Check it with `tokenblend verify`."
+        ) from None
+
+
+def trace_samples(version: Version, run: MegatronRun, samples: range) -> Trace:
+    """Trace consecutive samples of a Megatron run."""
+    manifest = version.manifest
+    parts = [(source.name, *part) for source in manifest.sources for part in _parts(manifest, source, "train")]
+    prefixes = [Prefix(prefix) for _, prefix, _ in parts]
+    served = training_samples(_printed_weights(version), [prefix.index for prefix in prefixes], run, samples)
+
+    def read(part: int, excerpt: Excerpt) -> _Found:
+        (source, _, numbers), prefix = parts[part], prefixes[part]
+        first, end = prefix.index.document_offsets(excerpt.document, excerpt.document + 1).tolist()
+        ids = prefix.read(first + excerpt.start, first + excerpt.stop).ids
+        return _Found(source, excerpt._replace(document=numbers[excerpt.document]), end - first, ids)
+
+    with ThreadPoolExecutor(1 if prefixes[0].folder.is_local else _READS_AT_ONCE) as pool:
+        found = list(pool.map(lambda sample: [read(sample.prefix, one) for one in sample.excerpts], served))
+    return Trace(manifest.version, "train", run, list(map(TracedSample, samples, _describe(version, "train", found))))
+
+
+def _one_sample(version: Version, split: str, found: list[_Found]) -> Trace:
+    return Trace(version.manifest.version, split, None, [TracedSample(None, *_describe(version, split, [found]))])
+
+
+def trace_document(version: Version, name: str, split: str, number: int) -> Trace:
+    """Trace a document by its number in a source's split."""
+    sources = {source.name: source for source in version.manifest.sources}
+    if name not in sources:
+        raise BlendFileError(f"--source: this version has no source `{name}`. {did_you_mean(name, sources, 'sources')}")
+    parts = _parts(version.manifest, sources[name], split)
+    for prefix, numbers in parts:
+        if number in numbers:
+            ids = Prefix(prefix).document(number - numbers.start).ids
+            return _one_sample(version, split, [_Found(name, Excerpt(number, 0, len(ids)), len(ids), ids)])
+    noun = "training document" if split == "train" else "validation document"
+    held = counted(sum(len(numbers) for _, numbers in parts), noun)
+    raise BlendFileError(f"--document {number}: {name} has {held}, which count from 0.")
+
+
+def _within(placed: Placed, tokens: range) -> _Found:
+    document, offset = placed.document, placed.offset_tokens
+    excerpt = Excerpt(document.number, max(tokens.start - offset, 0), min(tokens.stop, placed.end_tokens) - offset)
+    return _Found(document.source, excerpt, len(document.ids), document.ids)
+
+
+def trace_tokens(version: Version, path: str, tokens: range) -> Trace:
+    """Trace tokens of an exported file."""
+    file = find_file(version.manifest, path)
+    placed = documents_at(*version, version.spec(), file, tokens)
+    return _one_sample(version, file.shard.split, [_within(one, tokens) for one in placed])
+
+
+def trace_row(version: Version, path: str, row: int) -> Trace:
+    """Trace a row of an exported Parquet file."""
+    file = find_file(version.manifest, path)
+    placed = documents_in_row(*version, version.spec(), file, row)
+    return _one_sample(version, file.shard.split, [_within(one, range(file.shard.tokens)) for one in placed])
