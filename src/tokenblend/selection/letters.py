@@ -133,7 +133,8 @@ class Window:
         forward, self._backward = _powers(1 << (WINDOW + reach).bit_length())
         self._sums = np.empty(len(codes) + 1, np.uint64)
         self._sums[0] = 0
-        np.cumsum(codes * forward[: len(codes)], out=self._sums[1:])
+        np.multiply(codes, forward[: len(codes)], out=self._sums[1:])
+        np.cumsum(self._sums, out=self._sums)
 
     def hash(self, starts: Integers, lengths: Integers) -> Hashes:
         """Hash spans whose starts count from the window's."""
