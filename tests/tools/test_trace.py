@@ -98,6 +98,7 @@ def assert_serves(dataset, first, samples):
         assert documents[0]["text"] == reference().decode(served[: documents[0]["stop"] - documents[0]["start"]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "keys"),
     [
