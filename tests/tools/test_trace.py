@@ -116,6 +116,7 @@ def test_a_step_names_the_rows_that_megatron_serves(project, small_parts, trace,
         assert_serves(dataset, (step - 1) * 100, trace(project.out, "--step", step, *STEP))
 
 
+@pytest.mark.slow
 def test_flags_replace_the_printed_arguments(project, trace):
     project.run(*sources(project), trainer={"seq_length": 32})
     flags = ["--consumed-samples", 777, *STEP[2:], "--seed", 0, "--mid-level-dataset-surplus", 0.9]
