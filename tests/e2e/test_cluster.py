@@ -24,22 +24,30 @@ from support import (
     texts,
 )
 from support.processes import Background, alive, free_port, until, workers_among
+from tokenblend.documents.identity import ids_of
 from tokenblend.executors import dask_cluster
 
 DASK = [sys.executable, "-m", "dask"]
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-KEYS = {"validation": {"documents": 20}, "outputs": ["megatron", "llmc"], "target_tokens": "1500k"}
 
 
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory, tokenizers):
-    """Sources of many chunks at their real size, and the bytes that one worker makes of them."""
+    """Sources of many chunks at their real size, every way to leave documents out, and the bytes from one worker."""
     project = Project(tmp_path_factory.mktemp("corpus"), tokenizers)
-    project.write("big.jsonl", texts(4000, "big", words=300))
+    big = texts(4000, "big", words=300)
+    project.write("big.jsonl", [{"text": text, "score": number % 9} for number, text in enumerate(big)])
     for number in range(40):
-        project.write(f"packed/{number}.jsonl.gz", gzip.compress(jsonl(texts(40, f"packed{number}", words=300)), 1))
-    sources = [{"path": str(project.root / "big.jsonl"), "weight": 3}, project.root / "packed"]
-    return sources, _bytes(project, project.run(*sources, backend=None, workers=1, **KEYS))
+        rows = texts(40, f"packed{number}", words=300) + big[number::400]
+        project.write(f"packed/{number}.jsonl.gz", gzip.compress(jsonl(rows), 1))
+    sources = [{"path": str(project.root / "big.jsonl"), "weight": 3, "where": "score > 0"}, project.root / "packed"]
+    keys = {"validation": {"documents": 20}, "outputs": ["megatron", "llmc"], "target_tokens": "1500k"}
+    keys |= {"dedup": "exact", "decontaminate": [{"path": project.write("evals.jsonl", big[50::100])}]}
+    keys["exclude"] = [f"{id:016x}" for id in ids_of(big[:20]).tolist()]
+    result = project.run(*sources, backend=None, workers=1, **keys)
+    reasons = {reason for source in result.sources for reason in source.dropped}
+    assert reasons >= {"filtered", "excluded", "contaminated", "duplicate"}
+    return sources, keys, _bytes(project, result)
 
 
 def _bytes(project, result):
@@ -77,17 +85,17 @@ def dask():
 
 
 def test_local_processes_give_one_workers_bytes(project, corpus):
-    sources, expected = corpus
-    assert _bytes(project, project.run(*sources, backend=None, workers=3, **KEYS)) == expected
+    sources, keys, expected = corpus
+    assert _bytes(project, project.run(*sources, backend=None, workers=3, **keys)) == expected
 
 
 def test_dask_gives_them_though_a_worker_is_killed_with_jobs_in_hand(project, corpus, dask, prefect_server):
     from distributed import Client
 
-    sources, expected = corpus
+    sources, keys, expected = corpus
     dask.scheduler()
     doomed = dask.worker()
-    command = [*COMMAND, "run", project.blend(*sources, **KEYS), "--scheduler", dask.address, "--json"]
+    command = [*COMMAND, "run", project.blend(*sources, **keys), "--scheduler", dask.address, "--json"]
     with Background(command, env={"PREFECT_API_URL": prefect_server}) as run:
         until(lambda: _chunks(project), pause=0.005)
         doomed.send_signal(signal.SIGSTOP)
@@ -103,11 +111,11 @@ def test_dask_gives_them_though_a_worker_is_killed_with_jobs_in_hand(project, co
 
 
 def test_a_cluster_class_is_started_for_the_run_and_stopped_after_it(project, corpus, prefect_server):
-    sources, expected = corpus
+    sources, keys, expected = corpus
     options = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": 0, "threads_per_worker": 1}
     options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     blend = project.blend(
-        *sources, cluster={"type": "distributed.LocalCluster", "options": options, "scale": 2}, **KEYS
+        *sources, cluster={"type": "distributed.LocalCluster", "options": options, "scale": 2}, **keys
     )
     with Background([*COMMAND, "run", blend, "--json"], env={"PREFECT_API_URL": prefect_server}) as run:
         until(lambda: _chunks(project) or run.poll() is not None, pause=0.02)
@@ -183,8 +191,8 @@ def test_a_worker_with_another_version_refuses():
 
 
 def test_three_ranks_at_once_give_them(project, corpus):
-    sources, expected = corpus
-    blend = project.blend(*sources, **KEYS)
+    sources, keys, expected = corpus
+    blend = project.blend(*sources, **keys)
     command = [*COMMAND, "tokenize", blend, "--workers", 1, "--json"]
     with contextlib.ExitStack() as stack:
         variables = [{"SLURM_PROCID": str(rank), "SLURM_NTASKS": "3"} for rank in range(3)]

@@ -372,3 +372,11 @@ def test_the_command_retries_a_task_and_a_finished_blend_reruns_offline(project,
 def test_offline_without_an_earlier_run_says_so(project, hub, corpus, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert "Unset HF_HUB_OFFLINE" in project.error(EN)
+
+
+def test_a_benchmark_is_read_from_the_hub(project, corpus):
+    data = project.write("a.jsonl", [*texts(30), f"See: {EN_TEST[3].upper()}"])
+    source = project.source(data, decontaminate=[EN | {"split": "test"}])
+    [hit] = map(json.loads, (project.out / "contamination.jsonl").read_text().splitlines()[-1:])
+    assert (hit["row"], source.documents + source.dropped["contaminated"]) == (31, 31)
+    assert hit["item"].endswith("test-0.parquet, row 4")
