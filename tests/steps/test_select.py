@@ -206,3 +206,13 @@ def test_a_benchmark_that_cannot_be_read_whole_fails_the_run_and_unusable_items_
     assert "evals.jsonl, line 2: not valid JSON" in project.error(data, **keys)
     project.write("evals.jsonl", ["What is the tallest tower in Ghent called?", "Yes"])
     assert any("does not look for 1 item of evals" in warning for warning in project.run(data, **keys).warnings)
+
+
+def test_items_that_are_only_reported_never_hide_one_that_drops(project):
+    *reported, dropping = (" ".join(f"word{item}x{number}" for number in range(40)) for item in range(10))
+    part = " ".join(dropping.split()[5:25])
+    project.write("watched.jsonl", [*reported, *[part] * 9])
+    project.write("banned.jsonl", [dropping])
+    benchmarks = [{"path": "watched.jsonl", "action": "report"}, {"path": "banned.jsonl"}]
+    data = project.write("a.jsonl", ["Clean.", " ".join([*reported, part])])
+    assert project.source(data, decontaminate=benchmarks).dropped == {"contaminated": 1}

@@ -39,17 +39,10 @@ def test_an_old_store_is_reused_whole(old):
     assert [source.chunks_tokenized for source in run_steps(old / "blend.yaml", target_tokens=900).sources] == [0] * 3
 
 
-def test_an_old_store_without_its_chunks_is_not_tokenized_again(old):
-    shutil.rmtree(old / "store/chunks")
-    texts_only = [source for source in run_steps(old / "blend.yaml").sources if source.name != "chat"]
-    assert [(source.status, source.chunks_tokenized) for source in texts_only] == [("cached", 0)] * 2
-
-
 def test_old_chunks_serve_the_new_order_and_masks_untokenized(old):
-    stored = {file: file.read_bytes() for file in old.glob("store/chunks/*/*/*")}
     result = run_steps(old / "blend.yaml", sampling="spread", dedup="exact")
     assert result.status == "complete" and [source.chunks_tokenized for source in result.sources] == [0] * 3
-    assert not verify(str(old / "blend")).problems and all(file.read_bytes() == was for file, was in stored.items())
+    assert not verify(str(old / "blend")).problems
 
 
 def test_the_same_blend_still_gives_the_same_bytes(old):

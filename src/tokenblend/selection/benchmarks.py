@@ -1,6 +1,8 @@
 """The benchmarks of `decontaminate` as the store keeps them, for the driver and the workers."""
 
+import bisect
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -8,7 +10,7 @@ import msgspec
 from tokenblend.errors import DataError
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
-from tokenblend.selection.contamination import BenchmarkIndex
+from tokenblend.selection.contamination import BenchmarkIndex, find_items
 
 
 class Benchmarks(msgspec.Struct, frozen=True):
@@ -41,7 +43,12 @@ class StoredBenchmarks(msgspec.Struct):
 @dataclass(frozen=True)
 class LoadedBenchmarks:
     items: list[Item]
+    """Those that drop a document come first."""
     index: BenchmarkIndex
+
+    def find(self, texts: Sequence[str]) -> list[tuple[int, int]]:
+        """List the hits as (text number, item number). One that is only reported never hides one that drops."""
+        return find_items(self.index, texts, bisect.bisect(self.items, False, key=lambda item: not item.is_dropped))
 
 
 def load_benchmarks(benchmarks: Benchmarks) -> LoadedBenchmarks:

@@ -73,8 +73,8 @@ def _head_table(hashes: Hashes, lengths: Integers) -> HashTable:
     return HashTable.of(keys[starts_group(keys)])
 
 
-def build_index(items: Sequence[BenchmarkItem]) -> BenchmarkIndex:
-    """Index the items. Hits name them by their place in this list."""
+def build_index(items: Sequence[BenchmarkItem], preferred: int = 0) -> BenchmarkIndex:
+    """Index the items. Hits name them by their place in this list. No other item hides one of the first `preferred`."""
     if any(item.ngram < 1 for item in items):
         raise ValueError("ngram must be at least 1.")
     letters = letters_of([item.text for item in items])
@@ -95,7 +95,8 @@ def build_index(items: Sequence[BenchmarkItem]) -> BenchmarkIndex:
     owners = np.concatenate([2 * wholes.items + 1, 2 * runs.items]).astype(np.uint32)
     unmatchable = np.flatnonzero(np.bincount(owners // 2, minlength=len(items)) == 0).tolist()
     hashes = hash_all(LONGEST_SPAN)
-    order = np.argsort(hashes, kind="stable")
+    is_mixed = 0 < preferred < len(items)
+    order = np.lexsort((owners >> 1 >= preferred, hashes)) if is_mixed else np.argsort(hashes, kind="stable")
     order = order[starts_group(hashes[order], owners[order])]
     order = order[_among_first(hashes[order], _MOST_ITEMS_PER_SPAN)]
     longest_span = int(lengths.max(initial=0))
@@ -130,10 +131,11 @@ def _matches(index: BenchmarkIndex, texts: Sequence[str]) -> Iterator[Integers]:
                     yield np.stack([numbers, held, lengths[asked]])
 
 
-def find_items(index: BenchmarkIndex, texts: Sequence[str]) -> list[tuple[int, int]]:
+def find_items(index: BenchmarkIndex, texts: Sequence[str], preferred: int = 0) -> list[tuple[int, int]]:
     """List the hits as (text number, item number), in the order of the texts.
 
-    A text has at most MOST_ITEMS_PER_TEXT, best first: items that it holds whole, then those that it shares most with.
+    A text has at most MOST_ITEMS_PER_TEXT: first those among the first `preferred` items, then those that it holds
+    whole, then those that it shares most with.
     """
     numbers, places, lengths = np.hstack([np.empty((3, 0), np.int64), *_matches(index, texts)])
     _, distinct = np.unique(numbers << 32 | places, return_index=True)
@@ -141,5 +143,5 @@ def find_items(index: BenchmarkIndex, texts: Sequence[str]) -> list[tuple[int, i
     pairs, pair_of_span = np.unique(numbers[distinct] << 32 | owners >> 1, return_inverse=True)
     is_whole = np.bincount(pair_of_span, owners & 1) > 0
     shared_letters = np.bincount(pair_of_span, lengths[distinct])
-    pairs = pairs[np.lexsort((-shared_letters, ~is_whole, pairs >> 32))]
+    pairs = pairs[np.lexsort((-shared_letters, ~is_whole, pairs & 0xFFFFFFFF >= preferred, pairs >> 32))]
     return [divmod(pair, 1 << 32) for pair in pairs[_among_first(pairs >> 32, MOST_ITEMS_PER_TEXT)].tolist()]

@@ -14,7 +14,6 @@ from tokenblend.documents.where import compile_filter
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
 from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks
-from tokenblend.selection.contamination import find_items
 from tokenblend.sources.readers.streams import count_lines
 from tokenblend.sources.segments import Segment, TokenRows
 from tokenblend.store.chunks import Tally
@@ -67,9 +66,7 @@ def matching_lines(segment: Segment, where: str) -> tuple[bytes | TokenRows, int
 
 def mark_hits(benchmarks: Benchmarks, contents: dict[int, str]) -> HitMarks:
     lines = list(contents)
-    return HitMarks(
-        [(lines[text], item) for text, item in find_items(load_benchmarks(benchmarks).index, list(contents.values()))]
-    )
+    return HitMarks([(lines[text], item) for text, item in load_benchmarks(benchmarks).find(list(contents.values()))])
 
 
 def read_marks(folder: Folder, name: str, kind: type[T]) -> T | None:

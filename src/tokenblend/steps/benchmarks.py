@@ -47,14 +47,14 @@ def index_benchmarks(context: Context, pinned: PinnedTokenizer) -> Benchmarks | 
     if known and folder.size_bytes(known.name) == known.size_bytes:
         return msgspec.structs.replace(known, folder=folder.url)
     items, texts = [], []
-    for one in resolved:
+    for one in sorted(resolved, key=lambda one: entries[one.source.name].action != "drop"):
         context.raise_if_stopped()
         entry = entries[one.source.name]
         with _naming(one.source.name):
             for place, text in _items_of(one):
                 items.append(Item(one.source.name, place, text[:_SHOWN_CHARS], entry.action == "drop"))
                 texts.append(BenchmarkItem(text, entry.ngram))
-    index = build_index(texts)
+    index = build_index(texts, preferred=sum(item.is_dropped for item in items))
     raw = msgspec.msgpack.encode(StoredBenchmarks(items, index.to_bytes()))
     warnings = list(_unmatchable([items[number] for number in index.unmatchable]))
     benchmarks = Benchmarks("", key, len(raw), checksum(raw), warnings)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tokenblend.documents.recipe import delimiter_id
+from tokenblend.documents.recipe import delimiter_id, eod_id
 from tokenblend.errors import DataError, explaining
 from tokenblend.formats.documents import Document, Export, Vocabulary
 from tokenblend.formats.exports import export_format, export_options
@@ -26,6 +26,7 @@ from tokenblend.store.exports import ExportCounts, Exported, export_key
 from tokenblend.store.layout import MANIFEST, Store, export_name
 from tokenblend.store.manifest import SourceRecord
 from tokenblend.store.records import read_record, write_record
+from tokenblend.tokenizer.pinning import PinnedTokenizer
 
 _MOST_UNASKED_GROWTH = 100
 _log = logging.getLogger(__name__)
@@ -85,24 +86,31 @@ def export(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSo
 
 
 def export_job(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], format: str) -> ExportJob:
-    spec, pinned = context.spec, blend.pinned
-    records = source_records(spec, blend, merged)
-    _refuse_unasked_growth(spec, records, format)
+    records = source_records(context.spec, blend, merged)
+    _refuse_unasked_growth(context.spec, records, format)
+    with_chat = {name for name, source in merged.items() if source.tokenized.record.has_chat}
+    return describe_export(context.store, context.spec, blend.pinned, records, with_chat, format)
+
+
+def describe_export(
+    store: Store, spec: Spec, pinned: PinnedTokenizer, records: list[SourceRecord], with_chat: set[str], format: str
+) -> ExportJob:
+    """Describe an export by what a version records, so that `trace` can arrange it again."""
     eod_tokens = {source.entry.eod_token for source in spec.sources.values()}
     delimiter = delimiter_id(pinned, eod_tokens.pop() if len(eod_tokens) == 1 else spec.blend.eod_token)
     pad, eos = (delimiter if id is None else id for id in (pinned.tokenizer.pad_id, pinned.tokenizer.eod_id))
     vocabulary = Vocabulary(pinned.tokenizer.highest_id + 1, delimiter, pad, eos)
     supplies: dict[str, list[SourceTokens]] = {"train": [], "valid": []}
     for record in records:
-        tokenized = merged[record.name].tokenized
-        eod_id = tokenized.resolved.recipe.eod_id
+        entry = spec.sources[record.name].entry
+        end_id = eod_id(pinned, entry.eod_token) if entry.append_eod else None
         # A conversation's last token came from its template, and teaches the model to stop.
-        eod_id = None if tokenized.record.has_chat and eod_id != delimiter else eod_id
+        end_id = None if record.name in with_chat and end_id != delimiter else end_id
         for split, parts, wanted in (("train", record.train, record.drawn_tokens), ("valid", record.valid, 0)):
             if tokens := sum(part.tokens for part in parts):
-                prefixes = [context.store.root.path(f"{record.merged}/{part.name}") for part in parts]
+                prefixes = [store.root.path(f"{record.merged}/{part.name}") for part in parts]
                 supplies[split].append(
-                    SourceTokens(prefixes, tokens, max(tokens, wanted), eod_id, keys.parts_key(parts), record.name)
+                    SourceTokens(prefixes, tokens, max(tokens, wanted), end_id, keys.parts_key(parts), record.name)
                 )
     valid_once = {supply.identity: supply for supply in supplies["valid"]}  # sources may share one validation file
     # Sorted by content, so that the order of the sources in the file changes nothing.
@@ -112,9 +120,7 @@ def export_job(context: Context, blend: ResolvedBlend, merged: Mapping[str, Merg
     )
     masked = any(record.masked for record in records)
     options = export_options(spec.blend, format)
-    return ExportJob(
-        context.store, format, options, vocabulary, masked, spec.blend.seed, {"train": train, "valid": valid}
-    )
+    return ExportJob(store, format, options, vocabulary, masked, spec.blend.seed, {"train": train, "valid": valid})
 
 
 def _refuse_unasked_growth(spec: Spec, records: list[SourceRecord], format: str) -> None:

@@ -7,21 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenblend.documents.recipe import delimiter_id, eod_id
 from tokenblend.errors import BlendFileError, DataError, redact
-from tokenblend.formats.documents import Document, Vocabulary
+from tokenblend.formats.documents import Document
 from tokenblend.formats.exports import export_format, export_options
 from tokenblend.formats.fitting import fit_documents
-from tokenblend.formats.interleave import SourceTokens, interleave
+from tokenblend.formats.interleave import interleave
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.spec.loading import Spec
-from tokenblend.steps.export import ExportJob
+from tokenblend.steps.export import ExportJob, describe_export
 from tokenblend.store.exports import ExportCounts, Shard
-from tokenblend.store.keys import parts_key
 from tokenblend.store.layout import MANIFEST, Store
-from tokenblend.store.manifest import Manifest, SourceRecord
+from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Tokenized, read_record
 from tokenblend.store.tokenizers import Tokenizer
 from tokenblend.tokenizer.pinning import PinnedTokenizer
@@ -74,36 +72,9 @@ def _stored_tokenizers(store: Store, manifest: Manifest) -> Iterator[PinnedToken
 
 
 def _job(store: Store, manifest: Manifest, spec: Spec, format: str, pinned: PinnedTokenizer) -> ExportJob:
-    """Describe an export from what a version records, as `steps.export.export_job` does from a run."""
-    eod_tokens = {source.entry.eod_token for source in spec.sources.values()}
-    delimiter = delimiter_id(pinned, eod_tokens.pop() if len(eod_tokens) == 1 else spec.blend.eod_token)
-    pad, eos = (delimiter if id is None else id for id in (pinned.tokenizer.pad_id, pinned.tokenizer.eod_id))
-
-    def end_token(source: SourceRecord) -> int | None:
-        entry, tokenized = (
-            spec.sources[source.name].entry,
-            read_record(store.root / source.tokenized, MANIFEST, Tokenized),
-        )
-        found = eod_id(pinned, entry.eod_token) if entry.append_eod else None
-        return None if tokenized and tokenized.has_chat and found != delimiter else found
-
-    train, valid = [], {}
-    for source in manifest.sources:
-        for parts, wanted in ((source.train, source.drawn_tokens), (source.valid, 0)):
-            if tokens := sum(part.tokens for part in parts):
-                prefixes, identity = [manifest.prefix(source, part) for part in parts], parts_key(parts)
-                supply = SourceTokens(prefixes, tokens, max(tokens, wanted), end_token(source), identity, source.name)
-                if parts is source.train:
-                    train.append(supply)
-                else:
-                    valid[identity] = supply
-    splits = {
-        split: sorted(supplies, key=lambda one: (one.identity, one.drawn_tokens))
-        for split, supplies in (("train", train), ("valid", list(valid.values())))
-    }
-    vocabulary = Vocabulary(manifest.tokenizer.vocabulary_size, delimiter, pad, eos)
-    masked = any(source.masked for source in manifest.sources)
-    return ExportJob(store, format, export_options(spec.blend, format), vocabulary, masked, manifest.seed, splits)
+    records = {one.name: read_record(store.root / one.tokenized, MANIFEST, Tokenized) for one in manifest.sources}
+    with_chat = {name for name, record in records.items() if record and record.has_chat}
+    return describe_export(store, spec, pinned, manifest.sources, with_chat, format)
 
 
 def _original_job(manifest: Manifest, spec: Spec, format: str) -> ExportJob:
