@@ -31,12 +31,12 @@ class SourceRequest(msgspec.Struct, frozen=True):
     rules: Rules
     cap_tokens: int | None
 
-    def key(self, reading_key: str | None = None) -> str:
+    def key(self, reading_key: str | None = None, engine: str | None = None) -> str:
         resolved, source = self.resolved, self.resolved.source
         return keys.request_key(
             source.entry,
             reading_key or resolved.reading_key,
-            resolved.recipe.engine,
+            engine or resolved.recipe.engine,
             resolved.listing_key(),
             (source.label, resolved.tokenizer_label),
             resolved.seed,

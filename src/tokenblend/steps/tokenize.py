@@ -96,8 +96,10 @@ def _first_releases_without_chunks(request: SourceRequest) -> TokenizedSource | 
     resolved, store = request.resolved, request.resolved.store
     if request.rules.key is not None:
         return None
-    key = request.key(first_reading_key(resolved.recipe, resolved.reading, CHUNK_BYTES))
-    link = read_record(store.memos("selections"), key, EntryLink)
+    reading_key = first_reading_key(resolved.recipe, resolved.reading, CHUNK_BYTES)
+    engines = dict.fromkeys([resolved.recipe.engine, "tokenizers"])  # that release had fewer fast engines
+    links = (read_record(store.memos("selections"), request.key(reading_key, one), EntryLink) for one in engines)
+    link = next(filter(None, links), None)
     if link is None or (found := follow_link(request, link)) is None or found.record.has_chat:
         return None
     selection = read_selection(store.root, found.record)
