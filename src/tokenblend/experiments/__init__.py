@@ -1,0 +1,1 @@
+"""Experiments over many blends: sweeps, and fits of their losses."""
