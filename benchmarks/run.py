@@ -16,6 +16,7 @@ def main():
     usual = (suites.small, suites.large, suites.shapes, suites.chat, suites.shards, suites.exports, suites.plan)
     by_name = {suite.__name__: suite for suite in (*usual, suites.driver, samples.samples, samples.filters)}
     by_name["families"] = lambda bench: families(bench, arguments.family)
+    by_name |= {"turns": suites.turns, "scan": suites.scan}
     by_name["previous"] = lambda bench: previous(bench, arguments.against)
 
     parser = argparse.ArgumentParser(description=__doc__)

@@ -146,3 +146,17 @@ def driver(bench):
         bench.empty()
         measured = measure([sys.executable, HERE / "driver.py", files, bench.work], bench.env)
         row(f"driver alone, {files:,} files", measured, measured.stdout.strip())
+
+
+
+
+def _script(bench, name, *arguments):
+    print(f"\n```\n{measure([sys.executable, HERE / name, *arguments], bench.env).stdout}```\n", flush=True)
+
+
+def turns(bench):
+    _script(bench, "chat_turns.py", bench.corpus.kind("prose"))
+
+
+def scan(bench):
+    _script(bench, "decontamination.py", *map(bench.corpus.kind, KINDS))
