@@ -188,6 +188,7 @@ def test_store_and_output_may_be_on_different_storage(project, s3, remote):
 
 
 @pytest.mark.parametrize("kind", [429, 503, CUT])
+@pytest.mark.slow
 def test_passing_faults_change_nothing(project, s3, data, kind):
     expected = token_files(project.run(data, outputs=["megatron", "llmq"]))
     store = seeded(project, "s3://bucket/store")

@@ -62,7 +62,7 @@ def assert_accounted(project, source, rows):
 
 
 @pytest.mark.parametrize("kind", SAVERS)
-@pytest.mark.parametrize("target", [None, 30_000])
+@pytest.mark.parametrize("target", [pytest.param(None, marks=pytest.mark.slow), 30_000])
 def test_deterministic_whatever_the_workers_or_the_store_held(project, kind, target):
     data = project.write(f"a.{kind}", SAVERS[kind](texts(2000)))
     keys = {"target_tokens": target, "validation": {"documents": 20}}

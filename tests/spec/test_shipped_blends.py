@@ -100,6 +100,7 @@ def test_nemotron_distill(run, hub):
         assert documents and all(f"[{tag}]" in text and ("<think>" in text) == (number > 2) for text in documents)
 
 
+@pytest.mark.slow
 def test_nemotron_cc(run, hub, s3):
     def stand_in(tag):
         return tokens_of(tag, 2_100_000)
@@ -189,6 +190,7 @@ def test_fineweb(run, hub):
     assert llmq_tokens(result, "eval.bin") == source.valid_tokens >= 10**7
 
 
+@pytest.mark.slow
 def test_climbmix(run, hub):
     configs = {f"cluster_id={n}": {"train": f"cluster_id={n}/*"} for n in range(1, 21)}
     files = {f"{name}/0.parquet": parquet(tokens_of(name, 1_040_000)) for name in configs}

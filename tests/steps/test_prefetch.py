@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("small_chunks")
 
 @pytest.mark.parametrize("force", [False, True])
 @pytest.mark.parametrize("save", [bytes, gzip.compress], ids=["plain", "one stream"])
+@pytest.mark.slow
 def test_it_ends_at_the_next_chunk_decides_nothing_and_no_chunk_is_made_twice(project, monkeypatch, save, force):
     data = project.write("a.jsonl", save(jsonl(texts(1000))))
     alone = project.another("alone").run(data)

@@ -120,6 +120,7 @@ def everything(project):
     return sources, keys | {"decontaminate": [{"path": str(project.root / "evals.jsonl")}]}
 
 
+@pytest.mark.slow
 def test_the_bytes_do_not_depend_on_workers_the_store_only_or_force(project, everything):
     sources, keys = everything
     first = project.run(*sources, backend=lambda: InThisProcess(1), **keys)

@@ -56,6 +56,7 @@ def publish(project, tag, **keys):
     return result
 
 
+@pytest.mark.slow
 def test_processes_at_once_on_one_store_and_one_output_while_gc_runs(project):
     paths = [project.write(f"data/{number}.jsonl", texts(300, f"file{number}")) for number in range(40)]
     caps = ["200k", "200k", "300k"]
