@@ -2,6 +2,7 @@ import importlib
 import os
 import pkgutil
 import shutil
+import signal
 import sys
 import tempfile
 
@@ -25,6 +26,9 @@ os.environ |= {
     "TOKENIZERS_PARALLELISM": "false",
 }
 
+# A shell's background job ignores Ctrl-C, and so would every process that the tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
@@ -40,11 +44,18 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks the end-to-end tests as slow. They mostly wait for servers, so they go first and the rest run meanwhile."""
+    """Marks the end-to-end tests as slow. They go first, then the longest other files, so that none runs alone."""
     for item in items:
         if item.path.parent.name == "e2e":
             item.add_marker("slow")
-    items.sort(key=lambda item: (item.path.name != "test_service.py", item.path.parent.name != "e2e"))
+    longest = ("test_exactness.py", "test_real_templates.py")
+    items.sort(
+        key=lambda item: (
+            item.path.name != "test_service.py",
+            item.path.parent.name != "e2e",
+            item.path.name not in longest,
+        )
+    )
 
 
 def pytest_unconfigure():

@@ -154,11 +154,11 @@ def test_prepare_retries_transient_errors_only_and_logs_that(project, prefect_se
     monkeypatch.setenv("PREFECT_API_URL", prefect_server)
     tries, tokenize_source = [], tokenize_step.tokenize_source
 
-    def flaky(context, resolved, *rest):
-        tries.append(name := resolved.source.name)
+    def flaky(context, request, *rest):
+        tries.append(name := request.resolved.source.name)
         if tries.count("flaky") == 1 and name == "flaky":
             raise ConnectionResetError("reset by peer")
-        return tokenize_source(context, resolved, *rest)
+        return tokenize_source(context, request, *rest)
 
     monkeypatch.setattr(tokenize_step, "tokenize_source", flaky)
     sources = project.write("flaky.jsonl", texts(60)), project.write("bad.jsonl", b"oops\n")

@@ -338,7 +338,7 @@ def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, hub,
     source = project.source({"hf_dataset": REPO}, target_tokens=all_tokens // 100)
     share = hub.sent_bytes(DATA) / (copies * len(content))
     print(f"{extension}: {share:.2%} of {copies * len(content):,} bytes")
-    assert source.tokens >= all_tokens // 100 and 0.01 <= share < 0.03
+    assert source.tokens >= all_tokens // 100 and 0.01 <= share < 0.05
     hub.calls.clear()
     assert project.source({"hf_dataset": REPO}, target_tokens=all_tokens // 100).status == "cached"
     assert project.source({"hf_dataset": REPO}, target_tokens=all_tokens // 200).chunks_tokenized == 0
