@@ -148,8 +148,6 @@ def driver(bench):
         row(f"driver alone, {files:,} files", measured, measured.stdout.strip())
 
 
-
-
 def _script(bench, name, *arguments):
     print(f"\n```\n{measure([sys.executable, HERE / name, *arguments], bench.env).stdout}```\n", flush=True)
 

@@ -37,6 +37,8 @@ class Spec:
     store: str
     benchmarks: list[Source]
     """Their entries are of the class `Benchmark`."""
+    whole_tree: Group
+    """With the entries at weight 0, which `tree` leaves out."""
 
     def on_this_machine(self) -> "Spec":
         return replace(self, blend=self.blend.model_copy(update={"scheduler": None, "cluster": None}))
@@ -72,7 +74,8 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
         checked = Blend.model_validate(data)
     except ValidationError as error:
         raise BlendFileError(redact(describe_mistakes(error, locate))) from None
-    tree = build_tree(checked, locate)
+    whole_tree = build_tree(checked, locate)
+    tree = whole_tree.in_use()
     store = checked.store or absolute(os.environ.get("TOKENBLEND_STORE") or _beside(checked.output_dir), os.getcwd())
     name = Path(file).stem if file else checked.output_dir.rsplit("/", 1)[-1]
     return Spec(
@@ -83,6 +86,7 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
         {source.name: source for source in tree.leaves()},
         store,
         build_benchmarks(checked, locate),
+        whole_tree,
     )
 
 

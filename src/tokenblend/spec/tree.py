@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -40,6 +40,11 @@ class Group:
         for member in self.members:
             yield from member.leaves() if isinstance(member, Group) else [member]
 
+    def in_use(self) -> "Group":
+        """Leave out what has the weight 0, and the groups that this empties."""
+        members = (one.in_use() if isinstance(one, Group) else one for one in self.members if one.weight != 0)
+        return replace(self, members=[one for one in members if not isinstance(one, Group) or one.members])
+
     def sources_by_name(self) -> dict[str, list[str]]:
         """The sources that each name below stands for: a source for itself, and a group for all that it holds."""
         found: dict[str, list[str]] = {}
@@ -71,13 +76,14 @@ def _stem(path: str) -> str:
 
 
 def build_tree(blend: Blend, locate: Callable[[Place], str]) -> Group:
+    """Build the tree of all entries, those at weight 0 included."""
     builder = _TreeBuilder(blend, locate)
     members = builder.members(blend.sources, _options_set_in(blend), ("sources",))
     root = builder.group("", None, blend.temperature, members, ("sources",))
     for name in blend.weights.keys() - builder.names:
         hint = did_you_mean(name, sorted(builder.names), "names")
         raise BlendFileError(f"{locate(('weights', name))}: `weights` names `{name}`, which is no source. {hint}")
-    if not root.members:
+    if not root.in_use().members:
         raise builder.mistake(("sources",), "every weight is 0. Give at least one source a positive weight")
     return root
 
@@ -85,7 +91,7 @@ def build_tree(blend: Blend, locate: Callable[[Place], str]) -> Group:
 def build_benchmarks(blend: Blend, locate: Callable[[Place], str]) -> list[Source]:
     builder = _TreeBuilder(blend.model_copy(update={"weights": {}, "sources": blend.decontaminate}), locate)
     members = builder.members(list(blend.decontaminate), {}, ("decontaminate",))
-    return list(Group("", None, 1.0, members).leaves())
+    return list(Group("", None, 1.0, members).in_use().leaves())
 
 
 def _options_set_in(section: SourceOptions) -> dict[str, Any]:
@@ -178,18 +184,19 @@ class _TreeBuilder:
     def group(
         self, name: str, weight: Decimal | None, temperature: float | None, members: list[Group | Source], place: Place
     ) -> Group:
-        kept = [one for one in members if one.weight != 0 and not (isinstance(one, Group) and not one.members)]
+        group = Group(name, weight, temperature or 1.0, members)
+        kept = group.in_use().members
         unweighted = [one.name for one in kept if one.weight is None]
         if 0 < len(unweighted) < len(kept):
             raise self.mistake(
                 place, f"`{unweighted[0]}` has no `weight` but its siblings do. Give it one, or none to weigh by size"
             )
-        if temperature and kept and not unweighted:
+        if temperature and not unweighted and any(one.name not in self.weights for one in kept):
             raise self.mistake(
                 place,
                 "`temperature` shapes weights by size. Remove it (`temperature: null` in a variant), or each `weight`",
             )
-        return Group(name, weight, temperature or 1.0, kept)
+        return group
 
     def check(self, entry: Entry, place: Place) -> None:
         if bool(entry.prompt_field or entry.prompt_template) != bool(entry.response_field or entry.response_template):

@@ -28,7 +28,7 @@ def shares(group: Group, tokens: Mapping[str, int]) -> dict[str, Fraction]:
 def _member_weights(group: Group, tokens: Mapping[str, int]) -> list[Fraction]:
     if len(group.members) == 1 or group.members[0].weight is not None:
         return [Fraction(member.weight or 1) for member in group.members]
-    leaves = [member.leaves() if isinstance(member, Group) else [member] for member in group.members]
+    leaves = map(_leaves, group.members)
     sizes = [max(1, sum(tokens[source.name] for source in sources)) for sources in leaves]
     if group.temperature == 1:
         return [Fraction(size) for size in sizes]
@@ -49,3 +49,43 @@ def drawn_tokens(
     """
     total = target_tokens or max(tokens[name] / share for name, share in shares.items())
     return {name: math.ceil(total * share) for name, share in shares.items()}
+
+
+def within_limits(
+    group: Group, shares: Mapping[str, Fraction], limits: Mapping[str, Fraction]
+) -> dict[str, Fraction] | None:
+    """Clamp shares to their limits, and share out the rest in proportion: within a group, until all of it is full.
+
+    A source that has no limit can take any share, and one at share 0 takes none. None means that all are too small.
+    """
+
+    def total(values: Mapping[str, Fraction], node: Group | Source) -> Fraction:
+        return sum((values[source.name] for source in _leaves(node)), Fraction(0))
+
+    asked = {source.name: shares.get(source.name, Fraction(0)) for source in group.leaves()}
+    room = {name: limits.get(name, Fraction(1)) if share else share for name, share in asked.items()}
+
+    def fill(node: Group | Source, share: Fraction) -> dict[str, Fraction]:
+        if isinstance(node, Source):
+            return {node.name: share}
+        members = [(total(asked, one), total(room, one), one) for one in node.members if total(asked, one)]
+        filled: dict[str, Fraction] = {}
+        weight_left = total(asked, node)
+        for weight, limit, member in sorted(members, key=lambda member: member[1] / member[0]):  # the fullest first
+            filled |= fill(member, given := min(limit, share * weight / weight_left))
+            share, weight_left = share - given, weight_left - weight
+        return filled
+
+    return dict(shares) | fill(group, Fraction(1)) if total(room, group) >= 1 else None
+
+
+def as_weights(group: Group, shares: Mapping[str, float]) -> dict[str, float]:
+    """Give the blend file's `weights` that make these shares: one for each source, and for each group their sum."""
+    return {
+        name: float(f"{sum(shares.get(source, 0) for source in sources):.12g}")
+        for name, sources in group.sources_by_name().items()
+    }
+
+
+def _leaves(node: Group | Source) -> list[Source]:
+    return list(node.leaves()) if isinstance(node, Group) else [node]

@@ -16,6 +16,8 @@ MANIFEST = "manifest.json"
 SELECTION = "selection.msgpack"
 CURRENT = "current"
 """In an output folder: the pointer to one of its versions."""
+STAGES = "stages"
+"""In an output folder: a pointer to each stage of the current version."""
 TOP_LEVEL = (
     "data_blend.txt",
     "per_split.json",

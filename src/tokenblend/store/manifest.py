@@ -6,8 +6,9 @@ from tokenblend.errors import DataError, redact
 from tokenblend.fs.checksums import FileSum
 from tokenblend.fs.folder import Folder
 from tokenblend.store.exports import ExportCounts, Shard
-from tokenblend.store.layout import CURRENT, MANIFEST
+from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, version_name
 from tokenblend.store.records import Counts, Duplicates, Part, read_record
+from tokenblend.wording import did_you_mean, some_of
 
 
 class TokenizerRecord(msgspec.Struct):
@@ -26,6 +27,8 @@ class InputRecord(msgspec.Struct):
 
 
 class SourceRecord(msgspec.Struct):
+    """One source of a version. At weight 0 it has validation only: `train` is empty."""
+
     name: str
     weight: float
     cap: int | None
@@ -47,10 +50,15 @@ class SourceRecord(msgspec.Struct):
     origins: str | None = None
     """The entry that says where each document came from."""
     benchmark_hits: dict[str, int] = {}
+    run_drawn_tokens: int | None = None
+    run_distinct_tokens: int | None = None
+    """For a stage: what it and the stages before it draw from this source, and how many different tokens that is."""
 
     @property
     def epochs(self) -> float:
-        return self.drawn_tokens / self.counts.tokens
+        """How often the trainer sees each prepared token; for a stage, in the run so far."""
+        drawn, distinct = self.run_drawn_tokens or self.drawn_tokens, self.run_distinct_tokens or self.counts.tokens
+        return drawn / distinct if drawn else 0.0
 
     @property
     def trainable_tokens(self) -> int:
@@ -64,6 +72,12 @@ class ExportRecord(msgspec.Struct):
     packing_efficiency: float | None
     sources: dict[str, dict[str, ExportCounts]] = {}
     """By split, then by source. Empty in a manifest that the first release wrote."""
+
+
+class StageRecord(msgspec.Struct):
+    name: str
+    version: str
+    """Each stage is a version of its own, in the same output folder."""
 
 
 class Manifest(msgspec.Struct):
@@ -81,18 +95,27 @@ class Manifest(msgspec.Struct):
     """Everything in the version's folder but this file."""
     sampling: str = "quick"
     duplicates: list[Duplicates] = []
+    shared_validation: bool = False
+    """Whether validation is weighted by its own tokens, and so is the same at any weights."""
+    stages: list[StageRecord] = []
+    """A version that lists stages has no sources and no exports of its own."""
 
     def prefix(self, source: SourceRecord, part: Part) -> str:
         return f"{self.store}/{source.merged}/{part.name}"
 
-    def weighted_prefixes(self, split: str) -> list[tuple[float, str]]:
-        """List each part's weight and prefix. A source's weight is spread over its parts by their tokens."""
+    def weighted_parts(self, split: str) -> list[tuple[float, SourceRecord, Part]]:
+        """List each part with its weight. A source's weight is spread over its parts by their tokens."""
         weighted = []
+        all_valid = sum(part.tokens for source in self.sources for part in source.valid)
         for source in self.sources:
             parts = source.train if split == "train" else source.valid
             tokens = sum(part.tokens for part in parts)
-            weighted += [(source.weight * part.tokens / tokens, self.prefix(source, part)) for part in parts]
+            weight = tokens / all_valid if parts and split == "valid" and self.shared_validation else source.weight
+            weighted += [(weight * part.tokens / tokens, source, part) for part in parts]
         return weighted
+
+    def weighted_prefixes(self, split: str) -> list[tuple[float, str]]:
+        return [(weight, self.prefix(source, part)) for weight, source, part in self.weighted_parts(split)]
 
 
 def read_current(output: Folder) -> tuple[Folder, Manifest] | None:
@@ -101,13 +124,42 @@ def read_current(output: Folder) -> tuple[Folder, Manifest] | None:
     return (output / version, manifest) if version and manifest else None
 
 
-def open_blend(url: str) -> tuple[Folder, Manifest]:
-    """Open the current version of an output folder, or a version's own folder."""
-    folder = Folder(url)
-    version = folder.pointer(CURRENT)
-    folder = folder / version if version else folder
-    if manifest := read_record(folder, MANIFEST, Manifest):
-        return folder, manifest
+def open_version(url: str) -> tuple[Folder, Manifest]:
+    """Open the current version of an output folder, a version's own folder, or DIR/stages/NAME. It may list stages."""
+    parent, _, name = url.rpartition(f"/{STAGES}/")
+    if parent and "/" not in name and (run := _read_version(Folder(parent))) and run[1].stages:
+        if stage := open_stages(*run).get(name):
+            return stage
+        hint = did_you_mean(name, [stage.name for stage in run[1].stages], "stages")
+        raise DataError(f"{redact(parent)} has no stage `{name}`. {hint}")
+    if found := _read_version(Folder(url)):
+        return found
     raise DataError(
         f"{redact(url)} holds no blend, or its manifest.json is missing or damaged. Give a blend's `output_dir`."
     )
+
+
+def open_blend(url: str) -> tuple[Folder, Manifest]:
+    """Open a version that holds tokens: one stage, or a blend without stages."""
+    folder, manifest = open_version(url)
+    if manifest.stages:
+        names = [stage.name for stage in manifest.stages]
+        raise DataError(
+            f"{redact(url)} has stages: {some_of(names, 20)}. Name one, as in {redact(url)}/{STAGES}/{names[0]}."
+        )
+    return folder, manifest
+
+
+def open_stages(folder: Folder, manifest: Manifest) -> dict[str, tuple[Folder, Manifest]]:
+    """Open a version's stages, in order. A version without stages stands for itself, under the name ""."""
+    parent = folder.url.rpartition("/")[0]
+    output = parent.removesuffix("/versions") if folder.url.endswith(version_name(manifest.version)) else parent
+    stages = {stage.name: open_version(f"{output}/{version_name(stage.version)}") for stage in manifest.stages}
+    return stages or {"": (folder, manifest)}
+
+
+def _read_version(folder: Folder) -> tuple[Folder, Manifest] | None:
+    version = folder.pointer(CURRENT)
+    folder = folder / version if version else folder
+    manifest = read_record(folder, MANIFEST, Manifest)
+    return (folder, manifest) if manifest else None
