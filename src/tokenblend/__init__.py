@@ -10,6 +10,7 @@ from tokenblend.results import BlendPlan, BlendResult, SourcePlan, SourceResult
 
 if TYPE_CHECKING:
     from tokenblend.flows.launch import prepare
+    from tokenblend.tools.load import load
     from tokenblend.tools.plan import plan
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "SourcePlan",
     "SourceResult",
     "TokenblendError",
+    "load",
     "plan",
     "prepare",
 ]
@@ -31,6 +33,10 @@ def __getattr__(name: str) -> Any:
         from tokenblend.flows.launch import prepare
 
         return prepare
+    if name == "load":
+        from tokenblend.tools.load import load
+
+        return load
     if name == "plan":
         from tokenblend.tools.plan import plan
 
