@@ -136,22 +136,26 @@ def plan(arguments: Namespace) -> int:
             one.name,
             optional(one.weight, ".2%"),
             optional(one.cap, ","),
-            short_count(one.available_tokens),
-            optional(one.epochs, ".2f"),
+            "-" if one.error and not one.available_tokens else short_count(one.available_tokens),
+            optional(one.epochs and min(one.epochs, 1), ".1%"),
+            optional(one.epochs and max(one.epochs, 1), ".2f"),  # as in `run`: passes over the prepared tokens
             f"{short_bytes(one.bytes_to_read)} of {short_bytes(one.input_bytes)}",
             "failed" if one.error else "yes" if one.cached else f"no: {one.reason}",
         )
         for one in found.sources
     ]
+    errors = [f"source {one.name}: {one.error}" for one in found.sources if one.error]
+    errors += [found.error] if found.error else []
     if arguments.json:
         print_json(found)
     else:
-        print_table(("source", "weight", "cap", "available", "epochs", "to read", "cached"), rows, (0, 6))
+        print_table(("source", "weight", "cap", "available", "used", "epochs", "to read", "cached"), rows, (0, 7))
         _say_engine(found.engine)
-        say(f"\nAbout {short_count(found.tokens)} tokens, after reading {short_bytes(found.bytes_to_read)}.")
+        outcome = f"About {short_count(found.tokens)} tokens, after reading {short_bytes(found.bytes_to_read)}."
+        say(f"\n{'A run would fail.' if errors else outcome}")
     tell("warning", found.warnings)
-    tell("error", (f"source {one.name}: {one.error}" for one in found.sources if one.error))
-    return int(any(one.error for one in found.sources))
+    tell("error", errors)
+    return int(bool(errors))
 
 
 def tokenize(arguments: Namespace) -> int:

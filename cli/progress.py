@@ -9,13 +9,19 @@ from collections.abc import Iterator, Mapping
 
 from tokenblend.cli.output import printable
 from tokenblend.selection.progress import SourceProgress
-from tokenblend.wording import short_count
+from tokenblend.wording import counted, short_count
 
 _LINE_EVERY_SECONDS = 10
-_BUSY = ("tokenizing", "merging")
+_BUSY = ("reading", "tokenizing", "merging")
+
+
+def _stage(progress: SourceProgress) -> str:
+    return "selected" if progress.stage == "tokenized" and not progress.chunks.tokenized else progress.stage
 
 
 def _detail(progress: SourceProgress) -> str:
+    if progress.stage == "reading":
+        return counted(len(progress.chunks.seen), "cached chunk") if progress.chunks.seen else ""
     detail = f"{short_count(progress.tokens)} tokens" if progress.tokens else ""
     if progress.stage == "tokenizing" and (left := progress.seconds_left) is not None:
         detail += f", {short_count(progress.tokens_per_second)}/s, {datetime.timedelta(seconds=round(left))} left"
@@ -31,7 +37,7 @@ def _print_lines(sources: Mapping[str, SourceProgress], done: threading.Event) -
             is_due = progress.tokens != tokens and (not tokens or time.monotonic() - at > _LINE_EVERY_SECONDS)
             if progress.stage != stage or is_due:
                 print(
-                    printable(f"{name}: {progress.stage}, {_detail(progress)}".rstrip(", ")),
+                    printable(f"{name}: {_stage(progress)}, {_detail(progress)}".rstrip(", ")),
                     file=sys.stderr,
                     flush=True,
                 )
@@ -55,7 +61,7 @@ def _draw_bars(sources: Mapping[str, SourceProgress], done: threading.Event) -> 
         for name, progress in sources.items():
             if fits or progress.stage in _BUSY:
                 bar = ProgressBar(total=1, completed=progress.fraction, width=24, pulse=progress.stage == "waiting")
-                grid.add_row(Text(printable(name)), bar, Text(progress.stage), Text(_detail(progress)))
+                grid.add_row(Text(printable(name)), bar, Text(_stage(progress)), Text(_detail(progress)))
         return grid
 
     with Live(get_renderable=table, console=console, transient=True, redirect_stdout=False):

@@ -92,8 +92,9 @@ class SourcePlan:
     weight: float | None = None
     cap: int | None = None
     available_tokens: int = 0
-    """An estimate, unless the whole source has been tokenized."""
+    """An estimate, unless the whole source has been tokenized or is small."""
     epochs: float | None = None
+    """Drawn over available tokens. Below 1, it is the share of the source that is used, and a run has one epoch."""
     files: int = 0
     input_bytes: int = 0
     bytes_to_read: int = 0
@@ -112,3 +113,5 @@ class BlendPlan:
     sources: list[SourcePlan]
     warnings: list[str] = field(default_factory=list)
     engine: str | None = None
+    error: str | None = None
+    """Why a run would fail, if that belongs to no single source."""

@@ -16,7 +16,7 @@ def test_crash_safe_under_kill_9(project, prefect_server):
 
 
 @pytest.mark.parametrize(("sign", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-@pytest.mark.parametrize("moment", ["tokenizing", "Beginning flow run"])
+@pytest.mark.parametrize("moment", ["a: reading", "Beginning flow run"])
 def test_a_signal_leaves_no_process_and_publishes_nothing(project, sign, status, moment):
     slow = project.blend(project.write("a.jsonl", jsonl(texts(100, words=3000)) * 60), engine="reference", workers=1)
     started = Started(project, "run", slow, "--verbose")

@@ -53,7 +53,9 @@ class ChunkFetcher:
         """Fetch the wanted chunks, counting progress by the source's bytes."""
         total_bytes = sum(file.size_bytes for file in self.catalog.files)
         for chunk in self._fetch(wanted, total_bytes / CHUNK_BYTES, masks):
-            self.progress.advance(chunk.summary.tokens, chunk.memo.input_bytes / max(total_bytes, 1))
+            self.progress.advance(
+                chunk.summary.tokens * chunk.summary.is_new, chunk.memo.input_bytes / max(total_bytes, 1)
+            )
             yield chunk
 
     def towards(
@@ -62,7 +64,9 @@ class ChunkFetcher:
         """Fetch the wanted chunks, of which there are about `chunks`, counting progress by the limits."""
         for chunk in self._fetch(wanted, chunks, masks):
             summary = chunk.summary
-            self.progress.advance(summary.tokens, max(summary.free_tokens / tokens, summary.free_documents / documents))
+            of_limit = max(summary.free_tokens / tokens, summary.free_documents / documents)
+            # Under a small cap, one chunk would meet it, but all that are wanted have to be fetched.
+            self.progress.advance(summary.tokens * summary.is_new, min(of_limit, 1 / max(chunks, 1)))
             yield chunk
 
     def count_segments(self, streams: Sequence[tuple[int, Strand]]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-Stage = Literal["waiting", "tokenizing", "tokenized", "merging", "complete", "cached", "failed", "skipped"]
+Stage = Literal["waiting", "reading", "tokenizing", "tokenized", "merging", "complete", "cached", "failed", "skipped"]
 
 
 @dataclass
@@ -21,15 +21,17 @@ class ChunkCounts:
 class SourceProgress:
     stage: Stage = "waiting"
     tokens: int = 0
+    """Until the source is finished, only those that had to be tokenized."""
     fraction: float = 0.0
     started: float = field(default_factory=time.monotonic)
     chunks: ChunkCounts = field(default_factory=ChunkCounts)
 
     def restart(self) -> None:
-        self.stage, self.tokens, self.fraction, self.started = "tokenizing", 0, 0.0, time.monotonic()
+        self.stage, self.tokens, self.fraction, self.started = "reading", 0, 0.0, time.monotonic()
 
-    def advance(self, tokens: int, fraction: float) -> None:
-        self.tokens += tokens
+    def advance(self, new_tokens: int, fraction: float) -> None:
+        if new_tokens:
+            self.stage, self.tokens = "tokenizing", self.tokens + new_tokens
         self.fraction = min(1.0, self.fraction + fraction)
 
     @contextlib.contextmanager

@@ -1,10 +1,14 @@
 """A source's size in tokens, estimated from a thin sample. It depends on the input alone, and stores no chunk."""
 
 import itertools
+import sys
+from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
+import numpy as np
 
 from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.where import compile_filter
@@ -18,7 +22,7 @@ from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import CHUNK_BYTES, Layout, OpenFile, TokenRows, strands_of
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.store import keys
-from tokenblend.store.records import read_record, write_record
+from tokenblend.store.records import BadLine, read_record, write_record
 
 _SAMPLE_CHUNKS = 32
 _FILTERED_SAMPLES = 8
@@ -26,13 +30,32 @@ _FILTERED_SAMPLES = 8
 _SAMPLE_FILES = 512
 _TOKENIZED_BYTES_PER_CHUNK = 96 << 10
 _STREAM_DEPTH = 8
+_MOST_BAD_LISTED = 3
 _WEIGHTY_SEGMENTS = 4
 """A stream that has this many of the sample's chunks would skew it, if its head differed from its rest."""
+
+
+class Sampled(msgspec.Struct):
+    """What became of the records that an estimate looked at."""
+
+    records: int
+    kept: int
+    dropped: dict[str, int]
+    bad: list[BadLine]
+    """The first few."""
+    documents: int
+    """Those of the whole source, scaled up by rows."""
+    length_variation: float
+    """The standard deviation of the documents' lengths, over their mean."""
+    is_everywhere: bool
+    """Whether every chunk of the source was read."""
 
 
 class Estimate(msgspec.Struct):
     tokens: int
     documents: int
+    """Scaled up by bytes, which overcounts where lengths differ much. Caps from weights by size rest on it."""
+    sampled: Sampled
     from_heads: bool = False
     """Whether it rests on the heads of a few files, which may not be like their rest."""
 
@@ -47,6 +70,10 @@ class _Sample:
     tokens: float = 0.0
     documents: float = 0.0
     from_head: bool = False
+    documents_by_rows: float = 0.0
+    lengths: list[int] = field(default_factory=list)
+    dropped: Counter[str] = field(default_factory=Counter)
+    bad: list[BadLine] = field(default_factory=list)
 
 
 def _memo_name(resolved: ResolvedSource) -> str:
@@ -72,10 +99,25 @@ def estimate(resolved: ResolvedSource) -> Estimate:
     found = Estimate(
         round(scale * sum(sample.tokens for sample in samples)),
         round(scale * sum(sample.documents for sample in samples)),
+        _sampled(samples, scale),
         any(sample.from_head for sample in samples),
     )
     write_record(resolved.store.memos("estimates"), _memo_name(resolved), found)
     return found
+
+
+def _sampled(samples: list[_Sample], scale: float) -> Sampled:
+    lengths = np.array([length for sample in samples for length in sample.lengths])
+    dropped = sum((sample.dropped for sample in samples), Counter[str]())
+    return Sampled(
+        records=len(lengths) + dropped.total(),
+        kept=len(lengths),
+        dropped=dict(sorted(dropped.items())),
+        bad=[line for sample in samples for line in sample.bad][:_MOST_BAD_LISTED],
+        documents=round(scale * sum(sample.documents_by_rows for sample in samples)),
+        length_variation=float(lengths.std() / lengths.mean()) if lengths.any() else 0.0,
+        is_everywhere=scale <= 1,
+    )
 
 
 def _sample(resolved: ResolvedSource, catalog: Catalog, wanted: Wanted) -> _Sample:
@@ -93,18 +135,28 @@ def _sample(resolved: ResolvedSource, catalog: Catalog, wanted: Wanted) -> _Samp
             for segment in itertools.islice(
                 reader_for(opened.layout).segments(opened, one), depth * (segments[-1] + 1)
             ):
-                data, scale = _thinned(
-                    matching_lines(segment, entry.where)[0] if entry.where else segment.load(), wanted_bytes
-                )
+                matching, filtered = matching_lines(segment, entry.where) if entry.where else (segment.load(), 0)
+                thin = _thinned(matching, wanted_bytes)
                 try:
-                    lengths = encode_segment(data, resolved.recipe, cross_check=False).index.lengths
+                    index = encode_segment(thin.data, resolved.recipe, cross_check=False).index
                 except DataError as error:
                     raise DataError(f"{file.shown} {error}") from None
-                lengths = lengths[lengths >= (entry.min_document_tokens or 0)]
+                lengths = index.lengths[index.lengths >= (entry.min_document_tokens or 0)]
                 count += 1
                 sample.input_bytes += segment.input_bytes
-                sample.tokens += scale * int(lengths.sum())
-                sample.documents += scale * len(lengths)
+                sample.tokens += thin.byte_scale * int(lengths.sum())
+                sample.documents += thin.byte_scale * len(lengths)
+                sample.documents_by_rows += thin.row_scale * len(lengths)
+                sample.lengths += lengths.tolist()
+                sample.dropped += Counter(index.tally.dropped)
+                sample.dropped += Counter(
+                    filtered=round(filtered / thin.row_scale), too_short=len(index.lengths) - len(lengths)
+                )
+                after_byte = one.slot * CHUNK_BYTES if segment.first_line is None and one.slot else None
+                sample.bad += [
+                    BadLine(file.shown, (segment.first_line or 0) + thin.lines[bad.line] + 1, bad.reason, after_byte)
+                    for bad in index.tally.bad[:_MOST_BAD_LISTED]
+                ]
     reached_end = count < depth * (segments[-1] + 1) or count == strand.segments
     if reached_end and strand.slots * CHUNK_BYTES >= file.size_bytes:
         sample.input_bytes = file.size_bytes
@@ -116,10 +168,22 @@ def _is_quick_to_read(layout: Layout) -> bool:
     return (layout.format, layout.encoding) == ("jsonl", "utf-8") and layout.compression in ("zstd", "gzip")
 
 
-def _thinned(data: bytes | TokenRows, wanted_bytes: int) -> tuple[bytes | TokenRows, float]:
-    """Keep every n-th line, and give the factor by which the whole is larger."""
+@dataclass(frozen=True)
+class _Thinned:
+    data: bytes | TokenRows
+    lines: Sequence[int] = range(sys.maxsize)
+    """The number that each of its lines has in the segment."""
+    byte_scale: float = 1.0
+    row_scale: float = 1.0
+    """The factors by which the whole segment is larger."""
+
+
+def _thinned(data: bytes | TokenRows, wanted_bytes: int) -> _Thinned:
+    """Keep every n-th line."""
     if isinstance(data, TokenRows) or len(data) <= 2 * wanted_bytes:
-        return data, 1.0
-    lines = [line for line in data.split(b"\n") if line.strip()]
-    thin = b"\n".join(lines[:: len(data) // wanted_bytes]) + b"\n"
-    return thin, len(data) / len(thin)
+        return _Thinned(data)
+    lines = data.split(b"\n")
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    kept = filled[:: len(data) // wanted_bytes]
+    thin = b"\n".join(lines[number] for number in kept) + b"\n"
+    return _Thinned(thin, kept, len(data) / len(thin), len(filled) / len(kept) if kept else 1.0)

@@ -87,7 +87,8 @@ def export(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSo
 
 def export_job(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], format: str) -> ExportJob:
     records = source_records(context.spec, blend, merged)
-    _refuse_unasked_growth(context.spec, records, format)
+    unique, drawn = sum(one.counts.tokens for one in records), sum(one.drawn_tokens for one in records)
+    refuse_unasked_growth(context.spec, unique, drawn, format)
     with_chat = {name for name, source in merged.items() if source.tokenized.record.has_chat}
     return describe_export(context.store, context.spec, blend.pinned, records, with_chat, format)
 
@@ -123,8 +124,7 @@ def describe_export(
     return ExportJob(store, format, options, vocabulary, masked, spec.blend.seed, {"train": train, "valid": valid})
 
 
-def _refuse_unasked_growth(spec: Spec, records: list[SourceRecord], format: str) -> None:
-    unique, drawn = sum(one.counts.tokens for one in records), sum(one.drawn_tokens for one in records)
+def refuse_unasked_growth(spec: Spec, unique: int, drawn: int, format: str) -> None:
     limited = spec.blend.target_tokens or any(source.entry.max_epochs for source in spec.sources.values())
     if not limited and drawn > _MOST_UNASKED_GROWTH * unique:
         raise DataError(

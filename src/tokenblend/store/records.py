@@ -184,6 +184,10 @@ class Registration(msgspec.Struct):
     output_dir: str
     version: str
     entries: list[str]
+    stages: list[str] = []
+    """The versions that are its stages."""
+    is_stage: bool = False
+    """A stage is kept for as long as a kept version names it."""
 
 
 class EntryLink(msgspec.Struct):

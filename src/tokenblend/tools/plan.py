@@ -1,34 +1,34 @@
 """What a run would do, found without doing it."""
 
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from tokenblend.errors import TokenblendError, explain, explaining, redact
+from tokenblend.formats.exports import export_format
 from tokenblend.fs.folder import Folder
 from tokenblend.results import BlendPlan, SourcePlan
-from tokenblend.selection.order import WINDOW_CHUNKS
-from tokenblend.selection.positions import read_fraction, round_width
-from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.spec.weights import drawn_tokens, shares
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.context import Context, make_context
-from tokenblend.steps.estimate import estimate
+from tokenblend.steps.export import describe_export, refuse_unasked_growth
 from tokenblend.steps.merge import find_merged
 from tokenblend.steps.resolve import ResolvedBlend, resolve
 from tokenblend.steps.select import find_selected
-from tokenblend.steps.source import ResolvedSource
 from tokenblend.steps.tokenize import TokenizedSource, find_tokenized
 from tokenblend.steps.warnings import slow_engine
 from tokenblend.store.manifest import Manifest, read_current
+from tokenblend.tools.forecast import Forecast, forecast
+from tokenblend.tools.remaining import remaining_work
 
 
 def plan(blend: BlendInput, /, **overrides: Any) -> BlendPlan:
     """Estimate what `prepare` would read and write. It needs no Prefect, and publishes nothing.
 
-    `blend` and `overrides` are as for `prepare`. A source that cannot be read has its `error` set.
+    `blend` and `overrides` are as for `prepare`. Where a run would fail, the source or the plan has its `error` set.
     """
     context = make_context(load_spec(blend, overrides))
     with explaining(), context.opened():
@@ -41,19 +41,20 @@ class _Survey:
 
     request: SourceRequest
     tokenized: TokenizedSource | None
-    available_tokens: int
-    is_counted: bool
+    forecast: Forecast
 
 
 def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
     spec = context.spec
     with ThreadPoolExecutor(4) as pool:
-        surveys = dict(zip(spec.sources, pool.map(lambda name: _survey(blend, name), spec.sources), strict=True))
+        surveys = dict(
+            zip(spec.sources, pool.map(lambda name: _survey(context, blend, name), spec.sources), strict=True)
+        )
     tokenized = {name: one.tokenized for name, one in surveys.items() if isinstance(one, _Survey) and one.tokenized}
     if selected := find_selected(context, tokenized):
         tokenized = selected.sources
     cached = {name for name, one in tokenized.items() if find_merged(one)}
-    tokens = {name: max(one.available_tokens, 1) for name, one in surveys.items() if isinstance(one, _Survey)}
+    tokens = {name: max(one.forecast.tokens, 1) for name, one in surveys.items() if isinstance(one, _Survey)}
     all_shares = blend.shares or (shares(spec.tree, tokens) if len(tokens) == len(surveys) else {})
     readable = {name: share for name, share in all_shares.items() if name in tokens}
     drawn = drawn_tokens(spec.blend.target_tokens, readable, tokens) if readable else {}
@@ -68,7 +69,7 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
             sources.append(
                 _source_plan(survey, name in cached, weight, drawn.get(name), current[1] if current else None)
             )
-            warnings += _warnings(survey, sources[-1].epochs)
+            warnings += _warnings(survey, sources[-1])
     return BlendPlan(
         tokens=sum(min(source.cap or source.available_tokens, source.available_tokens) for source in sources),
         bytes_to_read=sum(source.bytes_to_read for source in sources),
@@ -76,52 +77,25 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
         sources=sources,
         warnings=[*warnings, *blend.rules.warnings, *slow_engine(spec, blend)],
         engine=blend.engine,
+        error=_export_error(context, blend, sum(tokens.values()), sum(drawn.values())),
     )
 
 
-def _survey(blend: ResolvedBlend, name: str) -> _Survey | TokenblendError:
+def _survey(context: Context, blend: ResolvedBlend, name: str) -> _Survey | TokenblendError:
     try:
         request = SourceRequest(blend.source(name), blend.rules, blend.caps.get(name))
         tokenized = find_tokenized(request)
-        if tokenized and tokenized.record.exhausted:
-            return _Survey(request, tokenized, tokenized.record.counts.tokens, is_counted=True)
-        return _Survey(request, tokenized, _estimated_training_tokens(request.resolved), is_counted=False)
+        return _Survey(request, tokenized, forecast(context, request, tokenized.record if tokenized else None))
     except Exception as error:
         return explain(error)
-
-
-def _estimated_training_tokens(resolved: ResolvedSource) -> int:
-    entry, whole, held_out = resolved.source.entry, estimate(resolved), 0.0
-    if (rule := entry.validation) and not resolved.valid_listing:
-        held_out = rule.tokens or whole.tokens * (rule.fraction or (rule.documents or 0) / max(whole.documents, 1))
-    return max(0, min(whole.within(entry.max_samples), whole.tokens - int(held_out)))
-
-
-def needed_fraction(request: SourceRequest) -> float:
-    """Estimate how much of the source's sample order a run needs. Under `quick`, that is in whole windows."""
-    resolved, entry, rule = request.resolved, request.resolved.source.entry, request.resolved.source.entry.validation
-    if not (request.cap_tokens or entry.max_samples) or (rule and rule.fraction):
-        return 1.0
-    whole = estimate(resolved)
-    tokens = min(request.cap_tokens or whole.tokens, whole.within(entry.max_samples)) + ((rule and rule.tokens) or 0)
-    fraction = tokens / max(whole.tokens, 1)
-    if request.rules.sampling == "quick":
-        size = max(resolved.listing.size_bytes, 1)
-        window = WINDOW_CHUNKS * min(CHUNK_BYTES, size / len(resolved.listing.files)) / size
-        fraction = max(window, fraction + window / 2)
-    return min(1.0, fraction)
-
-
-def _read_fraction(request: SourceRequest) -> float:
-    fraction = needed_fraction(request)
-    return fraction if request.rules.sampling == "quick" else read_fraction(request.resolved.listing.files, fraction)
 
 
 def _source_plan(
     survey: _Survey, cached: bool, weight: float | None, drawn: int | None, published: Manifest | None
 ) -> SourcePlan:
-    resolved, available = survey.request.resolved, survey.available_tokens
-    to_read, reason = (0, None) if cached else _remaining_work(survey.request, published)
+    resolved, available = survey.request.resolved, survey.forecast.tokens
+    record = survey.tokenized.record if survey.tokenized else None
+    to_read, reason = (0, None) if cached else remaining_work(survey.request, record, published)
     return SourcePlan(
         name=resolved.source.name,
         weight=weight,
@@ -133,55 +107,40 @@ def _source_plan(
         bytes_to_read=to_read,
         cached=cached,
         reason=reason,
+        error=_epochs_error(survey, drawn),
     )
 
 
-def _remaining_work(request: SourceRequest, published: Manifest | None) -> tuple[int, str]:
-    """Count the input bytes that a run would read, and say why."""
-    resolved = request.resolved
-    name, memo, files = resolved.source.name, resolved.load_memo(), resolved.listing.files
-    known = sum(map(memo.read_bytes, files))
-    needed = round(resolved.listing.size_bytes * _read_fraction(request))
-    # A spread sample is read in whole rounds, whose bytes are known only roughly.
-    is_sample = request.rules.sampling == "spread" and needed < resolved.listing.size_bytes
-    if is_sample and known and needed - known < resolved.listing.size_bytes * round_width(files) / 2:
-        needed = known
-    valid_files = resolved.valid_listing.files if resolved.valid_listing else []
-    to_read = max(0, needed - known) + sum(file.size_bytes - memo.read_bytes(file) for file in valid_files)
-    before = published and next((source for source in published.sources if source.name == name), None)
-    if outdated := sum(map(memo.has_outdated, files)):
-        return to_read, f"{outdated:,} of {len(files):,} files changed or were touched; unchanged chunks are reused"
-    if known and not to_read:
-        return 0, "its chunks are cached; selecting and merging are left"
-    if known:
-        grown = before and before.input.files < len(files)
-        return to_read, "there are new files" if grown else "the cap or the seed reaches chunks not read before"
-    if published and before and published.tokenizer.key != resolved.recipe.tokenizer_key:
-        return to_read, "the tokenizer changed"
-    if before and before.options_key != resolved.reading_key:
-        return to_read, "an option or the chat template changed"
-    return to_read, "these files have not been read into this store"
+def _epochs_error(survey: _Survey, drawn: int | None) -> str | None:
+    limit, found = survey.request.resolved.source.entry.max_epochs, survey.forecast
+    if not (limit and drawn and found.tokens) or drawn / found.tokens <= limit * (1 + found.margin):
+        return None
+    return (
+        f"It has {'about ' * bool(found.margin)}{found.tokens:,} tokens and its weight asks for {drawn:,}: "
+        f"{drawn / found.tokens:.3g} epochs, over `max_epochs` of {limit:g}. Lower its weight or `target_tokens`, "
+        "or add data."
+    )
 
 
-def _estimate_warnings(resolved: ResolvedSource, is_selected: bool) -> Iterator[str]:
-    name, rule, whole = resolved.source.name, resolved.source.entry.validation, estimate(resolved)
-    if whole.from_heads:
-        yield (
-            f"{name} is estimated from the heads of a few files that can only be read from their start. "
-            "If their rest is of another kind, the estimate is off."
-        )
-    if is_selected or not rule or resolved.valid_listing:
-        return
-    if 2 * (rule.tokens or 0) > whole.tokens or 2 * (rule.documents or 0) > whole.documents:
-        yield f"{name}: `validation` looks like over half of the source: the run would fail."
+def _export_error(context: Context, blend: ResolvedBlend, tokens: int, drawn: int) -> str | None:
+    """Say why an export would be refused, as far as its options and the sources' sizes tell."""
+    try:
+        for format in context.spec.blend.outputs.exports:
+            refuse_unasked_growth(context.spec, tokens, drawn, format)
+            job = describe_export(context.store, context.spec, blend.pinned, [], set(), format)
+            export_format(format).longest_document(job.options)
+            with tempfile.TemporaryDirectory() as scratch:
+                export_format(format).write(job.output_to(Folder(scratch)), job.options, "train", [])
+    except TokenblendError as error:
+        return str(error)
+    return None
 
 
-def _warnings(survey: _Survey, epochs: float | None) -> Iterator[str]:
-    resolved = survey.request.resolved
+def _warnings(survey: _Survey, source: SourcePlan) -> Iterator[str]:
+    resolved, epochs = survey.request.resolved, source.epochs
     name, limit = resolved.source.name, resolved.source.entry.max_epochs
     yield from (f"{name}: {warning}" for warning in resolved.listing.warnings)
-    if not survey.is_counted:
-        yield from _estimate_warnings(resolved, survey.tokenized is not None)
-    if epochs and epochs > min(limit or 1.05, 1.05):
-        verdict = f", over `max_epochs` of {limit:g}: the run would fail" if limit and epochs > limit else ""
+    yield from survey.forecast.warnings
+    if epochs and not source.error and epochs > min(limit or 1.05, 1.05):
+        verdict = f", over `max_epochs` of {limit:g}: the run may fail" if limit and epochs > limit else ""
         yield f"{name} would be seen about {epochs:.2f} times{verdict}."

@@ -11,7 +11,7 @@ from tokenblend.steps.choosing import SourceRequest, make_order
 from tokenblend.steps.context import Context
 from tokenblend.steps.resolve import resolve
 from tokenblend.store.layout import entry_name, reservation_name
-from tokenblend.tools.plan import needed_fraction
+from tokenblend.tools.remaining import needed_fraction
 
 _MARGIN = 1.1
 _RESERVED_SECONDS = 3 * 24 * 3600

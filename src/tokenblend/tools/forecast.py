@@ -1,0 +1,159 @@
+"""How many training tokens a source has, and whether a run would refuse it, found without storing a chunk."""
+
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from tokenblend.errors import DataError
+from tokenblend.executors.workers import Workers
+from tokenblend.fs.folder import Folder
+from tokenblend.selection.positions import expected_chunks
+from tokenblend.steps.choosing import SourceRequest, choose_documents
+from tokenblend.steps.context import Context
+from tokenblend.steps.estimate import Estimate, estimate
+from tokenblend.steps.recording import describe_selection
+from tokenblend.steps.source import ResolvedSource
+from tokenblend.store.layout import Store
+from tokenblend.store.records import Tokenized, read_record, write_record
+from tokenblend.wording import counted
+
+_MOST_REHEARSED_CHUNKS = 3
+"""Tokenizing a source of this size costs about as much as sampling a large one."""
+_USUAL_MARGIN = 0.1
+_NOTABLE_MARGIN = 0.25
+
+
+class Forecast(msgspec.Struct):
+    tokens: int
+    margin: float = 0.0
+    """The fraction by which `tokens` may be off. It is 0 for a count."""
+    warnings: list[str] = []
+
+
+def forecast(context: Context, request: SourceRequest, tokenized: Tokenized | None) -> Forecast:
+    """Count or estimate a source's training tokens without its cap. Raises the DataError that a run would."""
+    resolved, entry = request.resolved, request.resolved.source.entry
+    if tokenized and (tokenized.exhausted or tokenized.counts.documents == entry.max_samples):
+        return Forecast(tokenized.counts.tokens)
+    files = [file for listing in (resolved.listing, resolved.valid_listing) if listing for file in listing.files]
+    if sum(map(expected_chunks, files)) <= _MOST_REHEARSED_CHUNKS:
+        return _rehearse(context, request)
+    if request.rules.benchmarks and resolved.recipe.shard_format:
+        raise DataError("`decontaminate` needs text, and token shards hold none. Use their text, or remove the key.")
+    whole = estimate(resolved)
+    found = _from_estimate(resolved, whole)
+    if tokenized:  # a run has passed the checks below
+        found.tokens = max(found.tokens, tokenized.counts.tokens)
+        return found
+    valid = resolved.valid_listing and estimate(replace(resolved, listing=resolved.valid_listing, valid_listing=None))
+    found.warnings += _check_bad_records(resolved, [whole, valid] if valid else [whole])
+    found.warnings += _check_tokens(resolved, whole) or _check_validation(resolved, whole)
+    return found
+
+
+class _InThisThread:
+    """A backend for a few chunks, which are not worth starting a process for."""
+
+    count = 1
+
+    def submit(self, function: Callable[..., Any], *arguments: Any, preload: object = None) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(function(*arguments))
+        return future
+
+    def is_loss(self, error: BaseException) -> bool:
+        return False
+
+    def close(self) -> None:
+        pass
+
+
+def _rehearse(context: Context, request: SourceRequest) -> Forecast:
+    """Choose a small source's documents just as a run does, in a scratch store."""
+    uncapped = msgspec.structs.replace(request, cap_tokens=None)
+    memos, name = context.store.memos("estimates"), f"counted-{uncapped.key()}"
+    if known := read_record(memos, name, Forecast):
+        return known
+    with tempfile.TemporaryDirectory(prefix="tokenblend-plan-") as folder:
+        scratch = Store(Folder(folder))
+        context = replace(context, store=scratch, workers=Workers(_InThisThread))
+        uncapped = msgspec.structs.replace(uncapped, resolved=replace(request.resolved, store=scratch))
+        record, _ = describe_selection(uncapped, *choose_documents(context, uncapped, "index"))
+    write_record(memos, name, found := Forecast(record.counts.tokens))
+    return found
+
+
+def _from_estimate(resolved: ResolvedSource, whole: Estimate) -> Forecast:
+    name, entry, documents = resolved.source.name, resolved.source.entry, max(whole.sampled.documents, 1)
+    held_out = 0.0
+    if (rule := entry.validation) and not resolved.valid_listing:
+        held_out = rule.tokens or whole.tokens * (rule.fraction or (rule.documents or 0) / documents)
+    found = Forecast(max(0, whole.tokens - int(held_out)), math.inf if whole.from_heads else _USUAL_MARGIN)
+    if whole.from_heads:
+        found.warnings.append(
+            f"{name} is estimated from the heads of a few files that can only be read from their start. "
+            "If their rest is of another kind, the estimate is off."
+        )
+    if entry.max_samples and (limited := whole.tokens * entry.max_samples // documents) < found.tokens:
+        # Two standard errors: of the documents that the run will draw, and of those that the estimate drew.
+        chance = 2 * whole.sampled.length_variation * math.sqrt(1 / entry.max_samples + 1 / whole.sampled.kept)
+        found.tokens, found.margin = limited, found.margin + chance
+        if chance > _NOTABLE_MARGIN:
+            found.warnings.append(
+                f"{name}: its documents differ so much in length that the {entry.max_samples:,} of `max_samples` may "
+                f"hold {chance:.0%} more or fewer tokens than estimated."
+            )
+    return found
+
+
+def _check_bad_records(resolved: ResolvedSource, estimates: list[Estimate]) -> list[str]:
+    samples, tolerance = [one.sampled for one in estimates], resolved.source.entry.max_bad_fraction
+    bad, records = sum(one.dropped.get("bad", 0) for one in samples), sum(one.records for one in samples)
+    if bad <= tolerance * records:
+        return []
+    first = [line for one in samples for line in one.bad][:3]
+    fix = "Set `content_field`" if first[0].reason.startswith("no field") and "set `" not in first[0].reason else None
+    problem = (
+        f"{counted(bad, 'bad record')} in a sample of {records:,} is over the tolerance of {tolerance:g}. "
+        f"{fix or 'Mend them'}, or raise `max_bad_fraction` to skip them."
+    ) + "".join(f"\n  {line.place(line.file)}: {line.reason}" for line in first)
+    # A sample holds a few more than its share by chance.
+    if bad == records or bad - 2 * math.sqrt(bad) > tolerance * records:
+        raise DataError(problem)
+    return [f"{resolved.source.name}: the run may fail. {problem}"]
+
+
+def _check_tokens(resolved: ResolvedSource, whole: Estimate) -> list[str]:
+    if whole.tokens:
+        return []
+    dropped, name = Counter(whole.sampled.dropped), resolved.source.name
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()) or "none"
+    fix = "the roles" if dropped["no_trainable_tokens"] else "`where`" if dropped["filtered"] else "the input"
+    problem = (
+        f"A sample of the source has no tokens to train on ({whole.sampled.records:,} records; dropped: {reasons}). "
+        f"Check {fix}, or set `weight: 0`."
+    )
+    # A filter may be after rare documents, which a sample can miss.
+    is_certain = whole.sampled.is_everywhere and dropped["filtered"] == whole.sampled.records
+    if (dropped["filtered"] or dropped["too_short"]) and not is_certain:
+        return [f"{name}: the run may fail. {problem}"]
+    raise DataError(problem)
+
+
+def _check_validation(resolved: ResolvedSource, whole: Estimate) -> list[str]:
+    if not (rule := resolved.source.entry.validation) or resolved.valid_listing:
+        return []
+    asked = max((rule.tokens or 0) / whole.tokens, (rule.documents or 0) / max(whole.sampled.documents, 1))
+    problem = (
+        f"`validation` would hold out over half of the source, which has about {whole.tokens:,} tokens in "
+        f"{whole.sampled.documents:,} documents. Ask for less, or set `validation: null` on this source."
+    )
+    if asked > 0.5 * (1 + _USUAL_MARGIN) and not whole.from_heads:
+        raise DataError(problem)
+    return [f"{resolved.source.name}: the run may fail. {problem}"] if asked > 0.5 * (1 - _USUAL_MARGIN) else []

@@ -1,0 +1,124 @@
+"""What a run would still have to read of a source, and why."""
+
+from tokenblend.errors import redact
+from tokenblend.hashing import key_of
+from tokenblend.selection.marks import FILTER_VERSION
+from tokenblend.selection.memo import SourceMemo
+from tokenblend.selection.order import WINDOW_CHUNKS
+from tokenblend.selection.positions import read_fraction, round_width
+from tokenblend.sources.files import InputFile
+from tokenblend.sources.segments import CHUNK_BYTES
+from tokenblend.steps.choosing import SourceRequest
+from tokenblend.steps.estimate import estimate
+from tokenblend.store.manifest import Manifest
+from tokenblend.store.options import first_reading_key
+from tokenblend.store.records import Tokenized, read_selection
+
+_REUSED = "cached chunks are reused"
+
+
+def needed_fraction(request: SourceRequest) -> float:
+    """Estimate how much of the source's sample order a run needs. Under `quick`, that is in whole windows."""
+    resolved, entry, rule = request.resolved, request.resolved.source.entry, request.resolved.source.entry.validation
+    if not (request.cap_tokens or entry.max_samples) or (rule and rule.fraction):
+        return 1.0
+    whole = estimate(resolved)
+    tokens = min(request.cap_tokens or whole.tokens, whole.within(entry.max_samples)) + ((rule and rule.tokens) or 0)
+    fraction = tokens / whole.tokens if whole.tokens else 1.0
+    if request.rules.sampling == "quick":
+        size = max(resolved.listing.size_bytes, 1)
+        window = WINDOW_CHUNKS * min(CHUNK_BYTES, size / len(resolved.listing.files)) / size
+        fraction = max(window, fraction + window / 2)
+    return min(1.0, fraction)
+
+
+def remaining_work(request: SourceRequest, tokenized: Tokenized | None, published: Manifest | None) -> tuple[int, str]:
+    """Count the input bytes that a run would read, and say why."""
+    resolved = request.resolved
+    stored = {file.name.rpartition("/")[2] for file in resolved.chunks.files()}
+    selection = read_selection(resolved.store.root, tokenized) if tokenized else None
+    if selection and stored.issuperset(selection.consumed):
+        return 0, "its documents are selected; merging is left"
+    memo = resolved.load_memo()
+    files = [file for listing in (resolved.listing, resolved.valid_listing) if listing for file in listing.files]
+    remembered = {key for file in files for key in _chunk_bytes(memo, file)}
+    usable, new_rule = _marked_chunks(request, stored)
+    to_read = _unread_bytes(request, memo, usable)
+    if outdated := sum(map(memo.has_outdated, files)):
+        return to_read, f"{outdated:,} of {len(files):,} files changed or were touched; unchanged chunks are reused"
+    if not remembered:
+        return to_read, _why_never_read(request, bool(stored), published)
+    if not to_read:
+        return 0, "its chunks are cached; selecting and merging are left"
+    if to_read > _unread_bytes(request, memo, stored):
+        return to_read, f"`{new_rule}` has to look at the text; {_REUSED}"
+    if to_read > _unread_bytes(request, memo, remembered):
+        return to_read, "its chunks were removed from the store"
+    return to_read, _why_more(request, published)
+
+
+def _chunk_bytes(memo: SourceMemo, file: InputFile) -> dict[str, int]:
+    """Give the input bytes of each chunk that the file is known to give."""
+    return {one.key: one.input_bytes for memos in memo.of(file).chunks.values() for one in memos.values() if one.key}
+
+
+def _marked_chunks(request: SourceRequest, stored: set[str]) -> tuple[set[str], str | None]:
+    """Keep the chunks whose text no rule has still to look at, and name the rule that has."""
+    marks, where = request.resolved.store.memos("marks"), request.resolved.source.entry.where
+    if where and not (marks / key_of(FILTER_VERSION, where)).files():
+        return set(), "where"
+    if benchmarks := request.rules.benchmarks:
+        return stored & {file.name for file in (marks / benchmarks.key).files()}, "decontaminate"
+    return stored, None
+
+
+def _unread_bytes(request: SourceRequest, memo: SourceMemo, usable: set[str]) -> int:
+    def known_bytes(file: InputFile) -> int:
+        chunks = _chunk_bytes(memo, file)
+        if usable.issuperset(chunks):
+            return memo.read_bytes(file)
+        return min(file.size_bytes, sum(size for key, size in chunks.items() if key in usable))
+
+    listing, valid_listing = request.resolved.listing, request.resolved.valid_listing
+    known, fraction = sum(map(known_bytes, listing.files)), needed_fraction(request)
+    is_spread = request.rules.sampling == "spread"
+    needed = round(listing.size_bytes * (read_fraction(listing.files, fraction) if is_spread else fraction))
+    # A spread sample is read in whole rounds, whose bytes are known only roughly.
+    is_sample = is_spread and needed < listing.size_bytes
+    if is_sample and known and needed - known < listing.size_bytes * round_width(listing.files) / 2:
+        needed = known
+    valid_files = valid_listing.files if valid_listing else []
+    return max(0, needed - known) + sum(file.size_bytes - known_bytes(file) for file in valid_files)
+
+
+def _why_never_read(request: SourceRequest, has_chunks: bool, published: Manifest | None) -> str:
+    resolved = request.resolved
+    before = published and next((one for one in published.sources if one.name == resolved.source.name), None)
+    if published and before:
+        if published.store != redact(resolved.store.root.url) and not has_chunks:
+            return f"the last version was made in another store, {published.store}"
+        if published.tokenizer.key != resolved.recipe.tokenizer_key:
+            return "the tokenizer changed"
+        if before.options_key == resolved.reading_key:
+            if not has_chunks:
+                return "its chunks were removed from the store"
+        elif before.options_key == first_reading_key(resolved.recipe, resolved.reading, CHUNK_BYTES):
+            return f"an earlier release read these files, so they are read once more; {_REUSED}"
+        else:
+            return "an option or the chat template changed"
+    if has_chunks:
+        return f"the store has no record of these paths; {_REUSED}"
+    return "the store has no chunks for this tokenizer and these options"
+
+
+def _why_more(request: SourceRequest, published: Manifest | None) -> str:
+    resolved, listing = request.resolved, request.resolved.listing
+    before = published and next((one for one in published.sources if one.name == resolved.source.name), None)
+    if published and before:
+        if (before.input.files, before.input.size_bytes) != (len(listing.files), listing.size_bytes):
+            return "there are new files" if before.input.files < len(listing.files) else "its files changed"
+        if before.cap and (request.cap_tokens is None or request.cap_tokens > before.cap):
+            return "a higher cap reaches chunks not read before"
+        if (published.seed, published.sampling) != (resolved.seed, request.rules.sampling):
+            return "another seed or `sampling` reaches chunks not read before"
+    return "only a part of it is tokenized"
