@@ -58,4 +58,4 @@ def test_the_cache_keys_are_pinned(project):
     chunks = sorted(str(file.relative_to(project.store)) for file in project.store.glob("chunks/*/*/*"))
     assert (len(chunks), chunks[0]) == (16, "chunks/91a427d6938f2052/04/04908876063dd6b15886b762212496d9")
     merged = "merged/a/openai-community--gpt2/tokens5000-38ea3f140ed9d91f8a17a7c70f599016"
-    assert source.train == [f"{project.store}/{merged}/train"]
+    assert source.train == [f"{project.store}/{merged}/train-4986fd0899e51fad"]

@@ -54,7 +54,7 @@ def test_the_order_of_an_export_of_several_pieces_is_the_first_releases(project)
     project.run(project.write("a.jsonl", texts(16_000, words=400)), outputs=["llmc"])
     [part] = project.manifest()["sources"][0]["train"]
     exported = (project.out / "current/llmc/blend_train_000001.bin").read_bytes()
-    assert (len(part["files"]["train.bin"]["pieces"]), hashlib.sha256(exported).hexdigest()[:16]) == (
+    assert (len(part["files"][part["name"] + ".bin"]["pieces"]), hashlib.sha256(exported).hexdigest()[:16]) == (
         2,
         "894893283fbb5276",
     )

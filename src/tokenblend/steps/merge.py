@@ -9,10 +9,12 @@ from collections.abc import Iterator
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from tokenblend.errors import DamagedChunk, explaining, redact
+from tokenblend.errors import DamagedChunk, DataError, explaining, redact
 from tokenblend.executors.workers import Workers
 from tokenblend.formats.megatron import write_document_index
+from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.checksums import FileSum, all_present, sum_of_stream
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.pieces import PiecedFile, begin_pieces
@@ -22,8 +24,12 @@ from tokenblend.steps.select import SelectedBlend, choose_again
 from tokenblend.steps.tokenize import TokenizedSource
 from tokenblend.store import keys
 from tokenblend.store.layout import MANIFEST, Store, merged_name
+from tokenblend.store.origins import documents_of
 from tokenblend.store.pieces import split_into_parts, split_into_pieces
+from tokenblend.store.prefix_names import hash_of, label_of, part_names
 from tokenblend.store.records import EntryLink, Merged, Part, Pick, Tokenized, read_record, read_selection, write_record
+
+_log = logging.getLogger(__name__)
 
 
 class MergedSource(msgspec.Struct, frozen=True):
@@ -45,17 +51,22 @@ def merge(context: Context, selected: SelectedBlend, name: str) -> MergedSource:
 def _make_or_repair(context: Context, tokenized: TokenizedSource) -> MergedSource:
     name = tokenized.resolved.source.name
     try:
-        return MergedSource(tokenized, _make(context, name, tokenized.record), cached=False)
+        renamed = None if context.forces(name) else _rename_released(context, tokenized)
+        return renamed or MergedSource(tokenized, _make(context, tokenized), cached=False)
     except DamagedChunk as damage:
-        logging.getLogger(__name__).warning("%s: %s Checking every chunk.", name, redact(str(damage)))
+        _log.warning("%s: %s Checking every chunk.", name, redact(str(damage)))
     tokenized = choose_again(context, tokenized, "checksum")
-    return MergedSource(tokenized, _make(context, name, tokenized.record), cached=False)
+    return MergedSource(tokenized, _make(context, tokenized), cached=False)
 
 
 def find_merged(tokenized: TokenizedSource) -> MergedSource | None:
-    name = merged_name(tokenized.record.name, keys.merged_key(tokenized.record))
-    record = _read_intact(tokenized.resolved.store, name)
-    return MergedSource(tokenized, record, cached=True) if record else None
+    record = _read_intact(tokenized.resolved.store, _entry_name(tokenized.record))
+    is_named = record and all(hash_of(part.name) for part in record.train + record.valid)
+    return MergedSource(tokenized, record, cached=True) if record and is_named else None
+
+
+def _entry_name(tokenized: Tokenized) -> str:
+    return merged_name(tokenized.name, keys.merged_key(tokenized))
 
 
 def _read_intact(store: Store, name: str) -> Merged | None:
@@ -63,40 +74,99 @@ def _read_intact(store: Store, name: str) -> Merged | None:
     return merged if merged and all_present(store.root / name, merged.files) else None
 
 
-def _make(context: Context, source: str, tokenized: Tokenized) -> Merged:
-    context.progress[source].stage = "merging"
-    store, key = context.store, keys.merged_key(tokenized)
-    name, memos = merged_name(tokenized.name, key), store.memos("merges")
+def _rename_released(context: Context, tokenized: TokenizedSource) -> MergedSource | None:
+    """Give a merge of the first release names with hashes. Its old names stay: trainers may be reading them."""
+    if (released := _read_intact(context.store, _entry_name(tokenized.record))) is None:
+        return None
+    folder = context.store.root / released.name
+    if not folder.is_local:
+        _log.warning("Copying the files in %s to names that hold their hash, once.", redact(folder.url))
+    folder.sweep()
+    merged = _link(context, tokenized, released, released.name)
+    write_record(folder, MANIFEST, merged)
+    return MergedSource(tokenized, merged, cached=True)
+
+
+def _make(context: Context, tokenized: TokenizedSource) -> Merged:
+    context.progress[tokenized.resolved.source.name].stage = "merging"
+    store, key = context.store, keys.merged_key(tokenized.record)
+    name, memos = _entry_name(tokenized.record), store.memos("merges")
     (store.root / name).sweep()
     latest = read_record(memos, key, EntryLink) if store.root.is_local and not context.force else None
+    # A source smaller than its cap has the same tokens at every weight.
     twin = _read_intact(store, latest.name) if latest and latest.name != name else None
-    merged = _link(store, twin, name) if twin else _write(store, tokenized, name, context.workers, context.force)
+    merged = _link(context, tokenized, twin, name) if twin else _write(context, tokenized, name)
+    for part in merged.train + merged.valid:
+        _renew_released_names(store.root / name, part)
     write_record(store.root / name, MANIFEST, merged)
     write_record(memos, key, EntryLink(name))
     return merged
 
 
-def _link(store: Store, twin: Merged, name: str) -> Merged:
-    """Link the files of a merge of the same tokens. A source smaller than its cap has those at every weight."""
-    for file in twin.files:
-        (store.root / name).copy_from(store.root / twin.name, file)
-    return msgspec.structs.replace(twin, name=name)
+def _link(context: Context, tokenized: TokenizedSource, twin: Merged, name: str) -> Merged:
+    """Link the files of a merge of the same tokens into the entry `name`."""
+    source, target = context.store.root / twin.name, context.store.root / name
+    linked: dict[str, list[Part]] = {"train": [], "valid": []}
+    for split, parts in (("train", twin.train), ("valid", twin.valid)):
+        names = [part.name for part in parts]
+        if not all(map(hash_of, names)):
+            hashes = _recorded_hashes(tokenized, split) if tokenized.origins else _read_hashes(source, parts)
+            names = part_names(split, [part.documents for part in parts], hashes)
+        for part, part_name in zip(parts, names, strict=True):
+            context.raise_if_stopped()
+            linked[split].append(_link_part(source, part, target, part_name))
+            write_record(target, f"{label_of(part_name)}.json", linked[split][-1])
+    return Merged(name, linked["train"], linked["valid"])
 
 
-def _write(store: Store, tokenized: Tokenized, name: str, workers: Workers, force: bool) -> Merged:
-    selection = read_selection(store.root, tokenized)
+def _link_part(source: Folder, part: Part, target: Folder, name: str) -> Part:
+    new_names = {file: name + file.removeprefix(part.name) for file in part.files}
+    for file, new_name in new_names.items():
+        target.copy_from(source, file, new_name)
+    return msgspec.structs.replace(part, name=name, files={new_names[file]: one for file, one in part.files.items()})
+
+
+def _renew_released_names(folder: Folder, part: Part) -> None:
+    """Let a repair reach the versions that the first release published, which read the part under its old name."""
+    label = label_of(part.name)
+    if any(folder.size_bytes(label + suffix) is not None for suffix in (".bin", ".idx")):
+        _link_part(folder, part, folder, label)
+
+
+def _recorded_hashes(tokenized: TokenizedSource, split: str) -> Iterator[NDArray[np.uint64]]:
+    if tokenized.origins is None:
+        raise DamagedChunk("The chunks that the first release made are gone.")
+    try:
+        for documents in documents_of(tokenized.resolved.store.root, tokenized.origins, split):
+            yield documents["tokens_hash"]
+    except DataError as error:
+        raise DamagedChunk(str(error)) from None
+
+
+def _read_hashes(folder: Folder, parts: list[Part]) -> Iterator[NDArray[np.uint64]]:
+    return (hashes for part in parts for hashes in Prefix(folder.path(part.name)).document_hashes())
+
+
+def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
+    root, tokenized = context.store.root, source.record
+    selection = read_selection(root, tokenized)
     if selection is None:
-        raise DamagedChunk(f"The selection in {store.root.path(tokenized.name)} is missing or damaged.")
-    folder = store.root / name
+        raise DamagedChunk(f"The selection in {root.path(tokenized.name)} is missing or damaged.")
+    folder = root / name
     parts: dict[str, list[Part]] = {"train": [], "valid": []}
     for split, picks in (("train", selection.train), ("valid", selection.valid)):
         groups = split_into_parts(picks, np.dtype(tokenized.dtype).itemsize)
-        for number, group in enumerate(groups):
-            part_name = split if len(groups) == 1 else f"{split}-{number:04d}"
-            part = None if force else read_record(folder, f"{part_name}.json", Part)
+        documents = [sum(pick.documents for pick in group) for group in groups]
+        # An upload to S3 needs its name before the first byte, so the hashes cannot come from the workers.
+        names = part_names(split, documents, _recorded_hashes(source, split))
+        for group, part_name in zip(groups, names, strict=True):
+            record_name = f"{label_of(part_name)}.json"
+            part = None if context.force else read_record(folder, record_name, Part)
             if part is None or not all_present(folder, part.files):
-                part = _write_part(folder, part_name, group, store.root / tokenized.chunks, tokenized, workers)
-                write_record(folder, f"{part_name}.json", part)
+                part = _write_part(folder, part_name, group, root / tokenized.chunks, tokenized, context.workers)
+            elif part.name != part_name:
+                part = _link_part(folder, part, folder, part_name)
+            write_record(folder, record_name, part)
             parts[split].append(part)
     return Merged(name, parts["train"], parts["valid"])
 

@@ -11,6 +11,7 @@ from tokenblend.fs.folder import Folder, Listed
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.hashing import key_of
 from tokenblend.spec.outputs import Outputs
+from tokenblend.store.prefix_names import HASH_PATTERN
 
 MANIFEST = "manifest.json"
 SELECTION = "selection.msgpack"
@@ -37,7 +38,7 @@ _TOP_LEVEL = "|".join(map(re.escape, TOP_LEVEL))
 # Only names that tokenblend makes are ever deleted: a store may be a folder that holds other things too.
 _OWN_NAMES = {
     "tokenized": rf"{_SOURCE_ENTRY}/({MANIFEST}|{SELECTION}|{_TEMPORARY})",
-    "merged": rf"{_SOURCE_ENTRY}/({MANIFEST}|(train|valid)(-\d+)?\.(bin|idx|mask|json)|{_TEMPORARY})",
+    "merged": rf"{_SOURCE_ENTRY}/({MANIFEST}|(train|valid)(-\d+)?(-{HASH_PATTERN})?\.(bin|idx|mask|json)|{_TEMPORARY})",
     "exports": rf"\w+-{_KEY}/({MANIFEST}|{_SHARD}|{_TEMPORARY})",
     "origins": rf"{_KEY}/({MANIFEST}|sample|(train|valid)-\d+|{_TEMPORARY})",
     "tokenizers": rf"{_KEY}/.+",

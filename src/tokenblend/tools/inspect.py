@@ -18,6 +18,7 @@ from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.store.layout import CURRENT, MANIFEST, Store
 from tokenblend.store.manifest import open_blend
+from tokenblend.store.prefix_names import label_of
 from tokenblend.store.tokenizers import SAVED
 from tokenblend.tokenizer.pinning import pin_tokenizer
 
@@ -66,7 +67,8 @@ def _blend(url: str, samples: int, tokenizer: str | None) -> Iterator[Inspected]
     for source in manifest.sources:
         for part in source.train + source.valid:
             shown = samples if part is source.train[0] else 0
-            yield _prefix(f"{source.name} ({part.name})", Prefix(manifest.prefix(source, part)), shown, decode)
+            name = f"{source.name} ({label_of(part.name)})"
+            yield _prefix(name, Prefix(manifest.prefix(source, part)), shown, decode)
     for format, export in manifest.exports.items():
         for shard in export.shards:
             yield _inspect_file(folder, f"{format}/{shard.name}", samples if shard is export.shards[0] else 0, decode)
