@@ -1,5 +1,6 @@
 """Carries out `run`, `plan` and `tokenize`: the commands that work on a blend."""
 
+import shlex
 from argparse import Namespace
 from typing import Any
 
@@ -90,11 +91,20 @@ def _print_result(result: BlendResult) -> None:
             f"{name} holds {export.tokens:,} training tokens, {export.trainable_tokens:,} of them trainable"
             + (f"; {lost:,} more did not fit its rows." if lost else ".")
         )
-    for name, text in result.trainer_arguments.items():
+    _print_arguments(result)
+
+
+def _print_arguments(result: BlendResult) -> None:
+    from tokenblend.formats.trainer_checks import main_arguments
+
+    shown = main_arguments(result.trainer_arguments)
+    for name, text in shown.items():
         # Lines of code are not indented, so that they can be pasted.
         say(f"\nArguments for {name}:\n" + (text if "\n" in text else f"  {text}"))
         if name in result.exports and (note := result.exports[name].note):
             say(note)
+    if others := [name for name in result.trainer_arguments if name not in shown]:
+        say(f"\n`tokenblend args {shlex.quote(result.output_dir)}` also gives those for {', '.join(others)}.")
 
 
 def _print_exports(result: BlendResult) -> None:

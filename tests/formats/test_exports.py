@@ -198,6 +198,11 @@ def test_text_beside_masked_sources_is_trained_on_whole(project):
         ),
         ({"outputs": {"hf": {"seq_length": 512}}, "trainer": {"seq_length": 256}}, "in hf do not fit"),
         ({"prompt_field": "text", "response_field": "text"}, "cannot carry the loss mask"),
+        (
+            {"validation": {"documents": 5}, "trainer": {"seq_length": 64, "world_size": 8}},
+            "Megatron needs 513 validation tokens of each source",
+        ),
+        ({"outputs": ["llmq"], "output_dir": "memory://far/out"}, "cannot read memory:// as printed"),
         ({"store": "my store"}, "Megatron splits data_blend.txt on spaces"),
         ({"store": "memory://loadable"}, "Megatron cannot read memory://"),
         pytest.param(

@@ -1,5 +1,6 @@
 """megatron-core's own loaders on our output."""
 
+import argparse
 import json
 import shlex
 from collections import Counter
@@ -8,14 +9,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import yaml
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
+from megatron.core.datasets.object_storage_utils import ObjectStorageConfig
 from megatron.core.datasets.utils import get_blend_from_list
 
-from support import EOS, GPT2, expected_ids, ids_of, reference, texts
+from support import EOS, GPT2, expected_ids, ids_of, loopback, reference, texts
 from tokenblend.formats import megatron
 from tokenblend.formats.prefix import Prefix
+
+s3, only_loopback = loopback.s3, loopback.only_loopback
 
 WEIGHTS = {"apple": 6, "lemon": 3, "cherry": 1}
 
@@ -40,6 +45,25 @@ def drawn_shares(dataset):
     words = {reference().encode(f" {fruit}")[0]: fruit for fruit in WEIGHTS}
     counts = Counter(words[int(np.bincount(dataset[n]["tokens"]).argmax())] for n in range(len(dataset)))
     return [counts[fruit] / len(dataset) for fruit in WEIGHTS]
+
+
+def config_from(arguments):
+    """The data's config and the validation sets' names, by the rules of Megatron-LM's arguments.py."""
+    parser = argparse.ArgumentParser()
+    for flag in ("data-path", "train-data-path", "valid-data-path"):
+        parser.add_argument(f"--{flag}", nargs="*")
+    for flag in ("split", "per-split-data-args-path"):
+        parser.add_argument(f"--{flag}")
+    for flag in ("multiple-validation-sets", "full-validation"):
+        parser.add_argument(f"--{flag}", action="store_true")
+    parser.add_argument("--validation-set-names", nargs="+")
+    given = parser.parse_args(shlex.split(arguments))
+    lists = [given.train_data_path, given.valid_data_path, None]
+    if given.per_split_data_args_path:
+        lists = json.loads(Path(given.per_split_data_args_path).read_text()).values()
+    config = {key: getattr(given, key) for key in ("split", "multiple_validation_sets", "full_validation")}
+    config |= {"blend": get_blend_from_list(given.data_path), "blend_per_split": list(map(get_blend_from_list, lists))}
+    return config, given.validation_set_names
 
 
 def test_indexed_dataset_reads_every_document(project):
@@ -68,6 +92,77 @@ def test_per_split_json_builds_training_and_validation(project):
     )
     assert drawn_shares(train) == pytest.approx([0.6, 0.3, 0.1], abs=0.01) == drawn_shares(valid)
     assert test is None
+
+
+def test_each_named_validation_set_is_its_sources(project):
+    names = ["-red apples", "lemon", "red_apples"]
+    sources = [source | {"name": name} for source, name in zip(fruit_sources(project), names, strict=True)]
+    result = project.run(*sources, validation={"documents": 10})
+    config, names = config_from(result.trainer_arguments["megatron_loss_per_source"])
+    train, valid, _ = build([1000, None, 0], **config)
+    assert drawn_shares(train) == pytest.approx([0.6, 0.3, 0.1], abs=0.01)
+    assert dict(zip(names, map(drawn_shares, valid), strict=True)) == {
+        "red_apples-2": [1, 0, 0],
+        "lemon": [0, 1, 0],
+        "red_apples": [0, 0, 1],
+    }
+
+
+def test_a_validation_set_in_several_pairs_has_a_name_for_each(project, small_chunks, monkeypatch):
+    monkeypatch.setattr("tokenblend.store.pieces.PART_BYTES", 5000)
+    result = project.run(project.write("a.jsonl", texts(600)), validation={"documents": 300})
+    config, names = config_from(result.trainer_arguments["megatron_loss_per_source"])
+    assert len(set(names)) == len(names) == len(build([10, None, 0], **config)[1]) > 1
+
+
+def test_a_validation_file_that_sources_share_is_evaluated_once(project):
+    result = project.run(*fruit_sources(project)[:2], validation={"path": project.write("held.jsonl", texts(20))})
+    config, names = config_from(result.trainer_arguments["megatron_loss_per_source"])
+    assert (names, config["blend_per_split"][1]) == (["apple_and_lemon"], (result.sources[0].valid, None))
+
+
+@pytest.mark.parametrize("validation", [None, {"documents": 10}])
+def test_the_lists_of_a_remote_output_go_on_the_command_line(project, validation):
+    keys = {"output_dir": f"memory://{project.root.name}/out", "store": str(project.store), "validation": validation}
+    result = project.run(*fruit_sources(project), **keys)
+    assert "memory://" not in result.trainer_arguments["megatron"]
+    assert ("megatron_loss_per_source" in result.trainer_arguments) == bool(validation)
+    config, _ = config_from(result.trainer_arguments["megatron"])
+    train, valid, _ = build([1000, 20, 0], mid_level_dataset_surplus=0.5, **config)
+    assert drawn_shares(train) == pytest.approx([0.6, 0.3, 0.1], abs=0.01) and len(valid) >= 20
+
+
+def test_a_store_on_s3_is_read_with_the_printed_flags_and_a_warning(project, s3, monkeypatch):
+    monkeypatch.setattr("tokenblend.formats.trainer_checks._S3_READ_BYTES", 1000)
+    store = loopback.seeded(project, "s3://bucket/store")
+    result = project.run(
+        fruit_sources(project)[0], store=store, output_dir="s3://bucket/out", trainer={"seq_length": 44}
+    )
+    flags, _, remote_flags = result.trainer_arguments["megatron"].partition(" --no-mmap-bin-files ")
+    assert remote_flags == "--object-storage-cache-path idx-cache --data-cache-path data-cache"
+    [prefix], _ = config_from(flags)[0]["blend"]
+    dataset = IndexedDataset(prefix, mmap=False, object_storage_config=ObjectStorageConfig(str(project.root / "idx")))
+    assert [dataset[7].tolist()] == expected_ids([" apple" * 20 + " 7"])
+    # A sample of 44 tokens touches 3 documents of 22. Each costs a block, unless it is in the one of 17.6 that is held.
+    [warning] = result.warnings
+    assert "about 2.8 kB for each sample of 44 tokens" in warning and "`tokenblend copy DIR DEST`" in warning
+
+
+@pytest.mark.parametrize("validation", [None, {"documents": 10}])
+def test_the_lines_for_bridge_and_neox_hold_the_same_blend(project, validation):
+    result = project.run(*fruit_sources(project), validation=validation, store="my, [store]" if validation else None)
+    flag, preset, *overrides = shlex.split(result.trainer_arguments["megatron_bridge"])
+    assert (flag, preset) == ("--dataset", "megatron-indexed")
+    pairs = (word.removeprefix("dataset.").split("=", 1) for word in overrides)
+    config = {key: yaml.safe_load(value) for key, value in pairs}  # for these values, Hydra's grammar is YAML's
+    train, valid, _ = build([1000, 20, 0], mid_level_dataset_surplus=0.5, **config)
+    assert drawn_shares(train) == pytest.approx([0.6, 0.3, 0.1], abs=0.01) and len(valid) >= 20
+    neox = yaml.safe_load(result.trainer_arguments["gpt_neox"])
+    for split in ("train", "valid", "test"):
+        held = [one.valid if validation and split != "train" else one.train for one in result.sources]
+        assert neox[f"{split}_data_paths"] == [prefix for [prefix] in held]
+        assert neox[f"{split}_data_weights"] == [0.6, 0.3, 0.1]
+    assert ("TRAINING data" in result.trainer_arguments["gpt_neox"]) == (validation is None)
 
 
 def test_documents_of_several_sequences_are_imported_and_merged(project):

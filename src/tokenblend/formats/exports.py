@@ -9,8 +9,23 @@ from tokenblend.formats.documents import Document, Export
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import ExportOptions, Outputs, Trainer
 from tokenblend.store.exports import Shard
+from tokenblend.store.manifest import ExportRecord, TokenizerRecord
 
 Options = TypeVar("Options", bound=ExportOptions)
+
+
+@dataclass(frozen=True)
+class PublishedExport:
+    """An export in a version's folder, with what its trainer's arguments are made from."""
+
+    version: str
+    """The version's folder."""
+    record: ExportRecord
+    tokenizer: TokenizerRecord
+    trainer: Trainer
+
+    def shards(self, split: str) -> list[Shard]:
+        return [shard for shard in self.record.shards if shard.split == split]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +40,10 @@ class ExportFormat(Generic[Options]):
     """Tell whether a file, opened at its start, has this format."""
     read: Callable[[str, IO[bytes], int], tuple[int, Iterator[Document]]]
     """Give a file's token count and its tokens, from its path, its content and its size in bytes."""
-    trainer_arguments: Callable[[Options, str, list[Shard]], str]
-    """Give the text to paste into the trainer, from the version's folder and the export's files."""
+    trainer_arguments: Callable[[Options, PublishedExport], str]
+    """Give the text to paste into the trainer."""
+    other_arguments: Callable[[Options, PublishedExport], dict[str, str]] = lambda *_: {}
+    """Give the same for other trainers that read these files, by their names."""
     problems: Callable[[Options, Trainer, list[Shard]], Iterator[str]]
     """Say what would stop the trainer from loading these files, and what to change."""
     longest_document: Callable[[Options], int | None] = lambda _: None
@@ -39,6 +56,8 @@ class ExportFormat(Generic[Options]):
     marks_documents: bool
     """Whether `read` yields whole documents, and not arbitrary stretches of tokens."""
     needs_validation: bool = False
+    protocols: tuple[str, ...] = ("file",)
+    """The kinds of storage that its trainer reads."""
     note: str | None = None
     """A caution that is shown beside the trainer's arguments."""
 

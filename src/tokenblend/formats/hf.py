@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenblend.formats.documents import Document, Export
-from tokenblend.formats.exports import ExportFormat
+from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.parquet_rows import (
     Row,
     has_columns,
@@ -74,9 +74,9 @@ def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Doc
     return tokens, documents()
 
 
-def trainer_arguments(options: HfOutput, version: str, shards: list[Shard]) -> str:
+def trainer_arguments(options: HfOutput, export: PublishedExport) -> str:
     """Give the lines for TRL, Trainer and axolotl, with an empty line between the three."""
-    has_validation = any(shard.split == "valid" for shard in shards)
+    version, shards, has_validation = export.version, export.record.shards, bool(export.shards("valid"))
     loading = [
         f"data = datasets.load_dataset({_dataset_arguments(version + '/hf', shards)})",
         f"tokenizer = transformers.AutoTokenizer.from_pretrained({version + '/tokenizer'!r})",

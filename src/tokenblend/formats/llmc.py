@@ -4,10 +4,11 @@ A shard is 256 little-endian int32 (magic, version, token count, spare words), t
 A delimiter comes before each document, and documents run on from one shard into the next.
 """
 
+import glob
 import itertools
 import shlex
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
@@ -15,13 +16,16 @@ import numpy as np
 
 from tokenblend.errors import BlendFileError, DataError
 from tokenblend.formats.documents import Document, Export, TokenArrays, cut_into_shards
-from tokenblend.formats.exports import ExportFormat
+from tokenblend.formats.exports import ExportFormat, PublishedExport
+from tokenblend.formats.quoting import c_glob_text
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.spec.outputs import LlmcOutput, Trainer
 from tokenblend.store.exports import Shard
 
 HEADER_BYTES = 1024
 _MOST_TOKENS = 2**30 - 512  # the C loader seeks with an int
+_GPT2_VOCABULARY_SIZE = 50_257
+_MODDED_NANOGPT_VALID_TOKENS = 10_485_760
 
 
 @dataclass(frozen=True)
@@ -104,10 +108,51 @@ def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Doc
     return tokens, (Document(np.frombuffer(data, variant.dtype)) for data in iter(lambda: file.read(4 << 20), b""))
 
 
-def trainer_arguments(options: LlmcOutput, version: str, shards: list[Shard]) -> str:
-    folder = f"{version}/llmc"
-    valid = ["-j", f"{folder}/{options.name}_val_*.bin"] if any(shard.split == "valid" for shard in shards) else []
-    return shlex.join(["-i", f"{folder}/{options.name}_train_*.bin", *valid])
+def _is_32_bit(shards: list[Shard]) -> bool:
+    return any(shard.file.size_bytes > HEADER_BYTES + 2 * shard.tokens for shard in shards)
+
+
+def _patterns(options: LlmcOutput, export: PublishedExport, escape: Callable[[str], str]) -> list[str]:
+    """Give the glob of the training shards, then that of the validation shards if there are any."""
+    splits = ["train", "val"] if export.shards("valid") else ["train"]
+    return [f"{escape(export.version)}/llmc/{options.name}_{split}_*.bin" for split in splits]
+
+
+def _flags(names: tuple[str, str], patterns: list[str]) -> str:
+    return shlex.join(itertools.chain.from_iterable(zip(names, patterns, strict=False)))
+
+
+def _for_python(options: LlmcOutput, export: PublishedExport) -> str:
+    return _flags(("--input_bin", "--input_val_bin"), _patterns(options, export, glob.escape))
+
+
+def trainer_arguments(options: LlmcOutput, export: PublishedExport) -> str:
+    """Give the C trainer's flags or, for 32-bit shards, those of train_llama3.py, which alone reads them."""
+    if _is_32_bit(export.record.shards):
+        return _for_python(options, export)
+    return _flags(("-i", "-j"), _patterns(options, export, c_glob_text))
+
+
+def other_arguments(options: LlmcOutput, export: PublishedExport) -> dict[str, str]:
+    if _is_32_bit(export.record.shards):
+        return {}
+    return {"llmc_python": _for_python(options, export), "modded_nanogpt": _for_modded_nanogpt(options, export)}
+
+
+def _for_modded_nanogpt(options: LlmcOutput, export: PublishedExport) -> str:
+    """Give the lines that name the data in its source, since it takes no flags, and say what would stop it."""
+    lines = ["# In train_gpt.py, replace these fields of the class Hyperparameters."]
+    if export.tokenizer.vocabulary_size != _GPT2_VOCABULARY_SIZE:
+        lines.append("# It is written for GPT-2's tokenizer: also change BOS_ID and the model's vocabulary size.")
+    if len(export.shards("train")) < 2:
+        lines.append("# It needs two or more training shards, and there is one. Lower `llmc.shard_tokens`.")
+    if (tokens := sum(shard.tokens for shard in export.shards("valid"))) <= _MODDED_NANOGPT_VALID_TOKENS + 1:
+        lines.append(
+            f"# It needs over {_MODDED_NANOGPT_VALID_TOKENS + 1:,} validation tokens, and there are {tokens:,}. "
+            "Raise `validation`."
+        )
+    fields = zip(("train_files", "val_files"), _patterns(options, export, glob.escape), strict=False)
+    return "\n".join(lines + [f"{name}: str = {pattern!r}" for name, pattern in fields])
 
 
 def problems(options: LlmcOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[str]:
@@ -118,10 +163,10 @@ def problems(options: LlmcOutput, trainer: Trainer, shards: list[Shard]) -> Iter
                 f"llm.c refuses {small.name}: it has {small.tokens:,} tokens, and every shard needs {needed:,} "
                 f"(processes x batch x sequence length + 1). Raise {fix}."
             )
-    if any(shard.file.size_bytes > HEADER_BYTES + 2 * shard.tokens for shard in shards):
+    if _is_32_bit(shards):
         yield (
-            "llm.c's C loader refuses 32-bit shards; train_llama3.py reads them. For the C trainer, use a "
-            "vocabulary of up to 65,536."
+            "llm.c's C loader refuses 32-bit shards; train_llama3.py reads them, and the printed arguments are "
+            "for it. For the C trainer, use a vocabulary of up to 65,536."
         )
 
 
@@ -131,6 +176,7 @@ FORMAT = ExportFormat[LlmcOutput](
     recognizes=lambda file: is_shard(file.read(4)),
     read=read,
     trainer_arguments=trainer_arguments,
+    other_arguments=other_arguments,
     problems=problems,
     carries_masks=False,
     marks_documents=False,

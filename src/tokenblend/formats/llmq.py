@@ -14,7 +14,8 @@ import numpy as np
 
 from tokenblend.errors import DataError
 from tokenblend.formats.documents import Document, Export, TokenArrays, cut_into_shards, target_mask
-from tokenblend.formats.exports import ExportFormat
+from tokenblend.formats.exports import ExportFormat, PublishedExport
+from tokenblend.formats.quoting import c_glob_text
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.spec.outputs import LlmqOutput, Trainer
 from tokenblend.store.exports import Shard
@@ -104,9 +105,9 @@ def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Doc
     return tokens, stretches()
 
 
-def trainer_arguments(options: LlmqOutput, version: str, shards: list[Shard]) -> str:
-    folder = f"{version}/llmq"
-    valid = [f"--eval-file={folder}/eval.bin"] if any(shard.split == "valid" for shard in shards) else []
+def trainer_arguments(options: LlmqOutput, export: PublishedExport) -> str:
+    folder = c_glob_text(f"{export.version}/llmq")
+    valid = [f"--eval-file={folder}/eval.bin"] if export.shards("valid") else []
     length = [f"--seq-len={options.pad_to}"] if options.pad_to else []
     return shlex.join([f"--train-file={folder}/train-*.bin", *valid, *length])
 

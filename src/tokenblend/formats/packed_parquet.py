@@ -9,7 +9,6 @@ The collator drops each example's last position, so a pack holds examples whose 
 
 import glob
 import itertools
-import re
 import shlex
 from collections.abc import Iterable, Iterator
 from typing import IO
@@ -19,8 +18,9 @@ import pyarrow as pa
 
 from tokenblend.errors import BlendFileError
 from tokenblend.formats.documents import Document, Export, target_mask
-from tokenblend.formats.exports import ExportFormat
+from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.parquet_rows import Row, has_columns, packed_windows, read_rows, token_column, write_tables
+from tokenblend.formats.quoting import hydra_value
 from tokenblend.spec.outputs import PackedParquetOutput, Trainer
 from tokenblend.store.exports import Shard
 
@@ -80,22 +80,15 @@ def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Doc
     return tokens, examples()
 
 
-def _hydra_text(text: str) -> str:
-    """Quote a value for Hydra's override grammar, in which commas, brackets and spaces have a meaning."""
-    if re.fullmatch(r"[\w/.*:@+-]+", text, re.ASCII):
-        return text
-    return '"' + re.sub(r'(\\*)("|\$\{)', r"\1\1\\\2", text) + '"'
-
-
-def trainer_arguments(options: PackedParquetOutput, version: str, shards: list[Shard]) -> str:
-    folder = glob.escape(f"{version}/packed_parquet")
+def trainer_arguments(options: PackedParquetOutput, export: PublishedExport) -> str:
+    folder = glob.escape(f"{export.version}/packed_parquet")
     specs: dict[str, object] = {
         "packed_sequence_size": options.seq_length,
         "pad_seq_to_mult": options.pad_seq_to_mult,
-        "packed_train_data_path": _hydra_text(f"{folder}/train-*.idx.parquet"),
+        "packed_train_data_path": hydra_value(f"{folder}/train-*.idx.parquet"),
     }
-    if any(shard.split == "valid" for shard in shards):
-        specs["packed_val_data_path"] = _hydra_text(f"{folder}/valid-*.idx.parquet")
+    if export.shards("valid"):
+        specs["packed_val_data_path"] = hydra_value(f"{folder}/valid-*.idx.parquet")
     overrides = {
         "enable_offline_packing": "true",
         "seq_length": options.seq_length,  # Bridge's launcher copies it over `packed_sequence_size`

@@ -1,20 +1,24 @@
 """Finds what would hang, crash or mislead a trainer, and words what to pass to it."""
 
 import itertools
-import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from tokenblend.formats.exports import export_format, export_options
+import numpy as np
+
+from tokenblend.formats.exports import PublishedExport, export_format, export_options
+from tokenblend.formats.megatron_arguments import LOSS_PER_SOURCE, megatron_arguments
 from tokenblend.formats.megatron_order import DEFAULT_SURPLUS
-from tokenblend.fs.filesystems import is_local, protocol_of
+from tokenblend.fs.filesystems import protocol_of
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Outputs, Trainer
 from tokenblend.store.manifest import ExportRecord, Manifest, SourceRecord
-from tokenblend.wording import counted, some_of
+from tokenblend.wording import counted, short_bytes, some_of
 
 _COMMON_SPLIT = "99,1,0"
 _MOST_PREFIXES = 32_766
 _PREFIXES_PER_1024_FILES = 110
+_S3_READ_BYTES = 256 << 20
+_COPY = "`tokenblend copy DIR DEST`"
 
 
 def split_hangs(split: str, sequences: int) -> bool:
@@ -47,25 +51,20 @@ def advised_split(manifest: Manifest, trainer: Trainer) -> str | None:
 
 
 def trainer_arguments(manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, str]:
-    arguments = {
-        name: export_format(name).trainer_arguments(export_options(blend, name), version_folder, export.shards)
-        for name, export in manifest.exports.items()
-    }
-    if blend.outputs.megatron:
-        if split := advised_split(manifest, blend.trainer):
-            megatron = ["--data-args-path", f"{version_folder}/data_blend.txt", "--split", split]
-        else:
-            megatron = ["--per-split-data-args-path", f"{version_folder}/per_split.json"]
-        if protocol_of(manifest.store) == "s3":
-            megatron += [
-                "--no-mmap-bin-files",
-                "--object-storage-cache-path",
-                "idx-cache",
-                "--data-cache-path",
-                "data-cache",
-            ]
-        arguments = {"megatron": shlex.join(megatron), **arguments}
+    """Give the text to paste for each output, and for the other trainers that read the same files."""
+    arguments = {}
+    if blend.outputs.megatron and manifest.sources:
+        arguments = megatron_arguments(manifest, version_folder, advised_split(manifest, blend.trainer))
+    for name, record in manifest.exports.items():
+        format, options = export_format(name), export_options(blend, name)
+        export = PublishedExport(version_folder, record, manifest.tokenizer, blend.trainer)
+        arguments |= {name: format.trainer_arguments(options, export), **format.other_arguments(options, export)}
     return arguments
+
+
+def main_arguments(arguments: Mapping[str, str]) -> dict[str, str]:
+    """Keep the entries that every run shows: those of the outputs that the blend names."""
+    return {name: text for name, text in arguments.items() if name in Outputs.model_fields}
 
 
 def loading_problems(manifest: Manifest, blend: Blend, separated_by_pad: list[str]) -> Iterator[str]:
@@ -76,10 +75,11 @@ def loading_problems(manifest: Manifest, blend: Blend, separated_by_pad: list[st
         if export_format(name).needs_validation and not _has_validation(manifest):
             yield f"The {name} trainer expects a validation file, and there is none. Add `validation`."
         yield from _losses(name, export)
-    if manifest.exports and not is_local(blend.output_dir):
+    protocol = protocol_of(blend.output_dir)
+    if unreadable := [name for name in manifest.exports if protocol not in export_format(name).protocols]:
         yield (
-            f"The trainers of {some_of(manifest.exports)} read local files only. Copy the version's folder to a "
-            "disk first."
+            f"The trainers of {some_of(unreadable)} cannot read {protocol}:// as printed. Bring the blend to a disk "
+            f"with {_COPY}."
         )
     maskless = ["megatron"] * bool(blend.outputs.megatron)
     maskless += [name for name in manifest.exports if not export_format(name).carries_masks]
@@ -135,6 +135,7 @@ def _megatron_problems(manifest: Manifest, blend: Blend, separated_by_pad: list[
                     "would "
                     "loop its text within a sample, or abort. Give it more tokens, or leave it out."
                 )
+    yield from _short_validation(manifest, trainer)
     if prefixes > _MOST_PREFIXES:
         yield (
             f"Megatron takes at most {_MOST_PREFIXES:,} prefixes, and this blend has {prefixes:,}. Join sources "
@@ -157,10 +158,41 @@ def _megatron_problems(manifest: Manifest, blend: Blend, separated_by_pad: list[
             "The store's path has a space, and Megatron splits data_blend.txt on spaces. Use per_split.json, or "
             "another --store."
         )
-    if protocol_of(manifest.store) not in ("file", "s3"):
-        yield f"Megatron cannot read {protocol_of(manifest.store)}:// prefixes. Use a --store on a disk or on s3://."
+    if (protocol := protocol_of(manifest.store)) == "s3":
+        yield _s3_reads(manifest, trainer)
+    elif protocol != "file":
+        yield f"Megatron cannot read {protocol}:// prefixes. Bring the blend to a disk with {_COPY}."
     if separated_by_pad:
         yield (
             f"{some_of(separated_by_pad)} ends documents with the pad token, which Megatron masks out. Change "
             "`eod_token`."
         )
+
+
+def _short_validation(manifest: Manifest, trainer: Trainer) -> Iterator[str]:
+    """Under --full-validation, a process that gets no sample of some validation set raises RuntimeError."""
+    if length := trainer.seq_length:
+        needed = trainer.world_size * length + 1
+        if short := [one.name for one in manifest.sources if any(length < part.tokens < needed for part in one.valid)]:
+            yield (
+                f"For a loss per source, Megatron needs {needed:,} validation tokens of each source (a sample for each "
+                f"process). These have fewer: {some_of(short)}. Raise `validation` before you use {LOSS_PER_SOURCE}."
+            )
+
+
+def _s3_reads(manifest: Manifest, trainer: Trainer) -> str:
+    """Warn of Megatron's S3 reader. It keeps one block of each .bin, and a sample's documents lie all over the file."""
+    length, fetched_bytes = trainer.seq_length or 4096, 0.0
+    for weight, source, part in manifest.weighted_parts("train"):
+        share_missed = max(0.0, 1 - _S3_READ_BYTES / (part.tokens * np.dtype(source.dtype).itemsize))
+        documents = 1 + length * part.sequences / part.tokens
+        fetched_bytes += weight * documents * share_missed * _S3_READ_BYTES
+    cost = (
+        f"would fetch about {short_bytes(fetched_bytes)} for each sample of {length:,} tokens"
+        if fetched_bytes
+        else "holds these small files in the memory of every loader process, and is far too slow for larger ones"
+    )
+    return (
+        f"Megatron reads S3 in blocks of 256 MiB and shuffles documents, so it {cost}. Bring the blend to a disk with "
+        f"{_COPY}, and train on that."
+    )
