@@ -58,6 +58,24 @@ def _trace_arguments(command: argparse.ArgumentParser) -> None:
     export.add_argument("--row", type=_at_least(0), metavar="N", help="a row of a Parquet file, from 0")
 
 
+def _fit_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "weights", metavar="WEIGHTS.csv", help="a row for each run: its name, then a weight per source"
+    )
+    command.add_argument("losses", metavar="LOSSES.csv", help="a row for each run: its name, then a value per metric")
+    command.add_argument(
+        "--metric", action="append", default=[], metavar="COLUMN", help="what to lower; may be repeated (default: all)"
+    )
+    command.add_argument("--blend", help="the blend file to extend, whose limits apply (default: that of the sweep)")
+    command.add_argument(
+        "--output",
+        default="fitted.yaml",
+        metavar="FILE",
+        help="the proposal, and a page beside it (default: fitted.yaml)",
+    )
+    command.add_argument("--predict", metavar="WEIGHTS.csv", help="also predict the loss of each row of this table")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tokenblend",
@@ -116,6 +134,8 @@ def build_parser() -> argparse.ArgumentParser:
     inspect.add_argument("--store", metavar="URL", help="in place of the store of BLEND")
 
     _trace_arguments(add("trace", "find the source, file and row behind a training step, a document or a token"))
+
+    _fit_arguments(add("fit", "propose weights from the losses of small runs"))
 
     serve = add("serve", "run a Prefect server, its UI, and a deployment per blend", json=False)
     serve.add_argument("blends", nargs="+", metavar="BLEND")

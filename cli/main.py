@@ -21,6 +21,7 @@ _MODULES = {
     "verify": "examine",
     "inspect": "examine",
     "trace": "trace",
+    "fit": "fit",
     "gc": "maintain",
     "serve": "service",
     "deploy": "service",

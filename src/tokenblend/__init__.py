@@ -9,6 +9,7 @@ from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError
 from tokenblend.results import BlendPlan, BlendResult, SourcePlan, SourceResult
 
 if TYPE_CHECKING:
+    from tokenblend.experiments.fit import fit
     from tokenblend.flows.launch import prepare
     from tokenblend.tools.load import load
     from tokenblend.tools.plan import plan
@@ -21,6 +22,7 @@ __all__ = [
     "SourcePlan",
     "SourceResult",
     "TokenblendError",
+    "fit",
     "load",
     "plan",
     "prepare",
@@ -33,6 +35,10 @@ def __getattr__(name: str) -> Any:
         from tokenblend.flows.launch import prepare
 
         return prepare
+    if name == "fit":
+        from tokenblend.experiments.fit import fit
+
+        return fit
     if name == "load":
         from tokenblend.tools.load import load
 

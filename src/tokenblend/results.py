@@ -115,3 +115,46 @@ class BlendPlan:
     engine: str | None = None
     error: str | None = None
     """Why a run would fail, if that belongs to no single source."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossValidation:
+    """Compares each run's real loss with the prediction of a fit that did not see it."""
+
+    spearman: float
+    mean_error: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricFit:
+    name: str
+    law: Literal["exponential", "diminishing returns"]
+    cross_validation: CrossValidation
+    predicted_loss: float
+    predictions: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitResult:
+    """Describes a proposal. A loss here is the mean of the metrics; `metrics` has the same figures for each."""
+
+    weights: dict[str, float]
+    """The proposed shares, which sum to 1."""
+    predicted_loss: float
+    """At those shares, for a run of the size that was fitted."""
+    cross_validation: CrossValidation
+    metrics: list[MetricFit]
+    runs: int
+    best_run: str
+    best_run_loss: float
+    predictions: list[float]
+    """A loss for each row of `predict`, whose names are `predicted_runs`."""
+    predicted_runs: list[str]
+    blend: str | None
+    budget_tokens: int | None
+    limits: dict[str, float]
+    """The largest share of each source that `max_epochs` bounds."""
+    epochs: dict[str, float]
+    output: str | None
+    page: str | None
+    warnings: list[str]

@@ -1,0 +1,116 @@
+"""The blend that a proposal extends: where it is, its real budget, and the shares that its sources can fill."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.fs.folder import Folder
+from tokenblend.spec.loading import Spec, absolute, load_spec
+from tokenblend.spec.weights import as_weights
+from tokenblend.tools.plan import plan
+from tokenblend.wording import short_count, some_of
+
+_MANY_EPOCHS = 4
+
+
+def blend_of_sweep(weights_url: str) -> str | None:
+    """Find the blend file of the sweep that wrote a table of weights, if one did."""
+    folder = weights_url.rpartition("/")[0]
+    try:
+        index = json.loads(Folder(folder).read_if_there("index.json") or b"{}")
+    except ValueError:  # someone else's file
+        return None
+    blend = index.get("blend") if isinstance(index, dict) else None
+    return absolute(blend, folder) if isinstance(blend, str) else None
+
+
+def load_base(blend: str | os.PathLike[str] | None, weights_url: str) -> Spec | None:
+    if blend is not None:
+        return load_spec(os.fspath(blend))
+    if (found := blend_of_sweep(weights_url)) is None:
+        return None
+    try:
+        return load_spec(found)
+    except BlendFileError as error:
+        raise BlendFileError(
+            f"Cannot use the blend that this sweep was made from; give it with --blend. {error}"
+        ) from None
+
+
+@dataclass(frozen=True)
+class Base:
+    spec: Spec
+    available_tokens: dict[str, int]
+    """Of the sources in the runs. Empty without a budget."""
+
+    @property
+    def budget_tokens(self) -> int | None:
+        return _real_budget(self.spec)
+
+    def limits(self) -> dict[str, float]:
+        """Give the largest share of each source whose `max_epochs` bounds it."""
+        if not (budget := self.budget_tokens):
+            return {}
+        limits = {
+            source.name: _share_within(source.entry.max_epochs * self.available_tokens[source.name], budget)
+            for source in self.spec.whole_tree.leaves()
+            if source.entry.max_epochs and source.name in self.available_tokens
+        }
+        if len(limits) == len(self.available_tokens) and (total := sum(limits.values())) < 1:
+            raise BlendFileError(
+                f"{redact(self.spec.file or '')}: within `max_epochs`, the sources give about "
+                f"{short_count(total * budget)} of the {short_count(budget)} tokens. Raise `max_epochs`, lower the "
+                "budget, or add data."
+            )
+        return {name: limit for name, limit in limits.items() if limit < 1}
+
+    def epochs(self, shares: Mapping[str, float]) -> dict[str, float]:
+        budget = self.budget_tokens or 0
+        return {name: shares[name] * budget / max(tokens, 1) for name, tokens in self.available_tokens.items()}
+
+    def cautions(self, shares: Mapping[str, float]) -> Iterator[str]:
+        if untried := [name for name in self.spec.sources if name not in shares]:
+            yield f"The runs have no weights for {some_of(untried)}, so the proposal leaves that out of the blend."
+        if not self.budget_tokens:
+            yield "The blend has no `target_tokens`, so the proposal was not held to `max_epochs`. Give it a budget."
+        limits = self.limits()
+        if repeated := [
+            f"{name} {epochs:.1f} times"
+            for name, epochs in self.epochs(shares).items()
+            if epochs > _MANY_EPOCHS and name not in limits
+        ]:
+            yield f"At the real budget the proposal repeats {some_of(repeated)}. Set `max_epochs` to limit that."
+
+    def proposal_keys(self, shares: Mapping[str, float]) -> dict[str, Any]:
+        """Give the keys that turn the base into the real run, at these shares."""
+        keys = _at_real_budget(self.spec)
+        return keys | {"weights": as_weights(self.spec.whole_tree, shares)}
+
+
+def measure_base(spec: Spec, sources: list[str]) -> Base:
+    """Find the sources' sizes as `plan` does, also of those that the base has at weight 0."""
+    if not _real_budget(spec):
+        return Base(spec, {})
+    weights = as_weights(spec.whole_tree, dict.fromkeys(sources, 1))
+    planned = plan({"extends": spec.file, **_at_real_budget(spec), "weights": weights}).sources
+    # A source that has a size may still have an error: that these made-up weights repeat it too often.
+    if failed := next((source for source in planned if source.error and not source.available_tokens), None):
+        raise DataError(f"The proposal's limits need the size of {failed.name}: {failed.error}")
+    return Base(spec, {source.name: source.available_tokens for source in planned if source.name in sources})
+
+
+def _share_within(tokens: float, budget: int) -> float:
+    """Give a share of six decimals that draws at most `tokens`, although a run rounds each draw up."""
+    return max(0, math.floor(1e6 * (math.floor(tokens) - 0.5) / budget)) / 1e6
+
+
+def _real_budget(spec: Spec) -> int | None:
+    return spec.blend.target_tokens
+
+
+def _at_real_budget(spec: Spec) -> dict[str, Any]:
+    return {"target_tokens": _real_budget(spec)}

@@ -1,0 +1,71 @@
+"""Renders a fit as one page that needs no network. Jinja escapes every value that it shows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from tokenblend.experiments.laws import CheckedLaw, Floats, Law
+from tokenblend.experiments.runs import Runs
+from tokenblend.results import CrossValidation, FitResult
+from tokenblend.wording import short_count
+
+_STEP_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class _Scatter:
+    title: str
+    law: str | None
+    cross_validation: CrossValidation
+    low: float
+    high: float
+    points: list[tuple[str, float, float]]
+    """Each run's name, real loss and predicted loss."""
+
+
+def render_fit(result: FitResult, runs: Runs, checked: Mapping[str, CheckedLaw]) -> str:
+    scatters = [
+        _scatter(one.name, one.law, one.cross_validation, runs, runs.losses[one.name], checked[one.name].held_out)
+        for one in result.metrics
+    ]
+    effects = {metric: _source_effects(one.law, runs.shares) for metric, one in checked.items()}
+    rows = list(effects.items())
+    if len(checked) > 1:
+        held_out = np.mean([one.held_out for one in checked.values()], axis=0)
+        scatters.insert(0, _scatter("Mean of all", None, result.cross_validation, runs, runs.mean_losses, held_out))
+        rows.insert(0, ("Mean of all", np.mean(list(effects.values()), axis=0)))
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"short": short_count, "percent": "{:.1%}".format, "loss": "{:#.4g}".format}
+    return environment.from_string(Path(__file__).with_name("fit_page.html.jinja").read_text("utf-8")).render(
+        result=result,
+        sources=runs.sources,
+        ranges=dict(zip(runs.sources, zip(runs.shares.min(axis=0), runs.shares.max(axis=0), strict=True), strict=True)),
+        scatters=scatters,
+        effects=[(metric, changes, np.abs(changes).max() or 1) for metric, changes in rows],
+        untried=(_shifted(runs.shares).diagonal() > runs.shares.max(axis=0)).tolist(),
+        step_share=_STEP_SHARE,
+    )
+
+
+def _shifted(tried: Floats) -> Floats:
+    """Give a row for each source: the average run, with a tenth of its tokens replaced by that source."""
+    return (1 - _STEP_SHARE) * tried.mean(axis=0) + _STEP_SHARE * np.eye(tried.shape[1])
+
+
+def _source_effects(law: Law, tried: Floats) -> Floats:
+    return law.predict(_shifted(tried)) - law.predict(tried.mean(axis=0))
+
+
+def _scatter(
+    title: str, law: str | None, cross_validation: CrossValidation, runs: Runs, real: Floats, held_out: Floats
+) -> _Scatter:
+    # A wild prediction is drawn at the edge, so that it does not squeeze the others into a corner.
+    near = np.clip(held_out, real.min() - np.ptp(real) / 4, real.max() + np.ptp(real) / 4)
+    low, high = min(real.min(), near.min()), max(real.max(), near.max())
+    points = list(zip(runs.names, real.tolist(), held_out.tolist(), strict=True))
+    return _Scatter(title, law, cross_validation, low, high if high > low else low + 1, points)

@@ -1,0 +1,227 @@
+import json
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import yaml
+
+import tokenblend
+from support import run_steps, texts
+from tokenblend.cli.main import main
+from tokenblend.experiments.laws import best_law
+from tokenblend.experiments.proposal import propose
+from tokenblend.experiments.tables import write_table
+
+SOURCES = ["web", "code", "math"]
+# Each metric falls with its own source and rises with the next, so the best mix has some of all three.
+SLOPES = np.array([[-3.0, 0.5, 0.0], [0.0, -2.0, 0.5], [0.5, 0.0, -4.0]])
+GRID = np.array([(a, b, 200 - a - b) for a in range(201) for b in range(201 - a)]) / 200
+
+
+def exponential(shares):
+    return 2 + np.exp(shares @ SLOPES.T)
+
+
+def power_law(shares):
+    """Not a form that `fit` knows."""
+    return 2 + np.array([1.0, 0.5, 0.2]) * (shares + 0.02) ** -0.3
+
+
+def best_on_grid(law, allowed=slice(None)):
+    return GRID[allowed][law(GRID[allowed]).mean(axis=1).argmin()]
+
+
+def save(path, columns, values):
+    write_table(str(path), columns, {f"run-{number:03d}": row for number, row in enumerate(values)})
+    return path
+
+
+def experiment(folder, law=exponential, count=40, noise=0.005, shares=None, sources=SOURCES):
+    rng = np.random.default_rng(0)
+    shares = rng.dirichlet(np.ones(3), count) if shares is None else shares
+    losses = law(shares) + rng.normal(0, noise, shares.shape)
+    return save(folder / "weights.csv", sources, shares), save(folder / "losses.csv", ["a", "b", "c"], losses)
+
+
+def proposed(result):
+    return np.array(list(result.weights.values()))
+
+
+def warned(result, words):
+    return [warning for warning in result.warnings if words in warning]
+
+
+@pytest.mark.parametrize(("law", "form"), [(exponential, "exponential"), (power_law, "diminishing returns")])
+def test_the_optimum_of_a_known_law_is_recovered_through_noise(tmp_path, law, form):
+    result = tokenblend.fit(*experiment(tmp_path, law))
+    assert proposed(result) == pytest.approx(best_on_grid(law), abs=0.025)
+    assert sum(result.weights.values()) == pytest.approx(1, abs=1e-9)
+    assert result.predicted_loss == pytest.approx(law(GRID).mean(axis=1).min(), abs=0.01)
+    assert result.cross_validation.spearman > 0.97
+    assert result.metrics[0].law == form
+    assert result.warnings == [] and result.output is None
+
+
+def test_the_command_predicts_other_weights_for_the_metrics_that_are_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    experiment(tmp_path, count=20)
+    (tmp_path / "other.csv").write_text("name;MATH;Web;code\nz;20%;50%;30%\ny;60%;10%;30%\n")
+    arguments = ["fit", "weights.csv", "losses.csv", "--metric", "C", "--metric", "a", "--predict", "other.csv"]
+    assert main([*arguments, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    real = exponential(np.array([[0.5, 0.3, 0.2], [0.1, 0.3, 0.6]]))
+    assert result["predicted_runs"] == ["z", "y"]
+    assert result["predictions"] == pytest.approx(real[:, [2, 0]].mean(axis=1), abs=0.01)
+    assert result["metrics"][0]["predictions"] == pytest.approx(real[:, 2], abs=0.01)
+    assert result["weights"]["code"] == 0 and result["cross_validation"]["spearman"] > 0.9
+    assert yaml.safe_load((tmp_path / "fitted.yaml").read_text()) == {"weights": result["weights"]}
+    assert main(arguments) == 0
+    assert re.search(rf"web +{result['weights']['web']:.2%}", capsys.readouterr().out)
+
+
+def test_rows_join_by_name_and_those_left_out_are_named(tmp_path):
+    weights, losses = experiment(tmp_path, count=14)
+    clean = tokenblend.fit(weights, losses, metrics="a")
+    header, *rows = losses.read_text().splitlines()
+    weights.write_text(weights.read_text() + "lost,1,1,1\ncrashed,1,2,3\n")
+    rows = [*(row.replace("run", " RUN") for row in reversed(rows)), "stray,1,2,3", "crashed,NaN,,"]
+    losses.write_text("\n".join([header, *rows]))
+    result = tokenblend.fit(weights, losses, metrics="a")
+    assert (result.weights, result.cross_validation, result.runs) == (clean.weights, clean.cross_validation, 14)
+    assert warned(result, "no row of losses: lost") and warned(result, "no row of weights: stray")
+    assert warned(result, "crashed (no a)")
+
+
+def test_noise_is_called_a_poor_fit(tmp_path):
+    result = tokenblend.fit(*experiment(tmp_path, lambda shares: 3 + 0 * shares, count=8, noise=0.1), metrics="b")
+    assert warned(result, "The fit is poor") and warned(result, "Too few runs to trust: 8 for 3 sources")
+
+
+def test_a_held_out_run_has_no_say_in_its_prediction():
+    shares = np.random.default_rng(0).dirichlet(np.ones(3), 8)
+    losses = exponential(shares)[:, 0]
+    before, after = (best_law(shares, losses + change * (np.arange(8) == 2)).held_out for change in (0, 0.1))
+    assert before[2] == after[2] and before[3] != after[3]
+
+
+def test_a_diverged_run_is_named_and_does_not_move_the_proposal(tmp_path):
+    def law(shares):
+        return exponential(shares) + 8 * (np.arange(len(shares)) == 7)[:, None]
+
+    result = tokenblend.fit(*experiment(tmp_path, law, count=24))
+    assert proposed(result) == pytest.approx(best_on_grid(exponential), abs=0.03)
+    assert warned(result, "than their weights explain: run-007.")
+
+
+def test_a_proposal_beyond_the_runs_is_called_a_guess_and_goes_only_so_far(tmp_path):
+    shares = np.random.default_rng(1).dirichlet([10, 40, 40], 12)
+    result = tokenblend.fit(*experiment(tmp_path, shares=shares, noise=0.001), metrics="a")
+    assert result.weights["web"] == pytest.approx(2 * shares[:, 0].max(), abs=1e-5)
+    assert warned(result, f"outside what was sampled: web at {result.weights['web']:.1%}")
+
+
+@pytest.mark.parametrize("limits", [[0.5, 0.5, 0.05], [0.1, 0.1, 1]])
+def test_limits_come_before_staying_near_the_runs(limits):
+    web = np.linspace(0, 0.9, 8)
+    tried = np.column_stack([web, 0.9 - web, np.full(8, 0.1)])
+    shares = propose([best_law(tried, exponential(tried)[:, 0]).law], tried, np.array(limits))
+    assert shares.sum() == pytest.approx(1) and (shares <= limits).all() and shares[0] == pytest.approx(limits[0])
+
+
+def test_a_share_that_no_run_changed_stays(tmp_path):
+    web = np.linspace(0, 0.9, 12)
+    result = tokenblend.fit(*experiment(tmp_path, shares=np.column_stack([web, 0.9 - web, np.full(12, 0.1)])))
+    assert proposed(result) == pytest.approx(best_on_grid(exponential, GRID[:, 2] == 0.1), abs=0.02)
+    assert result.weights["math"] == pytest.approx(0.1) and warned(result, "never changed some shares")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: "\n".join(text.splitlines()[:5]), "Too few runs: 4 can be used, but 3 sources need at least 5"),
+        (lambda text: text.replace("run-", "job-"), "No run is in both tables"),
+        (lambda text: text.replace("a,b", "mmlu_acc,b"), "`mmlu_acc` sounds like a score"),
+        (lambda text: re.sub(r",[\d.]+", ",3", text), "`a` is the same in every run"),
+    ],
+)
+def test_losses_that_cannot_be_fitted_are_refused(tmp_path, capsys, change, message):
+    weights, losses = experiment(tmp_path)
+    losses.write_text(change(losses.read_text()))
+    assert main(["fit", str(weights), str(losses), "--output", str(tmp_path / "new.yaml")]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "new.yaml").exists()
+
+
+def test_tables_in_the_wrong_order_are_refused(tmp_path):
+    with pytest.raises(tokenblend.BlendFileError, match="Give the weights first"):
+        tokenblend.fit(*reversed(experiment(tmp_path)))
+
+
+def test_columns_that_are_no_losses_are_named(tmp_path):
+    weights, losses = experiment(tmp_path, count=6)
+    losses.write_text("run,state,step,loss,seconds\n" + "".join(f"run-00{n},ok,9,3.{n},{n}00\n" for n in range(6)))
+    result = tokenblend.fit(weights, losses)
+    assert warned(result, "no numbers that differ: state, step") and warned(result, "`seconds` varies over ten times")
+
+
+def base_blend(project, **keys):
+    web, code, math = ({"name": name, "path": project.write(f"{name}.jsonl", texts(40, name))} for name in SOURCES)
+    group = {"name": "technical", "sources": [code | {"weight": 1}, math | {"weight": 0, "max_epochs": 2}]}
+    return project.blend(web, group, **{"target_tokens": 16_000} | keys)
+
+
+def test_the_proposal_is_the_best_within_the_limits_and_runs_beside_its_base(project):
+    base = run_steps(base_blend(project))
+    (sweep := project.out / "sweep").mkdir()
+    (sweep / "index.json").write_text(json.dumps({"blend": str(project.root / "blend.yaml")}))
+    result = tokenblend.fit(*experiment(sweep, count=20), output=project.root / "trials/best.yaml")
+    ran = run_steps(result.output)
+    assert (ran.error, ran.status, ran.output_dir) == (None, "complete", f"{project.out}-best")
+    assert {source.name: source.weight for source in ran.sources} == pytest.approx(result.weights)
+    assert all(source.train[0].startswith(str(project.store)) for source in ran.sources)
+    assert project.manifest()["version"] == base.version
+    limit = 2 * project.source(project.root / "math.jsonl", file="whole.yaml").tokens / 16_000
+    assert best_on_grid(exponential)[2] > limit + 0.05
+    assert result.weights["math"] == pytest.approx(limit, abs=1e-4)
+    assert proposed(result) == pytest.approx(best_on_grid(exponential, GRID[:, 2] <= limit), abs=0.025)
+
+
+def test_sources_too_small_for_the_budget_are_refused(project):
+    blend = base_blend(project, max_epochs=1, target_tokens="1M")
+    with pytest.raises(tokenblend.BlendFileError, match=r"within `max_epochs`, the sources give about .* of the 1.0M"):
+        tokenblend.fit(*experiment(project.root), blend=blend)
+
+
+def test_only_an_unedited_proposal_for_the_same_blend_is_replaced(project):
+    tables, blend, output = experiment(project.root, count=6), base_blend(project), project.root / "best.yaml"
+
+    def refused(message, **options):
+        before = {path: path.read_bytes() for path in project.root.glob("*.*")}
+        with pytest.raises(tokenblend.BlendFileError, match=message):
+            tokenblend.fit(*tables, **{"blend": blend, "output": output} | options)
+        assert {path: path.read_bytes() for path in project.root.glob("*.*")} == before
+
+    for metric in "ab":
+        result = tokenblend.fit(*tables, blend=blend, output=output, metrics=metric)
+        assert yaml.safe_load(output.read_text())["weights"]["web"] == result.weights["web"]
+    refused("is a proposal for ./blend.yaml", blend=output)
+    refused("blend.yaml exists", output=blend)
+    project.write("notes.html", b"mine")
+    refused("notes.html exists", output=project.root / "notes.yaml")
+    output.write_text(output.read_text() + "seed: 1\n")
+    refused("best.yaml exists")
+
+
+def test_the_page_shows_each_run_and_effect_and_keeps_names_as_text(tmp_path):
+    names = ["<script>x</script>", 'a" onload="y', "{{ 1 }}"]
+    result = tokenblend.fit(*experiment(tmp_path, count=12, sources=names), metrics="a", output=tmp_path / "p.yaml")
+    page, tags, words = HTMLParser(), [], []
+    page.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
+    page.handle_data = words.append
+    page.feed((tmp_path / "p.html").read_text())
+    assert result.page == str(tmp_path / "p.html")
+    assert tags.count("circle") == 12 and not {"script", "onload", "src", "href"} & set(tags)
+    assert set(names) <= set(words)
+    usual = np.random.default_rng(0).dirichlet(np.ones(3), 12).mean(axis=0)
+    real = exponential(0.9 * usual + 0.1 * np.eye(3))[:, 0] - exponential(usual)[0]
+    assert [float(word) for word in words if re.fullmatch(r"[-+]0\.\d+", word)] == pytest.approx(real, abs=0.005)
