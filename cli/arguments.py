@@ -150,7 +150,8 @@ def build_parser() -> argparse.ArgumentParser:
     deploy.add_argument("--create-pool", action="store_true", help="create it as a process pool if it is missing")
 
     gc = add("gc", "free what no published blend uses")
-    gc.add_argument("--store", metavar="URL", help="default: $TOKENBLEND_STORE")
+    gc.add_argument("target", nargs="?", metavar="BLEND|DIR", help="names the store; all of its blends are covered")
+    gc.add_argument("--store", metavar="URL", help="default: that of BLEND or DIR, else $TOKENBLEND_STORE")
     gc.add_argument("--delete", action="store_true", help="without this, nothing is changed")
     gc.add_argument(
         "--keep-versions", type=_at_least(1), metavar="N", help="forget all but the newest N of each output folder"

@@ -8,9 +8,12 @@ from tokenblend.cli.arguments import as_location
 from tokenblend.cli.output import print_json, print_table, say, tell
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.fs.folder import Folder
+from tokenblend.spec.loading import load_spec
 from tokenblend.store.layout import Store
+from tokenblend.store.manifest import open_version
 from tokenblend.tools.concatenate import join_prefixes
 from tokenblend.tools.gc import Policy, collect
+from tokenblend.tools.store_usage import Usage
 from tokenblend.wording import counted, short_bytes
 
 
@@ -32,20 +35,46 @@ def merge(arguments: Namespace) -> int:
     return 0
 
 
-def gc(arguments: Namespace) -> int:
-    if not (store := arguments.store or os.environ.get("TOKENBLEND_STORE")):
-        raise BlendFileError(
-            "Name the store with --store. By default it is tokenblend-store, beside the output folder."
+def _store_of(target: str) -> str:
+    """Find the store of a blend file, of an output folder or of a version."""
+    location = as_location(target)
+    if location.endswith((".yaml", ".yml", ".json")) or os.path.isfile(location):
+        return load_spec(location).store
+    if "://" not in location and not os.path.isdir(location):
+        return load_spec(target).store  # a shipped blend, or the message that there is none
+    return open_version(location)[1].store
+
+
+def _print_usage(usage: list[Usage]) -> None:
+    rows = [
+        (
+            one.blend or "(no blend)",
+            one.source,
+            *(short_bytes(size) if size else "-" for size in (one.kept_bytes, one.shared_bytes, one.unused_bytes)),
         )
+        for one in usage
+    ]
+    say()
+    print_table(("blend", "source", "kept", "of that shared", "unused"), rows, (0, 1))
+    say()
+
+
+def gc(arguments: Namespace) -> int:
+    store = arguments.store or (_store_of(arguments.target) if arguments.target else os.environ.get("TOKENBLEND_STORE"))
+    if not store:
+        raise BlendFileError("Name a blend file or an output folder, or the store itself with --store.")
     forget = tuple(name if re.fullmatch(r"[0-9a-f]{20}", name) else as_location(name) for name in arguments.forget)
     policy = Policy(arguments.delete, arguments.keep_versions, forget, arguments.drop_chunks, arguments.wait)
     found = collect(Store(Folder(as_location(store))), policy)
     if arguments.json:
         print_json(found)
     else:
+        say(f"Store: {found.store}")
         for verb, versions in (("keep", found.kept_versions), ("forget", found.forgotten)):
             for version in versions:
                 say(f"{verb:6}  {version}")
+        if not found.deleted:
+            _print_usage(found.usage)
         print_table(
             ("unused", "files", "size"),
             [(kind, f"{count:,}", short_bytes(found.size_bytes[kind])) for kind, count in (+found.files).items()],

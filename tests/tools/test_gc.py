@@ -1,17 +1,21 @@
 """gc deletes nothing on the word of a listing or a record that it could not read."""
 
+import json
 import os
 import shutil
 
+import msgspec
 import pytest
 
 from support import loopback, texts
 from support.disk_faults import LISTING, READING, STATUS, fail_disk
 from support.loopback import ALWAYS
-from tokenblend.errors import DataError, TokenblendError
+from tokenblend.cli.main import main
+from tokenblend.errors import BlendFileError, DataError, TokenblendError
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.leases import reserve
-from tokenblend.store.layout import Store
+from tokenblend.store.layout import Store, registration_name
+from tokenblend.store.records import Registration, read_record, write_record
 from tokenblend.tools.gc import Policy, collect
 
 s3, only_loopback = loopback.s3, loopback.only_loopback
@@ -137,3 +141,49 @@ def test_a_version_whose_bucket_is_gone_is_kept_until_it_is_forgotten(project, s
     tokens = f"{result.sources[0].train[0]}.bin"
     assert result.version in gc(project.store).warnings[0] and os.path.exists(tokens)
     assert gc(project.store, forget=(result.version,)).forgotten and not os.path.exists(tokens)
+
+
+def test_a_blend_file_or_an_output_folder_names_the_store_and_sizes_are_by_blend_and_source(project, capsys):
+    def size(*patterns):
+        return sum(
+            path.stat().st_size for pattern in patterns for path in project.store.glob(pattern) if path.is_file()
+        )
+
+    web = {"name": "web", "path": project.write("a.jsonl", texts(50))}
+    project.run(web)
+    web_bytes = size("chunks/**/*", "tokenized/**/*", "merged/**/*", "origins/**/*")
+    project.run(web, {"name": "code", "path": project.write("b.jsonl", texts(9, "b"))}, output_dir="other")
+    project.run(project.write("c.jsonl", texts(9, "c")), project.write("d.jsonl", []), only=["c"], output_dir="third")
+    printed = []
+    for target in (project.root / "blend.yaml", project.out, project.out / "current"):
+        assert main(["gc", str(target), "--json"]) == 0
+        printed.append(json.loads(capsys.readouterr().out))
+    assert printed[0] == printed[1] == printed[2] and printed[0]["store"] == str(project.store)
+    rows = {(row.pop("blend"), row.pop("source")): tuple(row.values()) for row in printed[0]["usage"]}
+    other = str(project.root / "other")
+    assert rows[str(project.out), "web"] == rows[other, "web"] == (web_bytes, web_bytes, 0)
+    assert rows[other, "code"][0] > 0 == rows[other, "code"][1]
+    assert rows[None, "c"] == (0, 0, size("tokenized/c/**/*", "merged/c/**/*"))
+    assert main(["gc", str(project.out)]) == 0 and "of that shared" in capsys.readouterr().out
+    assert main(["gc"]) == 2 and main(["gc", str(project.root / "missing.yaml")]) == 2
+
+
+def test_a_stage_is_kept_exactly_as_long_as_a_kept_version_has_it(project):
+    def change(version, **fields):
+        folder, name = Folder(str(project.store / "published")), registration_name(str(project.out), version)
+        before = os.stat(folder.path(name))
+        write_record(folder, name, msgspec.structs.replace(read_record(folder, name, Registration), **fields))
+        os.utime(folder.path(name), ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def kept(**policy):
+        return {url.rpartition("/")[2] for url in gc(project.store, **policy).kept_versions}
+
+    orphan, own, old, shared, new = (publish(project, tag).version for tag in "abcde")
+    for stage in (orphan, own, shared):
+        change(stage, is_stage=True)
+    change(old, stages=[shared, own])
+    change(new, stages=[shared])
+    assert kept() == kept(keep_versions=2) == {own, old, shared, new}
+    with pytest.raises(BlendFileError, match=f"is a stage of version {old}"):
+        kept(forget=(own,))
+    assert kept(keep_versions=1) == {shared, new} == set(os.listdir(project.out / "versions"))

@@ -25,6 +25,7 @@ from tokenblend.store.layout import (
 )
 from tokenblend.store.manifest import Manifest, read_current
 from tokenblend.store.records import Registration, Tokenized, read_record, read_selection
+from tokenblend.tools.store_usage import Usage, usage_by_source
 from tokenblend.wording import some_of
 
 
@@ -47,6 +48,8 @@ class Collected:
     size_bytes: Counter[str] = field(default_factory=Counter)
     blocked_by_runs: int = 0
     warnings: list[str] = field(default_factory=list)
+    store: str = ""
+    usage: list[Usage] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ def collect(store: Store, policy: Policy) -> Collected:
 
 def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
     result = Collected(deleted=policy.delete and not blocked_by_runs, blocked_by_runs=blocked_by_runs)
+    result.store = redact(store.root.url)
     kept, forgotten = _sort_versions(store, policy)
     if missing := dict.fromkeys(one.registration.version for one in kept if not one.files):
         result.warnings.append(
@@ -86,7 +90,10 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
         )
     result.kept_versions, result.forgotten = ([one.folder.url for one in group] for group in (kept, forgotten))
     entries = {entry for one in kept for entry in one.registration.entries}
-    chunks, damaged = (set(), []) if policy.drop_chunks else _chunks_of(store, entries)
+    chunks_of = _chunks_of(store, {entry for one in kept + forgotten for entry in one.registration.entries})
+    needed = [] if policy.drop_chunks else sorted(name for name in entries if name.startswith("tokenized/"))
+    chunks = {key for name in needed for key in chunks_of.get(name, ())}
+    damaged = [name for name in needed if name not in chunks_of]
     if damaged:
         result.warnings.append(
             "Every chunk is kept, because the records of these entries are missing or damaged: "
@@ -103,12 +110,17 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
             unused += [(version.folder, file) for file in _manifests_first(version.files)]
         unused.append((store.published, Listed(version.registration_file.name, 0, 0)))
     result.files["versions"], result.size_bytes["versions"] = len(unused), sum(file.size_bytes for _, file in unused)
+    kept_bytes, unused_bytes = Counter[str](), Counter[str]()
     for kind in KINDS:
         for file in _manifests_first(own_files(store.root / kind, kind)):
-            if not _is_used(kind, file.name, entries, None if damaged else chunks, reserved, policy):
+            is_used = _is_used(kind, file.name, entries, None if damaged else chunks, reserved, policy)
+            (kept_bytes if is_used else unused_bytes)[_item_of(kind, file.name)] += file.size_bytes
+            if not is_used:
                 unused.append((store.root / kind, file))
                 result.files[kind] += 1
                 result.size_bytes[kind] += file.size_bytes
+    versions = ((one.registration, _manifest_of(one)) for one in kept + forgotten)
+    result.usage = usage_by_source(versions, chunks_of, kept_bytes, unused_bytes)
     if result.deleted:
         for folder, file in unused:
             delete_leftover(folder, file.name)
@@ -144,6 +156,18 @@ def _is_used(
     if kind == "memos":  # files and marks speak of chunks, and held-out sets are written anew by each run
         return parts[1] != "held-out" and not (parts[1] in ("files", "marks") and policy.drop_chunks and not reserved)
     return "/".join(parts[: ENTRY_DEPTH[kind]]) in entries
+
+
+def _item_of(kind: str, name: str) -> str:
+    """Name the entry or the chunk that a file of the store is part of."""
+    parts = f"{kind}/{name}".split("/")
+    if kind == "chunks":
+        return f"chunks/{parts[-1].removesuffix(INDEX_SUFFIX)}"
+    return "/".join(parts[: ENTRY_DEPTH.get(kind, 2)])
+
+
+def _manifest_of(version: _Version) -> Manifest | None:
+    return read_record(version.folder, MANIFEST, Manifest) if version.files else None
 
 
 def _manifests_first(files: list[Listed]) -> list[Listed]:
@@ -199,30 +223,41 @@ def _sort_versions(store: Store, policy: Policy) -> tuple[list[_Version], list[_
     kept: list[_Version] = []
     forgotten: list[_Version] = []
     for output, versions in by_output.items():
-        current = _current_version(output) if policy.forget or policy.keep_versions is not None else None
+        may_forget = policy.forget or policy.keep_versions or any(one.registration.is_stage for one in versions)
+        current = _current_version(output) if may_forget else None
         versions.sort(key=lambda one: one.registration.version != current)
-        for age, version in enumerate(versions):
+        # These are kept only if a kept version has them as a stage.
+        doubtful = [one for one in versions if one.registration.is_stage and one.registration.version != current]
+        for age, version in enumerate([one for one in versions if one not in doubtful]):
             named = bool({output, version.registration.version} & set(policy.forget))
             if named and version.registration.version == current:
                 raise BlendFileError(
                     f"{current} is the current version of {output}. Delete that folder first, then forget it."
                 )
             too_old = policy.keep_versions is not None and age >= policy.keep_versions and bool(version.files)
-            (forgotten if too_old or named else kept).append(version)
+            (doubtful if too_old or named else kept).append(version)
+        parents = {
+            stage: one.registration.version
+            for one in kept
+            if one.registration.output_dir == output
+            for stage in one.registration.stages
+        }
+        for version in doubtful:
+            name = version.registration.version
+            if name in parents and name in policy.forget:
+                raise BlendFileError(f"{name} is a stage of version {parents[name]}, and goes when that is forgotten.")
+            (kept if name in parents else forgotten).append(version)
     return kept, forgotten
 
 
-def _chunks_of(store: Store, entries: set[str]) -> tuple[set[str], list[str]]:
-    """Collect the keys of the chunks that entries use, and the entries whose records cannot say."""
-    chunks: set[str] = set()
-    damaged = []
-    for name in sorted(name for name in entries if name.startswith("tokenized/")):
+def _chunks_of(store: Store, entries: set[str]) -> dict[str, set[str]]:
+    """Give the keys of the chunks that each tokenized entry uses. One whose records cannot say is left out."""
+    chunks = {}
+    for name in (name for name in entries if name.startswith("tokenized/")):
         tokenized = read_record(store.root / name, MANIFEST, Tokenized)
         if selection := tokenized and read_selection(store.root, tokenized):
-            chunks.update(selection.consumed)
-        else:
-            damaged.append(name)
-    return chunks, damaged
+            chunks[name] = set(selection.consumed)
+    return chunks
 
 
 def _remove_if_empty(folder: Folder, name: str) -> None:

@@ -1,0 +1,67 @@
+"""Which blend and source the bytes of a store belong to."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from tokenblend.errors import redact
+from tokenblend.store.manifest import Manifest
+from tokenblend.store.records import Registration
+
+
+@dataclass(frozen=True)
+class Usage:
+    blend: str | None
+    """Its output folder; None for what no version uses."""
+    source: str
+    """A source's name; in brackets, what belongs to no single source."""
+    kept_bytes: int
+    shared_bytes: int
+    """Those of `kept_bytes` that another blend keeps too."""
+    unused_bytes: int
+
+
+def usage_by_source(
+    versions: Iterable[tuple[Registration, Manifest | None]],
+    chunks_of: Mapping[str, set[str]],
+    kept_bytes: Mapping[str, int],
+    unused_bytes: Mapping[str, int],
+) -> list[Usage]:
+    """Add up the sizes of entries and of chunks, which are named `chunks/KEY`. What rows share counts in each."""
+    held: dict[tuple[str | None, str], set[str]] = defaultdict(set)
+    for registration, manifest in versions:
+        # The variants of a sweep share their tokens, and would fill the screen.
+        blend = redact(re.sub(r"(/sweep)/[^/]+$", r"\1", registration.output_dir))
+        sources = manifest.sources if manifest else []
+        for entry in registration.entries:
+            names = [one.name for one in sources if entry in (one.tokenized, one.merged, one.origins)]
+            for name in names or [_label(entry)]:
+                held[blend, name] |= {entry, *(f"chunks/{key}" for key in chunks_of.get(entry, ()))}
+    by_blend: dict[str | None, set[str]] = defaultdict(set)
+    for (owner, _), items in held.items():
+        by_blend[owner] |= items
+    owners = Counter(item for items in by_blend.values() for item in items)
+    for item in (kept_bytes.keys() | unused_bytes.keys()) - owners.keys():
+        held[None, _label(item)].add(item)
+    rows = (
+        Usage(
+            *row,
+            kept_bytes=sum(kept_bytes.get(item, 0) for item in items),
+            shared_bytes=sum(kept_bytes.get(item, 0) for item in items if owners[item] > 1),
+            unused_bytes=sum(unused_bytes.get(item, 0) for item in items),
+        )
+        for row, items in held.items()
+    )
+    return sorted(
+        (row for row in rows if row.kept_bytes or row.unused_bytes),
+        key=lambda row: (row.blend is None, row.blend, -row.kept_bytes - row.unused_bytes, row.source),
+    )
+
+
+def _label(entry: str) -> str:
+    """Name an entry by its path, for when no manifest names its source."""
+    kind, name, *_ = entry.split("/")
+    if kind == "exports":
+        return f"({name.rpartition('-')[0]} export)"
+    return name if kind in ("tokenized", "merged") else f"({kind})"
