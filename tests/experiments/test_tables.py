@@ -33,6 +33,9 @@ SAVED = {
     "thousands": 'run,web,code\na,"3,000,000","1,000,000"\nb,1 000,7 000\n',
     "notes and totals": "run,web,note,code,Total\na,0.75,ok,0.25,1\n# later\nb,0.125,,0.875,1\nTotal,0.875,,1.125,2\n",
     "pandas": ",run,web,code\n0,a,0.75,0.25\n1,b,0.125,0.875\n",
+    "the runs' names last": "web,code,run\n0.75,0.25,a\n0.125,0.875,b\n",
+    "an unused first column": "notes,run,web,code\n,a,0.75,0.25\n,b,0.125,0.875\n",
+    "fenced": f"```csv\n{CLEAN}```\n",
     "two files joined": "run,web,code\na,0.75,0.25\nrun,web,code\nb,0.125,0.875\n",
     "markdown": "| run | web | code |\n|---|--:|--:|\n| a | 0.75 | 0.25 |\n| b | 0.125 | 0.875 |\n",
 }
@@ -61,6 +64,8 @@ def test_sources_that_differ_in_case_keep_their_columns(tmp_path):
     ("content", "message"),
     [
         (CLEAN + "A ,1,0\n", "line 4: the run `A` is also on line 2"),
+        ("web,code\n0.75,0.25\n", "the first column, `web`, holds values"),
+        ("web,code\n3,1\n", "the first column is the source `web`"),
         (CLEAN + ",1,0\n", "line 4: the first column is empty"),
         (CLEAN + "c,0,5,0,5\n", "line 4: '0' is in column 4"),
         (CLEAN + "c,0.5x,1\n", "line 4: '0.5x' under `web` is not a number"),

@@ -21,7 +21,9 @@ from tokenblend.wording import did_you_mean
 
 MAX_BYTES = 8 << 20
 _SUMMARY = re.compile(r"(grand )?totals?:?|sum|mean|average", re.IGNORECASE)
-_RULE = re.compile(r"[-:=\x1a]*")
+_RUN_COLUMN = re.compile(r"(run|variant)( name| id)?|name|id|index")
+_NAME_THE_RUNS = "Put a column `run` before it, with a name for each run."
+_RULE = re.compile(r"[-:=\x1a]*|```\w*")
 
 
 class Row(NamedTuple):
@@ -35,8 +37,9 @@ class Table:
 
     shown: str
     """The file, for messages."""
+    run_column: str
     columns: list[str]
-    """All but the first, which names the runs."""
+    """All the others."""
     rows: dict[str, Row]
     """By run, in the file's order."""
     marks: set[str]
@@ -83,6 +86,8 @@ def match_columns(table: Table, sources: Iterable[str]) -> dict[str, str]:
     """Give the column of each source that has one. A column of numbers that names no source is an error."""
     known = list(sources)
     matched: dict[str, str] = {}
+    if find_name(table.run_column, known) and not find_name(table.run_column, table.columns):
+        raise BlendFileError(f"{table.shown}: the first column is the source `{table.run_column}`. {_NAME_THE_RUNS}")
     for column in table.columns:
         source = find_name(column, known)
         if source in matched:
@@ -157,7 +162,7 @@ def read_table(url: str | os.PathLike[str]) -> Table:
     if not marks:  # only numbers like 3.125; semicolons are what spreadsheets use where the comma is taken
         commas = any("," in cell and is_number(cell) for row in rows.values() for cell in row.cells)
         marks = {","} if commas and delimiter == ";" else {"."}
-    return Table(shown, columns, rows, marks)
+    return Table(shown, header.cells[first], columns, rows, marks)
 
 
 def table_bytes(columns: Sequence[str], rows: Mapping[str, Sequence[float]], first_column: str = "run") -> bytes:
@@ -217,7 +222,7 @@ def _split(text: str, delimiter: str, shown: str) -> list[Row]:
     rows = []
     try:
         for cells in reader:
-            cells = [cell.strip().strip("\ufeff\u200b") for cell in cells]
+            cells = [cell.strip().strip("\0\ufeff\u200b") for cell in cells]
             while cells and not cells[-1]:
                 cells.pop()
             if not all(map(_RULE.fullmatch, cells)) and not cells[0].startswith("# "):
@@ -258,9 +263,15 @@ def _header_and_body(rows: list[Row], shown: str) -> tuple[Row, list[Row]]:
 def _used_columns(header: Row, body: list[Row], shown: str) -> list[int]:
     """List the positions of the runs' names, and then of the named columns."""
     used = [at for at, name in enumerate(header.cells) if name or any(row.cells[at] for row in body)]
-    counts_rows = header.cells[used[0]] in ("", "#", "Unnamed: 0") and all(row.cells[used[0]].isdigit() for row in body)
-    if counts_rows and len(used) > 2 and all(is_text(row.cells[used[1]]) for row in body):  # as pandas writes
-        del used[0]
+    first, names = header.cells[used[0]], [row.cells[used[0]] for row in body]
+    if not _RUN_COLUMN.fullmatch(name_key(first)) and not any(map(is_text, names)):  # no names, but maybe numbers
+        titled = [at for at in used[1:] if _RUN_COLUMN.fullmatch(name_key(header.cells[at]))]
+        if first in ("", "#", "Unnamed: 0") and len(used) > 2:  # pandas counts the rows there
+            if titled or all(is_text(row.cells[used[1]]) for row in body):
+                del used[0]
+        elif not titled and any(_is_fraction(name_key(name)) for name in names):
+            raise BlendFileError(f"{shown}: the first column, `{first}`, holds values. {_NAME_THE_RUNS}")
+        used.sort(key=lambda at: at not in titled[:1])
     for at in used[1:]:
         if not header.cells[at]:
             row = next(row for row in body if row.cells[at])
