@@ -11,8 +11,9 @@ import pyarrow.parquet
 from isal import igzip
 
 from bench import GPT2, row, size
-from tokenblend.flows.dag import InLine, run_dag
+from tokenblend.flows.dag import run_dag
 from tokenblend.flows.launch import run_with
+from tokenblend.flows.runners import InLine
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.hash_set import HashSet
 from tokenblend.selection.origins import locate
@@ -72,7 +73,7 @@ def _sample(bench, path, **keys):
     """Prepare a blend without Prefect, and give the origins of its training and validation documents."""
     blend = {"tokenizer": GPT2, "output_dir": bench.work / "out", "workers": 2, "sources": [{"path": path}], **keys}
     context = make_context(load_spec(blend))
-    if (result := run_with(context, lambda: run_dag(context, InLine(context)))).status == "failed":
+    if (result := run_with(context, lambda: run_dag(context, InLine()))).status == "failed":
         raise SystemExit(result.error or result.sources[0].error)
     [source] = open_blend(result.output_dir)[1].sources
     counts = {"train": source.counts.documents, "valid": source.counts.held_out}

@@ -14,8 +14,9 @@ def _at_least(least: int) -> Callable[[str], int]:
     return whole_number
 
 
-def _blend_arguments(command: argparse.ArgumentParser) -> None:
-    command.add_argument("blend", nargs="?", metavar="BLEND", help="a blend file, or the name of a shipped blend")
+def _blend_arguments(command: argparse.ArgumentParser, several: bool = False) -> None:
+    name, count = ("blends", "*") if several else ("blend", "?")
+    command.add_argument(name, nargs=count, metavar="BLEND", help="a blend file, or the name of a shipped blend")
     command.add_argument("--config", metavar="FILE", help="the same as BLEND, as ModelOpt spells it")
     command.add_argument("--target-tokens", metavar="N", help="the budget, such as 10B")
     command.add_argument("--tokenizer", help="a Hub id, a folder or a tokenizer.json")
@@ -29,6 +30,13 @@ def _worker_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--workers", metavar="N", help="processes; default: one per usable CPU")
     command.add_argument(
         "--only", action="append", default=[], metavar="NAME", help="just this source; may be repeated"
+    )
+
+
+def _sweep_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--variants", type=_at_least(1), metavar="N", help="sweep N weightings around the blend's own")
+    command.add_argument(
+        "--weights", metavar="FILE", help="sweep the rows of this table: a name, then a weight per source"
     )
 
 
@@ -98,11 +106,21 @@ def build_parser() -> argparse.ArgumentParser:
             command.add_argument("--json", action="store_true", help="print one JSON object to stdout")
         return command
 
-    run = add("run", "prepare a blend and publish it")
-    _blend_arguments(run)
+    run = add("run", "prepare blends and publish them")
+    _blend_arguments(run, several=True)
     _worker_arguments(run)
     run.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask scheduler's workers")
     run.add_argument("--force", action="store_true", help="recompute, and repair what differs")
+
+    sweep = add("sweep", "prepare many weightings of a blend, which share their tokens")
+    _blend_arguments(sweep)
+    _sweep_arguments(sweep)
+    sweep.add_argument(
+        "--sweep-seed", type=_at_least(0), metavar="N", help="for the weightings; default: the blend's seed"
+    )
+    sweep.add_argument("--workers", metavar="N", help="processes; default: one per usable CPU")
+    sweep.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask scheduler's workers")
+    sweep.add_argument("--force", action="store_true", help="recompute, and repair what differs")
 
     _blend_arguments(add("plan", "show what a run would read and write"))
 
@@ -139,6 +157,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     serve = add("serve", "run a Prefect server, its UI, and a deployment per blend", json=False)
     serve.add_argument("blends", nargs="+", metavar="BLEND")
+    _sweep_arguments(serve)
     serve.add_argument(
         "--host", default="127.0.0.1", help="any other than loopback needs PREFECT_SERVER_API_AUTH_STRING"
     )
@@ -146,6 +165,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     deploy = add("deploy", "create a deployment per blend on an existing Prefect server", json=False)
     deploy.add_argument("blends", nargs="+", metavar="BLEND")
+    _sweep_arguments(deploy)
     deploy.add_argument("--pool", "--work-pool", default="tokenblend", help="the work pool (default: tokenblend)")
     deploy.add_argument("--create-pool", action="store_true", help="create it as a process pool if it is missing")
 

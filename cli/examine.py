@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tokenblend.cli.arguments import as_location
 from tokenblend.cli.output import optional, print_json, print_table, say, tell
-from tokenblend.cli.prepare import describe_changes
+from tokenblend.cli.results import describe_changes
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.report.samples import Decoded
 from tokenblend.tools import inspect as inspection

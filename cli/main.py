@@ -15,6 +15,7 @@ from tokenblend.errors import BlendFileError, explain
 # Imported on use, so that `--help` and a mistake cost nothing.
 _MODULES = {
     "run": "prepare",
+    "sweep": "prepare",
     "plan": "prepare",
     "tokenize": "prepare",
     "merge": "maintain",

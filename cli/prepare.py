@@ -1,138 +1,77 @@
-"""Carries out `run`, `plan` and `tokenize`: the commands that work on a blend."""
+"""Carries out `run`, `sweep`, `plan` and `tokenize`: the commands that work on a blend."""
 
-import shlex
+import itertools
 from argparse import Namespace
 from typing import Any
 
 from tokenblend.cli.output import optional, print_json, print_table, say, tell
 from tokenblend.cli.progress import showing_progress
-from tokenblend.errors import BlendFailed, BlendFileError
-from tokenblend.results import BlendResult
-from tokenblend.spec.loading import load_spec
-from tokenblend.wording import counted, short_bytes, short_count
+from tokenblend.cli.results import print_result, say_engine_and_store
+from tokenblend.errors import BlendFailed, BlendFileError, redact
+from tokenblend.results import BlendPlan, BlendResult
+from tokenblend.spec.loading import Spec, load_spec
+from tokenblend.wording import short_bytes, short_count
 
 _OVERRIDES = ("target_tokens", "tokenizer", "output_dir", "store", "workers", "scheduler")
+
+
+def _overrides(arguments: Namespace) -> dict[str, Any]:
+    return {key: getattr(arguments, key, None) for key in _OVERRIDES}
 
 
 def _blend(arguments: Namespace) -> tuple[str, dict[str, Any]]:
     if bool(arguments.blend) == bool(arguments.config):
         raise BlendFileError(f"Name one blend file, as in `tokenblend {arguments.command} blend.yaml`.")
-    return arguments.blend or arguments.config, {key: getattr(arguments, key, None) for key in _OVERRIDES}
+    return arguments.blend or arguments.config, _overrides(arguments)
 
 
 def run(arguments: Namespace) -> int:
+    if bool(arguments.blends) == bool(arguments.config):
+        raise BlendFileError("Name one blend file or more, as in `tokenblend run blend.yaml`.")
+    specs = [load_spec(blend, _overrides(arguments)) for blend in arguments.blends or [arguments.config]]
+    for one, other in itertools.combinations(specs, 2):
+        if one.blend.output_dir == other.blend.output_dir:
+            raise BlendFileError(
+                redact(f"{one.file} and {other.file} both publish to {one.blend.output_dir}, so one would replace ")
+                + "the other. Give each its own `output_dir`."
+            )
+    return _launch_all(specs, arguments, arguments.only)
+
+
+def sweep(arguments: Namespace) -> int:
     spec = load_spec(*_blend(arguments))
+    from tokenblend.experiments.variants import as_sweep
+
+    return _launch_all([as_sweep(spec, arguments.variants, arguments.weights, arguments.sweep_seed)], arguments, [])
+
+
+def _launch_all(specs: list[Spec], arguments: Namespace, only: list[str]) -> int:
+    """Run the blends one after another, on one server. One that fails leaves the others to run."""
     from tokenblend.flows.launch import launch
+    from tokenblend.flows.server.embedded import stop_shared_server
     from tokenblend.steps.context import make_context
+    from tokenblend.steps.placement import placement_warnings
 
-    context = make_context(spec, arguments.only, arguments.force)
-    with showing_progress(context.progress):
-        result = launch(context, arguments.verbose)
+    results: list[BlendResult] = []
+    try:
+        for context in [make_context(spec, only, arguments.force) for spec in specs]:
+            if len(specs) > 1 and not arguments.json:
+                say(f"{chr(10) * bool(results)}== {context.spec.name}")
+            tell("warning", told := list(placement_warnings(context.spec)))  # while Ctrl-C still saves the work
+            with showing_progress(context.progress):
+                results.append(result := launch(context, arguments.verbose))
+            if not arguments.json:
+                print_result(result)
+            tell("warning", (warning for warning in result.warnings if warning not in told))
+            if result.status == "failed":
+                what = "The sweep is incomplete" if context.spec.sweep else "Nothing was published"
+                tell("error", [f"{BlendFailed(result)}\n{what}. Finished work is kept for the next run."])
+    finally:
+        stop_shared_server()
+    failed = any(result.status == "failed" for result in results)
     if arguments.json:
-        print_json(result)
-    else:
-        _print_result(result)
-    tell("warning", result.warnings)
-    if result.status == "failed":
-        tell("error", [f"{BlendFailed(result)}\nNothing was published. Finished work is kept for the next run."])
-    return int(result.status == "failed")
-
-
-def describe_changes(dropped: dict[str, int], truncated: int, repaired: int) -> str:
-    changes = dropped | {"truncated": truncated, "repaired": repaired}
-    return ", ".join(f"{count:,} {what}" for what, count in changes.items() if count)
-
-
-def _print_result(result: BlendResult) -> None:
-    rows = [
-        (
-            one.name,
-            one.status,
-            optional(one.weight, ".2%"),
-            optional(one.cap, ","),
-            f"{one.tokens:,}",
-            f"{one.trainable_tokens:,}",
-            f"{one.documents:,}",
-            optional(one.epochs, ".2f"),
-            f"{one.held_out:,}",
-            f"{one.chunks_tokenized:,}/{one.chunks_reused:,}",
-            describe_changes(one.dropped, one.truncated, one.repaired),
-        )
-        for one in result.sources
-    ]
-    if rows:
-        print_table(
-            (
-                "source",
-                "status",
-                "weight",
-                "cap",
-                "tokens",
-                "trainable",
-                "documents",
-                "epochs",
-                "held out",
-                "chunks new/reused",
-                "notes",
-            ),
-            rows,
-            (0, 1, 10),
-        )
-    _print_exports(result)
-    _say_engine(result.engine)
-    if result.version:
-        say(
-            f"\n{'Published' if result.changed else 'Up to date:'} {result.tokens:,} tokens in {result.output_dir} "
-            "(see report.html there)."
-        )
-    for name, export in result.exports.items():
-        lost = export.truncated_tokens + export.dropped_tokens
-        say(
-            f"{name} holds {export.tokens:,} training tokens, {export.trainable_tokens:,} of them trainable"
-            + (f"; {lost:,} more did not fit its rows." if lost else ".")
-        )
-    _print_arguments(result)
-
-
-def _print_arguments(result: BlendResult) -> None:
-    from tokenblend.formats.trainer_checks import main_arguments
-
-    shown = main_arguments(result.trainer_arguments)
-    for name, text in shown.items():
-        # Lines of code are not indented, so that they can be pasted.
-        say(f"\nArguments for {name}:\n" + (text if "\n" in text else f"  {text}"))
-        if name in result.exports and (note := result.exports[name].note):
-            say(note)
-    if others := [name for name in result.trainer_arguments if name not in shown]:
-        say(f"\n`tokenblend args {shlex.quote(result.output_dir)}` also gives those for {', '.join(others)}.")
-
-
-def _print_exports(result: BlendResult) -> None:
-    def lost(tokens: int, documents: int) -> str:
-        return f"{tokens:,} from {counted(documents, 'document')}" if documents else "0"
-
-    rows = [
-        (
-            name,
-            one.name,
-            f"{one.tokens:,}",
-            f"{one.trainable_tokens:,}",
-            lost(one.truncated_tokens, one.truncated),
-            lost(one.dropped_tokens, one.dropped),
-        )
-        for name, export in result.exports.items()
-        for one in export.sources
-    ]
-    if rows:
-        say()
-        print_table(("export", "source", "tokens", "trainable", "tokens cut off", "tokens dropped"), rows, (0, 1))
-
-
-def _say_engine(engine: str | None) -> None:
-    from tokenblend.report.engine import describe_engine
-
-    if engine:
-        say(f"\nEngine: {describe_engine(engine)}.")
+        print_json(results[0] if len(specs) == 1 else {"status": "failed" if failed else "complete", "blends": results})
+    return int(failed)
 
 
 def plan(arguments: Namespace) -> int:
@@ -160,12 +99,25 @@ def plan(arguments: Namespace) -> int:
         print_json(found)
     else:
         print_table(("source", "weight", "cap", "available", "used", "epochs", "to read", "cached"), rows, (0, 7))
-        _say_engine(found.engine)
+        if found.stages:
+            say()
+            print_table(("stage", "source", "weight", "cap", "epochs so far"), _stage_rows(found), (0, 1))
+        say()
+        say_engine_and_store(found.engine, found.store)
         outcome = f"About {short_count(found.tokens)} tokens, after reading {short_bytes(found.bytes_to_read)}."
         say(f"\n{'A run would fail.' if errors else outcome}")
     tell("warning", found.warnings)
     tell("error", errors)
     return int(bool(errors))
+
+
+def _stage_rows(found: BlendPlan) -> list[tuple[str, ...]]:
+    return [
+        (stage.name, one.name, f"{one.weight:.2%}", f"{one.cap:,}", optional(one.epochs and max(one.epochs, 1), ".2f"))
+        for stage in found.stages
+        for one in stage.sources
+        if one.weight
+    ]
 
 
 def tokenize(arguments: Namespace) -> int:

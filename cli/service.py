@@ -13,14 +13,23 @@ from tokenblend.flows.server.discovery import configured_server
 from tokenblend.spec.loading import Spec, load_spec
 
 
+def _specs(arguments: Namespace) -> list[Spec]:
+    specs = [load_spec(blend) for blend in arguments.blends]
+    if not (arguments.variants or arguments.weights):
+        return specs
+    from tokenblend.experiments.variants import as_sweep
+
+    return [as_sweep(spec, arguments.variants, arguments.weights) for spec in specs]
+
+
 def _describe(spec: Spec) -> str:
-    return f"  {spec.name}: " + (
+    return f"  {spec.name}{'-sweep' if spec.sweep else ''}: " + (
         f"on the schedule {spec.blend.schedule} (UTC)" if spec.blend.schedule else "when you start it"
     )
 
 
 def serve(arguments: Namespace) -> int:
-    specs = [load_spec(blend) for blend in arguments.blends]
+    specs = _specs(arguments)
 
     def on_ready(url: str) -> None:
         say("\n".join([f"Prefect's UI is at {url}. Ctrl-C stops it. Serving:", *map(_describe, specs)]))
@@ -36,7 +45,7 @@ def serve(arguments: Namespace) -> int:
 
 
 def deploy(arguments: Namespace) -> int:
-    specs = [load_spec(blend) for blend in arguments.blends]
+    specs = _specs(arguments)
     if not (api_url := configured_server()):
         raise BlendFileError(
             "Set PREFECT_API_URL to the server to deploy on. For one on this machine, use `tokenblend serve`."

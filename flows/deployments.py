@@ -24,7 +24,7 @@ _JOB_ENVIRONMENT = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS),
 def deployments_for(specs: Sequence[Spec], work_pool: str | None = None) -> list[RunnerDeployment]:
     deployments: dict[str, RunnerDeployment] = {}
     for spec in specs:
-        name, file = re.sub(r"[/%&<>]", "-", spec.name), spec.file or ""
+        name, file = re.sub(r"[/%&<>]", "-", spec.name) + ("-sweep" if spec.sweep else ""), spec.file or ""
         if name in deployments:
             raise BlendFileError(f"Two blend files are named {name}, and deployments are named after them. Rename one.")
         if redact(file) != file:
@@ -41,7 +41,7 @@ def deployments_for(specs: Sequence[Spec], work_pool: str | None = None) -> list
             prepare_blend,
             name=name,
             schedules=schedules,
-            parameters={"blend": file},
+            parameters={"blend": file} | _sweep_parameters(spec),
             concurrency_limit=1,
             description="Tokenize what the blend still needs, and publish it.",
             work_pool_name=work_pool,
@@ -50,6 +50,12 @@ def deployments_for(specs: Sequence[Spec], work_pool: str | None = None) -> list
             entrypoint_type=EntrypointType.MODULE_PATH,  # from the installed package, whatever the directory
         )
     return list(deployments.values())
+
+
+def _sweep_parameters(spec: Spec) -> dict[str, object]:
+    if not spec.sweep:
+        return {}
+    return {"weights": spec.sweep.table} if spec.sweep.table else {"variants": spec.sweep.variants}
 
 
 def deploy(specs: Sequence[Spec], api_url: str, work_pool: str, create_pool: bool) -> dict[str, UUID]:

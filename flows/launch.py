@@ -7,16 +7,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError, explaining
-from tokenblend.flows.dag import InLine, has_work, run_dag
+from tokenblend.experiments.sweep import INDEX
+from tokenblend.experiments.variants import SWEEP, as_sweep
+from tokenblend.flows.dag import has_work, run_dag
+from tokenblend.flows.runners import InLine
 from tokenblend.flows.server.discovery import configured_server, local_server
-from tokenblend.flows.server.embedded import EmbeddedServer, paused_collector
+from tokenblend.flows.server.embedded import paused_collector, shared_server
 from tokenblend.fs.folder import Folder
 from tokenblend.results import BlendResult
 from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.steps.context import Context, make_context
-from tokenblend.steps.outcome import Outcome, result_of
+from tokenblend.steps.outcome import Outcome
 from tokenblend.steps.prefetch import Prefetch
 from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.result import result_of
 from tokenblend.store.layout import CURRENT
 
 
@@ -29,9 +33,36 @@ def prepare(
     `overrides` replace its top-level keys, such as `target_tokens="10B"` or `workers=8`.
 
     Raises BlendFileError if the blend is wrong, and BlendFailed, with the result, if a source or a check failed.
-    When it returns or raises, on Ctrl-C too, nothing of the run is still going.
+    When it returns or raises, on Ctrl-C too, nothing of the run is still going. A Prefect server that it has started
+    waits for the next call, and ends with this process.
     """
-    result = launch(make_context(load_spec(blend, overrides), [only] if isinstance(only, str) else only or (), force))
+    return _launch_or_raise(
+        make_context(load_spec(blend, overrides), [only] if isinstance(only, str) else only or (), force)
+    )
+
+
+def sweep(
+    blend: BlendInput,
+    /,
+    *,
+    variants: int | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    sweep_seed: int | None = None,
+    force: bool = False,
+    **overrides: Any,
+) -> BlendResult:
+    """Prepare many weightings of a blend in output_dir/sweep. They share their tokens and their validation.
+
+    Give `variants`, to draw so many around the blend's own weights, or `weights`, a CSV file with a row for each.
+    The rest is as for `prepare`. The result lists them as `variants`.
+    """
+    return _launch_or_raise(
+        make_context(as_sweep(load_spec(blend, overrides), variants, weights, sweep_seed), force=force)
+    )
+
+
+def _launch_or_raise(context: Context) -> BlendResult:
+    result = launch(context)
     if result.status == "failed":
         raise BlendFailed(result)
     return result
@@ -44,7 +75,7 @@ def launch(context: Context, verbose: bool = False) -> BlendResult:
         api_url = configured_server() or local_server()
         resolved, is_up_to_date = (None, False) if api_url else _look_ahead(context)
         if is_up_to_date:  # a server would take far longer to start than this takes
-            return run_dag(context, InLine(context), resolved)
+            return run_dag(context, InLine(), resolved)
         return _run_under_prefect(context, resolved, api_url, verbose)
 
     return run_with(context, run)
@@ -57,7 +88,7 @@ def run_with(context: Context, run: Callable[[], Outcome]) -> BlendResult:
             outcome = run()
     except TokenblendError as error:
         logging.getLogger(__name__).debug("%s", error.trace)
-        outcome = Outcome(error=error)
+        outcome = Outcome(context.spec, error=error)
     if isinstance(outcome.error, BlendFileError):
         raise outcome.error
     return result_of(context, outcome)
@@ -65,7 +96,8 @@ def run_with(context: Context, run: Callable[[], Outcome]) -> BlendResult:
 
 def _look_ahead(context: Context) -> tuple[ResolvedBlend | None, bool]:
     """Resolve a blend that has been published before, and tell whether it is up to date."""
-    if not context.force and Folder(context.spec.blend.output_dir).pointer(CURRENT):
+    output = Folder(context.spec.blend.output_dir)
+    if not context.force and (output.size_bytes(f"{SWEEP}/{INDEX}") if context.spec.sweep else output.pointer(CURRENT)):
         with contextlib.suppress(TokenblendError):  # the flow meets it again, and retries or reports it
             resolved = resolve(context)
             return resolved, not has_work(context, resolved)
@@ -74,7 +106,7 @@ def _look_ahead(context: Context) -> tuple[ResolvedBlend | None, bool]:
 
 def _run_under_prefect(context: Context, resolved: ResolvedBlend | None, api_url: str | None, verbose: bool) -> Outcome:
     with contextlib.ExitStack() as stack:
-        embedded = None if api_url else stack.enter_context(EmbeddedServer())
+        embedded = None if api_url else shared_server()
         prefetch = Prefetch(context, resolved)
         stack.callback(prefetch.finish)
         stack.callback(context.stop)

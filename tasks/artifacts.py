@@ -95,13 +95,16 @@ def publish_outcome(blend: str, result: BlendResult) -> None:
 def _summary(blend: str, result: BlendResult) -> str:
     verb = "Published" if result.changed else "Unchanged:"
     outcome = f"{verb} version {result.version}" if result.version else "Nothing was published"
+    outcome = f"{verb} {len(result.variants)} variants, listed in index.json" if result.variants else outcome
+    arguments = result.trainer_arguments | {
+        f"{name}, stage {_as_text(stage.name)}": text
+        for stage in result.stages
+        for name, text in stage.trainer_arguments.items()
+    }
     lines = [f"## {_as_text(blend)}", f"{outcome}. {result.tokens:,} tokens for {_as_text(result.output_dir)}."]
     lines += [f"**Failed:** {_as_text(result.error)}"] if result.error else []
     lines += [f"**Failed:** {_as_text(one.name)}: {_as_text(one.error)}" for one in result.sources if one.error]
-    lines += [
-        f"**{name}:**\n\n{textwrap.indent(arguments, '    ', bool)}"
-        for name, arguments in result.trainer_arguments.items()
-    ]
+    lines += [f"**{name}:**\n\n{textwrap.indent(text, '    ', bool)}" for name, text in arguments.items()]
     return "\n\n".join(lines + [f"**Warning:** {_as_text(warning)}" for warning in result.warnings])
 
 

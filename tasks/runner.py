@@ -7,6 +7,7 @@ from typing import Any
 from prefect.futures import PrefectFuture
 from prefect.utilities.annotations import quote
 
+from tokenblend.spec.loading import Spec
 from tokenblend.steps.context import Context
 from tokenblend.tasks.steps import TASKS
 
@@ -33,19 +34,20 @@ class _Submitted:
 class TaskRunner:
     """Submits each step as its task. An earlier task's output goes in as that task's future, which makes the edge."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self) -> None:
         self._makers: _Makers = {}
         self.submitted = 0
 
     def submit(self, label: str, step: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> _Submitted:
         task = TASKS[step].with_options(task_run_name=plain_name(f"{TASKS[step].name} {label}"))
         self.submitted += 1
-        # Quoted, or Prefect would walk through the whole blend for each task.
-        future = task.submit(quote(self._context), *map(self._linked, arguments), **self._linked(keywords))
+        future = task.submit(*map(self._linked, arguments), **self._linked(keywords))
         return _Submitted(future, self._makers)
 
     def _linked(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self._linked(item) for key, item in value.items()}
-        return self._makers[id(value)][1] if id(value) in self._makers else value
+        if id(value) in self._makers:
+            return self._makers[id(value)][1]
+        # Quoted, or Prefect would walk through the whole blend for each task.
+        return quote(value) if isinstance(value, Context | Spec) else value

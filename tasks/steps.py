@@ -11,13 +11,18 @@ from prefect.runtime import task_run
 from prefect.states import Completed
 
 from tokenblend.errors import TransientError
+from tokenblend.experiments.sweep import draw, write_index
+from tokenblend.spec.loading import Spec
 from tokenblend.steps.assemble import assemble
 from tokenblend.steps.context import Context
 from tokenblend.steps.export import ExportedBlend, export
 from tokenblend.steps.merge import MergedSource, merge
 from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.reweigh import begin_stage, reweigh
 from tokenblend.steps.select import SelectedBlend, select
+from tokenblend.steps.stages import assemble_stages
 from tokenblend.steps.tokenize import TokenizedSource, tokenize
+from tokenblend.steps.versions import Published
 from tokenblend.tasks.artifacts import progress_artifact
 
 RETRY_DELAYS_SECONDS: list[float] = [1, 5, 20]
@@ -81,9 +86,37 @@ def assemble_task(
     selected: SelectedBlend,
     merged: Mapping[str, MergedSource],
     exports: Mapping[str, ExportedBlend],
+    sibling: Published | None,
 ) -> State:
-    published = assemble(context, blend, selected, merged, exports)
+    published = assemble(context, blend, selected, merged, exports, sibling)
     return _completed(published, not published.changed)
+
+
+@_task("reweigh")
+def reweigh_task(context: Context, blend: ResolvedBlend, selected: SelectedBlend) -> State:
+    return _completed(reweigh(context, blend, selected), cached=False)
+
+
+@_task("stage")
+def begin_stage_task(context: Context, before: ResolvedBlend, merged: Mapping[str, MergedSource]) -> State:
+    return _completed(begin_stage(context, before, merged), cached=False)
+
+
+@_task("publish")
+def assemble_stages_task(context: Context, stages: Mapping[str, Published]) -> State:
+    published = assemble_stages(context, stages)
+    return _completed(published, not published.changed)
+
+
+@_task("draw")
+def draw_task(context: Context, blend: ResolvedBlend) -> State:
+    return _completed(draw(context, blend), cached=False)
+
+
+@_task("index")
+def write_index_task(context: Context, specs: Mapping[str, Spec], variants: Mapping[str, Published]) -> State:
+    changed = write_index(context, specs, variants)
+    return _completed(changed, not changed)
 
 
 TASKS: dict[Callable[..., Any], Task[..., Any]] = {
@@ -93,4 +126,9 @@ TASKS: dict[Callable[..., Any], Task[..., Any]] = {
     merge: merge_task,
     export: export_task,
     assemble: assemble_task,
+    reweigh: reweigh_task,
+    begin_stage: begin_stage_task,
+    assemble_stages: assemble_stages_task,
+    draw: draw_task,
+    write_index: write_index_task,
 }

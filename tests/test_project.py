@@ -11,9 +11,8 @@ from tokenblend.spec.values import Section
 
 
 def test_the_public_names():
-    names = (
-        "BlendFailed BlendFileError BlendPlan BlendResult SourcePlan SourceResult TokenblendError fit load plan prepare"
-    )
+    names = "BlendFailed BlendFileError BlendPlan BlendResult SourcePlan SourceResult TokenblendError "
+    names += "fit load plan prepare sweep"
     assert " ".join(name for name in tokenblend.__all__ if callable(getattr(tokenblend, name))) == names
 
 

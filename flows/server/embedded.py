@@ -3,6 +3,7 @@
 Prefect's own ephemeral server times out on first use, outlives its parent, and loses task history at exit.
 """
 
+import atexit
 import contextlib
 import gc
 import os
@@ -10,8 +11,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Self
 
 from tokenblend.errors import BlendFileError, TokenblendError
@@ -112,3 +115,23 @@ class EmbeddedServer:
             self._process.kill()
             self._process.wait()
         self._log.close()
+
+
+_shared: dict[tuple[int, Path], EmbeddedServer] = {}
+"""By process and home. A forked child must not take its parent's for its own."""
+_shared_lock = threading.Lock()
+
+
+def shared_server() -> EmbeddedServer:
+    """Give this process's server, and start one if it has none. It stays up, so that the next run starts at once."""
+    with _shared_lock:
+        if (server := _shared.get(key := (os.getpid(), own_home()))) is None or not server.is_alive:
+            stop_shared_server()
+            server = _shared[key] = EmbeddedServer().__enter__()
+    return server
+
+
+@atexit.register
+def stop_shared_server() -> None:
+    for key in [key for key in _shared if key[0] == os.getpid()]:
+        _shared.pop(key).__exit__()

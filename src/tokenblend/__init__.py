@@ -3,6 +3,7 @@
 The names below are the whole public interface; every submodule is internal.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError
@@ -10,7 +11,7 @@ from tokenblend.results import BlendPlan, BlendResult, SourcePlan, SourceResult
 
 if TYPE_CHECKING:
     from tokenblend.experiments.fit import fit
-    from tokenblend.flows.launch import prepare
+    from tokenblend.flows.launch import prepare, sweep
     from tokenblend.tools.load import load
     from tokenblend.tools.plan import plan
 
@@ -26,25 +27,21 @@ __all__ = [
     "load",
     "plan",
     "prepare",
+    "sweep",
 ]
 
 
+# Imported on use, so that workers and `--help` import only what they need.
+_MODULES = {
+    "fit": "experiments.fit",
+    "load": "tools.load",
+    "plan": "tools.plan",
+    "prepare": "flows.launch",
+    "sweep": "flows.launch",
+}
+
+
 def __getattr__(name: str) -> Any:
-    # Lazy, so that workers and `--help` import only what they use.
-    if name == "prepare":
-        from tokenblend.flows.launch import prepare
-
-        return prepare
-    if name == "fit":
-        from tokenblend.experiments.fit import fit
-
-        return fit
-    if name == "load":
-        from tokenblend.tools.load import load
-
-        return load
-    if name == "plan":
-        from tokenblend.tools.plan import plan
-
-        return plan
-    raise AttributeError(f"module 'tokenblend' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'tokenblend' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tokenblend.{_MODULES[name]}"), name)

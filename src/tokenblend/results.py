@@ -66,6 +66,27 @@ class ExportResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StageResult:
+    name: str
+    tokens: int
+    version: str | None
+    trainer_arguments: dict[str, str]
+    sources: list[SourceResult]
+    """Their `epochs` are over this stage and those before it."""
+    exports: dict[str, ExportResult]
+
+
+@dataclass(frozen=True, kw_only=True)
+class VariantResult:
+    name: str
+    output_dir: str
+    version: str
+    changed: bool
+    weights: dict[str, float]
+    trainer_arguments: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class BlendResult:
     status: Literal["complete", "failed"]
     tokens: int
@@ -84,6 +105,11 @@ class BlendResult:
     """The library that tokenizes."""
     exports: dict[str, ExportResult] = field(default_factory=dict)
     """By format. An export repeats and cuts documents, so its tokens differ from `tokens`."""
+    store: str | None = None
+    stages: list[StageResult] = field(default_factory=list)
+    """With stages, `sources` holds their totals, and each stage has its own `trainer_arguments` and `exports`."""
+    variants: list[VariantResult] = field(default_factory=list)
+    """For a sweep. `sources` then holds the tokens that the variants share, and `version` is None."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +131,14 @@ class SourcePlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StagePlan:
+    name: str
+    tokens: int
+    sources: list[SourcePlan]
+    """With the stage's `weight` and `cap`, and the `epochs` up to its end. The rest is of the whole run."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class BlendPlan:
     tokens: int
     """About how many tokens the sources will hold, each counted once."""
@@ -115,6 +149,8 @@ class BlendPlan:
     engine: str | None = None
     error: str | None = None
     """Why a run would fail, if that belongs to no single source."""
+    store: str | None = None
+    stages: list[StagePlan] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,9 @@ import pytest
 
 from support import InThisProcess, digest, jsonl, texts
 from support.processes import until
-from tokenblend.flows.dag import InLine, run_dag
+from tokenblend.flows.dag import run_dag
 from tokenblend.flows.launch import run_with
+from tokenblend.flows.runners import InLine
 from tokenblend.selection import chunk_maker
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.context import make_context
@@ -41,7 +42,7 @@ def test_it_ends_at_the_next_chunk_decides_nothing_and_no_chunk_is_made_twice(pr
         resolved = prefetch.finish()
         assert len(written) == 5 and not project.out.exists()
         assert {one.name for one in project.store.iterdir()} == {"tokenizers", "memos", "leases", "chunks"}
-        return run_dag(context, InLine(context), resolved)
+        return run_dag(context, InLine(), resolved)
 
     result = run_with(context, run)
     assert digest(result) == digest(alone)

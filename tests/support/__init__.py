@@ -15,8 +15,10 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from tokenblend.flows.dag import InLine, run_dag
+from tokenblend.experiments.variants import as_sweep
+from tokenblend.flows.dag import run_dag
 from tokenblend.flows.launch import run_with
+from tokenblend.flows.runners import InLine
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.context import make_context
@@ -139,7 +141,12 @@ class InThisProcess:
 def run_steps(blend, only=(), force=False, backend=InThisProcess, **overrides):
     """Run the product's DAG in line, without Prefect. `backend=None` uses what the blend asks for."""
     context = make_context(load_spec(blend, overrides), only, force, backend)
-    return run_with(context, lambda: run_dag(context, InLine(context)))
+    return run_with(context, lambda: run_dag(context, InLine()))
+
+
+def sweep_steps(blend, variants=None, weights=None, seed=None, **overrides):
+    context = make_context(as_sweep(load_spec(blend, overrides), variants, weights, seed), backend=InThisProcess)
+    return run_with(context, lambda: run_dag(context, InLine()))
 
 
 class Tokenizers:

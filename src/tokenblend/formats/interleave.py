@@ -31,7 +31,7 @@ class SourceTokens(msgspec.Struct, frozen=True):
     prefixes: list[str]
     tokens: int
     drawn_tokens: int
-    """At least `tokens`; the rest comes from further passes."""
+    """What goes beyond `tokens` comes from further passes."""
     eod_id: int | None
     identity: str
     """A hash of its tokens. It seeds the shuffle, so that names and paths do not."""

@@ -29,7 +29,7 @@ def render_report(
     manifest: Manifest, store: Folder, saved_tokenizer: Folder, hits: list[tuple[str, BenchmarkHit]]
 ) -> str:
     decode = load_decoder(saved_tokenizer)
-    supplied = {source.name: max(source.drawn_tokens, source.counts.tokens) for source in manifest.sources}
+    supplied = {source.name: source.supplied_tokens for source in manifest.sources}
     histograms = {source.name: _histogram(source) for source in manifest.sources}
     used = [power for counts in histograms.values() for power, count in enumerate(counts) if count]
     rows = [
@@ -42,20 +42,34 @@ def render_report(
             ],
             "samples": [
                 decode_document(document, decode, _SAMPLE_TOKENS)
-                for document in Prefix(store.path(f"{source.merged}/{source.train[0].name}")).spread(_SAMPLES)
+                for part in source.train[:1]
+                for document in Prefix(store.path(f"{source.merged}/{part.name}")).spread(_SAMPLES)
             ],
         }
         for source in manifest.sources
     ]
-    return _template().render(
-        manifest=manifest, hits=hits, most_hits=_SHOWN_HITS, rows=rows, exports=export_results(manifest)
+    return (
+        _environment()
+        .get_template("page.html.jinja")
+        .render(manifest=manifest, hits=hits, most_hits=_SHOWN_HITS, rows=rows, exports=export_results(manifest))
     )
 
 
+def render_stages(manifest: Manifest, stages: dict[str, Manifest]) -> str:
+    by_stage = [{source.name: source for source in stage.sources if source.weight} for stage in stages.values()]
+    names = dict.fromkeys(name for sources in by_stage for name in sources)
+    rows = {name: [sources.get(name) for sources in by_stage] for name in names}
+    return _environment().get_template("stages.html.jinja").render(manifest=manifest, stages=stages, rows=rows)
+
+
 @functools.cache
-def _template() -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters |= {
         "engine": describe_engine,
@@ -64,4 +78,4 @@ def _template() -> jinja2.Template:
         "percent": "{:.2%}".format,
         "number": "{:,}".format,
     }
-    return environment.from_string(Path(__file__).with_name("page.html.jinja").read_text("utf-8"))
+    return environment

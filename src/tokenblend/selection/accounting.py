@@ -15,6 +15,7 @@ from tokenblend.selection.choose import DocumentSelection
 from tokenblend.selection.fetch import FetchedChunk
 from tokenblend.selection.jobs import Hit
 from tokenblend.selection.order import Place
+from tokenblend.selection.used import IN_OTHER_STAGE
 from tokenblend.selection.validation import IN_VALIDATION, LEFT_FOR_TRAINING
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.readers.jsonl import count_lines_between
@@ -40,7 +41,7 @@ def count(
     for selection, place in passes:
         summary, pick = selection.consumed[place].summary, selection.picks.get(place)
         masked = Counter(summary.covered_documents | {"duplicate": selection.duplicates.get(place, 0)})
-        masked.pop(LEFT_FOR_TRAINING, 0)
+        del masked[LEFT_FOR_TRAINING], masked[IN_OTHER_STAGE]
         not_sampled += summary.documents - masked.total() - (pick.documents if pick else 0)
         if (
             place in shared and place in valid.picks

@@ -25,6 +25,8 @@ class DocumentSelection:
     tokens: int = 0
     documents: int = 0
     exhausted: bool = True
+    repeated: tuple[int, int] = (0, 0)
+    """The tokens and documents among these that earlier stages have too."""
 
     def add(self, chunk: FetchedChunk, chosen: NDArray[np.bool_] | None, documents: int, tokens: int) -> None:
         self.consumed[chunk.place] = chunk
@@ -39,6 +41,20 @@ class DocumentSelection:
         summary = chunk.summary
         chosen = ~unpacked(summary.covered, summary.documents) if summary.covered else None
         self.add(chunk, chosen, summary.free_documents, summary.free_tokens)
+
+    def add_repeats(self, more: "DocumentSelection") -> None:
+        """Join a selection of other documents of the same source, which earlier stages have too."""
+        for place, chunk in more.consumed.items():
+            self.consumed[place] = chunk
+            picks = [pick for one in (self, more) if (pick := one.picks.get(place))]
+            if own := self.picks.get(place):
+                self.tokens, self.documents = self.tokens - own.tokens, self.documents - own.documents
+            chosen = np.any([pick.chosen(chunk.summary.documents) for pick in picks], axis=0) if picks else None
+            self.add(chunk, chosen, sum(pick.documents for pick in picks), sum(pick.tokens for pick in picks))
+        for place, count in more.duplicates.items():
+            self.duplicates[place] = self.duplicates.get(place, 0) + count
+        self.exhausted = more.exhausted
+        self.repeated = (self.repeated[0] + more.tokens, self.repeated[1] + more.documents)
 
     def in_input_order(self) -> list[Pick]:
         return [self.picks[place] for place in sorted(self.picks)]

@@ -82,12 +82,36 @@ class HashList(Mask, frozen=True):
 
     @classmethod
     def saved(cls, reason: str, of: Hashed, hashes: NDArray[np.uint64], store: Store) -> "HashList":
-        packed, folder = np.unique(hashes).astype("<u8").tobytes(), store.memos("held-out")
-        folder.write(checksum(packed), packed, durable=False)
-        return cls(reason, of, folder.url, checksum(packed))
+        return cls(reason, of, *save_hashes(np.unique(hashes), store))
 
     def covers(self, chunk: ChunkFacts) -> Flags:
         return among(chunk.hashes(self.of), _saved_hashes(self.folder, self.name))
+
+
+class NotUsedTimes(Mask, frozen=True):
+    """Covers the documents that are not in exactly so many of the earlier stages, by their text or their tokens."""
+
+    times: int
+    text_hashes: tuple[str, str]
+    tokens_hashes: tuple[str, str]
+    """Each as `save_hashes` gave it, with a hash once for each stage that holds it."""
+
+    def covers(self, chunk: ChunkFacts) -> Flags:
+        by_text = _occurrences(chunk.hashes("text"), _saved_hashes(*self.text_hashes))
+        return (
+            np.maximum(by_text, _occurrences(chunk.hashes("tokens"), _saved_hashes(*self.tokens_hashes))) != self.times
+        )
+
+
+def _occurrences(hashes: NDArray[np.uint64], known: NDArray[np.uint64]) -> NDArray[np.intp]:
+    return np.searchsorted(known, hashes, "right") - np.searchsorted(known, hashes, "left")
+
+
+def save_hashes(in_order: NDArray[np.uint64], store: Store) -> tuple[str, str]:
+    """Write sorted hashes where workers find them, and give the folder and the name."""
+    packed, folder = in_order.astype("<u8", copy=False).view(np.uint8).data, store.memos("held-out")
+    folder.write(name := checksum(packed), packed, durable=False)
+    return folder.url, name
 
 
 @functools.lru_cache(maxsize=16)

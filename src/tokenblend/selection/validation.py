@@ -17,19 +17,29 @@ LEFT_FOR_TRAINING = "left_for_training"
 
 
 def hold_out(
-    rule: Validation, order: SampleOrder, masks: Sequence[Mask], of: Hashed, dedup: bool, own_files: bool, store: Store
+    rule: Validation,
+    order: SampleOrder,
+    masks: Sequence[Mask],
+    trained_on: Sequence[Mask],
+    of: Hashed,
+    dedup: bool,
+    own_files: bool,
+    store: Store,
 ) -> tuple[DocumentSelection, list[Mask]]:
-    """Choose the validation documents, and give the masks that keep them and their copies out of training."""
+    """Choose the validation documents, and give the masks that keep them and their copies out of training.
+
+    `trained_on` covers what an earlier blend has trained on, which would make a false validation.
+    """
 
     def take_up_to(tokens: int | None, documents: int | None, *more: Mask) -> DocumentSelection:
         return take(order, [*masks, *more], tokens, documents, Seen() if dedup else None)
 
     if rule.fraction:
         threshold = max(int(rule.fraction * 2**64), 1)
-        taken = take_up_to(None, None, HashRange(LEFT_FOR_TRAINING, of, threshold, 2**64 - 1))
+        taken = take_up_to(None, None, HashRange(LEFT_FOR_TRAINING, of, threshold, 2**64 - 1), *trained_on)
         in_range = HashRange(IN_VALIDATION, of, 0, threshold - 1)
         return taken, [in_range, *(_same_tokens(taken, order, store) if of == "text" else [])]
-    taken = take_up_to(rule.tokens, rule.documents)
+    taken = take_up_to(rule.tokens, rule.documents, *trained_on)
     if taken.tokens and not own_files:
         twice = take_up_to(rule.tokens and 2 * taken.tokens, rule.documents and 2 * taken.documents)
         if twice.exhausted:

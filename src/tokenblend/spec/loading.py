@@ -3,10 +3,10 @@
 import copy
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from pydantic import ValidationError
@@ -20,10 +20,30 @@ from tokenblend.spec.yaml_text import MAX_BYTES, Place, parse_yaml
 from tokenblend.wording import did_you_mean
 
 SHIPPED_BLENDS = (Path(__file__).parent.parent / "blends").resolve()
+_BASE: Any = object()
+"""The key under which merged data notes its `Base`. No file can spell it."""
 _HOW_IT_RUNS = {"workers", "scheduler", "cluster"}
 _PUBLIC_STORAGE_OPTIONS = {"anon", "endpoint_url", "profile", "project", "account_name", "requester_pays"}
 
 BlendInput = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class Base(NamedTuple):
+    """Where the blend that another `extends` publishes and caches."""
+
+    file: str
+    output_dir: str
+    store: str
+
+
+class Sweep(NamedTuple):
+    """The variants to prepare in place of the blend itself: so many drawn ones, or those that are listed."""
+
+    variants: int
+    seed: int
+    listed: dict[str, "Spec"]
+    table: str | None
+    """The file that listed them."""
 
 
 @dataclass(frozen=True)
@@ -33,21 +53,51 @@ class Spec:
     file: str | None
     tree: Group
     sources: dict[str, Source]
-    """Those with a weight above 0, in the file's order."""
+    """Those that a run reads, in the file's order. One at weight 0 is read for its validation, or for `caps`."""
     store: str
     benchmarks: list[Source]
     """Their entries are of the class `Benchmark`."""
     whole_tree: Group
     """With the entries at weight 0, which `tree` leaves out."""
+    base: Base | None = None
+    stages: dict[str, "Spec"] = field(default_factory=dict)
+    """Each stage as a blend of its own, whose `target_tokens` and `tree` are the stage's."""
+    stage: str | None = None
+    sweep: Sweep | None = None
 
     def on_this_machine(self) -> "Spec":
         return replace(self, blend=self.blend.model_copy(update={"scheduler": None, "cluster": None}))
 
-    def as_yaml(self, sampling: str) -> str:
-        """Write the blend as one self-contained file, without secrets. It names the sample order that was used."""
-        data = self.blend.model_dump(mode="json", exclude_unset=True, exclude=_HOW_IT_RUNS)
+    def with_keys(self, place: str, **keys: Any) -> "Spec":
+        """Replace top-level keys by values that have been checked. A mistake in `weights` is blamed on `place`."""
+        blend = self.blend.model_copy(update=keys)
+        return self._with_tree(blend, build_tree(blend, lambda _: place))
+
+    def reading(self, others: Iterable["Spec"]) -> "Spec":
+        """Make this blend read the sources that `others` do."""
+        names = {name for other in others for name in other.sources}
+        return replace(self, sources={one.name: one for one in self.whole_tree.leaves() if one.name in names})
+
+    def _with_tree(self, blend: Blend, whole_tree: Group) -> "Spec":
+        tree = whole_tree.in_use()
+        read = {source.name for source in tree.leaves()} | blend.caps.keys()
+        sources = {
+            source.name: source
+            for source in whole_tree.leaves()
+            if source.name in read or (blend.shares_validation and source.entry.validation)
+        }
+        return replace(self, blend=blend, tree=tree, whole_tree=whole_tree, sources=sources)
+
+    def as_yaml(self, sampling: str, after: Sequence[str] = ()) -> str:
+        """Write the blend as one self-contained file, without secrets.
+
+        It names the sample order that was used, and the very versions that `after` stood for.
+        """
+        left_out = _HOW_IT_RUNS | ({"target_tokens"} if self.blend.stages else set())
+        data = self.blend.model_dump(mode="json", exclude_unset=True, exclude=left_out)
         first = {key: data[key] for key in ("tokenizer", "output_dir")} | {"sampling": sampling}
         data.pop("sampling", None)
+        data |= {"after": list(after)} if after else {}
         return yaml.safe_dump(_without_secrets(first | data), sort_keys=False, allow_unicode=True)
 
 
@@ -59,6 +109,7 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
     else:
         file = find_blend(os.fspath(blend))
         data, lines = _read(file, ())
+    base = data.pop(_BASE, None)
     if "scheduler" in given:
         data.pop("cluster", None)
     data |= _anchor(_plain(given), os.getcwd())
@@ -74,20 +125,32 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
         checked = Blend.model_validate(data)
     except ValidationError as error:
         raise BlendFileError(redact(describe_mistakes(error, locate))) from None
-    whole_tree = build_tree(checked, locate)
-    tree = whole_tree.in_use()
-    store = checked.store or absolute(os.environ.get("TOKENBLEND_STORE") or _beside(checked.output_dir), os.getcwd())
+    tree = build_tree(checked, locate)
+    names = [source.name for source in tree.leaves()]
+    for name in checked.caps.keys() - names:
+        hint = did_you_mean(name, names, "sources")
+        raise BlendFileError(f"{locate(('caps', name))}: `caps` names `{name}`, which is no source. {hint}")
     name = Path(file).stem if file else checked.output_dir.rsplit("/", 1)[-1]
-    return Spec(
-        checked,
-        name,
-        file,
-        tree,
-        {source.name: source for source in tree.leaves()},
-        store,
-        build_benchmarks(checked, locate),
-        whole_tree,
-    )
+    store, benchmarks = _store_of(checked.store, checked.output_dir), build_benchmarks(checked, locate)
+    spec = Spec(checked, name, file, tree, {}, store, benchmarks, tree, base)._with_tree(checked, tree)
+    return _with_stages(spec, locate) if checked.stages else spec
+
+
+def _with_stages(spec: Spec, locate: Callable[[Place], str]) -> Spec:
+    blend, stages = spec.blend, {}
+    for number, stage in enumerate(listed := blend.stages or []):
+        # A stage does not list later ones, so that adding one leaves it as it is. A simulation rests on them all.
+        so_far = listed if blend.simulate_tokens else listed[: number + 1]
+        place = f"{locate(('stages', number))}, stage {stage.name}"
+        tree = spec.with_keys(place, weights=blend.weights | stage.weights).whole_tree
+        own = blend.model_copy(update={"stages": so_far, "target_tokens": stage.target_tokens})
+        stages[stage.name] = replace(spec._with_tree(own, tree), stage=stage.name)
+    whole_run = blend.model_copy(update={"target_tokens": blend.budget_tokens})
+    return replace(spec.reading(stages.values()), blend=whole_run, stages=stages)
+
+
+def _store_of(store: str | None, output_dir: str) -> str:
+    return store or absolute(os.environ.get("TOKENBLEND_STORE") or _beside(output_dir), os.getcwd())
 
 
 def _beside(output_dir: str) -> str:
@@ -144,8 +207,11 @@ def _read(file: str, chain: tuple[str, ...]) -> tuple[dict[str, Any], dict[Place
 def _extend(data: dict[str, Any], chain: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(data.get("extends"), str):
         return data
-    base, _ = _read(find_blend(data.pop("extends")), chain)
-    return extend(base, data, redact(chain[-1]) if chain else "blend")
+    base, _ = _read(file := find_blend(data.pop("extends")), chain)
+    output_dir, store = base.get("output_dir"), base.get("store")
+    is_placed = isinstance(output_dir, str) and isinstance(store, str | None)
+    place = Base(file, str(output_dir), _store_of(store, str(output_dir))) if is_placed else None
+    return extend(base, data, redact(chain[-1]) if chain else "blend") | {_BASE: place}
 
 
 def _anchor(data: Any, base: str) -> Any:
@@ -153,7 +219,7 @@ def _anchor(data: Any, base: str) -> Any:
     if not isinstance(data, dict):
         return data
     for key, value in data.items():
-        if key in ("path", "output_dir", "store"):
+        if key in ("path", "output_dir", "store", "after"):
             paths = [absolute(p, base) if isinstance(p, str) and p else p for p in _as_list(value)]
             data[key] = paths if isinstance(value, list) else paths[0]
         elif key in ("sources", "validation", "decontaminate"):

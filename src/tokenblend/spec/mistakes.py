@@ -15,6 +15,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "sources": model.Entry,
     "decontaminate": model.Benchmark,
     "validation": model.Validation,
+    "stages": model.Stage,
     "outputs": Outputs,
     **{name: get_args(field.annotation)[0] for name, field in Outputs.model_fields.items()},
     "trainer": Trainer,
@@ -24,6 +25,8 @@ _EXAMPLES = {
     "tokenizer": "tokenizer: openai-community/gpt2",
     "output_dir": "output_dir: out/my-blend",
     "sources": "sources: [{path: data/*.jsonl, weight: 1}]",
+    "name": "name: main",
+    "target_tokens": "target_tokens: 1B",
     "type": "type: dask_jobqueue.SLURMCluster",
 }
 _EXPECTED = {

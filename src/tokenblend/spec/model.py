@@ -125,7 +125,7 @@ class SourceOptions(Section):
     max_samples: Count | None = None
     """Take at most this many documents."""
     max_epochs: Positive | None = None
-    """Fail if the weights would repeat the source more often than this."""
+    """How often the weights may repeat the source; see `over_max_epochs`."""
     validation: Validation | None = None
     """What to hold out of each source."""
     format: Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "llmc", "megatron"] | None = None
@@ -229,6 +229,15 @@ class Benchmark(Entry):
         return self
 
 
+class Stage(Section):
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]{0,79}$")]
+    """The stage is published as output_dir/stages/NAME."""
+    target_tokens: Count
+    """Its token budget."""
+    weights: dict[str, Weight] = Field(default_factory=dict)
+    """New weights for sources or groups in this stage, by name."""
+
+
 class Cluster(Section):
     type: Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
     """A Dask cluster class, such as dask_jobqueue.SLURMCluster."""
@@ -249,6 +258,18 @@ class Blend(SourceOptions):
     """The sources and their weights."""
     target_tokens: Count | None = None
     """The token budget; omit it to take everything."""
+    stages: Annotated[list[Stage], Field(min_length=1, max_length=100)] | None = None
+    """In place of `target_tokens`: parts of one training run, each of which takes documents that none before it has."""
+    after: Texts | None = None
+    """Published blends. Nothing that they trained on or held out is trained on."""
+    simulate_tokens: Count | None = None
+    """Repeat each source as often as a run of this size would."""
+    over_max_epochs: Literal["fail", "redistribute"] = "fail"
+    """What happens when a weight would repeat a source more often than its `max_epochs`."""
+    caps: dict[str, Count] = Field(default_factory=dict)
+    """By source: how many tokens to prepare, whatever its weight. The variants of a sweep share their files so."""
+    shared_validation: bool | None = None
+    """Validate on every source, also at weight 0, weighted by its validation tokens. The default for stages."""
     seed: int = 42
     """Decides which documents a cap selects, and the order of the exports."""
     sampling: Literal["spread", "quick"] | None = None
@@ -294,3 +315,31 @@ class Blend(SourceOptions):
         if (packed := self.outputs.packed_parquet) and not (packed.seq_length or self.trainer.seq_length):
             raise ValueError("`packed_parquet` needs a pack size: add `trainer: {seq_length: 4096}`")
         return self
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        names = [stage.name.casefold() for stage in self.stages or []]
+        if names and (self.target_tokens or self.caps):
+            key = "target_tokens" if self.target_tokens else "caps"
+            raise ValueError(f"give `stages` or `{key}`, not both: each stage has its own `target_tokens`")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two `stages` are named `{twice[0]}`; rename one")
+        budget = self.budget_tokens
+        if not budget and (self.simulate_tokens or self.over_max_epochs == "redistribute"):
+            key = "simulate_tokens" if self.simulate_tokens else "over_max_epochs: redistribute"
+            raise ValueError(f"`{key}` needs a budget: add `target_tokens`")
+        if budget and self.simulate_tokens and budget > self.simulate_tokens:
+            raise ValueError(
+                f"`simulate_tokens` is the size of the large run, and {self.simulate_tokens:,} is less than this "
+                f"blend's {budget:,} tokens; raise it, or remove it"
+            )
+        return self
+
+    @property
+    def budget_tokens(self) -> int | None:
+        """The budget of the whole run, over all its stages."""
+        return sum(stage.target_tokens for stage in self.stages) if self.stages else self.target_tokens
+
+    @property
+    def shares_validation(self) -> bool:
+        return bool(self.stages) if self.shared_validation is None else self.shared_validation

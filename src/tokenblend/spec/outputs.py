@@ -97,5 +97,7 @@ class Trainer(Section):
     """Data-parallel processes."""
     batch_size: Count = 1
     """Samples in one process's micro batch."""
+    global_batch_size: Count | None = None
+    """Samples in a step, for the steps at which stages end; by default `world_size` times `batch_size`."""
     split: MegatronSplit | None = None
     """Megatron's --split, for blends without `validation`."""

@@ -10,6 +10,7 @@ from tokenblend.spec.model import RIVAL_KEYS, Entry
 from tokenblend.spec.tree import input_label
 
 _INPUT_KEYS = ("path", "hf_dataset", "config", "split", "files", "each")
+_RIVAL_BUDGETS = {"stages": "target_tokens", "target_tokens": "stages"}
 
 
 def extend(base: dict[str, Any], data: dict[str, Any], file: str) -> dict[str, Any]:
@@ -17,6 +18,7 @@ def extend(base: dict[str, Any], data: dict[str, Any], file: str) -> dict[str, A
     replaced = {
         rival for key, rivals in RIVAL_KEYS.items() if data.get(key) for rival in rivals if "template" in key + rival
     }
+    replaced |= {rival for key, rival in _RIVAL_BUDGETS.items() if data.get(key)}
     merged = {key: value for key, value in base.items() if key not in replaced} | data
     if isinstance(base.get("weights"), dict) and isinstance(data.get("weights"), dict):
         merged["weights"] = base["weights"] | data["weights"]

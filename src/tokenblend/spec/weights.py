@@ -47,7 +47,7 @@ def drawn_tokens(
 
     Without a budget, a pass lasts until every source has been seen whole.
     """
-    total = target_tokens or max(tokens[name] / share for name, share in shares.items())
+    total = target_tokens or max(tokens[name] / share for name, share in shares.items() if share)
     return {name: math.ceil(total * share) for name, share in shares.items()}
 
 

@@ -1,37 +1,26 @@
-"""Writes an immutable version of the blend, then switches the one pointer to it."""
+"""The assemble step: describe the blend, and make the files of its version."""
 
-import functools
 import json
 from collections.abc import Mapping
 
 import msgspec
 
 from tokenblend.errors import explaining, redact
-from tokenblend.fs.checksums import all_present, sum_of_bytes
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import Spec
 from tokenblend.steps.chat_templates import templates_in_use, with_templates
 from tokenblend.steps.context import Context
 from tokenblend.steps.export import ExportedBlend
 from tokenblend.steps.merge import MergedSource
-from tokenblend.steps.publish import publish
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.select import SelectedBlend
 from tokenblend.steps.shares import source_records
+from tokenblend.steps.versions import Published, write_version
 from tokenblend.steps.warnings import blend_warnings
-from tokenblend.store import keys
-from tokenblend.store.layout import MANIFEST, Store, registration_name, version_name
+from tokenblend.store.layout import Store
 from tokenblend.store.manifest import ExportRecord, Manifest, TokenizerRecord
-from tokenblend.store.records import BenchmarkHit, Registration, encode_record, read_record, write_record
+from tokenblend.store.records import BenchmarkHit
 from tokenblend.store.tokenizers import SAVED
-from tokenblend.tokenizer.pinning import PinnedTokenizer
-
-
-class Published(msgspec.Struct, frozen=True):
-    manifest: Manifest
-    folder: Folder
-    changed: bool
-    warnings: list[str]
 
 
 @explaining()
@@ -41,9 +30,11 @@ def assemble(
     selected: SelectedBlend,
     merged: Mapping[str, MergedSource],
     exports: Mapping[str, ExportedBlend],
+    sibling: Published | None = None,
 ) -> Published:
+    """Write the version, and publish it unless it is a stage. Files that a `sibling` has too are linked."""
     context.raise_if_stopped()
-    spec, store, output = context.spec, context.store, Folder(context.spec.blend.output_dir)
+    spec, store = context.spec, context.store
     manifest = _describe(spec, blend, selected, merged, exports)
     contents = {name: text.encode("utf-8", "surrogateescape") for name, text in _texts(spec, manifest, merged).items()}
     saved = Folder(blend.pinned.folder) / SAVED
@@ -53,19 +44,13 @@ def assemble(
     if templates.by_name and templates.by_name != blend.pinned.tokenizer.chat_templates:
         tokenizer = with_templates(tokenizer, templates.by_name)
     contents |= {f"tokenizer/{name}": data for name, data in tokenizer.items()}
-    manifest.files = {name: sum_of_bytes(data) for name, data in contents.items()}
-    manifest.version = keys.version_key(manifest)
-    folder = output / version_name(manifest.version)
-    name = registration_name(output.url, manifest.version)
-    registration = Registration(redact(output.url), manifest.version, _entries(manifest, merged, store, blend.pinned))
-    register = functools.partial(write_record, store.published, name, registration)
-    if read_record(store.published, name, Registration) != registration:
-        register()
-    existing = None if context.force else read_record(folder, MANIFEST, Manifest)
-    if not (existing and all_present(folder, existing.files)):
-        _write_version(folder, manifest, contents, store, saved, _hits(spec, merged))
-    changed, warnings = publish(context, manifest, register)
-    return Published(manifest, folder, changed, manifest.warnings + warnings)
+
+    def report() -> str:
+        from tokenblend.report.page import render_report
+
+        return render_report(manifest, store.root, saved, _hits(spec, merged))
+
+    return write_version(context, manifest, contents, _entries(manifest, merged, store, blend), report, sibling)
 
 
 def _describe(
@@ -76,6 +61,7 @@ def _describe(
     exports: Mapping[str, ExportedBlend],
 ) -> Manifest:
     records, pinned = source_records(spec, blend, merged), blend.pinned
+    trained_on = {record.name for record in records if record.train}
     manifest = Manifest(
         version="",
         name=spec.name,
@@ -91,19 +77,21 @@ def _describe(
         warnings=[],
         files={},
         sampling=blend.rules.sampling,
-        duplicates=selected.duplicates,
+        duplicates=[one for one in selected.duplicates if {one.source, one.same_as} <= trained_on],
+        shared_validation=spec.blend.shares_validation,
+        stage=spec.stage,
+        after=list(map(redact, blend.rules.after.versions)) if blend.rules.after else [],
     )
     manifest.warnings = blend_warnings(spec, blend, merged, manifest)
     return manifest
 
 
-def _entries(
-    manifest: Manifest, merged: Mapping[str, MergedSource], store: Store, pinned: PinnedTokenizer
-) -> list[str]:
+def _entries(manifest: Manifest, merged: Mapping[str, MergedSource], store: Store, blend: ResolvedBlend) -> list[str]:
     """List what `gc` must keep for the version, and for a rerun with nothing to do."""
-    entries = [name for source in manifest.sources for name in (*merged[source.name].tokenized.entries, source.merged)]
+    sources = (merged[name] for name in blend.sources if name in merged)
+    entries = [name for source in sources for name in (*source.tokenized.entries, source.record.name)]
     entries += [export.entry for export in manifest.exports.values()]
-    return [*entries, pinned.folder.removeprefix(f"{store.root.url}/")]
+    return [*entries, *blend.superseded, blend.pinned.folder.removeprefix(f"{store.root.url}/")]
 
 
 def _hits(spec: Spec, merged: Mapping[str, MergedSource]) -> list[tuple[str, BenchmarkHit]]:
@@ -127,7 +115,7 @@ def _texts(spec: Spec, manifest: Manifest, merged: Mapping[str, MergedSource]) -
             f"{weight:.12g} {prefix}\n" for weight, prefix in manifest.weighted_prefixes("train")
         ),
         "per_split.json": json.dumps({"train": words("train"), "valid": words("valid"), "test": None}, indent=2) + "\n",
-        "config.yaml": spec.as_yaml(manifest.sampling),
+        "config.yaml": spec.as_yaml(manifest.sampling, manifest.after),
     }
     bad = [(name, line) for name in spec.sources for line in merged[name].tokenized.record.bad]
     if bad:
@@ -139,25 +127,3 @@ def _texts(spec: Spec, manifest: Manifest, merged: Mapping[str, MergedSource]) -
             json.dumps({"source": name, **msgspec.to_builtins(hit)}) + "\n" for name, hit in hits
         )
     return texts
-
-
-def _write_version(
-    folder: Folder,
-    manifest: Manifest,
-    contents: dict[str, bytes],
-    store: Store,
-    saved: Folder,
-    hits: list[tuple[str, BenchmarkHit]],
-) -> None:
-    from tokenblend.report.page import render_report
-
-    folder.sweep()
-    report = render_report(manifest, store.root, saved, hits).encode("utf-8", "replace")
-    manifest.files["report.html"] = sum_of_bytes(report)
-    for name, data in (contents | {"report.html": report}).items():
-        folder.write(name, data)
-    for name, export in manifest.exports.items():
-        for shard in export.shards:
-            (folder / name).copy_from(store.root / export.entry, shard.name)
-            manifest.files[f"{name}/{shard.name}"] = shard.file
-    folder.write(MANIFEST, msgspec.json.format(encode_record(manifest), indent=1) + b"\n")

@@ -16,6 +16,7 @@ from tokenblend.selection.memo import SourceMemo
 from tokenblend.selection.quick import QuickOrder
 from tokenblend.selection.sampling import SampleOrder
 from tokenblend.selection.spread import SpreadOrder
+from tokenblend.selection.used import Earlier, take_next
 from tokenblend.selection.validation import hold_out
 from tokenblend.sources.files import Listing
 from tokenblend.steps.context import Context
@@ -30,9 +31,11 @@ class SourceRequest(msgspec.Struct, frozen=True):
     resolved: ResolvedSource
     rules: Rules
     cap_tokens: int | None
+    """0 asks for validation only."""
+    earlier: Earlier | None = None
 
     def key(self, reading_key: str | None = None, engine: str | None = None) -> str:
-        resolved, source = self.resolved, self.resolved.source
+        resolved, source, earlier = self.resolved, self.resolved.source, self.earlier
         return keys.request_key(
             source.entry,
             reading_key or resolved.reading_key,
@@ -42,6 +45,7 @@ class SourceRequest(msgspec.Struct, frozen=True):
             resolved.seed,
             self.cap_tokens,
             self.rules.key,
+            (earlier.used.keys, earlier.new_tokens, earlier.new_documents) if earlier else None,
         )
 
 
@@ -119,10 +123,16 @@ def choose_documents(
             if entry.validation:
                 of: Hashed = "tokens" if rules.sampling == "quick" else "text"
                 own_files = resolved.valid_listing is not None
+                trained_on = rules.after.trained.masks() if rules.after else []
                 valid, held_out = hold_out(
-                    entry.validation, valid_order, masks, of, bool(rules.dedup), own_files, context.store
+                    entry.validation, valid_order, masks, trained_on, of, bool(rules.dedup), own_files, context.store
                 )
                 masks += held_out
+            if request.cap_tokens == 0:
+                return DocumentSelection(exhausted=False), valid
             masks += avoided.masks if avoided else []
+            masks += rules.after.trained_or_held_out.masks() if rules.after else []
             seen = Seen(avoided.earlier_ids if avoided else HashSet()) if rules.dedup else None
+            if request.earlier and request.cap_tokens:
+                return take_next(order, masks, request.cap_tokens, entry.max_samples, seen, request.earlier), valid
             return take(order, masks, request.cap_tokens, entry.max_samples, seen), valid

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tokenblend.errors import BlendFileError, Stopped
 from tokenblend.executors.backend import Backend
@@ -36,6 +36,10 @@ class Context:
         self.stopped.set()
         self.workers.close()
 
+    def within(self, spec: Spec) -> "Context":
+        """Give the context of one stage or variant. It shares the store, the workers and the progress."""
+        return replace(self, spec=spec, wanted=tuple(name for name in self.wanted if name in spec.sources))
+
     def forces(self, source: str) -> bool:
         return self.force and source in self.wanted
 
@@ -53,7 +57,7 @@ class Context:
 def make_context(
     spec: Spec, only: Sequence[str] = (), force: bool = False, backend: Callable[[], Backend] | None = None
 ) -> Context:
-    named = spec.tree.sources_by_name()
+    named = {name: held for name, held in spec.whole_tree.sources_by_name().items() if spec.sources.keys() & held}
     for name in set(only) - named.keys():
         raise BlendFileError(f"`only` names `{name}`, which is no source. {did_you_mean(name, named, 'sources')}")
     return Context(

@@ -187,3 +187,10 @@ def _thinned(data: bytes | TokenRows, wanted_bytes: int) -> _Thinned:
     kept = filled[:: len(data) // wanted_bytes]
     thin = b"\n".join(lines[number] for number in kept) + b"\n"
     return _Thinned(thin, kept, len(data) / len(thin), len(filled) / len(kept) if kept else 1.0)
+
+
+def held_out_tokens(resolved: ResolvedSource, whole: Estimate) -> int:
+    """Estimate what validation takes of a source's own files."""
+    if not (rule := resolved.source.entry.validation) or resolved.valid_listing:
+        return 0
+    return int(rule.tokens or whole.tokens * (rule.fraction or (rule.documents or 0) / max(whole.sampled.documents, 1)))

@@ -107,11 +107,11 @@ def describe_export(
         end_id = eod_id(pinned, entry.eod_token) if entry.append_eod else None
         # A conversation's last token came from its template, and teaches the model to stop.
         end_id = None if record.name in with_chat and end_id != delimiter else end_id
-        for split, parts, wanted in (("train", record.train, record.drawn_tokens), ("valid", record.valid, 0)):
+        for split, parts, wanted in (("train", record.train, record.supplied_tokens), ("valid", record.valid, 0)):
             if tokens := sum(part.tokens for part in parts):
                 prefixes = [store.root.path(f"{record.merged}/{part.name}") for part in parts]
                 supplies[split].append(
-                    SourceTokens(prefixes, tokens, max(tokens, wanted), end_id, keys.parts_key(parts), record.name)
+                    SourceTokens(prefixes, tokens, wanted or tokens, end_id, keys.parts_key(parts), record.name)
                 )
     valid_once = {supply.identity: supply for supply in supplies["valid"]}  # sources may share one validation file
     # Sorted by content, so that the order of the sources in the file changes nothing.

@@ -3,7 +3,7 @@
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
-from tokenblend.steps.choosing import SourceRequest, choose_documents
+from tokenblend.steps.choosing import choose_documents
 from tokenblend.steps.context import Context
 from tokenblend.steps.resolve import ResolvedBlend, resolve
 from tokenblend.steps.tokenize import find_tokenized
@@ -36,6 +36,6 @@ class Prefetch:
 
     def _fetch(self, blend: ResolvedBlend, name: str) -> None:
         """Fetch a source's chunks. An error is left to the source's task, which will meet it too, and report it."""
-        context, request = self._context, SourceRequest(blend.source(name), blend.rules, blend.caps.get(name))
+        context, request = self._context, blend.request(name)
         if context.force or not find_tokenized(request):
             choose_documents(context, request, "nothing" if context.force else "index", while_exists=self._marker.name)

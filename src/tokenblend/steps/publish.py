@@ -12,8 +12,9 @@ from tokenblend.fs.folder import Folder
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.steps.context import Context
 from tokenblend.steps.warnings import moved_validation
-from tokenblend.store.layout import CURRENT, TOP_LEVEL, version_name
-from tokenblend.store.manifest import Manifest, read_current
+from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL, version_name
+from tokenblend.store.manifest import Manifest, StageRecord, read_current
+from tokenblend.store.records import read_record
 
 
 def publish(context: Context, manifest: Manifest, register: Callable[[], None]) -> tuple[bool, list[str]]:
@@ -21,7 +22,9 @@ def publish(context: Context, manifest: Manifest, register: Callable[[], None]) 
     output, keep = Folder(context.spec.blend.output_dir), context.spec.file
     with _turn_to_publish(context, output):
         before = read_current(output)
-        warnings = list(moved_validation(before[1], manifest)) if before else []
+        warnings = (
+            list(moved_validation(*(_first_stage(output, one) for one in (before[1], manifest)))) if before else []
+        )
         warnings += [] if output.pointer(CURRENT) else _set_aside(output, keep)
         changed = not before or before[1].version != manifest.version
         if changed:
@@ -29,7 +32,22 @@ def publish(context: Context, manifest: Manifest, register: Callable[[], None]) 
             context.raise_if_stopped()
             output.point(CURRENT, version_name(manifest.version))
         _copy_top_level(output, output / version_name(manifest.version), keep)
+        _point_to_stages(output, before[1].stages if before else [], manifest.stages)
     return changed, warnings
+
+
+def _first_stage(output: Folder, manifest: Manifest) -> Manifest:
+    """Give a manifest that has the version's validation, which is the same in all its stages."""
+    stages = (read_record(output / version_name(stage.version), MANIFEST, Manifest) for stage in manifest.stages)
+    return next(stages, None) or manifest
+
+
+def _point_to_stages(output: Folder, before: list[StageRecord], now: list[StageRecord]) -> None:
+    pointers = output / STAGES
+    pointers.delete(*({stage.name for stage in before} - {stage.name for stage in now}))
+    for stage in now:
+        if pointers.pointer(stage.name) != (target := f"../{version_name(stage.version)}"):
+            pointers.point(stage.name, target)
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ def describe_selection(
     counts = count(train, valid, inputs, resolved.valid_listing is not None)
     bad = check_bad_records(counts, inputs, resolved.source.entry.max_bad_fraction)
     found = findings(inputs)
-    if not counts.tokens:
+    if not counts.tokens and request.cap_tokens != 0:
         raise DataError("\n  ".join([_why_empty(counts), *describe_findings(found, counts.records)]))
     chunks = [chunk for _, consumed in inputs for chunk in consumed.values()]
     selection = Selection(
@@ -58,6 +58,7 @@ def describe_selection(
         from_heads=stopped_early and any(chunk.from_head for chunk in train.consumed.values()),
         bad=bad,
         findings=found,
+        repeated=train.repeated if train.repeated[1] else None,
     )
     if benchmarks:
         record.hits, record.hit_counts = benchmark_hits(inputs, [train, valid], load_benchmarks(benchmarks).items)
@@ -73,7 +74,8 @@ def _why_empty(counts: Counts) -> str:
             "Check the roles, or set `loss_mask: false` to train on every token."
         )
     reasons = ", ".join(f"{number:,} {reason}" for reason, number in counts.dropped.items()) or "none"
-    fix = "`where`" if counts.dropped.get("filtered") else "the input"
+    causes = {"already_used": "`after`", "filtered": "`where`"}
+    fix = next((key for reason, key in causes.items() if counts.dropped.get(reason)), "the input")
     return (
         f"The source has no tokens to train on ({counts.records:,} records; dropped: {reasons}). Check {fix}, "
         "or set `weight: 0`."

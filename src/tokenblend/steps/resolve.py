@@ -2,18 +2,22 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from fractions import Fraction
 
 import msgspec
 
 from tokenblend.documents.recipe import make_recipe
 from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError, TokenblendError, explain, explaining
-from tokenblend.spec.tree import Source
-from tokenblend.spec.weights import cap_tokens, shares, sized_sources
+from tokenblend.selection.used import Earlier, Used
+from tokenblend.spec.budget import Budget, Shares, Spent, Supply, budget_of_run, make_budget, pool_tokens
+from tokenblend.spec.loading import Spec
+from tokenblend.spec.weights import shares, sized_sources
+from tokenblend.steps.after import resolve_after
 from tokenblend.steps.benchmarks import index_benchmarks
+from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.context import Context
-from tokenblend.steps.estimate import estimate
+from tokenblend.steps.estimate import Estimate, estimate, held_out_tokens
+from tokenblend.steps.placement import placement_warnings
 from tokenblend.steps.rules import Rules, resolve_rules
 from tokenblend.steps.source import ResolvedSource, resolve_source
 from tokenblend.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
@@ -25,15 +29,60 @@ class ResolvedBlend(msgspec.Struct, frozen=True):
     rules: Rules
     sources: dict[str, ResolvedSource | TokenblendError]
     """A source that cannot be listed fails in its own tokenize step, so that the others go on."""
-    shares: dict[str, Fraction]
-    """Empty for weights by size without a budget: they wait for the real sizes."""
-    caps: dict[str, int]
-    """Empty without a budget."""
+    budget: Budget
+    warnings: list[str]
+    used: Used | None = None
+    """For a stage: the documents of those before it."""
+    superseded: tuple[str, ...] = ()
+    """The entries of the selections that showed a source to be too small for its weight."""
+
+    @property
+    def shares(self) -> Shares:
+        return self.budget.shares
+
+    @property
+    def caps(self) -> dict[str, int]:
+        return self.budget.caps
 
     def source(self, name: str) -> ResolvedSource:
         if isinstance(found := self.sources[name], TokenblendError):
             raise found
         return found
+
+    def request(self, name: str, resolved: ResolvedSource | None = None) -> SourceRequest:
+        resolved, earlier, supply = resolved or self.source(name), None, self.budget.supply
+        if self.used:
+            spent, pool, most = (
+                supply.spent.get(name, Spent()),
+                supply.pools.get(name),
+                resolved.source.entry.max_samples,
+            )
+            earlier = Earlier(self.used, pool and max(0, pool - spent.tokens), most and max(0, most - spent.documents))
+        return SourceRequest(resolved, self.rules, self.caps.get(name), earlier)
+
+    def with_budget(self, budget: Budget) -> "ResolvedBlend":
+        return msgspec.structs.replace(self, budget=budget)
+
+    def estimated(self, name: str, purpose: str) -> Estimate:
+        try:
+            return estimate(self.source(name))
+        except DataError as error:
+            raise DataError(f"{purpose} the size of {name}: {error}") from None
+
+    def training_tokens(self, name: str, purpose: str) -> int:
+        """Estimate what a source has left to train on."""
+        resolved, whole = self.source(name), self.estimated(name, purpose)
+        left = whole.tokens - held_out_tokens(resolved, whole) - self.rules.used_tokens(name)
+        return max(0, min(left, whole.within(resolved.source.entry.max_samples)))
+
+    def asked_shares(self, spec: Spec) -> Shares:
+        """Turn weights into shares. Those by size, without a budget, are left out: they wait for the real sizes."""
+        if (sized := sized_sources(spec.tree)) and not spec.blend.target_tokens:
+            return {}
+        sizes = {
+            one.name: self.estimated(one.name, "Weights by size need").within(one.entry.max_samples) for one in sized
+        }
+        return shares(spec.tree, sizes)
 
 
 @explaining()
@@ -48,18 +97,30 @@ def resolve(context: Context, prefetched: ResolvedBlend | None = None) -> Resolv
     for source in spec.sources.values():
         if source.entry.where:
             compile_filter(source.entry.where)
-    rules = resolve_rules(spec, index_benchmarks(context, pinned))
+    rules = resolve_rules(spec, index_benchmarks(context, pinned), resolve_after(spec, pinned, context.store))
     with ThreadPoolExecutor(8) as pool:
         listed = pool.map(functools.partial(_source_or_error, context, pinned), spec.sources)
         sources = dict(zip(spec.sources, listed, strict=True))
-    sized, known_shares = sized_sources(spec.tree), {}
-    if blend.target_tokens or not sized:
-        known_shares = shares(
-            spec.tree, {one.name: _estimated_tokens(context, one, sources[one.name]) for one in sized}
-        )
-    target = blend.target_tokens
-    caps = {name: cap_tokens(target, share) for name, share in known_shares.items()} if target else {}
-    return ResolvedBlend(pinned, recipes[0].engine, rules, sources, known_shares, caps)
+    found = ResolvedBlend(pinned, recipes[0].engine, rules, sources, Budget(), list(placement_warnings(spec)))
+    context.raise_if_stopped()
+    supply = _estimated_supply(spec, found)
+    if spec.stages:
+        stages = [(stage, found.asked_shares(stage)) for stage in spec.stages.values()]
+        return found.with_budget(budget_of_run(spec, stages, supply))
+    return found.with_budget(make_budget(spec, {"": found.asked_shares(spec)}, supply))
+
+
+def _estimated_supply(spec: Spec, blend: ResolvedBlend) -> Supply:
+    """Estimate the sizes that tokenizing up to a cap will not reveal."""
+    pools, sizes = {}, {}
+    for name, source in spec.sources.items():
+        if isinstance(blend.sources[name], TokenblendError):
+            continue
+        if spec.blend.simulate_tokens:
+            pools[name] = pool_tokens(spec, blend.training_tokens(name, "`simulate_tokens` needs"))
+        if spec.blend.target_tokens and (source.entry.max_epochs or 1) < 1:
+            sizes[name] = pool_tokens(spec, blend.training_tokens(name, "A `max_epochs` below 1 needs"))
+    return Supply(sizes, pools)
 
 
 def _source_or_error(context: Context, pinned: PinnedTokenizer, name: str) -> ResolvedSource | TokenblendError:
@@ -68,13 +129,3 @@ def _source_or_error(context: Context, pinned: PinnedTokenizer, name: str) -> Re
         return resolve_source(context.spec.sources[name], context.spec, pinned, context.store)
     except Exception as error:
         return explain(error)
-
-
-def _estimated_tokens(context: Context, source: Source, resolved: ResolvedSource | TokenblendError) -> int:
-    context.raise_if_stopped()
-    try:
-        if isinstance(resolved, TokenblendError):
-            raise resolved
-        return estimate(resolved).within(source.entry.max_samples)
-    except DataError as error:
-        raise DataError(f"Weights by size need the size of {source.name}: {error}") from None

@@ -1,4 +1,4 @@
-"""The blend's rules for choosing documents, pinned: the sample order, `dedup`, `exclude` and `decontaminate`."""
+"""The blend's rules for choosing documents, pinned: the sample order, `dedup`, `exclude`, `decontaminate`, `after`."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from tokenblend.errors import BlendFileError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.benchmarks import Benchmarks
 from tokenblend.spec.loading import Spec
+from tokenblend.steps.after import After
 from tokenblend.store import keys
 from tokenblend.store.manifest import read_current
 
@@ -22,16 +23,23 @@ class Rules(msgspec.Struct, frozen=True):
     packed_excluded: bytes
     """The excluded ids, sorted."""
     benchmarks: Benchmarks | None
+    after: After | None
     warnings: list[str]
+
+    def used_tokens(self, name: str) -> int:
+        """Count what the blends in `after` took of their source of this name, which is most likely the same."""
+        manifests = self.after.manifests if self.after else []
+        return sum(one.counts.tokens for manifest in manifests for one in manifest.sources if one.name == name)
 
     @property
     def key(self) -> str | None:
         benchmarks_key = self.benchmarks.key if self.benchmarks else None
-        return keys.rules_key(self.sampling, self.dedup, self.packed_excluded, benchmarks_key)
+        after_keys = self.after.trained_or_held_out.keys if self.after else None
+        return keys.rules_key(self.sampling, self.dedup, self.packed_excluded, benchmarks_key, after_keys)
 
 
-def resolve_rules(spec: Spec, benchmarks: Benchmarks | None) -> Rules:
-    blend, warnings = spec.blend, list(benchmarks.warnings) if benchmarks else []
+def resolve_rules(spec: Spec, benchmarks: Benchmarks | None, after: After | None) -> Rules:
+    blend, warnings = spec.blend, [warning for one in (benchmarks, after) if one for warning in one.warnings]
     sampling = blend.sampling or "spread"
     if (
         blend.sampling is None
@@ -43,7 +51,7 @@ def resolve_rules(spec: Spec, benchmarks: Benchmarks | None) -> Rules:
             "This output folder was made with `sampling: quick`, and keeps it so that its data does not move. Add that "
             "line to say so, or `sampling: spread` for samples that stand for sorted sources too."
         )
-    return Rules(sampling, blend.dedup, _excluded_ids(blend.exclude), benchmarks, warnings)
+    return Rules(sampling, blend.dedup, _excluded_ids(blend.exclude), benchmarks, after, warnings)
 
 
 def _excluded_ids(exclude: str | list[str] | None) -> bytes:

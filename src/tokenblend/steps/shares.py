@@ -3,28 +3,71 @@
 from collections.abc import Mapping
 from fractions import Fraction
 
+import msgspec
+
 from tokenblend.errors import DataError, redact
+from tokenblend.spec.budget import Spent
 from tokenblend.spec.loading import Spec
 from tokenblend.spec.weights import drawn_tokens, shares
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.store.manifest import InputRecord, SourceRecord
+from tokenblend.store.records import Tokenized
 
 
 def source_records(spec: Spec, blend: ResolvedBlend, merged: Mapping[str, MergedSource]) -> list[SourceRecord]:
-    """Describe every source for the manifest, and check its epochs."""
+    """Describe every source that has tokens for the manifest, and check its epochs."""
     tokens = {name: merged[name].tokenized.record.counts.tokens for name in spec.sources}
     final_shares = blend.shares or shares(spec.tree, tokens)
     drawn = drawn_tokens(spec.blend.target_tokens, final_shares, tokens)
-    records = [_record(merged[name], final_shares[name], drawn[name]) for name in spec.sources]
-    for record in records:
-        if (limit := spec.sources[record.name].entry.max_epochs) and record.epochs > limit:
-            raise DataError(
-                f"{record.name} has {record.counts.tokens:,} tokens and its weight asks for {record.drawn_tokens:,}: "
-                f"{record.epochs:.3g} epochs, over `max_epochs` of {limit:g}. Lower its weight or `target_tokens`, "
-                "or add data."
-            )
+    records = []
+    for name in spec.sources:
+        record = _record(merged[name], final_shares.get(name, Fraction(0)), drawn.get(name, 0))
+        if spec.stage:
+            spent = spent_so_far(blend, name, merged[name].tokenized.record)
+            record.run_drawn_tokens, record.run_distinct_tokens = spent.drawn_tokens, max(spent.tokens, tokens[name])
+        _check_epochs(spec, blend, record)
+        records += [record] if record.weight else [_validation_only(record)] if record.valid else []
     return records
+
+
+def spent_so_far(blend: ResolvedBlend, name: str, tokenized: Tokenized) -> Spent:
+    """Add a stage's use of a source to that of the stages before it."""
+    before = blend.budget.supply.spent.get(name, Spent())
+    return Spent(
+        before.drawn_tokens + blend.budget.drawn_tokens(name),
+        before.tokens + tokenized.new_tokens,
+        before.documents + tokenized.new_documents,
+    )
+
+
+def _check_epochs(spec: Spec, blend: ResolvedBlend, record: SourceRecord) -> None:
+    if not record.weight or not (limit := spec.sources[record.name].entry.max_epochs):
+        return
+    drawn, size = record.run_drawn_tokens or record.drawn_tokens, record.run_distinct_tokens or record.counts.tokens
+    if not record.exhausted:  # there is more than was prepared, which matters to a limit below 1
+        size = max(size, blend.budget.supply.sizes.get(record.name, 0))
+    if drawn / size > limit:
+        has = "stands for the large run with" if spec.blend.simulate_tokens else "has"
+        raise DataError(f"{record.name} {has} {size:,} tokens and {too_many_epochs(spec, drawn, size, limit)}")
+
+
+def too_many_epochs(spec: Spec, drawn: int, size: int, limit: float) -> str:
+    asks = (
+        f"the stages up to {spec.stage} ask" if spec.stage else "the stages ask" if spec.stages else "its weight asks"
+    )
+    clamp = ", or set `over_max_epochs: redistribute`" if spec.blend.target_tokens else ""
+    return (
+        f"{asks} for {drawn:,}: {drawn / size:.3g} epochs, over `max_epochs` of {limit:g}. Lower its weight or "
+        f"`target_tokens`, or add data{clamp}."
+    )
+
+
+def _validation_only(record: SourceRecord) -> SourceRecord:
+    """Leave out the training tokens of a source at weight 0. They were prepared for other variants."""
+    counts = record.counts
+    counts = msgspec.structs.replace(counts, tokens=0, documents=0, not_sampled=counts.not_sampled + counts.documents)
+    return msgspec.structs.replace(record, counts=counts, train=[], cap=0, from_heads=False)
 
 
 def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:

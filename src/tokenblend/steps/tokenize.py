@@ -61,7 +61,7 @@ def tokenize(context: Context, blend: ResolvedBlend, name: str, is_retry: bool =
             resolved = resolve_source(context.spec.sources[name], context.spec, blend.pinned, context.store)
         else:
             resolved = blend.source(name)
-        request = SourceRequest(resolved, blend.rules, blend.caps.get(name))
+        request = blend.request(name, resolved)
         if context.force or not (tokenized := find_tokenized(request)):
             tokenized = tokenize_source(context, request, "nothing" if context.force else "index")
             write_record(context.store.memos("selections"), request.key(), tokenized.link)
@@ -77,10 +77,8 @@ def find_tokenized(request: SourceRequest) -> TokenizedSource | None:
 
 def find_all_tokenized(blend: ResolvedBlend, names: Iterable[str]) -> dict[str, TokenizedSource]:
     """Find those of the named sources that earlier runs have tokenized."""
-    listed = {name: source for name in names if isinstance(source := blend.sources[name], ResolvedSource)}
-    found = {
-        name: find_tokenized(SourceRequest(one, blend.rules, blend.caps.get(name))) for name, one in listed.items()
-    }
+    listed = (name for name in names if isinstance(blend.sources[name], ResolvedSource))
+    found = {name: find_tokenized(blend.request(name)) for name in listed}
     return {name: tokenized for name, tokenized in found.items() if tokenized}
 
 
@@ -94,7 +92,7 @@ def follow_link(request: SourceRequest, link: EntryLink) -> TokenizedSource | No
 def _first_releases_without_chunks(request: SourceRequest) -> TokenizedSource | None:
     """Find a selection of the first release whose chunks `gc` has dropped: renewing it would tokenize it all again."""
     resolved, store = request.resolved, request.resolved.store
-    if request.rules.key is not None:
+    if request.rules.key is not None or request.earlier:
         return None
     reading_key = first_reading_key(resolved.recipe, resolved.reading, CHUNK_BYTES)
     engines = dict.fromkeys([resolved.recipe.engine, "tokenizers"])  # that release had fewer fast engines

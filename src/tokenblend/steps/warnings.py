@@ -5,17 +5,19 @@ from collections.abc import Iterator, Mapping
 from tokenblend.formats.trainer_checks import loading_problems
 from tokenblend.selection.accounting import describe_findings
 from tokenblend.selection.positions import PLACES
+from tokenblend.spec.budget import Budget
 from tokenblend.spec.loading import Spec
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.store.manifest import Manifest, SourceRecord
+from tokenblend.store.records import Tokenized
 from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
 from tokenblend.wording import counted, some_of
 
 _NOTABLE_EPOCHS = 1.05
 _NOTABLE_OVERSHOOT = 1.05
 _NOTABLE_LOSS = 0.2
-_ASKED_FOR = ("filtered", "too_short", "excluded", "contaminated", "duplicate")
+_ASKED_FOR = ("filtered", "too_short", "excluded", "contaminated", "duplicate", "already_used")
 _MOST_PAIRS = 5
 
 
@@ -28,6 +30,9 @@ def blend_warnings(
     records = {name: merged[name].tokenized.record for name in spec.sources}
     return [
         *(warning for record in manifest.sources for warning in _source_warnings(record, manifest.sampling)),
+        *(warning for record in manifest.sources for warning in _repeats(record, records[record.name], blend)),
+        *clamped_weights(spec, blend.budget),
+        *_other_validation(manifest, blend),
         *(
             f"{name}: {text}"
             for name, one in records.items()
@@ -49,14 +54,52 @@ def slow_engine(spec: Spec, blend: ResolvedBlend) -> Iterator[str]:
         )
 
 
+def clamped_weights(spec: Spec, budget: Budget) -> Iterator[str]:
+    for name, asked in budget.asked.get("", {}).items():
+        if budget.shares[name] < asked:
+            yield (
+                f"{name} gets {float(budget.shares[name]):.2%} of the blend in place of {float(asked):.2%}, to stay "
+                f"within `max_epochs` of {spec.sources[name].entry.max_epochs:g}. The other sources share the rest."
+            )
+
+
+def _repeats(source: SourceRecord, tokenized: Tokenized, blend: ResolvedBlend) -> Iterator[str]:
+    tokens, drawn = source.run_distinct_tokens or source.counts.tokens, source.run_drawn_tokens or source.drawn_tokens
+    if not source.weight:
+        return
+    if (pool := blend.budget.supply.pools.get(source.name)) and pool < drawn:
+        if source.epochs * _NOTABLE_OVERSHOOT**2 < drawn / pool:
+            yield (
+                f"{source.name} would repeat {drawn / pool:.2f} times in the large run, and {source.epochs:.2f} "
+                f"times here: its part of {counted(pool, 'token')} cannot be cut from whole documents. Raise the "
+                "budget."
+            )
+        elif source.epochs > _NOTABLE_EPOCHS:
+            yield f"{source.name} repeats as it would in the large run: {source.epochs:.2f} epochs."
+    elif tokenized.repeated:
+        yield (
+            f"{source.name} has run out, so this stage repeats {counted(tokenized.repeated[1], 'document')} of earlier "
+            f"ones: {source.epochs:.2f} epochs over the run so far."
+        )
+    elif source.epochs > _NOTABLE_EPOCHS:
+        why = "its cap is" if source.cap else "by the time every source has been seen once, its weight draws"
+        why = why if source.cap in (None, drawn) else "its weight draws"
+        yield f"{source.name} has {tokens:,} tokens and {why} {drawn:,}, so it repeats: {source.epochs:.2f} epochs."
+
+
+def _other_validation(manifest: Manifest, blend: ResolvedBlend) -> Iterator[str]:
+    earlier = blend.rules.after.manifests if blend.rules.after else []
+    keys = {(one.name, one.valid_key) for version in earlier for one in version.sources if one.valid}
+    names = {name for name, _ in keys}
+    if moved := [one.name for one in manifest.sources if one.name in names and (one.name, one.valid_key) not in keys]:
+        yield (
+            f"The validation of {some_of(moved)} is not that of the blend in `after`, so their losses cannot be "
+            "compared. The same input, `seed` and `validation` give the same one."
+        )
+
+
 def _source_warnings(source: SourceRecord, sampling: str) -> Iterator[str]:
     counts = source.counts
-    if source.epochs > _NOTABLE_EPOCHS:
-        why = "its cap is" if source.cap else "by the time every source has been seen once, its weight draws"
-        yield (
-            f"{source.name} has {counts.tokens:,} tokens and {why} {source.drawn_tokens:,}, so it repeats: "
-            f"{source.epochs:.2f} epochs."
-        )
     if source.cap and counts.tokens > _NOTABLE_OVERSHOOT * source.cap:
         yield (
             f"{source.name} has {counts.tokens:,} tokens for a cap of {source.cap:,}, because its last document is "
@@ -65,7 +108,7 @@ def _source_warnings(source: SourceRecord, sampling: str) -> Iterator[str]:
     if bad := counts.dropped.get("bad"):
         yield f"{source.name}: skipped {counted(bad, 'bad record')}; see bad_records.jsonl."
     lost = {reason: count for reason, count in counts.dropped.items() if reason not in ("bad", *_ASKED_FOR)}
-    if sum(lost.values()) > _NOTABLE_LOSS * counts.records:
+    if source.weight and sum(lost.values()) > _NOTABLE_LOSS * counts.records:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in lost.items())
         suspect = "`max_document_tokens`" if counts.truncated or "too_long" in lost else "its fields and roles"
         yield f"{source.name} dropped much of its {counts.records:,} records: {reasons}. Check {suspect}."

@@ -41,11 +41,15 @@ def request_key(
     seed: int,
     cap_tokens: int | None,
     rules_key: str | None,
+    earlier: tuple[list[list[str]], int | None, int | None] | None = None,
 ) -> str:
-    """Key all that a tokenize step is given. A memo leads from it to the step's output."""
+    """Key all that a tokenize step is given. A memo leads from it to the step's output.
+
+    `earlier` holds the earlier stages' origins, and the new tokens and documents that are left to this one.
+    """
     rule = entry.validation
     validation = rule and [rule.tokens, rule.documents, rule.fraction]
-    later = _if_used(rules=rules_key, where=entry.where, min_document_tokens=entry.min_document_tokens)
+    later = _if_used(rules=rules_key, where=entry.where, min_document_tokens=entry.min_document_tokens, earlier=earlier)
     return key_of(
         [SELECTION_VERSION, reading_key, engine, listing_key],
         labels,
@@ -54,13 +58,16 @@ def request_key(
     )
 
 
-def rules_key(sampling: str, dedup: str | None, excluded: bytes, benchmarks_key: str | None) -> str | None:
+def rules_key(
+    sampling: str, dedup: str | None, excluded: bytes, benchmarks_key: str | None, after: list[list[str]] | None = None
+) -> str | None:
     """Key the blend's rules for choosing documents. None stands for those of the first release."""
     rules = _if_used(
         sampling=None if sampling == "quick" else sampling,
         dedup=dedup,
         excluded=checksum(excluded) if excluded else None,
         benchmarks=benchmarks_key,
+        after=after,
     )
     return key_of(rules) if rules else None
 
@@ -120,10 +127,8 @@ def tokenized_key(tokenized: Tokenized) -> str:
     }
     hits = [[hit.benchmark, hit.item, hit.item_text, hit.file, hit.row, hit.id, hit.dropped] for hit in tokenized.hits]
     findings = [[one.kind, one.count, one.first.file, one.first.line, one.first.reason] for one in tokenized.findings]
-    return key_of(
-        SELECTION_VERSION,
-        fields | _if_used(findings=findings or None, hits=[hits, tokenized.hit_counts] if hits else None),
-    )
+    later = _if_used(findings=findings or None, hits=[hits, tokenized.hit_counts] if hits else None)
+    return key_of(SELECTION_VERSION, fields | later | _if_used(repeated=tokenized.repeated))
 
 
 def merged_key(tokenized: Tokenized) -> str:
@@ -158,6 +163,8 @@ def version_key(manifest: Manifest) -> str:
         sources,
         {name: export.entry for name, export in manifest.exports.items()},
         files,
+        *([stage.name, stage.version] for stage in manifest.stages),
+        *([manifest.stage] if manifest.stage else []),
     )[:20]
 
 

@@ -61,6 +61,12 @@ class SourceRecord(msgspec.Struct):
         return drawn / distinct if drawn else 0.0
 
     @property
+    def supplied_tokens(self) -> int:
+        """What an export holds of it: all its tokens at least, unless more were prepared than its weight asks for."""
+        is_pool = self.cap is not None and self.cap > self.drawn_tokens
+        return self.drawn_tokens if is_pool else max(self.drawn_tokens, self.counts.tokens)
+
+    @property
     def trainable_tokens(self) -> int:
         return sum(part.trainable_tokens for part in self.train)
 
@@ -99,6 +105,9 @@ class Manifest(msgspec.Struct):
     """Whether validation is weighted by its own tokens, and so is the same at any weights."""
     stages: list[StageRecord] = []
     """A version that lists stages has no sources and no exports of its own."""
+    stage: str | None = None
+    after: list[str] = []
+    """The folders of the versions whose documents it avoids."""
 
     def prefix(self, source: SourceRecord, part: Part) -> str:
         return f"{self.store}/{source.merged}/{part.name}"

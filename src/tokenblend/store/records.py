@@ -149,6 +149,16 @@ class Tokenized(msgspec.Struct):
     hits: list[BenchmarkHit] = []
     hit_counts: dict[str, int] = {}
     """By benchmark: the documents that hold an item of it. `hits` lists a bounded number."""
+    repeated: tuple[int, int] | None = None
+    """The tokens and documents that earlier stages have too, because the source ran out."""
+
+    @property
+    def new_tokens(self) -> int:
+        return self.counts.tokens - (self.repeated or (0, 0))[0]
+
+    @property
+    def new_documents(self) -> int:
+        return self.counts.documents - (self.repeated or (0, 0))[1]
 
 
 def read_selection(root: Folder, tokenized: Tokenized) -> Selection | None:

@@ -16,7 +16,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.selection.positions import expected_chunks
 from tokenblend.steps.choosing import SourceRequest, choose_documents
 from tokenblend.steps.context import Context
-from tokenblend.steps.estimate import Estimate, estimate
+from tokenblend.steps.estimate import Estimate, estimate, held_out_tokens
 from tokenblend.steps.recording import describe_selection
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.store.layout import Store
@@ -47,7 +47,7 @@ def forecast(context: Context, request: SourceRequest, tokenized: Tokenized | No
     if request.rules.benchmarks and resolved.recipe.shard_format:
         raise DataError("`decontaminate` needs text, and token shards hold none. Use their text, or remove the key.")
     whole = estimate(resolved)
-    found = _from_estimate(resolved, whole)
+    found = _from_estimate(resolved, whole, request.rules.used_tokens(resolved.source.name))
     if tokenized:  # a run has passed the checks below
         found.tokens = max(found.tokens, tokenized.counts.tokens)
         return found
@@ -89,12 +89,10 @@ def _rehearse(context: Context, request: SourceRequest) -> Forecast:
     return found
 
 
-def _from_estimate(resolved: ResolvedSource, whole: Estimate) -> Forecast:
+def _from_estimate(resolved: ResolvedSource, whole: Estimate, used_tokens: int) -> Forecast:
     name, entry, documents = resolved.source.name, resolved.source.entry, max(whole.sampled.documents, 1)
-    held_out = 0.0
-    if (rule := entry.validation) and not resolved.valid_listing:
-        held_out = rule.tokens or whole.tokens * (rule.fraction or (rule.documents or 0) / documents)
-    found = Forecast(max(0, whole.tokens - int(held_out)), math.inf if whole.from_heads else _USUAL_MARGIN)
+    left = whole.tokens - held_out_tokens(resolved, whole) - used_tokens
+    found = Forecast(max(0, left), math.inf if whole.from_heads else _USUAL_MARGIN)
     if whole.from_heads:
         found.warnings.append(
             f"{name} is estimated from the heads of a few files that can only be read from their start. "

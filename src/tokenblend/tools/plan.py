@@ -3,24 +3,31 @@
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenblend.errors import TokenblendError, explain, explaining, redact
+import msgspec
+
+from tokenblend.errors import DataError, TokenblendError, explain, explaining, redact
 from tokenblend.formats.exports import export_format
+from tokenblend.formats.phases import phase_problems
 from tokenblend.fs.folder import Folder
-from tokenblend.results import BlendPlan, SourcePlan
-from tokenblend.spec.loading import BlendInput, load_spec
+from tokenblend.results import BlendPlan, SourcePlan, StagePlan
+from tokenblend.spec.budget import Budget, Spent, budget_of_run, make_budget
+from tokenblend.spec.loading import BlendInput, Spec, load_spec
 from tokenblend.spec.weights import drawn_tokens, shares
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.context import Context, make_context
 from tokenblend.steps.export import describe_export, refuse_unasked_growth
-from tokenblend.steps.merge import find_merged
+from tokenblend.steps.merge import MergedSource, find_merged
 from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.reweigh import begin_stage, reweigh
 from tokenblend.steps.select import find_selected
-from tokenblend.steps.tokenize import TokenizedSource, find_tokenized
-from tokenblend.steps.warnings import slow_engine
-from tokenblend.store.manifest import Manifest, read_current
+from tokenblend.steps.shares import too_many_epochs
+from tokenblend.steps.stages import named_warnings
+from tokenblend.steps.tokenize import TokenizedSource, find_all_tokenized, find_tokenized
+from tokenblend.steps.warnings import clamped_weights, slow_engine
+from tokenblend.store.manifest import Manifest, open_stages, read_current
 from tokenblend.tools.forecast import Forecast, forecast
 from tokenblend.tools.remaining import remaining_work
 
@@ -45,81 +52,135 @@ class _Survey:
 
 
 def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
-    spec = context.spec
+    spec, error = context.spec, None
     with ThreadPoolExecutor(4) as pool:
-        surveys = dict(
-            zip(spec.sources, pool.map(lambda name: _survey(context, blend, name), spec.sources), strict=True)
-        )
-    tokenized = {name: one.tokenized for name, one in surveys.items() if isinstance(one, _Survey) and one.tokenized}
-    if selected := find_selected(context, tokenized):
-        tokenized = selected.sources
-    cached = {name for name, one in tokenized.items() if find_merged(one)}
-    tokens = {name: max(one.forecast.tokens, 1) for name, one in surveys.items() if isinstance(one, _Survey)}
-    all_shares = blend.shares or (shares(spec.tree, tokens) if len(tokens) == len(surveys) else {})
-    readable = {name: share for name, share in all_shares.items() if name in tokens}
-    drawn = drawn_tokens(spec.blend.target_tokens, readable, tokens) if readable else {}
-    current = read_current(Folder(spec.blend.output_dir))
+        found = dict(zip(spec.sources, pool.map(lambda name: _survey(context, blend, name), spec.sources), strict=True))
+    surveys = {name: one for name, one in found.items() if isinstance(one, _Survey)}
+    pools = blend.budget.supply.pools
+    sizes = {
+        name: max(1, min(one.forecast.tokens, pools.get(name, one.forecast.tokens))) for name, one in surveys.items()
+    }
+    try:
+        stages = _foresee_stages(spec, blend, sizes)
+    except DataError as too_few:
+        stages, error = [], str(too_few)
+    budget = stages[0][1] if stages else blend.budget
+    if spec.stages and stages:
+        budget = budget_of_run(spec, [(stage, one.shares) for stage, one in stages], blend.budget.supply)
+    all_shares = budget.shares or (shares(spec.tree, sizes) if len(sizes) == len(found) else {})
+    readable = {name: share for name, share in all_shares.items() if name in sizes}
+    drawn = drawn_tokens(spec.blend.target_tokens, readable, sizes) if any(readable.values()) else {}
+    current, cached = _last_version(spec), _cached(context, blend)
     sources: list[SourcePlan] = []
-    warnings: list[str] = []
-    for name, survey in surveys.items():
-        weight = float(all_shares[name]) if name in all_shares else None
+    warnings = list(blend.warnings)
+    for name, survey in found.items():
+        weight = float(all_shares.get(name, 0)) if all_shares else None
+        source = SourcePlan(name=name, weight=weight, cap=budget.caps.get(name))
         if isinstance(survey, TokenblendError):
-            sources.append(SourcePlan(name=name, weight=weight, cap=blend.caps.get(name), error=str(survey)))
-        else:
-            sources.append(
-                _source_plan(survey, name in cached, weight, drawn.get(name), current[1] if current else None)
-            )
-            warnings += _warnings(survey, sources[-1])
+            sources.append(replace(source, error=str(survey)))
+            continue
+        source = replace(
+            _with_work(source, survey, name in cached, current),
+            epochs=drawn[name] / sizes[name] if drawn.get(name) and survey.forecast.tokens else None,
+            error=None if error else _epochs_error(spec, survey, drawn.get(name, 0), sizes[name]),
+        )
+        sources.append(source)
+        warnings += _warnings(spec, survey, source)
+    warnings += named_warnings({f"stage {one.stage}": list(clamped_weights(one, own)) for one, own in stages})
     return BlendPlan(
-        tokens=sum(min(source.cap or source.available_tokens, source.available_tokens) for source in sources),
+        tokens=sum(one.available_tokens if one.cap is None else min(one.cap, one.available_tokens) for one in sources),
         bytes_to_read=sum(source.bytes_to_read for source in sources),
         output_dir=redact(spec.blend.output_dir),
         sources=sources,
-        warnings=[*warnings, *blend.rules.warnings, *slow_engine(spec, blend)],
+        warnings=[*warnings, *blend.rules.warnings, *phase_problems(spec.blend), *slow_engine(spec, blend)],
         engine=blend.engine,
-        error=_export_error(context, blend, sum(tokens.values()), sum(drawn.values())),
+        error=error or _export_error(context, blend, sum(sizes.values()), sum(drawn.values())),
+        store=redact(spec.store),
+        stages=[_stage_plan(*stage, sources, sizes) for stage in stages if spec.stages],
     )
 
 
 def _survey(context: Context, blend: ResolvedBlend, name: str) -> _Survey | TokenblendError:
     try:
-        request = SourceRequest(blend.source(name), blend.rules, blend.caps.get(name))
+        request = blend.request(name)
         tokenized = find_tokenized(request)
         return _Survey(request, tokenized, forecast(context, request, tokenized.record if tokenized else None))
     except Exception as error:
         return explain(error)
 
 
-def _source_plan(
-    survey: _Survey, cached: bool, weight: float | None, drawn: int | None, published: Manifest | None
-) -> SourcePlan:
-    resolved, available = survey.request.resolved, survey.forecast.tokens
-    record = survey.tokenized.record if survey.tokenized else None
-    to_read, reason = (0, None) if cached else remaining_work(survey.request, record, published)
-    return SourcePlan(
-        name=resolved.source.name,
-        weight=weight,
-        cap=survey.request.cap_tokens,
-        available_tokens=available,
-        epochs=drawn / available if drawn and available else None,
+def _foresee_stages(spec: Spec, blend: ResolvedBlend, sizes: dict[str, int]) -> list[tuple[Spec, Budget]]:
+    """Give each stage's budget, for sources of these sizes. A blend without stages counts as one."""
+    stages, supply = [], replace(blend.budget.supply, sizes=sizes)
+    for stage in spec.stages.values() or [spec]:
+        stages.append((stage, budget := make_budget(stage, {"": blend.asked_shares(stage)}, supply)))
+        before = {name: supply.spent.get(name, Spent()).drawn_tokens for name in spec.sources}
+        supply = replace(
+            supply, spent={name: Spent(drawn + budget.drawn_tokens(name)) for name, drawn in before.items()}
+        )
+    return stages
+
+
+def _stage_plan(stage: Spec, budget: Budget, totals: list[SourcePlan], sizes: dict[str, int]) -> StagePlan:
+    sources = []
+    for total in (one for one in totals if one.name in stage.sources):
+        drawn = budget.supply.spent.get(total.name, Spent()).drawn_tokens + budget.drawn_tokens(total.name)
+        epochs = drawn / sizes[total.name] if drawn and total.name in sizes else None
+        weight = float(budget.shares.get(total.name, 0))
+        sources.append(replace(total, weight=weight, cap=budget.caps[total.name], epochs=epochs))
+    return StagePlan(name=stage.stage or "", tokens=budget.target_tokens or 0, sources=sources)
+
+
+def _last_version(spec: Spec) -> Manifest | None:
+    current = read_current(Folder(spec.blend.output_dir))
+    return [*open_stages(*current).values()][-1][1] if current else None
+
+
+def _cached(context: Context, blend: ResolvedBlend) -> set[str]:
+    """Name the sources that the store has merged, for every stage."""
+    cached, merged = set(context.spec.sources), dict[str, MergedSource]()
+    for spec in context.spec.stages.values() or [context.spec]:
+        stage = context.within(spec)
+        try:
+            blend, merged = _stored(stage, begin_stage(stage, blend, merged) if spec.stage else blend)
+        except DataError:
+            return set()
+        cached -= spec.sources.keys() - merged.keys()
+    return cached
+
+
+def _stored(context: Context, blend: ResolvedBlend) -> tuple[ResolvedBlend, dict[str, MergedSource]]:
+    tokenized = find_all_tokenized(blend, context.spec.sources)
+    if selected := find_selected(context, tokenized):
+        tokenized = selected.sources
+        if context.spec.blend.over_max_epochs == "redistribute":
+            caps, blend = blend.caps, reweigh(context, blend, selected)
+            if blend.caps != caps:
+                return _stored(context, blend)
+    return blend, {name: merged for name, one in tokenized.items() if (merged := find_merged(one))}
+
+
+def _with_work(source: SourcePlan, survey: _Survey, cached: bool, published: Manifest | None) -> SourcePlan:
+    resolved, request = survey.request.resolved, msgspec.structs.replace(survey.request, cap_tokens=source.cap)
+    record = survey.tokenized.record if survey.tokenized and source.cap == survey.request.cap_tokens else None
+    to_read, reason = (0, None) if cached else remaining_work(request, record, published)
+    return replace(
+        source,
+        available_tokens=survey.forecast.tokens,
         files=len(resolved.listing.files),
         input_bytes=sum(one.size_bytes for one in (resolved.listing, resolved.valid_listing) if one),
         bytes_to_read=to_read,
         cached=cached,
         reason=reason,
-        error=_epochs_error(survey, drawn),
     )
 
 
-def _epochs_error(survey: _Survey, drawn: int | None) -> str | None:
+def _epochs_error(spec: Spec, survey: _Survey, drawn: int, size: int) -> str | None:
     limit, found = survey.request.resolved.source.entry.max_epochs, survey.forecast
-    if not (limit and drawn and found.tokens) or drawn / found.tokens <= limit * (1 + found.margin):
+    if not (limit and found.tokens) or drawn / size <= limit * (1 + found.margin):
         return None
-    return (
-        f"It has {'about ' * bool(found.margin)}{found.tokens:,} tokens and its weight asks for {drawn:,}: "
-        f"{drawn / found.tokens:.3g} epochs, over `max_epochs` of {limit:g}. Lower its weight or `target_tokens`, "
-        "or add data."
-    )
+    has = "stands for the large run with" if spec.blend.simulate_tokens else "has"
+    return f"It {has} {'about ' * bool(found.margin)}{size:,} tokens and {too_many_epochs(spec, drawn, size, limit)}"
 
 
 def _export_error(context: Context, blend: ResolvedBlend, tokens: int, drawn: int) -> str | None:
@@ -136,11 +197,12 @@ def _export_error(context: Context, blend: ResolvedBlend, tokens: int, drawn: in
     return None
 
 
-def _warnings(survey: _Survey, source: SourcePlan) -> Iterator[str]:
+def _warnings(spec: Spec, survey: _Survey, source: SourcePlan) -> Iterator[str]:
     resolved, epochs = survey.request.resolved, source.epochs
     name, limit = resolved.source.name, resolved.source.entry.max_epochs
     yield from (f"{name}: {warning}" for warning in resolved.listing.warnings)
     yield from survey.forecast.warnings
     if epochs and not source.error and epochs > min(limit or 1.05, 1.05):
-        verdict = f", over `max_epochs` of {limit:g}: the run may fail" if limit and epochs > limit else ""
+        verdict = ", as in the large run" if spec.blend.simulate_tokens else ""
+        verdict += f", over `max_epochs` of {limit:g}: the run may fail" if limit and epochs > limit else ""
         yield f"{name} would be seen about {epochs:.2f} times{verdict}."

@@ -20,10 +20,12 @@ _REUSED = "cached chunks are reused"
 def needed_fraction(request: SourceRequest) -> float:
     """Estimate how much of the source's sample order a run needs. Under `quick`, that is in whole windows."""
     resolved, entry, rule = request.resolved, request.resolved.source.entry, request.resolved.source.entry.validation
-    if not (request.cap_tokens or entry.max_samples) or (rule and rule.fraction):
+    if (request.cap_tokens is None and not entry.max_samples) or (rule and rule.fraction):
         return 1.0
     whole = estimate(resolved)
-    tokens = min(request.cap_tokens or whole.tokens, whole.within(entry.max_samples)) + ((rule and rule.tokens) or 0)
+    cap = whole.tokens if request.cap_tokens is None else request.cap_tokens
+    passed = ((rule and rule.tokens) or 0) + request.rules.used_tokens(resolved.source.name)
+    tokens = min(cap, whole.within(entry.max_samples)) + passed
     fraction = tokens / whole.tokens if whole.tokens else 1.0
     if request.rules.sampling == "quick":
         size = max(resolved.listing.size_bytes, 1)

@@ -111,7 +111,7 @@ def _check_export(path: str, format: str, size_bytes: int, manifest: Manifest) -
 
 def _check_share(manifest: Manifest, source: SourceRecord) -> None:
     tokens = sum(part.tokens for part in source.train)
-    longest = 2 ** max(len(part.length_histogram) for part in source.train)
+    longest = 2 ** max((len(part.length_histogram) for part in source.train), default=0)
     asked = source.weight * sum(one.drawn_tokens for one in manifest.sources)
     if abs(source.drawn_tokens - asked) > len(manifest.sources) + 1e-9 * asked or tokens != source.counts.tokens:
         raise DataError(f"{source.name} does not have the share of {source.weight:.2%} that the manifest states.")

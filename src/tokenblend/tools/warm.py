@@ -61,8 +61,7 @@ def warm(context: Context, rank: int, world_size: int) -> dict[str, TokenblendEr
         for name in context.wanted:
             try:
                 with explaining(), context.progress[name].noting_failure():
-                    request = SourceRequest(blend.source(name), blend.rules, blend.caps.get(name))
-                    _warm_source(context, request, rank, world_size)
+                    _warm_source(context, blend.request(name), rank, world_size)
             except TokenblendError as error:
                 logging.getLogger(__name__).debug("%s", error.trace)
                 errors[name] = error

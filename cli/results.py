@@ -1,0 +1,117 @@
+"""Prints what a run has made."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+
+from tokenblend.cli.output import optional, print_table, say
+from tokenblend.formats.trainer_checks import main_arguments
+from tokenblend.results import BlendResult, ExportResult, SourceResult
+from tokenblend.wording import counted
+
+_MOST_SHOWN_VARIANTS, _MOST_SHOWN_SOURCES = 16, 8
+
+
+def describe_changes(dropped: dict[str, int], truncated: int, repaired: int) -> str:
+    changes = dropped | {"truncated": truncated, "repaired": repaired}
+    return ", ".join(f"{count:,} {what}" for what, count in changes.items() if count)
+
+
+def print_result(result: BlendResult) -> None:
+    for stage in result.stages:
+        say(f"Stage {stage.name}")
+        _print_sources(stage.sources, stage.exports)
+        say()
+    if not result.stages:
+        _print_sources(result.sources, result.exports)
+        say()
+    say_engine_and_store(result.engine, result.store)
+    verb = "Published" if result.changed else "Up to date:"
+    if result.version:
+        say(f"\n{verb} {result.tokens:,} tokens in {result.output_dir} (see report.html there).")
+        _print_arguments(result.trainer_arguments, result.exports, "")
+        for stage in result.stages:
+            _print_arguments(stage.trainer_arguments, stage.exports, f" in stage {stage.name}")
+        arguments = result.stages[0].trainer_arguments if result.stages else result.trainer_arguments
+        if others := [name for name in arguments if name not in main_arguments(arguments)]:
+            say(f"\n`tokenblend args {shlex.quote(result.output_dir)}` also gives those for {', '.join(others)}.")
+    if result.variants:
+        _print_variants(result)
+        say(f"\n{verb} {counted(len(result.variants), 'variant')} in {result.output_dir}.")
+        say("index.json there lists each one's trainer arguments, and arguments/ has them a line each for a job array.")
+        say(f"After training: tokenblend fit {shlex.quote(f'{result.output_dir}/weights.csv')} LOSSES.csv")
+
+
+def say_engine_and_store(engine: str | None, store: str | None) -> None:
+    from tokenblend.report.engine import describe_engine
+
+    if engine:
+        say(f"Engine: {describe_engine(engine)}.")
+    say(f"Store: {store}")
+
+
+def _print_sources(sources: Sequence[SourceResult], exports: Mapping[str, ExportResult]) -> None:
+    header = ("source", "status", "weight", "cap", "tokens", "trainable", "documents", "epochs", "held out")
+    rows = [
+        (
+            one.name,
+            one.status,
+            optional(one.weight, ".2%"),
+            optional(one.cap, ","),
+            f"{one.tokens:,}",
+            f"{one.trainable_tokens:,}",
+            f"{one.documents:,}",
+            optional(one.epochs, ".2f"),
+            f"{one.held_out:,}",
+            f"{one.chunks_tokenized:,}/{one.chunks_reused:,}",
+            describe_changes(one.dropped, one.truncated, one.repaired),
+        )
+        for one in sources
+    ]
+    if rows:
+        print_table((*header, "chunks new/reused", "notes"), rows, (0, 1, 10))
+    _print_exports(exports)
+
+
+def _print_exports(exports: Mapping[str, ExportResult]) -> None:
+    def lost(tokens: int, documents: int) -> str:
+        return f"{tokens:,} from {counted(documents, 'document')}" if documents else "0"
+
+    rows = [
+        (
+            name,
+            one.name,
+            f"{one.tokens:,}",
+            f"{one.trainable_tokens:,}",
+            lost(one.truncated_tokens, one.truncated),
+            lost(one.dropped_tokens, one.dropped),
+        )
+        for name, export in exports.items()
+        for one in export.sources
+    ]
+    if rows:
+        say()
+        print_table(("export", "source", "tokens", "trainable", "tokens cut off", "tokens dropped"), rows, (0, 1))
+
+
+def _print_arguments(arguments: Mapping[str, str], exports: Mapping[str, ExportResult], where: str) -> None:
+    for name, export in exports.items():
+        lost = export.truncated_tokens + export.dropped_tokens
+        say(
+            f"{name}{where} holds {export.tokens:,} training tokens, {export.trainable_tokens:,} of them trainable"
+            + (f"; {lost:,} more did not fit its rows." if lost else ".")
+        )
+    for name, text in main_arguments(arguments).items():
+        # Lines of code are not indented, so that they can be pasted.
+        say(f"\nArguments for {name}{where}:\n" + (text if "\n" in text else f"  {text}"))
+        if name in exports and (note := exports[name].note):
+            say(note)
+
+
+def _print_variants(result: BlendResult) -> None:
+    names, shown = [one.name for one in result.sources][:_MOST_SHOWN_SOURCES], result.variants[:_MOST_SHOWN_VARIANTS]
+    say()
+    print_table(
+        ("variant", *names), [(one.name, *(f"{one.weights.get(name, 0):.2%}" for name in names)) for one in shown]
+    )
+    if (len(names), len(shown)) != (len(result.sources), len(result.variants)):
+        say("... weights.csv has them all.")

@@ -1,0 +1,67 @@
+"""What runs the DAG's steps when Prefect does not."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+from tokenblend.errors import TokenblendError
+from tokenblend.steps.assemble import assemble
+from tokenblend.steps.export import export, export_job, find_exported
+from tokenblend.steps.merge import find_merged, merge
+from tokenblend.steps.select import find_selected, select
+from tokenblend.steps.tokenize import find_tokenized, tokenize
+
+Arguments = ParamSpec("Arguments")
+Output = TypeVar("Output", covariant=True)
+
+
+class Pending(Protocol[Output]):
+    def result(self) -> Output:
+        """Wait for the step, and return its output or raise its error."""
+
+
+class Runner(Protocol):
+    def submit(
+        self, label: str, step: Callable[Arguments, Output], /, *arguments: Arguments.args, **keywords: Arguments.kwargs
+    ) -> Pending[Output]: ...
+
+
+class InLine:
+    """Runs each step at once, in this thread, with no retries."""
+
+    def submit(
+        self, label: str, step: Callable[Arguments, Output], /, *arguments: Arguments.args, **keywords: Arguments.kwargs
+    ) -> Pending[Output]:
+        future: Future[Output] = Future()
+        try:
+            future.set_result(step(*arguments, **keywords))
+        except TokenblendError as error:
+            future.set_exception(error)
+        return future
+
+
+class Reached(Exception):
+    """Ends a look through the DAG: at a step that has work to do, or at the first that would publish."""
+
+    def __init__(self, is_work: bool) -> None:
+        self.is_work = is_work
+
+
+_LOOKUPS: dict[Callable[..., Any], Callable[..., Any]] = {
+    tokenize: lambda context, blend, name: find_tokenized(blend.request(name)),
+    select: find_selected,
+    merge: lambda context, selected, name: find_merged(selected.sources[name]),
+    export: lambda *arguments: find_exported(export_job(*arguments)),
+}
+
+
+class LookingUp(InLine):
+    """Takes each step's output from the store, and writes none. Steps that only calculate are run."""
+
+    def submit(self, label: str, step: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Pending[Any]:
+        if step is assemble:
+            raise Reached(is_work=False)
+        found = super().submit(label, _LOOKUPS.get(step, step), *arguments, **keywords)
+        if found.result() is None:
+            raise Reached(is_work=True)
+        return found

@@ -1,0 +1,93 @@
+"""The steps that a sweep adds to the DAG. Its sources are prepared once, at the most that any variant draws."""
+
+import json
+from collections.abc import Mapping
+
+import msgspec
+
+from tokenblend.errors import DataError, explaining, redact
+from tokenblend.experiments.tables import table_bytes
+from tokenblend.experiments.variants import SWEEP, drawn_variants
+from tokenblend.formats.trainer_checks import trainer_arguments
+from tokenblend.fs.folder import Folder
+from tokenblend.spec.budget import make_budget
+from tokenblend.spec.loading import Spec
+from tokenblend.steps.context import Context
+from tokenblend.steps.merge import MergedSource
+from tokenblend.steps.resolve import ResolvedBlend
+from tokenblend.steps.shares import source_records
+from tokenblend.steps.versions import Published
+
+INDEX = "index.json"
+
+
+class Variants(msgspec.Struct, frozen=True):
+    blend: ResolvedBlend
+    specs: dict[str, Spec]
+
+
+@explaining()
+def draw(context: Context, blend: ResolvedBlend) -> Variants:
+    """Decide on the variants, and on caps that serve them all."""
+    spec = context.spec
+    assert spec.sweep
+    specs = spec.sweep.listed or drawn_variants(spec, blend.budget.asked[""])
+    asked = {name: blend.asked_shares(variant) for name, variant in specs.items()}
+    return Variants(blend.with_budget(make_budget(spec, asked, blend.budget.supply)), specs)
+
+
+def settle_variants(
+    specs: Mapping[str, Spec], blend: ResolvedBlend, merged: Mapping[str, MergedSource]
+) -> dict[str, tuple[Spec, ResolvedBlend]]:
+    """Give each variant the shared caps, so that its config.yaml makes it again. All are checked before any is made."""
+    caps, settled = {name: cap for name, cap in blend.caps.items() if cap}, {}
+    for name, spec in specs.items():
+        settled[name] = spec.with_keys(name, caps=caps), blend.with_budget(blend.budget.of_variant(name))
+        try:
+            source_records(*settled[name], merged)
+        except DataError as error:
+            raise DataError(f"Variant {name}: {error}") from None
+    return settled
+
+
+@explaining()
+def write_index(context: Context, specs: Mapping[str, Spec], variants: Mapping[str, Published]) -> bool:
+    """Write the weights, and what a job array needs. Tells whether any of that changed."""
+    context.raise_if_stopped()
+    spec, folder = context.spec, Folder(context.spec.blend.output_dir) / SWEEP
+    weights = {name: {one.name: one.weight for one in made.manifest.sources} for name, made in variants.items()}
+    sources = [name for name in spec.sources if any(mix.get(name) for mix in weights.values())]
+    arguments = {
+        name: trainer_arguments(made.manifest, specs[name].blend, redact(made.folder.url))
+        for name, made in variants.items()
+    }
+    listed = [
+        {
+            "name": name,
+            "output_dir": redact(specs[name].blend.output_dir),
+            "version": made.manifest.version,
+            "weights": {source: weights[name].get(source, 0.0) for source in sources},
+            "trainer_arguments": arguments[name],
+        }
+        for name, made in variants.items()
+    ]
+    files = {
+        "weights.csv": table_bytes(
+            sources, {name: [mix.get(one, 0.0) for one in sources] for name, mix in weights.items()}
+        )
+    }
+    for trainer in next(iter(arguments.values())):
+        lines = [one.get(trainer, "\n") for one in arguments.values()]
+        if all(line.startswith("-") and "\n" not in line for line in lines):
+            files[f"arguments/{trainer}.txt"] = "".join(f"{line}\n" for line in lines).encode(
+                "utf-8", "surrogateescape"
+            )
+    files[INDEX] = json.dumps({"blend": spec.file and redact(spec.file), "variants": listed}, indent=1).encode() + b"\n"
+    own = (f"arguments/{file.name}" for file in (folder / "arguments").files() if file.name.endswith(".txt"))
+    folder.delete(*(name for name in own if name not in files))
+    changed = {name: data for name, data in files.items() if folder.read_if_there(name) != data}
+    if "weights.csv" in changed and spec.sweep and spec.sweep.table == redact(folder.path("weights.csv")):
+        folder.write("weights.given.csv", folder.read("weights.csv"))  # the user's own, about to be rewritten
+    for name, data in changed.items():
+        folder.write(name, data)
+    return bool(changed)

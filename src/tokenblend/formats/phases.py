@@ -1,0 +1,44 @@
+"""Megatron's flags for training in stages. It saves and exits at each transition, and is started again on the next."""
+
+import itertools
+from collections.abc import Iterator
+
+from tokenblend.spec.model import Blend
+from tokenblend.spec.outputs import Trainer
+
+
+def _batch_size(trainer: Trainer) -> int | None:
+    if not trainer.seq_length or not trainer.model_fields_set & {"global_batch_size", "world_size", "batch_size"}:
+        return None
+    return trainer.global_batch_size or trainer.world_size * trainer.batch_size
+
+
+def stage_steps(blend: Blend) -> dict[str, int]:
+    """Count each stage's steps, rounded down so that none outruns its data. Empty unless `trainer` has the batch."""
+    if not (batch := _batch_size(blend.trainer)):
+        return {}
+    step_tokens = batch * (blend.trainer.seq_length or 1)
+    return {stage.name: max(1, stage.target_tokens // step_tokens) for stage in blend.stages or []}
+
+
+def with_phases(arguments: dict[str, str], blend: Blend) -> dict[str, str]:
+    """Add the phase flags to one stage's arguments. They are the same in every stage."""
+    if not (ends := list(itertools.accumulate(stage_steps(blend).values()))):
+        return arguments
+    batch = _batch_size(blend.trainer) or 1
+    flags = f"--seq-length {blend.trainer.seq_length} --global-batch-size {batch} --train-samples {ends[-1] * batch}"
+    flags += f" --phase-transition-iterations {','.join(map(str, ends[:-1]))}" if ends[:-1] else ""
+    return {
+        name: f"{text} {flags}" if name.startswith("megatron") and text.startswith("--") else text
+        for name, text in arguments.items()
+    }
+
+
+def phase_problems(blend: Blend) -> Iterator[str]:
+    step_tokens = (_batch_size(blend.trainer) or 0) * (blend.trainer.seq_length or 0)
+    for stage in blend.stages or []:
+        if stage.target_tokens < step_tokens:
+            yield (
+                f"Stage {stage.name} has {stage.target_tokens:,} tokens and one step takes {step_tokens:,}, so that "
+                "step repeats them. Raise its `target_tokens`."
+            )

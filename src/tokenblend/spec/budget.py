@@ -1,0 +1,107 @@
+"""From asked shares to the shares and caps of a run, under `max_epochs`, `simulate_tokens` and `caps`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+from tokenblend.errors import DataError
+from tokenblend.spec.loading import Spec
+from tokenblend.spec.weights import cap_tokens, within_limits
+from tokenblend.wording import some_of
+
+Shares = dict[str, Fraction]
+
+
+class Spent(NamedTuple):
+    """What the stages so far have had of a source."""
+
+    drawn_tokens: int = 0
+    tokens: int = 0
+    documents: int = 0
+    """These two count each document once."""
+
+
+@dataclass(frozen=True)
+class Supply:
+    """What is known of how much the sources can give, each by name."""
+
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """All that a source has for this run. One that is not listed has enough, as far as is known."""
+    pools: Mapping[str, int] = field(default_factory=dict)
+    """Under `simulate_tokens`: the part of a source that stands for all of it."""
+    spent: Mapping[str, Spent] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Budget:
+    target_tokens: int | None = None
+    asked: dict[str, Shares] = field(default_factory=dict)
+    allowed: dict[str, Shares] = field(default_factory=dict)
+    """Both by variant of a sweep. Any other blend has one mix, named ""."""
+    caps: dict[str, int] = field(default_factory=dict)
+    """The tokens to prepare. A source that is not listed is taken whole."""
+    supply: Supply = field(default_factory=Supply)
+
+    @property
+    def shares(self) -> Shares:
+        return self.allowed.get("", {})
+
+    def of_variant(self, name: str) -> "Budget":
+        return replace(self, asked={"": self.asked[name]}, allowed={"": self.allowed[name]})
+
+    def drawn_tokens(self, source: str) -> int:
+        """Give the most that any mix draws from a source. It is 0 without a budget."""
+        share = max(mix.get(source, Fraction(0)) for mix in self.allowed.values())
+        return cap_tokens(self.target_tokens or 0, share)
+
+
+def make_budget(spec: Spec, asked: dict[str, Shares], supply: Supply) -> Budget:
+    allowed = {name: _allowed_shares(spec, mix, supply) for name, mix in asked.items()}
+    budget = Budget(spec.blend.target_tokens, asked, allowed, {}, supply)
+    if spec.blend.target_tokens:
+        caps = {name: budget.drawn_tokens(name) for name in spec.sources}
+    else:
+        caps = dict.fromkeys(spec.sources.keys() - {source.name for source in spec.tree.leaves()}, 0)
+    return replace(budget, caps=_within_pools(caps | spec.blend.caps, supply))
+
+
+def budget_of_run(spec: Spec, stages: list[tuple[Spec, Shares]], supply: Supply) -> Budget:
+    """Add up what the stages ask for. It says how far a whole run reads each source."""
+    drawn = {
+        name: sum(cap_tokens(stage.blend.target_tokens or 0, asked.get(name, Fraction(0))) for stage, asked in stages)
+        for name in spec.sources
+    }
+    mix = {"": {name: Fraction(tokens, sum(drawn.values())) for name, tokens in drawn.items()}}
+    return Budget(spec.blend.target_tokens, mix, mix, _within_pools(drawn, supply), supply)
+
+
+def _within_pools(caps: dict[str, int], supply: Supply) -> dict[str, int]:
+    return {name: min(cap, supply.pools.get(name, cap)) for name, cap in caps.items()}
+
+
+def pool_tokens(spec: Spec, source_tokens: int) -> int:
+    """Scale a source down as the budget is, so that any weight repeats it as often as in the large run."""
+    budget, simulated = spec.blend.budget_tokens, spec.blend.simulate_tokens
+    return max(1, math.ceil(Fraction(source_tokens * budget, simulated))) if budget and simulated else source_tokens
+
+
+def _allowed_shares(spec: Spec, asked: Shares, supply: Supply) -> Shares:
+    """Apply `over_max_epochs: redistribute`, if the blend has it."""
+    if not (target := spec.blend.target_tokens) or spec.blend.over_max_epochs == "fail":
+        return asked
+    room = {
+        name: max(0, math.floor(Fraction(str(limit)) * size) - supply.spent.get(name, Spent()).drawn_tokens)
+        for name, size in supply.sizes.items()
+        if asked.get(name) and (limit := spec.sources[name].entry.max_epochs)
+    }
+    if shares := within_limits(
+        spec.whole_tree, asked, {name: Fraction(tokens, target) for name, tokens in room.items()}
+    ):
+        return shares
+    raise DataError(
+        f"Within their `max_epochs` the sources give {sum(room.values()):,} tokens "
+        f"({some_of(f'{name} {tokens:,}' for name, tokens in room.items())}), and the budget is {target:,}. "
+        "Lower `target_tokens`, raise `max_epochs`, or add data."
+    )

@@ -1,0 +1,91 @@
+"""Opening the versions that `after` names, and those that they came after in turn."""
+
+from dataclasses import dataclass, field
+
+from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.fs.folder import Folder
+from tokenblend.selection.used import Recorded, Split, TokensOnly, Used
+from tokenblend.spec.loading import Spec
+from tokenblend.store import keys
+from tokenblend.store.layout import CURRENT, STAGES, Store, version_name
+from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_version
+from tokenblend.store.origins import read_origins
+from tokenblend.tokenizer.pinning import PinnedTokenizer
+
+
+@dataclass(frozen=True)
+class After:
+    versions: list[str]
+    """The folder of each version that was named."""
+    manifests: list[Manifest]
+    trained: Used
+    trained_or_held_out: Used
+    warnings: list[str] = field(default_factory=list)
+
+
+def resolve_after(spec: Spec, pinned: PinnedTokenizer, store: Store) -> After | None:
+    if not spec.blend.after:
+        return None
+    named = [_open(url, spec.blend.output_dir) for url in spec.blend.after]
+    manifests: dict[str, Manifest] = {}
+    waiting, warnings = list(named), []
+    while waiting:
+        for _, manifest in open_stages(*waiting.pop(0)).values():
+            for url in () if manifest.version in manifests else manifest.after:
+                try:
+                    waiting.append(open_version(url))
+                except DataError:
+                    warnings.append(
+                        f"`after`: {manifest.name} came after {redact(url)}, which is gone, so its documents may "
+                        "be trained on again. If it has moved, add it to `after`."
+                    )
+            manifests[manifest.version] = manifest
+    splits = {
+        split: [
+            _documents(manifest, source, split, pinned)
+            for manifest in manifests.values()
+            for source in manifest.sources
+            if (source.train if split == "train" else source.valid)
+        ]
+        for split in ("train", "valid")
+    }
+    if any(isinstance(one, TokensOnly) for one in splits["train"]):
+        warnings.append(
+            "`after` names a version that has no document ids, so documents are matched by their tokens: keep the "
+            "options that it was made with."
+        )
+    trained, both = Used(store, [splits["train"]]), Used(store, [splits["train"] + splits["valid"]])
+    return After([folder.url for folder, _ in named], list(manifests.values()), trained, both, warnings)
+
+
+def _open(url: str, output_dir: str) -> tuple[Folder, Manifest]:
+    if url in (output_dir, f"{output_dir}/{CURRENT}") or url.startswith(f"{output_dir}/{STAGES}/"):
+        raise BlendFileError(
+            f"`after` names this blend's own output folder, {redact(url)}, so each run would give other data. "
+            "Give this blend another `output_dir`."
+        )
+    try:
+        folder, manifest = open_version(url)
+    except DataError as error:
+        raise BlendFileError(f"`after`: {error}") from None
+    if url.endswith(f"/{CURRENT}") and (target := Folder(parent := url.rpartition("/")[0]).pointer(CURRENT)):
+        folder = Folder(parent) / target if target == version_name(manifest.version) else folder
+    return folder, manifest
+
+
+def _documents(manifest: Manifest, source: SourceRecord, split: str, pinned: PinnedTokenizer) -> Split:
+    store = Folder(manifest.store)
+    if source.origins:
+        if origins := read_origins(store, source.origins):
+            return Recorded(store, origins, split)
+        raise BlendFileError(
+            f"`after`: the document ids of {source.name} in {manifest.name} are missing from {redact(store.url)}. "
+            "Restore that store, or make the version again with `tokenblend run --locked`."
+        )
+    if manifest.tokenizer.key != pinned.tokenizer.key:
+        raise BlendFileError(
+            f"`after`: {manifest.name} has no document ids and another tokenizer, so its documents cannot be told. "
+            "Run its blend again, which records the ids and tokenizes nothing."
+        )
+    parts = source.train if split == "train" else source.valid
+    return TokensOnly(keys.parts_key(parts), [manifest.prefix(source, part) for part in parts])

@@ -1,0 +1,73 @@
+"""Writes an immutable version, registers it in the store, and has it published."""
+
+import functools
+from collections.abc import Callable
+
+import msgspec
+
+from tokenblend.errors import redact
+from tokenblend.fs.checksums import all_present, sum_of_bytes
+from tokenblend.fs.folder import Folder
+from tokenblend.steps.context import Context
+from tokenblend.steps.publish import publish
+from tokenblend.store import keys
+from tokenblend.store.layout import MANIFEST, Store, registration_name, version_name
+from tokenblend.store.manifest import Manifest
+from tokenblend.store.records import Registration, encode_record, read_record, write_record
+
+
+class Published(msgspec.Struct, frozen=True):
+    manifest: Manifest
+    folder: Folder
+    changed: bool
+    """Whether `current` was switched to it; for a stage, whether it was written."""
+    warnings: list[str]
+
+
+def write_version(
+    context: Context,
+    manifest: Manifest,
+    contents: dict[str, bytes],
+    entries: list[str],
+    report: Callable[[], str],
+    sibling: Published | None = None,
+) -> Published:
+    """Complete the manifest and write the version, unless it is there. `entries` are what it needs of the store."""
+    store, output = context.store, Folder(context.spec.blend.output_dir)
+    manifest.files = {name: sum_of_bytes(data) for name, data in contents.items()}
+    manifest.version = keys.version_key(manifest)
+    folder = output / version_name(manifest.version)
+    name = registration_name(output.url, manifest.version)
+    stages = [stage.version for stage in manifest.stages]
+    registration = Registration(
+        redact(output.url), manifest.version, entries, stages=stages, is_stage=bool(manifest.stage)
+    )
+    register = functools.partial(write_record, store.published, name, registration)
+    if read_record(store.published, name, Registration) != registration:
+        register()
+    existing = None if context.force else read_record(folder, MANIFEST, Manifest)
+    if is_new := not (existing and all_present(folder, existing.files)):
+        page = report().encode("utf-8", "replace")
+        manifest.files["report.html"] = sum_of_bytes(page)
+        _write_files(folder, manifest, contents | {"report.html": page}, store, sibling)
+    if manifest.stage:
+        return Published(manifest, folder, is_new, manifest.warnings)
+    changed, warnings = publish(context, manifest, register)
+    return Published(manifest, folder, changed, manifest.warnings + warnings)
+
+
+def _write_files(
+    folder: Folder, manifest: Manifest, contents: dict[str, bytes], store: Store, sibling: Published | None
+) -> None:
+    folder.sweep()
+    for name, data in contents.items():
+        # A tokenizer is some MB, which each of a sweep's variants would hold again.
+        if sibling and folder.is_local and name.startswith("tokenizer/") and sibling.folder.read_if_there(name) == data:
+            folder.copy_from(sibling.folder, name)
+        else:
+            folder.write(name, data)
+    for name, export in manifest.exports.items():
+        for shard in export.shards:
+            (folder / name).copy_from(store.root / export.entry, shard.name)
+            manifest.files[f"{name}/{shard.name}"] = shard.file
+    folder.write(MANIFEST, msgspec.json.format(encode_record(manifest), indent=1) + b"\n")
