@@ -155,6 +155,15 @@ def build_parser() -> argparse.ArgumentParser:
 
     _fit_arguments(add("fit", "propose weights from the losses of small runs"))
 
+    copy = add("copy", "make a self-contained copy of a version, to move or hand over")
+    copy.add_argument("dir", metavar="DIR", help="an output folder, a version, a stage or a copy")
+    copy.add_argument("dest", metavar="DEST", help="a new folder, as a path or a URL; give it again to resume")
+    copy.add_argument("--count-rows", action="store_true", help="number all rows for `trace`, however much that reads")
+
+    add("args", "print the trainers' arguments for where a folder lies now").add_argument(
+        "dir", metavar="DIR", help="an output folder, a version, a stage or a copy"
+    )
+
     serve = add("serve", "run a Prefect server, its UI, and a deployment per blend", json=False)
     serve.add_argument("blends", nargs="+", metavar="BLEND")
     _sweep_arguments(serve)

@@ -13,7 +13,7 @@ from tokenblend.report.samples import Decoded
 from tokenblend.tools import inspect as inspection
 from tokenblend.tools import verify as verification
 from tokenblend.tools.preview import SourcePreview, is_blend_file, preview
-from tokenblend.wording import counted, short_bytes
+from tokenblend.wording import counted, short_bytes, some_of
 
 
 def verify(arguments: Namespace) -> int:
@@ -21,11 +21,18 @@ def verify(arguments: Namespace) -> int:
     if arguments.json:
         print_json(verdict)
     elif not verdict.problems:
-        say(f"Version {verdict.version} is intact: {verdict.files} files, {short_bytes(verdict.size_bytes)}.")
+        stages = f", with its stages {some_of(verdict.stages, 20)}," if verdict.stages else ""
+        say(f"Version {verdict.version}{stages} is intact: {verdict.files} files, {short_bytes(verdict.size_bytes)}.")
+        if verdict.outside_files:
+            say(
+                f"{verdict.outside_files} of them ({short_bytes(verdict.outside_bytes)}) lie outside this folder. Its "
+                f"store is {verdict.store}.\n`tokenblend copy` makes a folder that holds everything."
+            )
+        else:
+            say("All of them lie in this folder.")
     tell("warning", verdict.warnings)
     tell("error", map(redact, verdict.problems))
-    if verdict.problems:
-        tell("fix", ["`tokenblend run --force` on the blend writes these files again."])
+    tell("fix", filter(None, [verdict.fix]))
     return int(bool(verdict.problems))
 
 

@@ -23,6 +23,8 @@ _MODULES = {
     "inspect": "examine",
     "trace": "trace",
     "fit": "fit",
+    "copy": "hand_over",
+    "args": "hand_over",
     "gc": "maintain",
     "serve": "service",
     "deploy": "service",

@@ -25,11 +25,11 @@ def _weighted_list(manifest: Manifest, split: str) -> list[str]:
 
 
 def _data_flags(manifest: Manifest, version: str, split: str | None) -> list[str]:
-    if is_local(version):
+    if is_local(version) and not manifest.is_copy:
         if split:
             return ["--data-args-path", f"{version}/data_blend.txt", "--split", split]
         return ["--per-split-data-args-path", f"{version}/per_split.json"]
-    # Megatron opens those two files with the builtin `open`, so the lists themselves go on the command line.
+    # A copy lacks those two files, and Megatron opens them with the builtin `open`. So the lists go inline.
     train, valid = _weighted_list(manifest, "train"), _weighted_list(manifest, "valid")
     if split:
         return ["--data-path", *train, "--split", split]

@@ -39,7 +39,7 @@ def _hanging(manifest: Manifest, split: str) -> list[SourceRecord]:
 
 
 def _has_spaces(manifest: Manifest) -> bool:
-    return len(manifest.store.split()) > 1
+    return not manifest.is_copy and len(manifest.store.split()) > 1
 
 
 def advised_split(manifest: Manifest, trainer: Trainer) -> str | None:

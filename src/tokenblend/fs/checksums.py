@@ -5,8 +5,9 @@ from typing import IO
 
 import msgspec
 
+from tokenblend.errors import DataError, redact
 from tokenblend.fs.folder import Folder
-from tokenblend.hashing import checksum
+from tokenblend.hashing import Bytes, checksum
 
 _PIECE_BYTES = 16 << 20
 
@@ -31,3 +32,19 @@ def sum_of_bytes(data: bytes) -> FileSum:
 
 def all_present(folder: Folder, files: Mapping[str, FileSum]) -> bool:
     return all(folder.size_bytes(name) == file.size_bytes for name, file in files.items())
+
+
+class DamagedFile(DataError):
+    """A file is missing, or is not what its checksums say."""
+
+
+def check_size(folder: Folder, name: str, expected: FileSum) -> None:
+    if (size := folder.size_bytes(name)) != expected.size_bytes:
+        fault = "is missing" if size is None else f"has {size:,} bytes, and should have {expected.size_bytes:,}"
+        raise DamagedFile(f"{redact(folder.path(name))} {fault}.")
+
+
+def check_piece(path: str, start_bytes: int, piece: tuple[int, str], data: Bytes) -> None:
+    if checksum(data) != piece[1]:
+        end = start_bytes + piece[0]
+        raise DamagedFile(f"{redact(path)} fails its checksum between bytes {start_bytes:,} and {end:,}.")

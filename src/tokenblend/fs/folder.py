@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import itertools
 import logging
 import os
 import shutil
@@ -13,11 +14,12 @@ from typing import IO, Any, NamedTuple
 
 from tokenblend.fs.filesystems import filesystem, is_local, is_object_store, request_to
 from tokenblend.fs.listing import local_files, remote_files
-from tokenblend.fs.local import is_folder, is_link
+from tokenblend.fs.local import exists, is_folder, is_link
 from tokenblend.fs.owners import owner_is_dead, unique_name
 from tokenblend.hashing import Bytes
 
 TEMPORARY_SUFFIX = ".tmp"
+SET_ASIDE = ".set-aside"
 
 
 class Listed(NamedTuple):
@@ -166,11 +168,31 @@ class Folder:
             self.write(name, target.encode())
             return
         with self._staging(name) as temporary:
+            self._set_aside_folder(name)
             try:
                 os.symlink(target, temporary)
             except (PermissionError, NotImplementedError):  # exFAT, and many FUSE mounts
                 with open(temporary, "x") as file:
                     file.write(target)
+
+    def remove_pointer(self, name: str) -> None:
+        if self.is_local:
+            self._set_aside_folder(name)
+        self.delete(name)
+
+    def _set_aside_folder(self, name: str) -> None:
+        """Make room for a pointer where a copy that followed it has left a folder. That may hold the only copy."""
+        if is_link(path := self.path(name)) or not is_folder(path):
+            return
+        places = (self.path(f"{SET_ASIDE}/{name.replace('/', '-')}-{number}") for number in itertools.count(1))
+        place = next(place for place in places if not exists(place))
+        os.makedirs(self.path(SET_ASIDE), exist_ok=True)
+        os.rename(path, place)
+        logging.getLogger("tokenblend").warning(
+            "%s was a folder, as after `cp -L`, and not a link. It is kept as %s: delete that if you do not need it.",
+            path,
+            place,
+        )
 
     def pointer(self, name: str) -> str | None:
         """Read what `point` wrote. None means that there is no pointer."""

@@ -13,16 +13,11 @@ import numpy as np
 from tokenblend.errors import DataError, TokenblendError, explain
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
-from tokenblend.hashing import checksum
 from tokenblend.selection.duplicates import join_samples, sample_ids
-from tokenblend.sources.files import InputFile
-from tokenblend.sources.opening import open_input
-from tokenblend.sources.readers.jsonl import count_lines_between, lines_starting_in
-from tokenblend.sources.segments import CHUNK_BYTES
+from tokenblend.selection.first_lines import count_first_lines, read_first_lines
 from tokenblend.store.chunks import read_index
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.manifest import SourceRecord
-from tokenblend.store.options import chunk_key
 from tokenblend.store.origins import (
     DOCUMENT,
     ID_SAMPLE,
@@ -124,18 +119,22 @@ def locate(store: Folder, source: SourceRecord, split: str, documents: Sequence[
     records = origins.blocks[split]
     starts = list(itertools.accumulate((record.documents for record in records), initial=0))
     found: dict[int, Origin] = {}
+    counted = read_first_lines(store / origins.name).lines
     for number, wanted in itertools.groupby(sorted(set(documents)), lambda one: bisect.bisect_right(starts, one) - 1):
         block = read_block(store, origins, records[number], OriginBlock)
         chunk_starts = list(itertools.accumulate((chunk.documents for chunk in block.chunks), initial=starts[number]))
         for document in wanted:
             chunk = block.chunks[bisect.bisect_right(chunk_starts, document) - 1]
             line, id, _ = block.documents[document - starts[number]].tolist()
-            found[document] = _origin(chunk, line, id, tuple(origins.options_keys))
+            found[document] = _origin(chunk, line, id, tuple(origins.options_keys), counted.get(chunk.file.url, {}))
     return [found[document] for document in documents]
 
 
-def _origin(chunk: ChunkOrigin, line: int, id: int, options_keys: tuple[str, ...]) -> Origin:
-    first = _lines_before(chunk, options_keys) if chunk.first_line is None else chunk.first_line
+def _origin(
+    chunk: ChunkOrigin, line: int, id: int, options_keys: tuple[str, ...], counted: Mapping[int, int]
+) -> Origin:
+    if (first := counted.get(chunk.start_bytes, chunk.first_line)) is None:
+        first = _lines_before(chunk, options_keys)
     if first is None:
         return Origin(
             chunk.file.name, None, f"{id:016x}", f"{chunk.file.name}, row {line + 1:,} after byte {chunk.start_bytes:,}"
@@ -148,14 +147,8 @@ def _lines_before(chunk: ChunkOrigin, options_keys: tuple[str, ...]) -> int | No
     """Count the lines before a chunk of JSON Lines, if its file can be read and still holds it at that place."""
     if not options_keys:
         return None
-    url = chunk.file.url.replace("hf://datasets/", "hub://")
     try:
-        with open_input(InputFile(url, chunk.file.name, chunk.file.size_bytes, "")) as stream:
-            end = min(chunk.start_bytes + CHUNK_BYTES, chunk.file.size_bytes)
-            content = [checksum(lines_starting_in(stream, chunk.start_bytes, end))]
-            if chunk.key in (chunk_key(key, content) for key in options_keys):
-                return count_lines_between(stream, 0, chunk.start_bytes)
-        reason = "it has changed"
+        return dict(count_first_lines(chunk.file, [chunk], options_keys))[chunk.start_bytes]
     except (OSError, TokenblendError) as error:
         reason = str(explain(error))
     logging.getLogger(__name__).warning("Cannot count the rows of %s before a chunk: %s", chunk.file.url, reason)

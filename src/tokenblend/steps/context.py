@@ -12,6 +12,7 @@ from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.progress import SourceProgress
 from tokenblend.spec.loading import Spec
+from tokenblend.store.copies import refuse_copy_as_output
 from tokenblend.store.layout import Store
 from tokenblend.wording import did_you_mean
 
@@ -50,6 +51,7 @@ class Context:
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """Keep `gc` away for the block, and end the workers after it."""
+        refuse_copy_as_output(Folder(self.spec.blend.output_dir))
         with self.store.in_use(), contextlib.closing(self.workers):
             yield
 

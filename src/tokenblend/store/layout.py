@@ -11,6 +11,7 @@ from tokenblend.fs.folder import Folder, Listed
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.hashing import key_of
 from tokenblend.spec.outputs import Outputs
+from tokenblend.store.copies import refuse_copy_as_store
 from tokenblend.store.prefix_names import HASH_PATTERN
 
 MANIFEST = "manifest.json"
@@ -74,6 +75,7 @@ class Store:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Keep `gc` from deleting. Both sides write their lease before they look for the other's."""
+        refuse_copy_as_store(self.root)
         with lease(self.leases, "run"):
             if live_leases(self.leases, "gc"):
                 logging.getLogger(__name__).warning("Waiting for `tokenblend gc` to finish with the store.")

@@ -5,6 +5,7 @@ import msgspec
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.checksums import FileSum
 from tokenblend.fs.folder import Folder
+from tokenblend.store.copies import DATA, is_copy
 from tokenblend.store.exports import ExportCounts, Shard
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, version_name
 from tokenblend.store.records import Counts, Duplicates, Part, read_record
@@ -101,6 +102,8 @@ class Manifest(msgspec.Struct):
     """Everything in the version's folder but this file."""
     sampling: str = "quick"
     duplicates: list[Duplicates] = []
+    is_copy: bool = False
+    """A copy holds its own tokens, and `open_version` sets `store` to where they lie now."""
     shared_validation: bool = False
     """Whether validation is weighted by its own tokens, and so is the same at any weights."""
     stages: list[StageRecord] = []
@@ -143,6 +146,8 @@ def open_version(url: str) -> tuple[Folder, Manifest]:
         raise DataError(f"{redact(parent)} has no stage `{name}`. {hint}")
     if found := _read_version(Folder(url)):
         return found
+    if is_copy(Folder(url)):
+        raise DataError(f"{redact(url)} is an unfinished or damaged copy. Run the same `tokenblend copy` again.")
     raise DataError(
         f"{redact(url)} holds no blend, or its manifest.json is missing or damaged. Give a blend's `output_dir`."
     )
@@ -161,14 +166,28 @@ def open_blend(url: str) -> tuple[Folder, Manifest]:
 
 def open_stages(folder: Folder, manifest: Manifest) -> dict[str, tuple[Folder, Manifest]]:
     """Open a version's stages, in order. A version without stages stands for itself, under the name ""."""
+    if manifest.stages and manifest.is_copy:
+        return {stage.name: _open_copied_stage(folder, stage) for stage in manifest.stages}
     parent = folder.url.rpartition("/")[0]
     output = parent.removesuffix("/versions") if folder.url.endswith(version_name(manifest.version)) else parent
     stages = {stage.name: open_version(f"{output}/{version_name(stage.version)}") for stage in manifest.stages}
     return stages or {"": (folder, manifest)}
 
 
+def _open_copied_stage(copy: Folder, stage: StageRecord) -> tuple[Folder, Manifest]:
+    found = _read_version(folder := copy / f"{STAGES}/{stage.name}")
+    if not found or found[1].version != stage.version:
+        raise DataError(f"{redact(folder.url)} does not hold version {stage.version}. Run `tokenblend copy` again.")
+    return found
+
+
 def _read_version(folder: Folder) -> tuple[Folder, Manifest] | None:
     version = folder.pointer(CURRENT)
     folder = folder / version if version else folder
-    manifest = read_record(folder, MANIFEST, Manifest)
-    return (folder, manifest) if manifest else None
+    if (manifest := read_record(folder, MANIFEST, Manifest)) is None:
+        return None
+    if manifest.is_copy:
+        manifest.store = folder.path(DATA)
+    elif not version and (own := folder / version_name(manifest.version)).size_bytes(MANIFEST) is not None:
+        folder = own  # an output folder that lost its link on the way, as with `rsync -r` or an upload
+    return folder, manifest

@@ -3,6 +3,8 @@
 import msgspec
 
 from tokenblend.hashing import key_of
+from tokenblend.store.layout import MANIFEST, Store
+from tokenblend.store.records import read_record
 
 BACKEND = "backend.json"
 SAVED = "saved"
@@ -52,3 +54,14 @@ def tokenizer_folder_key(tokenizer: Tokenizer) -> str:
 def tokenizer_content_key(tokenizer: Tokenizer) -> str:
     """Hash the description and every byte of the files."""
     return key_of(tokenizer_folder_key(tokenizer), tokenizer.checksums)
+
+
+def stored_tokenizers(store: Store, key: str) -> dict[str, Tokenizer]:
+    """Find the tokenizers that give the ids of `key`, by their folders' names. Their special tokens may differ."""
+    found = {}
+    for file in (store.root / "tokenizers").files():
+        folder, _, name = file.name.partition("/")
+        tokenizer = read_record(store.tokenizer(folder), MANIFEST, Tokenizer) if name == MANIFEST else None
+        if tokenizer and tokenizer.key == key:
+            found[folder] = tokenizer
+    return found

@@ -21,7 +21,7 @@ from tokenblend.store.exports import ExportCounts, Shard
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Tokenized, read_record
-from tokenblend.store.tokenizers import Tokenizer
+from tokenblend.store.tokenizers import stored_tokenizers
 from tokenblend.tokenizer.pinning import PinnedTokenizer
 from tokenblend.wording import counted, some_of
 
@@ -62,15 +62,6 @@ def find_file(manifest: Manifest, path: str) -> ExportedFile:
     return found[0]
 
 
-def _stored_tokenizers(store: Store, manifest: Manifest) -> Iterator[PinnedTokenizer]:
-    """Yield the store's tokenizers that give the version's ids. Their special tokens may differ."""
-    for file in (store.root / "tokenizers").files():
-        key, _, name = file.name.partition("/")
-        tokenizer = read_record(store.tokenizer(key), MANIFEST, Tokenizer) if name == MANIFEST else None
-        if tokenizer and tokenizer.key == manifest.tokenizer.key:
-            yield PinnedTokenizer(manifest.tokenizer.name, None, store.tokenizer(key).url, tokenizer)
-
-
 def _job(store: Store, manifest: Manifest, spec: Spec, format: str, pinned: PinnedTokenizer) -> ExportJob:
     records = {one.name: read_record(store.root / one.tokenized, MANIFEST, Tokenized) for one in manifest.sources}
     with_chat = {name for name, record in records.items() if record and record.has_chat}
@@ -80,12 +71,13 @@ def _job(store: Store, manifest: Manifest, spec: Spec, format: str, pinned: Pinn
 def _original_job(manifest: Manifest, spec: Spec, format: str) -> ExportJob:
     """Find the job that wrote an export. Only one with the same inputs has its key."""
     store = Store(Folder(manifest.store))
-    for pinned in _stored_tokenizers(store, manifest):
+    for key, tokenizer in stored_tokenizers(store, manifest.tokenizer.key).items():
+        pinned = PinnedTokenizer(manifest.tokenizer.name, None, store.tokenizer(key).url, tokenizer)
         if (job := _job(store, manifest, spec, format, pinned)).name == manifest.exports[format].entry:
             return job
     raise DataError(
-        f"The store {manifest.store} no longer has the tokenizer and the records from which the {format} export was "
-        "made, or another release made it. Run the version's config.yaml again."
+        f"The store {redact(manifest.store)} no longer has the tokenizer and the records from which the "
+        f"{format} export was made, or another release made it. Run the version's config.yaml again."
     )
 
 

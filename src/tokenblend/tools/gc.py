@@ -14,6 +14,7 @@ from tokenblend.fs.leases import lease, live_leases
 from tokenblend.fs.listing import MissingFolder
 from tokenblend.fs.pieces import delete_leftover
 from tokenblend.store.chunks import INDEX_SUFFIX
+from tokenblend.store.copies import refuse_copy_as_store
 from tokenblend.store.layout import (
     CURRENT,
     ENTRY_DEPTH,
@@ -65,6 +66,7 @@ class _Version:
 
 def collect(store: Store, policy: Policy) -> Collected:
     """Find what is unused, and delete it if the policy says so and no run, which may use anything, holds a lease."""
+    refuse_copy_as_store(store.root)
     if not any(own_files(store.root / kind, kind) for kind in ("tokenizers", "published", "memos")):
         raise BlendFileError(f"There is no tokenblend store at {redact(store.root.url)}. Check --store.")
     if not policy.delete:

@@ -4,7 +4,8 @@ import itertools
 import re
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from posixpath import dirname
 
 import numpy as np
 
@@ -16,8 +17,9 @@ from tokenblend.fs.folder import Folder
 from tokenblend.report.samples import Decode, Decoded, as_numbers, decode_document, load_decoder
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
-from tokenblend.store.layout import CURRENT, MANIFEST, Store
-from tokenblend.store.manifest import open_blend
+from tokenblend.store.copies import is_copy
+from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, Store
+from tokenblend.store.manifest import Manifest, open_stages, open_version
 from tokenblend.store.prefix_names import label_of
 from tokenblend.store.tokenizers import SAVED
 from tokenblend.tokenizer.pinning import pin_tokenizer
@@ -40,7 +42,7 @@ def inspect(url: str, samples: int, tokenizer: str | None) -> list[Inspected]:
     folder, stem = Folder(parent), re.sub(r"\.(bin|idx)$", "", name)
     if folder.size_bytes(f"{stem}.idx") is not None:
         return [_prefix(name, Prefix(folder.path(stem)), samples, _decoder(tokenizer, folder))]
-    if Folder(url).pointer(CURRENT) or Folder(url).size_bytes(MANIFEST) is not None:
+    if _holds_a_version(Folder(url)) or (parent.endswith(f"/{STAGES}") and _holds_a_version(Folder(dirname(parent)))):
         return list(_blend(url, samples, tokenizer))
     if files := Folder(url).files():
         decode = _decoder(tokenizer, Folder(url))
@@ -50,6 +52,10 @@ def inspect(url: str, samples: int, tokenizer: str | None) -> list[Inspected]:
     elif name.endswith((".bin", ".parquet", ".pq")) and folder.size_bytes(name) is not None:
         return [_inspect_file(folder, name, samples, _decoder(tokenizer, folder))]
     raise DataError(f"{redact(url)} is not a blend file, an output folder, a Megatron prefix or an exported file.")
+
+
+def _holds_a_version(folder: Folder) -> bool:
+    return bool(folder.pointer(CURRENT)) or folder.size_bytes(MANIFEST) is not None or is_copy(folder)
 
 
 def _decoder(tokenizer: str | None, folder: Folder) -> Decode:
@@ -62,11 +68,16 @@ def _decoder(tokenizer: str | None, folder: Folder) -> Decode:
 
 
 def _blend(url: str, samples: int, tokenizer: str | None) -> Iterator[Inspected]:
-    folder, manifest = open_blend(url)
+    for stage, version in open_stages(*open_version(url)).items():
+        for found in _version(*version, samples, tokenizer):
+            yield replace(found, name=f"{stage}: {found.name}") if stage else found
+
+
+def _version(folder: Folder, manifest: Manifest, samples: int, tokenizer: str | None) -> Iterator[Inspected]:
     decode = _decoder(tokenizer, folder / "tokenizer")
     for source in manifest.sources:
         for part in source.train + source.valid:
-            shown = samples if part is source.train[0] else 0
+            shown = samples if part is (source.train or source.valid)[0] else 0
             name = f"{source.name} ({label_of(part.name)})"
             yield _prefix(name, Prefix(manifest.prefix(source, part)), shown, decode)
     for format, export in manifest.exports.items():

@@ -1,7 +1,6 @@
 """Leads from a Megatron step, a document's number or a position in an export to source, file, row and text."""
 
 import itertools
-import json
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.errors import BlendFileError, DataError
+from tokenblend.errors import BlendFileError
 from tokenblend.formats.megatron_order import Excerpt, MegatronRun, training_samples
 from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.folder import Folder
@@ -103,14 +102,9 @@ def _parts(manifest: Manifest, source: SourceRecord, split: str) -> list[tuple[s
     return [(manifest.prefix(source, part), range(*ends)) for part, ends in zip(parts, bounds, strict=True)]
 
 
-def _printed_weights(version: Version) -> list[float]:
-    """Read the weights as the trainer did, rounded. data_blend.txt has the same digits."""
-    try:
-        return [float(word) for word in json.loads(version.folder.read("per_split.json"))["train"][::2]]
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
-        raise DataError(
-            f"{version.folder.path('per_split.json')} is missing or damaged. Check it with `tokenblend verify`."
-        ) from None
+def _printed_weights(manifest: Manifest) -> list[float]:
+    """Give the weights as the trainer read them: with the digits of data_blend.txt and the printed arguments."""
+    return [float(f"{weight:.12g}") for weight, _ in manifest.weighted_prefixes("train")]
 
 
 def trace_samples(version: Version, run: MegatronRun, samples: range) -> Trace:
@@ -118,7 +112,7 @@ def trace_samples(version: Version, run: MegatronRun, samples: range) -> Trace:
     manifest = version.manifest
     parts = [(source.name, *part) for source in manifest.sources for part in _parts(manifest, source, "train")]
     prefixes = [Prefix(prefix) for _, prefix, _ in parts]
-    served = training_samples(_printed_weights(version), [prefix.index for prefix in prefixes], run, samples)
+    served = training_samples(_printed_weights(manifest), [prefix.index for prefix in prefixes], run, samples)
 
     def read(part: int, excerpt: Excerpt) -> _Found:
         (source, _, numbers), prefix = parts[part], prefixes[part]

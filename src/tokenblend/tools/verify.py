@@ -1,6 +1,7 @@
 """Checks a published blend's bytes against its manifest."""
 
 import contextlib
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -9,17 +10,20 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokenblend.errors import DataError
+from tokenblend.errors import DataError, redact
 from tokenblend.formats.exports import export_format
 from tokenblend.formats.prefix import Prefix
-from tokenblend.fs.checksums import FileSum
+from tokenblend.fs.checksums import FileSum, check_piece, check_size
+from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.folder import Folder
-from tokenblend.hashing import checksum
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
-from tokenblend.store.layout import CURRENT, TOP_LEVEL
-from tokenblend.store.manifest import Manifest, SourceRecord, open_blend
-from tokenblend.store.records import Part
+from tokenblend.spec.loading import absolute
+from tokenblend.store.copies import is_copy
+from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL
+from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_version
+from tokenblend.store.records import Part, read_record
+from tokenblend.tools.copy_contents import token_files
 from tokenblend.wording import counted
 
 
@@ -30,56 +34,107 @@ class Verdict:
     size_bytes: int = 0
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    outside_files: int = 0
+    outside_bytes: int = 0
+    """The part of `files` and `size_bytes` that lies outside the folder."""
+    store: str = ""
+    stages: list[str] = field(default_factory=list)
+    fix: str | None = None
+
+
+class _Checker:
+    def __init__(self, verdict: Verdict, url: str) -> None:
+        self.verdict, self._url = verdict, url
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
         try:
             yield
         except DataError as error:
-            self.problems.append(str(error))
+            self.verdict.problems.append(str(error))
 
     def pieces(self, folder: Folder, name: str, expected: FileSum) -> Iterator[bytes]:
         """Yield the file's content, and check it as it is read."""
-        path, size = folder.path(name), folder.size_bytes(name)
-        if size is None:
-            raise DataError(f"{path} is missing.")
-        if size != expected.size_bytes:
-            raise DataError(f"{path} has {size:,} bytes, and should have {expected.size_bytes:,}.")
-        self.files, self.size_bytes, start = self.files + 1, self.size_bytes + size, 0
-        for piece_bytes, piece_sum in expected.pieces:
-            if checksum(data := folder.read(name, start, start + piece_bytes)) != piece_sum:
-                raise DataError(f"{path} fails its checksum between bytes {start:,} and {start + piece_bytes:,}.")
+        check_size(folder, name, expected)
+        self.verdict.files += 1
+        self.verdict.size_bytes += expected.size_bytes
+        if not lies_within(folder.path(name), self._url):
+            self.verdict.outside_files += 1
+            self.verdict.outside_bytes += expected.size_bytes
+        start = 0
+        for piece in expected.pieces:
+            check_piece(folder.path(name), start, piece, data := folder.read(name, start, start + piece[0]))
             yield data
-            start += piece_bytes
+            start += piece[0]
 
     def check(self, folder: Folder, name: str, expected: FileSum) -> None:
         for _ in self.pieces(folder, name, expected):
             pass
 
 
+def lies_within(path: str, folder: str) -> bool:
+    path, folder = (os.path.realpath(one) if is_local(one) else one for one in (path, folder))
+    return f"{path}/".startswith(f"{folder}/")
+
+
+def repair_advice(folder: Folder) -> str:
+    if is_copy(folder):
+        return "`tokenblend copy` from the original into this copy's folder writes the damaged files again."
+    return "`tokenblend run --force` on the blend writes these files again."
+
+
+def store_problem(manifest: Manifest) -> str | None:
+    """Say so if none of a version's tokens are there, as on another machine."""
+    store = Folder(manifest.store)
+    if not (files := token_files(manifest)) or any(store.size_bytes(name) is not None for name in files):
+        return None
+    if manifest.is_copy:
+        return f"The tokens are missing from {redact(manifest.store)}."
+    return (
+        f"The tokens lie outside this folder, and are missing from the store {redact(manifest.store)}. If the store "
+        "has moved, run the blend again. To hand a blend over with its tokens, use `tokenblend copy`."
+    )
+
+
 def verify(url: str) -> Verdict:
-    folder, manifest = open_blend(url)
-    verdict = Verdict(manifest.version)
-    for name, expected in manifest.files.items():
-        with verdict.noting():
-            verdict.check(folder, name, expected)
-            if (format := name.partition("/")[0]) in manifest.exports:
-                _check_export(folder.path(name), format, expected.size_bytes, manifest)
-    for source in manifest.sources:
-        for part in source.train + source.valid:
-            with verdict.noting():
-                _check_part(verdict, manifest, source, part)
-        with verdict.noting():
-            _check_share(manifest, source)
-    if not verdict.problems:
-        _check_leaks(verdict, manifest)
+    folder, manifest = open_version(url)
+    stages = open_stages(folder, manifest) if manifest.stages else {}
+    verdict = Verdict(manifest.version, store=redact(manifest.store), stages=list(stages))
+    checker = _Checker(verdict, url if lies_within(folder.url, url) or Folder(url).pointer(CURRENT) else folder.url)
+    for version in [(folder, manifest), *stages.values()]:
+        _check_version(checker, *version)
     output = Folder(url)
     for name in TOP_LEVEL if output.pointer(CURRENT) else ():
-        if name != "config.yaml" and output.read_if_there(name) != folder.read_if_there(
-            name
-        ):  # that may be the user's own
+        # config.yaml may be the user's own.
+        if name != "config.yaml" and output.read_if_there(name) != folder.read_if_there(name):
             verdict.problems.append(f"{output.path(name)} is missing or differs from the current version's.")
+    for name, (_, stage) in stages.items() if output.pointer(CURRENT) else ():
+        target = (output / STAGES).pointer(name)
+        linked = read_record(Folder(absolute(target, output.path(STAGES))), MANIFEST, Manifest) if target else None
+        if target and output.is_local and (not linked or linked.version != stage.version):
+            verdict.problems.append(f"{output.path(STAGES)}/{name} does not lead to the current version's stage.")
+    verdict.problems, verdict.warnings = (list(dict.fromkeys(one)) for one in (verdict.problems, verdict.warnings))
+    verdict.fix = repair_advice(folder) if verdict.problems else None
     return verdict
+
+
+def _check_version(checker: _Checker, folder: Folder, manifest: Manifest) -> None:
+    for name, expected in manifest.files.items():
+        with checker.noting():
+            checker.check(folder, name, expected)
+            if (format := name.partition("/")[0]) in manifest.exports:
+                _check_export(folder.path(name), format, expected.size_bytes, manifest)
+    if problem := store_problem(manifest):
+        checker.verdict.problems.append(problem)
+        return
+    for source in manifest.sources:
+        for part in source.train + source.valid:
+            with checker.noting():
+                _check_part(checker, manifest, source, part)
+        with checker.noting():
+            _check_share(manifest, source)
+    if not checker.verdict.problems:
+        _check_leaks(checker.verdict, manifest)
 
 
 def _check_ids(path: str, stretches: Iterable[NDArray[np.integer]], manifest: Manifest) -> None:
@@ -88,14 +143,14 @@ def _check_ids(path: str, stretches: Iterable[NDArray[np.integer]], manifest: Ma
             raise DataError(f"{path} holds ids outside the vocabulary of {manifest.tokenizer.vocabulary_size:,}.")
 
 
-def _check_part(verdict: Verdict, manifest: Manifest, source: SourceRecord, part: Part) -> None:
+def _check_part(checker: _Checker, manifest: Manifest, source: SourceRecord, part: Part) -> None:
     folder = Folder(manifest.store) / source.merged
     for name, expected in part.files.items():
         if name.endswith(".bin"):
-            stretches = (np.frombuffer(data, source.dtype) for data in verdict.pieces(folder, name, expected))
+            stretches = (np.frombuffer(data, source.dtype) for data in checker.pieces(folder, name, expected))
             _check_ids(folder.path(name), stretches, manifest)
         else:
-            verdict.check(folder, name, expected)
+            checker.check(folder, name, expected)
     prefix = Prefix(manifest.prefix(source, part))
     documents = sum(len(offsets) - 1 for offsets in prefix.index.offset_blocks())
     if (prefix.tokens, documents) != (part.tokens, part.documents):

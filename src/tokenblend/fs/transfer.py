@@ -1,0 +1,151 @@
+"""Copies a file between any two storages, checks both ends against its checksums, and goes on where it was stopped."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tokenblend.errors import DataError, TokenblendError, redact
+from tokenblend.fs.checksums import DamagedFile, FileSum, check_piece, check_size
+from tokenblend.fs.filesystems import filesystem, protocol_of, request_to
+from tokenblend.fs.folder import Folder, naming
+
+PARTIAL_SUFFIX = ".partial"
+_LEAST_BLOCK_BYTES = 5 << 20
+_MOST_BLOCKS = 9000
+"""Both are within S3's limits for the parts of an upload."""
+
+
+class _Block(NamedTuple):
+    """Consecutive pieces of a file, which are moved as one."""
+
+    number: int
+    start_bytes: int
+    pieces: list[tuple[int, str]]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(size for size, _ in self.pieces)
+
+    def read(self, folder: Folder, name: str) -> bytes:
+        """Read the block from a file, and check it."""
+        data, offset = folder.read(name, self.start_bytes, self.start_bytes + self.size_bytes), 0
+        for piece in self.pieces:
+            check_piece(folder.path(name), self.start_bytes + offset, piece, memoryview(data)[offset:][: piece[0]])
+            offset += piece[0]
+        return data
+
+    def is_in(self, folder: Folder, name: str) -> bool:
+        try:
+            self.read(folder, name)
+        except DamagedFile:
+            return False
+        return True
+
+
+def _blocks(expected: FileSum) -> Iterator[_Block]:
+    least_bytes = max(_LEAST_BLOCK_BYTES, expected.size_bytes // _MOST_BLOCKS)
+    block = _Block(0, 0, [])
+    for piece in expected.pieces:
+        if block.size_bytes >= least_bytes:
+            yield block
+            block = _Block(block.number + 1, block.start_bytes + block.size_bytes, [])
+        block.pieces.append(piece)
+    yield block
+
+
+@dataclass(frozen=True)
+class Transfer:
+    source: Folder
+    target: Folder
+    name: str
+    expected: FileSum
+
+    def run(self, pool: Executor, note_bytes: Callable[[int, bool], None]) -> None:
+        """Make the target hold the file. `note_bytes` is told of each block's size, and whether it had to be sent."""
+        blocks = list(_blocks(self.expected))
+        if self._is_there(pool, blocks):
+            note_bytes(self.expected.size_bytes, False)
+            return
+        check_size(self.source, self.name, self.expected)
+        if self.target.is_local:
+            self._to_disk(pool, blocks, note_bytes)
+        elif protocol_of(self.target.url) in ("s3", "s3a") and len(blocks) > 1:
+            self._to_s3(pool, blocks, note_bytes)
+        else:
+            with self.target.writing(self.name) as file:
+                for block in blocks:
+                    file.write(pool.submit(block.read, self.source, self.name).result())
+                    note_bytes(block.size_bytes, True)
+        if not self._is_there(pool, blocks):
+            raise DataError(
+                f"{redact(self.target.path(self.name))} does not hold what was written to it. Check that storage, and "
+                "run the same command again."
+            )
+
+    def _is_there(self, pool: Executor, blocks: list[_Block]) -> bool:
+        if self.target.size_bytes(self.name) != self.expected.size_bytes:
+            return False
+        return all(pool.map(lambda block: block.is_in(self.target, self.name), blocks))
+
+    def _to_disk(self, pool: Executor, blocks: list[_Block], note_bytes: Callable[[int, bool], None]) -> None:
+        partial = self.name + PARTIAL_SUFFIX
+        path, held_bytes = self.target.path(partial), self.target.size_bytes(partial) or 0
+
+        def send(block: _Block) -> None:
+            if is_missing := block.start_bytes >= held_bytes or not block.is_in(self.target, partial):
+                data = block.read(self.source, self.name)
+                with open(path, "r+b") as file:
+                    file.seek(block.start_bytes)
+                    file.write(data)
+            note_bytes(block.size_bytes, is_missing)
+
+        with naming(self.target.path(self.name)):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "ab") as whole:
+                list(pool.map(send, blocks))
+                whole.truncate(self.expected.size_bytes)
+                os.fsync(whole.fileno())
+            os.replace(path, self.target.path(self.name))
+
+    def _to_s3(self, pool: Executor, blocks: list[_Block], note_bytes: Callable[[int, bool], None]) -> None:
+        """Upload in parts. The upload's id is kept in a file beside it until it is complete."""
+        note = self.name + PARTIAL_SUFFIX
+        upload, held = self._open_upload(note)
+
+        def send(block: _Block) -> dict[str, object]:
+            part = held.get(number := block.number + 1)
+            if is_missing := part is None or part["Size"] != block.size_bytes:
+                data = block.read(self.source, self.name)
+                part = self._call("upload_part", UploadId=upload, PartNumber=number, Body=data)
+            note_bytes(block.size_bytes, is_missing)
+            assert part is not None
+            return {"PartNumber": number, "ETag": part["ETag"]}
+
+        parts = list(pool.map(send, blocks))
+        try:
+            self._call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
+        except TokenblendError:
+            if not self._is_there(pool, blocks):  # only the answer may have been lost, and a second try finds no upload
+                raise
+        self.target.delete(note)
+
+    def _open_upload(self, note: str) -> tuple[str, dict[int, dict[str, Any]]]:
+        """Give the id of the file's upload, and the parts that it has."""
+        with contextlib.suppress(FileNotFoundError):  # there is none, or the bucket's rules have ended it
+            upload, held = self.target.read(note).decode(), dict[int, dict[str, Any]]()
+            while True:
+                page = self._call("list_parts", UploadId=upload, PartNumberMarker=max(held, default=0))
+                held |= {part["PartNumber"]: part for part in page.get("Parts", [])}
+                if not page["IsTruncated"]:
+                    return upload, held
+        upload = self._call("create_multipart_upload")["UploadId"]
+        self.target.write(note, upload.encode())
+        return upload, {}
+
+    def _call(self, method: str, **arguments: object) -> dict[str, Any]:
+        fs, path = filesystem(url := self.target.path(self.name))
+        bucket, key, _ = fs.split_path(path)
+        return request_to(url, lambda: fs.call_s3(method, Bucket=bucket, Key=key, **arguments), method != "list_parts")

@@ -1,0 +1,62 @@
+"""Gives the trainers' arguments for a version, where it lies now. It writes nothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokenblend.errors import DataError, redact
+from tokenblend.formats.trainer_checks import loading_problems, trainer_arguments
+from tokenblend.fs.checksums import DamagedFile, check_size
+from tokenblend.fs.folder import Folder
+from tokenblend.spec.loading import load_spec
+from tokenblend.spec.model import Blend
+from tokenblend.store.manifest import Manifest, open_stages, open_version
+from tokenblend.tools.copy_contents import token_files
+from tokenblend.tools.verify import lies_within, repair_advice, store_problem
+
+
+@dataclass(frozen=True)
+class StageArguments:
+    name: str
+    trainer_arguments: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    version: str
+    trainer_arguments: dict[str, str]
+    stages: list[StageArguments]
+    warnings: list[str]
+
+
+def arguments_for(url: str) -> Arguments:
+    folder, manifest = open_version(url)
+    by_stage, warnings = {}, list[str]()
+    for name, (stage_folder, stage) in open_stages(folder, manifest).items():
+        _check_files(stage_folder, stage)
+        blend = load_spec(stage_folder.path("config.yaml")).blend
+        by_stage[name] = trainer_arguments(stage, blend, redact(stage_folder.url))
+        warnings += _warnings(stage_folder, stage, blend)
+    own = by_stage.pop("", {})
+    stages = [StageArguments(*stage) for stage in by_stage.items()]
+    return Arguments(manifest.version, own, stages, list(dict.fromkeys(map(redact, warnings))))
+
+
+def _check_files(folder: Folder, manifest: Manifest) -> None:
+    """Check sizes only: it is quick, and finds a move that was cut short."""
+    if problem := store_problem(manifest):
+        raise DataError(problem)
+    try:
+        for place, files in ((folder, manifest.files), (Folder(manifest.store), token_files(manifest))):
+            for name, expected in files.items():
+                check_size(place, name, expected)
+    except DamagedFile as error:
+        raise DataError(f"{error} {repair_advice(folder)}") from None
+
+
+def _warnings(folder: Folder, manifest: Manifest, blend: Blend) -> Iterator[str]:
+    if not manifest.is_copy and blend.outputs.megatron and not lies_within(folder.url, blend.output_dir):
+        yield (
+            f"This folder was published as {blend.output_dir}, and its tokens did not come with it: Megatron will "
+            f"read them from {manifest.store}. `tokenblend copy` makes a folder that holds everything."
+        )
+    yield from loading_problems(manifest, blend.model_copy(update={"output_dir": folder.url}), [])
