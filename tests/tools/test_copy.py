@@ -173,6 +173,71 @@ def test_publishing_into_a_folder_whose_links_were_followed_loses_nothing(projec
     assert contents(followed / ".set-aside/current-1") == before
 
 
+def in_stages(project, *names, **keys):
+    """`math` has weight 0 in the first stage, and so only validation."""
+    sources = [
+        project.write("web.jsonl", texts(300)),
+        {"path": project.write("math.jsonl", texts(90, "m")), "weight": 0},
+    ]
+    stages = [{"name": name, "target_tokens": 3200, "weights": {"math": n}} for n, name in enumerate(names)]
+    trainer = {"seq_length": 32, "global_batch_size": 4}
+    return project.run(*sources, stages=stages, validation={"documents": 3}, trainer=trainer, **keys)
+
+
+def test_every_stage_travels_and_each_can_go_on_alone(project, command, tmp_path):
+    first = project.another("first")
+    result = in_stages(first, "main", "anneal", outputs=["megatron", "llmc"])
+    printed = [{"name": stage.name, "trainer_arguments": stage.trainer_arguments} for stage in result.stages]
+    assert command("args", first.out)["stages"] == printed and command("verify", first.out)["outside_files"]
+    assert command("args", first.out / "stages/main")["trainer_arguments"] == printed[0]["trainer_arguments"]
+
+    def stage_answers(folder):
+        traces = (TRACES[0], "--source math --document 0 --validation", "--export blend_train_000001.bin --offset 99")
+        return [
+            [list(one["input_ids"]) for one in tokenblend.load(folder, seq_length=32)],
+            command("inspect", folder),
+            *(command("trace", folder, *flags.split()) for flags in traces),
+        ]
+
+    before = {name: stage_answers(first.out / "stages" / name) for name in ("main", "anneal")}
+    command("copy", first.out, tmp_path / "copy")
+    shutil.rmtree(first.root)
+    command("copy", (tmp_path / "copy").rename(tmp_path / "moved"), copy := tmp_path / "again")
+    shutil.rmtree(tmp_path / "moved")
+    verdict = command("verify", copy)
+    assert (verdict["version"], verdict["stages"], verdict["outside_files"]) == (result.version, list(before), 0)
+    assert {name: stage_answers(copy / "stages" / name) for name in before} == before
+    names = [one["name"] for one in command("inspect", copy)["datasets"]]
+    assert {"main: math (valid)", "anneal: math (train)"} <= set(names) and "main: math (train)" not in names
+    for stage in command("args", copy)["stages"]:
+        megatron = stage["trainer_arguments"]["megatron"]
+        assert f"{copy}/stages/{stage['name']}/data/" in megatron and megatron.endswith("transition-iterations 25")
+    assert "has stages" in command("trace", copy, *TRACES[0].split(), status=1)
+
+    next(copy.glob("stages/main/data/merged/web/*/*/train*.bin")).write_bytes(b"")
+    assert "stages/main/data/merged/web" in command("verify", copy, status=1)
+    alone = (copy / "stages/anneal").rename(tmp_path / "alone")
+    assert (
+        stage_answers(alone) == before["anneal"]
+        and "phase flags are left out" in command("args", alone)["warnings"][-1]
+    )
+    assert "stages/anneal does not hold" in command("verify", copy, status=1)
+
+
+def test_stages_that_became_folders_are_set_aside_too(project, tmp_path):
+    in_stages(project, "main", "anneal")
+    followed = shutil.copytree(project.out, tmp_path / "followed")
+    assert not verify(str(followed)).problems
+    before = {name: contents(followed / "stages" / name) for name in ("main", "anneal")}
+    new = in_stages(project, "main", "cool", output_dir=str(followed))
+    verdict = verify(str(followed))
+    assert (verdict.version, verdict.stages, verdict.problems) == (new.version, ["main", "cool"], [])
+    assert {name: contents(followed / f"stages/.set-aside/{name}-1") for name in before} == before
+    (followed / "stages/cool").unlink()
+    (followed / "stages/cool").symlink_to("main")
+    assert "does not lead to the current version's stage" in verify(str(followed)).problems[0]
+
+
 def test_a_released_version_can_be_copied(command, tmp_path):
     root = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old", symlinks=True)
     for file in (root / "blend/manifest.json", root / "blend/current/manifest.json"):

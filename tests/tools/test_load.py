@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import tokenblend
-from support import ROOT, SMOL, Project, ids_of, reference, texts
+from support import ROOT, SMOL, Project, ids_of, reference, sweep_steps, texts
 from tokenblend import TokenblendError
 
 LENGTH = 32
@@ -103,6 +103,30 @@ def test_the_seed_alone_decides_the_order(blend):
     assert rows(again[index] for index in np.arange(-1, -501, -1)) == rows(first)[::-1]
     assert rows(first) != rows(other)
     assert len(pickled := pickle.dumps(first)) < 4000 and rows(pickle.loads(pickled)) == rows(first)
+
+
+def test_stages_share_their_validation_and_no_training_text(project):
+    web, math = (project.write(f"{name}.jsonl", texts(300, name)) for name in ("web", "math"))
+    stages = [{"name": name, "target_tokens": 3200, "weights": {"math": n}} for n, name in enumerate(("main", "end"))]
+    result = project.run(web, math, stages=stages, validation={"documents": 3})
+    main, end = (tokenblend.load(project.out, seq_length=LENGTH, stage=name) for name in ("main", "end"))
+    assert (main.samples_by_source, end.samples_by_source) == ({"web": 100}, {"web": 50, "math": 50})
+    assert not set(rows(main)) & set(rows(end))
+    assert set(rows(end, 0)) <= set(cut(*tokens_of(result.stages[1].sources[0]), 60))
+    valid = [tokenblend.load(project.out, "valid", seq_length=LENGTH, stage=name) for name in ("main", "end")]
+    assert rows(valid[0]) == rows(valid[1]) and rows(valid[0], 1)
+    for stage, message in ((None, "stage='main'"), ("mian", "Did you mean `main`")):
+        with pytest.raises(TokenblendError, match=message):
+            tokenblend.load(project.out, seq_length=LENGTH, stage=stage)
+
+
+def test_a_variant_draws_its_own_share_of_the_tokens_that_a_sweep_shares(project):
+    paths = [project.write(f"{name}.jsonl", texts(300, name)) for name in ("web", "math")]
+    for variant in sweep_steps(project.blend(*paths, target_tokens=6400), 3).variants:
+        dataset = tokenblend.load(variant.output_dir, seq_length=LENGTH)
+        served = Counter(dataset.sources[one["source_id"]] for one in dataset)
+        assert len(set(rows(dataset))) == len(dataset) == 200
+        assert all(abs(served[name] - 200 * weight) < 1 for name, weight in variant.weights.items())
 
 
 def test_samples_run_across_a_sources_parts(project, small_chunks, monkeypatch):

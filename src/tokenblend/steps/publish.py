@@ -27,7 +27,7 @@ def publish(context: Context, manifest: Manifest, register: Callable[[], None]) 
         )
         warnings += [] if output.pointer(CURRENT) else _set_aside(output, keep)
         changed = not before or before[1].version != manifest.version
-        if changed:
+        if changed or output.pointer(CURRENT) == CURRENT:  # or a copy that followed the link left a folder there
             register()  # again: `gc` takes the registration's time for when the version became current
             context.raise_if_stopped()
             output.point(CURRENT, version_name(manifest.version))
@@ -44,7 +44,8 @@ def _first_stage(output: Folder, manifest: Manifest) -> Manifest:
 
 def _point_to_stages(output: Folder, before: list[StageRecord], now: list[StageRecord]) -> None:
     pointers = output / STAGES
-    pointers.delete(*({stage.name for stage in before} - {stage.name for stage in now}))
+    for name in {stage.name for stage in before} - {stage.name for stage in now}:
+        pointers.remove_pointer(name)
     for stage in now:
         if pointers.pointer(stage.name) != (target := f"../{version_name(stage.version)}"):
             pointers.point(stage.name, target)

@@ -1,14 +1,17 @@
 """Gives the trainers' arguments for a version, where it lies now. It writes nothing."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tokenblend.errors import DataError, redact
+from tokenblend.formats.phases import stage_steps, with_phases
 from tokenblend.formats.trainer_checks import loading_problems, trainer_arguments
 from tokenblend.fs.checksums import DamagedFile, check_size
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.model import Blend
+from tokenblend.store.layout import STAGES
 from tokenblend.store.manifest import Manifest, open_stages, open_version
 from tokenblend.tools.copy_contents import token_files
 from tokenblend.tools.verify import lies_within, repair_advice, store_problem
@@ -30,15 +33,36 @@ class Arguments:
 
 def arguments_for(url: str) -> Arguments:
     folder, manifest = open_version(url)
-    by_stage, warnings = {}, list[str]()
+    by_stage, warnings, whole_run = {}, list[str](), _whole_run(url, folder, manifest)
     for name, (stage_folder, stage) in open_stages(folder, manifest).items():
         _check_files(stage_folder, stage)
-        blend = load_spec(stage_folder.path("config.yaml")).blend
+        blend = _blend_of(stage_folder)
         by_stage[name] = trainer_arguments(stage, blend, redact(stage_folder.url))
         warnings += _warnings(stage_folder, stage, blend)
+        if whole_run:
+            by_stage[name] = with_phases(by_stage[name], whole_run)
+        elif stage_steps(blend) and blend.outputs.megatron:
+            warnings.append(
+                f"This is stage {stage.stage} alone, which does not know the later ones, so Megatron's phase flags are "
+                "left out. Give the folder that has all stages."
+            )
     own = by_stage.pop("", {})
     stages = [StageArguments(*stage) for stage in by_stage.items()]
     return Arguments(manifest.version, own, stages, list(dict.fromkeys(map(redact, warnings))))
+
+
+def _blend_of(version: Folder) -> Blend:
+    return load_spec(version.path("config.yaml")).blend
+
+
+def _whole_run(url: str, folder: Folder, manifest: Manifest) -> Blend | None:
+    """Find the blend that lists all stages: the version's own, or that of DIR for DIR/stages/NAME."""
+    if manifest.stage and (parent := url.rpartition(f"/{STAGES}/")[0]):
+        with contextlib.suppress(DataError):
+            run_folder, run = open_version(parent)
+            if any(stage.version == manifest.version for stage in run.stages):
+                return _blend_of(run_folder)
+    return _blend_of(folder) if manifest.stages else None
 
 
 def _check_files(folder: Folder, manifest: Manifest) -> None:

@@ -101,7 +101,8 @@ def _plan(target: Folder, folder: Folder, manifest: Manifest, all_rows: bool, wa
         counted = count_rows(manifest, target / DATA, None if all_rows else size_bytes, warnings)
     transfers = [Transfer(folder, target, name, file) for name, file in own.items()]
     transfers += [Transfer(store, target / DATA, name, file) for name, file in (records | tokens).items()]
-    if outside := [one.name for one in transfers if ".." in one.name.split("/")]:
+    names = [*(one.name for one in transfers), *(stage.name for stage in manifest.stages)]
+    if outside := [name for name in names if ".." in name.split("/")]:
         raise DataError(f"{redact(folder.path(MANIFEST))} is damaged: it names {outside[0]}, outside its folder.")
     added = records | {name: sum_of_bytes(data) for name, data in counted.items()}
     files = own | {f"{DATA}/{name}": file for name, file in added.items()}

@@ -65,7 +65,8 @@ class _SourceTokens:
     def __init__(self, manifest: Manifest, number: int, source: SourceRecord, split: str, seed: int) -> None:
         parts = source.train if split == "train" else source.valid
         self.number, self.key = number, parts_key(parts)
-        self.seed = seed_of(seed, self.key)
+        # Stages that hold the same tokens, of a source that has run out, must not all begin with the same ones.
+        self.seed = seed_of(seed, self.key, *([manifest.stage] if manifest.stage and split == "train" else []))
         self._starts = list(itertools.accumulate((part.tokens for part in parts), initial=0))
         self.tokens = self._starts[-1]
         self._ids, self._masks = [], []

@@ -65,7 +65,8 @@ class Version(NamedTuple):
         return cls(*open_blend(url))
 
     def spec(self) -> Spec:
-        return load_spec(self.folder.path("config.yaml"))
+        spec = load_spec(self.folder.path("config.yaml"))
+        return spec.stages[self.manifest.stage] if self.manifest.stage else spec
 
 
 class _Found(NamedTuple):
