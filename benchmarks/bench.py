@@ -52,11 +52,11 @@ class Bench:
             self._cached_tokenizers.add(tokenizer)
         self.empty()
 
-    def tokenblend(self, sources, command="run", **keys):
+    def tokenblend(self, sources, command="run", *flags, **keys):
         entries = [one if isinstance(one, dict) else {"path": str(one)} for one in sources]
         blend = {"tokenizer": GPT2, "output_dir": "out", "workers": 2, **keys, "sources": entries}
         (self.work / "blend.yaml").write_text(yaml.safe_dump(blend))
-        measured = measure([*TOKENBLEND, command, self.work / "blend.yaml", "--json"], self.env)
+        measured = measure([*TOKENBLEND, command, self.work / "blend.yaml", *flags, "--json"], self.env)
         measured.result = json.loads(measured.stdout)
         return measured
 

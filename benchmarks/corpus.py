@@ -103,6 +103,12 @@ class Corpus:
             "text-x10.jsonl", lambda: (data().replace(b'{"id": "', b'{"id": "%d-' % n) for n in range(10))
         )
 
+    def copies_of(self, kind):
+        """About 500 MB of one kind. Each copy's texts start with its number, so that none is a duplicate."""
+        data = self.kind(kind).read_bytes()
+        copies = (data.replace(b'"text": "', b'"text": "%d ' % n) for n in range(1 + 500_000_000 // len(data)))
+        return self.from_lines(f"{kind}-copies.jsonl", lambda: copies)
+
     def zstd(self):
         return self.from_lines("text.jsonl.zst", lambda: [zstd.compress(self.text().read_bytes())])
 

@@ -105,6 +105,7 @@ def test_help_a_mistake_and_an_unchanged_blend_import_nothing_heavy(project):
     ("arguments", "message"),
     [
         (["run"], "Name one blend file"),
+        (["run", "blend.yaml", "blend.yaml"], "both publish to"),
         (["run", "nowhere.yaml"], "There is no blend file"),
         (["run", "quikstart"], "Did you mean `quickstart`?"),
         (["run", "blend.yaml", "--only", "b"], "`only` names `b`"),
@@ -132,14 +133,18 @@ def test_the_server_of_a_prefect_profile_is_used_and_a_dead_one_is_named(project
 
 
 SCRIPT = """
-import asyncio, json, tokenblend
+import asyncio, json, psutil, tokenblend
 print("top of the script")
 first = tokenblend.prepare("blend.yaml", target_tokens=1000)
+servers = lambda: [one.pid for one in psutil.Process().children() if "server.process" in " ".join(one.cmdline())]
+[server] = servers()
 
 async def cell():  # a notebook's code runs inside an event loop
     return tokenblend.prepare({"tokenizer": TOKENIZER, "output_dir": "out", "sources": [{"path": "a.jsonl"}]})
 
 print(json.dumps([first.sources[0].cap, asyncio.run(cell()).sources[0].documents]))
+assert servers() == [server]
+open("server", "w").write(str(server))
 """
 
 
@@ -148,6 +153,33 @@ def test_prepare_from_a_script_without_a_main_guard_and_inside_an_event_loop(pro
     script = project.write("script.py", SCRIPT.replace("TOKENIZER", repr(project.tokenizers.folder())).encode())
     done = subprocess.run([sys.executable, script], cwd=project.root, capture_output=True, text=True, timeout=300)
     assert (done.stdout, done.stderr) == ("top of the script\n[1000, 60]\n", "")
+    assert not os.path.exists(f"/proc/{(project.root / 'server').read_text()}")
+
+
+def test_several_blends_stages_and_a_sweep_as_flow_runs(project, prefect_server):
+    web, math = project.write("web.jsonl", texts(300, "web")), project.write("math.jsonl", texts(10, "math"))
+    stages = [{"name": name, "target_tokens": 3000} for name in ("main", "late")]
+    keys = {"max_epochs": 2, "over_max_epochs": "redistribute", "validation": {"documents": 2}}
+    broken = project.blend(project.write("bad.jsonl", b"oops\n"), file="broken.yaml", output_dir="broken")
+    staged = project.blend(web, math, stages=stages, file="staged.yaml", **keys)
+    env = {"PREFECT_API_URL": prefect_server}
+    done = project.cli("run", broken, staged, "--json", env=env)
+    first, second = json.loads(done.stdout)["blends"]
+    assert (done.returncode, first["status"], [one["name"] for one in second["stages"]]) == (
+        1,
+        "failed",
+        ["main", "late"],
+    )
+    swept = project.blend(web, math, target_tokens=3000, file="swept.yaml", output_dir="swept", **keys)
+    done = project.cli("sweep", swept, "--variants", 3, env=env)
+    assert f"Published 3 variants in {project.root}/swept/sweep." in done.stdout, done.stderr
+    wanted = {
+        "staged": {"stage late", "tokenize late: web", "reweigh main", "assemble main", "publish staged"},
+        "swept": {"draw swept", "merge web", "assemble run-002", "index swept"},
+    }
+    for name, tasks in wanted.items():
+        until(lambda name=name, tasks=tasks: tasks <= history(prefect_server, name)[0][1].keys())
+        assert [state for state, _ in history(prefect_server, name)] == ["Completed"]
 
 
 def test_prepare_retries_transient_errors_only_and_logs_that(project, prefect_server, monkeypatch):

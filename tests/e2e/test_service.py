@@ -46,8 +46,8 @@ def _worker(service, pool):
     return Background(command, env=service.remote | {"PREFECT_WORKER_QUERY_SECONDS": "1"})
 
 
-def _deploy(service, project, blend, pool):
-    done = project.cli("deploy", blend, "--pool", pool, "--create-pool", env=service.remote)
+def _deploy(service, project, blend, pool, *flags):
+    done = project.cli("deploy", blend, "--pool", pool, "--create-pool", *flags, env=service.remote)
     assert done.returncode == 0, done.stderr
 
 
@@ -294,3 +294,11 @@ def test_the_watchdog_crashes_the_run_of_a_dead_machine_and_no_other(service, me
     [healthy] = service.runs("healthy")
     assert "tokenblend-watched" in healthy["tags"] and mended.waiting.poll() is None
     assert (healthy["state_type"], service.state(mended.run)["type"]) == ("RUNNING", "COMPLETED")
+
+
+def test_a_deployment_can_sweep(service, served):
+    project = served.another("sweep")
+    _deploy(service, project, _blend(project, "mix", "a", "b", target_tokens=500), "sweepers", "--variants", 2)
+    with _worker(service, "sweepers"):
+        assert service.ended(service.start("mix-sweep"))["message"] == "Published 2 variants"
+    assert not verify(str(project.out / "sweep/run-001")).problems

@@ -97,9 +97,7 @@ def test_listed_weights_may_leave_a_source_out_or_bring_one_in(project, sources)
     alone, mix = map(splits_of, result.variants)
     assert (len(alone["train"]), len(alone["valid"])) == (1, 3) and alone["valid"] == mix["valid"]
     assert not verify(result.variants[0].output_dir).problems
-    assert {int(one["source_ids"].max()) for one in tokenblend.load(result.variants[0].output_dir, seq_length=64)} == {
-        0
-    }
+    assert {one["source_id"] for one in tokenblend.load(result.variants[0].output_dir, seq_length=64)} == {0}
     limited = project.blend(*sources, max_epochs=1, **KEYS, output_dir="limited")
     assert sweep_steps(limited, weights=table).error.startswith("Variant mix: math has")
     assert not (project.root / "limited").exists()

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import shlex
 from collections import Counter
 from pathlib import Path
@@ -188,3 +189,21 @@ def test_offsets_past_4_gib(tmp_path):
     theirs, ours = IndexedDataset(str(tmp_path / "big")), Prefix(str(tmp_path / "big"))
     assert theirs[3].tolist() == ours.document(3).ids.tolist() == [7, 8, 9]
     (tmp_path / "big.bin").unlink()
+
+
+def test_stages_share_no_document_and_serve_the_same_validation(project):
+    sources = [project.write(f"{name}.jsonl", texts(400, name)) for name in ("web", "math")]
+    stages = [
+        {"name": "main", "target_tokens": 12_800},
+        {"name": "late", "target_tokens": 6400, "weights": {"math": 4}},
+    ]
+    served, validation = [], []
+    for stage, samples in zip(
+        project.run(*sources, stages=stages, validation={"documents": 9}).stages, (200, 100), strict=True
+    ):
+        train, valid, _ = build([samples, 10, 0], **config_from(stage.trainer_arguments["megatron"])[0])
+        text = reference().batch_decode([train[number]["tokens"].tolist() for number in range(samples)])
+        served.append(set(re.findall(r"<\|endoftext\|>(\w+ \d+) ", "\n".join(text))))
+        validation.append([valid[number]["tokens"].tolist() for number in range(10)])
+    assert len(served[0]) > 150 and len(served[1]) > 75 and not served[0] & served[1]
+    assert validation[0] == validation[1]

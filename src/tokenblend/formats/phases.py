@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from tokenblend.spec.loading import Spec
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Trainer
 
@@ -34,7 +35,10 @@ def with_phases(arguments: dict[str, str], blend: Blend) -> dict[str, str]:
     }
 
 
-def phase_problems(blend: Blend) -> Iterator[str]:
+def phase_problems(spec: Spec) -> Iterator[str]:
+    blend = spec.blend
+    if spec.stages and blend.outputs.megatron and not any(one.entry.validation for one in spec.sources.values()):
+        yield "Megatron's --split validates each stage on other text. Add `validation` to compare losses across stages."
     step_tokens = (_batch_size(blend.trainer) or 0) * (blend.trainer.seq_length or 0)
     for stage in blend.stages or []:
         if stage.target_tokens < step_tokens:

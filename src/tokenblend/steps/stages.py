@@ -27,7 +27,7 @@ def assemble_stages(context: Context, stages: Mapping[str, Published]) -> Publis
         stages=[StageRecord(name, one.version) for name, one in manifests.items()],
         warnings=[
             *named_warnings({f"stage {name}": one.warnings for name, one in manifests.items()}),
-            *phase_problems(spec.blend),
+            *phase_problems(spec),
         ],
     )
     config = spec.as_yaml(manifest.sampling, manifest.after).encode("utf-8", "surrogateescape")

@@ -92,7 +92,7 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
         bytes_to_read=sum(source.bytes_to_read for source in sources),
         output_dir=redact(spec.blend.output_dir),
         sources=sources,
-        warnings=[*warnings, *blend.rules.warnings, *phase_problems(spec.blend), *slow_engine(spec, blend)],
+        warnings=[*warnings, *blend.rules.warnings, *phase_problems(spec), *slow_engine(spec, blend)],
         engine=blend.engine,
         error=error or _export_error(context, blend, sum(sizes.values()), sum(drawn.values())),
         store=redact(spec.store),
