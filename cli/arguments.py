@@ -106,6 +106,13 @@ def build_parser() -> argparse.ArgumentParser:
             command.add_argument("--json", action="store_true", help="print one JSON object to stdout")
         return command
 
+    init = add("init", "look at data and write a blend file for it")
+    init.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a folder, file, URL, or Hub dataset as ORG/NAME[:CONFIG]"
+    )
+    init.add_argument("--tokenizer", help="a Hub id, a folder or a tokenizer.json; default: an open stand-in")
+    init.add_argument("--output", default="blend.yaml", metavar="FILE", help="default: blend.yaml; never overwritten")
+
     run = add("run", "prepare blends and publish them")
     _blend_arguments(run, several=True)
     _worker_arguments(run)

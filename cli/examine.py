@@ -36,7 +36,7 @@ def verify(arguments: Namespace) -> int:
     return int(bool(verdict.problems))
 
 
-def _marked(sample: Decoded) -> str:
+def marked(sample: Decoded) -> str:
     text = "".join(one.text if one.trained else f"\u27e6{one.text}\u27e7" for one in sample.stretches)
     return text + (" \u2026" if sample.cut else "")
 
@@ -85,4 +85,4 @@ def _print_samples(found: Sequence[inspection.Inspected | SourcePreview]) -> Non
         say("\n\u27e6Text in these brackets\u27e7 is masked.")
     for one in found:
         for sample in one.samples:
-            say(f"\n{one.name}, {counted(sample.tokens, 'token')}:\n{textwrap.indent(_marked(sample), '  ')}")
+            say(f"\n{one.name}, {counted(sample.tokens, 'token')}:\n{textwrap.indent(marked(sample), '  ')}")

@@ -14,6 +14,7 @@ from tokenblend.errors import BlendFileError, explain
 
 # Imported on use, so that `--help` and a mistake cost nothing.
 _MODULES = {
+    "init": "init",
     "run": "prepare",
     "sweep": "prepare",
     "plan": "prepare",

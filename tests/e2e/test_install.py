@@ -13,7 +13,7 @@ from support import ROOT
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_runs_the_quickstart(tmp_path, origin):
+def test_installed_outside_the_checkout_it_runs_a_blend(tmp_path, origin):
     def run(*command, cwd=tmp_path):
         done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
@@ -45,6 +45,11 @@ def test_installed_outside_the_checkout_it_runs_the_quickstart(tmp_path, origin)
     [site] = tmp_path.glob("env/lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     assert run("env/bin/python", "-c", "import tokenblend; print(tokenblend.__file__)").startswith(str(site))
-    result = json.loads(run("env/bin/tokenblend", "run", "quickstart", "--json"))
-    assert result["tokens"] >= 20_000 and result["output_dir"] == str(tmp_path / "out/quickstart")
-    assert "is intact" in run("env/bin/tokenblend", "verify", "out/quickstart")
+    found = json.loads(run("env/bin/tokenblend", "init", site / "tokenblend/blends/quickstart", "--json"))
+    assert [source["kind"] for source in found["sources"]] == ["pairs", "text", "text"]
+    result = json.loads(run("env/bin/tokenblend", "run", "blend.yaml", "--json"))
+    assert result["tokens"] == sum(source["tokens"] for source in found["sources"])
+    assert "is intact" in run("env/bin/tokenblend", "verify", "out/blend")
+    if origin == "wheel":
+        planned = json.loads(run("env/bin/tokenblend", "plan", "quickstart", "--json"))
+        assert planned["output_dir"] == str(tmp_path / "out/quickstart")

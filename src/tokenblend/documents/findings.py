@@ -78,16 +78,22 @@ def describe_finding(kind: str, count: int, records: int, place: str, detail: st
     return f"In {count:,} of {records:,} records {what} (first: {place}). {fix}"
 
 
-def _prompt_template_fix(prompt_field: str, *unread: str) -> str:
+def prompt_template(prompt_field: str, *unread: str) -> str:
+    """Write a template that puts the usual other parts of a prompt around its field."""
     template = (
         f"{{{{ {prompt_field if prompt_field.replace('.', '_').isidentifier() else f'record[{prompt_field!r}]'} }}}}"
     )
     for field in reversed(unread):
         if field == "history":
-            template = r"{% for turn in history or [] %}{{ turn[0] }}\n{{ turn[1] }}\n\n{% endfor %}" + template
+            template = "{% for turn in history or [] %}{{ turn[0] }}\n{{ turn[1] }}\n\n{% endfor %}" + template
         elif field in ("input", "context"):
-            template += rf"{{% if {field} %}}\n\n{{{{ {field} }}}}{{% endif %}}"
+            template += f"{{% if {field} %}}\n\n{{{{ {field} }}}}{{% endif %}}"
         else:
-            template = rf"{{% if {field} %}}{{{{ {field} }}}}\n\n{{% endif %}}" + template
+            template = f"{{% if {field} %}}{{{{ {field} }}}}\n\n{{% endif %}}" + template
+    return template
+
+
+def _prompt_template_fix(prompt_field: str, *unread: str) -> str:
+    template = prompt_template(prompt_field, *unread).replace("\n", r"\n")
     names = " and ".join(f"`{field}`" for field in unread)
     return f'To include {names}, replace `prompt_field` with:\n  prompt_template: "{template}"'

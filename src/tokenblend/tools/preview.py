@@ -30,7 +30,7 @@ from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import OpenFile, strands_of
-from tokenblend.spec.loading import SHIPPED_BLENDS, load_spec
+from tokenblend.spec.loading import SHIPPED_BLENDS, BlendInput, load_spec
 from tokenblend.spec.model import Blend
 from tokenblend.steps.choosing import SourceRequest, own_masks
 from tokenblend.steps.context import make_context
@@ -78,7 +78,7 @@ def is_blend_file(target: str) -> bool:
     return (is_shipped or ("." not in name and os.path.isfile(path))) and not os.path.exists(f"{path}.idx")
 
 
-def preview(blend: str, samples: int, only: Sequence[str], overrides: Mapping[str, Any]) -> list[SourcePreview]:
+def preview(blend: BlendInput, samples: int, only: Sequence[str], overrides: Mapping[str, Any]) -> list[SourcePreview]:
     """Preview each source. One that cannot be read, or that a run would refuse, has its `error` set."""
     spec = load_spec(blend, overrides)
     # Under a budget, weights by size would have every source's size estimated, which a preview does not need.

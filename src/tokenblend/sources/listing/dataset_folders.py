@@ -22,7 +22,7 @@ def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | N
     if not is_folder(root):
         raise DataError(f"There is no dataset folder at {root}. Check `hf_dataset`; for single files use `path`.")
     readme = root / "README.md"
-    if saved := _saved_splits(root):
+    if saved := saved_splits(root):
         check_config(str(root), entry.config, ["default"])
         splits = keep_splits(str(root), saved, entry.split, held_out_split)
     elif entry.config or entry.split or held_out_split or (exists(readme) and b"\nconfigs:" in readme.read_bytes()):
@@ -40,7 +40,7 @@ def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | N
     return listing
 
 
-def _saved_splits(root: Path) -> list[Split]:
+def saved_splits(root: Path) -> list[Split]:
     if exists(index := root / "dataset_dict.json"):
         return [_saved(root / name, name) for name in _described(index, "splits")["splits"]]
     return [_saved(root, None)] if exists(root / "state.json") and exists(root / "dataset_info.json") else []

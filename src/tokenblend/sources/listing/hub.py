@@ -35,7 +35,7 @@ def list_dataset(entry: Entry, store: Store, held_out_split: str | None) -> List
     if last and is_offline_mode():
         return _earlier_listing(repo, last, "HF_HUB_OFFLINE is set")
     try:
-        commit = _commit(repo, entry.revision, retry_unreachable=last is None)
+        commit = commit_of(repo, entry.revision, retry_unreachable=last is None)
     except TransientError:
         if last is None:
             raise
@@ -63,7 +63,7 @@ def _call_hub(repo: str, request: Callable[[], T]) -> T:
         return request()
 
 
-def _commit(repo: str, revision: str | None, retry_unreachable: bool) -> str:
+def commit_of(repo: str, revision: str | None, retry_unreachable: bool) -> str:
     from huggingface_hub import HfApi
 
     def request() -> str:

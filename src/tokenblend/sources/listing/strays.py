@@ -11,14 +11,14 @@ from tokenblend.sources.files import InputFile
 from tokenblend.sources.listing.globs import is_glob
 from tokenblend.wording import some_of
 
-_NEVER_DATA = re.compile(
+NEVER_DATA = re.compile(
     r"(^|/)(\.|__MACOSX/|_temporary/|_SUCCESS|_(common_)?metadata$|_(started|committed)_|~\$"
     r"|(readme|licen[cs]e|notice|changelog|md5sums|sha\d*sums|checksums?)(\.(md|txt|rst))?$"
     r"|(thumbs\.db|desktop\.ini|dataset_infos?\.json|dataset_dict\.json|cache-[0-9a-f]{16}\w*\.arrow)$)"
     r"|\.(crc|md5|sha\d*)$",
     re.IGNORECASE,
 )
-_RARELY_DATA = re.compile(
+RARELY_DATA = re.compile(
     r"(^|/)(manifest|metadata|stats|state|index|schema|config)\.json$"
     r"|\.(py|sh|ipynb|ya?ml|toml|log|lock|png|jpe?g|svg|pdf|html?|tmp|bak|done)$",
     re.IGNORECASE,
@@ -35,14 +35,14 @@ def without_strays(path: str, found: list[InputFile], format: str | None) -> tup
             f"{redact(path)} is a Delta table, whose folder also holds deleted rows. "
             "Export it to Parquet, or name its current files."
         )
-    found = [file for file in found if not _NEVER_DATA.search(file.name)]
+    found = [file for file in found if not NEVER_DATA.search(file.name)]
     if is_glob(path) and re.search(r"\.\w+$", path):  # the user chose the extension
         return found, []
     types = {file.url: EXTENSIONS.get(extension_of(file.name)) for file in found}
     notes_beside_data = format != "text" and bool(set(types.values()) - {"text", None})
 
     def is_stray(file: InputFile) -> bool:
-        return bool(_RARELY_DATA.search(file.name)) or (notes_beside_data and types[file.url] == "text")
+        return bool(RARELY_DATA.search(file.name)) or (notes_beside_data and types[file.url] == "text")
 
     return [file for file in found if not is_stray(file)], [file.name for file in found if is_stray(file)]
 

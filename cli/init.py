@@ -1,0 +1,63 @@
+"""Carries out `init`."""
+
+import os
+import shlex
+import textwrap
+from argparse import Namespace
+
+from tokenblend.cli.examine import marked
+from tokenblend.cli.output import print_json, print_table, say, tell
+from tokenblend.tools.init import draft
+from tokenblend.tools.init.found import FoundSource
+from tokenblend.wording import short_bytes, short_count, some_of
+
+_SAMPLE_CHARS = 320
+_READING_KEYS = ("content_field", "prompt_field", "prompt_template", "response_field", "text_unit", "format")
+
+
+def init(arguments: Namespace) -> int:
+    found = draft.init(arguments.paths, arguments.output, arguments.tokenizer)
+    here = f"{os.getcwd()}/"
+    if arguments.json:
+        print_json(found)
+    elif found.file:
+        _print_sources(found.sources)
+    skipped = (
+        f"{some_of(path.removeprefix(here) or '.' for path in one.paths)}: {one.reason}." for one in found.skipped
+    )
+    tell("skipped", skipped)
+    tell("warning", found.warnings)
+    if not found.file:
+        tell("error", ["Nothing there can be a source, so no blend file was written."])
+    elif not arguments.json:
+        shown = found.file.removeprefix(here)
+        note = "" if arguments.tokenizer else " Replace that with your model's."
+        say(f"\nWrote {shown}, with the tokenizer {found.tokenizer}.{note}")
+        say(f"Next: tokenblend run {shlex.quote(shown if shown[0] != '-' else f'./{shown}')}")
+    return int(not found.file)
+
+
+def _print_sources(sources: list[FoundSource]) -> None:
+    rows = [
+        (
+            one.name,
+            one.kind,
+            f"{one.files:,}",
+            short_bytes(one.input_bytes),
+            short_count(one.tokens),
+            "yes" if "validation" in one.keys else "no",
+            ", ".join(_reading(key, one.keys[key]) for key in _READING_KEYS if key in one.keys),
+        )
+        for one in sources
+    ]
+    print_table(("source", "kind", "files", "size", "tokens", "validation", "read from"), rows, (0, 1, 5, 6))
+    for one in sources:
+        if one.sample:
+            text, half = marked(one.sample), _SAMPLE_CHARS // 2
+            text = text if len(text) <= _SAMPLE_CHARS else f"{text[:half]} \u2026 {text[-half:]}"
+            masked = "" if all(part.trained for part in one.sample.stretches) else " (\u27e6not trained on\u27e7)"
+            say(f"\nFirst document of {one.name}{masked}:\n{textwrap.indent(text.rstrip(), '  ')}")
+
+
+def _reading(key: str, value: str) -> str:
+    return {"prompt_template": "a prompt template", "text_unit": f"each {value}"}.get(key, value)

@@ -1,0 +1,1 @@
+"""`init`: from folders, files and Hub datasets to a blend file that runs."""

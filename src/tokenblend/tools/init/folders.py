@@ -1,0 +1,151 @@
+"""Sorts the files below some paths into sources."""
+
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
+from typing import TypeVar
+
+import msgspec
+
+from tokenblend.errors import DataError, TokenblendError, explain
+from tokenblend.sources.extensions import COMPRESSED_NAME, EXTENSIONS, extension_of
+from tokenblend.sources.files import InputFile
+from tokenblend.sources.listing.strays import NEVER_DATA, RARELY_DATA
+from tokenblend.tools.init.found import Findings, FoundSource
+from tokenblend.tools.init.paths import shortest_paths
+from tokenblend.tools.init.shapes import Shape, entry_keys, shape_of
+
+T = TypeVar("T")
+Key = TypeVar("Key")
+_SPLIT = re.compile(r"(?<![a-z0-9])(?:(train(?:ing)?)|(val|valid|validation|dev|eval)|(test))(?![a-z])", re.IGNORECASE)
+_SHARD_NUMBER = re.compile(r"^\w+=[\d-]+$|-of-\d+|(?<![a-z0-9])(\d+|[0-9a-f]{16,})(?![a-z0-9])|\d{3,}", re.IGNORECASE)
+_FILLER = re.compile(r"(?<![a-z])(part|shard|chunk)s?\d*(?![a-z])", re.IGNORECASE)
+_PROJECT_FILE = re.compile(r"(^|/)((requirements[^/]*|constraints|CMakeLists)\.txt|package(-lock)?\.json)$")
+_MOST_SOURCES = 24
+"""More folders or differently named files than this are taken for the parts of one source."""
+_ALL_OPENED, _SOME_OPENED = 48, 12
+_MEGATRON = Shape("tokens", (("format", "megatron"), ("tokenized_with", "")))
+
+
+def split_of(name: str) -> str | None:
+    """Tell from a path whether it is for "train", "valid" or "test". Its last such word decides."""
+    words = list(_SPLIT.finditer(name))
+    return ("train", "valid", "test")[(words[-1].lastindex or 1) - 1] if words else None
+
+
+def find_sources(root: str, files: list[InputFile], were_named: bool, findings: Findings) -> None:
+    """Add the sources among `files`, whose names are relative to `root`."""
+    files = files if were_named else _without_strays(files, findings)
+    urls = {file.url for file in files}
+    files = [file for file in files if not (file.url.endswith(".idx") and f"{file.url[:-4]}.bin" in urls)]
+    sources: list[FoundSource] = []
+    for_evaluation = []
+    for name, unit in _units(root, files).items():
+        shapes = _shapes(unit, urls, findings)
+        if not were_named and any(not shape.is_plain_text for shape in shapes.values()):
+            notes = [file for file in unit if file.url in shapes and shapes[file.url].is_plain_text]
+            findings.skip([file.shown for file in notes], "plain text beside structured data. Name it to include it")
+            shapes = {url: shape for url, shape in shapes.items() if not shape.is_plain_text}
+        for pairs in _grouped(((shapes[one.url], one) for one in unit if one.url in shapes), itemgetter(0)).values():
+            alike, members = [shape for shape, _ in pairs], [file for _, file in pairs]
+            splits = _grouped(members, lambda file: split_of(file.name))
+            # Among texts, "test" is as likely to be a word of a title.
+            if alike[0].is_plain_text and len(members) > 3 and "train" not in splits:
+                splits = {None: members}
+            if train := splits.get("train", []) + splits.get(None, []):
+                sources.append(_source(name, alike, train, splits.get("valid", [])))
+                findings.skip([file.shown for file in splits.get("test", [])], "test data, to be kept out of training")
+            else:
+                for_evaluation.append((name, alike, members))
+    for name, alike, members in for_evaluation:
+        if sources:
+            findings.skip([file.shown for file in members], "named like evaluation data. Name it alone to train on it")
+        else:
+            findings.sources.append(_source(name, alike, members, []))
+            findings.sources[-1].notes.append("Its files are named like evaluation data, and would be trained on.")
+    findings.sources += sources
+
+
+def _source(name: str, shapes: list[Shape], train: list[InputFile], valid: list[InputFile]) -> FoundSource:
+    keys, other_fields = entry_keys(shapes, train)
+    keys = {"path": shortest_paths(train, keys.get("format")), **keys}
+    if valid:
+        keys["validation"] = {"path": shortest_paths(valid, keys.get("format"))}
+    return FoundSource(name, shapes[0].kind, keys, other_fields, [shapes[0].note] if shapes[0].note else [])
+
+
+def _grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def _without_strays(files: list[InputFile], findings: Findings) -> list[InputFile]:
+    patterns = (NEVER_DATA, RARELY_DATA, _PROJECT_FILE)
+    strays = {file.url: file.shown for file in files if any(pattern.search(file.name) for pattern in patterns)}
+    findings.skip(list(strays.values()), "not data, by the name")
+    return [file for file in files if file.url not in strays]
+
+
+def _plain(part: str) -> str:
+    """Remove from a name what tells a source's shards and splits apart."""
+    part = _FILLER.sub("", _SHARD_NUMBER.sub("", _SPLIT.sub("", part)))
+    return re.sub(r"([-_. =])[-_. =]+", r"\1", part).strip("-_. =")
+
+
+def _units(root: str, files: list[InputFile]) -> dict[str, list[InputFile]]:
+    """Group files by the first folder in which they differ, or by their own name if they lie above those folders."""
+
+    def parts(file: InputFile) -> list[str]:
+        *folders, name = file.name.split("/")
+        stem = posixpath.splitext(COMPRESSED_NAME.sub("", name))[0]
+        is_document = EXTENSIONS.get(extension_of(name)) == "text" and len(in_folder[posixpath.dirname(file.name)]) > 1
+        return [*filter(None, map(_plain, folders)), "" if is_document else _plain(stem)]
+
+    texts = (file for file in files if EXTENSIONS.get(extension_of(file.name)) == "text")
+    in_folder = defaultdict(list, _grouped(texts, lambda file: posixpath.dirname(file.name)))
+    named = {file.url: parts(file) for file in files}
+    shared = os.path.commonprefix([names[:-1] for names in named.values()])
+    whole = next((name for name in reversed(shared) if name != "data"), None) or posixpath.basename(root) or "data"
+    units = _grouped(files, lambda file: named[file.url][len(shared)] or whole)
+    return {whole: files} if len(units) > _MOST_SOURCES else units
+
+
+def _shapes(files: list[InputFile], urls: set[str], findings: Findings) -> dict[str, Shape]:
+    """Give each usable file's shape. Of many files of one type a few are opened, unless those differ."""
+
+    def look(file: InputFile) -> Shape | str:
+        try:
+            if not file.stamp or not file.size_bytes:
+                raise DataError("it is empty" if file.stamp else "it is a broken link or not a regular file")
+            return _MEGATRON if f"{file.url.removesuffix('.bin')}.idx" in urls else shape_of(file)
+        except Exception as error:
+            return reason_of(explain(error), file)
+
+    found: dict[str, Shape | str] = {}
+    for members in _grouped(files, lambda file: extension_of(file.name)).values():
+        step = 1 if len(members) <= _ALL_OPENED else len(members) // _SOME_OPENED
+        opened = {file.url: look(file) for file in members[::step]}
+        shared = next(iter(opened.values())) if len(set(opened.values())) == 1 else None
+        for file in members:
+            found[file.url] = opened.get(file.url) or (shared if file.size_bytes else None) or look(file)
+    for file in files:
+        if isinstance(reason := found[file.url], str):
+            findings.skip([file.shown], reason)
+    return {url: shape for url, shape in found.items() if isinstance(shape, Shape)}
+
+
+def reason_of(error: TokenblendError, file: InputFile) -> str:
+    """Word an error without its file's name, so that files with one fault are listed together."""
+    if str(error).startswith("Cannot tell what kind"):
+        return "not a type of file that tokenblend knows. For plain text, add a source with `format: text`"
+    return str(error).replace(file.shown, "it").rstrip(".")
+
+
+def below(folder: str, files: Iterable[InputFile]) -> Iterator[InputFile]:
+    """Name files from `folder` on."""
+    return (msgspec.structs.replace(file, name=file.url[len(folder) :].lstrip("/")) for file in files)

@@ -1,0 +1,43 @@
+"""What `init` has found."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tokenblend.report.samples import Decoded
+
+Kind = Literal["text", "chat", "alpaca", "pairs", "tokens"]
+
+
+@dataclass
+class FoundSource:
+    name: str
+    kind: Kind
+    keys: dict[str, Any]
+    """Its entry of the blend file, without the name."""
+    other_fields: list[str] = field(default_factory=list)
+    """The records' fields that it does not read."""
+    notes: list[str] = field(default_factory=list)
+    """What `init` had to assume."""
+    files: int = 0
+    input_bytes: int = 0
+    tokens: int = 0
+    """An estimate, unless the source is small."""
+    sample: Decoded | None = None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    paths: list[str]
+    reason: str
+
+
+@dataclass
+class Findings:
+    sources: list[FoundSource] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+
+    def skip(self, paths: list[str], reason: str) -> None:
+        if same := next((one for one in self.skipped if one.reason == reason), None):
+            same.paths.extend(paths)
+        elif paths:
+            self.skipped.append(Skipped(paths, reason))

@@ -1,0 +1,119 @@
+"""Finds the sources behind the arguments of `init`."""
+
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.sources.files import InputFile
+from tokenblend.sources.listing.globs import expand_braces, find_files, is_glob
+from tokenblend.spec.loading import absolute
+from tokenblend.store.layout import Store
+from tokenblend.tools.init.datasets import find_in_saved, find_on_hub
+from tokenblend.tools.init.folders import below, find_sources, split_of
+from tokenblend.tools.init.found import Findings
+from tokenblend.wording import legible
+
+_HUB_DATASET = re.compile(r"(hf://datasets/|https://huggingface\.co/datasets/)?(\w[\w.-]*/\w[\w.-]*)(?::([^/]+))?/?")
+# Each matches the name of a file that marks a folder, which is its group.
+_NOT_INPUT = {
+    r"((?:.*/)?)(?:versions/[0-9a-f]{20}|memos/[\w-]+/.*[0-9a-f]{32}$)": "tokenblend's own output or store",
+    r"((?:.*/)?)pyvenv\.cfg$|((?:.*?/)??(?:node_modules|__pycache__)/)": "a folder of programs",
+    r"(.*/)tokenizer_config\.json$": "a tokenizer or a model",
+    r"((?:.*/)?)_delta_log/": "a Delta table, whose folder also holds deleted rows. Export it to Parquet",
+}
+_SAVED_DATASET = r"((?:.*/)?)(?:dataset_dict|dataset_info)\.json$"
+
+
+def search(paths: Sequence[str], store: Store) -> Findings:
+    findings, named, seen = Findings(), list[InputFile](), set[str]()
+    folders: dict[str, list[InputFile]] = {}
+    for path in dict.fromkeys(paths):
+        location = absolute(path, os.getcwd())
+        if on_hub := _hub_dataset(path):
+            try:
+                find_on_hub(on_hub[2], on_hub[3], store, findings)
+            except DataError as error:
+                raise (error if on_hub[1] else BlendFileError(f"There is no folder at {location}. {error}")) from None
+            continue
+        patterns = expand_braces(location)
+        files = [file for one in patterns for file in find_files(one, {}) or find_files(f"{one}.bin", {})]
+        if not files:
+            raise BlendFileError(f"There is no file at {redact(location)}. Check the path.")
+        # Megatron's pairs are named by either file, or by their prefix.
+        if len(files) == 1 and (url := files[0].url).endswith((".bin", ".idx")):
+            files = [*find_files(f"{url[:-4]}.bin", {}), *find_files(f"{url[:-4]}.idx", {})] or files
+        is_folder = len(patterns) == 1 and not is_glob(location) and files[0].url.startswith(f"{location}/")
+        files = [file for file in files if file.url not in seen]
+        seen.update(file.url for file in files)
+        if is_folder:
+            folders[location] = files
+        else:
+            named += files
+    for root, files in _with_splits_joined(folders).items():
+        _search_folder(root, files, store, findings)
+    # Files that were named one by one, as a shell does with a glob, may still be shards of one source.
+    for storage in dict.fromkeys(_storage_of(file.url) for file in named):
+        files = [file for file in named if _storage_of(file.url) == storage]
+        root = os.path.commonprefix([file.url for file in files]).rpartition("/")[0]
+        find_sources(root, list(below(root, files)), True, findings)
+    _name_uniquely(findings)
+    return findings
+
+
+def _with_splits_joined(folders: dict[str, list[InputFile]]) -> dict[str, list[InputFile]]:
+    """Take neighbours like train/ and val/ for parts of their parent, or the second would be trained on."""
+    splits = [folder for folder in folders if split_of(posixpath.basename(folder))]
+    joined: dict[str, list[InputFile]] = {}
+    for folder, files in folders.items():
+        parent = posixpath.dirname(folder)
+        has_neighbour = folder in splits and any(one != folder and posixpath.dirname(one) == parent for one in splits)
+        root = parent if has_neighbour else folder
+        joined.setdefault(root, []).extend(below(root, files))
+    return joined
+
+
+def _storage_of(url: str) -> str:
+    return match[0] if (match := re.match(r"\w+://[^/]*", url)) else ""
+
+
+def _hub_dataset(path: str) -> re.Match[str] | None:
+    """Take `org/name` for a Hub dataset, unless there is a folder `org`: then it is a path, perhaps mistyped."""
+    match = _HUB_DATASET.fullmatch(path)
+    return match if match and (match[1] or not os.path.lexists(path.partition("/")[0])) else None
+
+
+def _marked_folders(pattern: str, files: list[InputFile]) -> list[str]:
+    """List the outermost folders that hold a marking file. Each ends in a slash, and the root is ""."""
+    matches = filter(None, (re.match(pattern, file.name) for file in files))
+    folders = sorted({match[match.lastindex or 0] for match in matches})
+    return [one for one in folders if not any(one != outer and one.startswith(outer) for outer in folders)]
+
+
+def _search_folder(root: str, files: list[InputFile], store: Store, findings: Findings) -> None:
+    for pattern, reason in _NOT_INPUT.items():
+        folders = _marked_folders(pattern, files)
+        findings.skip([redact(legible(f"{root}/{folder}")) for folder in folders], reason)
+        files = [file for file in files if not file.name.startswith(tuple(folders))]
+    names = {file.name for file in files}
+    for folder in _marked_folders(_SAVED_DATASET, files) if root.startswith("/") else []:
+        if {f"{folder}dataset_dict.json", f"{folder}state.json"} & names:
+            try:
+                find_in_saved(posixpath.normpath(f"{root}/{folder}"), store, findings)
+            except DataError as error:
+                findings.skip([legible(f"{root}/{folder}")], str(error))
+            files = [file for file in files if not file.name.startswith(folder)]
+    find_sources(root, files, False, findings)
+
+
+def _name_uniquely(findings: Findings) -> None:
+    for source in findings.sources:
+        source.name = re.sub(r"[^\w.]+", "-", legible(source.name)).strip("-.")[:60] or "data"
+    counts, taken = Counter(source.name for source in findings.sources), set[str]()
+    for source in findings.sources:
+        name = f"{source.name}-{source.kind}" if counts[source.name] > 1 else source.name
+        candidates = (name if number == 1 else f"{name}-{number}" for number in range(1, len(taken) + 2))
+        source.name = next(one for one in candidates if one not in taken)
+        taken.add(source.name)

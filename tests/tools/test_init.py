@@ -1,0 +1,248 @@
+"""`init` writes a blend file that runs, and that trains on what the user meant."""
+
+import gzip
+import json
+import shutil
+
+import numpy as np
+import pytest
+import yaml
+
+from support import EOS, GPT2, SMOL, expected_ids, ids_of, jsonl, loopback, reference, run_steps, texts, texts_of
+from support.loopback import parquet, readme
+from tokenblend.cli.main import main
+from tokenblend.formats import llmc
+from tokenblend.fs.folder import Folder
+from tokenblend.store.layout import Store
+from tokenblend.tools.init import draft
+from tokenblend.tools.init.search import search
+
+hub, s3, only_loopback = loopback.hub, loopback.s3, loopback.only_loopback
+TURNS = [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "Blue."}]
+PROSE = ["The ferry left at six.", "Rain is due; bring a coat, please."]
+
+
+@pytest.fixture
+def init(project, tokenizers, monkeypatch, capsys):
+    """Call the command in the project's folder, with local copies of its default tokenizers."""
+    monkeypatch.setattr(draft, "TEXT_TOKENIZER", tokenizers.folder(GPT2))
+    monkeypatch.setattr(draft, "CHAT_TOKENIZER", tokenizers.folder(SMOL))
+    monkeypatch.chdir(project.root)
+
+    def call(*arguments, status=0):
+        assert main(["init", *arguments, "--json"]) == status
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if printed.out else printed.err
+
+    return call
+
+
+def found_in(project, *paths):
+    """Search without a tokenizer. Gives each source's keys, and each skipped path's reason."""
+    findings = search([str(project.root / path) for path in paths], Store(Folder(str(project.store))))
+    as_text = json.dumps(
+        [{one.name: {"kind": one.kind, **one.keys} for one in findings.sources}, findings.skipped], default=vars
+    )
+    sources, skipped = json.loads(as_text.replace(f"{project.root}/", ""))
+    return sources, {path: one["reason"] for one in skipped for path in one["paths"]}
+
+
+def run(file="blend.yaml"):
+    result = run_steps(file)
+    assert result.status == "complete", result
+    return {source.name: source for source in result.sources}
+
+
+def test_a_mixed_folder_becomes_a_blend_that_runs(project, init):
+    web, held_out = texts(40, "web"), texts(5, "valid")
+    project.write("data/web/train-00000-of-00002.parquet", parquet(web[:20]))
+    project.write("data/web/train-00001-of-00002.parquet", parquet(web[20:]))
+    project.write("data/web/validation-00000-of-00001.parquet", parquet(held_out))
+    project.write("data/web/test-00000-of-00001.parquet", parquet(texts(5, "test")))
+    project.write("data/chat.jsonl.gz", gzip.compress(jsonl([{"id": 1, "messages": TURNS}])))
+    alpaca = [{"instruction": "Shout.", "input": "green door", "output": "GREEN DOOR", "text": "### Shout."}]
+    project.write("data/alpaca.json", json.dumps(alpaca, indent=1).encode())
+    for number, text in enumerate(PROSE):
+        project.write(f"data/books/{'ab'[number]}.txt", text.encode())
+    project.write("data/README.md", b"# My data")
+    found = init("data")
+    assert sorted(path.name for path in project.root.iterdir()) == ["blend.yaml", "data"]
+    assert [path for one in found["skipped"] for path in one["paths"]] == [
+        str(project.root / name) for name in ("data/README.md", "data/web/test-00000-of-00001.parquet")
+    ]
+    sources = run()
+    assert {one["name"]: (one["kind"], one["tokens"]) for one in found["sources"]} == {
+        name: (kind, sources[name].tokens)
+        for name, kind in (("alpaca", "alpaca"), ("books", "text"), ("chat", "chat"), ("web", "text"))
+    }
+    assert (texts_of(sources["web"], name=SMOL), texts_of(sources["web"], "valid", SMOL)) == (web, held_out)
+    assert texts_of(sources["books"], name=SMOL) == PROSE
+    assert ids_of(sources["chat"]) == [reference(SMOL).apply_chat_template(TURNS)["input_ids"]]
+    assert "user\nShout.\n\ngreen door<|im_end|>" in texts_of(sources["alpaca"], name=SMOL)[0]
+
+    # What a run has written is no source, and its folder is not taken again.
+    before = (project.root / "blend.yaml").read_bytes()
+    assert "never overwrites" in init("data", status=2) and (project.root / "blend.yaml").read_bytes() == before
+    (project.root / "blend.yaml").unlink()
+    assert [one["name"] for one in init(".")["sources"]] == list(sources)
+    assert yaml.safe_load((project.root / "blend.yaml").read_text())["output_dir"] == "out/blend-2"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.jsonl", [{"url": "http://" + "x" * 99, "Content": "Hi there."}], {"content_field": "Content"}),
+        ("a.jsonl", [{"id": "x" * 99, "doc": {"words": PROSE[0]}, "title": "A b"}], {"content_field": "doc.words"}),
+        ("a.parquet", parquet([{"words": PROSE[0], "digest": b"\xff\0"}]), {"content_field": "words"}),
+        ("a.json", json.dumps(PROSE).encode(), {"content_field": "text"}),
+        (
+            "a.json",
+            json.dumps({"version": 1, "data": [{"body": one} for one in PROSE]}).encode(),
+            {"records_field": "data", "content_field": "body"},
+        ),
+        (
+            "a.csv",
+            f'Export;\r\n\r\nId;Review\r\n1;{PROSE[0]}\r\n2;"{PROSE[1]}"\r\n'.encode("utf-16"),
+            {"content_field": "review"},
+        ),
+        ("a.csv", f',text\n0,{PROSE[0]}\n1,"{PROSE[1]}"\n'.encode(), {"content_field": "text"}),
+        ("a.csv", f'text\n{PROSE[0]}\n"{PROSE[1]}"\n'.encode(), {"content_field": "text"}),
+        (
+            "a.tsv",
+            b"Question\tAnswer\nWhat, now?\t4\n",
+            {"kind": "pairs", "prompt_field": "question", "response_field": "answer"},
+        ),
+        (
+            "a.jsonl",
+            [{"conversations": [{"from": "human", "value": "Hi"}]}],
+            {"kind": "chat", "content_field": "conversations"},
+        ),
+        ("a.jsonl", [{"dialog": json.dumps(TURNS)}], {"kind": "chat", "content_field": "dialog"}),
+        (
+            "a.jsonl",
+            [{"prompt": TURNS[:1], "chosen": TURNS[1:], "rejected": TURNS[1:]}],
+            {"kind": "chat", "prompt_field": "prompt", "response_field": "chosen"},
+        ),
+        ("a.txt", b"One line.\nAnother.\n\n" * 5000, {"text_unit": "paragraph"}),
+        ("a.txt", b"One line.\nAnother.\n" * 5000, {"text_unit": "line"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_fields_and_kinds(project, name, content, expected):
+    project.write(name, content)
+    assert found_in(project, name) == ({"a": {"kind": "text", "path": name, **expected}}, {})
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["web_000.jsonl", "web_001.jsonl", "code.jsonl"], {"code": "d/code.jsonl", "web": "d/web_*.jsonl"}),
+        (["train/a.jsonl", "train/b.jsonl", "test/a.jsonl"], {"a": "d/train/a.jsonl", "b": "d/train/b.jsonl"}),
+        (
+            ["data/en/x/a.jsonl", "data/en/b.jsonl", "data/fr/a.jsonl"],
+            {"en": "d/data/en/**/*.jsonl", "fr": "d/data/fr/a.jsonl"},
+        ),
+        (["year=2020/part-0.jsonl", "year=2021/part-0.jsonl"], {"d": "d/**/*.jsonl"}),
+        (["web.jsonl", "gsm8k_test.jsonl"], {"web": "d/web.jsonl"}),
+        (["test.jsonl"], {"d": "d/test.jsonl"}),
+        ([f"{a}{b}.jsonl" for a in "abcdefgh" for b in "abcdefgh"], {"d": "d/*.jsonl"}),
+    ],
+)
+def test_files_are_sorted_into_sources(project, names, expected):
+    for name in names:
+        project.write(f"d/{name}", PROSE)
+    assert {name: keys["path"] for name, keys in found_in(project, "d")[0].items()} == expected
+
+
+def test_files_that_a_shell_names_one_by_one_are_sorted_too(project):
+    names = [f"d/{name}.jsonl" for name in ("train-0", "train-1", "train-2", "dev")]
+    for name in names:
+        project.write(name, PROSE)
+    [source] = found_in(project, *names[1:])[0].values()
+    assert (source["path"], source["validation"]) == (names[1:3], {"path": names[3]})
+
+
+def test_folders_that_are_splits_are_one_source(project):
+    for split in ("train", "val"):
+        project.write(f"d/{split}/0.jsonl", PROSE)
+    [source] = found_in(project, "d/train", "d/val")[0].values()
+    assert (source["path"], source["validation"]) == ("d/train/0.jsonl", {"path": "d/val/0.jsonl"})
+
+
+def test_what_cannot_be_a_source_is_named_with_its_reason(project, init):
+    broken = {
+        "shard-1.jsonl": (b"", "empty"),
+        "shard-2.jsonl": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
+        "numbers.jsonl": (jsonl([{"x": 1, "id": "a1"}]), "no field holds texts"),
+        "headless.csv": (b"A first row that is a sentence already,1\nThe second is one too,2\n", "Add a header"),
+        "model.bin": (b"\0" * 2000, "llm.c header"),
+        "photo.heic": (b"\0\1\2\3", "not a type of file"),
+    }
+    for name, (content, _) in broken.items():
+        project.write(f"d/{name}", content)
+    assert init("d", status=1)["file"] is None and not (project.root / "blend.yaml").exists()
+    project.write("d/shard-0.jsonl", PROSE)
+    project.write("d/shard-3.jsonl", jsonl(texts(50)) + b"{oops}\n")
+    project.write("d/chat.jsonl", [{"messages": TURNS}])
+    found = init("d", "--tokenizer", draft.TEXT_TOKENIZER)
+    reasons = {path.rpartition("/")[2]: one["reason"] for one in found["skipped"] for path in one["paths"]}
+    assert "has no chat template" in reasons.pop("chat.jsonl")
+    assert {name: broken[name][1] in reason for name, reason in reasons.items()} == dict.fromkeys(broken, True)
+    assert "shard-3.jsonl, line 51" in found["warnings"][0]
+    assert (run()["d"].documents, run()["d"].dropped) == (52, {"bad": 1})
+    assert "There is no file at" in init("d/missing", "--output", "b.yaml", status=2)
+
+
+def test_odd_names_stay_text(project, init, capsys):
+    names = ["no", "1e3x", "a: b #c", "[x]{a,b}*", "~'q\"", "line\nbreak\u2028- path: x", "中文"]
+    for name in names:
+        project.write(f"{name}.jsonl", [{f"{name} ": f"The {name!a} text.", f"other\n{name}": 1}])
+    project.write("skipped\nsources: []\n.xyz", b"\0")
+    assert main(["init", "."]) == 0
+    printed = capsys.readouterr().out
+    assert "The 'no' text.<|endoftext|>" in printed and "Next: tokenblend run blend.yaml" in printed
+    assert sorted(text for source in run().values() for text in texts_of(source)) == sorted(
+        f"The {name!a} text." for name in names
+    )
+
+
+def test_token_shards(project, init):
+    ids = np.array([id for document in expected_ids(PROSE) for id in (EOS, *document[:-1])], "<u2")
+    for name, shard in (("fw_train_000001", ids), ("fw_val_000000", np.array([EOS, 7], "<u2"))):
+        project.write(f"d/{name}.bin", llmc.header(llmc.VARIANTS["gpt2"], len(shard)) + shard.tobytes())
+    [prefix] = project.source(project.write("a.jsonl", texts(3))).train
+    for suffix in (".bin", ".idx"):
+        shutil.copy(prefix + suffix, project.root / f"d/old{suffix}")
+    [skipped] = init("d", "--output", "first.yaml")["skipped"]
+    assert skipped["paths"] == [str(project.root / "d/old")] and "--tokenizer" in skipped["reason"]
+    init("d", "--output", "sub/second.yaml", "--tokenizer", draft.TEXT_TOKENIZER)
+    sources = run("sub/second.yaml")
+    assert texts_of(sources["old"]) == texts(3) and texts_of(sources["fw"]) == PROSE
+    assert ids_of(sources["fw"], "valid") == [[7, EOS]]
+
+
+def test_a_hub_dataset(project, init, hub):
+    configs = {"en": {"train": "en/a*", "validation": "en/b*", "test": "en/c*"}, "fr": {"train": "fr/*"}}
+    files = {f"en/{name}.parquet": parquet([{"body": text} for text in texts(4, name)]) for name in "abc"}
+    hub.commit("org/corpus", {"README.md": readme(configs), "fr/a.jsonl": jsonl(PROSE), **files})
+    assert init("org/corpus")["skipped"][0]["paths"] == ["org/corpus:en (split test)"]
+    english, french = run().values()
+    assert (texts_of(english), texts_of(english, "valid"), texts_of(french)) == (texts(4, "a"), texts(4, "b"), PROSE)
+    assert [one["name"] for one in init("org/corpus:fr", "--output", "fr.yaml")["sources"]] == ["corpus-fr"]
+    assert "There is no folder at" in init("org/missing", "--output", "none.yaml", status=2)
+
+
+def test_a_saved_dataset_and_a_bucket(project, init, s3):
+    import datasets
+
+    splits = {name: datasets.Dataset.from_dict({"story": texts(3, name)}) for name in ("train", "validation")}
+    datasets.DatasetDict(splits).save_to_disk(project.root / "d/saved")
+    for number, text in enumerate(PROSE):
+        s3.put(f"s3://bucket/web/{number}.jsonl", jsonl([text]))
+    init("d", "s3://bucket")
+    saved, web = run().values()
+    assert (texts_of(saved), texts_of(saved, "valid"), texts_of(web)) == (
+        texts(3, "train"),
+        texts(3, "validation"),
+        PROSE,
+    )
