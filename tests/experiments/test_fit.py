@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import tokenblend
-from support import run_steps, texts
+from support import run_steps, sweep_steps, texts
 from tokenblend.cli.main import main
 from tokenblend.experiments.laws import best_law
 from tokenblend.experiments.proposal import propose
@@ -171,19 +171,36 @@ def base_blend(project, **keys):
 
 
 def test_the_proposal_is_the_best_within_the_limits_and_runs_beside_its_base(project):
-    base = run_steps(base_blend(project))
-    (sweep := project.out / "sweep").mkdir()
-    (sweep / "index.json").write_text(json.dumps({"blend": str(project.root / "blend.yaml")}))
-    result = tokenblend.fit(*experiment(sweep, count=20), output=project.root / "trials/best.yaml")
+    blend = base_blend(project, target_tokens=2000, simulate_tokens=16_000)
+    base = run_steps(blend)
+    result = tokenblend.fit(*experiment(project.root, count=20), blend=blend, output=project.root / "trials/best.yaml")
     ran = run_steps(result.output)
     assert (ran.error, ran.status, ran.output_dir) == (None, "complete", f"{project.out}-best")
     assert {source.name: source.weight for source in ran.sources} == pytest.approx(result.weights)
+    assert sum(source.cap for source in ran.sources) == pytest.approx(16_000, abs=3)
     assert all(source.train[0].startswith(str(project.store)) for source in ran.sources)
     assert project.manifest()["version"] == base.version
     limit = 2 * project.source(project.root / "math.jsonl", file="whole.yaml").tokens / 16_000
     assert best_on_grid(exponential)[2] > limit + 0.05
     assert result.weights["math"] == pytest.approx(limit, abs=1e-4)
     assert proposed(result) == pytest.approx(best_on_grid(exponential, GRID[:, 2] <= limit), abs=0.025)
+
+
+def test_a_sweeps_weights_lead_to_its_blend(project):
+    variants = sweep_steps(blend := base_blend(project, target_tokens=1000), variants=4).variants
+    losses = {one.name: [3 + (one.weights["web"] - 2) ** 2] for one in variants}
+    write_table(str(project.root / "losses.csv"), ["loss"], losses)
+    result = tokenblend.fit(project.out / "sweep/weights.csv", project.root / "losses.csv")
+    assert (result.blend, result.budget_tokens, list(result.weights)) == (blend, 1000, ["web", "code"])
+
+
+def test_a_proposal_for_stages_has_their_whole_budget_and_says_that_it_replaces_them(project):
+    stages = [{"name": "main", "target_tokens": 3000}, {"name": "anneal", "target_tokens": 1000}]
+    blend = base_blend(project, target_tokens=None, stages=stages)
+    result = tokenblend.fit(*experiment(project.root, count=6), blend=blend, output=project.root / "best.yaml")
+    planned = tokenblend.plan(result.output)
+    assert not planned.stages and sum(source.cap for source in planned.sources) == pytest.approx(4000, abs=3)
+    assert warned(result, "replaces the blend's `stages`")
 
 
 def test_sources_too_small_for_the_budget_are_refused(project):

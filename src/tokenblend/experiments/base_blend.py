@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.experiments.sweep import INDEX
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import Spec, absolute, load_spec
 from tokenblend.spec.weights import as_weights
@@ -21,7 +22,7 @@ def blend_of_sweep(weights_url: str) -> str | None:
     """Find the blend file of the sweep that wrote a table of weights, if one did."""
     folder = weights_url.rpartition("/")[0]
     try:
-        index = json.loads(Folder(folder).read_if_there("index.json") or b"{}")
+        index = json.loads(Folder(folder).read_if_there(INDEX) or b"{}")
     except ValueError:  # someone else's file
         return None
     blend = index.get("blend") if isinstance(index, dict) else None
@@ -73,8 +74,11 @@ class Base:
         return {name: shares[name] * budget / max(tokens, 1) for name, tokens in self.available_tokens.items()}
 
     def cautions(self, shares: Mapping[str, float]) -> Iterator[str]:
-        if untried := [name for name in self.spec.sources if name not in shares]:
+        weighted = (source.name for source in self.spec.tree.leaves())
+        if untried := [name for name in weighted if name not in shares]:
             yield f"The runs have no weights for {some_of(untried)}, so the proposal leaves that out of the blend."
+        if self.spec.stages:
+            yield "The proposal is one set of weights for the whole budget, so it replaces the blend's `stages`."
         if not self.budget_tokens:
             yield "The blend has no `target_tokens`, so the proposal was not held to `max_epochs`. Give it a budget."
         limits = self.limits()
@@ -88,6 +92,8 @@ class Base:
     def proposal_keys(self, shares: Mapping[str, float]) -> dict[str, Any]:
         """Give the keys that turn the base into the real run, at these shares."""
         keys = _at_real_budget(self.spec)
+        if self.budget_tokens and any(one.entry.max_epochs for one in self.spec.whole_tree.leaves()):
+            keys["over_max_epochs"] = "redistribute"  # a source may be smaller than its estimate
         return keys | {"weights": as_weights(self.spec.whole_tree, shares)}
 
 
@@ -95,8 +101,8 @@ def measure_base(spec: Spec, sources: list[str]) -> Base:
     """Find the sources' sizes as `plan` does, also of those that the base has at weight 0."""
     if not _real_budget(spec):
         return Base(spec, {})
-    weights = as_weights(spec.whole_tree, dict.fromkeys(sources, 1))
-    planned = plan({"extends": spec.file, **_at_real_budget(spec), "weights": weights}).sources
+    equal = {"weights": as_weights(spec.whole_tree, dict.fromkeys(sources, 1)), "over_max_epochs": "fail"}
+    planned = plan({"extends": spec.file} | _at_real_budget(spec) | equal).sources
     # A source that has a size may still have an error: that these made-up weights repeat it too often.
     if failed := next((source for source in planned if source.error and not source.available_tokens), None):
         raise DataError(f"The proposal's limits need the size of {failed.name}: {failed.error}")
@@ -109,8 +115,14 @@ def _share_within(tokens: float, budget: int) -> float:
 
 
 def _real_budget(spec: Spec) -> int | None:
-    return spec.blend.target_tokens
+    return spec.blend.simulate_tokens or spec.blend.target_tokens
 
 
 def _at_real_budget(spec: Spec) -> dict[str, Any]:
-    return {"target_tokens": _real_budget(spec)}
+    """Give the keys that undo what made the base a small run. `target_tokens` also replaces any stages."""
+    keys: dict[str, Any] = {"target_tokens": budget} if (budget := _real_budget(spec)) else {}
+    if spec.blend.simulate_tokens:
+        keys["simulate_tokens"] = None
+    if spec.blend.caps:
+        keys["caps"] = {}
+    return keys
