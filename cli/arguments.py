@@ -14,6 +14,10 @@ def _at_least(least: int) -> Callable[[str], int]:
     return whole_number
 
 
+def _steps(text: str) -> list[int]:
+    return [_at_least(1)(word.strip()) for word in text.split(",")]
+
+
 def _blend_arguments(command: argparse.ArgumentParser, several: bool = False) -> None:
     name, count = ("blends", "*") if several else ("blend", "?")
     command.add_argument(name, nargs=count, metavar="BLEND", help="a blend file, or the name of a shipped blend")
@@ -55,6 +59,9 @@ def _trace_arguments(command: argparse.ArgumentParser) -> None:
     step.add_argument("--split", help="for a run on data_blend.txt; default: the arguments that `run` printed")
     step.add_argument("--per-split", action="store_true", default=None, help="for a run on per_split.json")
     step.add_argument("--mid-level-dataset-surplus", type=float, metavar="SHARE", help="default: 0.005")
+    step.add_argument(
+        "--phase-transition-iterations", type=_steps, metavar="A,B", help="with stages; default: what `run` printed"
+    )
     document = command.add_argument_group("a document of a source")
     document.add_argument("--source", metavar="NAME")
     document.add_argument("--document", type=_at_least(0), metavar="K", help="from 0, over all of the source's parts")

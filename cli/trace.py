@@ -1,14 +1,19 @@
 """`trace`: checks which place the flags name, and prints the documents that are there."""
 
+import bisect
+import itertools
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tokenblend.cli.arguments import as_location
-from tokenblend.cli.output import print_json, say
+from tokenblend.cli.output import print_json, say, tell
 from tokenblend.errors import BlendFileError
 from tokenblend.formats.megatron_order import DEFAULT_SEED, DEFAULT_SURPLUS, MegatronRun
+from tokenblend.formats.phases import stage_steps
 from tokenblend.formats.trainer_checks import advised_split
+from tokenblend.store.manifest import open_stages, open_version
 from tokenblend.tools.trace import (
     Trace,
     TracedDocument,
@@ -18,11 +23,12 @@ from tokenblend.tools.trace import (
     trace_samples,
     trace_tokens,
 )
+from tokenblend.wording import counted
 
 _SHOWN_CHARACTERS = 200
 _RUN_FLAGS = ("seq_length", "global_batch_size", "train_samples", "seed", "split", "per_split")
 _FLAGS = {
-    "step": ("step", "consumed_samples", *_RUN_FLAGS, "mid_level_dataset_surplus"),
+    "step": ("step", "consumed_samples", *_RUN_FLAGS, "mid_level_dataset_surplus", "phase_transition_iterations"),
     "document": ("source", "document", "validation"),
     "export": ("export", "offset", "length", "row"),
 }
@@ -53,7 +59,6 @@ def _kind_of_place(arguments: Namespace) -> str:
 
 
 def _megatron_run(arguments: Namespace, version: Version) -> MegatronRun:
-    _require(arguments, "train_samples", why="the run's length decides its order (--train-iters times the batch size)")
     trainer = version.spec().blend.trainer
     if not (seq_length := arguments.seq_length or trainer.seq_length):
         raise BlendFileError("Give --seq-length: the blend has no `trainer.seq_length`.")
@@ -67,26 +72,57 @@ def _megatron_run(arguments: Namespace, version: Version) -> MegatronRun:
     return MegatronRun(seq_length, arguments.train_samples, seed, split, surplus)
 
 
-def _step(arguments: Namespace, version: Version) -> Trace:
+def _step(arguments: Namespace, url: str) -> Trace:
     _require(arguments, "step", "consumed_samples", why="both are in Megatron's log")
     _require(arguments, "global_batch_size", why="it is the number of samples in a step")
-    run, size = _megatron_run(arguments, version), arguments.global_batch_size
+    _require(arguments, "train_samples", why="the run's length decides its order (--train-iters times the batch size)")
+    version, size, total = Version(*open_version(url)), arguments.global_batch_size, arguments.train_samples
     stop = arguments.consumed_samples or arguments.step * size
-    if not size <= stop <= run.train_samples:
+    if not size <= stop <= total:
         raise BlendFileError(
             f"That step would take samples {stop - size:,} to {stop - 1:,}, and the run has 0 to "
-            f"{run.train_samples - 1:,}. Check the step, --global-batch-size and --train-samples."
+            f"{total - 1:,}. Check the step, --global-batch-size and --train-samples."
         )
-    return trace_samples(version, run, range(stop - size, stop))
+    phase = range(total)
+    if version.manifest.stages:
+        version, phase = _phase(arguments, version, stop - size)
+    elif arguments.phase_transition_iterations:
+        raise BlendFileError("--phase-transition-iterations goes with a folder that has stages. Give that as DIR.")
+    elif version.manifest.stage:
+        note = "The step and --train-samples count within this stage. For those of a run in phases, give the folder"
+        tell("note", [f"{note} that has all stages."])
+    run = replace(_megatron_run(arguments, version), train_samples=len(phase))
+    return trace_samples(version, run, range(stop - size - phase.start, stop - phase.start))
 
 
-def _document(arguments: Namespace, version: Version) -> Trace:
+def _phase(arguments: Namespace, version: Version, sample: int) -> tuple[Version, range]:
+    """Find the stage that has a sample of the run, and all its samples. Megatron starts each phase as a new run."""
+    stages, size = open_stages(*version), arguments.global_batch_size
+    printed = list(itertools.accumulate(stage_steps(version.spec().blend).values()))[:-1]
+    steps = arguments.phase_transition_iterations or printed
+    bounds = [0, *(step * size for step in steps), arguments.train_samples]
+    if len(steps) != len(stages) - 1 or bounds != sorted(set(bounds)):
+        raise BlendFileError(
+            f"This blend has {counted(len(stages), 'stage')}. Give --phase-transition-iterations as Megatron had it: "
+            "the last step of each stage but the last, in order, and before the run's end. Or give DIR/stages/NAME, "
+            "and count within that stage."
+        )
+    number = bisect.bisect_right(bounds, sample) - 1
+    name, samples = list(stages)[number], range(bounds[number], bounds[number + 1])
+    first, last = samples.start // size + 1, samples.stop // size
+    tell("note", [f"Steps {first:,} to {last:,} are stage {name}. Samples and --train-samples below count within it."])
+    return Version(*stages[name]), samples
+
+
+def _document(arguments: Namespace, url: str) -> Trace:
+    version = Version.open(url)
     _require(arguments, "source", why="each source numbers its own documents")
     _require(arguments, "document", why="a number, from 0")
     return trace_document(version, arguments.source, "valid" if arguments.validation else "train", arguments.document)
 
 
-def _export(arguments: Namespace, version: Version) -> Trace:
+def _export(arguments: Namespace, url: str) -> Trace:
+    version = Version.open(url)
     _require(arguments, "export", why="the exported file that the position is in")
     _require(arguments, "offset", "row", why="a position in the file, from 0")
     if arguments.row is not None:
@@ -113,7 +149,7 @@ def _show(one: TracedDocument, in_full: bool) -> None:
 
 def trace(arguments: Namespace) -> int:
     follow = {"step": _step, "document": _document, "export": _export}[_kind_of_place(arguments)]
-    found = follow(arguments, Version.open(as_location(arguments.dir)))
+    found = follow(arguments, as_location(arguments.dir))
     if arguments.json:
         print_json(found)
         return 0

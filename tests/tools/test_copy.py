@@ -212,7 +212,13 @@ def test_every_stage_travels_and_each_can_go_on_alone(project, command, tmp_path
     for stage in command("args", copy)["stages"]:
         megatron = stage["trainer_arguments"]["megatron"]
         assert f"{copy}/stages/{stage['name']}/data/" in megatron and megatron.endswith("transition-iterations 25")
-    assert "has stages" in command("trace", copy, *TRACES[0].split(), status=1)
+    assert "has stages" in command("trace", copy, "--source", "web", "--document", 0, status=1)
+    whole_run = ["trace", copy, "--global-batch-size", 4, "--train-samples", 200, "--step"]
+    assert command(*whole_run, 2) == before["main"][2] and command(*whole_run, 27) == before["anneal"][2]
+    assert command(*whole_run, 25)["version"] != command(*whole_run, 26)["version"]
+    moved = command(*whole_run, 27, "--phase-transition-iterations", 30)
+    assert (moved["samples"][0]["sample"], moved["megatron"]["train_samples"]) == (104, 120)
+    assert "has 2 stages" in command(*whole_run, 2, "--phase-transition-iterations", "10,20", status=2)
 
     next(copy.glob("stages/main/data/merged/web/*/*/train*.bin")).write_bytes(b"")
     assert "stages/main/data/merged/web" in command("verify", copy, status=1)
