@@ -40,7 +40,10 @@ schema: .venv/installed
 	touch $@
 
 # torch comes first and alone: megatron-core would pull in the newest, with several GB of CUDA libraries.
+# OLMo-core and cached-path would downgrade huggingface_hub, filelock and rich, so they get only what they import.
 .venv/test-installed: .venv/installed
 	$(PIP) torch
 	$(PIP) --editable '.[test]'
+	$(PIP) datatrove bettermap dataclass-extensions google-cloud-storage
+	$(PIP) --no-deps ai2-olmo-core cached-path
 	touch $@

@@ -32,6 +32,7 @@ class Vocabulary(msgspec.Struct, frozen=True):
     delimiter_id: int
     pad_id: int
     eos_id: int
+    tokenizer_name: str
 
 
 @dataclass

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import IO, Any, Generic, TypeVar
 
 from tokenblend.formats.documents import Document, Export
+from tokenblend.fs.folder import Folder
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import ExportOptions, Outputs, Trainer
 from tokenblend.store.exports import Shard
@@ -36,10 +37,12 @@ class ExportFormat(Generic[Options]):
     """Write the documents of one split, "train" or "valid", and add the files to `Export.shards`."""
     layout: Callable[[Export, Options, str, Iterable[Document]], Iterable[list[Document]]]
     """Give the rows that `write` makes of them, in order, with the ids as stored. In a plain stream, each is a row."""
-    recognizes: Callable[[IO[bytes]], bool]
-    """Tell whether a file, opened at its start, has this format."""
+    recognizes: Callable[[str, IO[bytes]], bool]
+    """Tell whether a file has this format, from its name and its content. It is opened at its start."""
     read: Callable[[str, IO[bytes], int], tuple[int, Iterator[Document]]]
     """Give a file's token count and its tokens, from its path, its content and its size in bytes."""
+    with_masks: Callable[[Folder, str, Iterator[Document]], Iterator[Document]] = lambda _, __, stretches: stretches
+    """Add the masks to what `read` gave of a file in a folder, if the format keeps them in another file."""
     trainer_arguments: Callable[[Options, PublishedExport], str]
     """Give the text to paste into the trainer."""
     other_arguments: Callable[[Options, PublishedExport], dict[str, str]] = lambda *_: {}
@@ -56,6 +59,8 @@ class ExportFormat(Generic[Options]):
     marks_documents: bool
     """Whether `read` yields whole documents, and not arbitrary stretches of tokens."""
     needs_validation: bool = False
+    validation_by_source: bool = False
+    """Whether `write` gets the validation documents one source after another, and not mixed."""
     protocols: tuple[str, ...] = ("file",)
     """The kinds of storage that its trainer reads."""
     note: str | None = None
@@ -73,10 +78,10 @@ def export_options(blend: Blend, name: str) -> ExportOptions:
     return options.for_trainer(blend.trainer)
 
 
-def format_of(file: IO[bytes]) -> str | None:
+def format_of(file_name: str, file: IO[bytes]) -> str | None:
     """Name the format that a file has, and leave the file at its start."""
-    for name in Outputs.export_names():
-        is_it = export_format(name).recognizes(file)
+    for name in reversed(Outputs.export_names()):  # those without a header first: their ids may look like one
+        is_it = export_format(name).recognizes(file_name, file)
         file.seek(0)
         if is_it:
             return name

@@ -151,7 +151,7 @@ def problems(options: HfOutput, trainer: Trainer, shards: list[Shard]) -> Iterat
 FORMAT = ExportFormat[HfOutput](
     write=write,
     layout=lambda *arguments: itertools.chain.from_iterable(_windows(*arguments)),
-    recognizes=lambda file: has_columns(file, "input_ids", "labels"),
+    recognizes=lambda _, file: has_columns(file, "input_ids", "labels"),
     read=read,
     trainer_arguments=trainer_arguments,
     problems=problems,

@@ -173,7 +173,7 @@ def problems(options: LlmcOutput, trainer: Trainer, shards: list[Shard]) -> Iter
 FORMAT = ExportFormat[LlmcOutput](
     write=write,
     layout=layout,
-    recognizes=lambda file: is_shard(file.read(4)),
+    recognizes=lambda _, file: is_shard(file.read(4)),
     read=read,
     trainer_arguments=trainer_arguments,
     other_arguments=other_arguments,

@@ -131,7 +131,7 @@ def problems(options: LlmqOutput, trainer: Trainer, shards: list[Shard]) -> Iter
 FORMAT = ExportFormat[LlmqOutput](
     write=write,
     layout=layout,
-    recognizes=lambda file: file.read(len(MAGIC)) == MAGIC,
+    recognizes=lambda _, file: file.read(len(MAGIC)) == MAGIC,
     read=read,
     trainer_arguments=trainer_arguments,
     problems=problems,

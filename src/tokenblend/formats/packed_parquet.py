@@ -116,7 +116,7 @@ def problems(options: PackedParquetOutput, trainer: Trainer, shards: list[Shard]
 FORMAT = ExportFormat[PackedParquetOutput](
     write=write,
     layout=lambda *arguments: itertools.chain.from_iterable(_windows(*arguments)),
-    recognizes=lambda file: has_columns(file, *_SCHEMA.names),
+    recognizes=lambda _, file: has_columns(file, *_SCHEMA.names),
     read=read,
     trainer_arguments=trainer_arguments,
     problems=problems,

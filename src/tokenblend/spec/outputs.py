@@ -55,6 +55,16 @@ class HfOutput(ExportOptions):
         return self
 
 
+class NanotronOutput(ExportOptions):
+    shard_tokens: Annotated[Count, Field(le=10**9)] = 10**9
+    """A file ends with the document that brings it to this many tokens."""
+
+
+class OlmoCoreOutput(ExportOptions):
+    shard_tokens: Annotated[Count, Field(le=10**9)] = 10**9
+    """A file ends with the document that brings it to this many tokens."""
+
+
 def outputs_as_mapping(value: Any) -> Any:
     """Accept `llmq`, `[megatron, {llmq: {...}}]`, `[{format: llmq, ...}]` and `{llmq: {...}}`."""
     outputs: dict[str, Any] = {}
@@ -80,6 +90,8 @@ class Outputs(Section):
     llmq: LlmqOutput | None = None
     packed_parquet: PackedParquetOutput | None = None
     hf: HfOutput | None = None
+    nanotron: NanotronOutput | None = None
+    olmo_core: OlmoCoreOutput | None = None
 
     @classmethod
     def export_names(cls) -> list[str]:

@@ -101,7 +101,9 @@ def _hits(spec: Spec, merged: Mapping[str, MergedSource]) -> list[tuple[str, Ben
 def _export_record(exported: ExportedBlend) -> ExportRecord:
     counts = exported.record.counts
     efficiency = counts["filled_positions"] / counts["positions"] if "positions" in counts else None
-    return ExportRecord(exported.record.name, exported.record.shards, counts, efficiency, exported.sources)
+    return ExportRecord(
+        exported.record.name, exported.record.shards, counts, efficiency, exported.sources, *exported.eos_and_pad_ids
+    )
 
 
 def _texts(spec: Spec, manifest: Manifest, merged: Mapping[str, MergedSource]) -> dict[str, str]:

@@ -1,8 +1,9 @@
 """Writes the merged sources as one interleaved stream, in another trainer's format."""
 
 import collections
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -55,12 +56,26 @@ class ExportJob:
         names = {split: [one.name for one in supplies] for split, supplies in self.splits.items()}
         return Export(folder, self.vocabulary, self.masked, self.seed, names)
 
+    def documents(self, split: str, counts: Mapping[str, ExportCounts]) -> Iterator[Document]:
+        """Give a split's documents in the export's order, cut to the format's rows, and count them by source."""
+        format, supplies = export_format(self.format), self.splits[split]
+        mixes = [[one] for one in supplies] if split == "valid" and format.validation_by_source else [supplies]
+        documents = itertools.chain.from_iterable(interleave(mix, self.seed) for mix in mixes)
+        return fit_documents(documents, format.longest_document(self.options), counts)
+
+    @property
+    def eos_id(self) -> int:
+        """Give the token that was appended to the texts. If there is none, or several, give the tokenizer's EOS."""
+        appended = {one.eod_id for one in self.splits["train"] if one.eod_id is not None}
+        return appended.pop() if len(appended) == 1 else self.vocabulary.eos_id
+
 
 class ExportedBlend(msgspec.Struct, frozen=True):
     record: Exported
     sources: dict[str, dict[str, ExportCounts]]
     """The record's counts by split, under the names that the sources have in this blend."""
     cached: bool
+    eos_and_pad_ids: tuple[int, int]
 
 
 @explaining()
@@ -82,7 +97,7 @@ def export(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSo
         split: dict(sorted(zip((one.name for one in job.splits[split]), counts, strict=True)))
         for split, counts in record.sources.items()
     }
-    return ExportedBlend(record, named, cached=found is not None)
+    return ExportedBlend(record, named, found is not None, (job.eos_id, job.vocabulary.pad_id))
 
 
 def export_job(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], format: str) -> ExportJob:
@@ -100,7 +115,7 @@ def describe_export(
     eod_tokens = {source.entry.eod_token for source in spec.sources.values()}
     delimiter = delimiter_id(pinned, eod_tokens.pop() if len(eod_tokens) == 1 else spec.blend.eod_token)
     pad, eos = (delimiter if id is None else id for id in (pinned.tokenizer.pad_id, pinned.tokenizer.eod_id))
-    vocabulary = Vocabulary(pinned.tokenizer.highest_id + 1, delimiter, pad, eos)
+    vocabulary = Vocabulary(pinned.tokenizer.highest_id + 1, delimiter, pad, eos, pinned.name)
     supplies: dict[str, list[SourceTokens]] = {"train": [], "valid": []}
     for record in records:
         entry = spec.sources[record.name].entry
@@ -139,12 +154,12 @@ def find_exported(job: ExportJob) -> Exported | None:
 
 
 def _feed(job: ExportJob, consume: Callable[[str, Iterable[Document]], object]) -> dict[str, list[ExportCounts]]:
-    """Pass each split's documents to `consume`, mixed and cut to the format's rows, and count them by source."""
+    """Pass each split's documents to `consume`, and count them by source."""
     format, counted = export_format(job.format), {}
     for split, supplies in job.splits.items():
         counts = {supply.name: ExportCounts() for supply in supplies}
         if supplies:
-            consume(split, fit_documents(interleave(supplies, job.seed), format.longest_document(job.options), counts))
+            consume(split, job.documents(split, counts))
         if not format.carries_masks:
             for count in counts.values():
                 count.trainable_tokens = count.tokens

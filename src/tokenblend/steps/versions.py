@@ -68,6 +68,7 @@ def _write_files(
             folder.write(name, data)
     for name, export in manifest.exports.items():
         for shard in export.shards:
-            (folder / name).copy_from(store.root / export.entry, shard.name)
-            manifest.files[f"{name}/{shard.name}"] = shard.file
+            for file_name, file in shard.files.items():
+                (folder / name).copy_from(store.root / export.entry, file_name)
+                manifest.files[f"{name}/{file_name}"] = file
     folder.write(MANIFEST, msgspec.json.format(encode_record(manifest), indent=1) + b"\n")

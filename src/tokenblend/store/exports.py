@@ -13,11 +13,17 @@ EXPORT_VERSION = 1
 _FIRST_EXPORT_OPTIONS = {"name", "header", "shard_tokens", "pad_to", "seq_length"}
 
 
-class Shard(msgspec.Struct):
+class Shard(msgspec.Struct, omit_defaults=True):
     name: str
     split: str
     tokens: int
     file: FileSum
+    side_files: dict[str, FileSum] = {}
+    """The files that go with it and hold no ids: an index, a mask and the like."""
+
+    @property
+    def files(self) -> dict[str, FileSum]:
+        return {self.name: self.file} | self.side_files
 
 
 class ExportCounts(msgspec.Struct):
@@ -45,7 +51,7 @@ class Exported(msgspec.Struct):
 
     @property
     def files(self) -> dict[str, FileSum]:
-        return {shard.name: shard.file for shard in self.shards}
+        return {name: file for shard in self.shards for name, file in shard.files.items()}
 
 
 def export_key(

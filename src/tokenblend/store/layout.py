@@ -34,13 +34,14 @@ TOP_LEVEL = (
 ENTRY_DEPTH = {"tokenized": 4, "merged": 4, "origins": 2, "exports": 2, "tokenizers": 2}
 KINDS = (*ENTRY_DEPTH, "chunks", "memos")
 _KEY, _TEMPORARY = "[0-9a-f]{32}", r"\.[0-9a-f-]+(\.upload)?\.tmp"
-_SOURCE_ENTRY, _SHARD = rf"[^/]+/[^/]+/(full|tokens\d+)-{_KEY}", r"[^/]+\.(bin|parquet)"
+_SOURCE_ENTRY = rf"[^/]+/[^/]+/(full|tokens\d+)-{_KEY}"
+_SHARD = r"([^/]+\.(bin|parquet|uint\d+\.(npy|mask|csv\.gz))|(train|valid)/\d+\.uint\d+\.ds(\.index|\.metadata)?)"
 _TOP_LEVEL = "|".join(map(re.escape, TOP_LEVEL))
 # Only names that tokenblend makes are ever deleted: a store may be a folder that holds other things too.
 _OWN_NAMES = {
     "tokenized": rf"{_SOURCE_ENTRY}/({MANIFEST}|{SELECTION}|{_TEMPORARY})",
     "merged": rf"{_SOURCE_ENTRY}/({MANIFEST}|(train|valid)(-\d+)?(-{HASH_PATTERN})?\.(bin|idx|mask|json)|{_TEMPORARY})",
-    "exports": rf"\w+-{_KEY}/({MANIFEST}|{_SHARD}|{_TEMPORARY})",
+    "exports": rf"\w+-{_KEY}/({MANIFEST}|{_SHARD}|((train|valid)/)?{_TEMPORARY})",
     "origins": rf"{_KEY}/({MANIFEST}|sample|(train|valid)-\d+|{_TEMPORARY})",
     "tokenizers": rf"{_KEY}/.+",
     "chunks": rf"[0-9a-f]{{16}}/[0-9a-f]{{2}}/({_KEY}(\.index)?|{_TEMPORARY})",

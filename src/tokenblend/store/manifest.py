@@ -79,6 +79,9 @@ class ExportRecord(msgspec.Struct):
     packing_efficiency: float | None
     sources: dict[str, dict[str, ExportCounts]] = {}
     """By split, then by source. Empty in a manifest that the first release wrote."""
+    eos_id: int | None = None
+    pad_id: int | None = None
+    """The token that ends its documents, and the one to pad with, for trainers whose config states them."""
 
 
 class StageRecord(msgspec.Struct):

@@ -10,8 +10,6 @@ import numpy as np
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.formats.documents import Document
 from tokenblend.formats.exports import export_format, export_options
-from tokenblend.formats.fitting import fit_documents
-from tokenblend.formats.interleave import interleave
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
@@ -50,7 +48,7 @@ class Placed(NamedTuple):
 
 def find_file(manifest: Manifest, path: str) -> ExportedFile:
     """Find an exported file by its name, which any part of its path may precede."""
-    if (version := re.search(r"versions/(\w+)/\w+/[^/]+$", path)) and version[1] != manifest.version:
+    if (version := re.search(r"versions/(\w+)/\w+/(train/|valid/)?[^/]+$", path)) and version[1] != manifest.version:
         raise BlendFileError(
             f"--export {redact(path)} is not of version {manifest.version}. Give its own version's folder as DIR."
         )
@@ -87,7 +85,7 @@ def _placed(manifest: Manifest, spec: Spec, file: ExportedFile) -> Iterator[Plac
     earlier = itertools.takewhile(lambda shard: shard is not file.shard, manifest.exports[file.format].shards)
     offset = -sum(shard.tokens - format.closing_tokens(job.options) for shard in earlier if shard.split == split)
     counts = {supply.name: ExportCounts() for supply in job.splits[split]}
-    documents = fit_documents(interleave(job.splits[split], job.seed), format.longest_document(job.options), counts)
+    documents = job.documents(split, counts)
     number = 0
     for row in format.layout(job.output_to(job.store.root), job.options, split, documents):
         for document in row:

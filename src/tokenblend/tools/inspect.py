@@ -25,6 +25,7 @@ from tokenblend.store.tokenizers import SAVED
 from tokenblend.tokenizer.pinning import pin_tokenizer
 
 SHOWN_TOKENS = 256
+_SHARD = re.compile(r"(train|valid)/[^/]+\.ds|[^/]+\.(bin|parquet|ds|npy)")
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,10 @@ def inspect(url: str, samples: int, tokenizer: str | None) -> list[Inspected]:
         return list(_blend(url, samples, tokenizer))
     if files := Folder(url).files():
         decode = _decoder(tokenizer, Folder(url))
-        shards = [file.name for file in files if file.name.endswith((".bin", ".parquet")) and "/" not in file.name]
+        shards = [file.name for file in files if _SHARD.fullmatch(file.name)]
         if shards:
             return [_inspect_file(Folder(url), name, samples if name == shards[0] else 0, decode) for name in shards]
-    elif name.endswith((".bin", ".parquet", ".pq")) and folder.size_bytes(name) is not None:
+    elif (_SHARD.fullmatch(name) or name.endswith(".pq")) and folder.size_bytes(name) is not None:
         return [_inspect_file(folder, name, samples, _decoder(tokenizer, folder))]
     raise DataError(f"{redact(url)} is not a blend file, an output folder, a Megatron prefix or an exported file.")
 
@@ -63,7 +64,7 @@ def _decoder(tokenizer: str | None, folder: Folder) -> Decode:
     if tokenizer:
         with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
             return load_decoder(Folder(pin_tokenizer(tokenizer, Store(Folder(scratch)), False).folder) / SAVED)
-    beside = Folder(folder.url.rpartition("/")[0]) / "tokenizer"
+    beside = Folder(re.sub(r"(?<=/nanotron)/(train|valid)$", "", folder.url).rpartition("/")[0]) / "tokenizer"
     return load_decoder(beside) if beside.size_bytes("tokenizer.json") else as_numbers
 
 
@@ -99,12 +100,13 @@ def _inspect_file(folder: Folder, name: str, samples: int, decode: Decode) -> In
     if size is None:
         raise DataError(f"{redact(path)} is missing.")
     with open_input(InputFile(path, name, size, "")) as file:
-        if (format := format_of(file)) is None:
+        if (format := format_of(name, file)) is None:
             raise DataError(
                 f"{redact(path)} is no intact file of tokens in a known format, and has no .idx beside it. To see "
                 "what a file of records would become, inspect a blend file that names it."
             )
         tokens, stretches = export_format(format).read(redact(path), file, size)
+        stretches = export_format(format).with_masks(folder, name, stretches)
         documents = stretches if export_format(format).marks_documents else _runs(stretches)
         decoded = [decode_document(one, decode, SHOWN_TOKENS) for one in itertools.islice(documents, samples)]
     return Inspected(name, format, tokens, None, decoded)

@@ -119,10 +119,11 @@ def verify(url: str) -> Verdict:
 
 
 def _check_version(checker: _Checker, folder: Folder, manifest: Manifest) -> None:
+    formats = {f"{name}/{shard.name}": name for name, export in manifest.exports.items() for shard in export.shards}
     for name, expected in manifest.files.items():
         with checker.noting():
             checker.check(folder, name, expected)
-            if (format := name.partition("/")[0]) in manifest.exports:
+            if format := formats.get(name):
                 _check_export(folder.path(name), format, expected.size_bytes, manifest)
     if problem := store_problem(manifest):
         checker.verdict.problems.append(problem)
