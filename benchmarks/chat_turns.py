@@ -8,6 +8,7 @@ megabytes of JSON Lines per second of CPU time, from bytes to a finished chunk, 
 
 import argparse
 import functools
+import gc
 import importlib.util
 import itertools
 import json
@@ -95,6 +96,7 @@ def main() -> None:
         pinned = pin_tokenizer(arguments.tokenizer, Store(Folder(scratch)), False)
         recipe = make_recipe(*spec.sources.values(), spec, pinned)
         ours = functools.partial(encode_segment, recipe=recipe, cross_check=False)
+        gc.freeze()  # as a worker does; it has not even imported transformers
         print(f"{'messages':>8} {'tools':>5} {'with masks':>10} {'apply_chat_template':>19}   MB/s, {recipe.engine}")
         for length, with_tools in itertools.product((2, 10, 50), (False, True)):
             records = iter(functools.partial(conversation, say, length, with_tools), None)

@@ -1,6 +1,6 @@
 """A document's content as its record holds it, and its id, which is the hash of that. No tokenizer moves either."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -37,18 +37,22 @@ def content_of(draft: Draft, recipe: Recipe) -> str:
     if draft.is_chat:
         beside = (*system_fields(recipe.chat), recipe.chat.tools_field, KWARGS_FIELD)
         values = [*(pick(record, field) for field in beside), *values]
-    return "\n".join(_leaves(values))
+    return "\n".join(_leaves(values, []))
 
 
-def _leaves(value: Any) -> Iterator[str]:
-    """Walk a value in an order that no file type changes: tables reorder keys, and fill in nulls."""
-    if isinstance(value, dict):
-        value = [value[key] for key in sorted(value)]
-    if isinstance(value, list):
-        for item in value:
-            yield from _leaves(item)
-    elif value not in (None, "", msgspec.UNSET):
-        yield str(value)
+def _leaves(values: list[Any], found: list[str]) -> list[str]:
+    """Walk values in an order that no file type changes: tables reorder keys, and fill in nulls."""
+    for value in values:
+        if type(value) is str:
+            if value:
+                found.append(value)
+        elif isinstance(value, dict):
+            _leaves([value[key] for key in sorted(value)], found)
+        elif isinstance(value, list):
+            _leaves(value, found)
+        elif value not in (None, "", msgspec.UNSET):
+            found.append(str(value))
+    return found
 
 
 def ids_of(contents: Iterable[str]) -> NDArray[np.uint64]:

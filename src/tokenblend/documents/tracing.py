@@ -167,17 +167,26 @@ def _by_known_gaps(gaps: tuple[str, ...], pieces: list[Piece], text: str) -> lis
         if not piece.text or not text.endswith(gap, 0, end):
             return None
         end, spelled = _before_space(text, end - len(gap)), piece.text
+        end = _before_escaped_space(text, end) if piece.kind == ARGUMENT else end
         if piece.kind == ARGUMENT and text.endswith(escaped := encode_basestring(spelled)[1:-1], 0, end):
             spelled = escaped
         elif not text.endswith(spelled, 0, end):
             return None
         placed.append((start := end - len(spelled), end, piece))
+        start = _before_escaped_space(text, start) if piece.kind == ARGUMENT else start
     return placed[::-1]
 
 
 def _before_space(text: str, end: int) -> int:
     while end and text[end - 1].isspace():
         end -= 1
+    return end
+
+
+def _before_escaped_space(text: str, end: int) -> int:
+    """Step back over the white space around an argument, which JSON spells out."""
+    while text.endswith(("\\n", "\\t"), 0, end := _before_space(text, end)):
+        end -= 2
     return end
 
 
