@@ -47,7 +47,7 @@ def publish(project):
         target_tokens=6000,
         validation={"documents": 3},
         exclude=project.write("in/spikes.txt", b"0123456789abcdef\n"),
-        outputs=["megatron", "hf", "llmq"],
+        outputs=["megatron", "hf", "llmq", "nanotron", "olmo_core"],
     )
 
 
@@ -59,7 +59,7 @@ def published(tmp_path_factory, tokenizers):
 
 
 def answers(command, folder):
-    samples = [[*one["input_ids"], *one["labels"]] for one in tokenblend.load(folder, seq_length=64)]
+    samples = [[*one["input_ids"], *one["labels"]] for one in tokenblend.load(folder, seq_length=500)]
     return [samples, command("inspect", folder), *(command("trace", folder, *flags.split()) for flags in TRACES)]
 
 
@@ -87,13 +87,15 @@ def test_a_moved_copy_works_alone_and_can_be_copied_again(project, command, tmp_
     assert words[0] == "--train-data-path" and words[1:5:2] == ["0.5", "0.5"] and words[5] == "--valid-data-path"
     assert [read_prefix(prefix) for prefix in words[2:5:2]] == documents
     assert [Path(prefix).name for prefix in words[2:5:2]] == [Path(one.train[0]).name for one in result.sources]
-    assert not list(moved.rglob("data_blend.txt")) + list(moved.rglob("per_split.json"))
+    assert {name for name, data in files.items() if str(first.root).encode() in data} <= {
+        name for name in files if name.endswith(("config.yaml", "manifest.json", ".html")) or "/origins/" in name
+    }, "a file that a trainer reads names the first place"
     command("copy", moved, tmp_path / "again")
     assert contents(tmp_path / "again") == contents(moved) == files
 
 
 def test_rows_that_the_run_skipped_are_counted_for_the_copy(project, command, small_chunks, tmp_path, monkeypatch):
-    source = project.source(path := project.write("a.jsonl", texts(3000)), target_tokens=1500, sampling="quick")
+    source = project.source(path := project.write("a.jsonl", texts(1500)), target_tokens=1500, sampling="quick")
     command("copy", project.out, tmp_path / "counted")
     monkeypatch.setattr("tokenblend.tools.copy_contents._LEAST_INPUT_BYTES", 0)
     assert "add --count-rows" in command("copy", project.out, tmp_path / "later")["warnings"][0]
@@ -147,6 +149,7 @@ def test_nothing_is_written_over(published, project, command, tmp_path):
 def test_a_plain_copy_is_told_that_its_tokens_lie_outside(project, command, tmp_path, capsys):
     result = project.run(project.write("a.jsonl", texts(200)))
     assert command("args", project.out)["trainer_arguments"] == result.trainer_arguments
+    assert command("args", project.out / "current") == command("args", project.out)
     assert not command("args", project.out)["warnings"]
     plain = shutil.copytree(project.out, tmp_path / "plain", symlinks=True)
     pair = sum(Path(result.sources[0].train[0] + suffix).stat().st_size for suffix in (".bin", ".idx"))
@@ -258,6 +261,8 @@ def test_a_released_version_can_be_copied(command, tmp_path):
 
 @pytest.mark.slow
 def test_through_s3_with_an_interruption(published, command, s3, tmp_path):
+    from torch.utils.data import DataLoader
+
     url = "s3://bucket/copy"
     fault = s3.fail(r"PUT .*valid.*\.mask", 503, ALWAYS)
     assert "Cannot reach" in command("copy", published, url, status=1)
@@ -268,6 +273,10 @@ def test_through_s3_with_an_interruption(published, command, s3, tmp_path):
     assert {f"s3:/{call.line[4:]}" for call in s3.matching("^PUT")} & arrived == {f"{url}/tokenblend-copy.json"}
     assert answers(command, url) == answers(command, published) and not command("verify", url)["outside_files"]
     assert f" {url}/data/merged/" in command("args", url)["trainer_arguments"]["megatron"]
+    forked = DataLoader(tokenblend.load(url, seq_length=1000), None, num_workers=1, multiprocessing_context="fork")
+    assert [one["labels"].tolist() for one in forked] == [
+        one["labels"].tolist() for one in tokenblend.load(published, seq_length=1000)
+    ]
     command("copy", url, tmp_path / "back")
     command("copy", published, tmp_path / "direct")
     assert contents(tmp_path / "back") == contents(tmp_path / "direct")

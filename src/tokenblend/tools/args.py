@@ -11,7 +11,7 @@ from tokenblend.fs.checksums import DamagedFile, check_size
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.model import Blend
-from tokenblend.store.layout import STAGES
+from tokenblend.store.layout import CURRENT, STAGES
 from tokenblend.store.manifest import Manifest, open_stages, open_version
 from tokenblend.tools.copy_contents import token_files
 from tokenblend.tools.verify import lies_within, repair_advice, store_problem
@@ -32,6 +32,9 @@ class Arguments:
 
 
 def arguments_for(url: str) -> Arguments:
+    parent, _, name = url.rpartition("/")
+    if name == CURRENT and Folder(parent).pointer(CURRENT):  # the next run moves that link, also under a trainer
+        url = parent
     folder, manifest = open_version(url)
     by_stage, warnings, whole_run = {}, list[str](), _whole_run(url, folder, manifest)
     for name, (stage_folder, stage) in open_stages(folder, manifest).items():
