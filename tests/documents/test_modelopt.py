@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from support import GPT2, SMOL, jsonl, loopback, run_steps, texts, texts_of
+from support import GPT2, SMOL, jsonl, loopback, loopback_hub, run_steps, texts, texts_of
 from support.loopback import parquet, readme
 
-hub, only_loopback = loopback.hub, loopback.only_loopback
+hub, only_loopback = loopback_hub.hub, loopback.only_loopback
 
 # SmolLM2's own template would ignore tools and tool calls.
 TEMPLATE = (

@@ -13,7 +13,7 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
-from support import COMMAND, ROOT, Project, digest, jsonl, loopback, read_prefix, run_steps, texts
+from support import COMMAND, ROOT, Project, digest, jsonl, loopback, loopback_hub, read_prefix, run_steps, texts
 from support.processes import Background, alive, until, workers_among
 from support.service import serving
 from tokenblend import BlendFileError
@@ -22,7 +22,7 @@ from tokenblend.fs.leases import lease
 from tokenblend.spec.loading import load_spec
 from tokenblend.tools.verify import verify
 
-hub, only_loopback = loopback.hub, loopback.only_loopback
+hub, only_loopback = loopback_hub.hub, loopback.only_loopback
 
 PREFECT = [sys.executable, "-m", "prefect"]
 

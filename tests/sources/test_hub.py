@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from support import digest, jsonl, loopback, run_steps, texts, texts_of
+from support import digest, jsonl, loopback, loopback_hub, run_steps, texts, texts_of
 from support.loopback import ALWAYS, CUT, parquet, readme
 
-hub, web, only_loopback = loopback.hub, loopback.web, loopback.only_loopback
+hub, web, only_loopback = loopback_hub.hub, loopback.web, loopback.only_loopback
 
 REPO = "org/corpus"
 DATA = r"GET .*/resolve/.*\.(jsonl|parquet|gz|zip)$"

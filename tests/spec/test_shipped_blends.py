@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import EOS, GPT2, SMOL, expected_ids, ids_of, jsonl, loopback, run_steps, texts, texts_of
+from support import EOS, GPT2, SMOL, expected_ids, ids_of, jsonl, loopback, loopback_hub, run_steps, texts, texts_of
 from support.loopback import parquet, readme
 from tokenblend.sources.readers.streams import zstd
 from tokenblend.spec.loading import SHIPPED_BLENDS, load_spec
 from tokenblend.tools.verify import verify
 
-hub, s3, only_loopback = loopback.hub, loopback.s3, loopback.only_loopback
+hub, s3, only_loopback = loopback_hub.hub, loopback.s3, loopback.only_loopback
 
 NAMES = sorted(file.stem for file in SHIPPED_BLENDS.glob("*.yaml"))
 

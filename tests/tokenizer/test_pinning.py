@@ -14,7 +14,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from support import ROOT, loopback
+from support import ROOT, loopback, loopback_hub
 from tokenblend.errors import BlendFileError, TokenblendError, TransientError
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
@@ -26,7 +26,7 @@ from tokenblend.tokenizer.copies import Copy, Pin, write_pin
 from tokenblend.tokenizer.engines import TokenizerFiles
 
 FILES = ["backend.json", "saved/tokenizer.json", "saved/tokenizer_config.json", MANIFEST]
-hub, only_loopback = loopback.hub, loopback.only_loopback
+hub, only_loopback = loopback_hub.hub, loopback.only_loopback
 load_in_a_child = pinning._load
 
 

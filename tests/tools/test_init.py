@@ -8,7 +8,20 @@ import numpy as np
 import pytest
 import yaml
 
-from support import EOS, GPT2, SMOL, expected_ids, ids_of, jsonl, loopback, reference, run_steps, texts, texts_of
+from support import (
+    EOS,
+    GPT2,
+    SMOL,
+    expected_ids,
+    ids_of,
+    jsonl,
+    loopback,
+    loopback_hub,
+    reference,
+    run_steps,
+    texts,
+    texts_of,
+)
 from support.loopback import parquet, readme
 from tokenblend.cli.main import main
 from tokenblend.formats import llmc
@@ -17,7 +30,7 @@ from tokenblend.store.layout import Store
 from tokenblend.tools.init import draft
 from tokenblend.tools.init.search import search
 
-hub, s3, only_loopback = loopback.hub, loopback.s3, loopback.only_loopback
+hub, s3, only_loopback = loopback_hub.hub, loopback.s3, loopback.only_loopback
 TURNS = [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "Blue."}]
 PROSE = ["The ferry left at six.", "Rain is due; bring a coat, please."]
 
