@@ -85,3 +85,11 @@ def test_run_prints_megatrons_arguments_and_only_names_the_others(project, capsy
     assert re.findall("Arguments for (.+):", printed) == ["megatron"]
     assert result.trainer_arguments["megatron"] in printed
     assert f"args {project.out}` also gives those for megatron_loss_per_source, megatron_bridge, gpt_neox." in printed
+
+
+def test_only_megatron_lm_gets_the_phase_flags(project):
+    stages = [{"name": name, "target_tokens": 2000} for name in ("main", "anneal")]
+    keys = {"stages": stages, "validation": {"documents": 5}, "trainer": {"seq_length": 50, "global_batch_size": 4}}
+    for stage in project.run(project.write("a.jsonl", texts(200)), **keys).stages:
+        phased = [name for name, text in stage.trainer_arguments.items() if "--phase-transition-iterations 10" in text]
+        assert phased == ["megatron", "megatron_loss_per_source"]

@@ -1,13 +1,14 @@
 """verify, inspect, trace and gc on the exports whose files have no header, and have other files beside them."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
+import yaml
 
-from support import ids_of, reference, texts
+from support import reference, sweep_steps, texts
 from tokenblend.cli.main import main
-from tokenblend.formats.interleave import SourceTokens, interleave
 
 OUTPUTS = {"nanotron": {"shard_tokens": 3000}, "olmo_core": {"shard_tokens": 3000}}
 PAIRS = [{"q": f"Question {n}?", "a": text.strip()} for n, text in enumerate(texts(100, "answer"))]
@@ -85,11 +86,38 @@ def test_gc_frees_a_forgotten_version_whole_and_keeps_the_current_one(project, r
     command("verify", project.out)
 
 
-def test_a_source_with_more_tokens_than_are_drawn_gives_a_spread_sample(project):
-    source = project.source(project.write("a.jsonl", texts(2000)))
-    supply = SourceTokens(source.train, source.tokens, 10_000, None, "identity", "a")
-    documents, stored = list(interleave([supply], seed=0)), ids_of(source)
-    lengths, numbers = [len(one.ids) for one in documents], [one.number for one in documents]
-    assert sum(lengths[:-1]) < 10_000 <= sum(lengths) and len(set(numbers)) == len(numbers)
-    assert all(one.ids.tolist() == stored[one.number] for one in documents)
-    assert set(np.histogram(numbers, 4, (0, 2000))[0] > len(numbers) / 8) == {True}
+def test_a_moved_copy_works_without_the_store_and_the_tokenizers_folder(project, run, command):
+    tokenizer = shutil.copytree(project.tokenizers.folder(), project.root / "tokenizer")
+    run(tokenizer=str(tokenizer))
+    command("copy", project.out, project.root / "copy")
+    moved = (project.root / "copy").rename(project.root / "moved")
+    for folder in (project.store, project.out, tokenizer):
+        shutil.rmtree(folder)
+    command("verify", moved)
+    assert "pairs.jsonl" in command("trace", moved, "--export", "olmo_core/valid-pairs-00000.uint16.npy", "--offset", 0)
+    arguments = json.loads(command("args", moved, "--json").splitlines()[0])["trainer_arguments"]
+    dataset = yaml.safe_load(arguments["nanotron"])["data_stages"][0]["data"]["dataset"]
+    assert dataset["dataset_folder"] == [f"file://{moved}/nanotron/train"]
+    assert dataset["tokenizer_name"] == f"{moved}/tokenizer"
+    assert f"folder = '{moved}/olmo_core'" in arguments["olmo_core"]
+
+
+def test_a_variant_holds_only_what_it_draws_and_validates_on_a_source_at_weight_0(project):
+    sources = [project.write(f"{name}.jsonl", texts(300, name)) for name in ("web", "code")]
+    table = project.write("given.csv", b"run,web,code\nweb-only,1,0\nmixed,1,3\n")
+    blend = project.blend(*sources, target_tokens=8000, validation={"documents": 4}, outputs=["megatron", *OUTPUTS])
+    for variant in sweep_steps(blend, weights=table).variants:
+        version = project.out / "sweep" / variant.name / "current"
+        for train, valid in (("nanotron/train/*.ds", "nanotron/valid/*.ds"), ("olmo_core/t*.npy", "olmo_core/v*.npy")):
+            documents, held_out = (documents_in(version.glob(pattern)) for pattern in (train, valid))
+            assert len(set(documents)) == len(documents) and not set(documents) & set(held_out)
+            assert sorted(text.split()[0] for text in held_out) == ["code"] * 4 + ["web"] * 4
+            for name in ("web", "code"):
+                tokens = sum(len(reference().encode(text)) + 1 for text in documents if text.startswith(name))
+                drawn = 8000 * variant.weights.get(name, 0)
+                assert drawn <= tokens <= (drawn and drawn + 150)
+        assert variant.trainer_arguments["megatron_loss_per_source"].endswith("--validation-set-names web code")
+
+
+def documents_in(paths):
+    return "".join(reference().decode(np.fromfile(path, "<u2")) for path in paths).split("<|endoftext|>")[:-1]

@@ -80,6 +80,10 @@ def trainer_arguments(options: NanotronOutput, export: PublishedExport) -> str:
         "# The folder holds the mix and its repeats, so train for no more than one pass.",
         f"# It has {samples}.",
     ]
+    if re.search(r"[*?\[]", folder):
+        comments.append(
+            "# Its loader fails on a path with *, ? or [. First `tokenblend copy` the blend to another path."
+        )
     if export.shards("valid"):
         comments.append("# nanotron does not validate. The held-out documents are in the folder `valid` beside it.")
     return "\n".join(

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from tokenblend.formats.megatron_arguments import LOSS_PER_SOURCE
 from tokenblend.spec.loading import Spec
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Trainer
@@ -30,8 +31,7 @@ def with_phases(arguments: dict[str, str], blend: Blend) -> dict[str, str]:
     flags = f"--seq-length {blend.trainer.seq_length} --global-batch-size {batch} --train-samples {ends[-1] * batch}"
     flags += f" --phase-transition-iterations {','.join(map(str, ends[:-1]))}" if ends[:-1] else ""
     return {
-        name: f"{text} {flags}" if name.startswith("megatron") and text.startswith("--") else text
-        for name, text in arguments.items()
+        name: f"{text} {flags}" if name in ("megatron", LOSS_PER_SOURCE) else text for name, text in arguments.items()
     }
 
 
