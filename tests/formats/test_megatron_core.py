@@ -133,6 +133,7 @@ def test_the_lists_of_a_remote_output_go_on_the_command_line(project, validation
     assert drawn_shares(train) == pytest.approx([0.6, 0.3, 0.1], abs=0.01) and len(valid) >= 20
 
 
+@pytest.mark.slow
 def test_a_store_on_s3_is_read_with_the_printed_flags_and_a_warning(project, s3, monkeypatch):
     monkeypatch.setattr("tokenblend.formats.trainer_checks._S3_READ_BYTES", 1000)
     store = loopback.seeded(project, "s3://bucket/store")
