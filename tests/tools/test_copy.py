@@ -87,9 +87,7 @@ def test_a_moved_copy_works_alone_and_can_be_copied_again(project, command, tmp_
     assert words[0] == "--train-data-path" and words[1:5:2] == ["0.5", "0.5"] and words[5] == "--valid-data-path"
     assert [read_prefix(prefix) for prefix in words[2:5:2]] == documents
     assert [Path(prefix).name for prefix in words[2:5:2]] == [Path(one.train[0]).name for one in result.sources]
-    assert {name for name, data in files.items() if str(first.root).encode() in data} <= {
-        name for name in files if name.endswith(("config.yaml", "manifest.json", ".html")) or "/origins/" in name
-    }, "a file that a trainer reads names the first place"
+    assert not [name for name, data in files.items() if str(first.store).encode() in data]
     command("copy", moved, tmp_path / "again")
     assert contents(tmp_path / "again") == contents(moved) == files
 
