@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import EOS, expected_ids, ids_of, loopback, reference, texts
+from support import EOS, GPT2, expected_ids, ids_of, loopback, reference, texts
 from tokenblend.formats.documents import Vocabulary
 
 s3, only_loopback = loopback.s3, loopback.only_loopback
@@ -28,7 +28,7 @@ def chat_tokens(messages):
     """A conversation's ids, and whether each is trained on."""
     ids, mask = [], []
     for message in messages:
-        head, [body] = reference().encode(f"{message['role']}:\n"), expected_ids([message["content"]])
+        head, [body] = reference(GPT2).encode(f"{message['role']}:\n"), expected_ids([message["content"]])
         ids, mask = ids + head + body, mask + [False] * len(head) + [message["role"] == "assistant"] * len(body)
     return ids, mask
 
@@ -126,5 +126,5 @@ def test_a_conversation_longer_than_a_sequence_loses_no_token(project, datasets)
 def test_the_config_states_the_ids_type_and_the_token_that_ends_the_documents(project, datasets, monkeypatch):
     monkeypatch.setattr("tokenblend.steps.export.Vocabulary", lambda _, *rest: Vocabulary(2**16 + 1, *rest))
     [train] = datasets(project.run(project.write("a.jsonl", ["one"]), outputs=["olmo_core"], eod_token="!"))
-    assert (train.dtype, train.eos_token_id) == (np.uint32, *reference().encode("!"))
-    assert np.fromfile(*train.paths, train.dtype).tolist() == [*reference().encode("one"), train.eos_token_id]
+    assert (train.dtype, train.eos_token_id) == (np.uint32, *reference(GPT2).encode("!"))
+    assert np.fromfile(*train.paths, train.dtype).tolist() == [*reference(GPT2).encode("one"), train.eos_token_id]
