@@ -1,22 +1,40 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP_INSTALL := pip install --quiet --no-compile --constraint constraints.txt
+UV := $(BIN)/uv --quiet --no-python-downloads
+INSTALL := $(UV) pip install --python $(BIN)/python --constraint constraints.txt
+# OLMo-core and cached-path would downgrade huggingface_hub, filelock and rich, so they get only what they import.
+LOADERS := datatrove bettermap dataclass-extensions google-cloud-storage
+BARE_LOADERS := ai2-olmo-core cached-path
 PYTEST := $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all lint benchmark faults schema
+# Installing compiles no bytecode, since most modules are never imported. Python must then keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo install test test-all test-lowest lint benchmark faults schema
 
 demo: .venv/installed
 	$(BIN)/tokenblend run quickstart
 	$(BIN)/tokenblend inspect out/quickstart --samples 1
 
-# The tests start many processes. Where PYTHONDONTWRITEBYTECODE is set, each would compile the source again.
+install: .venv/test-installed
+
 test: .venv/test-installed
-	$(BIN)/python -m compileall -q src cli flows tasks
 	$(PYTEST) -n 2 -m 'not slow'
 
 # The slow tests often wait for servers, so they get a worker more.
 test-all: test
 	$(PYTEST) -n 3 -m slow
+
+# The oldest versions that pyproject.toml allows, with test tools that fit them.
+test-lowest: LOWEST := --python .venv-lowest/bin/python
+test-lowest: .venv/bin/uv
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(UV) pip compile $(LOWEST) --resolution lowest-direct --extra s3 --extra dask pyproject.toml > .venv-lowest/versions.txt
+	$(if $(UV_TORCH_BACKEND),,.venv-lowest/bin/python -m $(PIP_INSTALL) --no-deps torch)
+	$(UV) pip install $(LOWEST) --constraint .venv-lowest/versions.txt --editable '.[test]' $(LOADERS)
+	$(UV) pip install $(LOWEST) --constraint constraints.txt --no-deps $(BARE_LOADERS)
+	.venv-lowest/bin/python -m pytest -m 'not slow'
 
 lint: .venv/test-installed
 	$(BIN)/ruff check .
@@ -25,6 +43,7 @@ lint: .venv/test-installed
 	$(BIN)/lint-imports
 
 benchmark: .venv/test-installed
+	$(INSTALL) --compile-bytecode --editable .
 	$(BIN)/python benchmarks/run.py
 
 faults: .venv/test-installed
@@ -34,16 +53,18 @@ faults: .venv/test-installed
 schema: .venv/installed
 	$(BIN)/python -c 'import json, tokenblend.spec.model as m; print(json.dumps(m.Blend.model_json_schema(), indent=1))' > docs/blend.schema.json
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/bin/uv:
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable .
+	$(BIN)/python -m $(PIP_INSTALL) uv
+
+.venv/installed: pyproject.toml constraints.txt | .venv/bin/uv
+	$(INSTALL) --editable .
 	touch $@
 
-# torch comes first and alone: megatron-core would pull in the newest, with several GB of CUDA libraries.
-# OLMo-core and cached-path would downgrade huggingface_hub, filelock and rich, so they get only what they import.
+# pip installs torch first, because its settings may lead to a CPU build, and uv does not read them. The default build
+# brings several GB of CUDA libraries. UV_TORCH_BACKEND=cpu lets uv fetch the CPU build from PyTorch instead.
 .venv/test-installed: .venv/installed
-	$(PIP) torch
-	$(PIP) --editable '.[test]'
-	$(PIP) datatrove bettermap dataclass-extensions google-cloud-storage
-	$(PIP) --no-deps ai2-olmo-core cached-path
+	$(if $(UV_TORCH_BACKEND),,$(BIN)/python -m $(PIP_INSTALL) --no-deps torch)
+	$(INSTALL) --editable '.[test]' $(LOADERS)
+	$(INSTALL) --no-deps $(BARE_LOADERS)
 	touch $@

@@ -37,7 +37,7 @@ def test_the_docs_name_every_key_and_flag_and_their_links_lead_somewhere():
     assert not {
         flag for parser in parsers for flag in re.findall(r"--[a-z-]+", parser.format_usage()) if flag not in commands
     }
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         assert not [
             link
             for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
