@@ -125,6 +125,11 @@ def build_parser() -> argparse.ArgumentParser:
     _worker_arguments(run)
     run.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask scheduler's workers")
     run.add_argument("--force", action="store_true", help="recompute, and repair what differs")
+    run.add_argument(
+        "--locked",
+        metavar="DIR",
+        help="make that version again from its recorded inputs; a BLEND then only says where they are now",
+    )
 
     sweep = add("sweep", "prepare many weightings of a blend, which share their tokens")
     _blend_arguments(sweep)
@@ -151,6 +156,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("verify", "check a blend's bytes against its manifest").add_argument(
         "dir", metavar="DIR", help="an output folder, or one of its versions"
     )
+
+    diff = add("diff", "compare two versions: weights, tokens, input files, options and documents")
+    diff.add_argument("a", metavar="A", help="an output folder, a version, a stage or a copy")
+    diff.add_argument("b", metavar="B", help="another")
 
     inspect = add("inspect", "show documents and their masks, before a run or after it")
     inspect.add_argument("target", metavar="BLEND|DIR|PREFIX|FILE")

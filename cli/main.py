@@ -23,6 +23,7 @@ _MODULES = {
     "verify": "examine",
     "inspect": "examine",
     "trace": "trace",
+    "diff": "diff",
     "fit": "fit",
     "copy": "hand_over",
     "args": "hand_over",

@@ -2,8 +2,9 @@
 
 import itertools
 from argparse import Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tokenblend.cli.arguments import as_location
 from tokenblend.cli.output import optional, print_json, print_table, say, tell
 from tokenblend.cli.progress import showing_progress
 from tokenblend.cli.results import print_result, say_engine_and_store
@@ -11,6 +12,9 @@ from tokenblend.errors import BlendFailed, BlendFileError, redact
 from tokenblend.results import BlendPlan, BlendResult
 from tokenblend.spec.loading import Spec, load_spec
 from tokenblend.wording import short_bytes, short_count
+
+if TYPE_CHECKING:
+    from tokenblend.steps.locked import Locked
 
 _OVERRIDES = ("target_tokens", "tokenizer", "output_dir", "store", "workers", "scheduler")
 
@@ -26,6 +30,8 @@ def _blend(arguments: Namespace) -> tuple[str, dict[str, Any]]:
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.locked is not None:
+        return _run_locked(arguments)
     if bool(arguments.blends) == bool(arguments.config):
         raise BlendFileError("Name one blend file or more, as in `tokenblend run blend.yaml`.")
     specs = [load_spec(blend, _overrides(arguments)) for blend in arguments.blends or [arguments.config]]
@@ -38,6 +44,20 @@ def run(arguments: Namespace) -> int:
     return _launch_all(specs, arguments, arguments.only)
 
 
+def _run_locked(arguments: Namespace) -> int:
+    blends = [*arguments.blends, *filter(None, [arguments.config])]
+    if arguments.target_tokens or arguments.tokenizer or len(blends) > 1:
+        raise BlendFileError(
+            "--locked makes one version again as it was, so it takes no --target-tokens, no --tokenizer and at most "
+            "one blend file. For other data, run the version's config.yaml without it."
+        )
+    from tokenblend.steps.locked import open_locked
+
+    today = load_spec(blends[0]) if blends else None
+    spec, locked = open_locked(as_location(arguments.locked), _overrides(arguments), today)
+    return _launch_all([spec], arguments, arguments.only, locked)
+
+
 def sweep(arguments: Namespace) -> int:
     spec = load_spec(*_blend(arguments))
     from tokenblend.experiments.variants import as_sweep
@@ -45,7 +65,7 @@ def sweep(arguments: Namespace) -> int:
     return _launch_all([as_sweep(spec, arguments.variants, arguments.weights, arguments.sweep_seed)], arguments, [])
 
 
-def _launch_all(specs: list[Spec], arguments: Namespace, only: list[str]) -> int:
+def _launch_all(specs: list[Spec], arguments: Namespace, only: list[str], locked: "Locked | None" = None) -> int:
     """Run the blends one after another, on one server. One that fails leaves the others to run."""
     from tokenblend.flows.launch import launch
     from tokenblend.flows.server.embedded import stop_shared_server
@@ -54,7 +74,7 @@ def _launch_all(specs: list[Spec], arguments: Namespace, only: list[str]) -> int
 
     results: list[BlendResult] = []
     try:
-        for context in [make_context(spec, only, arguments.force) for spec in specs]:
+        for context in [make_context(spec, only, arguments.force, locked=locked) for spec in specs]:
             if len(specs) > 1 and not arguments.json:
                 say(f"{chr(10) * bool(results)}== {context.spec.name}")
             tell("warning", told := list(placement_warnings(context.spec)))  # while Ctrl-C still saves the work

@@ -26,8 +26,11 @@ def print_result(result: BlendResult) -> None:
         say()
     say_engine_and_store(result.engine, result.store)
     verb = "Published" if result.changed else "Up to date:"
+    if result.changes:
+        say("\nChanges from the version before:" + "".join(f"\n  {change}" for change in result.changes))
     if result.version:
         say(f"\n{verb} {result.tokens:,} tokens in {result.output_dir} (see report.html there).")
+        say(f"Content id: {result.content_id}")
         _print_arguments(result.trainer_arguments, result.exports, "")
         for stage in result.stages:
             _print_arguments(stage.trainer_arguments, stage.exports, f" in stage {stage.name}")

@@ -104,6 +104,8 @@ def _summary(blend: str, result: BlendResult) -> str:
     lines = [f"## {_as_text(blend)}", f"{outcome}. {result.tokens:,} tokens for {_as_text(result.output_dir)}."]
     lines += [f"**Failed:** {_as_text(result.error)}"] if result.error else []
     lines += [f"**Failed:** {_as_text(one.name)}: {_as_text(one.error)}" for one in result.sources if one.error]
+    lines += [f"**Content id:** {result.content_id}"] if result.content_id else []
+    lines += [f"**Changed:** {_as_text(change)}" for change in result.changes]
     lines += [f"**{name}:**\n\n{textwrap.indent(text, '    ', bool)}" for name, text in arguments.items()]
     return "\n\n".join(lines + [f"**Warning:** {_as_text(warning)}" for warning in result.warnings])
 

@@ -74,6 +74,7 @@ class StageResult:
     sources: list[SourceResult]
     """Their `epochs` are over this stage and those before it."""
     exports: dict[str, ExportResult]
+    content_id: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +85,8 @@ class VariantResult:
     changed: bool
     weights: dict[str, float]
     trainer_arguments: dict[str, str]
+    content_id: str | None = None
+    changes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +113,10 @@ class BlendResult:
     """With stages, `sources` holds their totals, and each stage has its own `trainer_arguments` and `exports`."""
     variants: list[VariantResult] = field(default_factory=list)
     """For a sweep. `sources` then holds the tokens that the variants share, and `version` is None."""
+    content_id: str | None = None
+    """Equal wherever the same tokens were made at the same weights."""
+    changes: list[str] = field(default_factory=list)
+    """What differs from the version that this run replaced."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ from tokenblend.flows.runners import InLine
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.context import make_context
+from tokenblend.steps.locked import open_locked
 from tokenblend.store.layout import Store
 from tokenblend.tokenizer.pinning import pin_tokenizer
 
@@ -141,6 +142,12 @@ class InThisProcess:
 def run_steps(blend, only=(), force=False, backend=InThisProcess, **overrides):
     """Run the product's DAG in line, without Prefect. `backend=None` uses what the blend asks for."""
     context = make_context(load_spec(blend, overrides), only, force, backend)
+    return run_with(context, lambda: run_dag(context, InLine()))
+
+
+def locked_steps(version, blend=None, **overrides):
+    spec, locked = open_locked(str(version), overrides, blend and load_spec(blend))
+    context = make_context(spec, backend=InThisProcess, locked=locked)
     return run_with(context, lambda: run_dag(context, InLine()))
 
 

@@ -11,13 +11,16 @@ from tokenblend.spec.loading import Spec
 from tokenblend.steps.chat_templates import templates_in_use, with_templates
 from tokenblend.steps.context import Context
 from tokenblend.steps.export import ExportedBlend
+from tokenblend.steps.inputs import record_inputs
+from tokenblend.steps.locked_check import check_locked
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.select import SelectedBlend
 from tokenblend.steps.shares import source_records
 from tokenblend.steps.versions import Published, write_version
 from tokenblend.steps.warnings import blend_warnings
-from tokenblend.store.layout import Store
+from tokenblend.store.content import content_id
+from tokenblend.store.layout import INPUTS, Store
 from tokenblend.store.manifest import ExportRecord, Manifest, TokenizerRecord
 from tokenblend.store.records import BenchmarkHit
 from tokenblend.store.tokenizers import SAVED
@@ -38,12 +41,15 @@ def assemble(
     manifest = _describe(spec, blend, selected, merged, exports)
     contents = {name: text.encode("utf-8", "surrogateescape") for name, text in _texts(spec, manifest, merged).items()}
     saved = Folder(blend.pinned.folder) / SAVED
-    tokenizer = {one.name: saved.read(one.name) for one in saved.files() if not one.name.startswith(".")}
+    tokenizer = original = {one.name: saved.read(one.name) for one in saved.files() if not one.name.startswith(".")}
     templates = templates_in_use(manifest.sources, merged)
     manifest.warnings += templates.warnings
     if templates.by_name and templates.by_name != blend.pinned.tokenizer.chat_templates:
         tokenizer = with_templates(tokenizer, templates.by_name)
     contents |= {f"tokenizer/{name}": data for name, data in tokenizer.items()}
+    inputs = record_inputs(spec, blend, merged, dict(original.items() - tokenizer.items()))
+    contents[INPUTS], manifest.inputs_key, manifest.content_id = inputs.packed, inputs.key, content_id(manifest)
+    manifest.warnings += check_locked(context.locked, manifest, inputs.resolved) if context.locked else []
 
     def report() -> str:
         from tokenblend.report.page import render_report

@@ -26,15 +26,19 @@ from tokenblend.wording import counted, legible
 _SHOWN_CHARS = 120
 
 
-def index_benchmarks(context: Context, pinned: PinnedTokenizer) -> Benchmarks | None:
+def resolve_benchmarks(context: Context, pinned: PinnedTokenizer) -> list[ResolvedSource]:
+    resolved = []
+    for source in context.spec.benchmarks:
+        with _naming(source.name):
+            resolved.append(resolve_source(source, context.spec, pinned, context.store, context.locked))
+    return resolved
+
+
+def index_benchmarks(context: Context, resolved: list[ResolvedSource]) -> Benchmarks | None:
     """Find the index in the store, or build it."""
     spec, store = context.spec, context.store
     if not (entries := {one.name: one.entry for one in spec.benchmarks if isinstance(one.entry, Benchmark)}):
         return None
-    resolved = []
-    for source in spec.benchmarks:
-        with _naming(source.name):
-            resolved.append(resolve_source(source, spec, pinned, store))
     key = keys.benchmarks_key(
         SCAN_VERSION,
         (

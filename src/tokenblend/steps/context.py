@@ -12,6 +12,7 @@ from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.progress import SourceProgress
 from tokenblend.spec.loading import Spec
+from tokenblend.steps.locked import Locked
 from tokenblend.store.copies import refuse_copy_as_output
 from tokenblend.store.layout import Store
 from tokenblend.wording import did_you_mean
@@ -27,6 +28,8 @@ class Context:
     workers: Workers
     progress: Mapping[str, SourceProgress]
     stopped: threading.Event
+    locked: Locked | None = None
+    """The version to make again, whose recorded inputs take the place of today's."""
     _locks: dict[str, threading.Lock] = field(default_factory=dict)
 
     def lock_for(self, name: str) -> threading.Lock:
@@ -57,7 +60,11 @@ class Context:
 
 
 def make_context(
-    spec: Spec, only: Sequence[str] = (), force: bool = False, backend: Callable[[], Backend] | None = None
+    spec: Spec,
+    only: Sequence[str] = (),
+    force: bool = False,
+    backend: Callable[[], Backend] | None = None,
+    locked: Locked | None = None,
 ) -> Context:
     named = {name: held for name, held in spec.whole_tree.sources_by_name().items() if spec.sources.keys() & held}
     for name in set(only) - named.keys():
@@ -70,6 +77,7 @@ def make_context(
         workers=Workers(backend or functools.partial(_start_backend, spec)),
         progress={name: SourceProgress() for name in spec.sources},
         stopped=threading.Event(),
+        locked=locked,
     )
 
 

@@ -7,18 +7,19 @@ import os
 import random
 from collections.abc import Callable, Iterator
 
-from tokenblend.errors import redact
+from tokenblend.errors import explain, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.leases import lease, live_leases
+from tokenblend.steps.changes import Version, compare
 from tokenblend.steps.context import Context
 from tokenblend.steps.warnings import moved_validation
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL, version_name
-from tokenblend.store.manifest import Manifest, StageRecord, read_current
+from tokenblend.store.manifest import Manifest, StageRecord, open_version, read_current
 from tokenblend.store.records import read_record
 
 
-def publish(context: Context, manifest: Manifest, register: Callable[[], None]) -> tuple[bool, list[str]]:
-    """Make the version current. Tells whether another was, and gives the warnings that compare the two."""
+def publish(context: Context, manifest: Manifest, register: Callable[[], None]) -> tuple[bool, list[str], list[str]]:
+    """Make the version current. Tells whether another was, and gives the warnings and the changes between the two."""
     output, keep = Folder(context.spec.blend.output_dir), context.spec.file
     with _turn_to_publish(context, output):
         before = read_current(output)
@@ -33,7 +34,14 @@ def publish(context: Context, manifest: Manifest, register: Callable[[], None]) 
             output.point(CURRENT, version_name(manifest.version))
         _copy_top_level(output, output / version_name(manifest.version), keep)
         _point_to_stages(output, before[1].stages if before else [], manifest.stages)
-    return changed, warnings
+    return changed, warnings, _changes(before, output, manifest) if before and changed else []
+
+
+def _changes(before: tuple[Folder, Manifest], output: Folder, manifest: Manifest) -> list[str]:
+    try:
+        return compare(Version(*before), Version(*open_version(output.path(version_name(manifest.version))))).changes
+    except Exception as error:  # the version is published, and nothing about the one before may say otherwise
+        return [f"It cannot be compared with version {before[1].version}: {explain(error)}"]
 
 
 def _first_stage(output: Folder, manifest: Manifest) -> Manifest:

@@ -13,7 +13,7 @@ from tokenblend.spec.budget import Budget, Shares, Spent, Supply, budget_of_run,
 from tokenblend.spec.loading import Spec
 from tokenblend.spec.weights import shares, sized_sources
 from tokenblend.steps.after import resolve_after
-from tokenblend.steps.benchmarks import index_benchmarks
+from tokenblend.steps.benchmarks import index_benchmarks, resolve_benchmarks
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.context import Context
 from tokenblend.steps.estimate import Estimate, estimate, held_out_tokens
@@ -29,6 +29,7 @@ class ResolvedBlend(msgspec.Struct, frozen=True):
     rules: Rules
     sources: dict[str, ResolvedSource | TokenblendError]
     """A source that cannot be listed fails in its own tokenize step, so that the others go on."""
+    benchmarks: list[ResolvedSource]
     budget: Budget
     warnings: list[str]
     used: Used | None = None
@@ -90,18 +91,30 @@ def resolve(context: Context, prefetched: ResolvedBlend | None = None) -> Resolv
     """Resolve the blend, unless that was done while Prefect started: listing a large source can take minutes."""
     if prefetched:
         return prefetched
-    spec, blend = context.spec, context.spec.blend
-    pinned = pin_tokenizer(blend.tokenizer, context.store, blend.trust_remote_code, context.force)
+    spec, blend, locked = context.spec, context.spec.blend, context.locked
+    if locked:
+        pinned = locked.pin_tokenizer(context.store, blend.trust_remote_code)
+    else:
+        pinned = pin_tokenizer(blend.tokenizer, context.store, blend.trust_remote_code, context.force)
     # Their mistakes are the blend file's, and stop the run before any work.
-    recipes = [make_recipe(source, spec, pinned) for source in spec.sources.values()]
+    recipes = [make_recipe(locked.with_template(one) if locked else one, spec, pinned) for one in spec.sources.values()]
     for source in spec.sources.values():
         if source.entry.where:
             compile_filter(source.entry.where)
-    rules = resolve_rules(spec, index_benchmarks(context, pinned), resolve_after(spec, pinned, context.store))
+    benchmarks, after = resolve_benchmarks(context, pinned), resolve_after(spec, pinned, context.store)
+    rules = resolve_rules(
+        spec, index_benchmarks(context, benchmarks), after, locked.packed_excluded if locked else None
+    )
     with ThreadPoolExecutor(8) as pool:
         listed = pool.map(functools.partial(_source_or_error, context, pinned), spec.sources)
         sources = dict(zip(spec.sources, listed, strict=True))
-    found = ResolvedBlend(pinned, recipes[0].engine, rules, sources, Budget(), list(placement_warnings(spec)))
+    if locked and (
+        lost := [f"{name}: {one}" for name in context.wanted if isinstance(one := sources[name], DataError)]
+    ):
+        raise DataError("\n".join(lost))  # the version cannot come out, so the other sources' hours would be in vain
+    found = ResolvedBlend(
+        pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), list(placement_warnings(spec))
+    )
     context.raise_if_stopped()
     supply = _estimated_supply(spec, found)
     if spec.stages:
@@ -126,6 +139,6 @@ def _estimated_supply(spec: Spec, blend: ResolvedBlend) -> Supply:
 def _source_or_error(context: Context, pinned: PinnedTokenizer, name: str) -> ResolvedSource | TokenblendError:
     context.raise_if_stopped()
     try:
-        return resolve_source(context.spec.sources[name], context.spec, pinned, context.store)
+        return resolve_source(context.spec.sources[name], context.spec, pinned, context.store, context.locked)
     except Exception as error:
         return explain(error)

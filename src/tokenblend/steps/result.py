@@ -53,6 +53,8 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
         store=redact(spec.store),
         stages=stages,
         variants=variants,
+        content_id=published.manifest.content_id if published else None,
+        changes=published.changes if published else [],
     )
 
 
@@ -71,6 +73,7 @@ def _stage(context: Context, stage: Outcome) -> StageResult:
         trainer_arguments=with_phases(_arguments(stage), context.spec.blend),
         sources=sources,
         exports=export_results(published.manifest) if published else {},
+        content_id=published.manifest.content_id if published else None,
     )
 
 
@@ -84,6 +87,8 @@ def _variant(name: str, variant: Outcome) -> VariantResult:
         changed=variant.published.changed,
         weights={source.name: source.weight for source in manifest.sources},
         trainer_arguments=_arguments(variant),
+        content_id=manifest.content_id,
+        changes=variant.published.changes,
     )
 
 

@@ -38,7 +38,8 @@ class Rules(msgspec.Struct, frozen=True):
         return keys.rules_key(self.sampling, self.dedup, self.packed_excluded, benchmarks_key, after_keys)
 
 
-def resolve_rules(spec: Spec, benchmarks: Benchmarks | None, after: After | None) -> Rules:
+def resolve_rules(spec: Spec, benchmarks: Benchmarks | None, after: After | None, excluded: bytes | None) -> Rules:
+    """`excluded` are the ids that a version recorded, in place of those that `exclude` names today."""
     blend, warnings = spec.blend, [warning for one in (benchmarks, after) if one for warning in one.warnings]
     sampling = blend.sampling or "spread"
     if (
@@ -51,7 +52,8 @@ def resolve_rules(spec: Spec, benchmarks: Benchmarks | None, after: After | None
             "This output folder was made with `sampling: quick`, and keeps it so that its data does not move. Add that "
             "line to say so, or `sampling: spread` for samples that stand for sorted sources too."
         )
-    return Rules(sampling, blend.dedup, _excluded_ids(blend.exclude), benchmarks, after, warnings)
+    excluded = _excluded_ids(blend.exclude) if excluded is None else excluded
+    return Rules(sampling, blend.dedup, excluded, benchmarks, after, warnings)
 
 
 def _excluded_ids(exclude: str | list[str] | None) -> bytes:

@@ -88,7 +88,7 @@ def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
         from_heads=tokenized.from_heads,
         masked=tokenized.masked,
         dtype=tokenized.dtype,
-        input=InputRecord([redact(part) for part in location], listing.commit, len(listing.files), listing.size_bytes),
+        input=InputRecord([redact(part) for part in location], listing.commit, len(listing.files), resolved.size_bytes),
         options_key=resolved.reading_key,
         valid_key=tokenized.valid_key,
         validation_rule=rule or None,

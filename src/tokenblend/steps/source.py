@@ -1,24 +1,36 @@
 """A source with its tokenizer, options and files pinned."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import msgspec
 
 from tokenblend.documents.recipe import GPT2_END_ID, make_reading, make_recipe
-from tokenblend.errors import DataError
+from tokenblend.errors import DataError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.memo import SourceMemo
 from tokenblend.sources.files import Listing
+from tokenblend.sources.listing.recorded import places_of, record_listing
 from tokenblend.sources.listing.source import list_source
 from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.spec.loading import Spec
 from tokenblend.spec.model import Entry
 from tokenblend.spec.tree import Source, slug
+from tokenblend.steps.locked import Locked
 from tokenblend.store import keys
+from tokenblend.store.inputs import PackedList, SourceInputs
 from tokenblend.store.layout import Store
 from tokenblend.store.options import Reading, Recipe, reading_key, text_key
 from tokenblend.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 
 GPT2_VOCABULARY_KEY = "a063f60b6caecffdc7a0387ba9d36f93"
+
+
+class RecordedSource(NamedTuple):
+    inputs: SourceInputs
+    lists: list[PackedList]
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,21 @@ class ResolvedSource:
     reading: Reading
     listing: Listing
     valid_listing: Listing | None
+    places: list[str]
+    """The paths and globs under which the files were found."""
+
+    @cached_property
+    def recorded(self) -> RecordedSource:
+        """Describe it for a version's record, once for all stages and variants."""
+        lists = [record_listing(listing) for listing in (self.listing, self.valid_listing) if listing]
+        inputs = SourceInputs(
+            places=list(map(redact, self.places)),
+            train=lists[0].key,
+            valid=lists[1].key if self.valid_listing else None,
+            chat_template=self.recipe.chat.templates["default"] if self.source.entry.chat_template else None,
+            delimiter_id=self.reading.delimiter_id if self.recipe.shard_format else None,
+        )
+        return RecordedSource(inputs, lists)
 
     @property
     def chunks(self) -> Folder:
@@ -40,7 +67,15 @@ class ResolvedSource:
     def reading_key(self) -> str:
         return reading_key(self.recipe, self.reading, CHUNK_BYTES)
 
+    @cached_property
+    def size_bytes(self) -> int:
+        return self.listing.size_bytes
+
     def listing_key(self) -> str:
+        return self._listing_key
+
+    @cached_property
+    def _listing_key(self) -> str:
         listings = filter(None, (self.listing, self.valid_listing))
         return keys.listing_key(((file.origin, file.name, file.full_stamp) for file in one.files) for one in listings)
 
@@ -51,14 +86,24 @@ class ResolvedSource:
         return Catalog(listing.files, self.reading, memo, self.seed)
 
 
-def resolve_source(source: Source, spec: Spec, pinned: PinnedTokenizer, store: Store) -> ResolvedSource:
+def resolve_source(
+    source: Source, spec: Spec, pinned: PinnedTokenizer, store: Store, locked: Locked | None = None
+) -> ResolvedSource:
+    source = locked.with_template(source) if locked else source
     entry, recipe = source.entry, make_recipe(source, spec, pinned)
-    listing, valid_listing = list_source(entry, store, [spec.store, spec.blend.output_dir])
-    maker = _shard_tokenizer(entry, spec, pinned, store) if recipe.shard_format else None
-    reading = make_reading(entry, recipe, maker)
+    if locked:
+        listing, valid_listing, places = locked.list_source(source, spec, store)
+    else:
+        listing, valid_listing = list_source(entry, store, [spec.store, spec.blend.output_dir])
+        places = places_of(entry)
+    if locked and (recorded := locked.recorded(source)) and recorded.delimiter_id is not None:
+        reading = msgspec.structs.replace(make_reading(entry, recipe, None), delimiter_id=recorded.delimiter_id)
+    else:
+        maker = _shard_tokenizer(entry, spec, pinned, store) if recipe.shard_format else None
+        reading = make_reading(entry, recipe, maker)
     name = pinned.name.removesuffix("/tokenizer.json").removesuffix(".json")
     label = slug(name.rpartition("/")[2] if name.startswith("/") else name)
-    return ResolvedSource(source, store, spec.blend.seed, label, recipe, reading, listing, valid_listing)
+    return ResolvedSource(source, store, spec.blend.seed, label, recipe, reading, listing, valid_listing, places)
 
 
 def _shard_tokenizer(entry: Entry, spec: Spec, pinned: PinnedTokenizer, store: Store) -> PinnedTokenizer | None:

@@ -8,6 +8,7 @@ from tokenblend.errors import explaining
 from tokenblend.formats.phases import phase_problems
 from tokenblend.steps.context import Context
 from tokenblend.steps.versions import Published, write_version
+from tokenblend.store.content import content_id_of_stages
 from tokenblend.store.manifest import StageRecord
 from tokenblend.wording import some_of
 
@@ -23,6 +24,8 @@ def assemble_stages(context: Context, stages: Mapping[str, Published]) -> Publis
         sources=[],
         exports={},
         duplicates=[],
+        content_id=content_id_of_stages(list(manifests.values())),
+        inputs_key=None,
         stage=None,
         stages=[StageRecord(name, one.version) for name, one in manifests.items()],
         warnings=[

@@ -58,7 +58,9 @@ def tokenize(context: Context, blend: ResolvedBlend, name: str, is_retry: bool =
     context.raise_if_stopped()
     with context.progress[name].noting_failure():
         if is_retry:  # the files may have changed
-            resolved = resolve_source(context.spec.sources[name], context.spec, blend.pinned, context.store)
+            resolved = resolve_source(
+                context.spec.sources[name], context.spec, blend.pinned, context.store, context.locked
+            )
         else:
             resolved = blend.source(name)
         request = blend.request(name, resolved)

@@ -11,7 +11,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.steps.context import Context
 from tokenblend.steps.publish import publish
 from tokenblend.store import keys
-from tokenblend.store.layout import MANIFEST, Store, registration_name, version_name
+from tokenblend.store.layout import INPUTS, MANIFEST, Store, registration_name, version_name
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Registration, encode_record, read_record, write_record
 
@@ -22,6 +22,8 @@ class Published(msgspec.Struct, frozen=True):
     changed: bool
     """Whether `current` was switched to it; for a stage, whether it was written."""
     warnings: list[str]
+    changes: list[str] = []
+    """From the version that it replaced."""
 
 
 def write_version(
@@ -52,8 +54,8 @@ def write_version(
         _write_files(folder, manifest, contents | {"report.html": page}, store, sibling)
     if manifest.stage:
         return Published(manifest, folder, is_new, manifest.warnings)
-    changed, warnings = publish(context, manifest, register)
-    return Published(manifest, folder, changed, manifest.warnings + warnings)
+    changed, warnings, changes = publish(context, manifest, register)
+    return Published(manifest, folder, changed, manifest.warnings + warnings, changes)
 
 
 def _write_files(
@@ -61,8 +63,13 @@ def _write_files(
 ) -> None:
     folder.sweep()
     for name, data in contents.items():
-        # A tokenizer is some MB, which each of a sweep's variants would hold again.
-        if sibling and folder.is_local and name.startswith("tokenizer/") and sibling.folder.read_if_there(name) == data:
+        # A tokenizer is some MB, and a list of files may be, which each of a sweep's variants would hold again.
+        if (
+            sibling
+            and folder.is_local
+            and name.startswith(("tokenizer/", INPUTS))
+            and sibling.folder.read_if_there(name) == data
+        ):
             folder.copy_from(sibling.folder, name)
         else:
             folder.write(name, data)

@@ -11,6 +11,7 @@ import msgspec
 from tokenblend.hashing import checksum, key_of
 from tokenblend.spec.model import Entry
 from tokenblend.store import pieces
+from tokenblend.store.layout import INPUTS
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Part, Pick, Selection, Tokenized
 
@@ -18,8 +19,8 @@ SELECTION_VERSION = 1
 """Raise it when the same chunks and options would give another selection. Likewise for the steps below."""
 MERGE_VERSION = 1
 ESTIMATE_VERSION = 1
-_UNVERSIONED_FILES = ("report.html", "bad_records.jsonl", "contamination.jsonl")
-"""They hold messages, and say nothing that the other fields do not decide."""
+_UNVERSIONED_FILES = ("report.html", "bad_records.jsonl", "contamination.jsonl", INPUTS)
+"""They hold messages or files' dates, and say nothing that the other fields do not decide."""
 
 
 def listing_key(listings: Iterable[Iterable[tuple[str, str, str]]]) -> str:
@@ -165,6 +166,7 @@ def version_key(manifest: Manifest) -> str:
         files,
         *([stage.name, stage.version] for stage in manifest.stages),
         *([manifest.stage] if manifest.stage else []),
+        *([{"inputs": manifest.inputs_key}] if manifest.inputs_key else []),
     )[:20]
 
 

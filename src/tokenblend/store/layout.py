@@ -16,6 +16,7 @@ from tokenblend.store.prefix_names import HASH_PATTERN
 
 MANIFEST = "manifest.json"
 SELECTION = "selection.msgpack"
+INPUTS = "inputs.jsonl.gz"
 CURRENT = "current"
 """In an output folder: the pointer to one of its versions."""
 STAGES = "stages"
@@ -47,7 +48,7 @@ _OWN_NAMES = {
     "chunks": rf"[0-9a-f]{{16}}/[0-9a-f]{{2}}/({_KEY}(\.index)?|{_TEMPORARY})",
     "memos": rf"[\w-]+/(.*{_KEY}|(.*/)?{_TEMPORARY})",
     "published": r"[0-9a-f]{16}-[0-9a-f]{20}\.json",
-    "versions": rf"{_TOP_LEVEL}|tokenizer/.+|({'|'.join(Outputs.model_fields)})/{_SHARD}|(.*/)?{_TEMPORARY}",
+    "versions": rf"{_TOP_LEVEL}|{INPUTS}|tokenizer/.+|({'|'.join(Outputs.model_fields)})/{_SHARD}|(.*/)?{_TEMPORARY}",
 }
 
 

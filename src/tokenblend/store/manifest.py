@@ -111,6 +111,9 @@ class Manifest(msgspec.Struct):
     """Whether validation is weighted by its own tokens, and so is the same at any weights."""
     stages: list[StageRecord] = []
     """A version that lists stages has no sources and no exports of its own."""
+    content_id: str | None = None
+    inputs_key: str | None = None
+    """Of the lists of files in inputs.jsonl.gz. The first release recorded neither of these two."""
     stage: str | None = None
     after: list[str] = []
     """The folders of the versions whose documents it avoids."""

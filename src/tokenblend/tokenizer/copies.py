@@ -56,7 +56,11 @@ def find_intact(store: Store, memo_name: str) -> tuple[Pin, Tokenizer] | None:
 
 def read_copy(store: Store, memo_name: str) -> Copy | None:
     """Read the tokenizer that a memo leads to, if all its files are as they were written."""
-    if not (pin := read_pin(store, memo_name)) or not (tokenizer := _read_manifest(store, pin)):
+    return read_pinned(store, pin) if (pin := read_pin(store, memo_name)) else None
+
+
+def read_pinned(store: Store, pin: Pin) -> Copy | None:
+    if not (tokenizer := _read_manifest(store, pin)):
         return None
     contents = _read_contents(store.tokenizer(pin.folder_key), tokenizer)
     return None if contents is None else Copy(tokenizer, contents)

@@ -142,6 +142,14 @@ def _load(name: str, commit: str | None, trust_remote_code: bool) -> Copy:
         return Copy(tokenizer, {file: made.read(file) for file in tokenizer.files})
 
 
+def load_saved(folder: str, trust_remote_code: bool) -> Copy | None:
+    """Load the files that `save_pretrained` wrote. None means that they do not load."""
+    try:
+        return _load(folder, None, trust_remote_code)
+    except TokenblendError:
+        return None
+
+
 def _reload(folder: Folder, trust_remote_code: bool) -> Copy | None:
     """Load a tokenizer from what the first release saved in a store, for a machine that cannot get the original.
 
@@ -152,9 +160,7 @@ def _reload(folder: Folder, trust_remote_code: bool) -> Copy | None:
     with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
         for file in (folder / SAVED).files():
             Folder(scratch).copy_from(folder / SAVED, file.name)
-        try:
-            copy = _load(scratch, None, trust_remote_code)
-        except TokenblendError:
+        if not (copy := load_saved(scratch, trust_remote_code)):
             return None
     comparable = msgspec.structs.replace(
         copy.tokenizer, engine=earlier.engine, files=earlier.files, checksums=earlier.checksums

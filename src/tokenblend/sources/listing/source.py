@@ -66,7 +66,7 @@ def _list_paths(paths: list[str], entry: Entry, own_folders: tuple[str, ...]) ->
     files: dict[str, InputFile] = {}
     skipped: list[str] = []
     for path in (one for pattern in paths for one in expand_braces(pattern)):
-        found = _find(path, entry)
+        found = find_at(path, entry)
         if f"{path}/" in own_folders:
             raise DataError(f"{redact(path)} is also the output folder or the store. Give those a folder of their own.")
         if not path.startswith(own_folders):
@@ -84,7 +84,8 @@ def _list_paths(paths: list[str], entry: Entry, own_folders: tuple[str, ...]) ->
     return Listing(list(files.values()), warnings=[note] if skipped else [])
 
 
-def _find(path: str, entry: Entry) -> list[InputFile]:
+def find_at(path: str, entry: Entry) -> list[InputFile]:
+    """List every file that one path stands for, strays too."""
     if entry.format != "megatron":
         return find_files(path, entry.storage_options)
     prefix = re.sub(r"\.(bin|idx)$", "", path)

@@ -1,0 +1,265 @@
+"""Says what differs between two versions, from their own small files. `diff` and `run` use the same words."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tokenblend.fs.folder import Folder
+from tokenblend.spec.model import Blend, SourceOptions
+from tokenblend.spec.tree import Source, build_benchmarks, build_tree
+from tokenblend.steps.file_changes import FileChanges, describe_files, file_changes
+from tokenblend.store import keys
+from tokenblend.store.content import part_content
+from tokenblend.store.inputs import Inputs, read_config, read_inputs
+from tokenblend.store.manifest import Manifest, SourceRecord, open_stages
+from tokenblend.store.prefix_names import hash_of
+from tokenblend.store.records import Part
+from tokenblend.wording import counted, some_of
+
+_NOT_OPTIONS = {"sources", "decontaminate", "weights", "weight", "name", "stages", "output_dir", "store"}
+_LONGEST_VALUE = 60
+
+
+class Version:
+    """One side of a comparison. A version with stages is their sum."""
+
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+        self.stages = open_stages(folder, manifest)
+        self.last = [*self.stages.values()][-1]
+        self.records: dict[str, list[SourceRecord]] = {}
+        for _, stage in self.stages.values():
+            for source in stage.sources:
+                self.records.setdefault(source.name, []).append(source)
+
+    @cached_property
+    def blend(self) -> Blend:
+        return Blend.model_validate(read_config(self.folder, self.manifest))
+
+    @cached_property
+    def inputs(self) -> Inputs | None:
+        return read_inputs(*self.last)
+
+    def size_of(self, name: str) -> "SourceSize | None":
+        if not (records := self.records.get(name)):
+            return None
+        drawn = sum(one.drawn_tokens for all in self.records.values() for one in all)
+        return SourceSize(
+            weight=sum(one.drawn_tokens for one in records) / drawn if len(self.stages) > 1 else records[0].weight,
+            tokens=sum(one.counts.tokens for one in records),
+            documents=sum(one.counts.documents for one in records),
+            valid_tokens=records[0].counts.valid_tokens,
+        )
+
+    def parts_of(self, name: str, split: str) -> list[Part]:
+        records = self.records.get(name, [])
+        return [part for one in (records if split == "train" else records[:1]) for part in getattr(one, split)]
+
+
+@dataclass(frozen=True)
+class SourceSize:
+    weight: float
+    tokens: int
+    documents: int
+    valid_tokens: int
+
+
+@dataclass
+class SourceChange:
+    name: str
+    a: SourceSize | None
+    b: SourceSize | None
+    same_tokens: bool
+    same_validation: bool
+    files: FileChanges | None
+    """None unless both versions have the source and record its files."""
+    common_documents: int | None = None
+
+
+@dataclass(frozen=True)
+class OptionChange:
+    key: str
+    of: list[str]
+    """The sources or benchmarks that it holds for; none for a key of the whole blend."""
+    a: Any
+    b: Any
+
+
+@dataclass(frozen=True)
+class Comparison:
+    sources: list[SourceChange]
+    options: list[OptionChange]
+    changes: list[str]
+
+
+def compare(a: Version, b: Version) -> Comparison:
+    sources, options = [_source_change(a, b, name) for name in a.records | b.records], list(_option_changes(a, b))
+    changes = [*map(_describe_option, options), *_describe_pinned(a, b, options), *_describe_stages(a, b)]
+    changes += [f"{one.name}: {text}" for one in sources for text in _describe_source(a, b, one)]
+    if a.manifest.version != b.manifest.version:
+        changes += _describe_rest(a, b, sources, bool(changes))
+    return Comparison(sources, options, changes)
+
+
+def _source_change(a: Version, b: Version, name: str) -> SourceChange:
+    same_tokens, same_validation = (
+        _is_same(a.parts_of(name, one), b.parts_of(name, one)) for one in ("train", "valid")
+    )
+    files = None
+    if a.inputs and b.inputs and name in a.inputs.header.sources and name in b.inputs.header.sources:
+        recorded = a.inputs.header.sources[name], b.inputs.header.sources[name]
+        files = file_changes(a.inputs, b.inputs, *recorded, not (same_tokens and same_validation))
+    return SourceChange(name, a.size_of(name), b.size_of(name), same_tokens, same_validation, files)
+
+
+def _is_same(a: list[Part], b: list[Part]) -> bool:
+    if all(hash_of(part.name) for part in a + b):
+        return list(map(part_content, a)) == list(map(part_content, b))
+    return keys.parts_key(a) == keys.parts_key(b)
+
+
+def _entries(blend: Blend) -> dict[str, Source]:
+    benchmarks = {f"benchmark {one.name}": one for one in build_benchmarks(blend, lambda _: "config.yaml")}
+    return {one.name: one for one in build_tree(blend, lambda _: "config.yaml").leaves()} | benchmarks
+
+
+def _option_changes(a: Version, b: Version) -> Iterator[OptionChange]:
+    """Compare the keys as they took effect, so that moving one from the top of the file to its sources is no change."""
+    top = _NOT_OPTIONS | SourceOptions.model_fields.keys()
+    before, now = (one.blend.model_dump(mode="json", exclude=top) for one in (a, b))
+    yield from (OptionChange(key, [], *values) for key, values in _differences(before, now))
+    entries_a, entries_b = _entries(a.blend), _entries(b.blend)
+    in_use = a.records.keys() | b.records.keys()
+    grouped: dict[str, OptionChange] = {}
+    for name in (name for name in entries_a if name in entries_b):
+        if name in in_use or name.startswith("benchmark "):
+            before, now = (
+                one[name].entry.model_dump(mode="json", exclude=_NOT_OPTIONS) for one in (entries_a, entries_b)
+            )
+            for key, values in _differences(before, now):
+                grouped.setdefault(json.dumps([key, values]), OptionChange(key, [], *values)).of.append(name)
+    yield from grouped.values()
+    names = [[one.name for one in build_benchmarks(side.blend, lambda _: "config.yaml")] for side in (a, b)]
+    if set(names[0]) != set(names[1]):
+        yield OptionChange("decontaminate", [], *names)
+
+
+def _differences(a: dict[str, Any], b: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, tuple[Any, Any]]]:
+    for key in a | b:
+        if isinstance(a.get(key), dict) and isinstance(b.get(key), dict):
+            yield from _differences(a[key], b[key], f"{prefix}{key}.")
+        elif a.get(key) != b.get(key):
+            yield prefix + key, (a.get(key), b.get(key))
+
+
+def _describe_option(option: OptionChange) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            return some_of(value, 3) or "none"
+        if isinstance(value, dict):
+            value = {key: item for key, item in value.items() if item is not None} or "on"
+        if isinstance(value, int) and not isinstance(value, bool) and option.key != "seed":
+            return f"{value:,}"
+        text = "none" if value is None else json.dumps(value, ensure_ascii=False)
+        return text if len(text) <= _LONGEST_VALUE or text.startswith('"/') else f"{text[:_LONGEST_VALUE]}..."
+
+    before, now = shown(option.a), shown(option.b)
+    of = f"{some_of(option.of)}: " if option.of else ""
+    return f"{of}`{option.key}` was edited." if before == now else f"{of}`{option.key}` {before} -> {now}."
+
+
+def _describe_pinned(a: Version, b: Version, options: list[OptionChange]) -> Iterator[str]:
+    """Describe what has changed behind the same keys."""
+    before, now = a.manifest.tokenizer, b.manifest.tokenizer
+    if before.commit != now.commit and before.name == now.name:
+        yield f"Tokenizer: commit {before.commit} -> {now.commit}."
+    saved = [one.last[1].files for one in (a, b)]
+    edited = [
+        name
+        for name in saved[0] | saved[1]
+        if name.startswith("tokenizer/") and saved[0].get(name) != saved[1].get(name)
+    ]
+    if before.key != now.key:
+        yield "Tokenizer: it gives other ids."
+    elif edited:
+        yield f"Tokenizer: {some_of(name.removeprefix('tokenizer/') for name in edited)} changed."
+    if not (a.inputs and b.inputs):
+        return
+    first, second = a.inputs.header, b.inputs.header
+    if first.excluded != second.excluded:
+        added, removed = set(second.excluded) - set(first.excluded), set(first.excluded) - set(second.excluded)
+        yield f"`exclude`: {counted(len(added), 'id')} added, {len(removed):,} removed."
+    named = {name for option in options if option.key == "chat_template" for name in option.of}
+    for name, source in second.sources.items():
+        if name not in named and first.sources.get(name, source).chat_template != source.chat_template:
+            yield f"{name}: its chat template was edited."
+    for name in (name for name in second.benchmarks if name in first.benchmarks):
+        files = file_changes(a.inputs, b.inputs, first.benchmarks[name], second.benchmarks[name], False)
+        yield from (f"benchmark {name}: {text}" for text in describe_files(files))
+
+
+def _describe_stages(a: Version, b: Version) -> Iterator[str]:
+    before, now = ({name: stage for name, (_, stage) in one.stages.items() if name} for one in (a, b))
+    if list(before) != list(now):
+        yield f"Stages: {some_of(before, 20) or 'none'} -> {some_of(now, 20) or 'none'}."
+    for name, (first, second) in ((name, (before[name], now[name])) for name in now if name in before):
+        weights = [Counter({one.name: one.weight for one in stage.sources}) for stage in (first, second)]
+        parts = [
+            f"weight of {source} {_shares(weights[0][source], weights[1][source])}"
+            for source in weights[0] | weights[1]
+            if weights[0][source] != weights[1][source]
+        ]
+        if first.target_tokens != second.target_tokens:
+            parts.insert(0, f"`target_tokens` {first.target_tokens:,} -> {second.target_tokens:,}")
+        if first.content_id != second.content_id:
+            yield f"Stage {name}: {some_of(parts, 10) or 'other tokens'}."
+
+
+def _shares(before: float, now: float) -> str:
+    digits = next((digits for digits in range(2, 9) if f"{before:.{digits}%}" != f"{now:.{digits}%}"), 2)
+    return f"{before:.{digits}%} -> {now:.{digits}%}"
+
+
+def _describe_source(a: Version, b: Version, change: SourceChange) -> Iterator[str]:
+    before, now = change.a, change.b
+    if before is None or now is None:
+        size = before or now
+        assert size
+        yield f"{'added, with' if now else 'removed; it had'} weight {size.weight:.2%} and {size.tokens:,} tokens."
+        return
+    parts = [f"weight {_shares(before.weight, now.weight)}"] if abs(before.weight - now.weight) > 1e-10 else []
+    if before.tokens != now.tokens:
+        parts.append(f"tokens {before.tokens:,} -> {now.tokens:,}")
+    elif not change.same_tokens:
+        parts.append("as many tokens, but other ones or another loss mask")
+    if before.documents != now.documents:
+        parts.append(f"documents {before.documents:,} -> {now.documents:,}")
+    if not change.same_validation:
+        parts.append(f"other validation, tokens {before.valid_tokens:,} -> {now.valid_tokens:,}")
+    if parts:
+        yield f"{', '.join(parts)}."
+    first, second = a.records[change.name][0].input, b.records[change.name][0].input
+    if first.commit != second.commit:
+        yield f"commit {first.commit or 'none'} -> {second.commit or 'none'}."
+    if change.files:
+        yield from describe_files(change.files)
+    elif (first.files, first.size_bytes) != (second.files, second.size_bytes):
+        yield f"input files {first.files:,} -> {second.files:,}, bytes {first.size_bytes:,} -> {second.size_bytes:,}."
+
+
+def _describe_rest(a: Version, b: Version, sources: list[SourceChange], is_explained: bool) -> Iterator[str]:
+    """Say so if the data is the same, and what else tells the versions apart."""
+    ids = {a.manifest.content_id, b.manifest.content_id}
+    is_alike = all(one.same_tokens and one.same_validation and one.a == one.b for one in sources)
+    if is_alike if None in ids else len(ids) == 1:
+        yield "The tokens and weights are the same."
+    if not is_explained:
+        if a.manifest.content_id is None and b.manifest.content_id:
+            yield "The prefixes' names now hold their hash, and the input files are recorded."
+        elif a.manifest.store != b.manifest.store:
+            yield f"Store: {a.manifest.store} -> {b.manifest.store}."
+        else:
+            yield "No option differs in effect, and no input file in name or size."

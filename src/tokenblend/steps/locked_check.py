@@ -1,0 +1,103 @@
+"""Compares what a locked run has made with the version that it is to make again, before anything is published."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from tokenblend.errors import DataError, TokenblendError
+from tokenblend.fs.folder import Folder
+from tokenblend.steps.locked import Locked
+from tokenblend.steps.source import ResolvedSource
+from tokenblend.store import keys
+from tokenblend.store.manifest import Manifest, SourceRecord
+from tokenblend.store.origins import OriginBlock, read_block, read_origins
+from tokenblend.wording import counted, some_of
+
+_MOST_NAMED = 20
+
+
+def check_locked(locked: Locked, made: Manifest, inputs: Sequence[ResolvedSource]) -> list[str]:
+    """Raise if the tokens differ, naming the files at fault. Gives warnings. `inputs` are sources and benchmarks."""
+    if made.stage not in locked.versions:  # a stage before the one that was asked for
+        return []
+    _, recorded = locked.versions[made.stage]
+    before, now = ({one.name: _content(one) for one in manifest.sources} for manifest in (recorded, made))
+    if differing := [name for name in before | now if before.get(name) != now.get(name)]:
+        lead = f"The tokens or weights of {some_of(differing)} are not those of version {recorded.version}."
+        raise DataError("\n  ".join([lead, *_causes(locked, recorded, made, inputs)]))
+    return [
+        f"The tokens are those of version {recorded.version}, but the files of {name} have other bytes. Another "
+        "release of tokenblend or of pyarrow wrote them then."
+        for name, export in recorded.exports.items()
+        if name not in made.exports or export.shards != made.exports[name].shards
+    ]
+
+
+def _content(source: SourceRecord) -> object:
+    return keys.parts_key(source.train), keys.parts_key(source.valid), f"{source.weight:.12g}", source.drawn_tokens
+
+
+def _causes(locked: Locked, recorded: Manifest, made: Manifest, inputs: Sequence[ResolvedSource]) -> Iterator[str]:
+    if locked.inputs is None:
+        yield from _causes_without_record(recorded, made)
+        return
+    written = {one: names for one, names in ((one.source.name, _written_since(locked, one)) for one in inputs) if names}
+    changed = [file for name, files in written.items() for file in _with_other_chunks(recorded, made, name, files)]
+    if changed:
+        yield f"These files have their size, but other content: {some_of(changed, _MOST_NAMED)}. Restore them."
+    elif suspects := [file for files in written.values() for file in files.values()]:
+        yield (
+            "These files have been written or replaced since, and at least one has changed: "
+            f"{some_of(suspects, _MOST_NAMED)}. Restore them."
+        )
+    else:
+        yield "No input file has changed. Make it with the release of tokenblend that made it first."
+
+
+def _causes_without_record(recorded: Manifest, made: Manifest) -> Iterator[str]:
+    yield "The release that made it recorded no list of its input files, so it was tried with today's."
+    now = {source.name: source.input for source in made.sources}
+    for source in recorded.sources:
+        then, found = source.input, now.get(source.name)
+        if found and (then.files, then.size_bytes) != (found.files, found.size_bytes):
+            yield (
+                f"{source.name} had {counted(then.files, 'file')} of {then.size_bytes:,} bytes in "
+                f"{some_of(then.location)}, and has {found.files:,} of {found.size_bytes:,}."
+            )
+    yield (
+        "Restore its input files and templates as they were. If they are, that release's result has been corrected "
+        "since, such as a loss mask or another source's validation in the training data."
+    )
+
+
+def _written_since(locked: Locked, resolved: ResolvedSource) -> dict[str, str]:
+    """Find the files whose stamp is not the recorded one. Gives each one's place by its name."""
+    if not locked.inputs or not (recorded := locked.recorded(resolved.source)):
+        return {}
+    listed = (file for listing in (resolved.listing, resolved.valid_listing) if listing for file in listing.files)
+    return {
+        f"{now.name}\0{now.size_bytes}": now.shown
+        for then, file in zip(locked.inputs.all_files(recorded), listed, strict=True)
+        for before, now in zip((then, *then.companions), (file, *file.companions), strict=True)
+        if before.stamp != now.stamp
+    }
+
+
+def _with_other_chunks(recorded: Manifest, made: Manifest, source: str, written: Mapping[str, str]) -> list[str]:
+    """Tell changed files from those that were only touched, if the version's origins can still be read."""
+    with contextlib.suppress(TokenblendError, OSError):
+        before = {place: key for place, key in _chunks(recorded, source) if place[0] in written}
+        changed = (place[0] for place, key in _chunks(made, source) if before.get(place, key) != key)
+        return [written[file] for file in dict.fromkeys(changed)]
+    return []
+
+
+def _chunks(manifest: Manifest, name: str) -> Iterator[tuple[tuple[str, str, int, int | None], str]]:
+    """Yield the place and the key of each chunk that a source has documents of."""
+    store = Folder(manifest.store)
+    for source in manifest.sources:
+        if source.name == name and source.origins and (origins := read_origins(store, source.origins)):
+            for split, blocks in origins.blocks.items():
+                for one in (
+                    chunk for block in blocks for chunk in read_block(store, origins, block, OriginBlock).chunks
+                ):
+                    yield (f"{one.file.name}\0{one.file.size_bytes}", split, one.start_bytes, one.first_line), one.key

@@ -1,0 +1,137 @@
+"""inputs.jsonl.gz: what a version was made from, so that it can be made again after its inputs have grown.
+
+The first line describes the tokenizer and each source, and every further line is a list of files. Each line is a gzip
+member of its own, so a long list is compressed once for all the variants of a sweep.
+"""
+
+import gzip
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+import yaml
+
+from tokenblend.errors import DataError, redact
+from tokenblend.fs.checksums import sum_of_bytes
+from tokenblend.fs.folder import Folder
+from tokenblend.hashing import key_of
+from tokenblend.store.layout import INPUTS
+from tokenblend.store.manifest import Manifest
+from tokenblend.store.records import FORMAT_VERSION
+from tokenblend.store.tokenizers import Tokenizer
+
+
+class RecordedFile(msgspec.Struct, frozen=True, omit_defaults=True):
+    url: str
+    """Without passwords and signatures."""
+    name: str
+    size_bytes: int
+    stamp: str
+    """As it was when the version was first written. It is in no key, so touching a file publishes nothing."""
+    companions: tuple["RecordedFile", ...] = ()
+    continues_a_shard: bool = False
+    streamed: dict[str, Any] | None = None
+    """For a split that `datasets` streams: how to load it."""
+
+
+class FileList(msgspec.Struct):
+    key: str
+    commit: str | None
+    files: list[RecordedFile]
+
+
+class SourceInputs(msgspec.Struct, frozen=True, omit_defaults=True):
+    places: list[str]
+    """The paths and globs under which its files were found."""
+    train: str
+    valid: str | None = None
+    """These two are keys of lists of files."""
+    chat_template: str | None = None
+    """The text of its own template."""
+    delimiter_id: int | None = None
+    """For token shards: what `tokenized_with` gave."""
+
+
+class TokenizerInputs(msgspec.Struct):
+    folder_key: str
+    description: Tokenizer
+    replaced: dict[str, str]
+    """The saved files that the version's tokenizer/ has otherwise, because it carries the blend's chat template."""
+
+
+class Header(msgspec.Struct):
+    tokenizer: TokenizerInputs
+    sources: dict[str, SourceInputs]
+    benchmarks: dict[str, SourceInputs]
+    excluded: list[str]
+    format_version: int = FORMAT_VERSION
+
+
+class PackedList(NamedTuple):
+    key: str
+    line: bytes
+
+
+@dataclass(frozen=True)
+class Inputs:
+    header: Header
+    packed_lists: Mapping[str, bytes]
+    """By key. A list is parsed only when it is asked for."""
+
+    def files(self, key: str) -> FileList:
+        return msgspec.convert(json.loads(self.packed_lists[key]), FileList)
+
+    def all_files(self, source: SourceInputs) -> Iterator[RecordedFile]:
+        lists = (self.files(key) for key in (source.train, source.valid) if key)
+        return (file for files in lists for file in files.files)
+
+
+def pack_list(commit: str | None, files: list[RecordedFile]) -> PackedList:
+    def without_stamp(file: RecordedFile) -> list[object]:
+        return [file.url, file.name, file.size_bytes, file.continues_a_shard, *map(without_stamp, file.companions)]
+
+    key = key_of(commit, list(map(without_stamp, files)))
+    return PackedList(key, _packed_line(FileList(key, commit, files)))
+
+
+def pack_inputs(header: Header, lists: Iterable[PackedList]) -> bytes:
+    return b"".join([_packed_line(header), *dict(lists).values()])
+
+
+def inputs_key(header: Header) -> str:
+    """Key the lists of files. The rest of the record needs no file, and serves for as long as the tokens stay."""
+    groups = (header.sources, header.benchmarks)
+    return key_of([{name: [one.train, one.valid] for name, one in group.items()} for group in groups])
+
+
+def _packed_line(record: object) -> bytes:
+    # `json`, since msgspec refuses a file name that is not UTF-8.
+    text = json.dumps(msgspec.to_builtins(record), separators=(",", ":"))
+    return gzip.compress(f"{text}\n".encode(), compresslevel=4, mtime=0)
+
+
+def read_inputs(folder: Folder, manifest: Manifest) -> Inputs | None:
+    """Read a version's record. None means that the release which made it wrote none."""
+    if INPUTS not in manifest.files:
+        return None
+    first, *lines = gzip.decompress(_read_checked(folder, manifest, INPUTS)).splitlines()
+    keys = (line.split(b'"', 4)[3].decode() for line in lines)  # each starts {"key":"...
+    return Inputs(msgspec.convert(json.loads(first), Header), dict(zip(keys, lines, strict=True)))
+
+
+def read_config(folder: Folder, manifest: Manifest) -> dict[str, Any]:
+    """Read the keys that a version ran with. The first release's config.yaml does not name its sample order."""
+    return {"sampling": manifest.sampling, **yaml.safe_load(_read_checked(folder, manifest, "config.yaml"))}
+
+
+def _read_checked(folder: Folder, manifest: Manifest, name: str) -> bytes:
+    """Read one of a version's small files, as it was published."""
+    data = folder.read_if_there(name)
+    if data is None or sum_of_bytes(data) != manifest.files.get(name):
+        raise DataError(
+            f"{redact(folder.path(name))} is missing, or is not what was published. Restore it from a copy. To run an "
+            "edited config.yaml, name it as the blend file."
+        )
+    return data
