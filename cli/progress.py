@@ -22,7 +22,7 @@ def _stage(progress: SourceProgress) -> str:
 def _detail(progress: SourceProgress) -> str:
     if progress.stage == "reading":
         return counted(len(progress.chunks.seen), "cached chunk") if progress.chunks.seen else ""
-    detail = f"{short_count(progress.tokens)} tokens" if progress.tokens else ""
+    detail = progress.describe_tokens() if progress.tokens else ""
     if progress.stage == "tokenizing" and (left := progress.seconds_left) is not None:
         detail += f", {short_count(progress.tokens_per_second)}/s, {datetime.timedelta(seconds=round(left))} left"
     return detail

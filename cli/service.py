@@ -9,7 +9,7 @@ from typing import Any
 from tokenblend.cli.output import say
 from tokenblend.errors import BlendFileError
 from tokenblend.flows.server import serve as serving
-from tokenblend.flows.server.discovery import configured_server
+from tokenblend.flows.server.discovery import configured_server, server_log
 from tokenblend.spec.loading import Spec, load_spec
 
 
@@ -32,7 +32,15 @@ def serve(arguments: Namespace) -> int:
     specs = _specs(arguments)
 
     def on_ready(url: str) -> None:
-        say("\n".join([f"Prefect's UI is at {url}. Ctrl-C stops it. Serving:", *map(_describe, specs)]))
+        say(
+            "\n".join(
+                [
+                    f"Prefect's UI is at {url}. Its log is {server_log()}. Ctrl-C stops it.",
+                    "Serving:",
+                    *map(_describe, specs),
+                ]
+            )
+        )
 
     def make_deployments() -> Sequence[Any]:
         from tokenblend.flows.deployments import deployments_for

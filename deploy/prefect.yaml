@@ -15,11 +15,8 @@ deployments:
     schedules:
       - cron: "0 3 * * 1" # the blend file's `schedule` is not read here
     concurrency_limit: 1
-    # The tag and the heartbeat go together: the watchdog crashes a run with this tag after 90 silent seconds.
-    tags: [tokenblend-watched]
     work_pool:
       name: tokenblend
       job_variables:
         env:
-          PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "30"
           DO_NOT_TRACK: "1"

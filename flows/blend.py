@@ -1,34 +1,57 @@
 """The flow. Deployments store the path of `prepare_blend`, so it stays here."""
 
+import contextlib
 import logging
 from pathlib import PurePosixPath
+from typing import Any
+from uuid import UUID
 
-from prefect import flow, get_run_logger
-from prefect.client.schemas.objects import State
+import coolname.data
+from prefect import Flow, flow, get_run_logger
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import FailedRun
 from prefect.runtime import flow_run
-from prefect.states import Completed, Failed
+from prefect.states import Completed, Crashed, Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from tokenblend.errors import BlendFailed, TokenblendError, explaining, redact
+from tokenblend.errors import BlendFailed, TokenblendError, explain, explaining, redact
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import run_dag
-from tokenblend.flows.server.liveness import FLOW_NAME, end_with_serve
+from tokenblend.flows.server.liveness import FLOW_NAME, end_tasks, end_with_serve, mark_killed_runs
 from tokenblend.flows.server.session import reporting_to, wait_for_history
+from tokenblend.flows.server.watchdog import stop_watching, update_watchdog, watched
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.context import Context, make_context
 from tokenblend.steps.outcome import Outcome
 from tokenblend.steps.prefetch import SOURCES_AT_ONCE, Prefetch
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.result import result_of
-from tokenblend.tasks.artifacts import publish_outcome
+from tokenblend.tasks.artifacts import publish_outcome, remove_artifacts
 from tokenblend.tasks.logs import logging_to_run
+from tokenblend.tasks.progress import showing_progress
 from tokenblend.tasks.runner import TaskRunner, plain_name
+from tokenblend.wording import counted
 
 
 def _run_name() -> str:
+    """Name a run after its blend and its time, unless someone has named it."""
+    if (given := flow_run.get_name()) and not _is_made_up(given):
+        return given
     blend = PurePosixPath(flow_run.get_parameters()["blend"]).stem
     return plain_name(f"{blend} {flow_run.get_scheduled_start_time():%Y-%m-%d %H:%M:%S}")
+
+
+def _is_made_up(name: str) -> bool:
+    """Tell whether a name is one of Prefect's, such as brave-otter."""
+    sections: dict[str, Any] = coolname.data.config
+    known = {word for section in sections.values() for word in section.get("words", ())}
+    return len(words := name.split("-")) == 2 and known.issuperset(words)
+
+
+def _after_crash(flow: Flow[..., Any], flow_run: FlowRun, state: State) -> None:
+    """A worker calls this when a run's process has died."""
+    stop_watching(flow_run.id)  # or the watchdog could still hit a Retry
+    end_tasks(flow_run.id, state)
 
 
 _as_flow = flow(
@@ -36,17 +59,19 @@ _as_flow = flow(
     flow_run_name=_run_name,
     task_runner=ThreadPoolTaskRunner(max_workers=SOURCES_AT_ONCE),
     persist_result=False,
+    on_crashed=[_after_crash],
 )
 
 
 @_as_flow
 def prepare_blend(
     blend: str,
-    only: list[str] | None = None,
+    # Empty defaults make the UI's form open on a field. With None, it would take no input until a type is chosen.
+    only: list[str] | None = [],  # noqa: B006
     force: bool = False,
-    target_tokens: str | None = None,
-    variants: int | None = None,
-    weights: str | None = None,
+    target_tokens: str | None = "",
+    variants: int | None = 0,
+    weights: str | None = "",
 ) -> State:
     """Tokenize what a blend still needs, and publish it.
 
@@ -60,11 +85,13 @@ def prepare_blend(
     """
     end_with_serve()
     logging.getLogger("prefect.flow_runs").addFilter(_is_first_report)
-    with explaining(), logging_to_run():
+    run_id = UUID(flow_run.get_id())
+    with explaining(), logging_to_run(), watched(run_id):
+        _tidy_up(run_id)
         spec = load_spec(blend, {"target_tokens": target_tokens or None})
         spec = as_sweep(spec, variants or None, weights or None) if variants or weights else spec
         # The UI's Retry repeats the parameters, and must not force again what the first try finished.
-        context = make_context(spec, only or [], force and flow_run.get_run_count() <= 1)
+        context = make_context(spec, [name for name in only or [] if name], force and flow_run.get_run_count() <= 1)
         with context.opened():
             outcome = _run_tasks(context, TaskRunner(), None)
     return _report(context, outcome)
@@ -79,13 +106,14 @@ def run_flow_here(context: Context, prefetch: Prefetch, api_url: str, is_embedde
     def prepare_blend(
         blend: str, only: list[str] | None, force: bool, target_tokens: str | None, variants: int | None
     ) -> State:
-        with logging_to_run():
+        # An embedded server runs no automations, and a later `serve` would take the silence since for a death.
+        with logging_to_run(), contextlib.nullcontext() if is_embedded else watched(UUID(flow_run.get_id())):
             outcomes.append(_run_tasks(context, runner, prefetch.finish()))
         return _report(context, outcomes[0])
 
     spec, target = context.spec, context.spec.blend.target_tokens
     only = list(context.wanted) if len(context.wanted) < len(spec.sources) else None
-    with reporting_to(api_url, is_embedded, verbose):
+    with reporting_to(api_url, verbose):
         budget, variants = str(target) if target else None, spec.sweep.variants if spec.sweep else None
         state = prepare_blend(redact(spec.file or spec.name), only, context.force, budget, variants, return_state=True)
         if is_embedded and state.state_details.flow_run_id:
@@ -95,9 +123,22 @@ def run_flow_here(context: Context, prefetch: Prefetch, api_url: str, is_embedde
     return outcomes[0]
 
 
+def _tidy_up(run_id: UUID) -> None:
+    """Leave in the UI only what is still true: of this run's earlier tries, and of runs that were killed."""
+    try:
+        if flow_run.get_run_count() > 1:
+            remove_artifacts(run_id)
+            end_tasks(run_id, Crashed(message="This try was killed, and the run was started again."))
+        mark_killed_runs()
+        update_watchdog()
+    except Exception as error:  # the blend's fate does not depend on its picture
+        logging.getLogger(__name__).info("Could not tidy up earlier runs in the UI: %s", explain(error))
+
+
 def _run_tasks(context: Context, runner: TaskRunner, prefetched: ResolvedBlend | None) -> Outcome:
     try:
-        return run_dag(context, runner, prefetched)
+        with showing_progress(context.spec.name, context.progress):
+            return run_dag(context, runner, prefetched)
     except BaseException:  # Prefect now waits for the tasks in progress, which must not go on to publish
         context.stop()
         raise
@@ -111,11 +152,12 @@ def _report(context: Context, outcome: Outcome) -> State:
         get_run_logger().warning("%s", warning)
     if result.status == "failed":
         return Failed(message=str(BlendFailed(result)))
-    if result.variants:
-        return Completed(message=f"{'Published' if result.changed else 'Unchanged:'} {len(result.variants)} variants")
-    if not result.version:
-        return Completed(message=result.warnings[-1])
-    return Completed(message=f"{'Published' if result.changed else 'Unchanged:'} {result.version}")
+    if not (result.version or result.variants):
+        return Completed(name="NotPublished", message=result.warnings[-1])
+    what = result.version or counted(len(result.variants), "variant")
+    if not result.changed:
+        return Completed(name="Unchanged", message=f"Unchanged: {what}")
+    return Completed(name="Published", message=f"Published {what}")
 
 
 def _is_first_report(record: logging.LogRecord) -> bool:

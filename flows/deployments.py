@@ -14,11 +14,11 @@ from prefect.types.entrypoint import EntrypointType
 
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.flows.blend import prepare_blend
-from tokenblend.flows.server.liveness import HEARTBEAT_SECONDS, WATCHED_TAG, install_watchdog
 from tokenblend.flows.server.session import check_server, using_server
+from tokenblend.flows.server.watchdog import install_watchdog
 from tokenblend.spec.loading import Spec
 
-_JOB_ENVIRONMENT = {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS), "DO_NOT_TRACK": "1"}
+_JOB_ENVIRONMENT = {"DO_NOT_TRACK": "1"}
 
 
 def deployments_for(specs: Sequence[Spec], work_pool: str | None = None) -> list[RunnerDeployment]:
@@ -46,7 +46,6 @@ def deployments_for(specs: Sequence[Spec], work_pool: str | None = None) -> list
             description="Tokenize what the blend still needs, and publish it.",
             work_pool_name=work_pool,
             job_variables={"env": _JOB_ENVIRONMENT} if work_pool else None,
-            tags=[WATCHED_TAG],
             entrypoint_type=EntrypointType.MODULE_PATH,  # from the installed package, whatever the directory
         )
     return list(deployments.values())

@@ -1,5 +1,6 @@
 """One task per step. The store alone says what is done, so Prefect's own cache stays off."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,9 +9,9 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.runtime import task_run
-from prefect.states import Completed
+from prefect.states import Cancelled, Completed
 
-from tokenblend.errors import TransientError
+from tokenblend.errors import TokenblendError, TransientError
 from tokenblend.experiments.sweep import draw, write_index
 from tokenblend.spec.loading import Spec
 from tokenblend.steps.assemble import assemble
@@ -23,7 +24,6 @@ from tokenblend.steps.select import SelectedBlend, select
 from tokenblend.steps.stages import assemble_stages
 from tokenblend.steps.tokenize import TokenizedSource, tokenize
 from tokenblend.steps.versions import Published
-from tokenblend.tasks.artifacts import progress_artifact
 
 RETRY_DELAYS_SECONDS: list[float] = [1, 5, 20]
 
@@ -35,7 +35,7 @@ def _is_worth_retrying(task: Task[..., Any], run: TaskRun, state: State) -> bool
 
 
 def _task(name: str) -> Callable[[Callable[..., State]], Task[..., Any]]:
-    return task(
+    as_task = task(
         name=name,
         cache_policy=NO_CACHE,
         persist_result=False,
@@ -43,6 +43,22 @@ def _task(name: str) -> Callable[[Callable[..., State]], Task[..., Any]]:
         retry_delay_seconds=RETRY_DELAYS_SECONDS,
         retry_condition_fn=_is_worth_retrying,
     )
+    return lambda function: as_task(_cancelled_if_stopped(function))
+
+
+def _cancelled_if_stopped(function: Callable[..., State]) -> Callable[..., State]:
+    """A run that is stopped kills its workers. The errors that this causes are no failures."""
+
+    @functools.wraps(function)
+    def run(context: Context, *arguments: Any, **keywords: Any) -> State:
+        try:
+            return function(context, *arguments, **keywords)
+        except TokenblendError:
+            if context.stopped.is_set():
+                return Cancelled(message="The run was stopped.")
+            raise
+
+    return run
 
 
 def _completed(output: object, cached: bool) -> State:
@@ -56,8 +72,7 @@ def resolve_task(context: Context, prefetched: ResolvedBlend | None) -> State:
 
 @_task("tokenize")
 def tokenize_task(context: Context, blend: ResolvedBlend, name: str) -> State:
-    with progress_artifact(context.spec.name, name, context.progress[name]):
-        tokenized = tokenize(context, blend, name, is_retry=task_run.get_run_count() > 1)
+    tokenized = tokenize(context, blend, name, is_retry=task_run.get_run_count() > 1)
     return _completed(tokenized, tokenized.cached)
 
 

@@ -25,6 +25,10 @@ def own_home() -> Path:
     return prefect_home() / "tokenblend"
 
 
+def server_log() -> Path:
+    return own_home() / "server.log"
+
+
 def _toml(path: Path, *keys: str) -> Any:
     try:
         value: Any = tomllib.loads(path.read_text("utf-8"))

@@ -10,18 +10,18 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 from tokenblend.errors import BlendFileError, TokenblendError
-from tokenblend.flows.server.discovery import is_healthy, own_home
+from tokenblend.flows.server.discovery import is_healthy, own_home, server_log
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 180
+_MOST_LOG_BYTES = 8 << 20
 _SETTINGS = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -49,6 +49,15 @@ def paused_collector() -> Iterator[None]:
             gc.enable()
 
 
+def _open_log() -> IO[bytes]:
+    """Open the log that this home's servers append to. A long one is first moved to server.log.1."""
+    (log := server_log()).parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        if log.stat().st_size > _MOST_LOG_BYTES:
+            log.replace(f"{log}.1")
+    return log.open("a+b")
+
+
 class EmbeddedServer:
     """With `full`, it has the UI and the scheduler, and listens where it is told."""
 
@@ -67,7 +76,8 @@ class EmbeddedServer:
             ) from None
         host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self._host, self._host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        self._log = tempfile.TemporaryFile()
+        self._log = _open_log()
+        self._log_start = self._log.tell()
         command = [
             sys.executable,
             "-P",
@@ -93,7 +103,7 @@ class EmbeddedServer:
         deadline = time.monotonic() + _START_SECONDS
         while not is_healthy(f"{self.url}/api", 1):
             if not self.is_alive or time.monotonic() > deadline:
-                self._log.seek(0)
+                self._log.seek(self._log_start)
                 said = self._log.read()[-1500:].decode(errors="replace")
                 raise TokenblendError(
                     f"The embedded Prefect server did not start. Its database is in {own_home()}, which must be on a "

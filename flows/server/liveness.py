@@ -10,20 +10,14 @@ from uuid import UUID
 
 from prefect import get_client
 from prefect.client.schemas.filters import FlowFilter, FlowRunFilter, TaskRunFilter
-from prefect.client.schemas.objects import FlowRun, StateType
-from prefect.events.actions import ChangeFlowRunState
-from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
-from prefect.states import Crashed
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.states import Cancelled, Crashed
 
 from tokenblend.fs.owners import owner_is_dead, unique_name
 
 FLOW_NAME = "tokenblend"
-HEARTBEAT_SECONDS = 30
-WATCHED_TAG = "tokenblend-watched"
-"""Promises a heartbeat every HEARTBEAT_SECONDS. Prefect's own pace is slower, and would look like death."""
-WATCHDOG = "tokenblend: mark silent runs as crashed"
 SERVE_PID = "TOKENBLEND_SERVE_PID"
-_MISSED_HEARTBEATS = 3
+_STATES_ON_THEIR_WAY = datetime.timedelta(seconds=5)
 _OWNER_TAG = "process-"
 _UNFINISHED = {"state": {"type": {"any_": ["RUNNING", "PENDING", "CANCELLING"]}}}
 
@@ -37,6 +31,31 @@ def mark_killed_runs() -> None:
     for run in _unfinished():
         if any(tag.startswith(_OWNER_TAG) and owner_is_dead(tag) for tag in run.tags):
             _crash(run, "Its process was killed.")
+    _end_tasks_of_ended_runs()
+
+
+def _end_tasks_of_ended_runs() -> None:
+    """A worker or the watchdog marks only the flow run."""
+    ended = FlowRunFilter.model_validate({"state": {"type": {"any_": ["CRASHED", "CANCELLED", "FAILED"]}}})
+    with get_client(sync_client=True) as client:
+        unfinished = TaskRunFilter.model_validate(_UNFINISHED)
+        for run in client.read_flow_runs(flow_filter=_our_flow(), flow_run_filter=ended, task_run_filter=unfinished):
+            # The last states of a run that ended in good order may still be on their way.
+            if run.state and run.state.timestamp < datetime.datetime.now(datetime.UTC) - _STATES_ON_THEIR_WAY:
+                end_tasks(run.id, run.state)
+
+
+def end_tasks(run_id: UUID, run_state: State) -> None:
+    """End a run's unfinished tasks as the run has ended."""
+    its_tasks = TaskRunFilter.model_validate(_UNFINISHED | {"flow_run_id": {"any_": [run_id]}})
+    kind = Cancelled if run_state.is_cancelled() or run_state.is_cancelling() else Crashed
+    with get_client(sync_client=True) as client:
+        for task in client.read_task_runs(task_run_filter=its_tasks):
+            client.set_task_run_state(task.id, kind(message=run_state.message), force=True)
+
+
+def _our_flow() -> FlowFilter:
+    return FlowFilter.model_validate({"name": {"any_": [FLOW_NAME]}})
 
 
 def mark_abandoned_runs(deployment_ids: Sequence[UUID]) -> None:
@@ -48,7 +67,7 @@ def mark_abandoned_runs(deployment_ids: Sequence[UUID]) -> None:
 def _unfinished(**filters: Any) -> list[FlowRun]:
     with get_client(sync_client=True) as client:
         return client.read_flow_runs(
-            flow_filter=FlowFilter.model_validate({"name": {"any_": [FLOW_NAME]}}),
+            flow_filter=_our_flow(),
             flow_run_filter=FlowRunFilter.model_validate(_UNFINISHED | filters),
         )
 
@@ -58,9 +77,7 @@ def _crash(run: FlowRun, message: str) -> None:
         state = client.read_flow_run(run.id).state  # it may have ended well since it was listed
         if state and state.is_final():
             return
-        its_tasks = TaskRunFilter.model_validate(_UNFINISHED | {"flow_run_id": {"any_": [run.id]}})
-        for task in client.read_task_runs(task_run_filter=its_tasks):
-            client.set_task_run_state(task.id, Crashed(message=message), force=True)
+        end_tasks(run.id, Crashed(message=message))
         client.set_flow_run_state(run.id, Crashed(message=message), force=True)
 
 
@@ -74,36 +91,3 @@ def end_with_serve() -> None:
 
     if parent := os.environ.get(SERVE_PID):
         threading.Thread(target=watch, args=[int(parent)], daemon=True).start()
-
-
-def install_watchdog() -> None:
-    """When a whole machine dies, only the server can notice: the run's heartbeats stop."""
-    signs_of_life = ("heartbeat", "Completed", "Failed", "Cancelled", "Crashed")
-    trigger = EventTrigger.model_validate(
-        {
-            "after": {"prefect.flow-run.heartbeat"},
-            "expect": {f"prefect.flow-run.{name}" for name in signs_of_life},
-            "match": {"prefect.resource.id": "prefect.flow-run.*"},
-            "match_related": {"prefect.resource.role": "tag", "prefect.resource.id": f"prefect.tag.{WATCHED_TAG}"},
-            "for_each": {"prefect.resource.id"},
-            "posture": Posture.Proactive,
-            "threshold": 1,
-            "within": datetime.timedelta(seconds=_MISSED_HEARTBEATS * HEARTBEAT_SECONDS),
-        }
-    )
-    action = ChangeFlowRunState(
-        name=None,
-        force=False,
-        state=StateType.CRASHED,
-        message="Its heartbeats stopped: the process or its machine is gone.",
-    )
-    with get_client(sync_client=True) as client:
-        if not client.read_automations_by_name(WATCHDOG):
-            client.create_automation(AutomationCore(name=WATCHDOG, trigger=trigger, actions=[action]))
-
-
-def remove_watchdog() -> None:
-    """For a server that is about to stop: at its next start, the silence since would crash runs that ended well."""
-    with get_client(sync_client=True) as client:
-        for automation in client.read_automations_by_name(WATCHDOG):
-            client.delete_automation(automation.id)

@@ -55,13 +55,17 @@ def main(descriptor: str, home_path: str, full: str) -> None:
 
     import uvicorn
     from prefect.server.api.server import create_app
+    from prefect.server.database.dependencies import set_database_config
+
+    from tokenblend.flows.server.busy import PatientSqlite, waiting_while_busy
 
     if own_database:
+        set_database_config(PatientSqlite(os.environ["PREFECT_SERVER_DATABASE_CONNECTION_URL"]))
         _migrate_once(home, database)
     app = create_app(ephemeral=full != "1")
     gc.freeze()
     gc.enable()
-    config = uvicorn.Config(app, log_level="warning", access_log=False)
+    config = uvicorn.Config(waiting_while_busy(app), log_level="warning", access_log=False)
     uvicorn.Server(config).run([socket.socket(fileno=int(descriptor))])
 
 

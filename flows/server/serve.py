@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 from uuid import UUID
 
 from tokenblend.errors import BlendFileError, TokenblendError
-from tokenblend.flows.server.discovery import announcing, local_server
+from tokenblend.flows.server.discovery import announcing, local_server, server_log
 from tokenblend.flows.server.embedded import EmbeddedServer, paused_collector
 
 if TYPE_CHECKING:
@@ -56,22 +56,22 @@ def _run_deployments(
     """Start each due run in a process of its own, until a signal comes."""
     from prefect.runner import Runner
 
-    from tokenblend.flows.server import liveness
+    from tokenblend.flows.server import liveness, watchdog
     from tokenblend.flows.server.session import using_server
 
     os.environ[liveness.SERVE_PID] = str(os.getpid())
     with using_server(api_url := server.wait_until_ready()), announcing(api_url):
-        runner = Runner("tokenblend", query_seconds=_POLL_SECONDS, heartbeat_seconds=liveness.HEARTBEAT_SECONDS)
+        runner = Runner("tokenblend", query_seconds=_POLL_SECONDS)
         ids = [cast(UUID, runner.add_deployment(deployment)) for deployment in deployments]
         liveness.mark_abandoned_runs(ids)
-        liveness.install_watchdog()
+        watchdog.install_watchdog()
         try:
             asyncio.run(_run(runner, server, on_ready))
         finally:
             with contextlib.suppress(Exception):  # the next start puts it right
                 if server.is_alive:
                     liveness.mark_abandoned_runs(ids)
-                    liveness.remove_watchdog()
+                    watchdog.remove_watchdog()
 
 
 async def _run(runner: "Runner", server: EmbeddedServer, on_ready: Callable[[str], None]) -> None:
@@ -90,7 +90,7 @@ async def _run(runner: "Runner", server: EmbeddedServer, on_ready: Callable[[str
     while not (await asyncio.wait([running], timeout=_POLL_SECONDS))[0]:
         if not server.is_alive:
             runner.pause_on_shutdown = False
-            raise TokenblendError("The Prefect server stopped. Start `tokenblend serve` again.")
+            raise TokenblendError(f"The Prefect server stopped; see {server_log()}. Start `tokenblend serve` again.")
         with contextlib.suppress(Exception):  # the next round tries again
             await asyncio.to_thread(liveness.mark_killed_runs)
     await running

@@ -14,17 +14,17 @@ from prefect import get_client, tags
 from prefect.client.schemas.filters import TaskRunFilter
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
-from prefect.settings import PREFECT_API_URL, PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from tokenblend.errors import TokenblendError, redact
-from tokenblend.flows.server.liveness import HEARTBEAT_SECONDS, WATCHED_TAG, mark_killed_runs, owner_tag
+from tokenblend.flows.server.liveness import mark_killed_runs, owner_tag
 
 _HISTORY_SECONDS = 5
 
 
 def using_server(api_url: str) -> contextlib.AbstractContextManager[Any]:
     _bypass_proxy(urlsplit(api_url).hostname)
-    return temporary_settings({PREFECT_API_URL: api_url, PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS})
+    return temporary_settings({PREFECT_API_URL: api_url})
 
 
 def _bypass_proxy(host: str | None) -> None:
@@ -35,11 +35,9 @@ def _bypass_proxy(host: str | None) -> None:
 
 
 @contextlib.contextmanager
-def reporting_to(api_url: str, is_embedded: bool, verbose: bool) -> Iterator[None]:
+def reporting_to(api_url: str, verbose: bool) -> Iterator[None]:
     """Have the flow runs of the block report to this server, tagged so that their death can be noticed."""
-    # An embedded server may stop before it has seen the run end, and the watchdog would then crash a finished run.
-    watched = [] if is_embedded else [WATCHED_TAG]
-    with using_server(api_url), tags(owner_tag(), *watched), _console_logs(verbose):
+    with using_server(api_url), tags(owner_tag()), _console_logs(verbose):
         check_server(api_url)
         mark_killed_runs()
         yield
@@ -60,7 +58,10 @@ def check_server(api_url: str) -> None:
 def wait_for_history(flow_run_id: UUID, tasks: int) -> None:
     """Wait until the server has recorded the tasks. They reach it as events, which it would lose if it stopped."""
     finished = TaskRunFilter.model_validate(
-        {"flow_run_id": {"any_": [flow_run_id]}, "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}
+        {
+            "flow_run_id": {"any_": [flow_run_id]},
+            "state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED", "CANCELLED"]}},
+        }
     )
     deadline = time.monotonic() + _HISTORY_SECONDS
     with get_client(sync_client=True) as client:

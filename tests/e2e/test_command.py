@@ -70,7 +70,7 @@ def test_a_failed_source_lets_the_others_finish_and_is_alone_redone(project, pre
             },
         ),
         (
-            "Completed",
+            "Published",
             {"tokenize good": "Cached", "merge good": "Cached"}
             | dict.fromkeys(
                 ["resolve mended", "tokenize bad", "select mended", "merge bad", "assemble mended"], "Completed"
@@ -125,7 +125,7 @@ def test_the_server_of_a_prefect_profile_is_used_and_a_dead_one_is_named(project
         "home/profiles.toml", f'active = "team"\n[profiles.team]\nPREFECT_API_URL = "{prefect_server}"\n'.encode()
     )
     assert project.cli("run", blend, env={"PREFECT_HOME": str(project.root / "home")}).returncode == 0
-    assert history(prefect_server, "profiled")[0][0] == "Completed" and not (project.root / "home/tokenblend").exists()
+    assert history(prefect_server, "profiled")[0][0] == "Published" and not (project.root / "home/tokenblend").exists()
     with EmbeddedServer() as stopped:
         pass
     done = project.cli("run", blend, env={"PREFECT_API_URL": f"{stopped.url}/api"})
@@ -179,7 +179,7 @@ def test_several_blends_stages_and_a_sweep_as_flow_runs(project, prefect_server)
     }
     for name, tasks in wanted.items():
         until(lambda name=name, tasks=tasks: tasks <= history(prefect_server, name)[0][1].keys())
-        assert [state for state, _ in history(prefect_server, name)] == ["Completed"]
+        assert [state for state, _ in history(prefect_server, name)] == ["Published"]
 
 
 def test_prepare_retries_transient_errors_only_and_logs_that(project, prefect_server, monkeypatch):

@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
@@ -17,6 +19,7 @@ from support import COMMAND, ROOT, Project, digest, jsonl, loopback, loopback_hu
 from support.processes import Background, alive, until, workers_among
 from support.service import serving
 from tokenblend import BlendFileError
+from tokenblend.experiments.variants import as_sweep
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.leases import lease
 from tokenblend.spec.loading import load_spec
@@ -46,8 +49,8 @@ def _worker(service, pool):
     return Background(command, env=service.remote | {"PREFECT_WORKER_QUERY_SECONDS": "1"})
 
 
-def _deploy(service, project, blend, pool, *flags):
-    done = project.cli("deploy", blend, "--pool", pool, "--create-pool", *flags, env=service.remote)
+def _deploy(service, project, blend, pool):
+    done = project.cli("deploy", blend, "--pool", pool, "--create-pool", env=service.remote)
     assert done.returncode == 0, done.stderr
 
 
@@ -95,12 +98,15 @@ def test_a_failed_source_leaves_the_others_to_finish_and_publishes_nothing(servi
         f"{step} {source}": "Completed" for step in ("tokenize", "merge") for source in ("web", "code")
     }
     [event] = until(lambda: service.events("tokenblend.source.failed", "weekly"))
-    assert event == {"source": "news", "error": failed.table["news"]["error"]}
+    assert failed.table["news"]["error"].startswith("news.jsonl, line 201: not valid JSON")
+    assert event["source"] == "news" and event["error"] in failed.state["message"]
 
 
 def test_retry_tokenizes_only_the_mended_source_and_publishes(service, mended):
     run, version = mended.run, mended.project.manifest()["version"]
-    assert service.state(run)["message"] == f"Published {version}"
+    assert (service.state(run)["name"], service.state(run)["message"]) == ("Published", f"Published {version}")
+    cards = service.post("/artifacts/filter", flow_runs={"id": {"any_": [run]}}, sort="ID_DESC")  # as the UI asks
+    assert [card["key"] for card in cards] == ["weekly-summary", "weekly-sources"]
     assert {name for name, state in mended.tasks.items() if state == "Cached"} == {
         f"{step} {source}" for step in ("tokenize", "merge") for source in ("web", "code")
     }
@@ -124,7 +130,7 @@ def test_the_server_has_its_ui_and_wants_its_password_and_serves_no_other_site(s
         answer = stranger.get("/api/health", headers={"Origin": "http://127.0.0.1:9"})
         assert answer.status_code == 200 and "access-control-allow-origin" not in answer.headers
     form = service.deployment("served")["parameter_openapi_schema"]["properties"]
-    assert list(form) == ["blend", "only", "force", "target_tokens"]
+    assert list(form) == ["blend", "only", "force", "target_tokens", "variants", "weights"]
     second = served.cli("serve", "served.yaml", "--port", 0, env=service.same_machine)
     assert second.returncode == 2 and "is running already" in second.stderr
 
@@ -148,6 +154,8 @@ def test_blends_that_cannot_be_deployed_are_named(project):
     from tokenblend.flows.deployments import deployments_for
 
     twins = [load_spec(project.blend("a.jsonl", file=f"{folder}/mix.yaml")) for folder in "ab"]
+    [sweep] = deployments_for([as_sweep(load_spec(project.blend("a.jsonl", "b.jsonl", target_tokens=9)), 3, None)])
+    assert (sweep.name, sweep.parameters["variants"]) == ("blend-sweep", 3)
     for specs, message in (
         (twins, "Two blend files are named mix"),
         ([load_spec(project.blend("a.jsonl", schedule="99 3 * * 1"))], "not a valid cron line"),
@@ -169,8 +177,8 @@ def test_a_deployments_run_beside_a_command_line_run_on_one_store(service, serve
     assert service.ended(deployed)["type"] == "COMPLETED"
     # `run` found the server by itself.
     assert sorted((bool(run["deployment_id"]), run["state_name"]) for run in service.runs("served")) == [
-        (False, "Completed"),
-        (True, "Completed"),
+        (False, "Published"),
+        (True, "Published"),
     ]
     alone = served.another("alone")
     assert digest(result) == digest(alone.run(served.root / "a.jsonl", served.root / "b.jsonl", target_tokens="6k"))
@@ -188,12 +196,37 @@ def test_cancel_stops_the_workers(service, project):
         return any(one.cpu_times().user > 1 for one in workers_among(started)) and started
 
     started = until(at_work)
-    assert until(lambda: service.artifacts(run, "progress"))[0]["description"].startswith("`long`: ")
+    assert re.fullmatch(
+        r"\d+% · .* tokens · \w+ · `long`", until(lambda: service.artifacts(run, "progress"))[0]["description"]
+    )
     service.cancel(run)
     assert service.ended(run)["type"] == "CANCELLED"
+    assert service.tasks(run, 2)["tokenize long"] == "Cancelled"
     until(lambda: not alive(started))
     assert service.slots_in_use("served") == 0
     assert list(project.store.glob("leases/*")) == []
+
+
+def test_a_run_says_what_it_did_and_keeps_a_typed_name(service, project):
+    blend = _blend(project, "mix", "a", "b", target_tokens=500)
+    runs = [service.start("served", "code-ablation", blend=blend, only=["a"], target_tokens=None)]
+    runs += [service.start("served", blend=blend, variants=2) for _ in range(2)]
+    states = sorted((state["name"], state["message"][:21]) for state in map(service.ended, runs))
+    assert states == [
+        ("NotPublished", "Nothing was published"),
+        ("Published", "Published 2 variants"),
+        ("Unchanged", "Unchanged: 2 variants"),
+    ]
+    assert [service.get(f"/flow_runs/{run}")["name"][:5] for run in runs] == ["code-", "mix 2", "mix 2"]
+    assert not verify(str(project.out / "sweep/run-001")).problems
+
+
+def test_many_clicks_on_run_at_once_all_succeed(service):
+    path = f"/deployments/{service.deployment('served')['id']}/create_flow_run"
+    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2100-01-01T00:00:00Z"}}
+    with ThreadPoolExecutor(12) as pool:
+        assert len(set(pool.map(lambda _: service.post(path, state=later, tags=["click"])["id"], range(36)))) == 36
+    assert service.post("/flow_runs/count", flow_runs={"tags": {"all_": ["click"]}}) == 36
 
 
 def test_a_killed_command_line_run_is_marked_crashed(service, project):
@@ -228,6 +261,9 @@ def test_a_schedule_fires_and_picks_up_a_new_commit_and_ctrl_c_leaves_no_process
         until(lambda: project.manifest()["version"] != old["version"])
         new = project.manifest()
         assert service.table(published(new))["news"]["chunks tokenized"] == 1
+        # What the watchdog needs to leave a scheduled run alone. The server holds back the events of its states.
+        for name in ("tokenblend.run.alive", "tokenblend.run.ended"):
+            assert service.events(name, run=run["id"])
         family = service.process.family()
         os.killpg(service.process.pid, signal.SIGINT)
         service.process.finish()
@@ -259,7 +295,7 @@ def test_however_serve_ends_its_run_ends_too_and_frees_its_slot(project):
 
 
 def test_users_text_stays_text_in_the_summary(project):
-    from tokenblend.tasks.artifacts import _key, _summary
+    from tokenblend.tasks.artifacts import _summary, artifact_key
 
     name = "`` **a** <b>x</b> [l](http://127.0.0.1/x) ![i](i.png)`"
     result = run_steps(project.blend({"name": name, "path": "# _no_\n\n<i>such</i> www.file.org"}))
@@ -268,7 +304,7 @@ def test_users_text_stays_text_in_the_summary(project):
     assert {part.type for part in parts} == {"text", "code_inline", "strong_open", "strong_close"}
     quoted = [part.content for part in parts if part.type == "code_inline"]
     assert quoted.count(name) == 2 and "<i>such</i> www.file.org" in quoted[-1]
-    assert len({_key(blend, "sources") for blend in ("中文", "عرب", "a_b", "a-b")}) == 4
+    assert len({artifact_key(blend, "sources") for blend in ("中文", "عرب", "a_b", "a-b")}) == 4
 
 
 def test_prefect_yaml_makes_the_deployment_that_deploy_makes(service, mended, project):
@@ -280,7 +316,14 @@ def test_prefect_yaml_makes_the_deployment_that_deploy_makes(service, mended, pr
     made, expected = service.deployment(file["deployments"][0]["name"]), service.deployment("weekly")
     for key in ("entrypoint", "tags", "job_variables", "flow_id", "work_pool_name"):
         assert made[key] == expected[key]
-    assert list(made["parameter_openapi_schema"]["properties"]) == ["blend", "only", "force", "target_tokens"]
+    assert list(made["parameter_openapi_schema"]["properties"]) == [
+        "blend",
+        "only",
+        "force",
+        "target_tokens",
+        "variants",
+        "weights",
+    ]
     assert made["global_concurrency_limit"]["limit"] == 1
     assert str(project.root) not in json.dumps(made)
 
@@ -292,13 +335,9 @@ def test_the_watchdog_crashes_the_run_of_a_dead_machine_and_no_other(service, me
     assert service.slots_in_use("weekly") == 0
     # Both are older than the lost run, so their turn would have come first.
     [healthy] = service.runs("healthy")
-    assert "tokenblend-watched" in healthy["tags"] and mended.waiting.poll() is None
+    assert service.events("tokenblend.run.alive", run=healthy["id"]) and mended.waiting.poll() is None
+    [automation] = service.post("/automations/filter")
+    fired = service.events("prefect.automation.triggered", resource=f"prefect.automation.{automation['id']}")
+    assert [event["triggering_labels"]["prefect.resource.id"] for event in fired] == [f"prefect.flow-run.{mended.lost}"]
+    assert service.tasks(mended.lost, 9)["assemble weekly"] == "Crashed"
     assert (healthy["state_type"], service.state(mended.run)["type"]) == ("RUNNING", "COMPLETED")
-
-
-def test_a_deployment_can_sweep(service, served):
-    project = served.another("sweep")
-    _deploy(service, project, _blend(project, "mix", "a", "b", target_tokens=500), "sweepers", "--variants", 2)
-    with _worker(service, "sweepers"):
-        assert service.ended(service.start("mix-sweep"))["message"] == "Published 2 variants"
-    assert not verify(str(project.out / "sweep/run-001")).problems

@@ -9,7 +9,7 @@ import pytest
 
 from support import ROOT, expected_ids, run_steps, texts
 from support.trainers import bridge_packs
-from tokenblend.cli.prepare import _print_result
+from tokenblend.cli.results import print_result
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.outputs import Outputs
 from tokenblend.store.layout import own_files
@@ -59,7 +59,7 @@ def test_every_place_gives_what_an_export_cut_of_each_source(project, capsys, fo
 
     lost = expected["truncated_tokens"] + expected["dropped_tokens"]
     assert f"{format} leaves out {lost:,} of {result.tokens:,} training tokens" in "\n".join(result.warnings)
-    _print_result(result)
+    print_result(result)
     shown = capsys.readouterr().out
     assert f"{format} holds {result.tokens - lost:,} training tokens" in shown
     assert re.search(
@@ -67,8 +67,8 @@ def test_every_place_gives_what_an_export_cut_of_each_source(project, capsys, fo
     )
     assert ("TRL ignores its mask" in shown) == (format == "packed_parquet")
     report = (project.out / "report.html").read_text()
-    assert f"<td>{pairs.truncated_tokens:,}<td>{pairs.dropped:,}<td>{pairs.dropped_tokens:,}</tr>" in report
-    assert f"<td>{sum(LENGTHS):,}<td>{sum(RESPONSES):,}<td>" in report
+    assert f'"Tokens cut off">{pairs.truncated_tokens:,}<' in report and f'dropped">{pairs.dropped_tokens:,}<' in report
+    assert f'tokens">{sum(LENGTHS):,}</td><td data-title="Trainable">{sum(RESPONSES):,}<' in report
 
 
 def test_a_format_without_masks_trains_on_every_token(project):

@@ -1,3 +1,7 @@
+"""What a run says of the store and the output folder that it finds."""
+
+import os
+
 import tokenblend
 from support import run_steps, texts
 
@@ -16,3 +20,12 @@ def test_a_variant_is_told_when_it_would_start_a_store_or_replace_its_base(proje
     assert (
         "replaces the other's `current`" in warning and warning in run_steps(project.root / "variants/v.yaml").warnings
     )
+
+
+def test_a_source_that_has_shrunk_is_warned_of(project):
+    files = [project.write(f"news/{day}.jsonl", texts(20, f"day{day}")) for day in range(4)]
+    assert not any("shrunk" in warning for warning in project.run("news").warnings)
+    for file in files[2:]:
+        os.unlink(file)
+    [warning] = [warning for warning in project.run("news").warnings if "shrunk" in warning]
+    assert warning.startswith("news has shrunk since the last version: from 4 files") and "to 2 files" in warning

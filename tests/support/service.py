@@ -41,9 +41,8 @@ class Service:
         return self._call("POST", path, json=body)
 
     def _call(self, method, path, **body):
-        """503 means that SQLite is busy. Prefect's own client tries again too."""
-        response = until(lambda: (one := self._client.request(method, path, **body)).status_code != 503 and one)
-        return response.raise_for_status().json()
+        """Like the UI, and unlike Prefect's client, it does not try again."""
+        return self._client.request(method, path, **body).raise_for_status().json()
 
     def deployment(self, name):
         return self.get(f"/deployments/name/tokenblend/{name}")
@@ -51,9 +50,10 @@ class Service:
     def slots_in_use(self, name):
         return self.deployment(name)["global_concurrency_limit"]["active_slots"]
 
-    def start(self, name, **parameters):
+    def start(self, name, run_name=None, **parameters):
         path = f"/deployments/{self.deployment(name)['id']}/create_flow_run"
-        return self.post(path, parameters=parameters, state={"type": "SCHEDULED"})["id"]
+        named = {"name": run_name} if run_name else {}
+        return self.post(path, parameters=parameters, state={"type": "SCHEDULED"}, **named)["id"]
 
     def retry(self, run):
         state = {"type": "SCHEDULED", "name": "AwaitingRetry", "message": "Retry from the UI"}
@@ -89,6 +89,7 @@ class Service:
     def table(self, run):
         return {row["source"]: row for row in json.loads(self.artifacts(run, "table")[0]["data"])}
 
-    def events(self, name, blend):
-        wanted = {"event": {"name": [name]}, "resource": {"id": [f"tokenblend.blend.{blend}"]}}
+    def events(self, name, blend=None, run=None, resource=None):
+        resource = resource or (f"prefect.flow-run.{run}" if run else f"tokenblend.blend.{blend}")
+        wanted = {"event": {"name": [name]}, "resource": {"id": [resource]}}
         return [event["payload"] for event in self.post("/events/filter", filter=wanted)["events"]]

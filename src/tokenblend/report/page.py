@@ -1,57 +1,70 @@
 """Renders report.html. Jinja escapes every value that the page shows."""
 
 import functools
-import itertools
+from collections import Counter
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup
 
 from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.folder import Folder
 from tokenblend.report.engine import describe_engine
 from tokenblend.report.exports import export_results
-from tokenblend.report.samples import decode_document, load_decoder
+from tokenblend.report.samples import Decode, Decoded, decode_document, load_decoder
+from tokenblend.report.summaries import filters_in_use, grouped_warnings
+from tokenblend.spec.loading import Spec
 from tokenblend.store.manifest import Manifest, SourceRecord
-from tokenblend.store.records import BenchmarkHit
-from tokenblend.wording import short_bytes, short_count
+from tokenblend.store.records import BadLine, BenchmarkHit
+from tokenblend.wording import counted, short_bytes, short_count
 
-_SHOWN_HITS = 100
+_MOST_ROWS, _BAD_RECORDS = 100, 3
 _SAMPLES, _SAMPLE_TOKENS = 3, 160
 
 
-def _histogram(source: SourceRecord) -> list[int]:
-    return [
-        sum(counts) for counts in itertools.zip_longest(*(part.length_histogram for part in source.train), fillvalue=0)
-    ]
+def _histograms(manifest: Manifest) -> dict[str, list[tuple[int, int]]]:
+    """Count each source's documents by powers of two, over the range that any source uses."""
+    counts = {source.name: Counter[int]() for source in manifest.sources}
+    for source in manifest.sources:
+        for part in source.train:
+            counts[source.name].update(dict(enumerate(part.length_histogram)))
+    used = [power for own in counts.values() for power in +own]
+    return {name: [(2**power, own[power]) for power in range(min(used), max(used) + 1)] for name, own in counts.items()}
+
+
+def _samples(source: SourceRecord, store: Folder, decode: Decode) -> list[Decoded]:
+    prefixes = (Prefix(store.path(f"{source.merged}/{part.name}")) for part in source.train[:1])
+    return [decode_document(one, decode, _SAMPLE_TOKENS) for prefix in prefixes for one in prefix.spread(_SAMPLES)]
 
 
 def render_report(
-    manifest: Manifest, store: Folder, saved_tokenizer: Folder, hits: list[tuple[str, BenchmarkHit]]
+    spec: Spec,
+    manifest: Manifest,
+    saved_tokenizer: Folder,
+    hits: list[tuple[str, BenchmarkHit]],
+    bad: dict[str, list[BadLine]],
 ) -> str:
-    decode = load_decoder(saved_tokenizer)
-    supplied = {source.name: source.supplied_tokens for source in manifest.sources}
-    histograms = {source.name: _histogram(source) for source in manifest.sources}
-    used = [power for counts in histograms.values() for power, count in enumerate(counts) if count]
-    rows = [
-        {
-            "source": source,
-            "real_share": supplied[source.name] / sum(supplied.values()),
-            "unique_share": source.counts.tokens / manifest.tokens,
-            "histogram": [
-                (2**power, (histograms[source.name] + [0] * 32)[power]) for power in range(min(used), max(used) + 1)
-            ],
-            "samples": [
-                decode_document(document, decode, _SAMPLE_TOKENS)
-                for part in source.train[:1]
-                for document in Prefix(store.path(f"{source.merged}/{part.name}")).spread(_SAMPLES)
-            ],
-        }
-        for source in manifest.sources
-    ]
-    return (
-        _environment()
-        .get_template("page.html.jinja")
-        .render(manifest=manifest, hits=hits, most_hits=_SHOWN_HITS, rows=rows, exports=export_results(manifest))
+    decode, exports = load_decoder(saved_tokenizer), export_results(manifest)
+    hit_counts: dict[str, dict[str, int]] = {}
+    for source in manifest.sources:
+        for benchmark, count in source.benchmark_hits.items():
+            hit_counts.setdefault(benchmark, {})[source.name] = count
+    return _render(
+        "page.html.jinja",
+        manifest=manifest,
+        warnings=grouped_warnings(manifest.warnings, spec.sources),
+        exports=exports,
+        export_shares={
+            f"In {name}": {one.name: one.tokens / export.tokens for one in export.sources}
+            for name, export in exports.items()
+        },
+        filters=filters_in_use(spec, manifest),
+        bad=[(name, line) for name, lines in bad.items() for line in lines[:_BAD_RECORDS]],
+        hits=hits,
+        hit_counts=hit_counts,
+        most_rows=_MOST_ROWS,
+        histograms=_histograms(manifest),
+        samples={source.name: _samples(source, Folder(spec.store), decode) for source in manifest.sources},
     )
 
 
@@ -59,7 +72,12 @@ def render_stages(manifest: Manifest, stages: dict[str, Manifest]) -> str:
     by_stage = [{source.name: source for source in stage.sources if source.weight} for stage in stages.values()]
     names = dict.fromkeys(name for sources in by_stage for name in sources)
     rows = {name: [sources.get(name) for sources in by_stage] for name in names}
-    return _environment().get_template("stages.html.jinja").render(manifest=manifest, stages=stages, rows=rows)
+    warnings = grouped_warnings(manifest.warnings, [*names, *stages])
+    return _render("stages.html.jinja", manifest=manifest, stages=stages, rows=rows, warnings=warnings)
+
+
+def _render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(**values)
 
 
 @functools.cache
@@ -77,5 +95,8 @@ def _environment() -> jinja2.Environment:
         "bytes": short_bytes,
         "percent": "{:.2%}".format,
         "number": "{:,}".format,
+        "counted": counted,
     }
+    # Ends a table's cell. Users' text cannot spell it, since that is escaped.
+    environment.globals["NEXT"] = Markup("<next>")
     return environment

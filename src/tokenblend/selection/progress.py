@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tokenblend.wording import short_count
+
 Stage = Literal["waiting", "reading", "tokenizing", "tokenized", "merging", "complete", "cached", "failed", "skipped"]
 
 
@@ -25,6 +27,7 @@ class SourceProgress:
     fraction: float = 0.0
     started: float = field(default_factory=time.monotonic)
     chunks: ChunkCounts = field(default_factory=ChunkCounts)
+    cap_tokens: int | None = None
 
     def restart(self) -> None:
         self.stage, self.tokens, self.fraction, self.started = "reading", 0, 0.0, time.monotonic()
@@ -44,6 +47,12 @@ class SourceProgress:
 
     def finish(self, stage: Stage, tokens: int) -> None:
         self.stage, self.tokens, self.fraction = stage, tokens, 1.0
+
+    def describe_tokens(self) -> str:
+        """Count towards the cap. Whole chunks are tokenized, and may hold far more than that."""
+        if self.cap_tokens and self.stage in ("reading", "tokenizing"):
+            return f"{short_count(self.fraction * self.cap_tokens)} of {short_count(self.cap_tokens)} tokens"
+        return f"{short_count(self.tokens)} tokens"
 
     @property
     def tokens_per_second(self) -> float:

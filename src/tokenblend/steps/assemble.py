@@ -54,7 +54,8 @@ def assemble(
     def report() -> str:
         from tokenblend.report.page import render_report
 
-        return render_report(manifest, store.root, saved, _hits(spec, merged))
+        bad = {name: merged[name].tokenized.record.bad for name in spec.sources}
+        return render_report(spec, manifest, saved, _hits(spec, merged), bad)
 
     return write_version(context, manifest, contents, _entries(manifest, merged, store, blend), report, sibling)
 

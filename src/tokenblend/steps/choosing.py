@@ -110,6 +110,7 @@ def choose_documents(
     resolved, rules, entry = request.resolved, request.rules, request.resolved.source.entry
     if rules.benchmarks and resolved.recipe.shard_format:
         raise DataError("`decontaminate` needs text, and token shards hold none. Use their text, or remove the key.")
+    context.progress[resolved.source.name].cap_tokens = request.cap_tokens
     # Sources that slice one input take turns, or each would tokenize the same chunks at the same time.
     with context.lock_for(f"{resolved.chunks.url} {resolved.listing_key()}"):
         memo = resolved.load_memo()

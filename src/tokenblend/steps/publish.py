@@ -12,7 +12,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.steps.changes import Version, compare
 from tokenblend.steps.context import Context
-from tokenblend.steps.warnings import moved_validation
+from tokenblend.steps.warnings import moved_validation, shrunken_inputs
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL, version_name
 from tokenblend.store.manifest import Manifest, StageRecord, open_version, read_current
 from tokenblend.store.records import read_record
@@ -23,9 +23,8 @@ def publish(context: Context, manifest: Manifest, register: Callable[[], None]) 
     output, keep = Folder(context.spec.blend.output_dir), context.spec.file
     with _turn_to_publish(context, output):
         before = read_current(output)
-        warnings = (
-            list(moved_validation(*(_first_stage(output, one) for one in (before[1], manifest)))) if before else []
-        )
+        both = [_first_stage(output, one) for one in (before[1], manifest)] if before else []
+        warnings = [*shrunken_inputs(*both), *moved_validation(*both)] if both else []
         warnings += [] if output.pointer(CURRENT) else _set_aside(output, keep)
         changed = not before or before[1].version != manifest.version
         if changed or output.pointer(CURRENT) == CURRENT:  # or a copy that followed the link left a folder there

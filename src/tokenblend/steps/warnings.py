@@ -12,7 +12,7 @@ from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.store.records import Tokenized
 from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
-from tokenblend.wording import counted, some_of
+from tokenblend.wording import counted, short_bytes, some_of
 
 _NOTABLE_EPOCHS = 1.05
 _NOTABLE_OVERSHOOT = 1.05
@@ -159,4 +159,20 @@ def moved_validation(before: Manifest, now: Manifest) -> Iterator[str]:
             yield (
                 f"The {cause} of {source.name} changed, and with it the validation set: losses are not comparable with "
                 "the last version's, whose validation text may now be trained on. A validation `fraction` avoids that."
+            )
+
+
+def shrunken_inputs(before: Manifest, now: Manifest) -> Iterator[str]:
+    earlier = {source.name: source.input for source in before.sources}
+    for source in now.sources:
+        old, new = earlier.get(source.name), source.input
+        if (
+            old
+            and old.location == new.location
+            and new.size_bytes < old.size_bytes * (1 if new.files < old.files else 0.99)
+        ):
+            yield (
+                f"{source.name} has shrunk since the last version: from {counted(old.files, 'file')} and "
+                f"{short_bytes(old.size_bytes)} to {counted(new.files, 'file')} and {short_bytes(new.size_bytes)}. "
+                "If that is not meant, restore its input and run again."
             )

@@ -1,0 +1,91 @@
+"""When a whole machine dies, only the server can notice: an automation crashes the runs that fall silent.
+
+A run says itself that it is alive, and that it has ended. Prefect's events for its states would not do: the server
+holds each back until it has seen the one before, and a scheduled run's first state has none.
+"""
+
+import contextlib
+import contextvars
+import datetime
+import threading
+from collections.abc import Iterator
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.schemas.objects import StateType
+from prefect.events import emit_event
+from prefect.events.actions import ChangeFlowRunState
+from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
+
+WATCHDOG = "tokenblend: mark silent runs as crashed"
+_ALIVE, _ENDED = "tokenblend.run.alive", "tokenblend.run.ended"
+_HEARTBEAT_SECONDS, _MISSED_HEARTBEATS = 30, 3
+
+
+@contextlib.contextmanager
+def watched(run_id: UUID) -> Iterator[None]:
+    """Send heartbeats during the block."""
+    done = threading.Event()
+
+    def beat() -> None:
+        _emit(_ALIVE, run_id)
+        while not done.wait(_HEARTBEAT_SECONDS):
+            _emit(_ALIVE, run_id)
+
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[beat], daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        stop_watching(run_id)
+
+
+def stop_watching(run_id: UUID) -> None:
+    _emit(_ENDED, run_id)
+
+
+def _emit(event: str, run_id: UUID) -> None:
+    emit_event(event, {"prefect.resource.id": f"prefect.flow-run.{run_id}"})
+
+
+def _automation() -> AutomationCore:
+    trigger = EventTrigger.model_validate(
+        {
+            "after": {_ALIVE},
+            "expect": {_ALIVE, _ENDED, "prefect.flow-run.Crashed", "prefect.flow-run.Cancelled"},
+            "match": {"prefect.resource.id": "prefect.flow-run.*"},
+            "for_each": {"prefect.resource.id"},
+            "posture": Posture.Proactive,
+            "threshold": 1,
+            "within": datetime.timedelta(seconds=_MISSED_HEARTBEATS * _HEARTBEAT_SECONDS),
+        }
+    )
+    message = "Its heartbeats stopped: the process or its machine is gone."
+    action = ChangeFlowRunState(name=None, force=False, state=StateType.CRASHED, message=message)
+    return AutomationCore(name=WATCHDOG, trigger=trigger, actions=[action])
+
+
+def install_watchdog() -> None:
+    if not update_watchdog():
+        with get_client(sync_client=True) as client:
+            client.create_automation(_automation())
+
+
+def update_watchdog() -> bool:
+    """Give an earlier release's automation today's trigger, and keep its actions. Tells whether there is one."""
+    with get_client(sync_client=True) as client:
+        installed = client.read_automations_by_name(WATCHDOG)
+        for one in installed:
+            if _ALIVE not in getattr(one.trigger, "after", ()):
+                kept = {key: getattr(one, key) for key in ("actions", "enabled", "description")}
+                client.update_automation(one.id, _automation().model_copy(update=kept))
+    return bool(installed)
+
+
+def remove_watchdog() -> None:
+    """For a server that is about to stop: at its next start, the silence since would crash runs that ended well."""
+    with get_client(sync_client=True) as client:
+        for automation in client.read_automations_by_name(WATCHDOG):
+            client.delete_automation(automation.id)

@@ -1,0 +1,51 @@
+"""Gathers what many sources have in common, so that the report says it once."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tokenblend.spec.loading import Spec
+from tokenblend.store.manifest import Manifest
+from tokenblend.wording import some_of
+
+
+def grouped_warnings(warnings: list[str], names: Iterable[str]) -> list[tuple[str, list[str]]]:
+    """Group the warnings that differ only in names, numbers and places. A group's title is its first, shortened."""
+    named = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})(?!\w)")
+    groups: dict[str, tuple[str, list[str]]] = {}
+    for warning in warnings:
+        title = named.sub(lambda name: name[0] if len(name[0]) <= 16 else f"{name[0][:15]}\u2026", warning)
+        kind = re.sub(r"\S*[\d/]\S*|s\b", "", named.sub("", warning))  # the last is a plural
+        groups.setdefault(kind, (title, []))[1].append(warning)
+    return list(groups.values())
+
+
+@dataclass
+class Filter:
+    rule: str
+    sources: list[str] = field(default_factory=list)
+    dropped: int = 0
+    records: int = 0
+
+
+def filters_in_use(spec: Spec, manifest: Manifest) -> list[Filter]:
+    """List each rule of the blend file that leaves documents out, with what it has dropped."""
+    blend, found = spec.blend, dict[str, Filter]()
+    for source in manifest.sources:
+        entry = spec.sources[source.name].entry
+        rules = {
+            "filtered": entry.where and f"where: {entry.where}",
+            "too_short": entry.min_document_tokens and f"min_document_tokens: {entry.min_document_tokens}",
+            "too_long": entry.overlong == "drop" and f"max_document_tokens: {entry.max_document_tokens}",
+            "excluded": blend.exclude and "exclude",
+            "contaminated": spec.benchmarks and f"decontaminate: {some_of(one.name for one in spec.benchmarks)}",
+            "already_used": manifest.after and f"after: {some_of(manifest.after)}",
+            "duplicate": blend.dedup and f"dedup: {blend.dedup}",
+        }
+        for reason, rule in rules.items():
+            if isinstance(rule, str):
+                one = found.setdefault(rule, Filter(rule))
+                one.sources.append(source.name)
+                one.dropped += source.counts.dropped.get(reason, 0)
+                one.records += source.counts.records
+    return list(found.values())

@@ -1,0 +1,90 @@
+"""report.html as Chromium lays it out, on a desktop and on a phone."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from support import Project, jsonl, texts
+
+pytestmark = pytest.mark.slow
+
+NAMES = [f"common-crawl_CC-MAIN-2024-{n:02}_quality=high_kind=actual_language=eng_Latn" for n in range(25)]
+# The report runs no script, so a page around it does the measuring.
+MEASURE = """
+const results = [...document.querySelectorAll("iframe")].map(frame => {
+  const page = frame.contentDocument, top = title =>
+    [...page.querySelectorAll("h2")].find(one => one.textContent == title)?.getBoundingClientRect().top;
+  const result = {first_table: top("The mix") ?? top("Stages"), text: page.body.innerText, numbers: 0, split: []};
+  page.querySelectorAll("details").forEach(one => one.open = true);
+  for (const cell of page.querySelectorAll("td:not(.text), dd, .whole")) {
+    const texts = page.createTreeWalker(cell, NodeFilter.SHOW_TEXT);
+    while (texts.nextNode()) {
+      const range = page.createRange();
+      range.selectNodeContents(texts.currentNode);
+      const boxes = [...range.getClientRects()], edge = cell.getBoundingClientRect().right + 1;
+      result.numbers++;
+      if (boxes.some(box => box.top != boxes[0].top || box.right > edge)) result.split.push(cell.textContent);
+    }
+  }
+  const scrolling = [page.documentElement, ...page.querySelectorAll("section")];
+  return {...result, too_wide: scrolling.filter(one => one.scrollWidth > one.clientWidth + 1).length};
+});
+document.body.textContent = JSON.stringify(results);
+"""
+
+
+@pytest.fixture(scope="module")
+def pages(tmp_path_factory, tokenizers):
+    project = Project(tmp_path_factory.mktemp("report"), tokenizers)
+    question = "What is the seventh stone that the quiet river carries under the copper lantern in winter?"
+    sources = []
+    for number, name in enumerate(NAMES):
+        rows = [{"text": text, "score": n % 4} for n, text in enumerate([*texts(40, name[-45:-40]), question, "twice"])]
+        path = project.write(f"{name}.jsonl", jsonl(rows) + b'{"text": <b>oops\n')
+        sources.append({"name": name, "path": path, "weight": 1 + number})
+    project.run(
+        *sources,
+        stages=[{"name": "main", "target_tokens": "12B"}, {"name": "anneal", "target_tokens": "1B"}],
+        where="score < 3",
+        max_bad_fraction=0.1,
+        decontaminate=[{"path": project.write("quiz.jsonl", [question])}],
+    )
+    project.run(*sources, target_tokens=40_000, max_bad_fraction=0.1, outputs=["llmc", "hf"], output_dir="exported")
+    files = {"stage": "out/stages/main", "stages": "out", "exported": "exported"}
+    views = [(page, width) for page in files for width in (1280, 390)]
+    frames = "".join(
+        f'<iframe src="{files[page]}/report.html" width={width} height=800></iframe>' for page, width in views
+    )
+    harness = project.write("measure.html", f"<body>{frames}<script>onload = () => {{{MEASURE}}}</script>".encode())
+    browser = shutil.which("chromium") or shutil.which("google-chrome") or pytest.fail("This test needs Chromium.")
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
+    flags += " --disable-component-update --allow-file-access-from-files --hide-scrollbars --dump-dom"
+    flags += " --no-sandbox" * (os.geteuid() == 0)
+    command = [browser, *flags.split(), f"--user-data-dir={project.root / 'profile'}", f"file://{harness}"]
+    dumped = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
+    return dict(zip(views, json.loads(html.unescape(re.search(r"(?s)<body>(.*)</body>", dumped)[1])), strict=True))
+
+
+def test_no_number_is_split_and_nothing_scrolls_sideways(pages):
+    for view, page in pages.items():
+        assert (page["split"], page["too_wide"]) == ([], 0) and page["numbers"] > 50, view
+
+
+def test_the_first_screen_has_the_budget_and_grouped_warnings_and_reaches_the_mix(pages):
+    assert all(page["first_table"] < 780 for page in pages.values())
+    text = pages["stage", 1280]["text"]
+    assert "Budget, tokens\n12.0B" in text and text.count("25 like this:") == 3
+
+
+def test_it_says_what_was_left_out_and_why(pages):
+    text = pages["stage", 1280]["text"]
+    assert f"{NAMES[3]}.jsonl, line 43\tnot valid JSON" in text
+    assert "where: score < 3\tall\t250\t23.26%" in text and "quiz\t25\t" in text
+    assert "Repeats a text of" in text
+    assert "Weight\tIn llmc\tIn hf" in pages["exported", 1280]["text"]
+    assert "anneal\t1,000,000,000" in pages["stages", 1280]["text"]
