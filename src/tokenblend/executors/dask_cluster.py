@@ -6,20 +6,27 @@ import importlib.util
 import logging
 import math
 import os
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any
 
 from tokenblend.errors import BlendFileError, TokenblendError, TransientError, explain, redact
 from tokenblend.executors.backend import WORKER_ENVIRONMENT, Preload, Result
-from tokenblend.executors.dask_startup import running_cluster
+from tokenblend.executors.dask_copies import Receipt, confirm, with_receipt
+from tokenblend.executors.dask_startup import Target, running_cluster
 from tokenblend.spec.model import Cluster
 
 CONNECT_SECONDS = 15
 PATIENCE_SECONDS = 60
+ASK_EVERY_SECONDS = 30
+"""While there is no worker: how often the batch system is asked. It is also the time that a worker has to restart."""
+GIVE_UP_SECONDS = 600
+"""How long to wait after the last worker has left, where there is no batch system to ask."""
 _RECOUNT_SECONDS = 2
+_CONFIRMED_AT_ONCE = 16
 
 
 @functools.cache
@@ -27,14 +34,37 @@ def _version() -> str:
     return version("tokenblend")
 
 
-def _in_worker(driver_version: str, function: Callable[..., Result], *arguments: Any) -> Result:
+def _in_worker(driver_version: str, function: Callable[..., object], *arguments: Any) -> Receipt:
     if driver_version != _version():  # it could put other tokens under the same keys
         raise TokenblendError(
             f"A Dask worker has tokenblend {_version()}, and this run has {driver_version}. Install the same on both."
         )
     for name, value in WORKER_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    return function(*arguments)
+    return with_receipt(function, *arguments)
+
+
+def _confirmed(job: Future[Receipt], pool: ThreadPoolExecutor) -> Future[Any]:
+    """Give the future of a job's result, which is there once the driver has confirmed the job's receipt."""
+    result: Future[Any] = Future()
+
+    def finish() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(confirm(job.result()))
+            except Exception as error:
+                result.set_exception(error)
+
+    def on_done(_: object) -> None:
+        try:
+            pool.submit(finish)  # not in this thread, which is Dask's event loop
+        except RuntimeError:  # the backend is closed
+            if result.set_running_or_notify_cancel():
+                result.set_exception(CancelledError())
+
+    result.add_done_callback(lambda _: result.cancelled() and job.cancel())
+    job.add_done_callback(on_done)
+    return result
 
 
 class DaskWorkers:
@@ -49,7 +79,9 @@ class DaskWorkers:
         self._client: Any = None
         self._failure: tuple[TokenblendError, float] | None = None
         self._count, self._counted_at = 0, 0.0
-        self._warn_at = math.inf
+        self._counting = threading.Lock()
+        self._had_workers = False
+        self._gone_for_good: str | None = None
         with contextlib.suppress(TokenblendError):  # kept for `submit`
             self._connect()
 
@@ -61,11 +93,14 @@ class DaskWorkers:
             raise self._failure[0]
         self.close()
         try:
-            target, security = (
+            self._confirming = ThreadPoolExecutor(_CONFIRMED_AT_ONCE)
+            self._resources.callback(self._confirming.shutdown, wait=False)
+            target, security, self._why_none_will_come = (
                 self._resources.enter_context(running_cluster(self._cluster))
                 if self._cluster
-                else (self._scheduler, None)
+                else Target(self._scheduler)
             )
+            self._start_waiting()
             try:
                 self._client = Client(target, security=security, set_as_default=False, timeout=CONNECT_SECONDS)
             except OSError:
@@ -78,28 +113,51 @@ class DaskWorkers:
             raise self._failure[0] from None
         self._resources.callback(self._client.close)
         self._executor = self._client.get_executor(pure=False)
-        self._warn_at = time.monotonic() + PATIENCE_SECONDS
+
+    def _start_waiting(self) -> None:
+        self._none_since = self._asked_at = time.monotonic()
+        self._warn_at = self._none_since + PATIENCE_SECONDS
 
     @property
     def count(self) -> int:
-        """Count the threads. It asks again now and then, since a batch system starts workers when it pleases."""
-        client, now = self._client, time.monotonic()
-        if client and client.status == "running" and now - self._counted_at > _RECOUNT_SECONDS:
-            with contextlib.suppress(OSError, TimeoutError):  # a lost scheduler shows in the jobs
-                self._count = sum(client.nthreads(callback_timeout=CONNECT_SECONDS).values())
-            self._counted_at = now
-            if not self._count and now > self._warn_at:
-                self._warn_at = math.inf
-                address = redact(client.scheduler.address)
-                logging.getLogger("tokenblend").warning("The Dask scheduler at %s has no worker. Waiting.", address)
+        """Count the threads, or raise if there are none and none will come. Whoever waits for a job polls this."""
+        with self._counting:
+            client = self._client
+            if client and client.status == "running" and time.monotonic() - self._counted_at > _RECOUNT_SECONDS:
+                with contextlib.suppress(OSError, TimeoutError):  # a lost scheduler shows in the jobs
+                    self._recount(client)
+                self._counted_at = time.monotonic()
+        if self._gone_for_good:
+            raise TokenblendError(self._gone_for_good)
         return max(self._count, self._expected)
+
+    def _recount(self, client: Any) -> None:
+        before, self._count = self._count, sum(client.nthreads(callback_timeout=CONNECT_SECONDS).values())
+        self._had_workers |= bool(self._count)
+        if before or self._count:
+            self._start_waiting()
+            return
+        now, address = time.monotonic(), redact(client.scheduler.address)
+        if self._why_none_will_come:
+            if now - self._asked_at > ASK_EVERY_SECONDS and not self._gone_for_good:
+                self._asked_at, self._gone_for_good = now, self._why_none_will_come()
+        elif self._had_workers and now - self._none_since > GIVE_UP_SECONDS:
+            self._gone_for_good = (
+                f"All workers of the Dask scheduler at {address} have ended, and none has come for "
+                f"{GIVE_UP_SECONDS // 60} minutes. Their walltime may have run out. Finished chunks are kept: start "
+                "workers, and run again to go on."
+            )
+        if now > self._warn_at and not self._gone_for_good:
+            self._warn_at = math.inf
+            left = " left" if self._had_workers else ""
+            logging.getLogger("tokenblend").warning("The Dask scheduler at %s has no worker%s. Waiting.", address, left)
 
     def submit(
         self, function: Callable[..., Result], *arguments: Any, preload: Preload | None = None
     ) -> Future[Result]:
         if not self._client or self._client.status != "running":
             self._connect()
-        return self._executor.submit(_in_worker, _version(), function, *arguments)
+        return _confirmed(self._executor.submit(_in_worker, _version(), function, *arguments), self._confirming)
 
     def is_loss(self, error: BaseException) -> bool:
         """Tell whether the job was lost. Dask cancels every job when its scheduler goes."""

@@ -31,3 +31,8 @@ def is_link(path: str) -> bool:
 
 def is_broken_link(path: str) -> bool:
     return is_link(path) and not exists(path)
+
+
+def local_stamp(status: os.stat_result) -> str:
+    # ctime, because `cp -p` and `rsync -t` put an old mtime on new content.
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"

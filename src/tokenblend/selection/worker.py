@@ -15,6 +15,7 @@ from tokenblend.documents.identity import contents_of
 from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError, TransientError
 from tokenblend.executors.backend import Preload
+from tokenblend.executors.dask_copies import once_confirmed
 from tokenblend.fs.filesystems import is_local
 from tokenblend.hashing import key_of
 from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks
@@ -133,7 +134,7 @@ class _FileWork:
         with _naming(request.file):
             if job.where:
                 marks = mark_filter(job.where, segment)
-                write_marks(job.marks, self._filter_name(request, number), marks)
+                once_confirmed(functools.partial(write_marks, job.marks, self._filter_name(request, number), marks))
                 if marks.is_void:
                     return _without_chunk(marks)
             if memo and memo.key and (index := self.chunks.stored(memo.key)) and index.packed_ids is not None:

@@ -8,7 +8,9 @@ from typing import IO, Any
 import msgspec
 
 from tokenblend.errors import TransientError, redact
+from tokenblend.executors.dask_copies import is_left_to_driver
 from tokenblend.fs.filesystems import info_of, is_local
+from tokenblend.fs.local import local_stamp
 from tokenblend.hashing import key_of
 from tokenblend.wording import legible
 
@@ -57,11 +59,6 @@ class Listing(msgspec.Struct):
         return sum(file.size_bytes for file in self.files)
 
 
-def local_stamp(status: os.stat_result) -> str:
-    # ctime, because `cp -p` and `rsync -t` put an old mtime on new content.
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
-
-
 def remote_stamp(info: dict[str, Any]) -> str | None:
     """Make a remote file's stamp. None means that the storage cannot tell two contents of one size apart."""
     for key in ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "Last-Modified", "modify", "created"):
@@ -75,6 +72,8 @@ def remote_stamp(info: dict[str, Any]) -> str | None:
 def check_unchanged(file: InputFile) -> None:
     for one in (file, *file.companions):
         if one.on_hub or one.options.get("streamed"):  # pinned to a commit
+            continue
+        if is_local(one.url) and is_left_to_driver(one.url):
             continue
         try:
             if is_local(one.url):

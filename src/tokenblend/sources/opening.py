@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from tokenblend.errors import DataError, TransientError
+from tokenblend.executors.dask_copies import open_local
 from tokenblend.fs.filesystems import filesystem, is_local, protocol_of, request_to
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.hub_errors import naming_faults
@@ -18,7 +19,7 @@ _HUB_URL = re.compile(r"hub://([^@]+)@(\w+)/(.*)", re.DOTALL)
 
 def open_input(file: InputFile) -> IO[bytes]:
     if is_local(file.url):
-        return open(file.url, "rb")
+        return open_local(file.url, "" if file.options.get("streamed") else file.stamp)
     if file.options.get("streamed"):
         return io.BytesIO()
     if file.on_hub:
