@@ -198,7 +198,8 @@ def build_parser() -> argparse.ArgumentParser:
     deploy = add("deploy", "create a deployment per blend on an existing Prefect server", json=False)
     deploy.add_argument("blends", nargs="+", metavar="BLEND")
     _sweep_arguments(deploy)
-    deploy.add_argument("--pool", "--work-pool", default="tokenblend", help="the work pool (default: tokenblend)")
+    deploy.add_argument("--pool", "--work-pool", help="the work pool (default: the one it has, else tokenblend)")
+    deploy.add_argument("--image", help="the container image, for a Docker or Kubernetes pool (default: as it is)")
     deploy.add_argument("--create-pool", action="store_true", help="create it as a process pool if it is missing")
 
     gc = add("gc", "free what no published blend uses")

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from tokenblend.cli.output import say
+from tokenblend.cli.output import say, tell
 from tokenblend.errors import BlendFileError
 from tokenblend.flows.server import serve as serving
 from tokenblend.flows.server.discovery import configured_server, server_log
@@ -56,11 +56,16 @@ def deploy(arguments: Namespace) -> int:
     specs = _specs(arguments)
     if not (api_url := configured_server()):
         raise BlendFileError(
-            "Set PREFECT_API_URL to the server to deploy on. For one on this machine, use `tokenblend serve`."
+            "Set PREFECT_API_URL to the server to deploy on, and for Prefect Cloud also PREFECT_API_KEY. For a server "
+            "on this machine, use `tokenblend serve`."
         )
     os.environ.setdefault("DO_NOT_TRACK", "1")
     from tokenblend.flows import deployments
 
-    deployments.deploy(specs, api_url, arguments.pool, arguments.create_pool)
-    say("\n".join([f"Deployed to the work pool {arguments.pool}:", *map(_describe, specs)]))
+    pool, registered = None, deployments.deploy(specs, api_url, arguments.pool, arguments.create_pool, arguments.image)
+    for spec, done in zip(specs, registered, strict=True):
+        if done.pool != pool:
+            say(f"Deployed to the work pool {(pool := done.pool)}:")
+        say(_describe(spec))
+        tell("note", done.notes)
     return 0

@@ -2,7 +2,7 @@
 FROM python:3.11-slim
 
 COPY . /opt/tokenblend
-RUN pip install --no-cache-dir --constraint /opt/tokenblend/constraints.txt "/opt/tokenblend[s3,dask]" \
+RUN pip install --no-cache-dir --constraint /opt/tokenblend/constraints.txt "/opt/tokenblend[s3,gcs,azure,dask]" \
     && useradd --create-home --uid 1000 tokenblend \
     && install -d -o tokenblend /home/tokenblend/.prefect
 

@@ -14,6 +14,25 @@ x-client: &client
   PREFECT_API_URL: http://server:4200/api
   PREFECT_API_AUTH_STRING: ${PREFECT_AUTH:?set it to user:password}
 
+# Each is passed on only if it is set. A file, such as Google's key, must lie in DATA and be named as /data/NAME.
+x-storage: &storage
+  TOKENBLEND_STORE:
+  HF_TOKEN:
+  HF_ENDPOINT:
+  AWS_ACCESS_KEY_ID:
+  AWS_SECRET_ACCESS_KEY:
+  AWS_SESSION_TOKEN:
+  AWS_DEFAULT_REGION:
+  AWS_ENDPOINT_URL:
+  GOOGLE_APPLICATION_CREDENTIALS:
+  AZURE_STORAGE_CONNECTION_STRING:
+  AZURE_STORAGE_ACCOUNT_NAME:
+  AZURE_STORAGE_ACCOUNT_KEY:
+  AZURE_STORAGE_SAS_TOKEN:
+  AZURE_STORAGE_TENANT_ID:
+  AZURE_STORAGE_CLIENT_ID:
+  AZURE_STORAGE_CLIENT_SECRET:
+
 services:
   postgres:
     image: postgres:15
@@ -56,7 +75,8 @@ services:
   deploy:
     <<: *tokenblend
     command: [tokenblend, deploy, /data/blend.yaml, --create-pool]
-    environment: *client
+    environment:
+      <<: [*client, *storage] # the blend may extend a file on object storage
     volumes:
       - ${DATA:?name the folder that holds blend.yaml}:/data:ro
     depends_on:
@@ -67,8 +87,7 @@ services:
     command: [prefect, worker, start, --pool, tokenblend, --type, process, --install-policy, never]
     restart: unless-stopped
     environment:
-      <<: *client
-      HF_TOKEN: ${HF_TOKEN:-}
+      <<: [*client, *storage]
     volumes:
       - ${DATA:?name the folder that holds blend.yaml}:/data
     depends_on:

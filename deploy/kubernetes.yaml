@@ -1,7 +1,8 @@
 # A worker for an existing Prefect server. It needs:
 # - the image of deploy/Dockerfile, in a registry that the cluster can pull from (change `image` twice below);
 # - a volume claim `tokenblend-data` that holds blend.yaml;
-# - a secret `tokenblend` with PREFECT_API_URL, PREFECT_API_AUTH_STRING, and any HF_TOKEN or AWS keys:
+# - a secret `tokenblend` with PREFECT_API_URL, PREFECT_API_AUTH_STRING (for Prefect Cloud, PREFECT_API_KEY), and any
+#   HF_TOKEN or storage credentials:
 #
 #   kubectl create secret generic tokenblend --from-env-file=tokenblend.env
 #   kubectl apply -f deploy/kubernetes.yaml

@@ -1,19 +1,17 @@
 """A deployment per blend, for `serve` and for an existing work pool."""
 
+import logging
 import re
-from collections.abc import Sequence
-from typing import cast
-from uuid import UUID
+from collections.abc import Iterator, Sequence
 
 from prefect import get_client
-from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import RunnerDeployment
-from prefect.exceptions import ObjectNotFound
 from prefect.types.entrypoint import EntrypointType
 
-from tokenblend.errors import BlendFileError, redact
+from tokenblend.errors import BlendFileError, TokenblendError, redact
 from tokenblend.flows.blend import prepare_blend
+from tokenblend.flows.registration import DEFAULT_POOL, Registered, asking_to, register
 from tokenblend.flows.server.session import check_server, using_server
 from tokenblend.flows.server.watchdog import install_watchdog
 from tokenblend.spec.loading import Spec
@@ -57,25 +55,21 @@ def _sweep_parameters(spec: Spec) -> dict[str, object]:
     return {"weights": spec.sweep.table} if spec.sweep.table else {"variants": spec.sweep.variants}
 
 
-def deploy(specs: Sequence[Spec], api_url: str, work_pool: str, create_pool: bool) -> dict[str, UUID]:
-    deployments = deployments_for(specs, work_pool)
-    with using_server(api_url):
+def deploy(
+    specs: Sequence[Spec], api_url: str, work_pool: str | None, create_pool: bool, image: str | None = None
+) -> Iterator[Registered]:
+    """Register each blend in turn."""
+    deployments = deployments_for(specs, work_pool or DEFAULT_POOL)
+    with using_server(api_url), get_client(sync_client=True) as client:
         check_server(api_url)
-        _ensure_pool(work_pool, create_pool)
-        install_watchdog()
-        return {deployment.name: cast(UUID, deployment.apply()) for deployment in deployments}
-
-
-def _ensure_pool(name: str, create: bool) -> None:
-    with get_client(sync_client=True) as client:
+        for deployment in deployments:
+            yield register(client, deployment, work_pool, create_pool, image)
         try:
-            client.read_work_pool(name)
-        except ObjectNotFound:
-            if not create:
-                raise BlendFileError(
-                    f"There is no work pool `{name}`. Name another with --pool, or add --create-pool."
-                ) from None
-            from prefect.workers.process import ProcessWorker
-
-            template = ProcessWorker.get_default_base_job_template()
-            client.create_work_pool(WorkPoolCreate(name=name, type="process", base_job_template=template))
+            with asking_to("add an automation"):
+                install_watchdog()
+        except TokenblendError as error:
+            logging.getLogger("tokenblend").warning(
+                "%s The deployments work without it, but if a worker's whole machine dies, cancel its run in the UI: "
+                "it would stay Running, and hold back the next.",
+                error,
+            )

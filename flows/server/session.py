@@ -51,7 +51,8 @@ def check_server(api_url: str) -> None:
             reason = (str(error) or type(error).__name__).splitlines()[0]
             raise TokenblendError(
                 f"Cannot use the Prefect server at {redact(api_url)}: {redact(reason)}. Start it, "
-                "set PREFECT_API_AUTH_STRING if it has a password, or unset PREFECT_API_URL to use an embedded one."
+                "set PREFECT_API_AUTH_STRING if it has a password or PREFECT_API_KEY for Prefect Cloud, or unset "
+                "PREFECT_API_URL to use an embedded one."
             ) from None
 
 

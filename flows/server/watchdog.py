@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from uuid import UUID
 
 from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import StateType
 from prefect.events import emit_event
 from prefect.events.actions import ChangeFlowRunState
-from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
+from prefect.events.schemas.automations import Automation, AutomationCore, EventTrigger, Posture
 
 WATCHDOG = "tokenblend: mark silent runs as crashed"
 _ALIVE, _ENDED = "tokenblend.run.alive", "tokenblend.run.ended"
@@ -67,6 +68,12 @@ def _automation() -> AutomationCore:
     return AutomationCore(name=WATCHDOG, trigger=trigger, actions=[action])
 
 
+def _installed(client: SyncPrefectClient) -> list[Automation]:
+    """The client's `read_automations_by_name` sends a field that a 3.7 server refuses."""
+    answer = client.request("POST", "/automations/filter", json={"automations": {"name": {"any_": [WATCHDOG]}}})
+    return [Automation.model_validate(one) for one in answer.json()]
+
+
 def install_watchdog() -> None:
     if not update_watchdog():
         with get_client(sync_client=True) as client:
@@ -76,7 +83,7 @@ def install_watchdog() -> None:
 def update_watchdog() -> bool:
     """Give an earlier release's automation today's trigger, and keep its actions. Tells whether there is one."""
     with get_client(sync_client=True) as client:
-        installed = client.read_automations_by_name(WATCHDOG)
+        installed = _installed(client)
         for one in installed:
             if _ALIVE not in getattr(one.trigger, "after", ()):
                 kept = {key: getattr(one, key) for key in ("actions", "enabled", "description")}
@@ -87,5 +94,5 @@ def update_watchdog() -> bool:
 def remove_watchdog() -> None:
     """For a server that is about to stop: at its next start, the silence since would crash runs that ended well."""
     with get_client(sync_client=True) as client:
-        for automation in client.read_automations_by_name(WATCHDOG):
+        for automation in _installed(client):
             client.delete_automation(automation.id)
