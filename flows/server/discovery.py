@@ -5,11 +5,13 @@ import json
 import os
 import re
 import sys
+import tempfile
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tokenblend.errors import TokenblendError
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.owners import owner_is_dead, unique_name
 
@@ -17,7 +19,10 @@ _ANNOUNCEMENT = "server.json"
 
 
 def prefect_home() -> Path:
-    return Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser().absolute()
+    try:
+        return Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser().absolute()
+    except RuntimeError:
+        raise TokenblendError("This user has no home folder, and Prefect needs one. Set HOME to a folder.") from None
 
 
 def own_home() -> Path:
@@ -27,6 +32,19 @@ def own_home() -> Path:
 
 def server_log() -> Path:
     return own_home() / "server.log"
+
+
+def require_own_home() -> None:
+    """Make the folder of a server that is about to start, so that a run does not fail on it after its work."""
+    home = own_home()
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=home).close()
+    except OSError as error:
+        raise TokenblendError(
+            f"Prefect's history is kept in {home}, which cannot be written ({error.strerror}). Set PREFECT_HOME to a "
+            "writable folder on a local disk, or PREFECT_API_URL to a server."
+        ) from None
 
 
 def _toml(path: Path, *keys: str) -> Any:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from tokenblend.errors import BlendFileError, TokenblendError
-from tokenblend.flows.server.discovery import is_healthy, own_home, server_log
+from tokenblend.flows.server.discovery import is_healthy, own_home, require_own_home, server_log
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 180
@@ -65,6 +65,7 @@ class EmbeddedServer:
         self._host, self._port, self._full = host, port, full
 
     def __enter__(self) -> Self:
+        require_own_home()
         try:
             # Bound here, so that no other process can take the port while the child starts.
             listener = socket.create_server(

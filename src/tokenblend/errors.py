@@ -74,7 +74,8 @@ _DISK_FIXES = {
     errno.ENOSPC: "Free some space (`tokenblend gc` can help), then run again; finished work is kept.",
     errno.EDQUOT: "Free some space (`tokenblend gc` can help), then run again; finished work is kept.",
     errno.EROFS: "Choose a writable place with --store or --output-dir.",
-    errno.EACCES: "Check its permissions, or choose another place with --store or --output-dir.",
+    errno.EACCES: "Check its permissions, or choose another place with --store or --output-dir. To share a store, "
+    "its owner makes it the group's: `chgrp -R GROUP`, `chmod -R g+rwX`, and `chmod g+s` on every folder.",
 }
 
 

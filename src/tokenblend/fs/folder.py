@@ -16,6 +16,7 @@ from tokenblend.fs.filesystems import filesystem, is_local, is_object_store, req
 from tokenblend.fs.listing import local_files, remote_files
 from tokenblend.fs.local import exists, is_folder, is_link
 from tokenblend.fs.owners import owner_is_dead, unique_name
+from tokenblend.fs.sharing import make_folders, share
 from tokenblend.hashing import Bytes
 
 TEMPORARY_SUFFIX = ".tmp"
@@ -80,7 +81,8 @@ class Folder:
             if self.is_local:
                 return os.stat(self.path(name)).st_size
             fs, path = filesystem(self.path(name))
-            return request_to(self.path(name), lambda: fs.info(path)["size"])
+            info = request_to(self.path(name), lambda: fs.info(path))
+            return None if info["type"] == "directory" else info["size"]
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -117,6 +119,7 @@ class Folder:
                 self._upload(spool.name, name)
             return
         with self._staging(name) as temporary, open(temporary, "x+b") as file:
+            share(temporary)
             yield file
             if durable:
                 file.flush()
@@ -127,8 +130,7 @@ class Folder:
         path = self.path(name)
         temporary = temporary_beside(path)
         with naming(path):
-            if not is_folder(parent := os.path.dirname(path)):
-                os.makedirs(parent, exist_ok=True)
+            make_folders(os.path.dirname(path))
             try:
                 yield temporary
                 os.replace(temporary, path)
@@ -174,6 +176,7 @@ class Folder:
             except (PermissionError, NotImplementedError):  # exFAT, and many FUSE mounts
                 with open(temporary, "x") as file:
                     file.write(target)
+                share(temporary)
 
     def remove_pointer(self, name: str) -> None:
         if self.is_local:
@@ -186,7 +189,7 @@ class Folder:
             return
         places = (self.path(f"{SET_ASIDE}/{name.replace('/', '-')}-{number}") for number in itertools.count(1))
         place = next(place for place in places if not exists(place))
-        os.makedirs(self.path(SET_ASIDE), exist_ok=True)
+        make_folders(self.path(SET_ASIDE))
         os.rename(path, place)
         logging.getLogger("tokenblend").warning(
             "%s was a folder, as after `cp -L`, and not a link. It is kept as %s: delete that if you do not need it.",

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from tokenblend.errors import redact
+from tokenblend.errors import DataError, redact
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.fs.owners import has_owner, owner_is_dead, unique_name
 
@@ -79,5 +79,6 @@ def live_leases(folder: Folder, kind: str) -> list[str]:
         if expires > time.time() and not owner_is_dead(file.name):
             live.append(file.name)
         else:
-            folder.delete(file.name)
+            with contextlib.suppress(OSError, DataError):  # in a read-only store it stays, and still does not count
+                folder.delete(file.name)
     return live

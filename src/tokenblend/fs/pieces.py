@@ -10,6 +10,7 @@ from tokenblend.errors import TokenblendError
 from tokenblend.fs.filesystems import filesystem, protocol_of, request_to
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, naming, temporary_beside
 from tokenblend.fs.owners import owner_is_dead, unique_name
+from tokenblend.fs.sharing import make_folders, share
 from tokenblend.hashing import Bytes
 
 _UPLOAD_NOTE = f".upload{TEMPORARY_SUFFIX}"
@@ -61,8 +62,9 @@ class _AtOffsets:
     def begin(cls, path: str) -> "_AtOffsets":
         temporary = temporary_beside(path)
         with naming(path):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            make_folders(os.path.dirname(path))
             open(temporary, "xb").close()
+            share(temporary)
         return cls(temporary, path)
 
     def put(self, number: int, offset_bytes: int, parts: Sequence[Bytes]) -> str:

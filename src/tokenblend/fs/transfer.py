@@ -11,6 +11,7 @@ from tokenblend.errors import DataError, TokenblendError, redact
 from tokenblend.fs.checksums import DamagedFile, FileSum, check_piece, check_size
 from tokenblend.fs.filesystems import filesystem, protocol_of, request_to
 from tokenblend.fs.folder import Folder, naming
+from tokenblend.fs.sharing import make_folders, share
 
 PARTIAL_SUFFIX = ".partial"
 _LEAST_BLOCK_BYTES = 5 << 20
@@ -103,8 +104,9 @@ class Transfer:
             note_bytes(block.size_bytes, is_missing)
 
         with naming(self.target.path(self.name)):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            make_folders(os.path.dirname(path))
             with open(path, "ab") as whole:
+                share(path)
                 list(pool.map(send, blocks))
                 whole.truncate(self.expected.size_bytes)
                 os.fsync(whole.fileno())

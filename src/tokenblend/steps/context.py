@@ -15,6 +15,7 @@ from tokenblend.spec.loading import Spec
 from tokenblend.steps.locked import Locked
 from tokenblend.store.copies import refuse_copy_as_output
 from tokenblend.store.layout import Store
+from tokenblend.store.read_only import looking_at
 from tokenblend.wording import did_you_mean
 
 
@@ -57,6 +58,13 @@ class Context:
         refuse_copy_as_output(Folder(self.spec.blend.output_dir))
         with self.store.in_use(), contextlib.closing(self.workers):
             yield
+
+    @contextlib.contextmanager
+    def opened_to_look(self) -> Iterator["Context"]:
+        """Do as `opened`, for a command that publishes nothing and so can use a read-only store."""
+        refuse_copy_as_output(Folder(self.spec.blend.output_dir))
+        with looking_at(self.store) as store, contextlib.closing(self.workers):
+            yield replace(self, store=store)
 
 
 def make_context(

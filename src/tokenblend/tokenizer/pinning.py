@@ -135,6 +135,8 @@ def _load(name: str, commit: str | None, trust_remote_code: bool) -> Copy:
         if tokenizer is None:
             reason = (made.read_if_there("error") or done.stderr[-2000:].encode()).decode().strip()
             kind = BlendFileError if done.returncode == 2 else TokenblendError
+            if "PermissionError at" in reason or "Read-only file system" in reason:
+                raise kind(f"`tokenizer`: cannot download {name}. Set HF_HOME to a writable folder.\n{reason}")
             raise kind(
                 f"`tokenizer`: cannot load {name}: {reason}\nGive a Hub id, a folder or a tokenizer.json. A gated one "
                 "needs HF_TOKEN, and one with its own code needs `trust_remote_code: true`."

@@ -12,6 +12,7 @@ from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.fs.listing import MissingFolder
+from tokenblend.fs.local import exists
 from tokenblend.fs.pieces import delete_leftover
 from tokenblend.store.chunks import INDEX_SUFFIX
 from tokenblend.store.copies import refuse_copy_as_store
@@ -61,7 +62,8 @@ class _Version:
     registration_file: Listed
     folder: Folder
     files: list[Listed]
-    """Empty when the folder is gone."""
+    """Empty when the folder is gone, or another user's."""
+    is_another_users: bool = False
 
 
 def collect(store: Store, policy: Policy) -> Collected:
@@ -85,7 +87,10 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
     result = Collected(deleted=policy.delete and not blocked_by_runs, blocked_by_runs=blocked_by_runs)
     result.store = redact(store.root.url)
     kept, forgotten = _sort_versions(store, policy)
-    if missing := dict.fromkeys(one.registration.version for one in kept if not one.files):
+    if others := [one for one in kept if one.is_another_users]:
+        outputs = some_of(dict.fromkeys(one.registration.output_dir for one in others), 20)
+        result.warnings.append(f"Every version is kept in the output folders that you may not write: {outputs}.")
+    if missing := dict.fromkeys(one.registration.version for one in kept if not one.files and one not in others):
         result.warnings.append(
             f"Kept, because their folders are gone and may have been moved: {some_of(missing, 20)}. If they were "
             "deleted, name them with --forget."
@@ -190,11 +195,20 @@ def _read_version(store: Store, file: Listed) -> _Version:
         path = redact(store.published.path(file.name))
         raise DataError(f"{path} is damaged. Run its blend again, or remove the file.")
     folder = Folder(registration.output_dir) / f"versions/{registration.version}"
+    if _is_another_users(folder):
+        return _Version(registration, file, folder, [], is_another_users=True)
     try:
         files = own_files(folder, "versions")
     except MissingFolder:  # like a folder that is gone, it is kept until it is forgotten by name
         files = []
     return _Version(registration, file, folder, files)
+
+
+def _is_another_users(version: Folder) -> bool:
+    try:
+        return version.is_local and exists(version.url) and not os.access(version.url, os.R_OK | os.W_OK | os.X_OK)
+    except PermissionError:
+        return True
 
 
 def _current_version(output: str) -> str | None:
@@ -225,6 +239,11 @@ def _sort_versions(store: Store, policy: Policy) -> tuple[list[_Version], list[_
     kept: list[_Version] = []
     forgotten: list[_Version] = []
     for output, versions in by_output.items():
+        if theirs := [one for one in versions if one.is_another_users]:
+            if {output, *(one.registration.version for one in versions)} & set(policy.forget):
+                raise BlendFileError(f"You may not write {theirs[0].folder.url}. Ask its owner to forget the version.")
+            kept += versions
+            continue
         may_forget = policy.forget or policy.keep_versions or any(one.registration.is_stage for one in versions)
         current = _current_version(output) if may_forget else None
         versions.sort(key=lambda one: one.registration.version != current)

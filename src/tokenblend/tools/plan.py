@@ -28,6 +28,7 @@ from tokenblend.steps.stages import named_warnings
 from tokenblend.steps.tokenize import TokenizedSource, find_all_tokenized, find_tokenized
 from tokenblend.steps.warnings import clamped_weights, slow_engine
 from tokenblend.store.manifest import Manifest, open_stages, read_current
+from tokenblend.store.read_only import ReadOnlyStore
 from tokenblend.tools.forecast import Forecast, forecast
 from tokenblend.tools.remaining import remaining_work
 
@@ -38,7 +39,7 @@ def plan(blend: BlendInput, /, **overrides: Any) -> BlendPlan:
     `blend` and `overrides` are as for `prepare`. Where a run would fail, the source or the plan has its `error` set.
     """
     context = make_context(load_spec(blend, overrides))
-    with explaining(), context.opened():
+    with explaining(), context.opened_to_look() as context:
         return _plan(context, resolve(context))
 
 
@@ -73,6 +74,8 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
     current, cached = _last_version(spec), _cached(context, blend)
     sources: list[SourcePlan] = []
     warnings = list(blend.warnings)
+    if isinstance(context.store, ReadOnlyStore):
+        warnings.append(f"The store {redact(spec.store)} cannot be written, so a run would need another --store.")
     for name, survey in found.items():
         weight = float(all_shares.get(name, 0)) if all_shares else None
         source = SourcePlan(name=name, weight=weight, cap=budget.caps.get(name))

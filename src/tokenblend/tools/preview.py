@@ -84,7 +84,7 @@ def preview(blend: BlendInput, samples: int, only: Sequence[str], overrides: Map
     # Under a budget, weights by size would have every source's size estimated, which a preview does not need.
     spec = dataclasses.replace(spec, blend=spec.blend.model_copy(update={"target_tokens": None}))
     context = make_context(spec, only)
-    with explaining(), context.opened():
+    with explaining(), context.opened_to_look() as context:
         resolved = resolve(context)
         decode = load_decoder(Folder(resolved.pinned.folder) / SAVED)
         return [_preview(spec.blend, resolved, name, samples, decode) for name in context.wanted]
