@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
 # Installing compiles no bytecode, since most modules are never imported. Python must then keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-all test-lowest lint benchmark faults schema
+.PHONY: demo install azurite test test-slow test-all test-lowest lint benchmark faults schema
 
 demo: .venv/installed
 	$(BIN)/tokenblend run quickstart
@@ -19,12 +19,19 @@ demo: .venv/installed
 
 install: .venv/test-installed
 
+# Azure's emulator, for the slow tests. It needs Node.js, and they skip Azure without it.
+azurite: | .venv/bin/uv
+	test -x .venv/azurite/node_modules/.bin/azurite-blob || \
+		npm install --prefix .venv/azurite --loglevel error --no-audit --no-fund --ignore-scripts azurite@3.35.0
+
 test: .venv/test-installed
 	$(PYTEST) -n 2 -m 'not slow'
 
 # The slow tests often wait for servers, so they get a worker more.
-test-all: test
+test-slow: .venv/test-installed
 	$(PYTEST) -n 3 -m slow
+
+test-all: test test-slow
 
 # The oldest versions that pyproject.toml allows, with test tools that fit them.
 test-lowest: LOWEST := --python .venv-lowest/bin/python

@@ -91,7 +91,7 @@ def test_only_a_changed_object_is_read_again(project, s3, data):
 
 def test_what_cannot_be_listed_is_named(project, s3, data, monkeypatch):
     assert "There is no data file at s3://bucket/typo" in project.error("s3://bucket/typo")
-    assert "No data file matches s3://absent/*.jsonl" in project.error("s3://absent/*.jsonl")
+    assert "s3://absent: its bucket does not exist" in project.error("s3://absent/*.jsonl")
     fault = s3.fail("prefix=data(/|%2F)deep", 403, ALWAYS)
     assert f"No access to {data}" in project.error(f"{data}/*/*")
     fault.pattern = ""

@@ -10,6 +10,7 @@ from tokenblend.errors import DataError, TokenblendError, TransientError, http_s
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _RETRY_DELAYS_SECONDS = (0.2, 1.0, 3.0)
 _LONGEST_WAIT_SECONDS = 300
+_ANONYMOUS = {"s3": "{anon: true}", "gcs": "{token: anon}", "azure": "{account_name: NAME, anon: true}"}
 T = TypeVar("T")
 
 
@@ -88,9 +89,11 @@ def request_to(url: str, request: Callable[[], T], writes: bool = False) -> T:
         if isinstance(error, FileNotFoundError | NotADirectoryError) and not writes:
             raise
         if isinstance(error, PermissionError) or http_status(error) in (401, 403) or "Credentials" in repr(type(error)):
-            public = is_object_store(url) and not writes
-            hint = " For a source in a public bucket, add `storage_options: {anon: true}`." if public else ""
+            public = not writes and _ANONYMOUS.get(_EXTRAS.get(protocol_of(url), ""))
+            hint = f" For a source in a public bucket, add `storage_options: {public}`." if public else ""
             raise DataError(f"No access to {shown}: {reason}. Check the credentials.{hint}") from None
+        if is_object_store(url) and (isinstance(error, FileNotFoundError) or http_status(error) == 404):
+            reason = f"its bucket does not exist, or it was deleted meanwhile ({reason.splitlines()[0]})"
         action = "write" if writes else "read"
         raise DataError(f"Cannot {action} {shown}: {reason}. Check the URL and the storage's settings.") from None
 

@@ -3,6 +3,7 @@
 A listing is complete, or raises. `os.walk`, `fs.walk` and most `fs.find` skip what they cannot read.
 """
 
+import contextlib
 import os
 import posixpath
 import stat
@@ -56,7 +57,17 @@ def _objects(fs: Any, url: str, prefix: str) -> list[dict[str, Any]]:
             request_to(url, lambda: fs.info(prefix.partition("/")[0]))
     except FileNotFoundError:
         raise MissingFolder(f"Cannot list {redact(url)}: its bucket does not exist. Check the URL.") from None
-    return list(found.values())
+    return list(found.values()) if isinstance(found, dict) else []  # adlfs gives a list for a blob of that name
+
+
+def require_bucket(fs: Any, url: str, path: str) -> None:
+    """For a path at which nothing was found. Whoever may read objects is not always allowed to ask about the bucket."""
+    if is_object_store(url):
+        try:
+            with contextlib.suppress(DataError):
+                request_to(url, lambda: fs.info(path.partition("/")[0]))
+        except FileNotFoundError:
+            raise MissingFolder(f"Cannot list {redact(url)}: its bucket does not exist. Check the URL.") from None
 
 
 def _children(fs: Any, folder: str) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.filesystems import filesystem, info_of, is_local, is_object_store, protocol_of
-from tokenblend.fs.listing import remote_files
+from tokenblend.fs.listing import remote_files, require_bucket
 from tokenblend.fs.local import exists, is_broken_link, is_folder, status_of
 from tokenblend.sources.files import InputFile, local_stamp, remote_stamp
 
@@ -108,6 +108,7 @@ def _remote(root: str, depth: int | None, options: dict[str, Any]) -> Iterator[I
     try:
         info = info_of(root, options)
     except FileNotFoundError:
+        require_bucket(fs, root, inner)
         return
     # Hadoop and ADLS mark a folder with an empty object of its name.
     is_file = info["type"] == "file" and not (info["size"] == 0 and is_object_store(root))
