@@ -149,3 +149,13 @@ def test_a_column_may_name_a_group(project):
 def test_mistakes_are_named(project, table, keys, message):
     with pytest.raises(BlendFileError, match=message):
         as_sweep(load_spec(GROUPED | keys), None, project.write("given.csv", table.encode()))
+
+
+def test_fit_finds_the_blend_of_a_sweep_and_notices_its_overrides(project, sources):
+    result = sweep_steps(project.blend(*sources[:2], **KEYS), 5, store=project.root / "elsewhere")
+    losses = "".join(f"{one.name},{3 - one.weights['web']}\n" for one in result.variants)
+    fitted = tokenblend.fit(
+        f"{result.output_dir}/weights.csv", project.write("losses.csv", f"run,loss\n{losses}".encode())
+    )
+    assert fitted.blend == str(project.root / "blend.yaml") and fitted.weights["web"] > 0.9
+    assert any(f"The sweep's store was {project.root}/elsewhere" in warning for warning in fitted.warnings)

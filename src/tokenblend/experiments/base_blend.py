@@ -18,15 +18,29 @@ from tokenblend.wording import short_count, some_of
 _MANY_EPOCHS = 4
 
 
-def blend_of_sweep(weights_url: str) -> str | None:
-    """Find the blend file of the sweep that wrote a table of weights, if one did."""
-    folder = weights_url.rpartition("/")[0]
+def _index_beside(weights_url: str) -> dict[str, Any]:
+    """Read the index of the sweep that wrote a table of weights, if one did."""
     try:
-        index = json.loads(Folder(folder).read_if_there(INDEX) or b"{}")
+        index = json.loads(Folder(weights_url.rpartition("/")[0]).read_if_there(INDEX) or b"{}")
     except ValueError:  # someone else's file
-        return None
-    blend = index.get("blend") if isinstance(index, dict) else None
-    return absolute(blend, folder) if isinstance(blend, str) else None
+        return {}
+    return index if isinstance(index, dict) else {}
+
+
+def blend_of_sweep(weights_url: str) -> str | None:
+    blend = _index_beside(weights_url).get("blend")
+    return absolute(blend, weights_url.rpartition("/")[0]) if isinstance(blend, str) else None
+
+
+def unlike_the_sweep(spec: Spec, weights_url: str) -> Iterator[str]:
+    """Warn if the sweep was made with flags that overrode the blend file, which the proposal extends as it is."""
+    index = _index_beside(weights_url)
+    for key, own in (("tokenizer", spec.blend.tokenizer), ("store", spec.store)):
+        if index.get(key, redact(own)) != redact(own):
+            yield (
+                f"The sweep's {key} was {index[key]}, and the proposal's is {redact(own)}. For the same, run it with "
+                f"--{key}."
+            )
 
 
 def load_base(blend: str | os.PathLike[str] | None, weights_url: str) -> Spec | None:

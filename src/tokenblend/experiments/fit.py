@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenblend.errors import BlendFileError, explaining, redact
 from tokenblend.experiments import cautions
-from tokenblend.experiments.base_blend import load_base, measure_base
+from tokenblend.experiments.base_blend import load_base, measure_base, unlike_the_sweep
 from tokenblend.experiments.fit_page import render_fit
 from tokenblend.experiments.laws import CheckedLaw, Floats, best_law, rank_correlation
 from tokenblend.experiments.proposal import mean_prediction, propose
@@ -80,6 +80,7 @@ def fit(
             *cautions.about_proposal(runs, proposal),
             *cautions.about_predictions(runs, asked_names, asked_shares),
             *(base.cautions(shares) if base else ()),
+            *(unlike_the_sweep(spec, weights_url) if spec else ()),
         ],
     )
     if files:

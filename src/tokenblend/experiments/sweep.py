@@ -82,7 +82,9 @@ def write_index(context: Context, specs: Mapping[str, Spec], variants: Mapping[s
             files[f"arguments/{trainer}.txt"] = "".join(f"{line}\n" for line in lines).encode(
                 "utf-8", "surrogateescape"
             )
-    files[INDEX] = json.dumps({"blend": spec.file and redact(spec.file), "variants": listed}, indent=1).encode() + b"\n"
+    made_with = {"blend": spec.file, "tokenizer": spec.blend.tokenizer, "store": spec.store}
+    index = {key: value and redact(value) for key, value in made_with.items()} | {"variants": listed}
+    files[INDEX] = json.dumps(index, indent=1).encode() + b"\n"
     own = (f"arguments/{file.name}" for file in (folder / "arguments").files() if file.name.endswith(".txt"))
     folder.delete(*(name for name in own if name not in files))
     changed = {name: data for name, data in files.items() if folder.read_if_there(name) != data}
