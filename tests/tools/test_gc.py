@@ -187,3 +187,13 @@ def test_a_stage_is_kept_exactly_as_long_as_a_kept_version_has_it(project):
     with pytest.raises(BlendFileError, match=f"is a stage of version {old}"):
         kept(forget=(own,))
     assert kept(keep_versions=1) == {shared, new} == set(os.listdir(project.out / "versions"))
+
+
+def test_the_stages_of_a_run_outlive_its_earlier_version(project, capsys):
+    data, first = project.write("a.jsonl", texts(100)), {"name": "main", "target_tokens": 900}
+    for tokens in (300, 400):
+        project.run(data, stages=[first, {"name": "anneal", "target_tokens": tokens}])
+    assert main(["gc", str(project.out), "--keep-versions", "1", "--delete", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (len(found["kept_versions"]), len(found["forgotten"])) == (3, 2)
+    assert main(["verify", str(project.out)]) == 0

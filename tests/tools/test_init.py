@@ -175,6 +175,13 @@ def test_files_that_a_shell_names_one_by_one_are_sorted_too(project):
     assert (source["path"], source["validation"]) == (names[1:3], {"path": names[3]})
 
 
+def test_an_empty_shard_leaves_the_glob_as_it_is(project, init):
+    for number, rows in enumerate([PROSE[:1], [], PROSE[1:]]):
+        project.write(f"d/part-{number}.jsonl", rows)
+    assert init("d")["sources"][0]["keys"]["path"] == f"{project.root}/d/*.jsonl"
+    assert texts_of(run()["d"]) == PROSE
+
+
 def test_folders_that_are_splits_are_one_source(project):
     for split in ("train", "val"):
         project.write(f"d/{split}/0.jsonl", PROSE)

@@ -47,9 +47,13 @@ def _patterns(folder: str, urls: list[str]) -> Iterator[str]:
 
 
 def _matches(pattern: str, format: str | None) -> list[str]:
-    """List what a run would read."""
+    """List what a run would read. An empty JSON Lines file does no harm, and jobs often leave some."""
     try:
         kept = (without_strays(path, find_files(path, {}), format)[0] for path in expand_braces(pattern))
-        return sorted(file.url for files in kept for file in files)
+        return sorted(file.url for files in kept for file in files if not _is_empty_jsonl(file))
     except DataError:
         return []
+
+
+def _is_empty_jsonl(file: InputFile) -> bool:
+    return bool(file.stamp) and not file.size_bytes and file.name.endswith((".jsonl", ".json"))
