@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from tokenblend.cli.arguments import build_parser
 from tokenblend.errors import BlendFileError, explain
+from tokenblend.fs.stopping import set_signalled
 
 # Imported on use, so that `--help` and a mistake cost nothing.
 _MODULES = {
@@ -38,12 +39,14 @@ class _Terminated(KeyboardInterrupt):
 
 
 def _terminate(*_: object) -> None:
+    set_signalled(True)
     raise _Terminated
 
 
 def _interrupt(*_: object) -> None:
     """Stop in good order. That waits for requests in progress, so a second Ctrl-C ends the process at once."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    set_signalled(True)
     raise KeyboardInterrupt
 
 
@@ -69,6 +72,7 @@ def _as_command(verbose: bool) -> Iterator[None]:
     finally:
         for sign, handled_by in before.items():
             signal.signal(sign, handled_by)
+        set_signalled(False)
         logger.removeHandler(handler)
         logger.propagate = True
 

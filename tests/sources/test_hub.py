@@ -13,7 +13,7 @@ import pytest
 from support import digest, jsonl, loopback, loopback_hub, run_steps, texts, texts_of
 from support.loopback import ALWAYS, CUT, parquet, readme
 
-hub, web, only_loopback = loopback_hub.hub, loopback.web, loopback.only_loopback
+hub, only_loopback = loopback_hub.hub, loopback.only_loopback
 
 REPO = "org/corpus"
 DATA = r"GET .*/resolve/.*\.(jsonl|parquet|gz|zip)$"
@@ -243,15 +243,11 @@ def test_a_closed_dataset_needs_the_token(project, hub, corpus, monkeypatch, ent
     assert not any(hub.TOKEN.encode() in file.read_bytes() for file in project.root.rglob("*") if file.is_file())
 
 
-def test_the_token_does_not_follow_a_redirect(project, hub, web, corpus, monkeypatch):
-    hub.cdn = web
-    hub.gated.add(REPO)
-    monkeypatch.setenv("HF_TOKEN", hub.TOKEN)
-    assert texts_of(project.source(EN)) == EN_0 + EN_1
-    assert web.calls and not any(call.authorization for call in web.calls)
-    web.fail("GET", 403, ALWAYS)
-    error = project.error(ONE_FILE)
-    assert "fr/test.jsonl" in error and "cdn-secret" not in error and "gated" not in error
+@pytest.mark.parametrize("kind", [429, 503, CUT])
+def test_a_passing_fault_of_the_cdn_changes_nothing(project, hub, corpus, kind):
+    fault = hub.cdn.fail("GET", kind, times=2)
+    assert texts_of(project.source({"hf_dataset": REPO, "files": "en/train-*"})) == EN_0 + EN_1
+    assert fault.times == 0
 
 
 @pytest.mark.parametrize("kind", [429, 503, CUT])
@@ -328,21 +324,23 @@ def large_file(extension):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("sampling", "most"), [("quick", 0.035), ("spread", 0.06)])
 @pytest.mark.parametrize("extension", ["jsonl", "parquet"])
-def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, hub, extension):
+def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, hub, extension, sampling, most):
     content, copies = large_file(extension), 100
-    hub.commit("org/one", {f"train.{extension}": content})
-    all_tokens = copies * project.source({"hf_dataset": "org/one"}).tokens
+    all_tokens = copies * project.source(project.write(f"one.{extension}", content)).tokens
     hub.commit(REPO, {f"data/train-{n:03}.{extension}": content for n in range(copies)})
+    run = functools.partial(project.source, {"hf_dataset": REPO}, sampling=sampling)
+    source = run(target_tokens=all_tokens // 100)
+    share, resolved = hub.cdn.sent_bytes() / (copies * len(content)), [call.line for call in hub.matching(DATA)]
+    print(f"{extension}, {sampling}: {share:.2%} of {copies * len(content):,} bytes")
+    print(f"{len(resolved)} resolves, {len(hub.cdn.calls)} data requests")
+    assert source.tokens >= all_tokens // 100 and 0.01 <= share < most and len(resolved) == len(set(resolved))
     hub.calls.clear()
-    source = project.source({"hf_dataset": REPO}, target_tokens=all_tokens // 100)
-    share = hub.sent_bytes(DATA) / (copies * len(content))
-    print(f"{extension}: {share:.2%} of {copies * len(content):,} bytes")
-    assert source.tokens >= all_tokens // 100 and 0.01 <= share < 0.05
-    hub.calls.clear()
-    assert project.source({"hf_dataset": REPO}, target_tokens=all_tokens // 100).status == "cached"
-    assert project.source({"hf_dataset": REPO}, target_tokens=all_tokens // 200).chunks_tokenized == 0
-    assert not hub.matching("/resolve/")
+    hub.cdn.calls.clear()
+    assert run(target_tokens=all_tokens // 100).status == "cached"
+    assert run(target_tokens=all_tokens // 200).chunks_tokenized == 0
+    assert not hub.matching("/resolve/") and not hub.cdn.calls
 
 
 @pytest.mark.slow

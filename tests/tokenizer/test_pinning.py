@@ -172,6 +172,18 @@ def test_a_hub_tokenizer_follows_its_branch_and_outlasts_the_hub(tmp_path, name,
         pin("org/other", tmp_path / "a")
 
 
+@pytest.mark.slow
+def test_a_rate_limit_on_the_tokenizer_is_waited_out_aloud(tmp_path, name, hub, monkeypatch, caplog):
+    monkeypatch.setattr(pinning, "_load", load_in_a_child)
+    monkeypatch.setattr("time.sleep", (waits := []).append)
+    hub.add_tokenizer("org/tiny", name)
+    hub.commit("org/tiny", {"chat_template.jinja": b"{{ messages }}"})
+    hub.fail(r"/api/models/org/tiny\?", 429, headers={"RateLimit": '"api";r=0;t=7'})
+    hub.fail("chat_template.jinja", 429, headers={"RateLimit": '"resolvers";r=0;t=9'})
+    assert pin("org/tiny", tmp_path / "a").tokenizer.chat_templates == {"default": "{{ messages }}"}
+    assert waits == [7, 9] and "Trying again in 7 s" in caplog.text and "Trying again in 9 s" in caplog.text
+
+
 @pytest.mark.parametrize("damaged", [False, True])
 def test_the_first_releases_pin_gets_the_fast_engine_without_the_original(tmp_path, name, monkeypatch, damaged):
     today, store, commit = pin(name, tmp_path / "a"), Store(Folder(str(tmp_path / "old"))), "1" * 40

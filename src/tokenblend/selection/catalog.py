@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from tokenblend.fs.folder import Folder
 from tokenblend.selection.memo import FileMemo, SourceMemo
 from tokenblend.selection.order import Place, first_touches, sample_order
 from tokenblend.sources.files import InputFile
@@ -23,20 +24,26 @@ def is_small(file: InputFile) -> bool:
 
 
 class Catalog:
-    def __init__(self, files: Sequence[InputFile], reading: Reading, memo: SourceMemo, seed: int) -> None:
-        self.files, self.reading, self.memo, self.seed = files, reading, memo, seed
+    def __init__(
+        self, files: Sequence[InputFile], reading: Reading, memo: SourceMemo, seed: int, footers: Folder
+    ) -> None:
+        self.files, self.reading, self.memo, self.seed, self.footers = files, reading, memo, seed, footers
+        self.passed_over: set[str] = set()
+        """Files that count as having no strands, and so are never opened: those of other ranks."""
 
     def _needs_probe(self, file: InputFile) -> bool:
         """Tell whether the file must be opened to learn its strands. A small one is one strand, whatever it holds."""
-        return not is_small(file) and self.memo.of(file).layout is None
+        return not is_small(file) and file.url not in self.passed_over and self.memo.of(file).layout is None
 
     def _probe(self, file: InputFile) -> Layout:
         with open_input(file) as stream:
-            return probe(file, stream, self.reading)
+            return probe(file, stream, self.reading, self.footers)
 
     def strands(self, number: int, upcoming: Sequence[int] = ()) -> Sequence[Strand]:
         """Give a file's strands. If that takes opening it, the `upcoming` files are opened at the same time."""
         file = self.files[number]
+        if file.url in self.passed_over:
+            return ()
         if self._needs_probe(file):
             batch = [file, *filter(self._needs_probe, (self.files[other] for other in upcoming))]
             with ThreadPoolExecutor(len(batch)) as pool:

@@ -73,7 +73,8 @@ def _records(catalog: Catalog, fields: tuple[str, ...] | None) -> Iterator[dict[
         file = catalog.files[number]
         with open_input(file) as stream:
             known = catalog.memo.of(file).layout
-            opened = OpenFile(file, stream, known or probe(file, stream, catalog.reading), catalog.reading, fields)
+            layout = known or probe(file, stream, catalog.reading)
+            opened = OpenFile(file, stream, layout, catalog.reading, fields, catalog.footers)
             for one in [strand] if known else strands_of(file, opened.layout):
                 for segment in itertools.islice(
                     reader_for(opened.layout).segments(opened, one), segments[0], segments[-1] + 1

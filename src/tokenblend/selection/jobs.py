@@ -47,6 +47,7 @@ class Job(msgspec.Struct, kw_only=True):
     recipe: Recipe
     chunks: Folder
     marks: Folder
+    footers: Folder
     where: str | None
     benchmarks: Benchmarks | None
     masks: Sequence[Mask] = ()

@@ -117,7 +117,8 @@ class _FileWork:
             self.stack.enter_context(_unchanged(file))
             self.stream = self.stack.enter_context(open_input(file))
         layout = request.layout or probe(file, self.stream, job.reading)
-        opened = OpenFile(file, self.stream, layout, job.reading, compile_filter(job.where).fields if job.where else ())
+        filter_fields = compile_filter(job.where).fields if job.where else ()
+        opened = OpenFile(file, self.stream, layout, job.reading, filter_fields, job.footers)
         count = 0
         for strand in [request.strand] if request.layout else strands_of(file, layout):
             for segment in reader_for(layout).segments(opened, strand):

@@ -5,6 +5,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+from tokenblend.sources.hub_client import ONE_THREAD, session
+
 
 def quiet_datasets() -> Any:
     import datasets
@@ -21,5 +23,12 @@ def loading_arguments(dataset: str, commit: str | None) -> Iterator[dict[str, An
     Left alone, it prefers a local folder named like the repository, and when a request fails it silently takes
     whichever version its cache holds.
     """
+    if commit:
+        session()  # gives its requests a timeout
     with tempfile.TemporaryDirectory(prefix="tokenblend-") as empty:
-        yield {"path": f"hf://datasets/{dataset}" if commit else dataset, "revision": commit, "cache_dir": empty}
+        yield {
+            "path": f"hf://datasets/{dataset}" if commit else dataset,
+            "revision": commit,
+            "cache_dir": empty,
+            "storage_options": {"hf": dict(ONE_THREAD)},
+        }

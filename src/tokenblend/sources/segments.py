@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.fs.folder import Folder
 from tokenblend.sources.files import InputFile
 from tokenblend.store.options import Reading
 
@@ -74,6 +75,8 @@ class OpenFile:
     reading: Reading
     filter_fields: tuple[str, ...] | None = ()
     """The top-level fields that `where` reads; None means all. They move no cut, and are in no chunk's key."""
+    footers: Folder | None = None
+    """Where the footers of the Hub's Parquet files are kept, for the other processes."""
 
     def filtered_among(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.filter_fields is None or name in self.filter_fields]

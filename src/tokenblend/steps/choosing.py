@@ -72,6 +72,7 @@ def make_order(
         reading_key=resolved.reading_key,
         recipe=resolved.recipe,
         chunks=resolved.chunks,
+        footers=resolved.store.memos("footers"),
         marks=context.store.memos("marks"),
         where=resolved.source.entry.where,
         benchmarks=request.rules.benchmarks,

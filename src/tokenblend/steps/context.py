@@ -10,6 +10,7 @@ from tokenblend.errors import BlendFileError, Stopped
 from tokenblend.executors.backend import Backend
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
+from tokenblend.fs.stopping import watching
 from tokenblend.selection.progress import SourceProgress
 from tokenblend.spec.loading import Spec
 from tokenblend.steps.locked import Locked
@@ -56,7 +57,7 @@ class Context:
     def opened(self) -> Iterator[None]:
         """Keep `gc` away for the block, and end the workers after it."""
         refuse_copy_as_output(Folder(self.spec.blend.output_dir))
-        with self.store.in_use(), contextlib.closing(self.workers):
+        with watching(self.stopped), self.store.in_use(), contextlib.closing(self.workers):
             yield
 
     @contextlib.contextmanager

@@ -130,7 +130,9 @@ def _sample(resolved: ResolvedSource, catalog: Catalog, wanted: Wanted) -> _Samp
     wanted_bytes = _TOKENIZED_BYTES_PER_CHUNK // depth // (_FILTERED_SAMPLES // 2 if row_filter else 1)
     with open_input(file) as stream:
         layout = known or probe(file, stream, resolved.reading)
-        opened = OpenFile(file, stream, layout, resolved.reading, row_filter.fields if row_filter else ())
+        opened = OpenFile(
+            file, stream, layout, resolved.reading, row_filter.fields if row_filter else (), catalog.footers
+        )
         for one in [strand] if known else strands_of(file, opened.layout):
             for segment in itertools.islice(
                 reader_for(opened.layout).segments(opened, one), depth * (segments[-1] + 1)

@@ -83,7 +83,7 @@ class ResolvedSource:
         return SourceMemo(self.store.memos("files") / f"{self.source.label}-{self.reading_key}")
 
     def catalog(self, listing: Listing, memo: SourceMemo) -> Catalog:
-        return Catalog(listing.files, self.reading, memo, self.seed)
+        return Catalog(listing.files, self.reading, memo, self.seed, self.store.memos("footers"))
 
 
 def resolve_source(

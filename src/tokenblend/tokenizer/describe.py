@@ -14,6 +14,7 @@ from tokenblend.store.layout import MANIFEST
 from tokenblend.store.records import write_record
 from tokenblend.store.tokenizers import BACKEND, SAVED, Tokenizer
 from tokenblend.tokenizer.engines import ENGINES, Engine, Fastokens, Gigatoken, TokenizerFiles
+from tokenblend.tokenizer.hub_faults import exit_on_fault
 from tokenblend.tokenizer.structures import fast_engine_for
 
 _PROBES = [
@@ -127,6 +128,8 @@ def main(name: str, revision: str, trust_remote_code: str, scratch: str) -> int:
     gc.disable()  # a short life, most of it imports
     if trust_remote_code != "1":
         sys.modules["torch"] = None  # type: ignore[assignment]  # or `transformers` imports it: seconds, for nothing
+    if not os.path.isabs(name):
+        exit_on_fault(scratch)
     try:
         loaded = load_with_transformers(name, revision or None, trust_remote_code == "1")
         write_record(Folder(scratch), MANIFEST, describe(loaded, Folder(scratch)))

@@ -1,6 +1,7 @@
 """Pins a tokenizer into a store, so that only its first use on a machine pays for importing `transformers`."""
 
 import contextlib
+import functools
 import logging
 import os
 import subprocess
@@ -12,14 +13,18 @@ from pathlib import Path
 
 import msgspec
 
-from tokenblend.errors import BlendFileError, TokenblendError, TransientError, is_transient
+from tokenblend.errors import BlendFileError, Stopped, TokenblendError, TransientError, is_transient
 from tokenblend.fs.folder import Folder
+from tokenblend.fs.stopping import raise_if_left
 from tokenblend.hashing import key_of
 from tokenblend.sources.files import local_stamp
+from tokenblend.sources.hub_client import call_hub
+from tokenblend.sources.hub_errors import is_unanswered
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.records import read_record
 from tokenblend.store.tokenizers import SAVED, Tokenizer
 from tokenblend.tokenizer.copies import Copy, Pin, find_intact, read_copy, read_pin, write_copy, write_pin
+from tokenblend.tokenizer.hub_faults import raise_fault
 
 PINNING_VERSION = 2
 """Raise it when the same tokenizer would get another description or engine. No chunk's key depends on it."""
@@ -101,7 +106,12 @@ def _commit(name: str, store: Store, last_name: str) -> str | None:
 
     repo, _, revision = name.partition("@")
     try:
-        return HfApi().model_info(repo, revision=revision or None, expand=["sha"], timeout=10).sha
+        return call_hub(
+            lambda: HfApi().model_info(repo, revision=revision or None, expand=["sha"], timeout=10).sha,
+            gives_up=is_unanswered,
+        )
+    except Stopped:
+        raise
     except Exception as error:
         if not is_transient(error):
             return None  # `transformers` may have it in its cache, and says best why not
@@ -125,16 +135,32 @@ def _note_commit(store: Store, last_name: str, pin: Pin) -> None:
 
 def _load(name: str, commit: str | None, trust_remote_code: bool) -> Copy:
     """Load a tokenizer in a child process, which takes the memory of `transformers` with it when it ends."""
+    children: list[subprocess.Popen[str]] = []
+    attempt = functools.partial(_load_once, name, commit, trust_remote_code, children)
+    try:
+        return attempt() if os.path.isabs(name) else call_hub(attempt)
+    finally:
+        for child in children:  # still running only if the run was stopped
+            child.kill()
+
+
+def _load_once(name: str, commit: str | None, trust_remote_code: bool, children: list[subprocess.Popen[str]]) -> Copy:
+    raise_if_left()
     repo, _, revision = (name, "", "") if os.path.isabs(name) else name.partition("@")
     with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
         arguments = [repo, commit or revision, str(int(trust_remote_code)), scratch]
         command = [sys.executable, "-P", "-m", "tokenblend.tokenizer.describe", *arguments]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        child = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace"
+        )
+        children.append(child)
+        stderr = child.communicate()[1]
+        raise_fault(scratch, name)
         made = Folder(scratch)
         tokenizer = read_record(made, MANIFEST, Tokenizer)
         if tokenizer is None:
-            reason = (made.read_if_there("error") or done.stderr[-2000:].encode()).decode().strip()
-            kind = BlendFileError if done.returncode == 2 else TokenblendError
+            reason = (made.read_if_there("error") or stderr[-2000:].encode()).decode().strip()
+            kind = BlendFileError if child.returncode == 2 else TokenblendError
             if "PermissionError at" in reason or "Read-only file system" in reason:
                 raise kind(f"`tokenizer`: cannot download {name}. Set HF_HOME to a writable folder.\n{reason}")
             raise kind(

@@ -161,7 +161,8 @@ def _is_used(
     if kind == "chunks":
         return chunks is None or parts[-1].removesuffix(INDEX_SUFFIX) in chunks or parts[1] in reserved
     if kind == "memos":  # files and marks speak of chunks, and held-out sets are written anew by each run
-        return parts[1] != "held-out" and not (parts[1] in ("files", "marks") and policy.drop_chunks and not reserved)
+        of_chunks = parts[1] in ("files", "marks", "footers")
+        return parts[1] != "held-out" and not (of_chunks and policy.drop_chunks and not reserved)
     return "/".join(parts[: ENTRY_DEPTH[kind]]) in entries
 
 

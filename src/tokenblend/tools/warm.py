@@ -7,6 +7,7 @@ import os
 from tokenblend.errors import BlendFileError, TokenblendError, explaining
 from tokenblend.fs.leases import reserve
 from tokenblend.selection.fetch import EVERY_SEGMENT
+from tokenblend.sources.files import Listing
 from tokenblend.steps.choosing import SourceRequest, make_order
 from tokenblend.steps.context import Context
 from tokenblend.steps.resolve import resolve
@@ -14,6 +15,7 @@ from tokenblend.store.layout import entry_name, reservation_name
 from tokenblend.tools.remaining import needed_fraction
 
 _MARGIN = 1.1
+_LEAST_FILES_A_RANK = 4
 _RESERVED_SECONDS = 3 * 24 * 3600
 _LAUNCHERS = [
     ("RANK", "WORLD_SIZE"),  # torchrun
@@ -68,8 +70,14 @@ def warm(context: Context, rank: int, world_size: int) -> dict[str, TokenblendEr
     return errors
 
 
+def _is_shared_by_file(listing: Listing, world_size: int) -> bool:
+    """Tell whether whole files make even shares. To count strands, each rank would ask the Hub for each file."""
+    most_bytes = listing.size_bytes / (_LEAST_FILES_A_RANK * world_size)
+    return all(file.on_hub and file.size_bytes <= most_bytes for file in listing.files)
+
+
 def _warm_source(context: Context, request: SourceRequest, rank: int, world_size: int) -> None:
-    """Fetch every n-th strand. All ranks list the same strands in the same order."""
+    """Fetch every n-th strand, or file. All ranks list the same ones in the same order."""
     resolved, name = request.resolved, request.resolved.source.name
     # No blend uses these chunks until `run` has published one, so tell `gc` to wait for it.
     entry = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, request.cap_tokens, "")
@@ -88,9 +96,11 @@ def _warm_source(context: Context, request: SourceRequest, rank: int, world_size
         ):
             if listing:
                 order = make_order(context, request, listing, memo, "index")
-                everything = ((*one, EVERY_SEGMENT) for one in order.fetcher.catalog.all_strands() if is_mine())
-                for _ in order.fetcher.share(
-                    (), everything if fraction >= 1 else order.wanted_before(fraction, is_mine)
-                ):
+                catalog, takes = order.fetcher.catalog, is_mine
+                if _is_shared_by_file(listing, world_size):
+                    by_size = sorted(listing.files, key=lambda file: -file.size_bytes)
+                    catalog.passed_over, takes = {file.url for file in by_size if not is_mine()}, lambda: True
+                everything = ((*one, EVERY_SEGMENT) for one in catalog.all_strands() if takes())
+                for _ in order.fetcher.share((), everything if fraction >= 1 else order.wanted_before(fraction, takes)):
                     pass
     context.progress[name].stage = "complete"

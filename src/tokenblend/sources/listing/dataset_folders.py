@@ -13,6 +13,7 @@ from tokenblend.hashing import key_of
 from tokenblend.sources.files import InputFile, Listing, local_stamp
 from tokenblend.sources.listing.globs import find_files
 from tokenblend.sources.listing.splits import Split, check_config, choose_splits, keep_splits, listing_of
+from tokenblend.sources.listing.strays import of_other_types, skipped_warnings
 from tokenblend.spec.model import Entry
 
 
@@ -22,16 +23,19 @@ def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | N
     if not is_folder(root):
         raise DataError(f"There is no dataset folder at {root}. Check `hf_dataset`; for single files use `path`.")
     readme = root / "README.md"
+    names: list[str] = []
     if saved := saved_splits(root):
         check_config(str(root), entry.config, ["default"])
         splits = keep_splits(str(root), saved, entry.split, held_out_split)
     elif entry.config or entry.split or held_out_split or (exists(readme) and b"\nconfigs:" in readme.read_bytes()):
-        find_files(str(root), {})  # raises for a folder that cannot be listed, which `datasets` would skip
+        # This raises for a folder that cannot be listed, which `datasets` would skip.
+        names = [file.name for file in find_files(str(root), {})]
         splits = choose_splits(str(root), None, entry, held_out_split)
     else:
         return None
     files = {url: _file(root, url.split("::")[-1].removeprefix("file://")) for split in splits for url in split.urls}
     listing = listing_of(str(root), None, splits, files)
+    listing.warnings += skipped_warnings(of_other_types(names, (file.name for file in files.values())))
     settings = local_stamp(readme.stat()) if exists(readme) else None  # they shape what `datasets` streams
     listing.files = [
         msgspec.structs.replace(file, stamp=key_of(file.stamp, settings)) if file.options else file

@@ -13,6 +13,7 @@ from tokenblend.fs.filesystems import filesystem, info_of, is_local, is_object_s
 from tokenblend.fs.listing import remote_files, require_bucket
 from tokenblend.fs.local import exists, is_broken_link, is_folder, status_of
 from tokenblend.sources.files import InputFile, local_stamp, remote_stamp
+from tokenblend.sources.hub_client import ONE_THREAD, stoppable_call
 
 _MAGIC = re.compile(r"[*?\[]")
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
@@ -52,6 +53,12 @@ def _with_whole_stars(pattern: str) -> str:
 
 def find_files(path: str, options: dict[str, Any]) -> list[InputFile]:
     """List every file that `path` names, matches or holds. Names are relative to its part before any glob."""
+    if protocol_of(path) == "hf":
+        return stoppable_call(lambda: _find_files(path, ONE_THREAD | options))
+    return _find_files(path, options)
+
+
+def _find_files(path: str, options: dict[str, Any]) -> list[InputFile]:
     root, pattern = _split(path) if is_glob(path) else (path, "")
     depth = None if "**" in pattern or not pattern else pattern.count("/") + 1
     files = _local(root, depth) if is_local(root) else _remote(root, depth, options)

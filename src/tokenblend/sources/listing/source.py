@@ -11,12 +11,11 @@ from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.listing.dataset_folders import list_dataset_folder
 from tokenblend.sources.listing.globs import expand_braces, find_files, is_glob
 from tokenblend.sources.listing.hub import list_dataset
-from tokenblend.sources.listing.strays import warnings_about, without_strays
+from tokenblend.sources.listing.strays import skipped_warnings, warnings_about, without_strays
 from tokenblend.sources.readers.llmc_shards import link_shards
 from tokenblend.sources.readers.megatron_prefixes import pair_prefixes
 from tokenblend.spec.model import Entry
 from tokenblend.store.layout import Store
-from tokenblend.wording import counted, some_of
 
 
 def list_source(entry: Entry, store: Store, own_folders: Sequence[str]) -> tuple[Listing, Listing | None]:
@@ -80,8 +79,7 @@ def _list_paths(paths: list[str], entry: Entry, own_folders: tuple[str, ...]) ->
                 raise DataError(f"{file.shown} is a broken link or not a regular file. Mend it, or leave it out.")
             files.setdefault(file.url, file)
         skipped += doubtful
-    note = f"Skipped {counted(len(skipped), 'file')} that did not look like data: {some_of(skipped)}."
-    return Listing(list(files.values()), warnings=[note] if skipped else [])
+    return Listing(list(files.values()), warnings=skipped_warnings(skipped))
 
 
 def find_at(path: str, entry: Entry) -> list[InputFile]:

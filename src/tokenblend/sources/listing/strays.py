@@ -1,15 +1,16 @@
 """Recognizes files that lie among a source's data and are not data, or not for training."""
 
+import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.filesystems import is_local
 from tokenblend.sources.extensions import EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.listing.globs import is_glob
-from tokenblend.wording import some_of
+from tokenblend.wording import counted, some_of
 
 NEVER_DATA = re.compile(
     r"(^|/)(\.|__MACOSX/|_temporary/|_SUCCESS|_(common_)?metadata$|_(started|committed)_|~\$"
@@ -45,6 +46,21 @@ def without_strays(path: str, found: list[InputFile], format: str | None) -> tup
         return bool(RARELY_DATA.search(file.name)) or (notes_beside_data and types[file.url] == "text")
 
     return [file for file in found if not is_stray(file)], [file.name for file in found if is_stray(file)]
+
+
+def of_other_types(names: Iterable[str], chosen: Iterable[str]) -> list[str]:
+    """Name the files beside the chosen ones that have another type. `datasets` leaves those out without a word."""
+    folders, extensions = set(), set()
+    for name in chosen:
+        folders.add(posixpath.dirname(name))
+        extensions.add(extension_of(name))
+    return sorted(name for name in names if posixpath.dirname(name) in folders and extension_of(name) not in extensions)
+
+
+def skipped_warnings(names: Iterable[str]) -> list[str]:
+    skipped = [name for name in names if not NEVER_DATA.search(name)]
+    note = f"Skipped {counted(len(skipped), 'file')} that did not look like data: {some_of(skipped)}."
+    return [note] if skipped else []
 
 
 def warnings_about(files: list[InputFile]) -> Iterator[str]:

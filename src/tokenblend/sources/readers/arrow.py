@@ -14,6 +14,7 @@ from tokenblend.sources.readers.tables import (
     table_segment,
     wanted_columns,
 )
+from tokenblend.sources.remote_file import will_read
 from tokenblend.sources.segments import CHUNK_BYTES, OpenFile, Segment, Strand, whole_file
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -34,6 +35,7 @@ def _batches(opened: OpenFile) -> Iterator[pa.RecordBatch]:
             raise DataError(f"{opened.file.shown} is cut off: it has no end marker. Copy or save it again.")
         stream.seek(0)
         batches = reader = pa.ipc.open_stream(stream)
+    will_read(stream, [range(size)], CHUNK_BYTES)
     columns = read_columns(opened, reader.schema)
     return (batch.select(columns) for batch in batches if batch.num_rows)
 

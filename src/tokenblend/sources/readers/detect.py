@@ -11,6 +11,7 @@ from typing import IO, cast
 import msgspec
 
 from tokenblend.errors import DataError
+from tokenblend.fs.folder import Folder
 from tokenblend.sources.extensions import COMPRESSED_NAME, EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.readers.signatures import binary_format_of, compression_of, why_unsupported
@@ -38,9 +39,9 @@ def reader_for(layout: Layout) -> Reader:
     return cast(Reader, importlib.import_module(f"tokenblend.sources.readers.{_READERS[layout.format]}"))
 
 
-def probe(file: InputFile, stream: IO[bytes], reading: Reading) -> Layout:
+def probe(file: InputFile, stream: IO[bytes], reading: Reading, footers: Folder | None = None) -> Layout:
     """Find out how a file is stored, and where it can be cut."""
-    opened = OpenFile(file, stream, Layout("streamed"), reading)
+    opened = OpenFile(file, stream, Layout("streamed"), reading, footers=footers)
     if not file.options.get("streamed"):
         opened = dataclasses.replace(opened, layout=_layout_of(opened))
     if reading.records_field and opened.layout.format != "json":

@@ -13,6 +13,7 @@ from tokenblend.sources.readers.streams import (
     gather,
     raw_line,
 )
+from tokenblend.sources.remote_file import will_read
 from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, Strand, loaded, whole_file
 
 
@@ -32,6 +33,7 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
     else:
         start = strand.slot * CHUNK_BYTES
         size = min(CHUNK_BYTES, opened.file.size_bytes - start)
+        will_read(opened.stream, [range(max(start - 1, 0), start + size)], size + 1)
         yield loaded(lines_starting_in(opened.stream, start, start + size), size, None if start else 0)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import pyarrow.parquet as pq
 
+from tokenblend.sources.readers.parquet_footers import footer_of
 from tokenblend.sources.readers.tables import (
     naming_damage,
     read_columns,
@@ -12,20 +13,32 @@ from tokenblend.sources.readers.tables import (
     table_segment,
     wanted_columns,
 )
+from tokenblend.sources.remote_file import will_read
 from tokenblend.sources.segments import CHUNK_BYTES, OpenFile, Segment, Strand, slot_count
 
 _ONE_SEGMENT_BYTES = 4 * CHUNK_BYTES
-_footers: dict[tuple[str, str], pq.FileMetaData] = {}
 
 
 def _open(opened: OpenFile) -> pq.ParquetFile:
-    identity = (opened.file.url, opened.file.stamp)
     # A buffer, so that a huge row group is streamed and not held whole.
-    file = pq.ParquetFile(opened.stream, metadata=_footers.get(identity), buffer_size=1 << 20, pre_buffer=False)
-    if len(_footers) >= 8:
-        _footers.clear()
-    _footers[identity] = file.metadata
-    return file
+    return pq.ParquetFile(opened.stream, metadata=footer_of(opened), buffer_size=1 << 20, pre_buffer=False)
+
+
+def _ranges(groups: list[pq.RowGroupMetaData], columns: list[str]) -> Iterator[range]:
+    """Yield where the columns lie. Near neighbours are joined, since a request costs more than the bytes between."""
+    stored = (group.column(number) for group in groups for number in range(group.num_columns))
+    prefixes = tuple(f"{name}." for name in columns)
+    joined = range(0)
+    for start, size in sorted(
+        (one.dictionary_page_offset or one.data_page_offset, one.total_compressed_size)
+        for one in stored
+        if f"{one.path_in_schema}.".startswith(prefixes)
+    ):
+        if joined and (start - joined.stop > CHUNK_BYTES or start + size - joined.start > _ONE_SEGMENT_BYTES):
+            yield joined
+            joined = range(0)
+        joined = range(joined.start if joined else start, start + size)
+    yield joined
 
 
 def _stored_bytes(group: pq.RowGroupMetaData) -> int:
@@ -62,6 +75,7 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         rows, stored_bytes = sum(group.num_rows for group in groups), sum(map(_stored_bytes, groups))
         row = sum(file.metadata.row_group(number).num_rows for number in range(strand.first))
         step, columns = _rows_per_segment(groups), read_columns(opened, file.schema_arrow)
+        will_read(opened.stream, _ranges(groups, columns), _ONE_SEGMENT_BYTES)
         for table in regroup(file.iter_batches(step, numbers, columns, use_threads=False), step):
             yield table_segment(opened, table, stored_bytes * len(table) // rows, row)
             row += len(table)

@@ -16,6 +16,7 @@ from isal import igzip, isal_zlib
 from xopen import xopen
 
 from tokenblend.errors import DataError
+from tokenblend.sources.remote_file import will_read
 from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, loaded
 
 if sys.version_info >= (3, 14):
@@ -58,6 +59,7 @@ def decompressed(opened: OpenFile) -> Iterator[IO[bytes]]:
     """Open the file's content as bytes, and name the file if its compressed data is cut off or damaged."""
     opened.stream.seek(0)
     compression, shown = opened.layout.compression, opened.file.shown
+    will_read(opened.stream, [range(opened.file.size_bytes)], CHUNK_BYTES // 2 if compression else CHUNK_BYTES)
     if not compression:
         yield opened.stream
         return

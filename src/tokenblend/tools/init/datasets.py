@@ -6,9 +6,8 @@ from tokenblend.errors import DataError, redact
 from tokenblend.sources.datasets_library import loading_arguments, quiet_datasets
 from tokenblend.sources.hub_errors import naming_faults
 from tokenblend.sources.listing.dataset_folders import saved_splits
-from tokenblend.sources.listing.hub import commit_of
+from tokenblend.sources.listing.hub import commit_of, hub_splits
 from tokenblend.sources.listing.source import list_source
-from tokenblend.sources.listing.splits import choose_splits
 from tokenblend.spec.model import Entry
 from tokenblend.store.layout import Store
 from tokenblend.tools.init.folders import reason_of, split_of
@@ -31,7 +30,7 @@ def find_on_hub(repo: str, config: str | None, store: Store, findings: Findings)
     others = [] if config else [f"{repo}:{name}" for name in configs if name not in chosen]
     findings.skip(others, "another config, which may overlap. Name it to include it")
     for name in chosen:
-        splits = choose_splits(repo, commit, Entry(hf_dataset=repo, config=name), None)
+        splits = hub_splits(repo, commit, Entry(hf_dataset=repo, config=name), None)
         keys = {"hf_dataset": repo} | ({"config": name} if configs != ["default"] else {})
         _add_splits(keys, [split.name for split in splits], store, findings)
 
