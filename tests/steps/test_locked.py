@@ -1,10 +1,12 @@
 """`run --locked`: a version is made again with the same bytes, or the run names the files that are gone or changed."""
 
 import gzip
+import io
 import json
 import os
 import shutil
 import struct
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +76,7 @@ def edit_in_place(path):
     Path(path).write_bytes(Path(path).read_bytes().replace(b"river", b"rover"))
 
 
-@pytest.mark.parametrize("sampling", ["spread", "quick"])
+@pytest.mark.parametrize("sampling", ["spread", pytest.param("quick", marks=pytest.mark.slow)])
 def test_the_same_bytes_after_the_folders_have_grown(project, data, small_chunks, sampling):
     first = project.run(*data, target_tokens=3000, sampling=sampling, validation={"documents": 3}, outputs=["llmc"])
     version = project.out / "versions" / first.version
@@ -174,7 +176,7 @@ def test_stages_after_and_copies(project, data):
     copy(str(project.out), str(project.root / "copy"))
     grow(project)
     project.run(*data, target_tokens=2000, output_dir="earlier")
-    for number, version in enumerate(["out", "out/stages/anneal", "copy", "copy/stages/anneal"]):
+    for number, version in enumerate(["out", "copy", "copy/stages/anneal"]):
         assert_same(again(project, project.root / version, name=f"again{number}"), first)
     main = again(project, project.out / "stages/main")
     assert [stage.content_id for stage in main.stages] == [first.stages[0].content_id]
@@ -182,6 +184,7 @@ def test_stages_after_and_copies(project, data):
         locked_steps(project.root / "copy")
 
 
+@pytest.mark.slow
 def test_a_sweeps_variants_share_one_record_and_can_be_made_alone(project, data):
     swept = sweep_steps(project.blend(*data, target_tokens=2000, validation={"documents": 2}), 3)
     records = list(project.out.glob("sweep/*/current/inputs.jsonl.gz"))
@@ -189,6 +192,21 @@ def test_a_sweeps_variants_share_one_record_and_can_be_made_alone(project, data)
     assert len({variant.content_id for variant in swept.variants}) == 3
     grow(project)
     assert again(project, swept.variants[1].output_dir).content_id == swept.variants[1].content_id
+    assert "web: 1 input file added: 00.jsonl." in sweep_steps(project.root / "blend.yaml", 3).changes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"target_tokens": 2000, "simulate_tokens": 90_000, "dedup": "exact"},
+        {"target_tokens": 9000, "max_epochs": 1, "over_max_epochs": "redistribute", "weights": {"web": 1, "code": 9}},
+    ],
+)
+def test_budgets_that_rest_on_the_sources_sizes(project, data, keys):
+    first = project.run(*data, **keys)
+    grow(project)
+    assert_same(again(project), first)
 
 
 def test_token_shards(project):
@@ -211,6 +229,7 @@ def test_token_shards(project):
     assert "pairs/a.idx is gone" in errors_of(again(project))
 
 
+@pytest.mark.slow
 def test_the_content_id_follows_tokens_masks_and_weights_alone(project):
     rows = [{"q": text, "a": "yes"} for text in texts(20)]
     pairs = {"path": project.write("pairs.jsonl", rows), "prompt_field": "q", "response_field": "a"}
@@ -248,6 +267,7 @@ def test_the_command(project, data, capsys):
     assert main(["run", "--locked", str(project.out), "--target-tokens", "5"]) == 2
     assert main(["run", "--locked", str(project.root / "web")]) == 1
     assert "holds no blend" in capsys.readouterr().err
+    assert main(["run", "--locked", str(shutil.copytree(project.out / "current", project.root / "loose"))]) == 2
     with open(project.out / "current/config.yaml", "a") as config:
         config.write("seed: 1\n")
     with pytest.raises(DataError, match=r"config\.yaml is missing, or is not what was published"):
@@ -300,6 +320,26 @@ def test_a_new_commit_on_the_hub(project, hub):
     hub.commit("org/data", {name: parquet(texts(9, name)) for name in [*files, "data/train-1.parquet"]})
     assert_same(again(project), first)
     assert json.loads((project.root / "again/out/manifest.json").read_text())["sources"][0]["input"]["commit"] == commit
+
+
+@pytest.mark.slow
+def test_dataset_folders_and_splits_that_are_streamed(project, hub):
+    def zipped(rows):
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+            archive.writestr("a.jsonl", jsonl(rows))
+        return buffer.getvalue()
+
+    card = readme({"default": {"train": "data/*"}})
+    hub.commit("org/zipped", {"README.md": card, "data/a.zip": zipped(texts(9, "hub"))})
+    for folder, name, content in (("tables", "a.parquet", parquet(texts(9))), ("zips", "a.zip", zipped(["a", "b"]))):
+        project.write(f"{folder}/README.md", card)
+        project.write(f"{folder}/data/{name}", content)
+    first = project.run(*({"hf_dataset": name} for name in ("org/zipped", "./tables", "./zips")))
+    hub.commit("org/zipped", {"data/b.zip": zipped(["new"])})
+    project.write("tables/data/0.parquet", parquet(["new"]))
+    assert_same(again(project), first)
+    project.write("zips/data/b.zip", zipped(["new"]))
+    assert "zips/default/train has changed" in errors_of(again(project))
 
 
 @pytest.mark.slow

@@ -96,6 +96,7 @@ def test_changes_behind_the_same_keys(project):
     } <= set(changes)
 
 
+@pytest.mark.slow
 def test_stages_and_copies(project, sources):
     main_stage = {"name": "main", "target_tokens": 2000}
     a = project.run(*sources, stages=[main_stage, {"name": "end", "target_tokens": 1000}])

@@ -108,8 +108,8 @@ def open_locked(url: str, overrides: Mapping[str, Any], today: Spec | None = Non
     given = {key: value for key, value in overrides.items() if value is not None}
     move = Move(config["output_dir"], _output_folder(folder, manifest))
     if "output_dir" not in given:
-        if manifest.is_copy:
-            raise BlendFileError(f"{redact(url)} is a copy. Say where to publish the version, with --output-dir.")
+        if manifest.is_copy or move.now == folder.url:
+            raise BlendFileError(f"{redact(url)} lies in no output folder. Say where to publish, with --output-dir.")
         config["output_dir"] = move.now
     if config.get("trust_remote_code") and not (today and today.blend.trust_remote_code):
         raise BlendFileError(

@@ -54,7 +54,7 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
         stages=stages,
         variants=variants,
         content_id=published.manifest.content_id if published else None,
-        changes=published.changes if published else [],
+        changes=published.changes if published else _sweep_changes(variants),
     )
 
 
@@ -115,6 +115,15 @@ def _sweep_warnings(outcome: Outcome) -> list[str]:
     if not any(source.valid for one in published.values() for source in one.manifest.sources):
         warnings.append("The variants have no validation set, so their losses cannot be compared. Add `validation`.")
     return warnings
+
+
+def _sweep_changes(variants: list[VariantResult]) -> list[str]:
+    """Give what has changed in all variants, and the first few of the rest."""
+    counts = Counter(change for one in variants for change in one.changes)
+    common = [change for change, count in counts.items() if count == len(variants)]
+    others = named_warnings({one.name: [text for text in one.changes if text not in common] for one in variants})
+    more = [f"And {len(rest):,} more of single variants."] if (rest := others[_MOST_OF_VARIANTS:]) else []
+    return common + others[:_MOST_OF_VARIANTS] + more
 
 
 def _sources(context: Context, outcome: Outcome) -> list[SourceResult]:
