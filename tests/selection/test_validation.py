@@ -55,7 +55,7 @@ def test_over_half_a_source_is_refused(project):
     assert project.source(data, validation={"documents": 50}).documents == 50
     for rule in ({"documents": 51}, {"tokens": "1M"}):
         assert "over half of the source" in project.error(data, validation=rule, target_tokens=10)
-        assert "the run would fail" in tokenblend.plan(project.blend(data, validation=rule)).warnings[0]
+        assert "over half of the source" in tokenblend.plan(project.blend(data, validation=rule)).sources[0].error
     assert not tokenblend.plan(project.blend(data, validation={"documents": 50}, target_tokens=10)).warnings
 
 

@@ -152,6 +152,8 @@ def _check_validation(resolved: ResolvedSource, whole: Estimate) -> list[str]:
         f"`validation` would hold out over half of the source, which has about {whole.tokens:,} tokens in "
         f"{whole.sampled.documents:,} documents. Ask for less, or set `validation: null` on this source."
     )
-    if asked > 0.5 * (1 + _USUAL_MARGIN) and not whole.from_heads:
+    is_counted = whole.sampled.is_everywhere and whole.sampled.kept == whole.sampled.documents
+    margin = 0 if is_counted else _USUAL_MARGIN
+    if asked > 0.5 * (1 + margin) and not whole.from_heads:
         raise DataError(problem)
-    return [f"{resolved.source.name}: the run may fail. {problem}"] if asked > 0.5 * (1 - _USUAL_MARGIN) else []
+    return [f"{resolved.source.name}: the run may fail. {problem}"] if asked > 0.5 * (1 - margin) else []
