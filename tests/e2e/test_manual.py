@@ -1,0 +1,112 @@
+"""Follows the README, the tutorial and the recipes as they are written.
+
+A code block is a file if the text before it ends in "`NAME`:". In a `console` block, a line that starts with `$ ` is a
+command, and the lines below it must be in its output, in that order. There, `…` stands for any text.
+"""
+
+import contextlib
+import io
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import tokenblend
+from tokenblend.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+BLOCK = re.compile(r"(?:`(?P<name>[\w./-]+\.\w+)`:\n\n)?^```(?P<language>\w*)\n(?P<text>.*?)^```$", re.M | re.S)
+
+
+def execute(command):
+    """Gives what a terminal would show. Ours and Python's run in this process, which saves their start-up."""
+    program, *arguments = shlex.split(command, comments=True)
+    shown = io.StringIO()
+    with contextlib.redirect_stdout(shown), contextlib.redirect_stderr(shown):
+        if program == "tokenblend":
+            assert main(arguments) == 0, f"{command}\n{shown.getvalue()}"
+        elif program == "python":
+            with mock.patch.object(sys, "argv", arguments):
+                runpy.run_path(arguments[0], run_name="__main__")
+        elif program == "cd":
+            os.chdir(*arguments)
+        else:
+            shown.write(subprocess.check_output(command, shell=True, text=True))
+    return shown.getvalue()
+
+
+def missing_lines(expected, output):
+    """Runs of spaces count as one, because a table's columns are as wide as its paths."""
+    lines = [" ".join(line.split()) for line in output.splitlines()]
+    missing = []
+    for line in expected.splitlines():
+        if line.strip() in ("", "…"):
+            continue
+        pattern = ".*".join(map(re.escape, " ".join(line.split()).split("…")))
+        found = next((index for index, real in enumerate(lines) if re.fullmatch(pattern, real)), None)
+        if found is None:
+            missing.append(line)
+        else:
+            lines = lines[found + 1 :]
+    return missing
+
+
+def follow(markdown):
+    """Writes a page's files and runs its commands. Yields each command with the shown and the real output."""
+    for block in BLOCK.finditer(markdown):
+        if block["language"] == "console":
+            for step in re.split(r"^\$ ", block["text"], flags=re.M)[1:]:
+                command, _, expected = step.partition("\n")
+                yield command, expected, execute(command)
+        elif block["name"]:
+            Path(block["name"]).write_text(block["text"])
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch, prefect_server):
+    """Stands for the folder in which the reader starts."""
+    from prefect.logging.handlers import APILogHandler
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    (tmp_path / "blends").symlink_to(ROOT / "blends")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server)
+    with temporary_settings({PREFECT_API_URL: prefect_server}):
+        yield tmp_path
+        APILogHandler().flush()  # While the server is still there.
+
+
+def test_the_readme_runs_as_written(checkout):
+    for block in BLOCK.finditer((ROOT / "README.md").read_text()):
+        if block["name"]:
+            Path(block["name"]).write_text(block["text"])
+        for command in re.findall(r"^tokenblend .*", block["text"], flags=re.M):
+            execute(command)
+
+    assert sorted(tokenblend.load("out/blend", seq_length=100).sources) == ["arithmetic", "code", "stories"]
+    assert len(tokenblend.load("out/mix", seq_length=100)) == 200
+
+
+@pytest.mark.parametrize("page", ["tutorial", "recipes"])
+def test_a_page_gives_the_output_that_it_shows(checkout, page):
+    markdown = (ROOT / f"docs/{page}.md").read_text()
+
+    steps = list(follow(markdown))
+
+    assert len(steps) == markdown.count("\n$ ") > 0
+    for command, expected, output in steps:
+        assert not missing_lines(expected, output), f"$ {command}\n{output}"
+
+
+def test_output_that_differs_or_comes_in_another_order_is_noticed():
+    output = "web   12\ncode  7 in /tmp/out\n"
+
+    assert missing_lines("web 12\n…\ncode 7 in …/out", output) == []
+    assert missing_lines("web 1", output) == ["web 1"]
+    assert missing_lines("code …\nweb 12", output) == ["web 12"]
