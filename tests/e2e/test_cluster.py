@@ -68,11 +68,11 @@ class Dask:
     def scheduler(self):
         return self._start(["scheduler", "--port", self.port], "Scheduler at")
 
-    def worker(self):
-        return self._start(["worker", self.address, "--nthreads", 1, "--no-nanny"], "Registered to")
+    def worker(self, cwd=None):
+        return self._start(["worker", self.address, "--nthreads", 1, "--no-nanny"], "Registered to", cwd)
 
-    def _start(self, arguments, ready):
-        process = self.stack.enter_context(Background([*DASK, *arguments, *LOOPBACK]))
+    def _start(self, arguments, ready, cwd=None):
+        process = self.stack.enter_context(Background([*DASK, *arguments, *LOOPBACK], cwd))
         until(lambda: ready in process.err or process.poll() is not None)
         assert process.poll() is None, process.err
         return process
@@ -108,6 +108,20 @@ def test_dask_gives_them_though_a_worker_is_killed_with_jobs_in_hand(project, co
         doomed.kill()
         assert _bytes(project, json.loads(run.finish())) == expected
     assert 0 < made < len(_chunks(project))
+
+
+def test_a_worker_may_read_its_own_copy_if_that_is_the_same(project, dask, monkeypatch):
+    """Through /proc/self/cwd, one path leads each process to another file."""
+    for folder in ("driver", "node"):
+        project.write(f"{folder}/a.jsonl", texts(9))
+        project.write(f"{folder}/b.jsonl", texts(9, "b" if folder == "driver" else "c"))
+    (data := project.root / "data").symlink_to("/proc/self/cwd")
+    monkeypatch.chdir(project.root / "driver")
+    dask.scheduler()
+    dask.worker(project.root / "node")
+    keys = {"backend": None, "scheduler": dask.address}
+    assert read_prefix(project.source(data / "a.jsonl", **keys).train[0]) == expected_ids(texts(9))
+    assert "b.jsonl is not the same on the Dask worker" in project.error(data / "b.jsonl", **keys)
 
 
 def test_a_cluster_class_is_started_for_the_run_and_stopped_after_it(project, corpus, prefect_server):
