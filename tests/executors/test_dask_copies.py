@@ -71,6 +71,15 @@ def test_one_other_byte_under_the_same_size_and_mtime_is_caught_and_leaves_no_tr
     assert digest(project.run(source)) == digest(project.another("alone").run(source))
 
 
+def test_a_wrong_copys_parquet_footer_is_not_remembered(project, on_node, monkeypatch):
+    monkeypatch.setattr("tokenblend.selection.catalog._SMALL_FILE_BYTES", 1 << 20)  # so the driver reads no footer
+    file = project.write("data/c.parquet", _parquet(ROWS[:40]))
+    project.write("node/c.parquet", _parquet(ROWS[:20]))
+    assert "is not the same on the Dask worker" in project.error(file, backend=on_node)
+    shutil.copy(file, project.root / "node/c.parquet")
+    assert project.source(file, backend=on_node).documents == 40
+
+
 @pytest.mark.parametrize(("content", "message"), [(None, "it is missing there"), (b"\0junk", "it has 5 bytes there")])
 def test_a_missing_or_unreadable_copy_is_blamed_on_its_node(project, on_node, content, message):
     os.remove(project.root / "node/a.jsonl")

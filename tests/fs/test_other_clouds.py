@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from types import SimpleNamespace
 
 import pytest
 
@@ -95,3 +96,12 @@ def test_each_client_gets_its_own_hint_for_public_data(protocol, options):
     with pytest.raises(DataError, match="No access") as raised:
         request_to(f"{protocol}://bucket/a", refuse)
     assert f"`storage_options: {options}`" in str(raised.value)
+
+
+def test_a_copy_on_azure_is_waited_for(monkeypatch):
+    sizes = [0, 7]
+    client = SimpleNamespace(cp_file=lambda *_: None)
+    client.info = lambda path: {"type": "file", "size": sizes.pop(0) if path.startswith("to") else 7}
+    monkeypatch.setattr("tokenblend.fs.folder.filesystem", lambda url: (client, url.removeprefix("az://")))
+    Folder("az://to").copy_from(Folder("az://from"), "a.bin")
+    assert not sizes

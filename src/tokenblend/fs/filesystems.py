@@ -27,6 +27,10 @@ def is_object_store(url: str) -> bool:
     return protocol_of(url) in _EXTRAS
 
 
+def is_azure(url: str) -> bool:
+    return _EXTRAS.get(protocol_of(url)) == "azure"
+
+
 def filesystem(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any, str]:
     """Return the file system of `url`, and the path within it."""
     from fsspec.core import url_to_fs

@@ -8,11 +8,13 @@ import logging
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
-from tokenblend.fs.filesystems import filesystem, is_local, is_object_store, request_to
+from tokenblend.errors import TransientError, redact
+from tokenblend.fs.filesystems import filesystem, is_azure, is_local, is_object_store, request_to
 from tokenblend.fs.listing import local_files, remote_files
 from tokenblend.fs.local import exists, is_folder, is_link
 from tokenblend.fs.owners import owner_is_dead, unique_name
@@ -21,6 +23,7 @@ from tokenblend.hashing import Bytes
 
 TEMPORARY_SUFFIX = ".tmp"
 SET_ASIDE = ".set-aside"
+_COPY_SECONDS = 1800
 
 
 class Listed(NamedTuple):
@@ -160,9 +163,19 @@ class Folder:
         fs, path = filesystem(self.path(new_name))
         if fs is source_fs and is_object_store(self.url):
             request_to(self.path(new_name), lambda: fs.cp_file(source_path, path), writes=True)
+            if is_azure(self.url):
+                self._wait_for_copy(new_name, source.size_bytes(name))
             return
         with source_fs.open(source_path, "rb") as original, self.writing(new_name) as copy:
             shutil.copyfileobj(original, copy, 16 << 20)
+
+    def _wait_for_copy(self, name: str, size_bytes: int | None) -> None:
+        """adlfs only starts a copy, and Azure shows an empty blob until it is complete."""
+        deadline = time.monotonic() + _COPY_SECONDS
+        while self.size_bytes(name) != size_bytes:
+            if time.monotonic() > deadline:
+                raise TransientError(f"Azure has not finished copying {redact(self.path(name))}. Try again later.")
+            time.sleep(0.5)
 
     def point(self, name: str, target: str) -> None:
         """Switch a pointer: a symbolic link on disk, and a file that holds `target` elsewhere."""

@@ -6,6 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenblend.errors import TokenblendError
+from tokenblend.executors.dask_copies import is_left_to_driver
+from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum, key_of
 from tokenblend.sources.segments import OpenFile
@@ -17,6 +19,8 @@ _in_memory: dict[tuple[str, str], pq.FileMetaData] = {}
 def footer_of(opened: OpenFile) -> pq.FileMetaData:
     """Give the file's footer. One from the Hub goes into the store, so that it is downloaded by one process only."""
     file = opened.file
+    if is_local(file.url) and is_left_to_driver(file.url):  # the stamp is not this copy's
+        return pq.read_metadata(opened.stream)
     if (footer := _in_memory.get((file.url, file.stamp))) is None:
         folder, name = opened.footers if file.on_hub else None, key_of(file.origin, file.stamp)
         if (footer := _stored(folder, name) if folder else None) is None:
