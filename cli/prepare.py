@@ -124,7 +124,10 @@ def plan(arguments: Namespace) -> int:
             print_table(("stage", "source", "weight", "cap", "epochs so far"), _stage_rows(found), (0, 1))
         say()
         say_engine_and_store(found.engine, found.store)
-        outcome = f"About {short_count(found.tokens)} tokens, after reading {short_bytes(found.bytes_to_read)}."
+        repeats = " before repeats" if any(one.epochs and one.epochs > 1.05 for one in found.sources) else ""
+        outcome = (
+            f"About {short_count(found.tokens)} tokens{repeats}, after reading {short_bytes(found.bytes_to_read)}."
+        )
         say(f"\n{'A run would fail.' if errors else outcome}")
     tell("warning", found.warnings)
     tell("error", errors)

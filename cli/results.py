@@ -30,6 +30,8 @@ def print_result(result: BlendResult) -> None:
         say("\nChanges from the version before:" + "".join(f"\n  {change}" for change in result.changes))
     if result.version:
         say(f"\n{verb} {result.tokens:,} tokens in {result.output_dir} (see report.html there).")
+        if any(one.epochs and one.epochs > 1.05 for one in result.sources):
+            say("Each is counted once. The trainer sees more, since some sources repeat.")
         say(f"Content id: {result.content_id}")
         _print_arguments(result.trainer_arguments, result.exports, "")
         for stage in result.stages:

@@ -121,6 +121,12 @@ def test_a_proposal_beyond_the_runs_is_called_a_guess_and_goes_only_so_far(tmp_p
     assert warned(result, f"outside what was sampled: web at {result.weights['web']:.1%}")
 
 
+def test_a_source_that_every_run_had_is_not_dropped():
+    tried = np.random.default_rng(1).dirichlet([30, 30, 30], 12)
+    shares = propose([best_law(tried, np.exp(tried[:, 2])).law], tried, np.ones(3))
+    assert shares[2] == pytest.approx(tried[:, 2].min() / 2, abs=1e-5)
+
+
 @pytest.mark.parametrize("limits", [[0.5, 0.5, 0.05], [0.1, 0.1, 1]])
 def test_limits_come_before_staying_near_the_runs(limits):
     web = np.linspace(0, 0.9, 8)

@@ -205,3 +205,8 @@ def test_inspect_shows_only_what_a_run_would_use(project):
     [shown] = preview(project.blend(project.write("a.parquet", SAVERS["parquet"](ROWS[:20])), **keys), 1, (), {})
     assert (shown.documents, shown.dropped) == (3, {"excluded": 1, "filtered": 16})
     assert shown.samples[0].stretches[0].text.startswith("doc 7 ")
+
+
+def test_an_exclusion_that_meets_no_document_is_warned_of(project):
+    result = project.run(project.write("a.jsonl", texts(20)), exclude=["00000000000000ff"])
+    assert any(warning.startswith("`exclude` left nothing out") for warning in result.warnings)

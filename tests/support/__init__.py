@@ -31,7 +31,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EOS = 50256
 CASES = Path(__file__).parents[1] / "cases"
 ROOT = Path(__file__).parents[2]
-COMMAND = [sys.executable, "-m", "tokenblend.cli.main"]
+COMMAND = [sys.executable, "-m", "tokenblend"]
 _WORDS = [
     "river",
     "stone",

@@ -28,21 +28,22 @@ def untried_directions(tried: Floats) -> Floats:
 def propose(laws: Sequence[Law], tried: Floats, limits: Floats) -> Floats:
     """Minimize the mean of the laws, with each share at most its limit. The limits must sum to 1 or more.
 
-    Unless the limits forbid it, what the runs never changed stays as it was, and no share goes far past the largest
-    that was tried: the law knows little of a source that was always small, and could give it everything.
+    Unless the limits forbid it, what the runs never changed stays as it was, and no share goes far from those
+    that were tried: the law could give everything to a source that was always small, or drop one that was always there.
     """
     near = np.minimum(limits, np.maximum(2 * tried.max(axis=0), tried.max(axis=0) + 0.05))
     usual, untried = tried.mean(axis=0), untried_directions(tried)
     spread = float(np.mean([law.spread for law in laws]))
     whole = LinearConstraint(np.ones(len(usual)), 1, 1)
     unchanged = [LinearConstraint(untried, untried @ usual, untried @ usual)] if len(untried) else []
+    least = np.minimum(limits, tried.min(axis=0) / 2)
     for most, constraints in ((near, [whole, *unchanged]), (near, [whole]), (limits, [whole])):
         found = minimize(
             lambda shares: mean_prediction(laws, shares) / spread,
             np.minimum(usual, most),
             method="SLSQP",
             jac="3-point",
-            bounds=Bounds(0, most),
+            bounds=Bounds(least, most),
             constraints=constraints,
             options={"maxiter": 1000, "ftol": 1e-10},
         )

@@ -39,6 +39,7 @@ def blend_warnings(
             for text in describe_findings(one.findings, one.counts.records)
         ),
         *_duplicate_warnings(manifest),
+        *_nothing_excluded(manifest, blend),
         *loading_problems(manifest, spec.blend, by_pad),
         *slow_engine(spec, blend),
     ]
@@ -127,6 +128,11 @@ def _source_warnings(source: SourceRecord, sampling: str) -> Iterator[str]:
         )
     if source.validation_rule and not source.valid:
         yield f"{source.name} has no validation document. Raise `validation`, or ask for a number of `documents`."
+
+
+def _nothing_excluded(manifest: Manifest, blend: ResolvedBlend) -> Iterator[str]:
+    if blend.rules.packed_excluded and not any("excluded" in source.counts.dropped for source in manifest.sources):
+        yield "`exclude` left nothing out: no record that was read has one of its ids. Compare them with `trace`'s."
 
 
 def _duplicate_warnings(manifest: Manifest) -> Iterator[str]:
