@@ -211,6 +211,7 @@ def test_many_folders_are_listed_together_and_the_clients_wait_is_shown(hub, tmp
     assert any(record.name == "tokenblend" and "Waiting 8" in record.message for record in caplog.records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"target_tokens": 3000}, {"target_tokens": 3000, "sampling": "quick"}])
 def test_ranks_list_once_and_each_opens_only_its_own_files(project, hub, small_chunks, monkeypatch, keys):
     monkeypatch.setattr("tokenblend.fs.turns._POLL_SECONDS", 0.01)
@@ -241,6 +242,7 @@ def test_ranks_list_once_and_each_opens_only_its_own_files(project, hub, small_c
 STALLS = [FOLDER, {"hf_dataset": REPO}, {"path": f"hf://datasets/{REPO}/data/*.jsonl"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", STALLS)
 def test_a_stalled_listing_times_out(project, hub, monkeypatch, entry):
     monkeypatch.setattr("tokenblend.sources.hub_client.TIMEOUT_SECONDS", 0.02)

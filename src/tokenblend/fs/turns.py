@@ -1,12 +1,10 @@
 """Lets one of many processes, on any machines, do a piece of work that all of them need."""
 
-import contextlib
 import logging
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from tokenblend.errors import TokenblendError
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.fs.stopping import raise_if_stopping
@@ -20,11 +18,7 @@ def made_once(leases: Folder, kind: str, find: Callable[[], T | None], make: Cal
     has_waited = False
     while True:
         if not live_leases(leases, kind):
-            with contextlib.ExitStack() as stack:
-                try:
-                    own = stack.enter_context(lease(leases, kind))
-                except (OSError, TokenblendError):  # nothing can be shared through a store that is read-only
-                    return make()
+            with lease(leases, kind) as own:
                 if _is_first(leases, kind, own):
                     return find() or make()
         if not has_waited:

@@ -1,12 +1,11 @@
 """Pins a Hub dataset to a commit and lists its files, which are then read by range like any others."""
 
-import logging
 import posixpath
 import re
 
 import msgspec
 
-from tokenblend.errors import DataError, TokenblendError, TransientError, redact
+from tokenblend.errors import DataError, TransientError, redact
 from tokenblend.fs.turns import made_once
 from tokenblend.hashing import key_of
 from tokenblend.sources.extensions import EXTENSIONS, extension_of
@@ -49,10 +48,7 @@ def list_dataset(entry: Entry, store: Store, held_out_split: str | None) -> List
 
     def make() -> Listing:
         listing = _list_commit(Tree(repo, commit), entry, held_out_split)
-        try:
-            write_record(memos, name, listing)
-        except (OSError, TokenblendError) as error:  # `plan` may only be allowed to read the store
-            logging.getLogger("tokenblend").debug("The listing is not kept: %s", error)
+        write_record(memos, name, listing)
         return listing
 
     # Ranks start together, and the Hub's limit on API calls is for all of them.

@@ -1,11 +1,8 @@
 """Keeps Parquet footers, which can be larger than the one chunk that a sample takes of a file."""
 
-import logging
-
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenblend.errors import TokenblendError
 from tokenblend.executors.dask_copies import is_left_to_driver
 from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.folder import Folder
@@ -44,7 +41,4 @@ def _store(folder: Folder, name: str, footer: pq.FileMetaData) -> None:
     sink = pa.BufferOutputStream()
     footer.write_metadata_file(sink)
     packed = pa.compress(sink.getvalue(), "zstd", asbytes=True)
-    try:
-        folder.write(name, checksum(packed).encode(), b"\n", packed, durable=False)
-    except (OSError, TokenblendError) as error:  # `plan` may only be allowed to read the store
-        logging.getLogger("tokenblend").debug("A footer is not kept: %s", error)
+    folder.write(name, checksum(packed).encode(), b"\n", packed, durable=False)
