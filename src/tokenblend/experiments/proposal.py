@@ -36,7 +36,7 @@ def propose(laws: Sequence[Law], tried: Floats, limits: Floats) -> Floats:
     spread = float(np.mean([law.spread for law in laws]))
     whole = LinearConstraint(np.ones(len(usual)), 1, 1)
     unchanged = [LinearConstraint(untried, untried @ usual, untried @ usual)] if len(untried) else []
-    least = np.minimum(limits, tried.min(axis=0) / 2)
+    least = np.clip(np.minimum(tried.min(axis=0) / 2, tried.min(axis=0) - 0.05), 0, limits)
     for most, constraints in ((near, [whole, *unchanged]), (near, [whole]), (limits, [whole])):
         found = minimize(
             lambda shares: mean_prediction(laws, shares) / spread,
