@@ -63,6 +63,8 @@ def by_transformers(name, template, messages, tools, mode):
     for message in messages:
         if mode != "native" and (thought := message.pop("reasoning_content", None)) and mode == "inline":
             message["content"] = f"<think>\n{thought}\n</think>\n{message['content']}"
+        if name.startswith("gptoss") and "reasoning_content" in message:  # older `transformers` does not rename it
+            message["thinking"] = message["reasoning_content"]
         if re.match(r"idefics|llava|smolvlm(_training)?$", name):
             message["content"] = [{"type": "text", "text": message["content"]}]
     options = {"chat_template": template, "tokenize": False, "strftime_now": TEMPLATE_DATE.strftime, **VARIABLES}
