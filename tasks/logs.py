@@ -1,6 +1,7 @@
 """Showing tokenblend's own log, of retries, waits and repairs, in the flow run's."""
 
 import contextlib
+import contextvars
 import logging
 from collections.abc import Iterator
 
@@ -11,9 +12,11 @@ class _ToRun(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.INFO)
         self._run_logger = get_run_logger()  # it names the run, so it serves in any thread
+        # Without the run's settings, a thread such as the prefetch's would make Prefect start a second server.
+        self._context = contextvars.copy_context()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._run_logger.log(record.levelno, "%s", record.getMessage())
+        self._context.copy().run(self._run_logger.log, record.levelno, "%s", record.getMessage())
 
 
 @contextlib.contextmanager
