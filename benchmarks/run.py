@@ -10,6 +10,7 @@ from bench import HERE, Bench, row
 from corpus import Corpus
 from families import families
 from handing_over import handing_over
+from latency import latency
 from loop import loop
 from previous import previous
 from sweeps import sweep
@@ -21,6 +22,7 @@ def main():
     by_name["families"] = lambda bench: families(bench, arguments.family)
     by_name |= {"turns": suites.turns, "scan": suites.scan, "sweep": sweep, "loop": loop}
     by_name["handing_over"] = handing_over
+    by_name["latency"] = latency
     by_name["previous"] = lambda bench: previous(bench, arguments.against)
 
     parser = argparse.ArgumentParser(description=__doc__)

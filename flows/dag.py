@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from tokenblend.errors import TokenblendError
 from tokenblend.experiments.sweep import draw, settle_variants, write_index
-from tokenblend.flows.runners import LookingUp, Output, Pending, Reached, Runner
+from tokenblend.flows.runners import LookingUp, Output, Pending, Reached, Runner, overlapping
 from tokenblend.steps.assemble import assemble
 from tokenblend.steps.context import Context
 from tokenblend.steps.export import ExportedBlend, export
@@ -162,6 +162,7 @@ def _all(steps: Mapping[Key, Pending[Output]]) -> dict[Key, Output]:
 def has_work(context: Context, blend: ResolvedBlend) -> bool:
     """Tell whether any token has to be read or written, by going through the DAG with what the store has."""
     try:
-        return run_dag(context, LookingUp(), blend).has_failed
+        with overlapping(LookingUp(), context) as runner:
+            return run_dag(context, runner, blend).has_failed
     except Reached as reached:
         return reached.is_work

@@ -10,7 +10,7 @@ from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError, expl
 from tokenblend.experiments.sweep import INDEX
 from tokenblend.experiments.variants import SWEEP, as_sweep
 from tokenblend.flows.dag import has_work, run_dag
-from tokenblend.flows.runners import InLine
+from tokenblend.flows.runners import InLine, overlapping
 from tokenblend.flows.server.discovery import configured_server, local_server
 from tokenblend.flows.server.embedded import paused_collector, shared_server
 from tokenblend.fs.folder import Folder
@@ -75,7 +75,8 @@ def launch(context: Context, verbose: bool = False) -> BlendResult:
         api_url = configured_server() or local_server()
         resolved, is_up_to_date = (None, False) if api_url else _look_ahead(context)
         if is_up_to_date:  # a server would take far longer to start than this takes
-            return run_dag(context, InLine(), resolved)
+            with overlapping(InLine(), context) as runner:
+                return run_dag(context, runner, resolved)
         return _run_under_prefect(context, resolved, api_url, verbose)
 
     return run_with(context, run)

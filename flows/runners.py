@@ -1,11 +1,14 @@
 """What runs the DAG's steps when Prefect does not."""
 
-from collections.abc import Callable
-from concurrent.futures import Future
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from tokenblend.errors import TokenblendError
+from tokenblend.fs.overlap import at_once
 from tokenblend.steps.assemble import assemble
+from tokenblend.steps.context import Context
 from tokenblend.steps.export import export, export_job, find_exported
 from tokenblend.steps.merge import find_merged, merge
 from tokenblend.steps.select import find_selected, select
@@ -38,6 +41,32 @@ class InLine:
         except TokenblendError as error:
             future.set_exception(error)
         return future
+
+
+class _SourcesInThreads:
+    def __init__(self, runner: Runner, pool: Executor) -> None:
+        self._runner, self._pool = runner, pool
+
+    def submit(self, label: str, step: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Pending[Any]:
+        if step not in (tokenize, merge):
+            return self._runner.submit(label, step, *arguments, **keywords)
+        return self._pool.submit(lambda: self._runner.submit(label, step, *arguments, **keywords).result())
+
+
+@contextlib.contextmanager
+def overlapping(runner: Runner, context: Context) -> Iterator[Runner]:
+    """With a remote store, have the sources' steps wait for it at the same time."""
+    if (count := at_once(context.store.root.url)) == 1:
+        yield runner
+        return
+    pool = ThreadPoolExecutor(count, "tokenblend-source")
+    try:
+        yield _SourcesInThreads(runner, pool)
+    except KeyboardInterrupt:
+        context.stop()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Reached(Exception):

@@ -49,6 +49,12 @@ def token_files(result):
 
 
 @pytest.fixture
+def in_parts(monkeypatch):
+    """Upload even a small .bin in parts."""
+    monkeypatch.setattr("tokenblend.fs.pieces._ONE_REQUEST_BYTES", 0)
+
+
+@pytest.fixture
 def data(s3):
     for name, content in FILES.items():
         s3.put(f"s3://bucket/data/{name}", content)
@@ -190,7 +196,7 @@ def test_store_and_output_may_be_on_different_storage(project, s3, remote):
 
 @pytest.mark.parametrize("kind", [429, 503, CUT])
 @pytest.mark.slow
-def test_passing_faults_change_nothing(project, s3, data, kind):
+def test_passing_faults_change_nothing(project, s3, data, in_parts, kind):
     expected = token_files(project.run(data, outputs=["megatron", "llmq"]))
     store = seeded(project, "s3://bucket/store")
     places = [READS, r"GET /bucket\?.*prefix=data", r"GET /bucket\?.*prefix=store", "GET /bucket/store/chunks"]
@@ -203,7 +209,7 @@ def test_passing_faults_change_nothing(project, s3, data, kind):
     assert token_files(result) == expected and not verify("s3://bucket/out").problems and not s3.open_uploads()
 
 
-def test_a_lost_answer_to_a_finished_upload_is_no_failure(project, s3, data):
+def test_a_lost_answer_to_a_finished_upload_is_no_failure(project, s3, data, in_parts):
     fault = s3.fail("POST .*uploadId", LOST)
     s3.fail("POST .*uploadId", 404, ALWAYS)  # what S3 may say of an upload that it has completed
     result = project.run(data, store=seeded(project, "s3://bucket/store"))
@@ -212,7 +218,7 @@ def test_a_lost_answer_to_a_finished_upload_is_no_failure(project, s3, data):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["PUT .*upload.tmp", "PUT .*partNumber", "POST .*uploadId", "PUT .*/versions/.*llmq"])
-def test_a_failure_shows_no_partial_object_and_leaks_no_upload(project, s3, data, where):
+def test_a_failure_shows_no_partial_object_and_leaks_no_upload(project, s3, data, in_parts, where):
     keys = {"store": seeded(project, "s3://bucket/store"), "output_dir": "s3://bucket/out", "outputs": ["llmq"]}
     before = project.run(f"{data}/a.jsonl", **keys)
     fault = s3.fail(where, 500, ALWAYS)
@@ -227,22 +233,22 @@ def test_a_failure_shows_no_partial_object_and_leaks_no_upload(project, s3, data
 
 def test_the_upload_of_a_killed_process_is_aborted_and_a_live_one_is_not(s3):
     folder = Folder("s3://bucket/merged")
-    live = begin_pieces(folder, "train.bin")
+    live = begin_pieces(folder, "train.bin", 1 << 30)
     code = (
         "import os; from tokenblend.fs.pieces import Folder, begin_pieces; "
-        f"begin_pieces(Folder({folder.url!r}), 'train.bin').put(0, 0, [b'half']); os._exit(0)"
+        f"begin_pieces(Folder({folder.url!r}), 'train.bin', 1 << 30).put(0, [b'half']); os._exit(0)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
     assert len(s3.open_uploads()) == 2 and folder.size_bytes("train.bin") is None
-    begin_pieces(folder, "valid.bin").discard()
-    live.commit([live.put(0, 0, [b"whole"])])
+    begin_pieces(folder, "valid.bin", 1 << 30).discard()
+    live.commit(live.put(0, [b"whole"]))
     assert not s3.open_uploads() and s3.urls(folder.url) == [folder.path("train.bin")]
 
 
 def test_gc_aborts_the_upload_of_a_run_that_died_elsewhere(s3):
     store = Store(Folder("s3://bucket/store"))
     store.tokenizer("0" * 32).write("manifest.json", b"{}")
-    begin_pieces(store.root / f"merged/a/b/full-{'0' * 32}", "train.bin").put(0, 0, [b"half"])
+    begin_pieces(store.root / f"merged/a/b/full-{'0' * 32}", "train.bin", 1 << 30).put(0, [b"half"])
     assert s3.open_uploads()
     collect(store, Policy(delete=True))
     assert not s3.open_uploads() and not s3.urls(store.root.url)

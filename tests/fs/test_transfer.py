@@ -76,6 +76,15 @@ def test_an_upload_goes_on_from_its_last_part(send, s3, has_expired):
     assert send("s3://bucket/to") == (11 if has_expired else 1) and not s3.open_uploads()
 
 
+def test_unequal_pieces_are_uploaded_as_equal_parts(s3, tmp_path):
+    (tmp_path / "a.bin").write_bytes(data := DATA + DATA[: 2 * MIB])
+    pieces = [data[: 6 * MIB + 1], data[6 * MIB + 1 : 12 * MIB], data[12 * MIB :]]
+    expected = checksums.FileSum([checksums.sum_of_bytes(piece).pieces[0] for piece in pieces])
+    with ThreadPoolExecutor(2) as pool:
+        Transfer(Folder(str(tmp_path)), Folder("s3://bucket/to"), "a.bin", expected).run(pool, lambda *_: None)
+    assert s3.get("s3://bucket/to/a.bin") == data and len(s3.matching("PUT .*partNumber")) == 3
+
+
 def test_storage_that_changes_bytes_is_found_out(send, tmp_path, monkeypatch):
     def upload(folder, local_path, name):
         flip(local_path, 3)

@@ -118,13 +118,27 @@ class Web(Server):
         return Response("", 404) if content is None else file_response(request, content, self.headers, self.ranges)
 
 
+class Gate:
+    def __init__(self, count):
+        self._barrier, self.was_full = threading.Barrier(count, self._open, timeout=20), False
+
+    def _open(self):
+        self.was_full = True
+
+    def enter(self):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            if not self.was_full:
+                self._barrier.wait()
+        self._barrier.abort()
+
+
 class S3(Server):
-    """moto. Tests look at it through `client`, which no fault applies to and no count includes."""
+    """moto, with R2's rule for parts. Tests look at it through `client`, which no fault or count applies to."""
 
     def __init__(self, counted=True):
         from moto.server import create_backend_app
 
-        self._moto = create_backend_app("s3")
+        self._moto, self._part_sizes, self._gates = create_backend_app("s3"), {}, []
         super().__init__()
         if counted:
             import boto3
@@ -133,7 +147,25 @@ class S3(Server):
             self.client = boto3.client("s3", endpoint_url=self._back_door.url)
 
     def answer(self, request):
+        for pattern, gate in self._gates:
+            if re.search(pattern, f"{request.method} {request.full_path.removesuffix('?')}"):
+                gate.enter()
+        if upload := request.args.get("uploadId"):
+            sizes = self._part_sizes.setdefault(upload, {})
+            if request.method == "PUT" and "x-amz-copy-source" not in request.headers:
+                size = request.headers.get("x-amz-decoded-content-length", request.content_length)
+                sizes[int(request.args["partNumber"])] = int(size)
+            elif request.method == "POST" and len(sizes) > 1:
+                *others, last = (sizes[number] for number in sorted(sizes))
+                if len(set(others)) > 1 or last > others[0]:
+                    request.get_data()
+                    return Response("<Error><Code>InvalidPart</Code><Message>Unequal parts</Message></Error>", 400)
         return Response.from_app(self._moto, request.environ, buffered=True)
+
+    def gather(self, pattern, count):
+        """Hold matching requests until `count` wait at once. The gate's `was_full` tells whether they ever did."""
+        self._gates.append((pattern, gate := Gate(count)))
+        return gate
 
     def put(self, url, content):
         bucket, key = url.removeprefix("s3://").split("/", 1)

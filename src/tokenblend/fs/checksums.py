@@ -31,7 +31,7 @@ def sum_of_bytes(data: bytes) -> FileSum:
 
 
 def all_present(folder: Folder, files: Mapping[str, FileSum]) -> bool:
-    return all(folder.size_bytes(name) == file.size_bytes for name, file in files.items())
+    return folder.each(folder.size_bytes, files) == [file.size_bytes for file in files.values()]
 
 
 class DamagedFile(DataError):

@@ -11,6 +11,8 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "a
 _RETRY_DELAYS_SECONDS = (0.2, 1.0, 3.0)
 _LONGEST_WAIT_SECONDS = 300
 _ANONYMOUS = {"s3": "{anon: true}", "gcs": "{token: anon}", "azure": "{account_name: NAME, anon: true}"}
+CONNECTIONS = 64
+"""How many requests one process may have open to S3."""
 T = TypeVar("T")
 
 
@@ -20,6 +22,10 @@ def is_local(url: str) -> bool:
 
 def protocol_of(url: str) -> str:
     return url.partition("://")[0] if "://" in url else "file"
+
+
+def is_s3(url: str) -> bool:
+    return _EXTRAS.get(protocol_of(url)) == "s3"
 
 
 def is_object_store(url: str) -> bool:
@@ -35,6 +41,7 @@ def filesystem(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any,
     """Return the file system of `url`, and the path within it."""
     from fsspec.core import url_to_fs
 
+    options = _with_s3_defaults(options or {}) if is_s3(url) else options
     try:
         # The listing cache makes `exists` wrong in both directions.
         return url_to_fs(url, **{"use_listings_cache": False, **(options or {})})
@@ -44,6 +51,15 @@ def filesystem(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any,
         raise DataError(f"{redact(url)} needs a package that is not installed. {fix}") from None
     except ValueError as error:
         raise DataError(redact(f"Cannot open {url}: {error}. Check the URL.")) from None
+
+
+def _with_s3_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Allow more than botocore's ten connections, and keep s3fs from asking for a size before each read."""
+    from fsspec.config import conf
+
+    chosen = {**conf.get("s3", {}), **conf.get("s3a", {}), **options}
+    config = {"max_pool_connections": CONNECTIONS, **(chosen.get("config_kwargs") or {})}
+    return {"max_concurrency": chosen.get("max_concurrency", 1), **options, "config_kwargs": config}
 
 
 def with_retries(request: Callable[[], T], place: str = "the storage") -> T:

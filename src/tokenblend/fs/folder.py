@@ -9,21 +9,26 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 from tokenblend.errors import TransientError, redact
-from tokenblend.fs.filesystems import filesystem, is_azure, is_local, is_object_store, request_to
+from tokenblend.fs.filesystems import filesystem, is_azure, is_local, is_object_store, is_s3, request_to
 from tokenblend.fs.listing import local_files, remote_files
 from tokenblend.fs.local import exists, is_folder, is_link
+from tokenblend.fs.overlap import at_once, each
 from tokenblend.fs.owners import owner_is_dead, unique_name
+from tokenblend.fs.s3 import call_s3
 from tokenblend.fs.sharing import make_folders, share
 from tokenblend.hashing import Bytes
 
 TEMPORARY_SUFFIX = ".tmp"
 SET_ASIDE = ".set-aside"
 _COPY_SECONDS = 1800
+_UPLOAD_PARTS_AT_ONCE = 10
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Listed(NamedTuple):
@@ -62,6 +67,10 @@ class Folder:
     def path(self, name: str) -> str:
         return f"{self.url}/{name}"
 
+    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Call a function that makes small requests to this storage on every item, several at a time if that helps."""
+        return each(function, items, at_once(self.url))
+
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         if self.is_local:
             with open(self.path(name), "rb") as file:
@@ -83,6 +92,8 @@ class Folder:
         try:
             if self.is_local:
                 return os.stat(self.path(name)).st_size
+            if is_s3(self.url):  # `info` would go on to look for a folder of that name
+                return call_s3(self.path(name), "head_object")["ContentLength"]
             fs, path = filesystem(self.path(name))
             info = request_to(self.path(name), lambda: fs.info(path))
             return None if info["type"] == "directory" else info["size"]
@@ -144,7 +155,8 @@ class Folder:
     def _upload(self, local_path: str, name: str) -> None:
         fs, path = filesystem(self.path(name))
         if is_object_store(self.url):
-            request_to(self.path(name), lambda: fs.put_file(local_path, path), writes=True)
+            options = {"max_concurrency": _UPLOAD_PARTS_AT_ONCE} if is_s3(self.url) else {}
+            request_to(self.path(name), lambda: fs.put_file(local_path, path, **options), writes=True)
             return
         temporary = temporary_beside(path)
         fs.makedirs(path.rsplit("/", 1)[0], exist_ok=True)
@@ -220,15 +232,19 @@ class Folder:
         return None if target is None else target.decode()
 
     def delete(self, *names: str) -> None:
+        """Delete files, in no particular order."""
         if self.is_local:
             for name in names:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self.path(name))
         elif names:
             fs, root = filesystem(self.url)
-            for name in names:  # one by one: `fs.rm` would read the names as globs
+
+            def delete(name: str) -> None:  # `fs.rm` would read the names as globs
                 with contextlib.suppress(FileNotFoundError):
                     request_to(self.path(name), functools.partial(fs.rm_file, f"{root}/{name}"))
+
+            self.each(delete, names)
 
     def sweep(self) -> None:
         """Remove the temporary files of killed processes."""

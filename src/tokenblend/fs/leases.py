@@ -71,10 +71,11 @@ def _warn_of_damage(url: str) -> None:
 def live_leases(folder: Folder, kind: str) -> list[str]:
     """List the leases of one kind that may still hold, and remove those that certainly do not."""
     live = []
-    for file in folder.files():
-        if not file.name.startswith(f"{kind}-") or file.name.endswith(TEMPORARY_SUFFIX):
-            continue
-        if (expires := _expiry(folder, file)) is None:
+    files = [
+        one for one in folder.files() if one.name.startswith(f"{kind}-") and not one.name.endswith(TEMPORARY_SUFFIX)
+    ]
+    for file, expires in zip(files, folder.each(functools.partial(_expiry, folder), files), strict=True):
+        if expires is None:
             continue
         if expires > time.time() and not owner_is_dead(file.name):
             live.append(file.name)

@@ -7,12 +7,15 @@ import contextlib
 import os
 import posixpath
 import stat
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from tokenblend.errors import DataError, TransientError, redact
-from tokenblend.fs.filesystems import is_object_store, protocol_of, request_to
+from tokenblend.fs.filesystems import is_object_store, is_s3, request_to
 from tokenblend.fs.local import is_broken_link, is_folder, status_of
+from tokenblend.fs.overlap import at_once, each
+
+_FOLDERS_AT_ONCE = 8
 
 
 class MissingFolder(DataError):
@@ -37,24 +40,49 @@ def local_files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
             yield path, status
 
 
-def remote_files(fs: Any, url: str, folder: str, depth: int | None = None) -> Iterator[dict[str, Any]]:
-    """Yield fsspec's `info` of each file, down to `depth` levels. `folder` is the path of `url` within `fs`."""
-    if depth is None and is_object_store(url):
-        yield from _objects(fs, url, folder)
+class Level(NamedTuple):
+    """The names that are wanted at one depth below a folder."""
+
+    matches: Callable[[str], object]
+    stem: str = ""
+    """What all of them start with."""
+
+
+def remote_files(
+    fs: Any, url: str, folder: str, levels: Sequence[Level] = (), and_below: bool = True
+) -> Iterator[dict[str, Any]]:
+    """Yield fsspec's `info` of each file. `folder` is the path of `url` within `fs`.
+
+    Only folders that `levels` allow are entered, and none past the last level unless `and_below`. Files that they do
+    not allow may be yielded too.
+    """
+    level = levels[0] if levels else Level(bool)
+    if is_object_store(url) and and_below and (not levels or (len(levels) == 1 and level.stem and is_s3(url))):
+        yield from _objects(fs, url, folder, level.stem)
         return
-    for item in request_to(url, lambda: _children(fs, folder)):
-        if item["type"] != "directory":
-            yield item
-        elif depth != 1 and (inner := item["name"].rstrip("/")) != folder:
-            yield from remote_files(fs, url, inner, depth and depth - 1)
+    if level.stem and is_s3(url):
+        items = _s3_children(fs, url, folder, level.stem)
+    else:
+        items = request_to(url, lambda: _children(fs, folder))
+    yield from (item for item in items if item["type"] != "directory")
+    inner = {item["name"].rstrip("/") for item in items if item["type"] == "directory"} - {folder}
+    entered = sorted(name for name in inner if level.matches(name.rpartition("/")[2]))
+    if and_below or len(levels) > 1:
+        count = at_once(url, most=_FOLDERS_AT_ONCE) if levels else 1
+        for found in each(lambda name: list(remote_files(fs, url, name, levels[1:], and_below)), entered, count):
+            yield from found
 
 
-def _objects(fs: Any, url: str, prefix: str) -> list[dict[str, Any]]:
+def _objects(fs: Any, url: str, prefix: str, stem: str) -> list[dict[str, Any]]:
     """List a prefix with `find`, which on object stores is one flat listing and not a walk."""
+    bucket, _, key = prefix.partition("/")
     try:
+        if is_s3(url):  # given a `prefix`, s3fs spends no more requests on an empty folder
+            start = f"{key}/{stem}" if key else stem
+            return list(request_to(url, lambda: fs.find(bucket, prefix=start, detail=True)).values())
         found = request_to(url, lambda: fs.find(prefix, detail=True))
-        if not found and protocol_of(url) not in ("s3", "s3a"):  # s3fs raises for a missing bucket; others may not
-            request_to(url, lambda: fs.info(prefix.partition("/")[0]))
+        if not found:  # s3fs raises for a missing bucket; others may not
+            request_to(url, lambda: fs.info(bucket))
     except FileNotFoundError:
         raise MissingFolder(f"Cannot list {redact(url)}: its bucket does not exist. Check the URL.") from None
     return list(found.values()) if isinstance(found, dict) else []  # adlfs gives a list for a blob of that name
@@ -68,6 +96,21 @@ def require_bucket(fs: Any, url: str, path: str) -> None:
                 request_to(url, lambda: fs.info(path.partition("/")[0]))
         except FileNotFoundError:
             raise MissingFolder(f"Cannot list {redact(url)}: its bucket does not exist. Check the URL.") from None
+
+
+def _s3_children(fs: Any, url: str, folder: str, stem: str) -> list[dict[str, Any]]:
+    """List those of a folder's files and folders whose names start with `stem`."""
+    bucket, _, key = folder.partition("/")
+    asked = {"Bucket": bucket, "Prefix": f"{key}/{stem}" if key else stem, "Delimiter": "/"}
+    items = []
+    while True:
+        page = request_to(url, lambda: fs.call_s3("list_objects_v2", **fs.req_kw, **asked))
+        items += [{"name": f"{bucket}/{one['Prefix']}", "type": "directory"} for one in page.get("CommonPrefixes", [])]
+        for one in page.get("Contents", []):
+            items.append({**one, "name": f"{bucket}/{one['Key']}", "type": "file", "size": one["Size"]})
+        if not page["IsTruncated"]:
+            return items
+        asked["ContinuationToken"] = page["NextContinuationToken"]
 
 
 def _children(fs: Any, folder: str) -> list[dict[str, Any]]:

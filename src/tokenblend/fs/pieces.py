@@ -7,32 +7,52 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tokenblend.errors import TokenblendError
-from tokenblend.fs.filesystems import filesystem, protocol_of, request_to
+from tokenblend.fs.filesystems import is_s3
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, naming, temporary_beside
+from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.fs.owners import owner_is_dead, unique_name
+from tokenblend.fs.s3 import call_s3, part_bytes
 from tokenblend.fs.sharing import make_folders, share
 from tokenblend.hashing import Bytes
 
 _UPLOAD_NOTE = f".upload{TEMPORARY_SUFFIX}"
+_LARGEST_PAGE_BYTES = 64 << 10
+_ONE_REQUEST_BYTES = 5 << 20
+_STAGED_AT_ONCE = 4
 
 
 class PiecedFile(Protocol):
-    def put(self, number: int, offset_bytes: int, parts: Sequence[Bytes]) -> str:
-        """Write one piece, in any process and any order. Returns a receipt for `commit`."""
+    @property
+    def grain_bytes(self) -> int:
+        """Every write starts at a multiple of this, and ends at one or at the end of the file."""
+
+    def put(self, offset_bytes: int, parts: Sequence[Bytes]) -> list[str]:
+        """Write a range, in any process and any order. Returns receipts, which `commit` needs in the file's order."""
 
     def commit(self, receipts: list[str]) -> None: ...
 
     def discard(self) -> None: ...
 
 
-def begin_pieces(folder: Folder, name: str) -> PiecedFile:
-    """Start a file. As on S3, it may have 10,000 pieces, and each but the last must hold 5 MiB or more."""
+def begin_pieces(folder: Folder, name: str, size_bytes: int) -> PiecedFile:
     if folder.is_local:
         return _AtOffsets.begin(folder.path(name))
+    if 0 < size_bytes <= _ONE_REQUEST_BYTES:
+        return _Whole(folder, name, size_bytes)
     _clear_abandoned(folder)
-    if protocol_of(folder.url) in ("s3", "s3a"):
-        return _Multipart.begin(folder, name)
+    if is_s3(folder.url):
+        return _Multipart.begin(folder, name, part_bytes(size_bytes))
     return _Staged(folder, name, unique_name())
+
+
+def cut(parts: Sequence[Bytes], start: int, end: int) -> list[Bytes]:
+    """Give the bytes from `start` to `end` of the joined parts, without copying them."""
+    kept: list[Bytes] = []
+    for part in parts:
+        if start < len(part) and end > max(start, 0):
+            kept.append(memoryview(part)[max(start, 0) : end])
+        start, end = start - len(part), end - len(part)
+    return kept
 
 
 def _clear_abandoned(folder: Folder) -> None:
@@ -57,6 +77,8 @@ def delete_leftover(folder: Folder, name: str) -> None:
 class _AtOffsets:
     temporary: str
     path: str
+    grain_bytes: int = _LARGEST_PAGE_BYTES
+    """An NFS client may send a whole page for a write to part of it, so no two machines may write to one page."""
 
     @classmethod
     def begin(cls, path: str) -> "_AtOffsets":
@@ -67,7 +89,7 @@ class _AtOffsets:
             share(temporary)
         return cls(temporary, path)
 
-    def put(self, number: int, offset_bytes: int, parts: Sequence[Bytes]) -> str:
+    def put(self, offset_bytes: int, parts: Sequence[Bytes]) -> list[str]:
         with naming(self.path), open(self.temporary, "r+b") as file:
             file.seek(offset_bytes)
             file.writelines(parts)
@@ -75,7 +97,7 @@ class _AtOffsets:
             os.fsync(file.fileno())
             if hasattr(os, "posix_fadvise"):  # or the output would push the chunks still to be read out of the cache
                 os.posix_fadvise(file.fileno(), offset_bytes, file.tell() - offset_bytes, os.POSIX_FADV_DONTNEED)
-        return ""
+        return []
 
     def commit(self, receipts: list[str]) -> None:
         with naming(self.path):
@@ -87,18 +109,38 @@ class _AtOffsets:
 
 
 @dataclass(frozen=True)
+class _Whole:
+    """A file so small that one worker sends it in one request, where an upload in parts would take six."""
+
+    folder: Folder
+    name: str
+    grain_bytes: int
+
+    def put(self, offset_bytes: int, parts: Sequence[Bytes]) -> list[str]:
+        self.folder.write(self.name, *parts)
+        return []
+
+    def commit(self, receipts: list[str]) -> None:
+        pass
+
+    def discard(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
 class _Multipart:
     folder: Folder
     name: str
     upload_id: str
     note: str
     """A file that holds the upload's id while it is open, for whoever finds this process dead."""
+    grain_bytes: int = 0
 
     @classmethod
-    def begin(cls, folder: Folder, name: str) -> "_Multipart":
+    def begin(cls, folder: Folder, name: str, grain_bytes: int) -> "_Multipart":
         note = f".{unique_name()}{_UPLOAD_NOTE}"
-        created = _call_s3(folder.path(name), "create_multipart_upload", Metadata={"upload": note})
-        upload = cls(folder, name, created["UploadId"], note)
+        created = call_s3(folder.path(name), "create_multipart_upload", Metadata={"upload": note})
+        upload = cls(folder, name, created["UploadId"], note, grain_bytes)
         try:
             folder.write(note, f"{name}\n{upload.upload_id}".encode())
         except BaseException:
@@ -107,10 +149,14 @@ class _Multipart:
         return upload
 
     def _call(self, method: str, **arguments: object) -> dict[str, Any]:
-        return _call_s3(self.folder.path(self.name), method, UploadId=self.upload_id, **arguments)
+        return call_s3(self.folder.path(self.name), method, UploadId=self.upload_id, **arguments)
 
-    def put(self, number: int, offset_bytes: int, parts: Sequence[Bytes]) -> str:
-        return self._call("upload_part", PartNumber=number + 1, Body=b"".join(parts))["ETag"]
+    def put(self, offset_bytes: int, parts: Sequence[Bytes]) -> list[str]:
+        def send(start: int) -> str:
+            number, body = (offset_bytes + start) // self.grain_bytes + 1, cut(parts, start, start + self.grain_bytes)
+            return self._call("upload_part", PartNumber=number, Body=b"".join(body))["ETag"]
+
+        return self.folder.each(send, range(0, sum(map(len, parts)) or 1, self.grain_bytes))
 
     def commit(self, receipts: list[str]) -> None:
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(receipts, 1)]
@@ -123,7 +169,7 @@ class _Multipart:
 
     def _is_complete(self) -> bool:
         try:
-            return _call_s3(self.folder.path(self.name), "head_object")["Metadata"].get("upload") == self.note
+            return call_s3(self.folder.path(self.name), "head_object")["Metadata"].get("upload") == self.note
         except FileNotFoundError:
             return False
 
@@ -135,13 +181,6 @@ class _Multipart:
             self.folder.delete(self.note)
 
 
-def _call_s3(url: str, method: str, **arguments: object) -> dict[str, Any]:
-    fs, path = filesystem(url)
-    bucket, key, _ = fs.split_path(path)
-    writes = method not in ("head_object", "abort_multipart_upload")  # for these, "not found" is an answer
-    return request_to(url, lambda: fs.call_s3(method, Bucket=bucket, Key=key, **arguments), writes)
-
-
 @dataclass(frozen=True)
 class _Staged:
     """Stores each piece as an object and joins them in `commit`, for storage that cannot be written in parallel."""
@@ -149,15 +188,16 @@ class _Staged:
     folder: Folder
     name: str
     owner: str
+    grain_bytes: int = 1
 
-    def put(self, number: int, offset_bytes: int, parts: Sequence[Bytes]) -> str:
-        self.folder.write(piece := f".{self.owner}-{number}{TEMPORARY_SUFFIX}", *parts)
-        return piece
+    def put(self, offset_bytes: int, parts: Sequence[Bytes]) -> list[str]:
+        self.folder.write(piece := f".{self.owner}-{offset_bytes}{TEMPORARY_SUFFIX}", *parts)
+        return [piece]
 
     def commit(self, receipts: list[str]) -> None:
-        with self.folder.writing(self.name) as file:
-            for receipt in receipts:
-                file.write(self.folder.read(receipt))
+        count = at_once(self.folder.url, most=_STAGED_AT_ONCE)
+        with self.folder.writing(self.name) as file, ahead(self.folder.read, receipts, count) as pieces:
+            file.writelines(pieces)
         self.discard()
 
     def discard(self) -> None:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from tokenblend.errors import DataError, TokenblendError, redact
 from tokenblend.fs.checksums import DamagedFile, FileSum, check_piece, check_size
-from tokenblend.fs.filesystems import filesystem, protocol_of, request_to
+from tokenblend.fs.filesystems import is_s3
 from tokenblend.fs.folder import Folder, naming
+from tokenblend.fs.s3 import call_s3, part_bytes
 from tokenblend.fs.sharing import make_folders, share
 
 PARTIAL_SUFFIX = ".partial"
 _LEAST_BLOCK_BYTES = 5 << 20
 _MOST_BLOCKS = 9000
-"""Both are within S3's limits for the parts of an upload."""
 
 
 class _Block(NamedTuple):
@@ -73,7 +73,7 @@ class Transfer:
         check_size(self.source, self.name, self.expected)
         if self.target.is_local:
             self._to_disk(pool, blocks, note_bytes)
-        elif protocol_of(self.target.url) in ("s3", "s3a") and len(blocks) > 1:
+        elif is_s3(self.target.url) and len(blocks) > 1:
             self._to_s3(pool, blocks, note_bytes)
         else:
             with self.target.writing(self.name) as file:
@@ -116,17 +116,25 @@ class Transfer:
         """Upload in parts. The upload's id is kept in a file beside it until it is complete."""
         note = self.name + PARTIAL_SUFFIX
         upload, held = self._open_upload(note)
+        grain = part_bytes(self.expected.size_bytes)
 
-        def send(block: _Block) -> dict[str, object]:
-            part = held.get(number := block.number + 1)
-            if is_missing := part is None or part["Size"] != block.size_bytes:
-                data = block.read(self.source, self.name)
-                part = self._call("upload_part", UploadId=upload, PartNumber=number, Body=data)
-            note_bytes(block.size_bytes, is_missing)
-            assert part is not None
-            return {"PartNumber": number, "ETag": part["ETag"]}
+        def send(block: _Block) -> list[dict[str, object]]:
+            """Send the parts that start in a block. The last reaches into the next block, which is checked in turn."""
+            block_end = block.start_bytes + block.size_bytes
+            starts = range(-(-block.start_bytes // grain) * grain, block_end, grain)
+            ranges = {start // grain + 1: (start, min(start + grain, self.expected.size_bytes)) for start in starts}
+            missing = {
+                n: (start, end) for n, (start, end) in ranges.items() if held.get(n, {}).get("Size") != end - start
+            }
+            data = block.read(self.source, self.name) if missing or not ranges else b""
+            for number, (start, end) in missing.items():
+                body = data[start - block.start_bytes : end - block.start_bytes]
+                body += self.source.read(self.name, block_end, end) if end > block_end else b""
+                held[number] = self._call("upload_part", UploadId=upload, PartNumber=number, Body=body)
+            note_bytes(block.size_bytes, bool(data))
+            return [{"PartNumber": number, "ETag": held[number]["ETag"]} for number in ranges]
 
-        parts = list(pool.map(send, blocks))
+        parts = [part for sent in pool.map(send, blocks) for part in sent]
         try:
             self._call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
         except TokenblendError:
@@ -148,6 +156,4 @@ class Transfer:
         return upload, {}
 
     def _call(self, method: str, **arguments: object) -> dict[str, Any]:
-        fs, path = filesystem(url := self.target.path(self.name))
-        bucket, key, _ = fs.split_path(path)
-        return request_to(url, lambda: fs.call_s3(method, Bucket=bucket, Key=key, **arguments), method != "list_parts")
+        return call_s3(self.target.path(self.name), method, **arguments)

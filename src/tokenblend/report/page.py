@@ -7,11 +7,10 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.folder import Folder
 from tokenblend.report.engine import describe_engine
 from tokenblend.report.exports import export_results
-from tokenblend.report.samples import Decode, Decoded, decode_document, load_decoder
+from tokenblend.report.samples import Decode, Decoded, decode_document, load_decoder, sample_documents
 from tokenblend.report.summaries import filters_in_use, grouped_warnings
 from tokenblend.spec.loading import Spec
 from tokenblend.store.manifest import Manifest, SourceRecord
@@ -32,9 +31,12 @@ def _histograms(manifest: Manifest) -> dict[str, list[tuple[int, int]]]:
     return {name: [(2**power, own[power]) for power in range(min(used), max(used) + 1)] for name, own in counts.items()}
 
 
-def _samples(source: SourceRecord, store: Folder, decode: Decode) -> list[Decoded]:
-    prefixes = (Prefix(store.path(f"{source.merged}/{part.name}")) for part in source.train[:1])
-    return [decode_document(one, decode, _SAMPLE_TOKENS) for prefix in prefixes for one in prefix.spread(_SAMPLES)]
+def _samples(sources: list[SourceRecord], store: Folder, decode: Decode) -> dict[str, list[Decoded]]:
+    def read(source: SourceRecord) -> list[Decoded]:
+        documents = sample_documents(store / source.merged, source.train[0], _SAMPLES) if source.train else []
+        return [decode_document(one, decode, _SAMPLE_TOKENS) for one in documents]
+
+    return dict(zip((source.name for source in sources), store.each(read, sources), strict=True))
 
 
 def render_report(
@@ -64,7 +66,7 @@ def render_report(
         hit_counts=hit_counts,
         most_rows=_MOST_ROWS,
         histograms=_histograms(manifest),
-        samples={source.name: _samples(source, Folder(spec.store), decode) for source in manifest.sources},
+        samples=_samples(manifest.sources, Folder(spec.store), decode),
     )
 
 

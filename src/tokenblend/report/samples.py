@@ -8,10 +8,14 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
+from tokenblend.errors import redact
 from tokenblend.formats.documents import Document
+from tokenblend.formats.megatron import Index
 from tokenblend.fs.folder import Folder
+from tokenblend.store.records import Part
 
 Decode = Callable[[list[int]], str]
+_SMALL_INDEX_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,29 @@ def _decoder_of(tokenizer_json: bytes) -> Decode:
     without_merges = {key: [] if key == "merges" else value for key, value in model.items()}
     tokenizer = Tokenizer.from_buffer(msgspec.json.encode(structure | {"model": without_merges}))
     return lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def sample_documents(folder: Folder, part: Part, count: int) -> list[Document]:
+    """Read up to `count` evenly spaced documents, in few requests: the part's record says what files it has."""
+    name = f"{part.name}.idx"
+    size_bytes = part.files[name].size_bytes
+    whole = folder.read(name) if size_bytes <= _SMALL_INDEX_BYTES else None
+    index = Index.open(
+        redact(folder.path(name)),
+        lambda start, end: folder.read(name, start, end) if whole is None else whole[start:end],
+        size_bytes,
+    )
+
+    def read(number: int) -> Document:
+        # A document with no tokens has no sequence, so the sequences are the documents worth showing.
+        start_bytes, tokens = int(index.starts_bytes(number, number + 1)[0]), int(index.lengths(number, number + 1)[0])
+        ids = folder.read(f"{part.name}.bin", start_bytes, start_bytes + tokens * index.token_bytes)
+        start, has_mask = start_bytes // index.token_bytes, f"{part.name}.mask" in part.files
+        mask = np.frombuffer(folder.read(f"{part.name}.mask", start, start + tokens), np.uint8) if has_mask else None
+        return Document(np.frombuffer(ids, index.dtype), mask)
+
+    count = min(count, index.sequences)
+    return folder.each(read, [number * index.sequences // count for number in range(count)])
 
 
 def decode_document(document: Document, decode: Decode, most_tokens: int) -> Decoded:

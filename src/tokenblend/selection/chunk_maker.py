@@ -7,6 +7,7 @@ import logging
 from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.reuse import renew
 from tokenblend.errors import DamagedChunk, redact
+from tokenblend.fs.overlap import HomeThread
 from tokenblend.hashing import checksum
 from tokenblend.selection.jobs import Job
 from tokenblend.sources.segments import TokenRows
@@ -19,8 +20,8 @@ _unchecked_bytes = _CROSS_CHECK_BYTES
 
 
 class ChunkMaker:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, home: HomeThread) -> None:
+        self._job, self._home = job, home
         self._options_keys = (text_key(job.recipe), chat_key(job.recipe), first_chat_key(job.recipe))
 
     def stored(self, key: str) -> ChunkIndex | None:
@@ -42,21 +43,25 @@ class ChunkMaker:
         job, content = self._job, _content_hash(data)
         as_text, as_chat, _ = keys = [chunk_key(key, content) for key in self._options_keys]
         older = []
-        for key in dict.fromkeys(keys if job.trust != "nothing" else ()):
-            if (index := self.stored(key)) and index.packed_ids is None:
+        keys = list(dict.fromkeys(keys if job.trust != "nothing" else ()))
+        indexes = map(self.stored, keys) if job.chunks.is_local else job.chunks.each(self.stored, keys)
+        for key, index in zip(keys, indexes, strict=True):
+            if index and index.packed_ids is None:
                 older.append((key, index))
             elif index and key in (as_text, as_chat):
                 return key, index, False
         chunk = None
         for key, index in older:
             with contextlib.suppress(DamagedChunk):  # it is made again below
-                renewed = renew(data, job.recipe, index, functools.partial(read_chunk, job.chunks, key))
+                renewed = self._home.call(
+                    renew, data, job.recipe, index, functools.partial(read_chunk, job.chunks, key)
+                )
                 if isinstance(renewed, ChunkIndex) and renewed.content == index.content:
                     write_index_beside(job.chunks, key, renewed)
                     return key, renewed, False
                 chunk = renewed if isinstance(renewed, Chunk) else chunk
         is_new = chunk is None
-        chunk = chunk or encode_segment(data, job.recipe, _cross_check_is_due(data))
+        chunk = chunk or self._home.call(lambda: encode_segment(data, job.recipe, _cross_check_is_due(data)))
         key = as_chat if chunk.index.tally.has_chat else as_text
         write_chunk(job.chunks, key, chunk)
         return key, chunk.index, is_new

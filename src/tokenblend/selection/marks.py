@@ -48,8 +48,9 @@ class HitMarks(msgspec.Struct):
     """Line and item."""
 
 
-def mark_filter(where: str, segment: Segment) -> FilterMarks:
-    matching, *others = compile_filter(where).sort_lines(data := segment.filter_lines())
+def mark_filter(where: str, data: bytes, segment: Segment) -> FilterMarks:
+    """Mark the records of a segment. `data` is its `filter_lines`."""
+    matching, *others = compile_filter(where).sort_lines(data)
     unmatched, unreadable = (np.array(lines, "<u4").tobytes() for lines in others)
     return FilterMarks(len(matching), unmatched, unreadable, count_lines(data), segment.input_bytes, segment.first_line)
 

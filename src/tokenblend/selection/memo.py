@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import msgspec
 
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder
+from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.fs.owners import unique_name
 from tokenblend.hashing import checksum
 from tokenblend.selection.jobs import ChunkMemo
@@ -18,6 +19,7 @@ from tokenblend.sources.segments import Layout, Strand, strands_of
 
 _SAVE_EVERY_SECONDS = 10
 _COMPACT_ABOVE = 8
+_READS_AT_ONCE = 16
 
 
 class FileMemo(msgspec.Struct, array_like=True):
@@ -45,11 +47,11 @@ class SourceMemo:
         self._unsaved: dict[str, FileMemo] = {}
         self._saved_at = time.monotonic()
         self._loaded = [file.name for file in folder.files() if not file.name.endswith(TEMPORARY_SUFFIX)]
-        for name in self._loaded:
-            raw = folder.read_if_there(name) or b""
-            if name.endswith(checksum(raw)):
-                for origin, news in msgspec.msgpack.decode(raw, type=dict[str, FileMemo]).items():
-                    _absorb(self._known, origin, news)
+        with ahead(folder.read_if_there, self._loaded, at_once(folder.url, most=_READS_AT_ONCE)) as contents:
+            for name, raw in zip(self._loaded, contents, strict=True):
+                if raw and name.endswith(checksum(raw)):
+                    for origin, news in msgspec.msgpack.decode(raw, type=dict[str, FileMemo]).items():
+                        _absorb(self._known, origin, news)
 
     def of(self, file: InputFile) -> FileMemo:
         memo = self._known.get(file.origin)

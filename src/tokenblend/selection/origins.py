@@ -13,6 +13,7 @@ import numpy as np
 from tokenblend.errors import DataError, TokenblendError, explain
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
+from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.selection.duplicates import join_samples, sample_ids
 from tokenblend.selection.first_lines import count_first_lines, read_first_lines
 from tokenblend.store.chunks import read_index
@@ -98,14 +99,15 @@ def _blocks(picks: list[tuple[Pick, ChunkOrigin]]) -> Iterator[list[tuple[Pick, 
 
 def _write_block(job: _BlockJob) -> tuple[BlockRecord, IdSample]:
     documents, start = np.empty(sum(pick.documents for pick, _ in job.picks), DOCUMENT), 0
-    for pick, _ in job.picks:
-        index = read_index(job.chunks, pick.key)
-        own, chosen = documents[start : (start := start + pick.documents)], pick.chosen(len(index.hashes))
-        own["line"], own["id"], own["tokens_hash"] = (
-            index.lines[chosen],
-            index.text_hashes[chosen],
-            index.hashes[chosen],
-        )
+    picks = [pick for pick, _ in job.picks]
+    with ahead(lambda pick: read_index(job.chunks, pick.key), picks, at_once(job.chunks.url)) as indexes:
+        for pick, index in zip(picks, indexes, strict=True):
+            own, chosen = documents[start : (start := start + pick.documents)], pick.chosen(len(index.hashes))
+            own["line"], own["id"], own["tokens_hash"] = (
+                index.lines[chosen],
+                index.text_hashes[chosen],
+                index.hashes[chosen],
+            )
     block = OriginBlock([origin for _, origin in job.picks], documents.tobytes())
     return write_block(job.folder, f"{job.split}-{job.number:05d}", block, len(documents)), sample_ids(documents["id"])
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -17,6 +17,7 @@ from tokenblend.errors import DataError, TransientError
 from tokenblend.executors.backend import Preload
 from tokenblend.executors.dask_copies import once_confirmed
 from tokenblend.fs.filesystems import is_local
+from tokenblend.fs.overlap import HomeThread, ahead, at_once, each
 from tokenblend.hashing import key_of
 from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks
 from tokenblend.selection.chunk_maker import ChunkMaker
@@ -40,6 +41,11 @@ from tokenblend.store.chunks import ChunkIndex, Tally
 from tokenblend.store.options import Recipe
 from tokenblend.tokenizer.engines import TokenizerFiles, load_engine, reference
 
+_FILES_AT_ONCE = 32
+_SEGMENTS_AT_ONCE = 8
+_Rest = Callable[[], Found]
+"""What is left to do for a segment once it has been read. Any thread may call it."""
+
 
 def preload_for(job: Job) -> Preload | None:
     """Give the call that loads the job's tokenizer, if the job may need it and it can be shared."""
@@ -60,12 +66,16 @@ def _load_tokenizer(recipe: Recipe) -> None:
 
 
 def run_job(job: Job) -> list[RequestResult]:
-    results = []
-    for _, requests in itertools.groupby(job.requests, lambda request: request.number):
-        with contextlib.ExitStack() as stack:
-            reader = _FileWork(job, stack)
-            results += [reader.result(request) for request in requests]
-    return results
+    """Answer the requests. With remote storage, helper threads wait for it while this one tokenizes."""
+    by_file = [list(requests) for _, requests in itertools.groupby(job.requests, lambda request: request.number)]
+    count = at_once(job.chunks.url, *(requests[0].file.url for requests in by_file), most=_FILES_AT_ONCE)
+    home = HomeThread()
+
+    def work() -> list[RequestResult]:
+        answers = each(lambda requests: _FileWork(job, home).results(requests), by_file, count)
+        return [result for results in answers for result in results]
+
+    return work() if count == 1 else home.serve(work)
 
 
 @contextlib.contextmanager
@@ -79,24 +89,47 @@ def _unchanged(file: InputFile) -> Iterator[None]:
     check_unchanged(file)
 
 
+class _Asked:
+    """A request, the numbers of its segments that may exist, and its result so far."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.result, self.numbers = request, RequestResult({}, request.count), request.segments
+        if request.count is not None:
+            self.numbers = self.numbers[: bisect.bisect_left(self.numbers, request.count)]
+        self.wanted: Container[int] = self.numbers if isinstance(self.numbers, range) else set(self.numbers)
+
+    def maybe_stored(self) -> Sequence[int]:
+        return self.numbers if self.request.count is not None else [n for n in self.request.memos if n in self.wanted]
+
+
+def _finish(file: InputFile, read: tuple[RequestResult, int, _Rest]) -> tuple[RequestResult, int, Found]:
+    result, number, rest = read
+    with _naming(file):
+        return result, number, rest()
+
+
 class _FileWork:
     """Answers a job's requests for one file, which it opens only if the store cannot."""
 
-    def __init__(self, job: Job, stack: contextlib.ExitStack) -> None:
-        self.job, self.stack, self.chunks = job, stack, ChunkMaker(job)
-        self.stream: IO[bytes] | None = None
+    def __init__(self, job: Job, home: HomeThread) -> None:
+        self.job, self.home, self.chunks = job, home, ChunkMaker(job, home)
 
-    def result(self, request: Request) -> RequestResult:
-        result, numbers = RequestResult({}, request.count), request.segments
-        if request.count is not None:
-            numbers = numbers[: bisect.bisect_left(numbers, request.count)]
-        wanted = numbers if isinstance(numbers, range) else set(numbers)
-        for number in numbers if request.count is not None else [one for one in request.memos if one in wanted]:
-            if found := self._from_store(request, number):
-                result.found[number] = found
-        if len(result.found) < len(numbers) and self.job.is_wanted:
-            self._read(request, wanted, numbers[-1], result)
-        return result
+    def results(self, requests: list[Request]) -> list[RequestResult]:
+        job, file = self.job, requests[0].file
+        asked = [_Asked(request) for request in requests]
+        known = [(one, number) for one in asked for number in one.maybe_stored()]
+        stored = job.chunks.each(lambda pair: self._from_store(pair[0].request, pair[1]), known)
+        for (one, number), found in zip(known, stored, strict=True):
+            if found:
+                one.result.found[number] = found
+        if (unanswered := [one for one in asked if len(one.result.found) < len(one.numbers)]) and job.is_wanted:
+            with _unchanged(file), open_input(file) as stream:
+                read = (rest for one in unanswered if job.is_wanted for rest in self._read(one, stream))
+                count = _SEGMENTS_AT_ONCE if self.home.is_serving else 1
+                with contextlib.closing(read), ahead(functools.partial(_finish, file), read, count) as finished:
+                    for result, number, found in finished:
+                        result.found[number] = found
+        return [one.result for one in asked]
 
     def _from_store(self, request: Request, number: int) -> Found | None:
         marks, memo = self._stored_filter_marks(request, number), request.memos.get(number)
@@ -109,46 +142,51 @@ class _FileWork:
         index, hits = self.chunks.stored(memo.key), self._stored_hits(memo.key)
         if index is None or index.packed_ids is None or (self.job.benchmarks and hits is None):
             return None
-        return memo, self._summary(index, marks, hits, is_new=False)
+        return memo, self.home.call(self._summary, index, marks, hits, False)
 
-    def _read(self, request: Request, wanted: Container[int], last: int, result: RequestResult) -> None:
-        job, file = self.job, request.file
-        if self.stream is None:
-            self.stack.enter_context(_unchanged(file))
-            self.stream = self.stack.enter_context(open_input(file))
-        layout = request.layout or probe(file, self.stream, job.reading)
+    def _read(self, asked: _Asked, stream: IO[bytes]) -> Iterator[tuple[RequestResult, int, _Rest]]:
+        job, request, result, file = self.job, asked.request, asked.result, asked.request.file
+        layout = request.layout or probe(file, stream, job.reading)
         filter_fields = compile_filter(job.where).fields if job.where else ()
-        opened = OpenFile(file, self.stream, layout, job.reading, filter_fields, job.footers)
+        opened = OpenFile(file, stream, layout, job.reading, filter_fields, job.footers)
         count = 0
         for strand in [request.strand] if request.layout else strands_of(file, layout):
             for segment in reader_for(layout).segments(opened, strand):
-                if count in wanted and count not in result.found:
-                    result.found[count] = self._from_segment(request, count, segment)
+                if count in asked.wanted and count not in result.found:
+                    with _naming(file):
+                        rest = self._load(request, count, segment)
+                    yield result, count, rest
                 count += 1
-                if count > last or not job.is_wanted:
+                if count > asked.numbers[-1] or not job.is_wanted:
                     return
         result.count = count
 
-    def _from_segment(self, request: Request, number: int, segment: Segment) -> Found:
-        job, marks, memo = self.job, None, request.memos.get(number)
-        load = functools.cache(segment.load)
-        with _naming(request.file):
-            if job.where:
-                marks = mark_filter(job.where, segment)
+    def _load(self, request: Request, number: int, segment: Segment) -> _Rest:
+        """Read as much of a segment as is needed, which only the thread that has the stream may do."""
+        job, memo = self.job, request.memos.get(number)
+        marks = self.home.call(mark_filter, job.where, segment.filter_lines(), segment) if job.where else None
+        is_void = bool(marks and marks.is_void)
+        index = self.chunks.stored(memo.key) if memo and memo.key and not is_void else None
+        stored = (memo.key, index, False) if memo and index and index.packed_ids is not None else None
+        hits = self._stored_hits(stored[0]) if stored else None
+        needs_data = not is_void and (not stored or (job.benchmarks and hits is None))
+        data, size_bytes, first_line = segment.load() if needs_data else b"", segment.input_bytes, segment.first_line
+
+        def rest() -> Found:
+            if marks:
                 once_confirmed(functools.partial(write_marks, job.marks, self._filter_name(request, number), marks))
-                if marks.is_void:
+                if is_void:
                     return _without_chunk(marks)
-            if memo and memo.key and (index := self.chunks.stored(memo.key)) and index.packed_ids is not None:
-                key, is_new = memo.key, False
-            elif len(data.starts) if isinstance(data := load(), TokenRows) else data:
-                key, index, is_new = self.chunks.chunk_of(data)
-            else:
-                return ChunkMemo("", segment.input_bytes, segment.first_line), None
-            hits = self._stored_hits(key)
-            if job.benchmarks and hits is None:
-                hits = mark_hits(job.benchmarks, contents_of(load(), job.recipe, Tally()))
-                write_marks(job.marks, f"{job.benchmarks.key}/{key}", hits)
-        return ChunkMemo(key, segment.input_bytes, segment.first_line), self._summary(index, marks, hits, is_new)
+            if not stored and not (len(data.starts) if isinstance(data, TokenRows) else data):
+                return ChunkMemo("", size_bytes, first_line), None
+            key, index, is_new = stored or self.chunks.chunk_of(data)
+            found = hits if stored else self._stored_hits(key)
+            if (benchmarks := job.benchmarks) and found is None:
+                found = self.home.call(lambda: mark_hits(benchmarks, contents_of(data, job.recipe, Tally())))
+                write_marks(job.marks, f"{benchmarks.key}/{key}", found)
+            return ChunkMemo(key, size_bytes, first_line), self.home.call(self._summary, index, marks, found, is_new)
+
+        return rest
 
     def _filter_name(self, request: Request, number: int) -> str:
         """Name a filter's marks by their place: a table's chunk holds only the content, and says nothing of a score."""

@@ -41,7 +41,8 @@ def assemble(
     manifest = _describe(spec, blend, selected, merged, exports)
     contents = {name: text.encode("utf-8", "surrogateescape") for name, text in _texts(spec, manifest, merged).items()}
     saved = Folder(blend.pinned.folder) / SAVED
-    tokenizer = original = {one.name: saved.read(one.name) for one in saved.files() if not one.name.startswith(".")}
+    names = [one.name for one in saved.files() if not one.name.startswith(".")]
+    tokenizer = original = dict(zip(names, saved.each(saved.read, names), strict=True))
     templates = templates_in_use(manifest.sources, merged)
     manifest.warnings += templates.warnings
     if templates.by_name and templates.by_name != blend.pinned.tokenizer.chat_templates:

@@ -17,15 +17,15 @@ from tokenblend.formats.megatron import write_document_index
 from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.checksums import FileSum, all_present, sum_of_stream
 from tokenblend.fs.folder import Folder
-from tokenblend.fs.pieces import PiecedFile, begin_pieces
+from tokenblend.fs.pieces import begin_pieces
 from tokenblend.steps.context import Context
-from tokenblend.steps.merge_worker import PieceJob, write_piece
+from tokenblend.steps.merge_worker import Target, piece_jobs, write_piece
 from tokenblend.steps.select import SelectedBlend, choose_again
 from tokenblend.steps.tokenize import TokenizedSource
 from tokenblend.store import keys
 from tokenblend.store.layout import MANIFEST, Store, merged_name
 from tokenblend.store.origins import documents_of
-from tokenblend.store.pieces import split_into_parts, split_into_pieces
+from tokenblend.store.pieces import split_into_parts
 from tokenblend.store.prefix_names import hash_of, label_of, part_names
 from tokenblend.store.records import EntryLink, Merged, Part, Pick, Tokenized, read_record, read_selection, write_record
 
@@ -129,7 +129,7 @@ def _link_part(source: Folder, part: Part, target: Folder, name: str) -> Part:
 def _renew_released_names(folder: Folder, part: Part) -> None:
     """Let a repair reach the versions that the first release published, which read the part under its old name."""
     label = label_of(part.name)
-    if any(folder.size_bytes(label + suffix) is not None for suffix in (".bin", ".idx")):
+    if folder.each(folder.size_bytes, [f"{label}.bin", f"{label}.idx"]) != [None, None]:
         _link_part(folder, part, folder, label)
 
 
@@ -171,27 +171,22 @@ def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
     return Merged(name, parts["train"], parts["valid"])
 
 
-def _piece_jobs(picks: list[Pick], chunks: Folder, files: dict[str, PiecedFile]) -> Iterator[PieceJob]:
-    offset_tokens = 0
-    for number, piece in enumerate(split_into_pieces(picks)):
-        yield PieceJob(number, offset_tokens, piece, chunks, files)
-        offset_tokens += sum(pick.tokens for pick in piece)
-
-
 def _write_part(
     folder: Folder, name: str, picks: list[Pick], chunks: Folder, tokenized: Tokenized, workers: Workers
 ) -> Part:
+    tokens = sum(pick.tokens for pick in picks)
+    token_bytes = {".bin": np.dtype(tokenized.dtype).itemsize} | ({".mask": 1} if tokenized.masked else {})
     with contextlib.ExitStack() as on_failure:
-        files = {}
-        for suffix in (".bin", ".mask") if tokenized.masked else (".bin",):
-            files[suffix] = begin_pieces(folder, name + suffix)
-            on_failure.callback(files[suffix].discard)
-        done = {job.number: piece for job, piece in workers.run(write_piece, _piece_jobs(picks, chunks, files))}
+        targets = {}
+        for suffix, width in token_bytes.items():
+            targets[suffix] = Target(begin_pieces(folder, name + suffix, tokens * width), width, tokens * width)
+            on_failure.callback(targets[suffix].file.discard)
+        done = {job.number: piece for job, piece in workers.run(write_piece, piece_jobs(picks, chunks, targets))}
         pieces = [done[number] for number in range(len(done))]
-        for suffix, file in files.items():
-            file.commit([piece.written[suffix][0] for piece in pieces])
+        for suffix, target in targets.items():
+            target.file.commit([receipt for piece in pieces for receipt in piece.receipts[suffix]])
         on_failure.pop_all()
-    sums = {name + suffix: FileSum([piece.written[suffix][1:] for piece in pieces]) for suffix in files}
+    sums = {name + suffix: FileSum([piece.sums[suffix] for piece in pieces]) for suffix in targets}
     histogram = sum(
         np.bincount(np.log2(piece.lengths[piece.lengths > 0]).astype(int), minlength=31) for piece in pieces
     )
@@ -201,7 +196,7 @@ def _write_part(
         sums[f"{name}.idx"] = sum_of_stream(index)
     return Part(
         name=name,
-        tokens=sum(pick.tokens for pick in picks),
+        tokens=tokens,
         documents=len(lengths),
         sequences=int(np.count_nonzero(lengths)),
         trainable_tokens=sum(piece.trainable_tokens for piece in pieces),

@@ -85,16 +85,23 @@ def _top_level_names(output: Folder, keep: str | None) -> Iterator[str]:
 
 def _set_aside(output: Folder, keep: str | None) -> list[str]:
     """Keep a copy of files that have our names: before a folder's first version, they are someone else's."""
-    found = {name: data for name in _top_level_names(output, keep) if (data := output.read_if_there(name)) is not None}
+    names = list(_top_level_names(output, keep))
+    contents = zip(names, output.each(output.read_if_there, names), strict=True)
+    found = {name: data for name, data in contents if data is not None}
     for name, data in found.items():
         output.write(f"{name}.before-tokenblend", data)
     return [f"The output folder had a {name} already. It is kept as {name}.before-tokenblend." for name in found]
 
 
 def _copy_top_level(output: Folder, version: Folder, keep: str | None) -> None:
-    for name in _top_level_names(output, keep):
-        data = version.read_if_there(name)
-        if data is None:
+    def copy(name: str) -> None:
+        data, there = output.each(lambda folder: folder.read_if_there(name), [version, output])
+        if data is None and there is not None:
             output.delete(name)
-        elif output.read_if_there(name) != data:
+        elif data is not None and data != there:
             output.write(name, data)
+
+    names = list(_top_level_names(output, keep))
+    output.each(copy, [name for name in names if name != MANIFEST])
+    if MANIFEST in names:
+        copy(MANIFEST)

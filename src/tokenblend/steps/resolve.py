@@ -22,6 +22,8 @@ from tokenblend.steps.rules import Rules, resolve_rules
 from tokenblend.steps.source import ResolvedSource, resolve_source
 from tokenblend.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 
+_LISTINGS_AT_ONCE = 24
+
 
 class ResolvedBlend(msgspec.Struct, frozen=True):
     pinned: PinnedTokenizer
@@ -105,7 +107,7 @@ def resolve(context: Context, prefetched: ResolvedBlend | None = None) -> Resolv
     rules = resolve_rules(
         spec, index_benchmarks(context, benchmarks), after, locked.packed_excluded if locked else None
     )
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:
         listed = pool.map(functools.partial(_source_or_error, context, pinned), spec.sources)
         sources = dict(zip(spec.sources, listed, strict=True))
     if locked and (

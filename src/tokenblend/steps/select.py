@@ -63,11 +63,9 @@ def select(context: Context, tokenized: Mapping[str, TokenizedSource]) -> Select
                 continue
         if alone.request.rules.dedup and name != next(reversed(ordered)):
             _add_training_ids(root, sources[name].origins, avoided.earlier_ids)
-    samples = {
-        name: read_block(root, one.origins, one.origins.id_sample, IdSample)
-        for name, one in sources.items()
-        if one.origins
-    }
+    recorded = {name: one.origins for name, one in sources.items() if one.origins}
+    read = root.each(lambda origins: read_block(root, origins, origins.id_sample, IdSample), recorded.values())
+    samples = dict(zip(recorded, read, strict=True))
     duplicates = count_duplicates(samples)
     if not failures:
         links = {name: one.link for name, one in sources.items() if one.alone}

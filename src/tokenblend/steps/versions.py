@@ -8,12 +8,15 @@ import msgspec
 from tokenblend.errors import redact
 from tokenblend.fs.checksums import all_present, sum_of_bytes
 from tokenblend.fs.folder import Folder
+from tokenblend.fs.overlap import at_once, each
 from tokenblend.steps.context import Context
 from tokenblend.steps.publish import publish
 from tokenblend.store import keys
 from tokenblend.store.layout import INPUTS, MANIFEST, Store, registration_name, version_name
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Registration, encode_record, read_record, write_record
+
+_COPIES_AT_ONCE = 4
 
 
 class Published(msgspec.Struct, frozen=True):
@@ -62,7 +65,9 @@ def _write_files(
     folder: Folder, manifest: Manifest, contents: dict[str, bytes], store: Store, sibling: Published | None
 ) -> None:
     folder.sweep()
-    for name, data in contents.items():
+
+    def write(name: str) -> None:
+        data = contents[name]
         # A tokenizer is some MB, and a list of files may be, which each of a sweep's variants would hold again.
         if (
             sibling
@@ -73,9 +78,11 @@ def _write_files(
             folder.copy_from(sibling.folder, name)
         else:
             folder.write(name, data)
+
+    folder.each(write, contents)
     for name, export in manifest.exports.items():
-        for shard in export.shards:
-            for file_name, file in shard.files.items():
-                (folder / name).copy_from(store.root / export.entry, file_name)
-                manifest.files[f"{name}/{file_name}"] = file
+        files = {file_name: file for shard in export.shards for file_name, file in shard.files.items()}
+        copy = functools.partial((folder / name).copy_from, store.root / export.entry)
+        each(copy, files, at_once(folder.url, store.root.url, most=_COPIES_AT_ONCE))
+        manifest.files |= {f"{name}/{file_name}": file for file_name, file in files.items()}
     folder.write(MANIFEST, msgspec.json.format(encode_record(manifest), indent=1) + b"\n")

@@ -23,6 +23,7 @@ from tokenblend.fs.folder import Folder
 _PREAMBLE = struct.Struct("<8sIQQ")
 _MAGIC, _VERSION = b"TBCHUNK\0", 1
 _FIRST_READ_BYTES = 32 << 10
+_PLAUSIBLE_INDEX_BYTES = 64 << 20
 INDEX_SUFFIX = ".index"
 _MOST_BAD_KEPT = 1000
 
@@ -172,7 +173,8 @@ def read_index(folder: Folder, key: str) -> ChunkIndex:
 def _read_own_index(folder: Folder, key: str) -> ChunkIndex:
     data = _read(folder, key, _FIRST_READ_BYTES)
     if len(data) == _FIRST_READ_BYTES and (end := _PREAMBLE.size + _PREAMBLE.unpack_from(data)[2]) > len(data):
-        data = _read(folder, key, min(end, folder.size_bytes(chunk_name(key)) or 0))
+        # A damaged preamble may claim any size.
+        data = _read(folder, key, end if end < _PLAUSIBLE_INDEX_BYTES else None)
     return _parse(folder, key, data)[0]
 
 

@@ -1,6 +1,6 @@
 """How a merge is cut into parts and pieces.
 
-Both rules are part of the stored format. A part is a .bin/.idx pair. A piece is what one worker writes of it; the
+Both rules are part of the stored format. A part is a .bin/.idx pair. A piece is what one worker sums of it; the
 pieces' checksums seed the shuffle of every export, so another rule would silently give other exports.
 """
 
@@ -12,7 +12,6 @@ from tokenblend.store.records import Pick
 PART_BYTES = 128 << 30
 PART_DOCUMENTS = 1 << 30
 PIECE_TOKENS = 8 << 20
-"""Enough for S3's smallest part, even in a mask, and few enough pieces for its largest count."""
 
 
 def split_into_parts(picks: list[Pick], token_bytes: int) -> list[list[Pick]]:

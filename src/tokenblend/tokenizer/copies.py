@@ -73,11 +73,14 @@ def write_copy(store: Store, memo_name: str, copy: Copy, commit: str | None) -> 
     if _holds_other_saved_files(store.tokenizer(folder_key), copy):
         folder_key = content_key
     folder = store.tokenizer(folder_key)
-    for name, data in copy.contents.items():
-        if (found := folder.read_if_there(name)) != data:
+
+    def write(name: str) -> None:
+        if (found := folder.read_if_there(name)) != (data := copy.contents[name]):
             folder.write(name, data)
             if found is not None:
                 _log.warning("Repaired %s.", redact(folder.path(name)))
+
+    folder.each(write, copy.contents)
     if read_record(folder, MANIFEST, Tokenizer) != tokenizer:
         write_record(folder, MANIFEST, tokenizer)
     write_pin(store, memo_name, pin := Pin(commit, folder_key, content_key, _remote_listing(folder)))

@@ -1,6 +1,8 @@
 """Frees what no published blend uses. Whatever cannot be listed or read stops it, or is kept."""
 
 import contextlib
+import functools
+import itertools
 import math
 import os
 import re
@@ -13,6 +15,7 @@ from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.fs.listing import MissingFolder
 from tokenblend.fs.local import exists
+from tokenblend.fs.overlap import ahead, at_once, each
 from tokenblend.fs.pieces import delete_leftover
 from tokenblend.store.chunks import INDEX_SUFFIX
 from tokenblend.store.copies import refuse_copy_as_store
@@ -29,6 +32,8 @@ from tokenblend.store.manifest import Manifest, read_current
 from tokenblend.store.records import Registration, Tokenized, read_record, read_selection
 from tokenblend.tools.store_usage import Usage, usage_by_source
 from tokenblend.wording import some_of
+
+_SELECTIONS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -118,19 +123,21 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
         unused.append((store.published, Listed(version.registration_file.name, 0, 0)))
     result.files["versions"], result.size_bytes["versions"] = len(unused), sum(file.size_bytes for _, file in unused)
     kept_bytes, unused_bytes = Counter[str](), Counter[str]()
-    for kind in KINDS:
-        for file in _manifests_first(own_files(store.root / kind, kind)):
+    for kind, files in zip(KINDS, store.root.each(lambda kind: own_files(store.root / kind, kind), KINDS), strict=True):
+        for file in _manifests_first(files):
             is_used = _is_used(kind, file.name, entries, None if damaged else chunks, reserved, policy)
             (kept_bytes if is_used else unused_bytes)[_item_of(kind, file.name)] += file.size_bytes
             if not is_used:
                 unused.append((store.root / kind, file))
                 result.files[kind] += 1
                 result.size_bytes[kind] += file.size_bytes
-    versions = ((one.registration, _manifest_of(one)) for one in kept + forgotten)
-    result.usage = usage_by_source(versions, chunks_of, kept_bytes, unused_bytes)
+    count = at_once(*(one.folder.url for one in kept + forgotten))
+    with ahead(lambda one: (one.registration, _manifest_of(one)), kept + forgotten, count) as versions:
+        result.usage = usage_by_source(versions, chunks_of, kept_bytes, unused_bytes)
     if result.deleted:
-        for folder, file in unused:
-            delete_leftover(folder, file.name)
+        # Only files of one rank go at the same time, so that no entry loses a file while it has a manifest.
+        for (folder, _), group in itertools.groupby(unused, lambda pair: (pair[0], _rank(pair[1]))):
+            folder.each(functools.partial(delete_leftover, folder), [file.name for _, file in group])
         for folder, name in {(folder, os.path.dirname(file.name)) for folder, file in unused if folder.is_local}:
             _remove_if_empty(folder, name)
     return result
@@ -180,7 +187,11 @@ def _manifest_of(version: _Version) -> Manifest | None:
 
 def _manifests_first(files: list[Listed]) -> list[Listed]:
     """Order files so that an entry stops existing before its files go, even if this process is killed."""
-    return sorted(files, key=lambda file: (not file.name.endswith(MANIFEST), not file.name.endswith(".json")))
+    return sorted(files, key=_rank)
+
+
+def _rank(file: Listed) -> tuple[bool, bool]:
+    return not file.name.endswith(MANIFEST), not file.name.endswith(".json")
 
 
 def _other_store(store: Store, version: Folder) -> str | None:
@@ -229,8 +240,8 @@ def _current_version(output: str) -> str | None:
 def _sort_versions(store: Store, policy: Policy) -> tuple[list[_Version], list[_Version]]:
     """Split the published versions into those to keep and those to forget."""
     by_output: dict[str, list[_Version]] = defaultdict(list)
-    for file in sorted(own_files(store.published, "published"), key=lambda file: -file.modified):
-        version = _read_version(store, file)
+    files = sorted(own_files(store.published, "published"), key=lambda file: -file.modified)
+    for version in store.root.each(functools.partial(_read_version, store), files):
         by_output[version.registration.output_dir].append(version)
     known = {*by_output, *(one.registration.version for versions in by_output.values() for one in versions)}
     for name in set(policy.forget) - known:
@@ -274,12 +285,15 @@ def _sort_versions(store: Store, policy: Policy) -> tuple[list[_Version], list[_
 
 def _chunks_of(store: Store, entries: set[str]) -> dict[str, set[str]]:
     """Give the keys of the chunks that each tokenized entry uses. One whose records cannot say is left out."""
-    chunks = {}
-    for name in (name for name in entries if name.startswith("tokenized/")):
+
+    def read(name: str) -> set[str] | None:
         tokenized = read_record(store.root / name, MANIFEST, Tokenized)
-        if selection := tokenized and read_selection(store.root, tokenized):
-            chunks[name] = set(selection.consumed)
-    return chunks
+        selection = read_selection(store.root, tokenized) if tokenized else None
+        return set(selection.consumed) if selection else None
+
+    names = [name for name in entries if name.startswith("tokenized/")]
+    found = each(read, names, at_once(store.root.url, most=_SELECTIONS_AT_ONCE))
+    return {name: keys for name, keys in zip(names, found, strict=True) if keys is not None}
 
 
 def _remove_if_empty(folder: Folder, name: str) -> None:

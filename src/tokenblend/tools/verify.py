@@ -1,10 +1,13 @@
 """Checks a published blend's bytes against its manifest."""
 
-import contextlib
+import functools
+import itertools
 import os
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import xxhash
@@ -16,6 +19,7 @@ from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.checksums import FileSum, check_piece, check_size
 from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.folder import Folder
+from tokenblend.fs.overlap import ahead, at_once, each
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.spec.loading import absolute
@@ -25,6 +29,10 @@ from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_
 from tokenblend.store.records import Part, read_record
 from tokenblend.tools.copy_contents import token_files
 from tokenblend.wording import counted
+
+T = TypeVar("T")
+_SMALL_BYTES = 8 << 20
+_PIECES_AT_ONCE = 4
 
 
 @dataclass
@@ -42,34 +50,48 @@ class Verdict:
     fix: str | None = None
 
 
+def _run_all(url: str, calls: Sequence[tuple[int, Callable[[], T]]]) -> list[T]:
+    """Make calls that each read so many bytes: small ones at the same time, large ones in turn to bound the memory."""
+    small = [call for size_bytes, call in calls if size_bytes <= _SMALL_BYTES]
+    results = iter(each(lambda call: call(), small, at_once(url)))
+    return [next(results) if size_bytes <= _SMALL_BYTES else call() for size_bytes, call in calls]
+
+
+def _size_of(parts: Iterable[Part]) -> int:
+    return sum(file.size_bytes for part in parts for file in part.files.values())
+
+
 class _Checker:
     def __init__(self, verdict: Verdict, url: str) -> None:
-        self.verdict, self._url = verdict, url
+        self.verdict, self._url, self._counting = verdict, url, threading.Lock()
 
-    @contextlib.contextmanager
-    def noting(self) -> Iterator[None]:
-        try:
-            yield
-        except DataError as error:
-            self.verdict.problems.append(str(error))
+    def note_problems(self, url: str, checks: Sequence[tuple[int, Callable[[], None]]]) -> None:
+        def problem_of(check: Callable[[], None]) -> str | None:
+            try:
+                check()
+            except DataError as error:
+                return str(error)
+            return None
 
-    def pieces(self, folder: Folder, name: str, expected: FileSum) -> Iterator[bytes]:
-        """Yield the file's content, and check it as it is read."""
+        problems = _run_all(url, [(size_bytes, functools.partial(problem_of, check)) for size_bytes, check in checks])
+        self.verdict.problems += filter(None, problems)
+
+    def check(self, folder: Folder, name: str, expected: FileSum, look: Callable[[bytes], None] | None = None) -> None:
+        """Check a file against its checksums, and show each piece to `look`."""
         check_size(folder, name, expected)
-        self.verdict.files += 1
-        self.verdict.size_bytes += expected.size_bytes
-        if not lies_within(folder.path(name), self._url):
-            self.verdict.outside_files += 1
-            self.verdict.outside_bytes += expected.size_bytes
-        start = 0
-        for piece in expected.pieces:
-            check_piece(folder.path(name), start, piece, data := folder.read(name, start, start + piece[0]))
-            yield data
-            start += piece[0]
-
-    def check(self, folder: Folder, name: str, expected: FileSum) -> None:
-        for _ in self.pieces(folder, name, expected):
-            pass
+        with self._counting:
+            self.verdict.files += 1
+            self.verdict.size_bytes += expected.size_bytes
+            if not lies_within(folder.path(name), self._url):
+                self.verdict.outside_files += 1
+                self.verdict.outside_bytes += expected.size_bytes
+        starts = list(itertools.accumulate((size for size, _ in expected.pieces), initial=0))
+        count = at_once(folder.url, most=_PIECES_AT_ONCE)
+        with ahead(lambda span: folder.read(name, *span), itertools.pairwise(starts), count) as contents:
+            for start, piece, data in zip(starts, expected.pieces, contents, strict=False):
+                check_piece(folder.path(name), start, piece, data)
+                if look:
+                    look(data)
 
 
 def lies_within(path: str, folder: str) -> bool:
@@ -104,11 +126,12 @@ def verify(url: str) -> Verdict:
     for version in [(folder, manifest), *stages.values()]:
         _check_version(checker, *version)
     output = Folder(url)
-    for name in TOP_LEVEL if output.pointer(CURRENT) else ():
-        # config.yaml may be the user's own.
-        if name != "config.yaml" and output.read_if_there(name) != folder.read_if_there(name):
-            verdict.problems.append(f"{output.path(name)} is missing or differs from the current version's.")
-    for name, (_, stage) in stages.items() if output.pointer(CURRENT) else ():
+    is_output = bool(output.pointer(CURRENT))
+    names = [name for name in TOP_LEVEL if is_output and name != "config.yaml"]  # that may be the user's own
+    same = output.each(lambda name: output.read_if_there(name) == folder.read_if_there(name), names)
+    for name in (name for name, is_same in zip(names, same, strict=True) if not is_same):
+        verdict.problems.append(f"{output.path(name)} is missing or differs from the current version's.")
+    for name, (_, stage) in stages.items() if is_output else ():
         target = (output / STAGES).pointer(name)
         linked = read_record(Folder(absolute(target, output.path(STAGES))), MANIFEST, Manifest) if target else None
         if target and output.is_local and (not linked or linked.version != stage.version):
@@ -120,20 +143,23 @@ def verify(url: str) -> Verdict:
 
 def _check_version(checker: _Checker, folder: Folder, manifest: Manifest) -> None:
     formats = {f"{name}/{shard.name}": name for name, export in manifest.exports.items() for shard in export.shards}
-    for name, expected in manifest.files.items():
-        with checker.noting():
-            checker.check(folder, name, expected)
-            if format := formats.get(name):
-                _check_export(folder.path(name), format, expected.size_bytes, manifest)
+
+    def check_file(name: str, expected: FileSum) -> None:
+        checker.check(folder, name, expected)
+        if format := formats.get(name):
+            _check_export(folder.path(name), format, expected.size_bytes, manifest)
+
+    files = [(one.size_bytes, functools.partial(check_file, name, one)) for name, one in manifest.files.items()]
+    checker.note_problems(folder.url, files)
     if problem := store_problem(manifest):
         checker.verdict.problems.append(problem)
         return
+    checks: list[tuple[int, Callable[[], None]]] = []
     for source in manifest.sources:
         for part in source.train + source.valid:
-            with checker.noting():
-                _check_part(checker, manifest, source, part)
-        with checker.noting():
-            _check_share(manifest, source)
+            checks.append((_size_of([part]), functools.partial(_check_part, checker, manifest, source, part)))
+        checks.append((0, functools.partial(_check_share, manifest, source)))
+    checker.note_problems(manifest.store, checks)
     if not checker.verdict.problems:
         _check_leaks(checker.verdict, manifest)
 
@@ -146,12 +172,12 @@ def _check_ids(path: str, stretches: Iterable[NDArray[np.integer]], manifest: Ma
 
 def _check_part(checker: _Checker, manifest: Manifest, source: SourceRecord, part: Part) -> None:
     folder = Folder(manifest.store) / source.merged
+
+    def check_ids(data: bytes) -> None:
+        _check_ids(folder.path(f"{part.name}.bin"), [np.frombuffer(data, source.dtype)], manifest)
+
     for name, expected in part.files.items():
-        if name.endswith(".bin"):
-            stretches = (np.frombuffer(data, source.dtype) for data in checker.pieces(folder, name, expected))
-            _check_ids(folder.path(name), stretches, manifest)
-        else:
-            checker.check(folder, name, expected)
+        checker.check(folder, name, expected, check_ids if name.endswith(".bin") else None)
     prefix = Prefix(manifest.prefix(source, part))
     documents = sum(len(offsets) - 1 for offsets in prefix.index.offset_blocks())
     if (prefix.tokens, documents) != (part.tokens, part.documents):
@@ -186,12 +212,22 @@ def _document_hashes(manifest: Manifest, source: SourceRecord, parts: list[Part]
 def _check_leaks(verdict: Verdict, manifest: Manifest) -> None:
     """Look for validation documents in every source's training set, by the files and not by the run's records."""
     holders: dict[int, set[str]] = defaultdict(set)
-    for source in manifest.sources:
-        for hash in _document_hashes(manifest, source, source.valid):
+
+    def held_out(source: SourceRecord) -> list[int]:
+        return list(_document_hashes(manifest, source, source.valid))
+
+    def leaks(source: SourceRecord) -> Counter[str]:
+        hashes = _document_hashes(manifest, source, source.train if holders else [])
+        return Counter(name for hash in hashes for name in holders.get(hash, ()))
+
+    sources, store = manifest.sources, manifest.store
+    all_held = _run_all(store, [(_size_of(one.valid), functools.partial(held_out, one)) for one in sources])
+    for source, hashes in zip(sources, all_held, strict=True):
+        for hash in hashes:
             holders[hash].add(source.name)
-    for source in manifest.sources if holders else []:
-        hashes = _document_hashes(manifest, source, source.train)
-        for holder, count in Counter(name for hash in hashes for name in holders.get(hash, ())).items():
+    all_leaks = _run_all(store, [(_size_of(one.train), functools.partial(leaks, one)) for one in sources])
+    for source, counts in zip(sources, all_leaks, strict=True):
+        for holder, count in counts.items():
             finding = f"{source.name} trains on {counted(count, 'document')} of the validation set of {holder}."
             if holder == source.name:
                 verdict.problems.append(finding)

@@ -1,5 +1,6 @@
 """Expands paths, folders and globs into files, on any fsspec storage."""
 
+import itertools
 import os
 import re
 import stat
@@ -10,7 +11,7 @@ from typing import Any
 
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.filesystems import filesystem, info_of, is_local, is_object_store, protocol_of
-from tokenblend.fs.listing import remote_files, require_bucket
+from tokenblend.fs.listing import Level, remote_files, require_bucket
 from tokenblend.fs.local import exists, is_broken_link, is_folder, status_of
 from tokenblend.sources.files import InputFile, local_stamp, remote_stamp
 from tokenblend.sources.hub_client import ONE_THREAD, stoppable_call
@@ -61,7 +62,7 @@ def find_files(path: str, options: dict[str, Any]) -> list[InputFile]:
 def _find_files(path: str, options: dict[str, Any]) -> list[InputFile]:
     root, pattern = _split(path) if is_glob(path) else (path, "")
     depth = None if "**" in pattern or not pattern else pattern.count("/") + 1
-    files = _local(root, depth) if is_local(root) else _remote(root, depth, options)
+    files = _local(root, depth) if is_local(root) else _remote(root, pattern, options)
     matches = glob_regex(pattern).match if pattern else bool
     found = (file for file in files if matches(file.name) or _may_hide_matches(file, pattern))
     return sorted(found, key=lambda file: file.name)
@@ -110,7 +111,13 @@ def _walk(folder: str, depth: int | None, ancestors: tuple[str, ...]) -> Iterato
                 yield from _walk(entry.path, depth and depth - 1, (*ancestors, real))
 
 
-def _remote(root: str, depth: int | None, options: dict[str, Any]) -> Iterator[InputFile]:
+def _levels(pattern: str) -> list[Level]:
+    """Describe the parts of a pattern before its first `**`, so that a listing can leave out what they rule out."""
+    parts = itertools.takewhile(lambda part: "**" not in part, filter(None, _with_whole_stars(pattern).split("/")))
+    return [Level(glob_regex(part).match, _MAGIC.split(part)[0]) for part in parts]
+
+
+def _remote(root: str, pattern: str, options: dict[str, Any]) -> Iterator[InputFile]:
     fs, inner = filesystem(root, options)
     try:
         info = info_of(root, options)
@@ -119,7 +126,9 @@ def _remote(root: str, depth: int | None, options: dict[str, Any]) -> Iterator[I
         return
     # Hadoop and ADLS mark a folder with an empty object of its name.
     is_file = info["type"] == "file" and not (info["size"] == 0 and is_object_store(root))
-    found = [] if is_file else remote_files(fs, root, inner.rstrip("/"), depth)
+    found = (
+        [] if is_file else remote_files(fs, root, inner.rstrip("/"), _levels(pattern), "**" in pattern or not pattern)
+    )
     base = root.removesuffix("/")
     listed = {f"{base}/{name}": (name, one) for one in found if (name := one["name"][len(inner) :].lstrip("/"))}
     if info["type"] == "file" and not listed:
