@@ -74,9 +74,16 @@ def _megatron_run(arguments: Namespace, version: Version) -> MegatronRun:
 
 def _step(arguments: Namespace, url: str) -> Trace:
     _require(arguments, "step", "consumed_samples", why="both are in Megatron's log")
+    version = Version(*open_version(url))
+    blend = version.spec().blend
+    arguments.global_batch_size = arguments.global_batch_size or blend.trainer.global_batch_size
+    if version.manifest.stages and arguments.global_batch_size == blend.trainer.global_batch_size is not None:
+        arguments.train_samples = (
+            arguments.train_samples or sum(stage_steps(blend).values()) * arguments.global_batch_size or None
+        )
     _require(arguments, "global_batch_size", why="it is the number of samples in a step")
     _require(arguments, "train_samples", why="the run's length decides its order (--train-iters times the batch size)")
-    version, size, total = Version(*open_version(url)), arguments.global_batch_size, arguments.train_samples
+    size, total = arguments.global_batch_size, arguments.train_samples
     stop = arguments.consumed_samples or arguments.step * size
     if not size <= stop <= total:
         raise BlendFileError(

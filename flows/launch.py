@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError, explaining
-from tokenblend.experiments.sweep import INDEX
-from tokenblend.experiments.variants import SWEEP, as_sweep
+from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import has_work, run_dag
 from tokenblend.flows.runners import InLine, overlapping
 from tokenblend.flows.server.discovery import configured_server, local_server
@@ -21,7 +20,7 @@ from tokenblend.steps.outcome import Outcome
 from tokenblend.steps.prefetch import Prefetch
 from tokenblend.steps.resolve import ResolvedBlend, resolve
 from tokenblend.steps.result import result_of
-from tokenblend.store.layout import CURRENT
+from tokenblend.store.layout import CURRENT, SWEEP, SWEEP_INDEX
 
 
 def prepare(
@@ -98,7 +97,9 @@ def run_with(context: Context, run: Callable[[], Outcome]) -> BlendResult:
 def _look_ahead(context: Context) -> tuple[ResolvedBlend | None, bool]:
     """Resolve a blend that has been published before, and tell whether it is up to date."""
     output = Folder(context.spec.blend.output_dir)
-    if not context.force and (output.size_bytes(f"{SWEEP}/{INDEX}") if context.spec.sweep else output.pointer(CURRENT)):
+    if not context.force and (
+        output.size_bytes(f"{SWEEP}/{SWEEP_INDEX}") if context.spec.sweep else output.pointer(CURRENT)
+    ):
         with contextlib.suppress(TokenblendError):  # the flow meets it again, and retries or reports it
             resolved = resolve(context)
             return resolved, not has_work(context, resolved)

@@ -49,6 +49,8 @@ def test_variants_share_their_tokens_and_validation_and_are_listed(project, sour
         assert splits["valid"] == splits_of(result.variants[0])["valid"]
         assert line == listed["trainer_arguments"]["megatron"] == variant.trainer_arguments["megatron"]
         assert all(8000 * weight <= source.tokens for weight, source in zip(weights, result.sources[:2], strict=False))
+    with pytest.raises(tokenblend.TokenblendError, match=r"holds a sweep. Give one of its variants"):
+        verify(str(project.out))
     most = max(variant.weights["math"] for variant in result.variants)
     assert round(8000 * most) == int(1.5 * result.sources[2].tokens)
     assert (

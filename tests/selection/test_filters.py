@@ -209,4 +209,4 @@ def test_inspect_shows_only_what_a_run_would_use(project):
 
 def test_an_exclusion_that_meets_no_document_is_warned_of(project):
     result = project.run(project.write("a.jsonl", texts(20)), exclude=["00000000000000ff"])
-    assert any(warning.startswith("`exclude` left nothing out") for warning in result.warnings)
+    assert any(warning.startswith("`exclude` has 1 id and left out 0 documents") for warning in result.warnings)

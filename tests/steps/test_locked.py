@@ -182,6 +182,12 @@ def test_stages_after_and_copies(project, data):
     assert [stage.content_id for stage in main.stages] == [first.stages[0].content_id]
     with pytest.raises(BlendFileError, match="--output-dir"):
         locked_steps(project.root / "copy")
+    copy(project.manifest()["after"][0], str(project.root / "handed"))
+    shutil.rmtree(project.root / "earlier")
+    with pytest.raises(BlendFileError, match="Say where that one or a copy of it is"):
+        again(project, project.root / "copy", name="lost")
+    today = project.blend(*data, after="handed")
+    assert_same(locked_steps(project.root / "copy", today, output_dir=project.root / "found"), first)
 
 
 @pytest.mark.slow

@@ -29,3 +29,12 @@ def test_a_source_that_has_shrunk_is_warned_of(project):
         os.unlink(file)
     [warning] = [warning for warning in project.run("news").warnings if "shrunk" in warning]
     assert warning.startswith("news has shrunk since the last version: from 4 files") and "to 2 files" in warning
+
+
+def test_a_variant_is_told_when_it_undoes_its_bases_exclusions(project):
+    def warnings(ids):
+        variant = project.write("v.yaml", f"extends: blend.yaml\noutput_dir: other\nexclude: [{ids}]".encode())
+        return tokenblend.plan(variant).warnings
+
+    project.blend(project.write("a.jsonl", texts(20)), exclude=["a" * 16])
+    assert "`exclude` replaces that of" in warnings("b" * 16)[0] and not warnings(f"{'b' * 16}, {'a' * 16}")

@@ -130,3 +130,10 @@ def test_clamping_fills_the_budget_in_proportion_and_within_the_group_first(pair
         factors = {flat[name] / asked[name] for name in flat if flat[name] < limits[name]}
         assert len(factors) <= 1 and all(flat[name] / asked[name] <= most for name in flat for most in factors)
         assert nested["a"] + nested["b"] >= min(asked["a"] + asked["b"], limits["a"] + limits["b"])
+
+
+def test_a_proxy_is_clamped_to_the_weights_of_the_large_run(project, data):
+    sources, keys = (data[0]["tiny"], data[0]["large"]), {"max_epochs": 4, **CLAMP}
+    large = project.run(*sources, target_tokens=60_000, **keys)
+    proxy = project.run(*sources, target_tokens=6000, simulate_tokens=60_000, **keys)
+    assert proxy.sources[0].weight == pytest.approx(large.sources[0].weight, rel=0.01)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenblend.errors import BlendFileError, DataError, redact
-from tokenblend.experiments.sweep import INDEX
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import Spec, absolute, load_spec
 from tokenblend.spec.weights import as_weights
+from tokenblend.store.layout import SWEEP_INDEX
 from tokenblend.tools.plan import plan
 from tokenblend.wording import short_count, some_of
 
@@ -21,7 +21,7 @@ _MANY_EPOCHS = 4
 def _index_beside(weights_url: str) -> dict[str, Any]:
     """Read the index of the sweep that wrote a table of weights, if one did."""
     try:
-        index = json.loads(Folder(weights_url.rpartition("/")[0]).read_if_there(INDEX) or b"{}")
+        index = json.loads(Folder(weights_url.rpartition("/")[0]).read_if_there(SWEEP_INDEX) or b"{}")
     except ValueError:  # someone else's file
         return {}
     return index if isinstance(index, dict) else {}

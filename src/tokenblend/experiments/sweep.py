@@ -7,7 +7,7 @@ import msgspec
 
 from tokenblend.errors import DataError, explaining, redact
 from tokenblend.experiments.tables import table_bytes
-from tokenblend.experiments.variants import SWEEP, drawn_variants
+from tokenblend.experiments.variants import drawn_variants
 from tokenblend.formats.trainer_checks import trainer_arguments
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.budget import make_budget
@@ -17,8 +17,7 @@ from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.shares import source_records
 from tokenblend.steps.versions import Published
-
-INDEX = "index.json"
+from tokenblend.store.layout import SWEEP, SWEEP_INDEX
 
 
 class Variants(msgspec.Struct, frozen=True):
@@ -66,6 +65,7 @@ def write_index(context: Context, specs: Mapping[str, Spec], variants: Mapping[s
             "name": name,
             "output_dir": redact(specs[name].blend.output_dir),
             "version": made.manifest.version,
+            "content_id": made.manifest.content_id,
             "weights": {source: weights[name].get(source, 0.0) for source in sources},
             "trainer_arguments": arguments[name],
         }
@@ -84,7 +84,7 @@ def write_index(context: Context, specs: Mapping[str, Spec], variants: Mapping[s
             )
     made_with = {"blend": spec.file, "tokenizer": spec.blend.tokenizer, "store": spec.store}
     index = {key: value and redact(value) for key, value in made_with.items()} | {"variants": listed}
-    files[INDEX] = json.dumps(index, indent=1).encode() + b"\n"
+    files[SWEEP_INDEX] = json.dumps(index, indent=1).encode() + b"\n"
     own = (f"arguments/{file.name}" for file in (folder / "arguments").files() if file.name.endswith(".txt"))
     folder.delete(*(name for name in own if name not in files))
     changed = {name: data for name, data in files.items() if folder.read_if_there(name) != data}

@@ -15,9 +15,9 @@ from tokenblend.spec.budget import Shares
 from tokenblend.spec.loading import Spec, Sweep
 from tokenblend.spec.tree import Group, Source
 from tokenblend.spec.weights import as_weights
+from tokenblend.store.layout import SWEEP
 from tokenblend.wording import some_of
 
-SWEEP = "sweep"
 MOST_VARIANTS = 10_000
 _OWN_NAMES = ("weights.csv", "weights.given.csv", "index.json", "arguments")
 _CONCENTRATIONS = (0.5, 5.0)

@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -141,7 +142,9 @@ def _origin(
         return Origin(
             chunk.file.name, None, f"{id:016x}", f"{chunk.file.name}, row {line + 1:,} after byte {chunk.start_bytes:,}"
         )
-    return Origin(chunk.file.name, first + line + 1, f"{id:016x}", f"{chunk.file.name}, row {first + line + 1:,}")
+    # A cell may hold line breaks, and a spreadsheet's row would then be another.
+    unit = "line" if re.search(r"\.[ct]sv(\.\w+)?$", chunk.file.name, re.IGNORECASE) else "row"
+    return Origin(chunk.file.name, first + line + 1, f"{id:016x}", f"{chunk.file.name}, {unit} {first + line + 1:,}")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -34,6 +34,8 @@ class Base(NamedTuple):
     file: str
     output_dir: str
     store: str
+    undone: list[str]
+    """The keys that leave documents out, and that the other replaces by something that lacks a part of them."""
 
 
 class Sweep(NamedTuple):
@@ -209,8 +211,13 @@ def _extend(data: dict[str, Any], chain: tuple[str, ...]) -> dict[str, Any]:
         return data
     base, _ = _read(file := find_blend(data.pop("extends")), chain)
     output_dir, store = base.get("output_dir"), base.get("store")
+    undone = [
+        key
+        for key in ("exclude", "decontaminate")
+        if base.get(key) and data.get(key) and any(one not in _as_list(data[key]) for one in _as_list(base[key]))
+    ]
     is_placed = isinstance(output_dir, str) and isinstance(store, str | None)
-    place = Base(file, str(output_dir), _store_of(store, str(output_dir))) if is_placed else None
+    place = Base(file, str(output_dir), _store_of(store, str(output_dir)), undone) if is_placed else None
     return extend(base, data, redact(chain[-1]) if chain else "blend") | {_BASE: place}
 
 

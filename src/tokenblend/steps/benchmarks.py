@@ -89,7 +89,8 @@ def _items_of(benchmark: ResolvedSource) -> Iterator[tuple[str, str]]:
                     except DataError as error:
                         raise DataError(f"{file.shown} {error}") from None
                     for bad in tally.bad:
-                        raise DataError(f"{file.shown}, line {lines_before + bad.line + 1}: {bad.reason}.")
+                        fix = " Set the benchmark's `content_field`." if bad.reason.startswith("no field") else ""
+                        raise DataError(f"{file.shown}, line {lines_before + bad.line + 1}: {bad.reason}.{fix}")
                     yield from (
                         (f"{legible(file.name)}, row {lines_before + line + 1}", text)
                         for line, text in contents.items()

@@ -117,7 +117,7 @@ def open_locked(url: str, overrides: Mapping[str, Any], today: Spec | None = Non
             "`trust_remote_code: true`: `tokenblend run BLEND --locked DIR`."
         )
     if config.get("after"):
-        config["after"] = [one if "://" in one or is_folder(one) else move.of(one) for one in config["after"]]
+        config["after"] = _after_today(config["after"], move, today)
     if (store := config.get("store")) and not _is_there(store):
         config["store"] = store if move.before == move.now else move.of(store)
         if "output_dir" in given:
@@ -128,6 +128,19 @@ def open_locked(url: str, overrides: Mapping[str, Any], today: Spec | None = Non
     versions = {stage[1].stage: stage for stage in open_stages(folder, manifest).values()}
     locked = Locked(versions, read_inputs(*[*versions.values()][-1]), move, today)
     return _with_fields(spec, name=manifest.name), locked
+
+
+def _after_today(recorded: list[str], move: Move, today: Spec | None) -> list[str]:
+    """Find the versions that `after` named. The check of the content shows whether they are the right ones."""
+    found = [one if "://" in one or is_folder(one) else move.of(one) for one in recorded]
+    if gone := [before for before, now in zip(recorded, found, strict=True) if "://" not in now and not is_folder(now)]:
+        if today and today.blend.after:
+            return today.blend.after
+        raise BlendFileError(
+            f"This version came after {gone[0]}, which is not there. Say where that one or a copy of it is: put "
+            "`after` in a blend file, and run `tokenblend run BLEND --locked DIR`."
+        )
+    return found
 
 
 def _output_folder(folder: Folder, manifest: Manifest) -> str:

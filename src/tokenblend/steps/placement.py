@@ -1,4 +1,4 @@
-"""Warns when a blend that `extends` another would not share its store, or would share its output folder."""
+"""Warns when a blend that `extends` another would not share its store, or would undo a part of it."""
 
 from collections.abc import Iterator
 
@@ -19,6 +19,8 @@ def placement_warnings(spec: Spec) -> Iterator[str]:
             f"This blend starts an empty store, {redact(spec.store)}, and so tokenizes again what {file} has in "
             f"its own. To share that one, add `store: {redact(base.store)}`."
         )
+    for key in base.undone:
+        yield f"This blend's `{key}` replaces that of {file}, and does not add to it. To keep both, list both here."
     if base.output_dir == spec.blend.output_dir and not spec.sweep:
         current = read_current(Folder(base.output_dir))
         if current[1].name != spec.name if current else not is_shipped:

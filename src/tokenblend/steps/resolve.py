@@ -132,8 +132,8 @@ def _estimated_supply(spec: Spec, blend: ResolvedBlend) -> Supply:
         if isinstance(blend.sources[name], TokenblendError):
             continue
         if spec.blend.simulate_tokens:
-            pools[name] = pool_tokens(spec, blend.training_tokens(name, "`simulate_tokens` needs"))
-        if spec.blend.target_tokens and (source.entry.max_epochs or 1) < 1:
+            pools[name] = sizes[name] = pool_tokens(spec, blend.training_tokens(name, "`simulate_tokens` needs"))
+        elif spec.blend.target_tokens and (source.entry.max_epochs or 1) < 1:
             sizes[name] = pool_tokens(spec, blend.training_tokens(name, "A `max_epochs` below 1 needs"))
     return Supply(sizes, pools)
 

@@ -15,6 +15,7 @@ from tokenblend.steps.context import Context
 from tokenblend.steps.outcome import Outcome
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.steps.stages import named_warnings
+from tokenblend.store.layout import SWEEP
 from tokenblend.store.manifest import SourceRecord
 from tokenblend.wording import some_of
 
@@ -39,7 +40,7 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
     return BlendResult(
         status="failed" if outcome.has_failed else "complete",
         tokens=sum(source.tokens for source in sources),
-        output_dir=redact(spec.blend.output_dir) + ("/sweep" if spec.sweep else ""),
+        output_dir=redact(spec.blend.output_dir) + (f"/{SWEEP}" if spec.sweep else ""),
         sources=sources,
         warnings=warnings,
         version=published.manifest.version if published else None,

@@ -47,6 +47,7 @@ def _check_epochs(spec: Spec, blend: ResolvedBlend, record: SourceRecord) -> Non
     drawn, size = record.run_drawn_tokens or record.drawn_tokens, record.run_distinct_tokens or record.counts.tokens
     if not record.exhausted:  # there is more than was prepared, which matters to a limit below 1
         size = max(size, blend.budget.supply.sizes.get(record.name, 0))
+    size = min(size, blend.budget.supply.pools.get(record.name, size))  # a last document kept whole does not count
     if drawn / size > limit:
         has = "stands for the large run with" if spec.blend.simulate_tokens else "has"
         raise DataError(f"{record.name} {has} {size:,} tokens and {too_many_epochs(spec, drawn, size, limit)}")

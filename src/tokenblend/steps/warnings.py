@@ -39,7 +39,7 @@ def blend_warnings(
             for text in describe_findings(one.findings, one.counts.records)
         ),
         *_duplicate_warnings(manifest),
-        *_nothing_excluded(manifest, blend),
+        *_unmet_exclusions(manifest, blend),
         *loading_problems(manifest, spec.blend, by_pad),
         *slow_engine(spec, blend),
     ]
@@ -130,9 +130,13 @@ def _source_warnings(source: SourceRecord, sampling: str) -> Iterator[str]:
         yield f"{source.name} has no validation document. Raise `validation`, or ask for a number of `documents`."
 
 
-def _nothing_excluded(manifest: Manifest, blend: ResolvedBlend) -> Iterator[str]:
-    if blend.rules.packed_excluded and not any("excluded" in source.counts.dropped for source in manifest.sources):
-        yield "`exclude` left nothing out: no record that was read has one of its ids. Compare them with `trace`'s."
+def _unmet_exclusions(manifest: Manifest, blend: ResolvedBlend) -> Iterator[str]:
+    ids = len(blend.rules.packed_excluded) // 8
+    if (met := sum(source.counts.dropped.get("excluded", 0) for source in manifest.sources)) < ids:
+        yield (
+            f"`exclude` has {counted(ids, 'id')} and left out {counted(met, 'document')}. The rest match no record "
+            "that this blend reads or keeps. If they should, compare them with those that `trace` printed."
+        )
 
 
 def _duplicate_warnings(manifest: Manifest) -> Iterator[str]:

@@ -21,6 +21,8 @@ CURRENT = "current"
 """In an output folder: the pointer to one of its versions."""
 STAGES = "stages"
 """In an output folder: a pointer to each stage of the current version."""
+SWEEP, SWEEP_INDEX = "sweep", "index.json"
+"""In an output folder: the folder of a sweep's variants, and in that, the file that lists them."""
 TOP_LEVEL = (
     "data_blend.txt",
     "per_split.json",

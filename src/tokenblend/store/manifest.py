@@ -7,7 +7,7 @@ from tokenblend.fs.checksums import FileSum
 from tokenblend.fs.folder import Folder
 from tokenblend.store.copies import DATA, is_copy
 from tokenblend.store.exports import ExportCounts, Shard
-from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, version_name
+from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, SWEEP, SWEEP_INDEX, version_name
 from tokenblend.store.records import Counts, Duplicates, Part, read_record
 from tokenblend.wording import did_you_mean, some_of
 
@@ -152,6 +152,11 @@ def open_version(url: str) -> tuple[Folder, Manifest]:
         raise DataError(f"{redact(parent)} has no stage `{name}`. {hint}")
     if found := _read_version(Folder(url)):
         return found
+    for sweep in (url, f"{url}/{SWEEP}"):
+        if Folder(sweep).size_bytes(SWEEP_INDEX):
+            raise DataError(
+                f"{redact(sweep)} holds a sweep. Give one of its variants, such as {redact(sweep)}/run-000."
+            )
     if is_copy(Folder(url)):
         raise DataError(f"{redact(url)} is an unfinished or damaged copy. Run the same `tokenblend copy` again.")
     raise DataError(
