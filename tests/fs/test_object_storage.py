@@ -202,7 +202,7 @@ def test_passing_faults_change_nothing(project, s3, data, in_parts, kind):
     places = [READS, r"GET /bucket\?.*prefix=data", r"GET /bucket\?.*prefix=store", "GET /bucket/store/chunks"]
     if kind != CUT:  # these have no body to cut
         places += ["HEAD /bucket/data/a", "PUT .*/chunks/", "POST .*uploads", "PUT .*partNumber", "POST .*uploadId"]
-        places += [r"PUT .*\.idx", "PUT .*/llmq/", "PUT .*/current", "DELETE .*/out/bad_records"]
+        places += [r"PUT .*\.idx", "PUT .*/llmq/", "PUT .*/current", "DELETE .*upload.tmp"]
     faults = [s3.fail(place, kind, times=2) for place in places]
     result = project.run(data, store=store, output_dir="s3://bucket/out", outputs=["megatron", "llmq"])
     assert [fault.pattern for fault in faults if fault.times] == []
