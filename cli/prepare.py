@@ -10,7 +10,8 @@ from tokenblend.cli.progress import showing_progress
 from tokenblend.cli.results import print_result, say_engine_and_store
 from tokenblend.errors import BlendFailed, BlendFileError, redact
 from tokenblend.results import BlendPlan, BlendResult
-from tokenblend.spec.loading import Spec, load_spec
+from tokenblend.spec.checked import Spec
+from tokenblend.spec.loading import load_spec
 from tokenblend.wording import short_bytes, short_count
 
 if TYPE_CHECKING:

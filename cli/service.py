@@ -10,7 +10,8 @@ from tokenblend.cli.output import say, tell
 from tokenblend.errors import BlendFileError
 from tokenblend.flows.server import serve as serving
 from tokenblend.flows.server.discovery import configured_server, server_log
-from tokenblend.spec.loading import Spec, load_spec
+from tokenblend.spec.checked import Spec
+from tokenblend.spec.loading import load_spec
 
 
 def _specs(arguments: Namespace) -> list[Spec]:

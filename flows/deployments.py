@@ -14,7 +14,7 @@ from tokenblend.flows.blend import prepare_blend
 from tokenblend.flows.registration import DEFAULT_POOL, Registered, asking_to, register
 from tokenblend.flows.server.session import check_server, using_server
 from tokenblend.flows.server.watchdog import install_watchdog
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 
 _JOB_ENVIRONMENT = {"DO_NOT_TRACK": "1"}
 

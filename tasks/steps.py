@@ -13,7 +13,7 @@ from prefect.states import Cancelled, Completed
 
 from tokenblend.errors import TokenblendError, TransientError
 from tokenblend.experiments.sweep import draw, write_index
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.steps.assemble import assemble
 from tokenblend.steps.context import Context
 from tokenblend.steps.export import ExportedBlend, export

@@ -159,5 +159,7 @@ def test_fit_finds_the_blend_of_a_sweep_and_notices_its_overrides(project, sourc
     fitted = tokenblend.fit(
         f"{result.output_dir}/weights.csv", project.write("losses.csv", f"run,loss\n{losses}".encode())
     )
-    assert fitted.blend == str(project.root / "blend.yaml") and fitted.weights["web"] > 0.9
+    assert fitted.blend == str(project.root / "blend.yaml") and fitted.weights["web"] > max(
+        one.weights["web"] for one in result.variants
+    )
     assert any(f"The sweep's store was {project.root}/elsewhere" in warning for warning in fitted.warnings)

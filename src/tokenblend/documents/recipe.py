@@ -8,7 +8,7 @@ from tokenblend.documents.record_templates import compile_record_template
 from tokenblend.errors import BlendFileError
 from tokenblend.formats.megatron import dtype_for
 from tokenblend.fs.folder import Folder
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Entry
 from tokenblend.spec.tree import Source
 from tokenblend.store.options import ChatRecipe, Reading, Recipe

@@ -11,7 +11,8 @@ from tokenblend.errors import BlendFileError, redact
 from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
-from tokenblend.spec.loading import Spec, absolute
+from tokenblend.spec.checked import Spec
+from tokenblend.spec.loading import absolute
 
 _SIGNATURES = {
     ".yaml": "# Written by `tokenblend fit`, which may replace it until you edit it. Checksum: {}\n",

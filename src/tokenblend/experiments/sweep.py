@@ -11,7 +11,7 @@ from tokenblend.experiments.variants import drawn_variants
 from tokenblend.formats.trainer_checks import trainer_arguments
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.budget import make_budget
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.steps.context import Context
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend

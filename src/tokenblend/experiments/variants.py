@@ -12,7 +12,7 @@ from tokenblend.errors import BlendFileError
 from tokenblend.experiments.tables import Table, read_shares, read_table
 from tokenblend.hashing import seed_of
 from tokenblend.spec.budget import Shares
-from tokenblend.spec.loading import Spec, Sweep
+from tokenblend.spec.checked import Spec, Sweep
 from tokenblend.spec.tree import Group, Source
 from tokenblend.spec.weights import as_weights
 from tokenblend.store.layout import SWEEP

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from tokenblend.formats.megatron_arguments import LOSS_PER_SOURCE
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Trainer
 

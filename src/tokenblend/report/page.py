@@ -12,7 +12,7 @@ from tokenblend.report.engine import describe_engine
 from tokenblend.report.exports import export_results
 from tokenblend.report.samples import Decode, Decoded, decode_document, load_decoder, sample_documents
 from tokenblend.report.summaries import filters_in_use, grouped_warnings
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.store.records import BadLine, BenchmarkHit
 from tokenblend.wording import counted, short_bytes, short_count

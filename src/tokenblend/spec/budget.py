@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from tokenblend.errors import DataError
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.spec.weights import cap_tokens, within_limits
 from tokenblend.wording import some_of
 

@@ -3,18 +3,17 @@
 import copy
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from tokenblend.errors import BlendFileError, redact
+from tokenblend.spec.checked import Base, Spec, with_stages
 from tokenblend.spec.mistakes import describe_mistakes
 from tokenblend.spec.model import Blend
-from tokenblend.spec.tree import Group, Source, build_benchmarks, build_tree
+from tokenblend.spec.tree import build_benchmarks, build_tree
 from tokenblend.spec.variants import extend
 from tokenblend.spec.yaml_text import MAX_BYTES, Place, parse_yaml
 from tokenblend.wording import did_you_mean
@@ -22,85 +21,8 @@ from tokenblend.wording import did_you_mean
 SHIPPED_BLENDS = (Path(__file__).parent.parent / "blends").resolve()
 _BASE: Any = object()
 """The key under which merged data notes its `Base`. No file can spell it."""
-_HOW_IT_RUNS = {"workers", "scheduler", "cluster"}
-_PUBLIC_STORAGE_OPTIONS = {"anon", "endpoint_url", "profile", "project", "account_name", "requester_pays"}
 
 BlendInput = str | os.PathLike[str] | Mapping[str, Any]
-
-
-class Base(NamedTuple):
-    """Where the blend that another `extends` publishes and caches."""
-
-    file: str
-    output_dir: str
-    store: str
-    undone: list[str]
-    """The keys that leave documents out, and that the other replaces by something that lacks a part of them."""
-
-
-class Sweep(NamedTuple):
-    """The variants to prepare in place of the blend itself: so many drawn ones, or those that are listed."""
-
-    variants: int
-    seed: int
-    listed: dict[str, "Spec"]
-    table: str | None
-    """The file that listed them."""
-
-
-@dataclass(frozen=True)
-class Spec:
-    blend: Blend
-    name: str
-    file: str | None
-    tree: Group
-    sources: dict[str, Source]
-    """Those that a run reads, in the file's order. One at weight 0 is read for its validation, or for `caps`."""
-    store: str
-    benchmarks: list[Source]
-    """Their entries are of the class `Benchmark`."""
-    whole_tree: Group
-    """With the entries at weight 0, which `tree` leaves out."""
-    base: Base | None = None
-    stages: dict[str, "Spec"] = field(default_factory=dict)
-    """Each stage as a blend of its own, whose `target_tokens` and `tree` are the stage's."""
-    stage: str | None = None
-    sweep: Sweep | None = None
-
-    def on_this_machine(self) -> "Spec":
-        return replace(self, blend=self.blend.model_copy(update={"scheduler": None, "cluster": None}))
-
-    def with_keys(self, place: str, **keys: Any) -> "Spec":
-        """Replace top-level keys by values that have been checked. A mistake in `weights` is blamed on `place`."""
-        blend = self.blend.model_copy(update=keys)
-        return self._with_tree(blend, build_tree(blend, lambda _: place))
-
-    def reading(self, others: Iterable["Spec"]) -> "Spec":
-        """Make this blend read the sources that `others` do."""
-        names = {name for other in others for name in other.sources}
-        return replace(self, sources={one.name: one for one in self.whole_tree.leaves() if one.name in names})
-
-    def _with_tree(self, blend: Blend, whole_tree: Group) -> "Spec":
-        tree = whole_tree.in_use()
-        read = {source.name for source in tree.leaves()} | blend.caps.keys()
-        sources = {
-            source.name: source
-            for source in whole_tree.leaves()
-            if source.name in read or (blend.shares_validation and source.entry.validation)
-        }
-        return replace(self, blend=blend, tree=tree, whole_tree=whole_tree, sources=sources)
-
-    def as_yaml(self, sampling: str, after: Sequence[str] = ()) -> str:
-        """Write the blend as one self-contained file, without secrets.
-
-        It names the sample order that was used, and the very versions that `after` stood for.
-        """
-        left_out = _HOW_IT_RUNS | ({"target_tokens"} if self.blend.stages else set())
-        data = self.blend.model_dump(mode="json", exclude_unset=True, exclude=left_out)
-        first = {key: data[key] for key in ("tokenizer", "output_dir")} | {"sampling": sampling}
-        data.pop("sampling", None)
-        data |= {"after": list(after)} if after else {}
-        return yaml.safe_dump(_without_secrets(first | data), sort_keys=False, allow_unicode=True)
 
 
 def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> Spec:
@@ -134,21 +56,8 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
         raise BlendFileError(f"{locate(('caps', name))}: `caps` names `{name}`, which is no source. {hint}")
     name = Path(file).stem if file else checked.output_dir.rsplit("/", 1)[-1]
     store, benchmarks = _store_of(checked.store, checked.output_dir), build_benchmarks(checked, locate)
-    spec = Spec(checked, name, file, tree, {}, store, benchmarks, tree, base)._with_tree(checked, tree)
-    return _with_stages(spec, locate) if checked.stages else spec
-
-
-def _with_stages(spec: Spec, locate: Callable[[Place], str]) -> Spec:
-    blend, stages = spec.blend, {}
-    for number, stage in enumerate(listed := blend.stages or []):
-        # A stage does not list later ones, so that adding one leaves it as it is. A simulation rests on them all.
-        so_far = listed if blend.simulate_tokens else listed[: number + 1]
-        place = f"{locate(('stages', number))}, stage {stage.name}"
-        tree = spec.with_keys(place, weights=blend.weights | stage.weights).whole_tree
-        own = blend.model_copy(update={"stages": so_far, "target_tokens": stage.target_tokens})
-        stages[stage.name] = replace(spec._with_tree(own, tree), stage=stage.name)
-    whole_run = blend.model_copy(update={"target_tokens": blend.budget_tokens})
-    return replace(spec.reading(stages.values()), blend=whole_run, stages=stages)
+    spec = Spec(checked, name, file, tree, {}, store, benchmarks, tree, base).with_tree(checked, tree)
+    return with_stages(spec, locate) if checked.stages else spec
 
 
 def _store_of(store: str | None, output_dir: str) -> str:
@@ -259,13 +168,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)
-
-
-def _without_secrets(value: Any, key: str = "") -> Any:
-    if key == "storage_options":
-        value = {name: option for name, option in value.items() if name in _PUBLIC_STORAGE_OPTIONS}
-    if isinstance(value, dict):
-        return {name: _without_secrets(item, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
-    return redact(value) if isinstance(value, str) and not key.endswith("_template") else value

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.used import Recorded, Split, TokensOnly, Used
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.store import keys
 from tokenblend.store.layout import CURRENT, STAGES, Store, version_name
 from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_version

@@ -7,7 +7,7 @@ import msgspec
 
 from tokenblend.errors import explaining, redact
 from tokenblend.fs.folder import Folder
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.steps.chat_templates import templates_in_use, with_templates
 from tokenblend.steps.context import Context
 from tokenblend.steps.export import ExportedBlend

@@ -12,7 +12,7 @@ from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.stopping import watching
 from tokenblend.selection.progress import SourceProgress
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.steps.locked import Locked
 from tokenblend.store.copies import refuse_copy_as_output
 from tokenblend.store.layout import Store

@@ -16,7 +16,7 @@ from tokenblend.formats.fitting import fit_documents
 from tokenblend.formats.interleave import SourceTokens, interleave
 from tokenblend.fs.checksums import all_present
 from tokenblend.fs.folder import Folder
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.spec.outputs import ExportOptions
 from tokenblend.steps.context import Context
 from tokenblend.steps.merge import MergedSource

@@ -13,7 +13,8 @@ from tokenblend.fs.local import is_folder
 from tokenblend.sources.files import Listing
 from tokenblend.sources.listing.recorded import find_again, places_of
 from tokenblend.sources.listing.source import list_source
-from tokenblend.spec.loading import Spec, load_spec
+from tokenblend.spec.checked import Spec
+from tokenblend.spec.loading import load_spec
 from tokenblend.spec.model import Benchmark
 from tokenblend.spec.tree import Source
 from tokenblend.store.inputs import Inputs, SourceInputs, read_config, read_inputs

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from tokenblend.errors import redact
 from tokenblend.fs.folder import Folder
-from tokenblend.spec.loading import SHIPPED_BLENDS, Spec
+from tokenblend.spec.checked import Spec
+from tokenblend.spec.loading import SHIPPED_BLENDS
 from tokenblend.store.layout import Store
 from tokenblend.store.manifest import read_current
 

@@ -10,7 +10,7 @@ from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError, TokenblendError, explain, explaining
 from tokenblend.selection.used import Earlier, Used
 from tokenblend.spec.budget import Budget, Shares, Spent, Supply, budget_of_run, make_budget, pool_tokens
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.spec.weights import shares, sized_sources
 from tokenblend.steps.after import resolve_after
 from tokenblend.steps.benchmarks import index_benchmarks, resolve_benchmarks

@@ -9,7 +9,7 @@ import numpy as np
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.benchmarks import Benchmarks
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.steps.after import After
 from tokenblend.store import keys
 from tokenblend.store.manifest import read_current

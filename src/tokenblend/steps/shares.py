@@ -7,7 +7,7 @@ import msgspec
 
 from tokenblend.errors import DataError, redact
 from tokenblend.spec.budget import Spent
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.spec.weights import drawn_tokens, shares
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend

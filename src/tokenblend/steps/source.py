@@ -15,7 +15,7 @@ from tokenblend.sources.files import Listing
 from tokenblend.sources.listing.recorded import places_of, record_listing
 from tokenblend.sources.listing.source import list_source
 from tokenblend.sources.segments import CHUNK_BYTES
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Entry
 from tokenblend.spec.tree import Source, slug
 from tokenblend.steps.locked import Locked

@@ -6,7 +6,7 @@ from tokenblend.formats.trainer_checks import loading_problems
 from tokenblend.selection.accounting import describe_findings
 from tokenblend.selection.positions import PLACES
 from tokenblend.spec.budget import Budget
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.store.manifest import Manifest, SourceRecord

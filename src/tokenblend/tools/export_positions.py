@@ -13,7 +13,7 @@ from tokenblend.formats.exports import export_format, export_options
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
-from tokenblend.spec.loading import Spec
+from tokenblend.spec.checked import Spec
 from tokenblend.steps.export import ExportJob, describe_export
 from tokenblend.store.exports import ExportCounts, Shard
 from tokenblend.store.layout import MANIFEST, Store

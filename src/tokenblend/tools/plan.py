@@ -14,7 +14,8 @@ from tokenblend.formats.phases import phase_problems
 from tokenblend.fs.folder import Folder
 from tokenblend.results import BlendPlan, SourcePlan, StagePlan
 from tokenblend.spec.budget import Budget, Spent, budget_of_run, make_budget
-from tokenblend.spec.loading import BlendInput, Spec, load_spec
+from tokenblend.spec.checked import Spec
+from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.spec.weights import drawn_tokens, shares
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.context import Context, make_context

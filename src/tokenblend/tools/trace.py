@@ -15,7 +15,8 @@ from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.folder import Folder
 from tokenblend.report.samples import load_decoder
 from tokenblend.selection.origins import locate
-from tokenblend.spec.loading import Spec, load_spec
+from tokenblend.spec.checked import Spec
+from tokenblend.spec.loading import load_spec
 from tokenblend.store.manifest import Manifest, SourceRecord, open_blend
 from tokenblend.tools.export_positions import Placed, documents_at, documents_in_row, find_file
 from tokenblend.wording import counted, did_you_mean
