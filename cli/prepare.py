@@ -15,6 +15,7 @@ from tokenblend.spec.loading import load_spec
 from tokenblend.wording import short_bytes, short_count
 
 if TYPE_CHECKING:
+    from tokenblend.steps.context import Context
     from tokenblend.steps.locked import Locked
 
 _OVERRIDES = ("target_tokens", "tokenizer", "output_dir", "store", "workers", "scheduler")
@@ -68,31 +69,47 @@ def sweep(arguments: Namespace) -> int:
 
 def _launch_all(specs: list[Spec], arguments: Namespace, only: list[str], locked: "Locked | None" = None) -> int:
     """Run the blends one after another, on one server. One that fails leaves the others to run."""
-    from tokenblend.flows.launch import launch
     from tokenblend.flows.server.embedded import stop_shared_server
     from tokenblend.steps.context import make_context
-    from tokenblend.steps.placement import placement_warnings
 
     results: list[BlendResult] = []
+    status = 0
     try:
         for context in [make_context(spec, only, arguments.force, locked=locked) for spec in specs]:
             if len(specs) > 1 and not arguments.json:
-                say(f"{chr(10) * bool(results)}== {context.spec.name}")
-            tell("warning", told := list(placement_warnings(context.spec)))  # while Ctrl-C still saves the work
-            with showing_progress(context.progress):
-                results.append(result := launch(context, arguments.verbose))
-            if not arguments.json:
-                print_result(result)
-            tell("warning", (warning for warning in result.warnings if warning not in told))
-            if result.status == "failed":
-                what = "The sweep is incomplete" if context.spec.sweep else "Nothing was published"
-                tell("error", [f"{BlendFailed(result)}\n{what}. Finished work is kept for the next run."])
+                say(("\n" if results else "") + f"== {context.spec.name}")
+            try:
+                results.append(_launch_and_print(context, arguments))
+            except BlendFileError as mistake:
+                if len(specs) == 1:
+                    raise
+                tell("error", [f"{context.spec.name}: {mistake}"])
+                output_dir, status = redact(context.spec.blend.output_dir), 2
+                results.append(
+                    BlendResult(status="failed", tokens=0, output_dir=output_dir, sources=[], error=str(mistake))
+                )
     finally:
         stop_shared_server()
     failed = any(result.status == "failed" for result in results)
     if arguments.json:
         print_json(results[0] if len(specs) == 1 else {"status": "failed" if failed else "complete", "blends": results})
-    return int(failed)
+    return status or int(failed)
+
+
+def _launch_and_print(context: "Context", arguments: Namespace) -> BlendResult:
+    from tokenblend.flows.launch import launch
+    from tokenblend.steps.placement import placement_warnings
+
+    tell("warning", told := list(placement_warnings(context.spec)))  # while Ctrl-C still saves the work
+    with showing_progress(context.progress):
+        result = launch(context, arguments.verbose)
+    if not arguments.json:
+        print_result(result)
+    tell("warning", (warning for warning in result.warnings if warning not in told))
+    if result.status == "failed":
+        what = "The sweep is incomplete" if context.spec.sweep else "Nothing was published"
+        tell("error", [f"{BlendFailed(result)}\n{what}. Finished work is kept for the next run."])
+    return result
 
 
 def plan(arguments: Namespace) -> int:

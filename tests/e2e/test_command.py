@@ -160,13 +160,13 @@ def test_several_blends_stages_and_a_sweep_as_flow_runs(project, prefect_server)
     web, math = project.write("web.jsonl", texts(300, "web")), project.write("math.jsonl", texts(10, "math"))
     stages = [{"name": name, "target_tokens": 3000} for name in ("main", "late")]
     keys = {"max_epochs": 2, "over_max_epochs": "redistribute", "validation": {"documents": 2}}
-    broken = project.blend(project.write("bad.jsonl", b"oops\n"), file="broken.yaml", output_dir="broken")
+    broken = project.blend(web, tokenizer="/no/such/tokenizer", file="broken.yaml", output_dir="broken")
     staged = project.blend(web, math, stages=stages, file="staged.yaml", **keys)
     env = {"PREFECT_API_URL": prefect_server}
     done = project.cli("run", broken, staged, "--json", env=env)
     first, second = json.loads(done.stdout)["blends"]
     assert (done.returncode, first["status"], [one["name"] for one in second["stages"]]) == (
-        1,
+        2,
         "failed",
         ["main", "late"],
     )
