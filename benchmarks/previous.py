@@ -50,11 +50,12 @@ def previous(bench, checkout):
         once = functools.partial(_from_nothing, path=path)
         last = _compare(f"{case}, empty store, tokenizer not cached", bench, other, once)
     _compare("nothing changed", bench, other, lambda one, turn: one.tokenblend([large]))
+    order = {bench: {"sampling": "quick"}, other: {}}  # the first release has no other, and no such key
     cap_tokens = last.result["tokens"] * 9 // 10
     _compare(
         "a new cap (90%), chunks cached",
         bench,
         other,
-        lambda one, turn: one.tokenblend([large], target_tokens=cap_tokens + turn * 10**5),
+        lambda one, turn: one.tokenblend([large], target_tokens=cap_tokens + turn * 10**5, **order[one]),
     )
     other.empty()

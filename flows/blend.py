@@ -17,9 +17,11 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from tokenblend.errors import BlendFailed, TokenblendError, explain, explaining, redact
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import run_dag
+from tokenblend.flows.server.embedded import EmbeddedServer
 from tokenblend.flows.server.liveness import FLOW_NAME, end_tasks, end_with_serve, mark_killed_runs
 from tokenblend.flows.server.session import reporting_to, wait_for_history
 from tokenblend.flows.server.watchdog import stop_watching, update_watchdog, watched
+from tokenblend.report.page import load_templates
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.context import Context, make_context
 from tokenblend.steps.outcome import Outcome
@@ -97,7 +99,9 @@ def prepare_blend(
     return _report(context, outcome)
 
 
-def run_flow_here(context: Context, prefetch: Prefetch, api_url: str, is_embedded: bool, verbose: bool) -> Outcome:
+def run_flow_here(
+    context: Context, prefetch: Prefetch, api_url: str, embedded: EmbeddedServer | None, verbose: bool
+) -> Outcome:
     """Run the flow in this process, on a context that is open. Parameters could not carry it: they are plain text."""
     runner = TaskRunner()
     outcomes: list[Outcome] = []
@@ -107,16 +111,19 @@ def run_flow_here(context: Context, prefetch: Prefetch, api_url: str, is_embedde
         blend: str, only: list[str] | None, force: bool, target_tokens: str | None, variants: int | None
     ) -> State:
         # An embedded server runs no automations, and a later `serve` would take the silence since for a death.
-        with logging_to_run(), contextlib.nullcontext() if is_embedded else watched(UUID(flow_run.get_id())):
+        with logging_to_run(), contextlib.nullcontext() if embedded else watched(UUID(flow_run.get_id())):
             outcomes.append(_run_tasks(context, runner, prefetch.finish()))
         return _report(context, outcomes[0])
 
     spec, target = context.spec, context.spec.blend.target_tokens
     only = list(context.wanted) if len(context.wanted) < len(spec.sources) else None
-    with reporting_to(api_url, verbose):
+    if embedded:  # it takes longer to start than this process, which can meanwhile load what it needs later
+        prepare_blend.serialize_parameters({"only": []})
+        load_templates()
+    with reporting_to(api_url, embedded, verbose):
         budget, variants = str(target) if target else None, spec.sweep.variants if spec.sweep else None
         state = prepare_blend(redact(spec.file or spec.name), only, context.force, budget, variants, return_state=True)
-        if is_embedded and state.state_details.flow_run_id:
+        if embedded and state.state_details.flow_run_id:
             wait_for_history(state.state_details.flow_run_id, runner.submitted)
     if not outcomes:
         raise TokenblendError(f"The Prefect run ended {state.name}: {state.message}")

@@ -115,5 +115,4 @@ def _run_under_prefect(context: Context, resolved: ResolvedBlend | None, api_url
         os.environ.setdefault("DO_NOT_TRACK", "1")  # Prefect reads it on import
         with paused_collector():
             from tokenblend.flows.blend import run_flow_here
-        api_url = embedded.wait_until_ready() if embedded else api_url
-        return run_flow_here(context, prefetch, api_url or "", embedded is not None, verbose)
+        return run_flow_here(context, prefetch, f"{embedded.url}/api" if embedded else api_url or "", embedded, verbose)

@@ -12,11 +12,13 @@ from uuid import UUID
 
 from prefect import get_client, tags
 from prefect.client.schemas.filters import TaskRunFilter
+from prefect.context import SyncClientContext
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from tokenblend.errors import TokenblendError, redact
+from tokenblend.flows.server.embedded import EmbeddedServer
 from tokenblend.flows.server.liveness import mark_killed_runs, owner_tag
 
 _HISTORY_SECONDS = 5
@@ -35,12 +37,15 @@ def _bypass_proxy(host: str | None) -> None:
 
 
 @contextlib.contextmanager
-def reporting_to(api_url: str, verbose: bool) -> Iterator[None]:
+def reporting_to(api_url: str, embedded: EmbeddedServer | None, verbose: bool) -> Iterator[None]:
     """Have the flow runs of the block report to this server, tagged so that their death can be noticed."""
     with using_server(api_url), tags(owner_tag()), _console_logs(verbose):
+        if embedded:  # as late as can be, so that the settings are made while it starts
+            embedded.wait_until_ready()
         check_server(api_url)
-        mark_killed_runs()
-        yield
+        with SyncClientContext.get_or_create():  # one client for all, since each takes 40 ms to make
+            mark_killed_runs()
+            yield
 
 
 def check_server(api_url: str) -> None:

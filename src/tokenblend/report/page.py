@@ -78,6 +78,11 @@ def render_stages(manifest: Manifest, stages: dict[str, Manifest]) -> str:
     return _render("stages.html.jinja", manifest=manifest, stages=stages, rows=rows, warnings=warnings)
 
 
+def load_templates() -> None:
+    for name in ("head", "parts", "page"):
+        _environment().get_template(f"{name}.html.jinja")
+
+
 def _render(template: str, **values: object) -> str:
     return _environment().get_template(template).render(**values)
 
