@@ -27,7 +27,7 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(by_name)} (default: all)")
-    parser.add_argument("--corpus", default=HERE / "corpus", help="where the inputs are kept (6 GB)")
+    parser.add_argument("--corpus", default=HERE / "corpus", help="where the inputs are kept (9 GB)")
     parser.add_argument("--repeats", type=int, default=3, help="runs to take the median of")
     parser.add_argument("--family", action="append", help="for `families`: only this one, beside GPT-2; repeatable")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="for `previous`: another tokenblend's folder")

@@ -67,16 +67,11 @@ def large(bench):
 
 def shapes(bench):
     corpus = bench.corpus
-    row("GPT-2: start-up, empty store, tokenizer cached", start := bench.cold(bench.head(corpus.text())))
+    row("GPT-2: start-up, empty store, tokenizer cached", bench.cold(bench.head(corpus.text())))
     row(f"plain JSONL, {size(corpus.text())}", plain := bench.cold(corpus.text()))
     for name, path in {"zstd": corpus.zstd(), "gzip": corpus.gzip(), "Parquet": corpus.parquet()}.items():
         ours = bench.cold(path)
-        net = (plain.seconds - start.seconds) / (ours.seconds - start.seconds)
-        row(
-            f"{name}, one file",
-            ours,
-            f"{plain.seconds / ours.seconds:.0%} of plain JSONL's rate; {net:.0%} start-up aside",
-        )
+        row(f"{name}, one file", ours, f"{plain.seconds / ours.seconds:.0%} of plain JSONL's rate")
     for name, path in {
         "20,000 files": corpus.small_files(20_000),
         "5 million one-line documents": corpus.one_line_documents(),

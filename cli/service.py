@@ -33,15 +33,8 @@ def serve(arguments: Namespace) -> int:
     specs = _specs(arguments)
 
     def on_ready(url: str) -> None:
-        say(
-            "\n".join(
-                [
-                    f"Prefect's UI is at {url}. Its log is {server_log()}. Ctrl-C stops it.",
-                    "Serving:",
-                    *map(_describe, specs),
-                ]
-            )
-        )
+        say("\n".join([f"Prefect's UI is at {url}. Ctrl-C stops it. Serving:", *map(_describe, specs)]))
+        say(f"The server's log is {server_log()}.")
 
     def make_deployments() -> Sequence[Any]:
         from tokenblend.flows.deployments import deployments_for
