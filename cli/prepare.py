@@ -12,7 +12,7 @@ from tokenblend.errors import BlendFailed, BlendFileError, redact
 from tokenblend.results import BlendPlan, BlendResult
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import load_spec
-from tokenblend.wording import short_bytes, short_count
+from tokenblend.wording import NOTABLE_EPOCHS, short_bytes, short_count
 
 if TYPE_CHECKING:
     from tokenblend.steps.context import Context
@@ -142,7 +142,7 @@ def plan(arguments: Namespace) -> int:
             print_table(("stage", "source", "weight", "cap", "epochs so far"), _stage_rows(found), (0, 1))
         say()
         say_engine_and_store(found.engine, found.store)
-        repeats = " before repeats" if any(one.epochs and one.epochs > 1.05 for one in found.sources) else ""
+        repeats = " before repeats" if any(one.epochs and one.epochs > NOTABLE_EPOCHS for one in found.sources) else ""
         outcome = (
             f"About {short_count(found.tokens)} tokens{repeats}, after reading {short_bytes(found.bytes_to_read)}."
         )

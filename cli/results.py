@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from tokenblend.cli.output import optional, print_table, say
 from tokenblend.formats.trainer_checks import main_arguments
 from tokenblend.results import BlendResult, ExportResult, SourceResult
-from tokenblend.wording import counted
+from tokenblend.wording import NOTABLE_EPOCHS, counted
 
 _MOST_SHOWN_VARIANTS, _MOST_SHOWN_SOURCES = 16, 8
 
@@ -30,7 +30,7 @@ def print_result(result: BlendResult) -> None:
         say("\nChanges from the version before:" + "".join(f"\n  {change}" for change in result.changes))
     if result.version:
         say(f"\n{verb} {result.tokens:,} tokens in {result.output_dir} (see report.html there).")
-        if any(one.epochs and one.epochs > 1.05 for one in result.sources):
+        if any(one.epochs and one.epochs > NOTABLE_EPOCHS for one in result.sources):
             say("Each is counted once. The trainer sees more, since some sources repeat.")
         say(f"Content id: {result.content_id}")
         _print_arguments(result.trainer_arguments, result.exports, "")

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+NOTABLE_EPOCHS = 1.05
+"""Above this, messages and the report say that a source repeats."""
+
 
 def did_you_mean(word: str, choices: Iterable[str], noun: str) -> str:
     known = list(choices)

@@ -15,7 +15,7 @@ from tokenblend.report.summaries import filters_in_use, grouped_warnings
 from tokenblend.spec.checked import Spec
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.store.records import BadLine, BenchmarkHit
-from tokenblend.wording import counted, short_bytes, short_count
+from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, short_count
 
 _MOST_ROWS, _BAD_RECORDS = 100, 3
 _SAMPLES, _SAMPLE_TOKENS = 3, 160
@@ -106,4 +106,5 @@ def _environment() -> jinja2.Environment:
     }
     # Ends a table's cell. Users' text cannot spell it, since that is escaped.
     environment.globals["NEXT"] = Markup("<next>")
+    environment.globals["NOTABLE_EPOCHS"] = NOTABLE_EPOCHS
     return environment

@@ -103,28 +103,29 @@ def _input_warnings(outcome: Outcome) -> Iterator[str]:
             yield from (f"{name}: {warning}" for warning in resolved.listing.warnings)
 
 
-def _sweep_warnings(outcome: Outcome) -> list[str]:
-    """Give what holds for all variants, and the first few of the rest. Each variant's report has its own."""
-    published = {name: part.published for name, part in outcome.parts.items() if part.published}
-    counts = Counter(warning for one in published.values() for warning in one.warnings)
+def _common_and_a_few(by_variant: dict[str, list[str]]) -> tuple[list[str], int]:
+    """Give the lines that hold for all variants, then the first few of the rest, and count those that are left out."""
+    counts = Counter(line for lines in by_variant.values() for line in lines)
+    common = [line for line, count in counts.items() if count == len(by_variant)]
     others = named_warnings(
-        {name: [w for w in one.warnings if counts[w] < len(published)] for name, one in published.items()}
+        {name: [line for line in lines if line not in common] for name, lines in by_variant.items()}
     )
-    warnings = [warning for warning, count in counts.items() if count == len(published)] + others[:_MOST_OF_VARIANTS]
-    if more := others[_MOST_OF_VARIANTS:]:
-        warnings.append(f"Single variants have {len(more):,} more warnings, each in its report.html.")
+    return common + others[:_MOST_OF_VARIANTS], len(others[_MOST_OF_VARIANTS:])
+
+
+def _sweep_warnings(outcome: Outcome) -> list[str]:
+    published = {name: part.published for name, part in outcome.parts.items() if part.published}
+    warnings, more = _common_and_a_few({name: one.warnings for name, one in published.items()})
+    if more:
+        warnings.append(f"Single variants have {more:,} more warnings, each in its report.html.")
     if not any(source.valid for one in published.values() for source in one.manifest.sources):
         warnings.append("The variants have no validation set, so their losses cannot be compared. Add `validation`.")
     return warnings
 
 
 def _sweep_changes(variants: list[VariantResult]) -> list[str]:
-    """Give what has changed in all variants, and the first few of the rest."""
-    counts = Counter(change for one in variants for change in one.changes)
-    common = [change for change, count in counts.items() if count == len(variants)]
-    others = named_warnings({one.name: [text for text in one.changes if text not in common] for one in variants})
-    more = [f"And {len(rest):,} more of single variants."] if (rest := others[_MOST_OF_VARIANTS:]) else []
-    return common + others[:_MOST_OF_VARIANTS] + more
+    changes, more = _common_and_a_few({one.name: one.changes for one in variants})
+    return changes + ([f"And {more:,} more of single variants."] if more else [])
 
 
 def _sources(context: Context, outcome: Outcome) -> list[SourceResult]:

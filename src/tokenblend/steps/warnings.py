@@ -12,9 +12,8 @@ from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.store.records import Tokenized
 from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
-from tokenblend.wording import counted, short_bytes, some_of
+from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, some_of
 
-_NOTABLE_EPOCHS = 1.05
 _NOTABLE_OVERSHOOT = 1.05
 _NOTABLE_LOSS = 0.2
 _ASKED_FOR = ("filtered", "too_short", "excluded", "contaminated", "duplicate", "already_used")
@@ -75,14 +74,14 @@ def _repeats(source: SourceRecord, tokenized: Tokenized, blend: ResolvedBlend) -
                 f"times here: its part of {counted(pool, 'token')} cannot be cut from whole documents. Raise the "
                 "budget."
             )
-        elif source.epochs > _NOTABLE_EPOCHS:
+        elif source.epochs > NOTABLE_EPOCHS:
             yield f"{source.name} repeats as it would in the large run: {source.epochs:.2f} epochs."
     elif tokenized.repeated:
         yield (
             f"{source.name} has run out, so this stage repeats {counted(tokenized.repeated[1], 'document')} of earlier "
             f"ones: {source.epochs:.2f} epochs over the run so far."
         )
-    elif source.epochs > _NOTABLE_EPOCHS:
+    elif source.epochs > NOTABLE_EPOCHS:
         why = "its cap is" if source.cap else "by the time every source has been seen once, its weight draws"
         why = why if source.cap in (None, drawn) else "its weight draws"
         yield f"{source.name} has {tokens:,} tokens and {why} {drawn:,}, so it repeats: {source.epochs:.2f} epochs."

@@ -32,6 +32,7 @@ from tokenblend.store.manifest import Manifest, open_stages, read_current
 from tokenblend.store.read_only import ReadOnlyStore
 from tokenblend.tools.forecast import Forecast, forecast
 from tokenblend.tools.remaining import remaining_work
+from tokenblend.wording import NOTABLE_EPOCHS
 
 
 def plan(blend: BlendInput, /, **overrides: Any) -> BlendPlan:
@@ -206,7 +207,7 @@ def _warnings(spec: Spec, survey: _Survey, source: SourcePlan) -> Iterator[str]:
     name, limit = resolved.source.name, resolved.source.entry.max_epochs
     yield from (f"{name}: {warning}" for warning in resolved.listing.warnings)
     yield from survey.forecast.warnings
-    if epochs and not source.error and epochs > min(limit or 1.05, 1.05):
+    if epochs and not source.error and epochs > min(limit or NOTABLE_EPOCHS, NOTABLE_EPOCHS):
         verdict = ", as in the large run" if spec.blend.simulate_tokens else ""
         verdict += f", over `max_epochs` of {limit:g}: the run may fail" if limit and epochs > limit else ""
         yield f"{name} would be seen about {epochs:.2f} times{verdict}."
