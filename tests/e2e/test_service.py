@@ -337,7 +337,9 @@ def test_the_watchdog_crashes_the_run_of_a_dead_machine_and_no_other(service, me
     [healthy] = service.runs("healthy")
     assert service.events("tokenblend.run.alive", run=healthy["id"]) and mended.waiting.poll() is None
     [automation] = service.post("/automations/filter")
-    fired = service.events("prefect.automation.triggered", resource=f"prefect.automation.{automation['id']}")
+    fired = until(
+        lambda: service.events("prefect.automation.triggered", resource=f"prefect.automation.{automation['id']}")
+    )
     assert [event["triggering_labels"]["prefect.resource.id"] for event in fired] == [f"prefect.flow-run.{mended.lost}"]
     assert service.tasks(mended.lost, 9)["assemble weekly"] == "Crashed"
     assert (healthy["state_type"], service.state(mended.run)["type"]) == ("RUNNING", "COMPLETED")
