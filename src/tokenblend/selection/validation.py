@@ -8,7 +8,7 @@ from tokenblend.errors import DataError
 from tokenblend.selection.choose import DocumentSelection, Seen, read_indexes, take
 from tokenblend.selection.masks import Hashed, HashList, HashRange, Mask
 from tokenblend.selection.sampling import SampleOrder
-from tokenblend.spec.model import Validation
+from tokenblend.spec.source_options import Validation
 from tokenblend.store.layout import Store
 
 IN_VALIDATION = "in_validation"

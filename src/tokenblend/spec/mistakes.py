@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from tokenblend.spec import model
 from tokenblend.spec.outputs import Outputs, Trainer
+from tokenblend.spec.source_options import Validation
 from tokenblend.spec.values import Section
 from tokenblend.spec.yaml_text import Place
 from tokenblend.wording import did_you_mean
@@ -14,7 +15,7 @@ from tokenblend.wording import did_you_mean
 _SECTIONS: dict[str, type[Section]] = {
     "sources": model.Entry,
     "decontaminate": model.Benchmark,
-    "validation": model.Validation,
+    "validation": Validation,
     "stages": model.Stage,
     "outputs": Outputs,
     **{name: get_args(field.annotation)[0] for name, field in Outputs.model_fields.items()},

@@ -9,7 +9,8 @@ from typing import Any
 
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.spec.mistakes import dotted
-from tokenblend.spec.model import RIVAL_KEYS, Blend, Entry, SourceOptions
+from tokenblend.spec.model import Blend, Entry
+from tokenblend.spec.source_options import RIVAL_KEYS, SourceOptions
 from tokenblend.spec.yaml_text import Place
 from tokenblend.wording import did_you_mean
 

@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokenblend.errors import BlendFileError
-from tokenblend.spec.model import RIVAL_KEYS, Entry
+from tokenblend.spec.model import Entry
+from tokenblend.spec.source_options import RIVAL_KEYS
 from tokenblend.spec.tree import input_label
 
 _INPUT_KEYS = ("path", "hf_dataset", "config", "split", "files", "each")

@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from tokenblend.fs.folder import Folder
-from tokenblend.spec.model import Blend, SourceOptions
+from tokenblend.spec.model import Blend
+from tokenblend.spec.source_options import SourceOptions
 from tokenblend.spec.tree import Source, build_benchmarks, build_tree
 from tokenblend.steps.file_changes import FileChanges, describe_files, file_changes
 from tokenblend.store import keys

@@ -1,0 +1,148 @@
+"""Defines the keys that sources inherit. The field docstrings become the JSON Schema's descriptions."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
+
+from tokenblend.spec.values import Count, Encoding, LibraryOptions, Positive, Section, Text, Texts
+
+
+class Validation(Section):
+    tokens: Count | None = None
+    """Hold out this many tokens."""
+    documents: Count | None = None
+    """Hold out this many documents."""
+    fraction: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    """Hold out this share of the documents, chosen by content. Reads the whole source."""
+    split: Text | None = None
+    """Use this split of the source's `hf_dataset`."""
+    path: Texts | None = None
+    """Use these files."""
+    files: Texts | None = None
+    """Use these files of the source's `hf_dataset`."""
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        sizes, places = self.given("tokens", "documents"), self.given("split", "path", "files", "fraction")
+        if len(sizes) > 1 or len(places) > 1 or (sizes and self.fraction) or not sizes + places:
+            raise ValueError(
+                "give one of `tokens`, `documents`, `fraction`, `split`, `path` or `files` "
+                "(`tokens` or `documents` may also limit one of the last three)"
+            )
+        return self
+
+
+PAIR_KEYS = ("prompt_field", "prompt_template", "response_field", "response_template")
+RIVAL_KEYS = {
+    "content_field": ("content_template", *PAIR_KEYS),
+    "content_template": ("content_field", *PAIR_KEYS),
+    "prompt_field": ("prompt_template", "content_field", "content_template"),
+    "prompt_template": ("prompt_field", "content_field", "content_template"),
+    "response_field": ("response_template",),
+    "response_template": ("response_field",),
+}
+"""Keys that say the same thing in another way. Setting one puts aside those that are inherited."""
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class SourceOptions(Section):
+    """Keys that a source takes from its group or from the top of the file, unless it sets them itself."""
+
+    content_field: Text = "text"
+    """The field that holds a text or a list of messages; `a.b` reaches into an object."""
+    content_template: Text | None = None
+    """Jinja that makes the text from a record's fields, in place of `content_field`."""
+    content_type: Literal["auto", "text", "messages"] = "auto"
+    """Whether the content is a text or a list of messages, which may be stored as JSON text."""
+    records_field: Text | None = None
+    """The key under which a JSON file keeps its list of records; `a.b` reaches into an object."""
+    prompt_field: Text | None = None
+    """The field that holds the prompt, for prompt and response records."""
+    response_field: Text | None = None
+    """The field that holds the response."""
+    prompt_template: Text | None = None
+    """Jinja that makes the prompt from a record's fields, in place of `prompt_field`."""
+    response_template: Text | None = None
+    """Jinja that makes the response from a record's fields, in place of `response_field`."""
+    prompt_format: Literal["plain", "chat"] = "plain"
+    """Join prompt and response with `separator`, or put them through the chat template."""
+    separator: str = "\n"
+    """The text between a plain prompt and its response."""
+    tools_field: Text = "tools"
+    """The field that holds a conversation's tool definitions."""
+    chat_template: Text | None = None
+    """A Jinja template, or the path of one, in place of the tokenizer's."""
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Variables for the chat template. A record's own `chat_template_kwargs` override them."""
+    system_field: Annotated[
+        list[Text] | None, BeforeValidator(_as_list, json_schema_input_type=str | list[str] | None)
+    ] = None
+    """The fields that may hold a system prompt beside the turns; by default the usual names, and `[]` for none."""
+    reasoning_content: Literal["auto", "inline", "strip", "native"] = "auto"
+    """Put reasoning inline in <think> tags, strip it, or leave it to the template. `auto` prefers the last."""
+    unrendered: Literal["drop", "keep"] = "drop"
+    """What happens to a conversation when the chat template leaves out a text, a call or the last reasoning."""
+    loss_mask: bool = True
+    """Record which tokens of a conversation or a response are trained on."""
+    add_bos: bool = True
+    """Apply the tokenizer's own rule for the start of a text."""
+    append_eod: bool = True
+    """End each text document in one end-of-document token."""
+    eod_token: Text | None = None
+    """The end-of-document token, in place of the tokenizer's EOS."""
+    parse_special_tokens: bool = False
+    """Turn a special token that is spelled out inside a text into its id."""
+    flatten_newlines: bool = False
+    """Replace each newline of a text by a space."""
+    keep_empty: bool = False
+    """Keep empty texts as documents."""
+    max_document_tokens: Annotated[Count, Field(ge=4)] | None = None
+    """The longest document, special tokens included."""
+    min_document_tokens: Count | None = None
+    """Leave out documents with fewer tokens, special tokens included."""
+    where: Text | None = None
+    """A Jinja expression over a record's fields; only records that match are used."""
+    overlong: Literal["truncate", "drop"] = "truncate"
+    """What happens to a document past `max_document_tokens`."""
+    compat: Literal["megatron", "modelopt"] | None = None
+    """Preset the options so that the bytes equal that tool's."""
+    max_bad_fraction: Annotated[float, Field(ge=0, le=1)] = 0.001
+    """The share of consumed records that may be bad before the source fails."""
+    max_samples: Count | None = None
+    """Take at most this many documents."""
+    max_epochs: Positive | None = None
+    """How often the weights may repeat the source; see `over_max_epochs`."""
+    validation: Validation | None = None
+    """What to hold out of each source."""
+    format: Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "llmc", "megatron"] | None = None
+    """The type of the files; found from their content when omitted, except for token shards."""
+    encoding: Encoding | None = None
+    """The character encoding of text files that are not UTF-8 and have no byte order mark."""
+    quoted: bool = True
+    """Whether quotes enclose cells in CSV and TSV, or are ordinary text."""
+    text_unit: Literal["file", "paragraph", "line"] = "file"
+    """What one document is in a plain text file."""
+    tokenized_with: Text | None = None
+    """The tokenizer that made these token shards."""
+    max_shards: Count | None = None
+    """Read only the first so many token shards."""
+    storage_options: LibraryOptions = Field(default_factory=dict)
+    """Arguments for the fsspec file system of `path`."""
+
+    @model_validator(mode="after")
+    def _one_way_to_each_part(self) -> Self:
+        for part in ("content", "prompt", "response"):
+            if (
+                getattr(self, f"{part}_template")
+                and f"{part}_field" in self.model_fields_set
+                and getattr(self, f"{part}_field")
+            ):
+                raise ValueError(f"give `{part}_field` or `{part}_template`, not both")
+        if self.content_template and (stray := self.given(*PAIR_KEYS)):
+            raise ValueError(f"give `content_template` or `{stray[0]}`, not both")
+        if stray := sorted(self.chat_template_kwargs.keys() & {"messages", "tools", "add_generation_prompt"}):
+            raise ValueError(f"`chat_template_kwargs` cannot set `{stray[0]}`; remove it")
+        return self
