@@ -14,7 +14,7 @@ from tokenblend.errors import DataError
 from tokenblend.sources.segments import TokenRows
 from tokenblend.store.chunks import Chunk, Tally
 from tokenblend.store.options import Recipe
-from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, TokenizerFiles, load_engine, reference
+from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, Encoded, TokenizerFiles, load_engine, reference
 
 _CROSS_CHECK_CHARS = 4096
 _MODELOPT_CHARS_PER_TOKEN = 8
@@ -26,7 +26,8 @@ def encode_segment(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) -
     if isinstance(data, TokenRows):
         ids = _add_tokens(data, framer)[framer.lines]
     elif (texts := only_texts(data, recipe, tally)) is not None:
-        framer.add_texts(_tokenize(texts, recipe, False, cross_check))
+        tokens, offsets = _encode(texts, recipe, False, cross_check)
+        framer.add_texts(tokens, offsets[:-1], offsets[1:])
         ids = ids_of(texts)[framer.lines]
     else:
         tokenize_drafts(drafts := draft_records(data, recipe, tally), framer, cross_check)
@@ -54,13 +55,12 @@ def _add_tokens(rows: TokenRows, framer: Framer) -> NDArray[np.uint64]:
         raise DataError(
             f"holds the token id {id}, and the tokenizer's go from 0 to {recipe.highest_id}. Check `tokenized_with`."
         )
-    flat = ids.astype(recipe.dtype, copy=False).tobytes()
-    bounds = zip((rows.starts * framer.width).tolist(), (rows.ends * framer.width).tolist(), strict=True)
-    bodies = [flat[start:end] for start, end in bounds]
+    ids = ids.astype(recipe.dtype, copy=False)
+    bodies = framer.bodies(ids, rows.starts, rows.ends)
     if recipe.shard_format == "llmc":
-        framer.add_texts(bodies)
+        framer.add_texts(ids, rows.starts, rows.ends)
     else:
-        for line, body in enumerate(bodies):
+        for line, body in enumerate(map(bytes, bodies)):
             framer.add(line, body, kept_ending=framer.eod if body.endswith(framer.eod) else b"")
     return np.fromiter(map(xxhash.xxh3_64_intdigest, bodies), "<u8", len(bodies))
 
@@ -90,6 +90,12 @@ def _prepared(texts: list[str], recipe: Recipe, is_chat: bool) -> list[str]:
 def _tokenize(texts: list[str], recipe: Recipe, is_chat: bool, cross_check: bool) -> list[bytes]:
     if not texts:
         return []
+    ids, offsets = _encode(texts, recipe, is_chat, cross_check)
+    flat = ids.astype(recipe.dtype).tobytes()
+    return [flat[start:end] for start, end in itertools.pairwise((offsets * np.dtype(recipe.dtype).itemsize).tolist())]
+
+
+def _encode(texts: list[str], recipe: Recipe, is_chat: bool, cross_check: bool) -> Encoded:
     texts, parse = _prepared(texts, recipe, is_chat), is_chat or recipe.parse_special_tokens
     files = TokenizerFiles.at(recipe.tokenizer_folder)
     ids, offsets = load_engine(recipe.engine, files).encode(texts, parse)
@@ -108,5 +114,4 @@ def _tokenize(texts: list[str], recipe: Recipe, is_chat: bool, cross_check: bool
                 f"holds a text on which {recipe.engine} and tokenizers disagree ({sample[:60]!r}). "
                 "Set `engine: reference`, and please report it."
             )
-    flat = ids.astype(recipe.dtype).tobytes()
-    return [flat[start:end] for start, end in itertools.pairwise((offsets * np.dtype(recipe.dtype).itemsize).tolist())]
+    return ids, offsets

@@ -1,9 +1,12 @@
 """The tokens around a document, and the limit on its length. Documents are the bytes of their ids."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.store.chunks import Chunk, Tally, build_chunk
+from tokenblend.hashing import Bytes
+from tokenblend.store.chunks import Chunk, Tally, build_chunk, chunk_of_payload, slices
 from tokenblend.store.options import Recipe
 
 
@@ -18,23 +21,36 @@ class Framer:
         self.documents: list[bytes] = []
         self.lines: list[int] = []
         self.masks: dict[int, bytes] = {}
+        self._joined: tuple[bytes, NDArray[np.int64]] | None = None
+        """In place of `documents`: all of them, and the length of each."""
 
     def _packed(self, ids: tuple[int, ...]) -> bytes:
         return np.array(ids, self.recipe.dtype).tobytes()
 
-    def add_texts(self, bodies: list[bytes]) -> None:
-        """Add a text for every line, the usual case in one pass."""
-        prefix, eod, limit = self.prefix, self.eod, self.recipe.max_document_tokens
-        longest_tokens = (max(map(len, bodies), default=0) + len(prefix + eod)) // self.width
-        if all(bodies) and not (self.suffix or self.avoids_doubles) and longest_tokens <= (limit or longest_tokens):
-            self.lines += range(len(bodies))
-            once = not self.recipe.compat
-            self.documents += [
-                prefix + body if once and body.endswith(eod) else b"".join((prefix, body, eod)) for body in bodies
-            ]
+    def add_texts(self, ids: NDArray[np.integer], starts: NDArray[np.int64], ends: NDArray[np.int64]) -> None:
+        """Add a text for every line, as ranges of `ids`. Usually that copies the ids once, straight into the chunk."""
+        recipe, bodies = self.recipe, self.bodies(ids, starts, ends)
+        lengths = ends - starts + len(self.prefix + self.eod) // self.width
+        is_usual = (
+            bodies
+            and (ends > starts).all()
+            and not (self.suffix or self.avoids_doubles)
+            and lengths.max() <= (recipe.max_document_tokens or math.inf)
+            and (recipe.compat or recipe.eod_id is None or (ids[ends - 1] != recipe.eod_id).all())
+        )
+        if not is_usual:
+            for line, body in enumerate(bodies):
+                self.add_text(line, bytes(body))
             return
-        for line, body in enumerate(bodies):
-            self.add_text(line, body)
+        parts: list[Bytes] = [self.eod + self.prefix] * (2 * len(bodies) + 1)
+        parts[0], parts[1::2], parts[-1] = self.prefix, bodies, self.eod
+        self._joined = (b"".join(parts), lengths)
+        self.lines += range(len(bodies))
+
+    def bodies(self, ids: NDArray[np.integer], starts: NDArray[np.int64], ends: NDArray[np.int64]) -> list[Bytes]:
+        """Give ranges of `ids` as bytes of the recipe's type."""
+        stored = ids.view(self.recipe.dtype) if ids.itemsize == self.width else ids.astype(self.recipe.dtype)
+        return slices(stored.view(np.uint8).data, starts * self.width, ends * self.width)
 
     def add_text(self, line: int, body: bytes, mask: bytes | None = None) -> None:
         recipe = self.recipe
@@ -83,6 +99,8 @@ class Framer:
             self.lines.append(line)
 
     def chunk(self, engine: str, ids: NDArray[np.uint64]) -> Chunk:
+        if self._joined:
+            return chunk_of_payload(*self._joined, False, self.recipe.dtype, engine, self.tally, self.lines, ids)
         return build_chunk(self.documents, self._all_masks(), self.recipe.dtype, engine, self.tally, self.lines, ids)
 
     def _all_masks(self) -> list[bytes] | None:

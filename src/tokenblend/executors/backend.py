@@ -1,5 +1,6 @@
 """What a way of running jobs must offer."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
@@ -19,6 +20,8 @@ WORKER_ENVIRONMENT = {
     # glibc would hand each chunk's buffers back to the kernel, and fault them in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    # An engine's tables are large and read at random. On huge pages, tokenizing takes about a tenth less time.
+    "GLIBC_TUNABLES": ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")])),
 }
 
 

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from tokenblend.errors import DamagedChunk
 from tokenblend.fs.folder import Folder
+from tokenblend.hashing import Bytes
 
 _PREAMBLE = struct.Struct("<8sIQQ")
 _MAGIC, _VERSION = b"TBCHUNK\0", 1
@@ -26,6 +27,7 @@ _FIRST_READ_BYTES = 32 << 10
 _PLAUSIBLE_INDEX_BYTES = 64 << 20
 INDEX_SUFFIX = ".index"
 _MOST_BAD_KEPT = 1000
+_SHORT_BYTES = 1024
 
 
 class BadRecord(msgspec.Struct, array_like=True):
@@ -131,13 +133,31 @@ def build_chunk(
     ids: NDArray[np.uint64],
 ) -> Chunk:
     """Build a chunk. `documents` hold token ids; `masks` hold one byte per token."""
-    count = len(documents)
-    lengths = np.fromiter(map(len, documents), "<u4", count) // np.uint32(np.dtype(dtype).itemsize)
-    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, documents), "<u8", count)
+    lengths = np.fromiter(map(len, documents), np.int64, len(documents)) // np.dtype(dtype).itemsize
     bits = [np.packbits(np.frombuffer(b"".join(masks), np.uint8), bitorder="little").tobytes()] if masks else []
-    payload = b"".join(documents + bits)
+    return chunk_of_payload(b"".join(documents + bits), lengths, bool(masks), dtype, engine, tally, lines, ids)
+
+
+def slices(data: Bytes, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> list[Bytes]:
+    """Cut ranges out of `data`. Long ones are views, and short ones copies, which are quicker to make."""
+    data = memoryview(data) if len(data) > _SHORT_BYTES * len(starts) else bytes(data)
+    return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+
+
+def chunk_of_payload(
+    payload: bytes,
+    lengths: NDArray[np.int64],
+    masked: bool,
+    dtype: str,
+    engine: str,
+    tally: Tally,
+    lines: Sequence[int],
+    ids: NDArray[np.uint64],
+) -> Chunk:
+    ends = np.cumsum(sizes := lengths * np.dtype(dtype).itemsize)
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, slices(payload, ends - sizes, ends)), "<u8")
     content = xxhash.xxh3_64_intdigest(payload)
-    index = ChunkIndex(dtype, engine, bool(masks), tally, lengths.tobytes(), hashes.tobytes(), content)
+    index = ChunkIndex(dtype, engine, masked, tally, lengths.astype("<u4").tobytes(), hashes.tobytes(), content)
     return Chunk(with_origins(index, lines, ids), payload)
 
 
