@@ -21,6 +21,7 @@ from support import (
     locked_steps,
     loopback,
     loopback_hub,
+    rewrite_record,
     run_steps,
     sweep_steps,
     texts,
@@ -311,7 +312,7 @@ def test_a_tokenizers_own_code_runs_only_if_asked_for_again(project):
     (version / "config.yaml").write_text(config := (version / "config.yaml").read_text() + "trust_remote_code: true\n")
     manifest = project.manifest()
     manifest["files"]["config.yaml"]["pieces"] = sum_of_bytes(config.encode()).pieces
-    (version / "manifest.json").write_text(json.dumps(manifest))
+    rewrite_record(version / "manifest.json", manifest)
     with pytest.raises(BlendFileError, match="runs its own code"):
         again(project)
     assert again(project, blend=project.blend("a.jsonl", trust_remote_code=True)).status == "complete"

@@ -24,6 +24,8 @@ from tokenblend.spec.loading import load_spec
 from tokenblend.steps.context import make_context
 from tokenblend.steps.locked import open_locked
 from tokenblend.store.layout import Store
+from tokenblend.store.records import encode_record
+from tokenblend.store.seals import SEAL
 from tokenblend.tokenizer.pinning import pin_tokenizer
 
 GPT2 = "openai-community/gpt2"
@@ -116,6 +118,11 @@ def digest(result):
     assert prefixes
     files = (Path(prefix + suffix).read_bytes() for prefix in prefixes for suffix in (".bin", ".idx"))
     return hashlib.sha256(b"".join(files)).hexdigest()
+
+
+def rewrite_record(path, fields):
+    """Store an edited record or manifest as tokenblend would have, with a checksum that holds."""
+    Path(path).write_bytes(encode_record({name: value for name, value in fields.items() if name != SEAL}))
 
 
 class InThisProcess:

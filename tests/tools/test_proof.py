@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import GPT2, Project, texts
+from support import GPT2, Project, rewrite_record, texts
 from tokenblend.cli import examine
 from tokenblend.cli.arguments import build_parser
 from tokenblend.tools.verify import verify
@@ -76,7 +76,7 @@ def test_verify_checks_ids_shares_and_counts(blend, change, message):
     path = blend.out / "current/manifest.json"
     original = path.read_text()
     change(manifest := json.loads(original))
-    path.write_text(json.dumps(manifest))
+    rewrite_record(path, manifest)
     problems = verify(str(blend.out)).problems
     path.write_text(original)
     assert message in "\n".join(problems)

@@ -13,8 +13,8 @@ from tokenblend.steps.context import Context
 from tokenblend.steps.publish import publish
 from tokenblend.store import keys
 from tokenblend.store.layout import INPUTS, MANIFEST, Store, registration_name, version_name
-from tokenblend.store.manifest import Manifest
-from tokenblend.store.records import Registration, encode_record, read_record, write_record
+from tokenblend.store.manifest import Manifest, encode_manifest
+from tokenblend.store.records import Registration, read_record, write_record
 
 _COPIES_AT_ONCE = 4
 
@@ -85,4 +85,4 @@ def _write_files(
         copy = functools.partial((folder / name).copy_from, store.root / export.entry)
         each(copy, files, at_once(folder.url, store.root.url, most=_COPIES_AT_ONCE))
         manifest.files |= {f"{name}/{file_name}": file for file_name, file in files.items()}
-    folder.write(MANIFEST, msgspec.json.format(encode_record(manifest), indent=1) + b"\n")
+    folder.write(MANIFEST, encode_manifest(manifest))

@@ -3,12 +3,13 @@
 import msgspec
 
 from tokenblend.errors import DataError, redact
-from tokenblend.fs.checksums import FileSum
+from tokenblend.fs.checksums import DamagedFile, FileSum
 from tokenblend.fs.folder import Folder
 from tokenblend.store.copies import DATA, is_copy
 from tokenblend.store.exports import ExportCounts, Shard
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, SWEEP, SWEEP_INDEX, version_name
-from tokenblend.store.records import Counts, Duplicates, Part, read_record
+from tokenblend.store.records import Counts, Duplicates, Part, encode_record, read_record
+from tokenblend.store.released import released_manifest_holds
 from tokenblend.wording import did_you_mean, some_of
 
 
@@ -136,6 +137,16 @@ class Manifest(msgspec.Struct):
         return [(weight, self.prefix(source, part)) for weight, source, part in self.weighted_parts(split)]
 
 
+def encode_manifest(manifest: object) -> bytes:
+    return msgspec.json.format(encode_record(manifest), indent=1) + b"\n"
+
+
+def repair_advice(version: Folder) -> str:
+    if is_copy(version):
+        return "`tokenblend copy` from the original into this copy's folder writes the damaged files again."
+    return "`tokenblend run --force` on the blend writes these files again."
+
+
 def read_current(output: Folder) -> tuple[Folder, Manifest] | None:
     version = output.pointer(CURRENT)
     manifest = read_record(output / version, MANIFEST, Manifest) if version else None
@@ -196,9 +207,18 @@ def _read_version(folder: Folder) -> tuple[Folder, Manifest] | None:
     version = folder.pointer(CURRENT)
     folder = folder / version if version else folder
     if (manifest := read_record(folder, MANIFEST, Manifest)) is None:
+        if b'"format_version"' in (folder.read_if_there(MANIFEST) or b""):  # else it may be another program's
+            raise _damaged(folder)
         return None
     if manifest.is_copy:
         manifest.store = folder.path(DATA)
     elif not version and (own := folder / version_name(manifest.version)).size_bytes(MANIFEST) is not None:
         folder = own  # an output folder that lost its link on the way, as with `rsync -r` or an upload
+    is_released = manifest.content_id is None and not manifest.is_copy
+    if is_released and not released_manifest_holds(folder, manifest.files, manifest.weighted_prefixes("train")):
+        raise _damaged(folder)
     return folder, manifest
+
+
+def _damaged(version: Folder) -> DamagedFile:
+    return DamagedFile(f"{redact(version.path(MANIFEST))} is damaged, or was edited. {repair_advice(version)}")

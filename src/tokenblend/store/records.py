@@ -1,5 +1,6 @@
 """The records that the store holds, and how they are read and written."""
 
+import contextlib
 from typing import TypeVar
 
 import msgspec
@@ -11,6 +12,7 @@ from tokenblend.fs.checksums import FileSum
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
 from tokenblend.store.layout import SELECTION
+from tokenblend.store.seals import log_damage, seal_holds, sealed
 
 FORMAT_VERSION = 1
 T = TypeVar("T")
@@ -21,7 +23,7 @@ class _Versioned(msgspec.Struct):
 
 
 def encode_record(record: object) -> bytes:
-    return msgspec.json.encode({"format_version": FORMAT_VERSION, **msgspec.to_builtins(record)})
+    return sealed(msgspec.json.encode({"format_version": FORMAT_VERSION, **msgspec.to_builtins(record)}))
 
 
 def write_record(folder: Folder, name: str, record: object) -> None:
@@ -30,18 +32,18 @@ def write_record(folder: Folder, name: str, record: object) -> None:
 
 def read_record(folder: Folder, name: str, kind: type[T]) -> T | None:
     """Read a record. None means that it is absent or damaged: either way its work has to be done again."""
-    raw = folder.read_if_there(name)
-    try:
-        if raw is None:
-            return None
+    if (raw := folder.read_if_there(name)) is None:
+        return None
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
         if (found := msgspec.json.decode(raw, type=_Versioned).format_version) > FORMAT_VERSION:
             raise TokenblendError(
                 f"{folder.path(name)} has format version {found}, and this tokenblend reads up to {FORMAT_VERSION}. "
-                "Upgrade tokenblend."
+                "Upgrade tokenblend. If no later release wrote the file, it is damaged: delete it, and run again."
             )
-        return msgspec.json.decode(raw, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return None
+        if seal_holds(raw):
+            return msgspec.json.decode(raw, type=kind)
+    log_damage(folder.path(name), raw)
+    return None
 
 
 class Counts(msgspec.Struct):

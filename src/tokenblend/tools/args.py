@@ -12,9 +12,9 @@ from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.model import Blend
 from tokenblend.store.layout import CURRENT, STAGES
-from tokenblend.store.manifest import Manifest, open_stages, open_version
+from tokenblend.store.manifest import Manifest, open_stages, open_version, repair_advice
 from tokenblend.tools.copy_contents import token_files
-from tokenblend.tools.verify import lies_within, repair_advice, store_problem
+from tokenblend.tools.verify import lies_within, store_problem
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from tokenblend.fs.local import exists, is_folder
 from tokenblend.fs.transfer import Transfer
 from tokenblend.store.copies import DATA, MARKER, PATH_LISTS, CopyMarker, is_copy
 from tokenblend.store.layout import MANIFEST, STAGES
-from tokenblend.store.manifest import Manifest, open_stages, open_version
+from tokenblend.store.manifest import Manifest, encode_manifest, open_stages, open_version, repair_advice
 from tokenblend.store.records import read_record, write_record
+from tokenblend.store.seals import SEAL
 from tokenblend.tools.copy_contents import count_rows, token_files, tracing_files
-from tokenblend.tools.verify import repair_advice
 from tokenblend.wording import some_of
 
 _AT_ONCE = 8
@@ -111,7 +111,7 @@ def _plan(target: Folder, folder: Folder, manifest: Manifest, all_rows: bool, wa
     if edited["version"] != manifest.version:
         raise DataError(f"{redact(folder.url)} was replaced by another version meanwhile. Run the command again.")
     written = {f"{DATA}/{name}": data for name, data in counted.items()}
-    written[MANIFEST] = json.dumps(edited, indent=1).encode() + b"\n"
+    written[MANIFEST] = encode_manifest({name: value for name, value in edited.items() if name != SEAL})
     return _Plan(target, manifest.version, transfers, written)
 
 

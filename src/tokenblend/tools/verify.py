@@ -23,9 +23,8 @@ from tokenblend.fs.overlap import ahead, at_once, each
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.spec.loading import absolute
-from tokenblend.store.copies import is_copy
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL
-from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_version
+from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_version, repair_advice
 from tokenblend.store.records import Part, read_record
 from tokenblend.tools.copy_contents import token_files
 from tokenblend.wording import counted
@@ -97,12 +96,6 @@ class _Checker:
 def lies_within(path: str, folder: str) -> bool:
     path, folder = (os.path.realpath(one) if is_local(one) else one for one in (path, folder))
     return f"{path}/".startswith(f"{folder}/")
-
-
-def repair_advice(folder: Folder) -> str:
-    if is_copy(folder):
-        return "`tokenblend copy` from the original into this copy's folder writes the damaged files again."
-    return "`tokenblend run --force` on the blend writes these files again."
 
 
 def store_problem(manifest: Manifest) -> str | None:
