@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from tokenblend.documents.bad_bytes import note_zeros
 from tokenblend.documents.chat import Span
 from tokenblend.documents.conversations import SYSTEM_FIELDS, ConversationRenderer
 from tokenblend.documents.lookalikes import (
@@ -53,14 +54,16 @@ def only_texts(data: bytes, recipe: Recipe, tally: Tally) -> list[str] | None:
     texts = None if others or recipe.record_templates else plain_texts(data, field)
     if not texts or holds_conversations(recipe, field, texts):
         return None
-    tally.lines = len(texts)
+    tally.lines, tally.size_bytes = len(texts), len(data)
+    note_zeros(data, tally)
     note_lookalikes(enumerate(texts), recipe, tally)
     return texts
 
 
 def draft_records(data: bytes, recipe: Recipe, tally: Tally) -> list[Draft]:
     """Read a segment record by record."""
-    tally.lines = len(lines := split_lines(data))
+    tally.lines, tally.size_bytes = len(lines := split_lines(data)), len(data)
+    note_zeros(data, tally)
     required = tuple(field for field in recipe.fields if field not in recipe.record_templates)
     records = parse_records(
         lines, data.endswith(b"\n"), required, tally, takes_bare=len(recipe.fields) == len(required) == 1

@@ -47,6 +47,10 @@ _OTHERS = {
         "the text in `{detail}` was read as a conversation, unlike most of the source",
         "Set `content_type` to `text` or `messages`.",
     ),
+    "zeros": (
+        "there is a run of NUL bytes, as a broken copy leaves in place of the data",
+        "Copy or download the file again, unless that is meant.",
+    ),
     "spelled_special": (
         "the text spells out a special token such as {detail}, which is tokenized as ordinary text",
         "If the texts are rendered already, set `parse_special_tokens: true`.",

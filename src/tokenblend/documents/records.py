@@ -60,6 +60,9 @@ def parse_records(
             if number == len(lines) - 1 and not ends_in_newline and _is_unfinished(line):
                 raise DataError("is cut off: its last record is unfinished. Copy or download it again.") from None
             values[number] = error
+            unloaded = MAX_RECORD_BYTES if line == OVERSIZED.strip() else 0
+            tally.size_bytes += unloaded
+            tally.bad_bytes += len(line) + unloaded
     takes_bare = takes_bare and 2 * sum(map(_is_bare, values.values())) > len(values)
     records = {}
     missing: list[str] = []

@@ -40,7 +40,10 @@ def renew(
         return None
     if (lines := _kept_lines(drafts, recipe, len(index.lengths))) is None:
         return None
-    noted = msgspec.structs.replace(index, tally=msgspec.structs.replace(old, findings=tally.findings))
+    fuller = msgspec.structs.replace(
+        old, findings=tally.findings, size_bytes=tally.size_bytes, bad_bytes=tally.bad_bytes
+    )
+    noted = msgspec.structs.replace(index, tally=fuller)
     return with_origins(noted, lines, ids_of_lines(drafts, lines, recipe))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import msgspec
 import numpy as np
 
+from tokenblend.documents.bad_bytes import too_many_bad_bytes
 from tokenblend.documents.findings import describe_finding
 from tokenblend.errors import DataError
 from tokenblend.fs.filesystems import is_local
@@ -19,13 +20,15 @@ from tokenblend.selection.used import IN_OTHER_STAGE
 from tokenblend.selection.validation import IN_VALIDATION, LEFT_FOR_TRAINING
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.readers.jsonl import count_lines_between
-from tokenblend.sources.segments import CHUNK_BYTES
+from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES
 from tokenblend.store.chunks import Tally
 from tokenblend.store.origins import ChunkOrigin, OriginFile
 from tokenblend.store.records import BadLine, BenchmarkHit, Counts, Pick, SourceFinding
 from tokenblend.wording import counted, legible
 
 MOST_BAD_LISTED = 10_000
+_NOTABLE_LENGTHS = 10
+"""A bad line as long as so many average records may be a hole."""
 _COUNT_LINES_WITHIN_BYTES = 256 << 20
 Consumed = tuple[Sequence[InputFile], dict[Place, FetchedChunk]]
 
@@ -74,6 +77,8 @@ def check_bad_records(counts: Counts, inputs: list[Consumed], tolerance: float) 
     found = ((file, line) for one in inputs for file, _, line in _place_lines(*one, bad_lines))
     bad = counts.dropped.get("bad", 0)
     if bad <= tolerance * counts.records:
+        if bad and (problem := too_many_bad_bytes(*_weigh_bad_records(counts, inputs), tolerance)):
+            raise DataError("\n  ".join([problem, *_worst_places(inputs)]))
         return [line for _, line in itertools.islice(found, MOST_BAD_LISTED)]
     first = [(line.place(file.shown), line.reason) for file, line in itertools.islice(found, 3)]
     fix = "Set `content_field`" if first[0][1].startswith("no field") and "set `" not in first[0][1] else "Mend them"
@@ -82,6 +87,41 @@ def check_bad_records(counts: Counts, inputs: list[Consumed], tolerance: float) 
         f"{fix}, or raise `max_bad_fraction` to skip them."
         + "".join(f"\n  {place}: {reason}" for place, reason in first)
     )
+
+
+def notable_bad_bytes(counts: Counts, inputs: list[Consumed]) -> int:
+    """Give the size of the lines that cannot be parsed, or 0 if they are no longer than records tend to be."""
+    bad = counts.dropped.get("bad", 0)
+    bad_bytes, read_bytes = _weigh_bad_records(counts, inputs) if bad else (0, 0)
+    return bad_bytes if bad_bytes * counts.records > _NOTABLE_LENGTHS * bad * read_bytes else 0
+
+
+def _weigh_bad_records(counts: Counts, inputs: list[Consumed]) -> tuple[int, int]:
+    """Count the bytes of the lines that cannot be parsed, and those of all that was read."""
+    bad_bytes = read_bytes = 0
+    for files, consumed in inputs:
+        for number, places in itertools.groupby(sorted(consumed), lambda place: place.file):
+            chunks = [consumed[place] for place in places]
+            known = sum(chunk.summary.tally.bad_bytes for chunk in chunks)
+            # No chunk has the rest of a record that is too large to load. If all was read, it is what the chunks leave.
+            left = files[number].size_bytes - sum(chunk.memo.input_bytes for chunk in chunks)
+            rest = max(0, left - known) if known >= MAX_RECORD_BYTES and not counts.unread_bytes else 0
+            bad_bytes += known + rest
+            read_bytes += rest + sum(chunk.summary.tally.size_bytes or chunk.memo.input_bytes for chunk in chunks)
+    return bad_bytes, read_bytes
+
+
+def _worst_places(inputs: list[Consumed]) -> list[str]:
+    """Place the first few bad records of the chunk that has the most bad bytes."""
+    worst = max(
+        (one for _, consumed in inputs for one in consumed.values()), key=lambda one: one.summary.tally.bad_bytes
+    )
+
+    def bad_lines(chunk: FetchedChunk) -> list[tuple[int, str]]:
+        return [(bad.line, bad.reason) for bad in chunk.summary.tally.bad[:3]] if chunk is worst else []
+
+    found = (placed for one in inputs for placed in _place_lines(*one, bad_lines))
+    return [f"{line.place(file.shown)}: {line.reason}" for file, _, line in found]
 
 
 def findings(inputs: list[Consumed]) -> list[SourceFinding]:

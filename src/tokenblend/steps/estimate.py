@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import msgspec
 import numpy as np
 
+from tokenblend.documents.bad_bytes import weigh_lines
 from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError
@@ -49,6 +50,9 @@ class Sampled(msgspec.Struct):
     """The standard deviation of the documents' lengths, over their mean."""
     is_everywhere: bool
     """Whether every chunk of the source was read."""
+    read_bytes: int = 0
+    bad_bytes: int = 0
+    """These two are of whole segments: a thinned one would miss the single line that a hole is."""
 
 
 class Estimate(msgspec.Struct):
@@ -74,6 +78,8 @@ class _Sample:
     lengths: list[int] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)
     bad: list[BadLine] = field(default_factory=list)
+    read_bytes: int = 0
+    bad_bytes: int = 0
 
 
 def _memo_name(resolved: ResolvedSource) -> str:
@@ -117,6 +123,8 @@ def _sampled(samples: list[_Sample], scale: float) -> Sampled:
         documents=round(scale * sum(sample.documents_by_rows for sample in samples)),
         length_variation=float(lengths.std() / lengths.mean()) if lengths.any() else 0.0,
         is_everywhere=scale <= 1,
+        read_bytes=sum(sample.read_bytes for sample in samples),
+        bad_bytes=sum(sample.bad_bytes for sample in samples),
     )
 
 
@@ -155,9 +163,14 @@ def _sample(resolved: ResolvedSource, catalog: Catalog, wanted: Wanted) -> _Samp
                     filtered=round(filtered / thin.row_scale), too_short=len(index.lengths) - len(lengths)
                 )
                 after_byte = one.slot * CHUNK_BYTES if segment.first_line is None and one.slot else None
+                whole = weigh_lines(matching) if isinstance(matching, bytes) else index.tally
+                sample.read_bytes += max(whole.size_bytes, segment.input_bytes if filtered else 0)
+                sample.bad_bytes += whole.bad_bytes
+                bad = {one.line: one.reason for one in whole.bad if whole.bad_bytes}
+                bad |= {thin.lines[one.line]: one.reason for one in index.tally.bad}
                 sample.bad += [
-                    BadLine(file.shown, (segment.first_line or 0) + thin.lines[bad.line] + 1, bad.reason, after_byte)
-                    for bad in index.tally.bad[:_MOST_BAD_LISTED]
+                    BadLine(file.shown, (segment.first_line or 0) + line + 1, bad[line], after_byte)
+                    for line in sorted(bad)[:_MOST_BAD_LISTED]
                 ]
     reached_end = count < depth * (segments[-1] + 1) or count == strand.segments
     if reached_end and strand.slots * CHUNK_BYTES >= file.size_bytes:

@@ -12,6 +12,7 @@ from tokenblend.selection.accounting import (
     count,
     describe_findings,
     findings,
+    notable_bad_bytes,
 )
 from tokenblend.selection.benchmarks import load_benchmarks
 from tokenblend.selection.choose import DocumentSelection
@@ -57,6 +58,7 @@ def describe_selection(
         exhausted=train.exhausted,
         from_heads=stopped_early and any(chunk.from_head for chunk in train.consumed.values()),
         bad=bad,
+        bad_bytes=notable_bad_bytes(counts, inputs),
         findings=found,
         repeated=train.repeated if train.repeated[1] else None,
     )

@@ -29,6 +29,11 @@ def blend_warnings(
     records = {name: merged[name].tokenized.record for name in spec.sources}
     return [
         *(warning for record in manifest.sources for warning in _source_warnings(record, manifest.sampling)),
+        *(
+            f"{name}: its bad records take up {short_bytes(one.bad_bytes)}, so each may stand for many lost ones."
+            for name, one in records.items()
+            if one.bad_bytes
+        ),
         *(warning for record in manifest.sources for warning in _repeats(record, records[record.name], blend)),
         *clamped_weights(spec, blend.budget),
         *_other_validation(manifest, blend),

@@ -56,6 +56,10 @@ class Tally(msgspec.Struct):
     has_chat: bool = False
     bad: list[BadRecord] = []
     findings: dict[str, Finding] = {}
+    size_bytes: int = 0
+    """Of the records, as JSON Lines."""
+    bad_bytes: int = 0
+    """Of the lines that cannot be parsed. In both, a record that is too large to load counts as the limit."""
 
     def drop(self, reason: str) -> None:
         self.dropped[reason] = self.dropped.get(reason, 0) + 1

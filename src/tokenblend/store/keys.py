@@ -129,7 +129,9 @@ def tokenized_key(tokenized: Tokenized) -> str:
     hits = [[hit.benchmark, hit.item, hit.item_text, hit.file, hit.row, hit.id, hit.dropped] for hit in tokenized.hits]
     findings = [[one.kind, one.count, one.first.file, one.first.line, one.first.reason] for one in tokenized.findings]
     later = _if_used(findings=findings or None, hits=[hits, tokenized.hit_counts] if hits else None)
-    return key_of(SELECTION_VERSION, fields | later | _if_used(repeated=tokenized.repeated))
+    return key_of(
+        SELECTION_VERSION, fields | later | _if_used(repeated=tokenized.repeated, bad_bytes=tokenized.bad_bytes or None)
+    )
 
 
 def merged_key(tokenized: Tokenized) -> str:

@@ -153,6 +153,8 @@ class Tokenized(msgspec.Struct):
     """By benchmark: the documents that hold an item of it. `hits` lists a bounded number."""
     repeated: tuple[int, int] | None = None
     """The tokens and documents that earlier stages have too, because the source ran out."""
+    bad_bytes: int = 0
+    """The size of the bad records that cannot be parsed, if they are so long that they may be holes."""
 
     @property
     def new_tokens(self) -> int:

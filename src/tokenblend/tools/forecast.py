@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from tokenblend.documents.bad_bytes import too_many_bad_bytes
 from tokenblend.errors import DataError
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
@@ -113,16 +114,23 @@ def _from_estimate(resolved: ResolvedSource, whole: Estimate, used_tokens: int) 
 def _check_bad_records(resolved: ResolvedSource, estimates: list[Estimate]) -> list[str]:
     samples, tolerance = [one.sampled for one in estimates], resolved.source.entry.max_bad_fraction
     bad, records = sum(one.dropped.get("bad", 0) for one in samples), sum(one.records for one in samples)
+    first = [line for one in samples for line in one.bad][:3]
+    places = "".join(f"\n  {line.place(line.file)}: {line.reason}" for line in first)
+    sizes = sum(one.bad_bytes for one in samples), sum(one.read_bytes for one in samples)
+    # A sample holds a few more than its share by chance.
+    is_certain = bad == records or bad - 2 * math.sqrt(bad) > tolerance * records
+    if not is_certain and (problem := too_many_bad_bytes(*sizes, tolerance)):
+        if all(one.is_everywhere for one in samples):
+            raise DataError(problem + places)
+        return [f"{resolved.source.name}: the run may fail. {problem}{places}"]
     if bad <= tolerance * records:
         return []
-    first = [line for one in samples for line in one.bad][:3]
     fix = "Set `content_field`" if first[0].reason.startswith("no field") and "set `" not in first[0].reason else None
     problem = (
         f"{counted(bad, 'bad record')} in a sample of {records:,} is over the tolerance of {tolerance:g}. "
         f"{fix or 'Mend them'}, or raise `max_bad_fraction` to skip them."
-    ) + "".join(f"\n  {line.place(line.file)}: {line.reason}" for line in first)
-    # A sample holds a few more than its share by chance.
-    if bad == records or bad - 2 * math.sqrt(bad) > tolerance * records:
+    ) + places
+    if is_certain:
         raise DataError(problem)
     return [f"{resolved.source.name}: the run may fail. {problem}"]
 

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.documents.bad_bytes import too_many_bad_bytes
 from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.identity import contents_of
 from tokenblend.documents.where import compile_filter
@@ -104,6 +105,7 @@ def _preview(blend: Blend, resolved: ResolvedBlend, name: str, samples: int, dec
         *source.listing.warnings,
         *describe_findings(_findings(chunks), records),
         *_bad_records(chunks),
+        *_bad_bytes(source, tallies),
         *_export_losses(blend, documents),
     ]
     return SourcePreview(
@@ -182,6 +184,12 @@ def _findings(chunks: list[tuple[InputFile, Chunk]]) -> list[SourceFinding]:
 def _bad_records(chunks: list[tuple[InputFile, Chunk]]) -> list[str]:
     bad = [(file, record) for file, chunk in chunks for record in chunk.index.tally.bad]
     return [f"bad record in {file.shown}, line {one.line + 1}: {one.reason}" for file, one in bad[:_SHOWN_BAD_RECORDS]]
+
+
+def _bad_bytes(source: ResolvedSource, tallies: list[Tally]) -> list[str]:
+    sizes = sum(one.bad_bytes for one in tallies), sum(one.size_bytes for one in tallies)
+    problem = too_many_bad_bytes(*sizes, source.source.entry.max_bad_fraction)
+    return [f"If the rest is alike, a run will fail. {problem}"] if problem else []
 
 
 def _export_losses(blend: Blend, documents: list[Document]) -> Iterator[str]:

@@ -1,0 +1,70 @@
+"""A hole in a file never passes as one bad record."""
+
+import gzip
+
+import msgspec
+import pytest
+
+from support import jsonl, texts, texts_of
+from tokenblend.fs.folder import Folder
+from tokenblend.store.chunks import Chunk, read_chunk, write_chunk
+from tokenblend.tools.plan import plan
+from tokenblend.tools.preview import preview
+
+WHOLE = jsonl(texts(4000, words=3))
+
+
+def with_hole(content, start=0.25, end=0.75):
+    start, end = int(start * len(content)), int(end * len(content))
+    return content[:start] + bytes(end - start) + content[end:]
+
+
+@pytest.mark.parametrize("save", [bytes, gzip.compress])
+def test_a_file_whose_middle_half_is_zeros_fails_in_every_command(project, save):
+    path = project.write("a.jsonl", save(with_hole(WHOLE)))
+    line = WHOLE[: len(WHOLE) // 4].count(b"\n") + 1
+    for error in (project.error(path), plan(project.blend(path)).sources[0].error):
+        assert "(50.0%), which is over the limit of 1.0%" in error and f"a.jsonl, line {line}: " in error
+    assert any("(50.0%)" in warning for warning in preview(project.blend(path), 0, (), {})[0].warnings)
+    result = project.run(path, max_bad_fraction=0.26)
+    assert result.sources[0].dropped == {"bad": 1}
+    assert any(f"bad records take up {len(WHOLE) / 2000:.0f}" in warning for warning in result.warnings)
+
+
+def test_the_plan_of_a_large_source_sees_a_hole(project, small_chunks, monkeypatch):
+    monkeypatch.setattr("tokenblend.steps.estimate._TOKENIZED_BYTES_PER_CHUNK", 256)
+    monkeypatch.setattr("tokenblend.tools.forecast._MOST_REHEARSED_CHUNKS", 0)
+    path = project.write("a.jsonl", with_hole(WHOLE[: WHOLE.index(b"\n", 100_000) + 1], 0.41, 0.43))
+    assert "over the limit of 1.0%" in plan(project.blend(path, max_bad_fraction=0.005)).sources[0].error
+
+
+def test_a_record_past_the_limit_counts_with_all_its_bytes(project, small_chunks, monkeypatch):
+    for module in ("documents.records", "sources.readers.jsonl", "selection.accounting"):
+        monkeypatch.setattr(f"tokenblend.{module}.MAX_RECORD_BYTES", 8192)
+    error = project.error(project.write("a.jsonl", with_hole(WHOLE)), max_bad_fraction=0.1)
+    assert 46 < float(error.split("(")[1].split("%")[0]) < 51
+
+
+def test_a_long_record_that_can_be_parsed_is_one_record(project):
+    path = project.write("a.jsonl", WHOLE + jsonl([{"other": "x" * len(WHOLE)}]))
+    assert project.source(path).dropped == {"bad": 1}
+
+
+def test_chunks_of_the_first_release_stay_warm_and_hide_no_hole(project, monkeypatch):
+    path = project.write("a.jsonl", with_hole(WHOLE))
+    kept = texts_of(project.source(path, max_bad_fraction=0.5))
+    [file] = project.store.glob("chunks/*/*/*")
+    chunk = read_chunk(folder := Folder(str(file.parents[1])), file.name)
+    tally = msgspec.structs.replace(chunk.index.tally, size_bytes=0, bad_bytes=0)
+    index = msgspec.structs.replace(chunk.index, tally=tally, packed_lines=None, packed_ids=None)
+    write_chunk(folder, file.name, Chunk(index, chunk.payload))
+    monkeypatch.setattr("tokenblend.documents.encode._tokenize", None)
+    assert "(50.0%)" in project.error(path)
+    assert texts_of(project.source(path, max_bad_fraction=0.4)) == kept
+
+
+@pytest.mark.parametrize(("name", "header"), [("a.csv", b"text\n"), ("a.txt", b"first\n")])
+def test_zeros_that_are_read_as_text_are_named(project, name, header):
+    path = project.write(name, header + b"one\ntw" + bytes(300) + b"o\nthree" + bytes(64))
+    [warning] = [one for one in project.run(path, text_unit="line").warnings if "NUL" in one]
+    assert "In 2 of" in warning and f"{name}, line 3" in warning
