@@ -39,6 +39,10 @@ class Request(msgspec.Struct):
     memos: dict[int, ChunkMemo]
     count: int | None
 
+    def __post_init__(self) -> None:
+        # The worker needs no other strand, and a large file has tens of thousands to pickle.
+        self.layout = self.layout and msgspec.structs.replace(self.layout, strands=())
+
 
 class Job(msgspec.Struct, kw_only=True):
     requests: list[Request]
