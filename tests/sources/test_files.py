@@ -100,7 +100,7 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_every_way_of_saving_gives_the_same_documents(project, small_chunks, name):
     source = project.source(project.write(f"my données [v2]/{name}", FILES[name]))
-    assert (texts_of(source), source.dropped) == (DOCUMENTS, {})
+    assert (texts_of(source), source.dropped) == (DOCUMENTS, {"empty": 1} if name == "excel.csv" else {})
 
 
 @pytest.mark.parametrize("format", [None, "jsonl", "json"])

@@ -51,6 +51,10 @@ _OTHERS = {
         "there is a run of NUL bytes, as a broken copy leaves in place of the data",
         "Copy or download the file again, unless that is meant.",
     ),
+    "repeated_header": (
+        "the row repeats the header, and is dropped",
+        "If files were joined, check that none ended in the middle of a row.",
+    ),
     "spelled_special": (
         "the text spells out a special token such as {detail}, which is tokenized as ordinary text",
         "If the texts are rendered already, set `parse_special_tokens: true`.",

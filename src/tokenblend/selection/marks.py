@@ -15,7 +15,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
 from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks
 from tokenblend.sources.readers.streams import count_lines
-from tokenblend.sources.segments import Segment, TokenRows
+from tokenblend.sources.segments import Segment, SkippedRows, TokenRows
 from tokenblend.store.chunks import Tally
 
 FILTER_VERSION = 1
@@ -32,6 +32,7 @@ class FilterMarks(msgspec.Struct):
     lines: int
     input_bytes: int
     first_line: int | None
+    skipped: SkippedRows | None = None
 
     @property
     def unmatched(self) -> NDArray[np.uint32]:
@@ -52,7 +53,8 @@ def mark_filter(where: str, data: bytes, segment: Segment) -> FilterMarks:
     """Mark the records of a segment. `data` is its `filter_lines`."""
     matching, *others = compile_filter(where).sort_lines(data)
     unmatched, unreadable = (np.array(lines, "<u4").tobytes() for lines in others)
-    return FilterMarks(len(matching), unmatched, unreadable, count_lines(data), segment.input_bytes, segment.first_line)
+    place = (segment.input_bytes, segment.first_line, segment.skipped)
+    return FilterMarks(len(matching), unmatched, unreadable, count_lines(data), *place)
 
 
 def matching_lines(segment: Segment, where: str) -> tuple[bytes | TokenRows, int]:

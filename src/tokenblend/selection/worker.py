@@ -5,9 +5,11 @@ import contextlib
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import IO
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -37,7 +39,7 @@ from tokenblend.sources.files import InputFile, check_unchanged
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import OpenFile, Segment, TokenRows, strands_of
-from tokenblend.store.chunks import ChunkIndex, Tally
+from tokenblend.store.chunks import ChunkIndex, Finding, Tally
 from tokenblend.store.options import Recipe
 from tokenblend.tokenizer.engines import TokenizerFiles, load_engine, reference
 
@@ -105,7 +107,7 @@ class _Asked:
 def _finish(file: InputFile, read: tuple[RequestResult, int, _Rest]) -> tuple[RequestResult, int, Found]:
     result, number, rest = read
     with _naming(file):
-        return result, number, rest()
+        return result, number, _with_skipped_rows(rest())
 
 
 class _FileWork:
@@ -121,7 +123,7 @@ class _FileWork:
         stored = job.chunks.each(lambda pair: self._from_store(pair[0].request, pair[1]), known)
         for (one, number), found in zip(known, stored, strict=True):
             if found:
-                one.result.found[number] = found
+                one.result.found[number] = _with_skipped_rows(found)
         if (unanswered := [one for one in asked if len(one.result.found) < len(one.numbers)]) and job.is_wanted:
             with _unchanged(file), open_input(file) as stream:
                 read = (rest for one in unanswered if job.is_wanted for rest in self._read(one, stream))
@@ -170,7 +172,7 @@ class _FileWork:
         stored = (memo.key, index, False) if memo and index and index.packed_ids is not None else None
         hits = self._stored_hits(stored[0]) if stored else None
         needs_data = not is_void and (not stored or (job.benchmarks and hits is None))
-        data, size_bytes, first_line = segment.load() if needs_data else b"", segment.input_bytes, segment.first_line
+        data, place = segment.load() if needs_data else b"", (segment.input_bytes, segment.first_line, segment.skipped)
 
         def rest() -> Found:
             if marks:
@@ -178,13 +180,13 @@ class _FileWork:
                 if is_void:
                     return _without_chunk(marks)
             if not stored and not (len(data.starts) if isinstance(data, TokenRows) else data):
-                return ChunkMemo("", size_bytes, first_line), None
+                return ChunkMemo("", *place), None
             key, index, is_new = stored or self.chunks.chunk_of(data)
             found = hits if stored else self._stored_hits(key)
             if (benchmarks := job.benchmarks) and found is None:
                 found = self.home.call(lambda: mark_hits(benchmarks, contents_of(data, job.recipe, Tally())))
                 write_marks(job.marks, f"{benchmarks.key}/{key}", found)
-            return ChunkMemo(key, size_bytes, first_line), self.home.call(self._summary, index, marks, found, is_new)
+            return ChunkMemo(key, *place), self.home.call(self._summary, index, marks, found, is_new)
 
         return rest
 
@@ -236,7 +238,20 @@ def _naming(file: InputFile) -> Iterator[None]:
 def _without_chunk(marks: FilterMarks) -> Found:
     filtered = len(marks.unmatched)
     summary = ChunkSummary(Tally(marks.lines, {"filtered": filtered})) if filtered else None
-    return ChunkMemo("", marks.input_bytes, marks.first_line), summary
+    return ChunkMemo("", marks.input_bytes, marks.first_line, marks.skipped), summary
+
+
+def _with_skipped_rows(found: Found) -> Found:
+    memo, summary = found
+    if not (skipped := memo.skipped):
+        return found
+    summary = summary or ChunkSummary(Tally())
+    dropped = Counter(summary.tally.dropped) + Counter(empty=skipped.empty, repeated_header=skipped.repeated_headers)
+    findings = dict(summary.tally.findings)
+    if skipped.repeated_headers:
+        findings["repeated_header"] = Finding(skipped.repeated_headers, skipped.first_header_line, "")
+    tally = msgspec.structs.replace(summary.tally, dropped=dict(dropped), findings=findings)
+    return memo, msgspec.structs.replace(summary, tally=tally)
 
 
 def _hits_in(index: ChunkIndex, marks: HitMarks, unmatched: NDArray[np.uint32], benchmarks: Benchmarks) -> list[Hit]:

@@ -18,6 +18,8 @@ from tokenblend.store.options import Reading
 
 CHUNK_BYTES = 2 << 20
 MAX_RECORD_BYTES = 64 << 20
+MAX_RECORD_VALUES = 4_000_000
+"""Cells of a row, or items of a record's lists and objects. As Python objects they take up to 30 times their text."""
 EXPANSION = 3.5
 """How much text usually grows when it is decompressed."""
 
@@ -51,6 +53,15 @@ class TokenRows:
     ends: NDArray[np.int64]
 
 
+class SkippedRows(msgspec.Struct, frozen=True, array_like=True):
+    """The rows of a table that its segment has as blank lines. Its chunk, which other files may share, lacks them."""
+
+    empty: int
+    repeated_headers: int
+    first_header_line: int
+    """Counted from 0 within the segment."""
+
+
 @dataclass(frozen=True)
 class Segment:
     load: Callable[[], bytes | TokenRows]
@@ -60,6 +71,7 @@ class Segment:
     """The lines or rows before it, where the reader knows."""
     load_filter_fields: Callable[[], bytes] | None = None
     """From a reader that leaves fields out: the fields that `where` reads, line for line with `load`."""
+    skipped: SkippedRows | None = None
 
     def filter_lines(self) -> bytes:
         data = (self.load_filter_fields or self.load)()

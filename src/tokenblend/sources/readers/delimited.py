@@ -1,8 +1,10 @@
 """Reads CSV and TSV, as programs and spreadsheets write them."""
 
 import csv
+import dataclasses
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from tokenblend.errors import DataError
 from tokenblend.sources.readers.fields import missing_field, without_idle_fields
@@ -15,10 +17,19 @@ from tokenblend.sources.readers.streams import (
     record_line,
     with_filter_lines,
 )
-from tokenblend.sources.segments import MAX_RECORD_BYTES, OpenFile, Segment, Strand, whole_file
+from tokenblend.sources.segments import (
+    MAX_RECORD_BYTES,
+    MAX_RECORD_VALUES,
+    OpenFile,
+    Segment,
+    SkippedRows,
+    Strand,
+    whole_file,
+)
 from tokenblend.wording import some_of
 
 _TITLE_LINES = 20
+_HEAD_CHARS = 1 << 20
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...]:
@@ -28,67 +39,113 @@ def strands(opened: OpenFile) -> tuple[Strand, ...]:
 def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
     csv.field_size_limit(MAX_RECORD_BYTES)
     with decoded(opened) as text:
-        filter_lines: list[bytes] = []
-        records = _records(opened, bounded_lines(text), filter_lines)
-        yield from with_filter_lines(as_segments(opened, gather(records)), filter_lines)
+        table = _Table(opened)
+        records = table.records(bounded_lines(text))
+        for segment in with_filter_lines(as_segments(opened, gather(records)), table.filter_lines):
+            yield dataclasses.replace(segment, skipped=table.take_skipped(segment.first_line or 0))
 
 
-def _records(opened: OpenFile, lines: Iterator[str | None], filter_lines: list[bytes]) -> Iterator[bytes]:
-    head = list(itertools.islice(lines, _TITLE_LINES))
-    if not any(line is None or line.strip() for line in head):
-        return
-    skipped, delimiter, header = _find_header(opened, [line or "" for line in head])
-    names = [_column_name(cell) for cell in header]
-    reading = opened.reading
-    columns, beside, filtered = (
-        {field: names.index(_column_name(field)) for field in fields if _column_name(field) in names}
-        for fields in (
-            reading.delivered,
-            reading.beside,
-            names if opened.filter_fields is None else opened.filter_fields,
+class _Table:
+    """Turns rows into JSON Lines, and collects what else a segment says of its rows."""
+
+    def __init__(self, opened: OpenFile) -> None:
+        self.opened = opened
+        self.filter_lines: list[bytes] = []
+        self._empty_rows = 0
+        self._header_lines: list[int] = []
+        self._lines_done = self._lines_read = self._row_chars = self._row_cells = 0
+
+    def take_skipped(self, first_line: int) -> SkippedRows | None:
+        """Count the rows that were skipped since the last call."""
+        empty, headers = self._empty_rows, self._header_lines
+        self._empty_rows, self._header_lines = 0, []
+        return SkippedRows(empty, len(headers), headers[0] - first_line if headers else 0) if empty or headers else None
+
+    def records(self, lines: Iterator[str | None]) -> Iterator[bytes]:
+        head = _head(lines)
+        if not any(line is None or line.strip() for line in head):
+            return
+        self._read_header([(line or "")[:_HEAD_CHARS] for line in head])
+        self.filter_lines.append(b"\n" * self._lines_done)
+        yield b"\n" * self._lines_done
+        body = map(self._within_limits, itertools.chain(iter(head[self._lines_done :]), lines))
+        del head
+        spaced = len(self._header) > 1 and all(cell.startswith(" ") for cell in self._header[1:])  # "a, b, c"
+        quote = '"' if self.opened.reading.quoted else None
+        reader = functools.partial(
+            csv.reader, body, delimiter=self._delimiter, strict=True, skipinitialspace=spaced, quotechar=quote
         )
-    )
-    filter_lines.append(b"\n" * skipped)
-    yield b"\n" * skipped
-    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # "a, b, c"
-    body = _within_limit(itertools.chain(head[skipped:], lines))
-    quote = '"' if opened.reading.quoted else None
-    rows = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=spaced, quotechar=quote)
-    done = 0
-    try:
-        for row in rows:
-            if (
-                not any(row)
-                or row == header
-                or row == ["\x1a"]
-                or (len(row) < len(header) and not "".join(row).strip())
-            ):
-                line = filter_line = b"\n"
-            elif len(row) <= max(columns.values()) or any(row[len(header) :]):
-                line = filter_line = bad_line(
-                    f"the row has {len(row)} cells and the header {len(header)}; check its quotes"
-                )
-            else:
-                record = {field: row[column] for field, column in (columns | beside).items() if column < len(row)}
-                line = record_line(without_idle_fields(record, reading, beside) if beside else record)
-                cells = {field: row[column] or None for field, column in filtered.items() if column < len(row)}
-                filter_line = record_line(cells) if cells else b"{}\n"
-            padding = b"\n" * (rows.line_num - done - 1)
-            filter_lines.append(filter_line + padding)
-            yield line + padding
-            done = rows.line_num
-    except csv.Error as error:
-        raise DataError(
-            f"{opened.file.shown}, line {skipped + done + 1}: the row is cut off or wrongly quoted ({error}). "
-            "If quotes are ordinary text in this file, set `quoted: false`."
-        ) from None
+        rows = map(self._lines_of, reader())
+        try:
+            while pair := next(rows, None):
+                if self._row_chars > _HEAD_CHARS:  # a reader keeps four bytes for each character of its longest cell
+                    rows = map(self._lines_of, reader())
+                padding = b"\n" * (self._lines_read - self._lines_done - 1)
+                self._lines_done, self._row_chars, self._row_cells = self._lines_read, 0, 0
+                self.filter_lines.append(pair[1] + padding)
+                yield pair[0] + padding
+        except csv.Error as error:
+            raise DataError(
+                f"{self.opened.file.shown}, line {self._lines_done + 1}: the row is cut off or wrongly quoted "
+                f"({error}). If quotes are ordinary text in this file, set `quoted: false`."
+            ) from None
+
+    def _read_header(self, head: list[str]) -> None:
+        opened = self.opened
+        self._lines_done, self._delimiter, self._header = _find_header(opened, head)
+        self._lines_read = self._lines_done
+        self._names = names = [_column_name(cell) for cell in self._header]
+        self._columns, self._beside, self._filtered = (
+            {field: names.index(_column_name(field)) for field in fields if _column_name(field) in names}
+            for fields in (
+                opened.reading.delivered,
+                opened.reading.beside,
+                names if opened.filter_fields is None else opened.filter_fields,
+            )
+        )
+
+    def _within_limits(self, line: str | None) -> str:
+        """Pass on a line of the current row. Quoting makes it unsafe to skip a row and go on from the next line."""
+        self._lines_read += 1
+        self._row_chars += len(line or "")
+        if line is None or self._row_chars > MAX_RECORD_BYTES:
+            raise csv.Error(f"it is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
+        if self._row_chars > MAX_RECORD_VALUES:
+            self._row_cells += line.count(self._delimiter)
+            if self._row_cells > MAX_RECORD_VALUES:
+                raise csv.Error(f"it has over {MAX_RECORD_VALUES:,} separators")
+        return line
+
+    def _lines_of(self, row: list[str]) -> tuple[bytes, bytes]:
+        """Give a row's line of content, and its line for the filter."""
+        header, columns, beside = self._header, self._columns, self._beside
+        if not any(row) or (len(row) < len(header) and not "".join(row).strip()):
+            self._empty_rows += 1
+        elif row == header:
+            self._header_lines.append(self._lines_done)
+        elif row != ["\x1a"]:
+            if len(row) <= max(columns.values()) or any(row[len(header) :]):
+                line = bad_line(f"the row has {len(row)} cells and the header {len(header)}; check its quotes")
+                return line, line
+            record = {field: row[column] for field, column in (columns | beside).items() if column < len(row)}
+            line = record_line(without_idle_fields(record, self.opened.reading, beside) if beside else record)
+            if row[0].startswith("\ufeff") and list(map(_column_name, row)) == self._names:
+                # The header of a file that was appended. Spaces keep the later segments where they have always been.
+                self._header_lines.append(self._lines_done)
+                return b"\n".rjust(len(line)), b"\n"
+            cells = {field: row[column] or None for field, column in self._filtered.items() if column < len(row)}
+            return line, record_line(cells) if cells else b"{}\n"
+        return b"\n", b"\n"
 
 
-def _within_limit(lines: Iterable[str | None]) -> Iterator[str]:
-    for line in lines:
-        if line is None:  # quoting makes it unsafe to go on from the next line
-            raise csv.Error(f"a line is over {MAX_RECORD_BYTES >> 20} MiB")
-        yield line
+def _head(lines: Iterator[str | None]) -> list[str | None]:
+    """Read the lines among which the header may be."""
+    head: list[str | None] = []
+    for line in itertools.islice(lines, _TITLE_LINES):
+        head.append(line)
+        if line is None or len(line) > _HEAD_CHARS:
+            break
+    return head
 
 
 def _column_name(name: str) -> str:

@@ -94,21 +94,23 @@ def decoded(opened: OpenFile) -> Iterator[IO[str]]:
 
 def bounded_lines(text: IO[str]) -> Iterator[str | None]:
     """Yield each line, or None for one that is over the record limit."""
-    while line := text.readline(MAX_RECORD_BYTES):
-        if len(line) < MAX_RECORD_BYTES:
-            yield line
+    # In a list, so that a long line is not held here while the caller works on it.
+    while (held := [text.readline(MAX_RECORD_BYTES)])[0]:
+        if len(held[0]) < MAX_RECORD_BYTES:
+            yield held.pop()
             continue
-        while line and not line.endswith(("\n", "\r")):
-            line = text.readline(1 << 20)
+        rest = held.pop()[-1]
         yield None
+        while rest and not rest.endswith(("\n", "\r")):
+            rest = text.readline(1 << 20)
 
 
 def record_line(record: dict[str, Any]) -> bytes:
     try:
-        line = msgspec.json.encode(record, enc_hook=str) + b"\n"
+        line = msgspec.json.encode(record, enc_hook=str)
     except UnicodeEncodeError:
         return bad_line(UNDECODABLE)
-    return line if len(line) <= MAX_RECORD_BYTES else OVERSIZED
+    return line + b"\n" if len(line) < MAX_RECORD_BYTES else OVERSIZED
 
 
 def raw_line(line: str) -> bytes:
