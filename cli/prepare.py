@@ -102,7 +102,7 @@ def _launch_and_print(context: "Context", arguments: Namespace) -> BlendResult:
 
     tell("warning", told := list(placement_warnings(context.spec)))  # while Ctrl-C still saves the work
     with showing_progress(context.progress):
-        result = launch(context, arguments.verbose)
+        result = launch(context, arguments.verbose, owns_process=True)
     if not arguments.json:
         print_result(result)
     tell("warning", (warning for warning in result.warnings if warning not in told))

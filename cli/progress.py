@@ -2,11 +2,13 @@
 
 import contextlib
 import datetime
+import functools
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
+from tokenblend.background import alongside
 from tokenblend.cli.output import printable
 from tokenblend.selection.progress import SourceProgress
 from tokenblend.wording import counted, short_count
@@ -28,8 +30,10 @@ def _detail(progress: SourceProgress) -> str:
     return detail
 
 
-def _print_lines(sources: Mapping[str, SourceProgress], done: threading.Event) -> None:
-    shown = dict.fromkeys(sources, ("waiting", 0, 0.0))
+def _print_lines(
+    sources: Mapping[str, SourceProgress], shown: dict[str, tuple[str, int, float]], done: threading.Event
+) -> None:
+    """Print what has changed. `shown` has each source's last line: its stage, its tokens and its time."""
     while True:
         is_last = done.wait(0.25)
         for name, progress in sources.items():
@@ -68,15 +72,7 @@ def _draw_bars(sources: Mapping[str, SourceProgress], done: threading.Event) -> 
         done.wait()
 
 
-@contextlib.contextmanager
-def showing_progress(sources: Mapping[str, SourceProgress]) -> Iterator[None]:
-    done = threading.Event()
-    display = threading.Thread(
-        target=_draw_bars if sys.stderr.isatty() else _print_lines, args=(sources, done), daemon=True
-    )
-    display.start()
-    try:
-        yield
-    finally:
-        done.set()
-        display.join()
+def showing_progress(sources: Mapping[str, SourceProgress]) -> contextlib.AbstractContextManager[None]:
+    if sys.stderr.isatty():
+        return alongside(functools.partial(_draw_bars, sources))
+    return alongside(functools.partial(_print_lines, sources, dict.fromkeys(sources, ("waiting", 0, 0.0))))

@@ -1,7 +1,6 @@
 """`serve` and `deploy`."""
 
 import contextlib
-import os
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from tokenblend.cli.output import say, tell
 from tokenblend.errors import BlendFileError
 from tokenblend.flows.server import serve as serving
 from tokenblend.flows.server.discovery import configured_server, server_log
+from tokenblend.flows.server.importing import importing_prefect
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import load_spec
 
@@ -53,8 +53,8 @@ def deploy(arguments: Namespace) -> int:
             "Set PREFECT_API_URL to the server to deploy on, and for Prefect Cloud also PREFECT_API_KEY. For a server "
             "on this machine, use `tokenblend serve`."
         )
-    os.environ.setdefault("DO_NOT_TRACK", "1")
-    from tokenblend.flows import deployments
+    with importing_prefect():
+        from tokenblend.flows import deployments
 
     pool, registered = None, deployments.deploy(specs, api_url, arguments.pool, arguments.create_pool, arguments.image)
     for spec, done in zip(specs, registered, strict=True):

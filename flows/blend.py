@@ -94,7 +94,7 @@ def prepare_blend(
         spec = as_sweep(spec, variants or None, weights or None) if variants or weights else spec
         # The UI's Retry repeats the parameters, and must not force again what the first try finished.
         context = make_context(spec, [name for name in only or [] if name], force and flow_run.get_run_count() <= 1)
-        with context.opened():
+        with context.opened(), showing_progress(spec.name, context.progress):
             outcome = _run_tasks(context, TaskRunner(), None)
     return _report(context, outcome)
 
@@ -110,8 +110,11 @@ def run_flow_here(
     def prepare_blend(
         blend: str, only: list[str] | None, force: bool, target_tokens: str | None, variants: int | None
     ) -> State:
-        # An embedded server runs no automations, and a later `serve` would take the silence since for a death.
-        with logging_to_run(), contextlib.nullcontext() if embedded else watched(UUID(flow_run.get_id())):
+        # An embedded server has no UI and no automations, and a later `serve` would take its silence for a death.
+        with logging_to_run(), contextlib.ExitStack() as shown:
+            if not embedded:
+                shown.enter_context(watched(UUID(flow_run.get_id())))
+                shown.enter_context(showing_progress(context.spec.name, context.progress))
             outcomes.append(_run_tasks(context, runner, prefetch.finish()))
         return _report(context, outcomes[0])
 
@@ -144,8 +147,7 @@ def _tidy_up(run_id: UUID) -> None:
 
 def _run_tasks(context: Context, runner: TaskRunner, prefetched: ResolvedBlend | None) -> Outcome:
     try:
-        with showing_progress(context.spec.name, context.progress):
-            return run_dag(context, runner, prefetched)
+        return run_dag(context, runner, prefetched)
     except BaseException:  # Prefect now waits for the tasks in progress, which must not go on to publish
         context.stop()
         raise

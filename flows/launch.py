@@ -11,7 +11,8 @@ from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import has_work, run_dag
 from tokenblend.flows.runners import InLine, overlapping
 from tokenblend.flows.server.discovery import configured_server, local_server
-from tokenblend.flows.server.embedded import paused_collector, shared_server
+from tokenblend.flows.server.embedded import EmbeddedServer, shared_server
+from tokenblend.flows.server.importing import importing_prefect
 from tokenblend.fs.folder import Folder
 from tokenblend.results import BlendResult
 from tokenblend.spec.loading import BlendInput, load_spec
@@ -67,7 +68,7 @@ def _launch_or_raise(context: Context) -> BlendResult:
     return result
 
 
-def launch(context: Context, verbose: bool = False) -> BlendResult:
+def launch(context: Context, verbose: bool = False, owns_process: bool = False) -> BlendResult:
     """Run the DAG: in line if there is nothing to do and no server to tell, else under Prefect."""
 
     def run() -> Outcome:
@@ -76,7 +77,9 @@ def launch(context: Context, verbose: bool = False) -> BlendResult:
         if is_up_to_date:  # a server would take far longer to start than this takes
             with overlapping(InLine(), context) as runner:
                 return run_dag(context, runner, resolved)
-        return _run_under_prefect(context, resolved, api_url, verbose)
+        # A fork holds the prefetch back for a second, so it is for reruns, which often have nothing to tokenize.
+        embedded = None if api_url else shared_server(may_fork=owns_process and resolved is not None)
+        return _run_under_prefect(context, resolved, api_url, embedded, verbose)
 
     return run_with(context, run)
 
@@ -106,13 +109,17 @@ def _look_ahead(context: Context) -> tuple[ResolvedBlend | None, bool]:
     return None, False
 
 
-def _run_under_prefect(context: Context, resolved: ResolvedBlend | None, api_url: str | None, verbose: bool) -> Outcome:
+def _run_under_prefect(
+    context: Context,
+    resolved: ResolvedBlend | None,
+    api_url: str | None,
+    embedded: EmbeddedServer | None,
+    verbose: bool,
+) -> Outcome:
     with contextlib.ExitStack() as stack:
-        embedded = None if api_url else shared_server()
         prefetch = Prefetch(context, resolved)
         stack.callback(prefetch.finish)
         stack.callback(context.stop)
-        os.environ.setdefault("DO_NOT_TRACK", "1")  # Prefect reads it on import
-        with paused_collector():
+        with importing_prefect():
             from tokenblend.flows.blend import run_flow_here
         return run_flow_here(context, prefetch, f"{embedded.url}/api" if embedded else api_url or "", embedded, verbose)

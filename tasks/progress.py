@@ -1,14 +1,14 @@
 """A progress card in Prefect's UI for each source at work. One thread updates them all, at a bounded rate."""
 
 import contextlib
-import contextvars
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import cast
 from uuid import UUID
 
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
+from tokenblend.background import alongside
 from tokenblend.selection.progress import SourceProgress
 from tokenblend.tasks.artifacts import artifact_key, as_text, delete_artifacts
 
@@ -48,23 +48,15 @@ class _Cards:
         delete_artifacts([card for card, _ in self._shown.values()])
 
 
-@contextlib.contextmanager
-def showing_progress(blend: str, sources: Mapping[str, SourceProgress]) -> Iterator[None]:
+def showing_progress(blend: str, sources: Mapping[str, SourceProgress]) -> contextlib.AbstractContextManager[None]:
     """Show the cards during the block; the summary then takes their place. A server that is down does not fail it."""
-    cards, done = _Cards(blend, sources), threading.Event()
+    cards = _Cards(blend, sources)
 
-    def keep_up() -> None:
+    def keep_up(done: threading.Event) -> None:
         while not done.wait(SECONDS_PER_REQUEST):
             with contextlib.suppress(Exception):
                 cards.send_one()
         with contextlib.suppress(Exception):
             cards.remove_all()
 
-    # With the flow's context, which says whose cards they are.
-    thread = threading.Thread(target=contextvars.copy_context().run, args=[keep_up])
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    return alongside(keep_up)

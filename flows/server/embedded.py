@@ -5,19 +5,18 @@ Prefect's own ephemeral server times out on first use, outlives its parent, and 
 
 import atexit
 import contextlib
-import gc
 import os
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Self
 
 from tokenblend.errors import BlendFileError, TokenblendError
 from tokenblend.flows.server.discovery import is_healthy, own_home, require_own_home, server_log
+from tokenblend.flows.server.forking import fork_server
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 180
@@ -35,18 +34,13 @@ _SETTINGS = {
     # By default Prefect answers every origin, so any page open in the user's browser could start code here.
     "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": "",
 }
-
-
-@contextlib.contextmanager
-def paused_collector() -> Iterator[None]:
-    """For importing Prefect: the garbage collector takes a good part of that time, and finds nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+# One run's server has no automations to trigger, and no UI to stream to.
+_FOR_ONE_RUN = {
+    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
+    "PREFECT_SERVER_EVENTS_STREAM_OUT_ENABLED": "false",
+    "PREFECT_SERVER_LOGS_STREAM_OUT_ENABLED": "false",
+    "PREFECT_SERVER_LOGS_STREAM_PUBLISHING_ENABLED": "false",
+}
 
 
 def _open_log() -> IO[bytes]:
@@ -61,8 +55,8 @@ def _open_log() -> IO[bytes]:
 class EmbeddedServer:
     """With `full`, it has the UI and the scheduler, and listens where it is told."""
 
-    def __init__(self, host: str = LOOPBACK, port: int = 0, full: bool = False) -> None:
-        self._host, self._port, self._full = host, port, full
+    def __init__(self, host: str = LOOPBACK, port: int = 0, full: bool = False, may_fork: bool = False) -> None:
+        self._host, self._port, self._full, self._may_fork = host, port, full, may_fork
 
     def __enter__(self) -> Self:
         require_own_home()
@@ -79,23 +73,18 @@ class EmbeddedServer:
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         self._log = _open_log()
         self._log_start = self._log.tell()
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "tokenblend.flows.server.process",
-            str(listener.fileno()),
-            str(own_home()),
-            str(int(self._full)),
-        ]
+        arguments = [str(listener.fileno()), str(own_home()), str(int(self._full))]
+        settings = _SETTINGS | ({} if self._full else _FOR_ONE_RUN)
+        environment = settings | dict(os.environ) | {"PREFECT_API_URL": f"{self.url}/api"}
         with listener:
-            self._process = subprocess.Popen(
-                command,
+            forked = fork_server(arguments, environment, self._log) if self._may_fork else None
+            self._process = forked or subprocess.Popen(
+                [sys.executable, "-P", "-m", "tokenblend.flows.server.process", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[listener.fileno()],
-                env=_SETTINGS | dict(os.environ) | {"PREFECT_API_URL": f"{self.url}/api"},
+                env=environment,
                 start_new_session=True,  # Ctrl-C must leave it up long enough to record how the run ended
             )
         return self
@@ -120,11 +109,8 @@ class EmbeddedServer:
     def __exit__(self, *_: object) -> None:
         assert self._process.stdin
         self._process.stdin.close()
-        try:
-            self._process.wait(5)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        self._process.kill()  # it would end as abruptly by itself
+        self._process.wait()
         self._log.close()
 
 
@@ -133,12 +119,12 @@ _shared: dict[tuple[int, Path], EmbeddedServer] = {}
 _shared_lock = threading.Lock()
 
 
-def shared_server() -> EmbeddedServer:
+def shared_server(may_fork: bool) -> EmbeddedServer:
     """Give this process's server, and start one if it has none. It stays up, so that the next run starts at once."""
     with _shared_lock:
         if (server := _shared.get(key := (os.getpid(), own_home()))) is None or not server.is_alive:
             stop_shared_server()
-            server = _shared[key] = EmbeddedServer().__enter__()
+            server = _shared[key] = EmbeddedServer(may_fork=may_fork).__enter__()
     return server
 
 

@@ -11,7 +11,8 @@ from uuid import UUID
 
 from tokenblend.errors import BlendFileError, TokenblendError
 from tokenblend.flows.server.discovery import announcing, local_server, server_log
-from tokenblend.flows.server.embedded import EmbeddedServer, paused_collector
+from tokenblend.flows.server.embedded import EmbeddedServer
+from tokenblend.flows.server.importing import importing_prefect
 
 if TYPE_CHECKING:
     from prefect.deployments.runner import RunnerDeployment
@@ -36,9 +37,9 @@ def serve(
         )
     with EmbeddedServer(host, port, full=True) as server:
         # Through the environment, because each run is a process of its own.
-        os.environ |= {"PREFECT_API_URL": f"{server.url}/api", "DO_NOT_TRACK": "1"}
+        os.environ |= {"PREFECT_API_URL": f"{server.url}/api"}
         os.environ |= {"PREFECT_API_AUTH_STRING": password} if password else {}
-        with paused_collector():
+        with importing_prefect():
             deployments = make_deployments()
         _run_deployments(deployments, server, on_ready)
 

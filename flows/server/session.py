@@ -15,7 +15,7 @@ from prefect.client.schemas.filters import TaskRunFilter
 from prefect.context import SyncClientContext
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED, temporary_settings
 
 from tokenblend.errors import TokenblendError, redact
 from tokenblend.flows.server.embedded import EmbeddedServer
@@ -24,9 +24,10 @@ from tokenblend.flows.server.liveness import mark_killed_runs, owner_tag
 _HISTORY_SECONDS = 5
 
 
-def using_server(api_url: str) -> contextlib.AbstractContextManager[Any]:
+def using_server(api_url: str, is_own: bool = False) -> contextlib.AbstractContextManager[Any]:
     _bypass_proxy(urlsplit(api_url).hostname)
-    return temporary_settings({PREFECT_API_URL: api_url})
+    settings: dict[Any, Any] = {PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False} if is_own else {}
+    return temporary_settings(settings | {PREFECT_API_URL: api_url})
 
 
 def _bypass_proxy(host: str | None) -> None:
@@ -39,10 +40,11 @@ def _bypass_proxy(host: str | None) -> None:
 @contextlib.contextmanager
 def reporting_to(api_url: str, embedded: EmbeddedServer | None, verbose: bool) -> Iterator[None]:
     """Have the flow runs of the block report to this server, tagged so that their death can be noticed."""
-    with using_server(api_url), tags(owner_tag()), _console_logs(verbose):
+    with using_server(api_url, is_own=bool(embedded)), tags(owner_tag()), _console_logs(verbose):
         if embedded:  # as late as can be, so that the settings are made while it starts
             embedded.wait_until_ready()
-        check_server(api_url)
+        else:
+            check_server(api_url)
         with SyncClientContext.get_or_create():  # one client for all, since each takes 40 ms to make
             mark_killed_runs()
             yield

@@ -5,7 +5,6 @@ holds each back until it has seen the one before, and a scheduled run's first st
 """
 
 import contextlib
-import contextvars
 import datetime
 import threading
 from collections.abc import Iterator
@@ -18,6 +17,8 @@ from prefect.events import emit_event
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import Automation, AutomationCore, EventTrigger, Posture
 
+from tokenblend.background import alongside
+
 WATCHDOG = "tokenblend: mark silent runs as crashed"
 _ALIVE, _ENDED = "tokenblend.run.alive", "tokenblend.run.ended"
 _HEARTBEAT_SECONDS, _MISSED_HEARTBEATS = 30, 3
@@ -26,20 +27,16 @@ _HEARTBEAT_SECONDS, _MISSED_HEARTBEATS = 30, 3
 @contextlib.contextmanager
 def watched(run_id: UUID) -> Iterator[None]:
     """Send heartbeats during the block."""
-    done = threading.Event()
 
-    def beat() -> None:
+    def beat(done: threading.Event) -> None:
         _emit(_ALIVE, run_id)
         while not done.wait(_HEARTBEAT_SECONDS):
             _emit(_ALIVE, run_id)
 
-    thread = threading.Thread(target=contextvars.copy_context().run, args=[beat], daemon=True)
-    thread.start()
     try:
-        yield
+        with alongside(beat):
+            yield
     finally:
-        done.set()
-        thread.join()
         stop_watching(run_id)
 
 

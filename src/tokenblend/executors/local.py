@@ -43,13 +43,13 @@ class _Parent:
 
     def preload(self, preload: Preload) -> bool:
         """Call `preload` in the parent, and tell whether it is still safe to fork."""
-        self._connection.send(preload)
+        self._connection.send((preload, None))
         return self._connection.recv()
 
-    def fork(self) -> Connection:
+    def fork(self, function: Callable[..., object]) -> Connection:
         ours, theirs = Pipe()
         with theirs:
-            self._connection.send(None)
+            self._connection.send((None, function))
             send_handle(self._connection, theirs.fileno(), self._process.pid)
         return ours
 
@@ -89,7 +89,7 @@ class LocalProcesses:
     def _run(self, function: Callable[..., Result], arguments: tuple[Any, ...], preload: Preload | None) -> Result:
         thread = threading.get_ident()
         try:
-            worker = self._worker_of(thread, preload)
+            worker = self._worker_of(thread, function, preload)
             worker.send((function, arguments))
             while isinstance(message := worker.recv(), logging.LogRecord):
                 logging.getLogger(message.name).log(message.levelno, "%s", message.msg)
@@ -104,7 +104,7 @@ class LocalProcesses:
             raise failure
         return result
 
-    def _worker_of(self, thread: int, preload: Preload | None) -> Connection:
+    def _worker_of(self, thread: int, function: Callable[..., object], preload: Preload | None) -> Connection:
         worker, is_preloaded = self._workers.get(thread, (None, False))
         if worker and (is_preloaded or not preload):
             return worker
@@ -112,20 +112,20 @@ class LocalProcesses:
             self._workers.pop(thread)[0].close()
         with self._forking:
             try:
-                worker = self._fork(preload)
+                worker = self._fork(function, preload)
             except (EOFError, ConnectionError):  # the parent died, which is no fault of this job
                 self._parent = None
-                worker = self._fork(preload)
+                worker = self._fork(function, preload)
             self._workers[thread] = (worker, self._has_preloaded)
         return worker
 
-    def _fork(self, preload: Preload | None) -> Connection:
+    def _fork(self, function: Callable[..., object], preload: Preload | None) -> Connection:
         if preload and not self._has_preloaded:
             self._has_preloaded = True
             if not self._live_parent().preload(preload):
                 _log.debug("The tokenizer cannot be shared, so each worker loads its own.")
                 self._parent = None
-        return self._live_parent().fork()
+        return self._live_parent().fork(function)
 
     def _live_parent(self) -> _Parent:
         with self._starting:

@@ -10,9 +10,9 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from pathlib import Path
 from typing import NoReturn
 
+from tokenblend.background import is_safe_to_fork
 from tokenblend.errors import explain
 
 
@@ -55,11 +55,6 @@ def _fork(driver: Connection) -> None:
     os.close(descriptor)
 
 
-def _is_safe_to_fork() -> bool:
-    """Tell whether this is the only thread: a child would wait for ever for the others. jemalloc prepares for forks."""
-    return len([file for file in Path("/proc/self/task").glob("*/comm") if "jemalloc" not in file.read_text()]) == 1
-
-
 def _end(*_: object) -> NoReturn:
     """End the workers, and wait for them, so that none is left when this process is gone."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -75,12 +70,14 @@ def main(descriptor: str) -> None:
     driver = Connection(int(descriptor))
     try:
         while True:
-            if (preload := driver.recv()) is None:
+            # To receive a job's function is to import its module, once for all workers.
+            preload, _ = driver.recv()
+            if preload is None:
                 _fork(driver)
                 continue
             with contextlib.suppress(Exception):  # the job will meet the same error, and report it
                 preload()
-            driver.send(_is_safe_to_fork())
+            driver.send(is_safe_to_fork())
     finally:
         _end()
 

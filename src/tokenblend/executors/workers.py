@@ -1,5 +1,6 @@
 """Running a step's jobs on any backend: a few at a time, and again if a worker dies."""
 
+import functools
 import itertools
 import logging
 import math
@@ -50,12 +51,12 @@ class Workers:
         preload_for: Callable[[Job], Preload | None] = lambda job: None,
     ) -> Iterator[tuple[Job, Result]]:
         """Yield results as they finish. Few jobs are in flight at once, so sources take turns and memory stays flat."""
-        waiting = iter(jobs)
+        waiting, explained = iter(jobs), functools.partial(_explained, function)
         running: dict[Future[Result], tuple[Job, int]] = {}
 
         def submit(job: Job, attempt: int) -> None:
             with self._lock:
-                running[self._backend.submit(_explained, function, job, preload=preload_for(job))] = (job, attempt)
+                running[self._backend.submit(explained, job, preload=preload_for(job))] = (job, attempt)
 
         try:
             while True:

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+from tokenblend.background import alongside
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.fs.owners import has_owner, owner_is_dead, unique_name
@@ -25,9 +26,8 @@ def _write(folder: Folder, name: str, seconds: float) -> None:
 def lease(folder: Folder, kind: str) -> Iterator[str]:
     """Hold a lease until the block ends, or until soon after this process dies."""
     name = f"{kind}-{unique_name()}"
-    released = threading.Event()
 
-    def renew() -> None:
+    def renew(released: threading.Event) -> None:
         while not released.wait(LEASE_SECONDS / 5):
             try:
                 _write(folder, name, LEASE_SECONDS)
@@ -35,13 +35,10 @@ def lease(folder: Folder, kind: str) -> Iterator[str]:
                 logging.getLogger("tokenblend").warning(redact(f"Cannot renew {folder.path(name)}: {error}"))
 
     _write(folder, name, LEASE_SECONDS)
-    renewer = threading.Thread(target=renew, daemon=True)
-    renewer.start()
     try:
-        yield name
+        with alongside(renew):
+            yield name
     finally:
-        released.set()
-        renewer.join()
         with contextlib.suppress(Exception):  # it expires by itself
             folder.delete(name)
 

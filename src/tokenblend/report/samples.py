@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -31,6 +32,23 @@ class Decoded:
     cut: bool
 
 
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
+class _Saved(msgspec.Struct):
+    """What decoding needs of a tokenizer.json."""
+
+    model: _Model
+    added_tokens: list[_AddedToken] = []
+    decoder: Any = None
+
+
 def as_numbers(ids: list[int]) -> str:
     return "".join(f"{id} " for id in ids)
 
@@ -43,14 +61,19 @@ def load_decoder(saved_tokenizer: Folder) -> Decode:
 
 @functools.lru_cache(maxsize=2)
 def _decoder_of(tokenizer_json: bytes) -> Decode:
+    """Decode as `Tokenizer.decode` does, without building the model, which takes ten times as long."""
     from tokenizers import Tokenizer
 
-    # Merges take most of the time to load, and decoding needs none.
-    structure = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
-    model = msgspec.json.decode(structure["model"], type=dict[str, msgspec.Raw])
-    without_merges = {key: [] if key == "merges" else value for key, value in model.items()}
-    tokenizer = Tokenizer.from_buffer(msgspec.json.encode(structure | {"model": without_merges}))
-    return lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
+    saved = msgspec.json.decode(tokenizer_json, type=_Saved)
+    vocab = saved.model.vocab
+    tokens = (
+        {id: token for token, id in vocab.items()} if isinstance(vocab, dict) else dict(enumerate(t for t, _ in vocab))
+    )
+    tokens |= {added.id: added.content for added in saved.added_tokens}
+    empty = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+    decoder = Tokenizer.from_buffer(msgspec.json.encode({"model": empty, "decoder": saved.decoder})).decoder
+    join = decoder.decode if decoder else " ".join
+    return lambda ids: join([tokens[id] for id in ids if id in tokens])
 
 
 def sample_documents(folder: Folder, part: Part, count: int) -> list[Document]:
