@@ -6,7 +6,7 @@ import re
 import tokenblend
 from support import ROOT
 from tokenblend.cli.arguments import build_parser
-from tokenblend.spec import model, outputs
+from tokenblend.spec import model, outputs, source_options
 from tokenblend.spec.values import Section
 
 
@@ -24,7 +24,7 @@ def test_the_json_schema_is_current():
 def test_the_docs_name_every_key_and_flag_and_their_links_lead_somewhere():
     sections = [
         one
-        for module in (model, outputs)
+        for module in (model, outputs, source_options)
         for one in vars(module).values()
         if isinstance(one, type) and issubclass(one, Section)
     ]

@@ -13,6 +13,7 @@ from tokenblend.experiments.tables import Table, read_shares, read_table
 from tokenblend.hashing import seed_of
 from tokenblend.spec.budget import Shares
 from tokenblend.spec.checked import Spec, Sweep
+from tokenblend.spec.limits import MOST_WEIGHTS
 from tokenblend.spec.tree import Group, Source
 from tokenblend.spec.weights import as_weights
 from tokenblend.store.layout import SWEEP
@@ -38,19 +39,24 @@ def as_sweep(spec: Spec, variants: int | None, weights: str | os.PathLike[str] |
     spec = spec.with_keys("blend", shared_validation=True)
     if weights is not None:
         table = read_table(weights)
-        _check_count(len(table.rows))
+        _check_count(spec, len(table.rows))
         listed = _listed_variants(spec, table)
         return replace(spec.reading(listed.values()), sweep=Sweep(len(listed), 0, listed, table.shown))
-    _check_count(variants or 0)
+    _check_count(spec, variants or 0)
     if len(list(spec.tree.leaves())) < 2:
         raise BlendFileError("A sweep needs two sources or more with a weight above 0.")
     spec = spec.with_keys("blend", over_max_epochs="redistribute")
     return replace(spec, sweep=Sweep(variants or 0, spec.blend.seed if seed is None else seed, {}, None))
 
 
-def _check_count(variants: int) -> None:
+def _check_count(spec: Spec, variants: int) -> None:
     if not 0 < variants <= MOST_VARIANTS:
         raise BlendFileError(f"A sweep has from 1 to {MOST_VARIANTS:,} variants, not {variants:,}.")
+    if variants * (sources := len(list(spec.whole_tree.leaves()))) > MOST_WEIGHTS:
+        raise BlendFileError(
+            f"{variants:,} variants of {sources:,} sources are over {MOST_WEIGHTS:,} weights. Make at most "
+            f"{MOST_WEIGHTS // sources:,} variants, or join sources."
+        )
 
 
 def _variant(spec: Spec, name: str, weights: Mapping[str, float], place: str) -> Spec:

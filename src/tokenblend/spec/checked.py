@@ -8,7 +8,7 @@ import yaml
 
 from tokenblend.errors import redact
 from tokenblend.spec.model import Blend
-from tokenblend.spec.tree import Group, Source, build_tree
+from tokenblend.spec.tree import Group, Source, reweighted
 from tokenblend.spec.yaml_text import Place
 
 _HOW_IT_RUNS = {"workers", "scheduler", "cluster"}
@@ -60,7 +60,7 @@ class Spec:
     def with_keys(self, place: str, **keys: Any) -> "Spec":
         """Replace top-level keys by values that have been checked. A mistake in `weights` is blamed on `place`."""
         blend = self.blend.model_copy(update=keys)
-        return self.with_tree(blend, build_tree(blend, lambda _: place))
+        return self.with_tree(blend, reweighted(self.whole_tree, blend.weights, lambda _: place))
 
     def reading(self, others: Iterable["Spec"]) -> "Spec":
         """Make this blend read the sources that `others` do."""

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.spec.checked import Base, Spec, with_stages
+from tokenblend.spec.limits import MOST_BASES, check_mapping, check_sources
 from tokenblend.spec.mistakes import describe_mistakes
 from tokenblend.spec.model import Blend
 from tokenblend.spec.tree import build_benchmarks, build_tree
@@ -19,6 +20,8 @@ from tokenblend.spec.yaml_text import MAX_BYTES, Place, parse_yaml
 from tokenblend.wording import did_you_mean
 
 SHIPPED_BLENDS = (Path(__file__).parent.parent / "blends").resolve()
+_MAX_CONFIG_BYTES = 64 << 20
+"""For the config.yaml of a version, in which every alias, base and path is spelled out."""
 _BASE: Any = object()
 """The key under which merged data notes its `Base`. No file can spell it."""
 
@@ -28,7 +31,9 @@ BlendInput = str | os.PathLike[str] | Mapping[str, Any]
 def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> Spec:
     given = {key: value for key, value in (overrides or {}).items() if value is not None}
     lines: dict[Place, int] = {}
+    check_mapping(given, "argument")
     if isinstance(blend, Mapping):
+        check_mapping(blend, "blend")
         file, data = None, _extend(_anchor(_plain(blend), os.getcwd()), ())
     else:
         file = find_blend(os.fspath(blend))
@@ -49,6 +54,7 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
         checked = Blend.model_validate(data)
     except ValidationError as error:
         raise BlendFileError(redact(describe_mistakes(error, locate))) from None
+    check_sources(checked, locate)
     tree = build_tree(checked, locate)
     names = [source.name for source in tree.leaves()]
     for name in checked.caps.keys() - names:
@@ -94,6 +100,11 @@ def absolute(path: str, base: str) -> str:
 def _read(file: str, chain: tuple[str, ...]) -> tuple[dict[str, Any], dict[Place, int]]:
     if file in chain:
         raise BlendFileError(f"`extends` goes in a circle: {' -> '.join([*chain, file])}. Remove one of them.")
+    if len(chain) > MOST_BASES:
+        raise BlendFileError(
+            redact(f"{chain[0]}: `extends` leads through over {MOST_BASES} files. Extend one nearer to the first base.")
+        )
+    most_bytes = _MAX_CONFIG_BYTES if os.path.basename(file) == "config.yaml" else MAX_BYTES
     try:
         if "://" in file:
             import fsspec
@@ -102,9 +113,13 @@ def _read(file: str, chain: tuple[str, ...]) -> tuple[dict[str, Any], dict[Place
         else:
             opened = open(file, "rb")  # noqa: SIM115
         with opened as stream:
-            raw = stream.read(MAX_BYTES + 1)
+            raw = stream.read(most_bytes + 1)
     except (OSError, ImportError, ValueError) as error:
         raise BlendFileError(redact(f"Cannot read the blend file {file}: {error}")) from None
+    if len(raw) > most_bytes:
+        raise BlendFileError(
+            redact(f"{file} is over {most_bytes >> 20} MiB, so it is not a blend file. Data files go under `sources`.")
+        )
     data, lines = parse_yaml(raw, file)
     if not isinstance(data, dict):
         raise BlendFileError(f"{file} is not a blend file: it needs the keys `tokenizer`, `output_dir` and `sources`.")

@@ -36,6 +36,7 @@ _EXPECTED = {
     "list_type": "expected a list: start each item with `- `",
     "too_short": "expected at least one item",
     "string_too_short": "expected a value",
+    "string_too_long": "expected a path of at most 8,192 characters",
     "string_type": "expected text",
     "decimal_parsing": "expected a number, such as 30 or 0.25",
     "decimal_type": "expected a number, such as 30 or 0.25",

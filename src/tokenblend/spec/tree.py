@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
@@ -34,8 +34,11 @@ class Source:
 class Group:
     name: str
     weight: Decimal | None
-    temperature: float
+    temperature: float | None
     members: list["Group | Source"]
+    own_weight: Decimal | None = None
+    """That of its entry, which `weights` may overrule."""
+    place: Place = ("sources",)
 
     def leaves(self) -> Iterator[Source]:
         for member in self.members:
@@ -80,19 +83,52 @@ def build_tree(blend: Blend, locate: Callable[[Place], str]) -> Group:
     """Build the tree of all entries, those at weight 0 included."""
     builder = _TreeBuilder(blend, locate)
     members = builder.members(blend.sources, _options_set_in(blend), ("sources",))
-    root = builder.group("", None, blend.temperature, members, ("sources",))
-    for name in blend.weights.keys() - builder.names:
-        hint = did_you_mean(name, sorted(builder.names), "names")
-        raise BlendFileError(f"{locate(('weights', name))}: `weights` names `{name}`, which is no source. {hint}")
-    if not root.in_use().members:
-        raise builder.mistake(("sources",), "every weight is 0. Give at least one source a positive weight")
-    return root
+    return reweighted(Group("", None, blend.temperature, members), blend.weights, locate)
 
 
 def build_benchmarks(blend: Blend, locate: Callable[[Place], str]) -> list[Source]:
-    builder = _TreeBuilder(blend.model_copy(update={"weights": {}, "sources": blend.decontaminate}), locate)
+    builder = _TreeBuilder(blend.model_copy(update={"sources": blend.decontaminate}), locate)
     members = builder.members(list(blend.decontaminate), {}, ("decontaminate",))
-    return list(Group("", None, 1.0, members).in_use().leaves())
+    return list(Group("", None, None, members).in_use().leaves())
+
+
+def reweighted(root: Group, weights: Mapping[str, Decimal], locate: Callable[[Place], str]) -> Group:
+    """Give the entries their own weights, or those in `weights`. The trees of stages and variants share the entries."""
+    unused = set(weights)
+
+    def weigh(node: Group | Source) -> Group | Source:
+        unused.discard(node.name)
+        if isinstance(node, Source):
+            return Source(node.name, weights.get(node.name, node.entry.weight), node.entry)
+        return replace(weigh_members(node), weight=weights.get(node.name, node.own_weight))
+
+    def weigh_members(group: Group) -> Group:
+        group = replace(group, members=list(map(weigh, group.members)))
+        if problem := _weights_problem(group, weights):
+            raise _mistake(locate, group.place, problem)
+        return group
+
+    root = weigh_members(root)
+    for name in unused:
+        hint = did_you_mean(name, sorted(root.sources_by_name()), "names")
+        raise BlendFileError(f"{locate(('weights', name))}: `weights` names `{name}`, which is no source. {hint}")
+    if not root.in_use().members:
+        raise _mistake(locate, root.place, "every weight is 0. Give at least one source a positive weight")
+    return root
+
+
+def _weights_problem(group: Group, weights: Mapping[str, Decimal]) -> str | None:
+    kept = group.in_use().members
+    unweighted = [one.name for one in kept if one.weight is None]
+    if 0 < len(unweighted) < len(kept):
+        return f"`{unweighted[0]}` has no `weight` but its siblings do. Give it one, or none to weigh by size"
+    if group.temperature and not unweighted and any(one.name not in weights for one in kept):
+        return "`temperature` shapes weights by size. Remove it (`temperature: null` in a variant), or each `weight`"
+    return None
+
+
+def _mistake(locate: Callable[[Place], str], place: Place, text: str) -> BlendFileError:
+    return BlendFileError(f"{locate(place)}: `{dotted(place)}`: {text}.")
 
 
 def _options_set_in(section: SourceOptions) -> dict[str, Any]:
@@ -127,28 +163,26 @@ def _declared_names(entries: list[Entry]) -> Iterator[str]:
 
 class _TreeBuilder:
     def __init__(self, blend: Blend, locate: Callable[[Place], str]) -> None:
-        self.weights = blend.weights
         self.locate = locate
         self.declared = set(_declared_names(blend.sources))
         self.derived: Counter[str] = Counter()
         self.names: set[str] = set()
 
     def mistake(self, place: Place, text: str) -> BlendFileError:
-        return BlendFileError(f"{self.locate(place)}: `{dotted(place)}`: {text}.")
+        return _mistake(self.locate, place, text)
 
     def members(self, entries: list[Entry], inherited: dict[str, Any], place: Place) -> list[Group | Source]:
         return [self.node(entry, _inherit(inherited, entry), (*place, number)) for number, entry in enumerate(entries)]
 
     def node(self, entry: Entry, options: dict[str, Any], place: Place) -> Group | Source:
-        name = self.claim_name(entry, place)
-        weight = self.weights.get(name, entry.weight)
+        name, weight = self.claim_name(entry, place), entry.weight
         if entry.sources:
             members = self.members(entry.sources, options, (*place, "sources"))
-            return self.group(name, weight, entry.temperature, members, place)
+            return Group(name, weight, entry.temperature, members, weight, place)
         if entry.each:
             expanded = [self.expand(entry, name, value, share, place) for value, share in entry.each.items()]
             members = [self.node(one, _inherit(options, one), place) for one in expanded]
-            return self.group(name, weight, entry.temperature, members, place)
+            return Group(name, weight, entry.temperature, members, weight, place)
         filled = entry.model_copy(update=_preset(options) | options)
         self.check(filled, place)
         return Source(name, weight, filled)
@@ -181,23 +215,6 @@ class _TreeBuilder:
         if entry.where:  # the value stands between quotes there, and must stay text
             own["where"] = entry.where.replace("{each}", re.sub(r"""(['"\\])""", r"\\\1", value))
         return type(entry).model_validate(fill(keys) | own)
-
-    def group(
-        self, name: str, weight: Decimal | None, temperature: float | None, members: list[Group | Source], place: Place
-    ) -> Group:
-        group = Group(name, weight, temperature or 1.0, members)
-        kept = group.in_use().members
-        unweighted = [one.name for one in kept if one.weight is None]
-        if 0 < len(unweighted) < len(kept):
-            raise self.mistake(
-                place, f"`{unweighted[0]}` has no `weight` but its siblings do. Give it one, or none to weigh by size"
-            )
-        if temperature and not unweighted and any(one.name not in self.weights for one in kept):
-            raise self.mistake(
-                place,
-                "`temperature` shapes weights by size. Remove it (`temperature: null` in a variant), or each `weight`",
-            )
-        return group
 
     def check(self, entry: Entry, place: Place) -> None:
         if bool(entry.prompt_field or entry.prompt_template) != bool(entry.response_field or entry.response_template):

@@ -10,6 +10,7 @@ _COUNT = re.compile(r"(\d{1,30}(?:\.\d{0,30})?(?:e\+?\d{1,2})?)\s*([kmbgt]?)(?:\
 _GROUPED = re.compile(r"[1-9]\d{0,2}([, \u00a0\u202f']\d{3})+")
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _MAX_COUNT = 10**18
+_MOST_DIGITS = 100
 
 
 def parse_count(value: object) -> int:
@@ -27,7 +28,9 @@ def parse_count(value: object) -> int:
 def _check_weight(weight: Decimal) -> Decimal:
     if weight != 0 and not Decimal("1e-18") <= weight <= Decimal("1e18"):
         raise ValueError("expected a positive number between 1e-18 and 1e18, or 0 to leave the source out")
-    return weight
+    if len(weight.as_tuple().digits) > _MOST_DIGITS:
+        raise ValueError(f"expected at most {_MOST_DIGITS} digits")
+    return weight or Decimal(0)  # 0e999999999 too
 
 
 def _plain_number(number: Decimal) -> int | float | str:
@@ -83,7 +86,7 @@ class BareScalar(str):
 
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[
-    list[Text],
+    list[Annotated[Text, Field(max_length=8192)]],
     Field(min_length=1),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | list[str]),
 ]

@@ -30,7 +30,7 @@ def _member_weights(group: Group, tokens: Mapping[str, int]) -> list[Fraction]:
         return [Fraction(member.weight or 1) for member in group.members]
     leaves = map(_leaves, group.members)
     sizes = [max(1, sum(tokens[source.name] for source in sources)) for sources in leaves]
-    if group.temperature == 1:
+    if group.temperature is None or group.temperature == 1:
         return [Fraction(size) for size in sizes]
     # Rounded, so that the last bit of one machine's `pow` cannot move a cap.
     return [Fraction(f"{max((size / max(sizes)) ** (1 / group.temperature), 1e-18):.9g}") for size in sizes]
