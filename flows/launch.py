@@ -10,7 +10,7 @@ from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError, expl
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import has_work, run_dag
 from tokenblend.flows.runners import InLine, overlapping
-from tokenblend.flows.server.discovery import configured_server, local_server
+from tokenblend.flows.server.discovery import configured_server, database_file, local_server
 from tokenblend.flows.server.embedded import EmbeddedServer, shared_server
 from tokenblend.flows.server.importing import importing_prefect
 from tokenblend.fs.folder import Folder
@@ -18,7 +18,7 @@ from tokenblend.results import BlendResult
 from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.steps.context import Context, make_context
 from tokenblend.steps.outcome import Outcome
-from tokenblend.steps.prefetch import Prefetch
+from tokenblend.steps.prefetch import Prefetch, start_loading_engine
 from tokenblend.steps.resolve import ResolvedBlend, resolve
 from tokenblend.steps.result import result_of
 from tokenblend.store.layout import CURRENT, SWEEP, SWEEP_INDEX
@@ -72,14 +72,16 @@ def launch(context: Context, verbose: bool = False, owns_process: bool = False) 
     """Run the DAG: in line if there is nothing to do and no server to tell, else under Prefect."""
 
     def run() -> Outcome:
-        api_url = configured_server() or local_server()
-        resolved, is_up_to_date = (None, False) if api_url else _look_ahead(context)
-        if is_up_to_date:  # a server would take far longer to start than this takes
-            with overlapping(InLine(), context) as runner:
+        if api_url := configured_server() or local_server():
+            return _run_under_prefect(context, None, api_url, verbose)
+        may_be_done, may_fork = _may_be_up_to_date(context), owns_process and _is_worth_forking(context)
+        resolved = _resolve_if_possible(context) if may_be_done or may_fork else None
+        if resolved and may_be_done and not has_work(context, resolved):
+            with overlapping(InLine(), context) as runner:  # a server would take far longer to start than this takes
                 return run_dag(context, runner, resolved)
-        # A fork holds the prefetch back for a second, so it is for reruns, which often have nothing to tokenize.
-        embedded = None if api_url else shared_server(may_fork=owns_process and resolved is not None)
-        return _run_under_prefect(context, resolved, api_url, embedded, verbose)
+        if resolved and may_fork:
+            start_loading_engine(context, resolved)
+        return _run_under_prefect(context, resolved, shared_server(may_fork), verbose)
 
     return run_with(context, run)
 
@@ -97,29 +99,38 @@ def run_with(context: Context, run: Callable[[], Outcome]) -> BlendResult:
     return result_of(context, outcome)
 
 
-def _look_ahead(context: Context) -> tuple[ResolvedBlend | None, bool]:
-    """Resolve a blend that has been published before, and tell whether it is up to date."""
+def _may_be_up_to_date(context: Context) -> bool:
     output = Folder(context.spec.blend.output_dir)
-    if not context.force and (
+    return not context.force and bool(
         output.size_bytes(f"{SWEEP}/{SWEEP_INDEX}") if context.spec.sweep else output.pointer(CURRENT)
-    ):
-        with contextlib.suppress(TokenblendError):  # the flow meets it again, and retries or reports it
-            resolved = resolve(context)
-            return resolved, not has_work(context, resolved)
-    return None, False
+    )
+
+
+def _is_worth_forking(context: Context) -> bool:
+    """Tell whether to resolve first and then fork the server, in place of starting it afresh while resolving.
+
+    Clients of remote storage and of Dask start threads, which rule out a fork. A first server takes long to make its
+    database, and should start at once.
+    """
+    blend = context.spec.blend
+    return context.store.root.is_local and not (blend.scheduler or blend.cluster) and database_file().exists()
+
+
+def _resolve_if_possible(context: Context) -> ResolvedBlend | None:
+    try:
+        return resolve(context)
+    except TokenblendError:  # the flow meets it again, and retries or reports it
+        return None
 
 
 def _run_under_prefect(
-    context: Context,
-    resolved: ResolvedBlend | None,
-    api_url: str | None,
-    embedded: EmbeddedServer | None,
-    verbose: bool,
+    context: Context, resolved: ResolvedBlend | None, server: str | EmbeddedServer, verbose: bool
 ) -> Outcome:
+    api_url, embedded = (server, None) if isinstance(server, str) else (f"{server.url}/api", server)
     with contextlib.ExitStack() as stack:
         prefetch = Prefetch(context, resolved)
         stack.callback(prefetch.finish)
         stack.callback(context.stop)
         with importing_prefect():
             from tokenblend.flows.blend import run_flow_here
-        return run_flow_here(context, prefetch, f"{embedded.url}/api" if embedded else api_url or "", embedded, verbose)
+        return run_flow_here(context, prefetch, api_url, embedded, verbose)

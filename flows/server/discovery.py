@@ -30,6 +30,10 @@ def own_home() -> Path:
     return prefect_home() / "tokenblend"
 
 
+def database_file() -> Path:
+    return own_home() / "prefect.db"
+
+
 def server_log() -> Path:
     return own_home() / "server.log"
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from tokenblend.errors import BlendFileError, TokenblendError
-from tokenblend.flows.server.discovery import is_healthy, own_home, require_own_home, server_log
+from tokenblend.flows.server.discovery import database_file, is_healthy, own_home, require_own_home, server_log
 from tokenblend.flows.server.forking import fork_server
 
 LOOPBACK = "127.0.0.1"
@@ -73,7 +73,7 @@ class EmbeddedServer:
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         self._log = _open_log()
         self._log_start = self._log.tell()
-        arguments = [str(listener.fileno()), str(own_home()), str(int(self._full))]
+        arguments = [str(listener.fileno()), str(database_file()), str(int(self._full))]
         settings = _SETTINGS | ({} if self._full else _FOR_ONE_RUN)
         environment = settings | dict(os.environ) | {"PREFECT_API_URL": f"{self.url}/api"}
         with listener:

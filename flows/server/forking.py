@@ -36,9 +36,9 @@ class Forked:
 
 
 def fork_server(arguments: list[str], environment: dict[str, str], log: IO[bytes]) -> Forked | None:
-    """Start the server. None means that this process has other threads, and so cannot fork."""
+    """Start the server. None means that this process has other threads, or has used Prefect, and so cannot fork."""
     with paused_threads():
-        if threading.active_count() > 1:
+        if threading.active_count() > 1 or "prefect" in sys.modules:
             return None
         with importing_prefect():
             import fastapi  # noqa: F401

@@ -39,12 +39,11 @@ def _migrate_once(home: Path, database: Path) -> None:
         marker.write_text(version("prefect"))
 
 
-def main(descriptor: str, home_path: str, full: str) -> None:
+def main(descriptor: str, database_path: str, full: str) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     gc.disable()
-    home = Path(home_path)
+    home = (database := Path(database_path)).parent
     home.mkdir(parents=True, exist_ok=True)
-    database = home / "prefect.db"
     own_database = (
         not {"PREFECT_API_DATABASE_CONNECTION_URL", "PREFECT_SERVER_DATABASE_CONNECTION_URL"} & os.environ.keys()
     )

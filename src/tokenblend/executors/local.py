@@ -32,6 +32,7 @@ class _Parent:
 
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
+        self._is_preloading = False
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tokenblend.executors.worker_process", str(theirs.fileno())],
@@ -41,10 +42,15 @@ class _Parent:
                 start_new_session=True,  # Ctrl-C is the driver's to handle
             )
 
-    def preload(self, preload: Preload) -> bool:
-        """Call `preload` in the parent, and tell whether it is still safe to fork."""
+    def preload(self, preload: Preload) -> None:
+        """Have the parent call `preload`, and do not wait for it."""
         self._connection.send((preload, None))
-        return self._connection.recv()
+        self._is_preloading = True
+
+    def can_fork(self) -> bool:
+        """Wait for a preload, and tell whether it is still safe to fork."""
+        was_preloading, self._is_preloading = self._is_preloading, False
+        return self._connection.recv() if was_preloading else True
 
     def fork(self, function: Callable[..., object]) -> Connection:
         ours, theirs = Pipe()
@@ -86,6 +92,11 @@ class LocalProcesses:
     ) -> Future[Result]:
         return self._threads.submit(self._run, function, arguments, preload)
 
+    def start_preload(self, preload: Preload) -> None:
+        if not self._has_preloaded:
+            self._has_preloaded = True
+            self._live_parent().preload(preload)
+
     def _run(self, function: Callable[..., Result], arguments: tuple[Any, ...], preload: Preload | None) -> Result:
         thread = threading.get_ident()
         try:
@@ -120,11 +131,11 @@ class LocalProcesses:
         return worker
 
     def _fork(self, function: Callable[..., object], preload: Preload | None) -> Connection:
-        if preload and not self._has_preloaded:
-            self._has_preloaded = True
-            if not self._live_parent().preload(preload):
-                _log.debug("The tokenizer cannot be shared, so each worker loads its own.")
-                self._parent = None
+        if preload:
+            self.start_preload(preload)
+        if not self._live_parent().can_fork():
+            _log.debug("The tokenizer cannot be shared, so each worker loads its own.")
+            self._parent = None
         return self._live_parent().fork(function)
 
     def _live_parent(self) -> _Parent:

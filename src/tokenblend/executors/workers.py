@@ -44,6 +44,9 @@ class Workers:
     def count(self) -> int:
         return self._backend.count
 
+    def start_preload(self, preload: Preload) -> None:
+        self._backend.start_preload(preload)
+
     def run(
         self,
         function: Callable[[Job], Result],

@@ -51,11 +51,14 @@ _Rest = Callable[[], Found]
 
 def preload_for(job: Job) -> Preload | None:
     """Give the call that loads the job's tokenizer, if the job may need it and it can be shared."""
-    recipe = job.recipe
     is_known = all(
         len(request.memos) >= min(len(request.segments), request.count or math.inf) for request in job.requests
     )
-    if is_known or recipe.shard_format or recipe.engine in ("transformers", "remote_code"):
+    return None if is_known else preload_of(job.recipe)
+
+
+def preload_of(recipe: Recipe) -> Preload | None:
+    if recipe.shard_format or recipe.engine in ("transformers", "remote_code"):
         return None
     # Reading from object storage starts a thread, after which a process cannot fork.
     return functools.partial(_load_tokenizer, recipe) if is_local(recipe.tokenizer_folder) else None

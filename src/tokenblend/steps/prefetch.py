@@ -3,12 +3,23 @@
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+from tokenblend.fs.local import exists
+from tokenblend.selection.worker import preload_of
 from tokenblend.steps.choosing import choose_documents
 from tokenblend.steps.context import Context
 from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.source import ResolvedSource
 from tokenblend.steps.tokenize import find_tokenized
 
 SOURCES_AT_ONCE = 16
+
+
+def start_loading_engine(context: Context, blend: ResolvedBlend) -> None:
+    """Have the workers load the engine, if a source is sure to need it. With a large vocabulary that takes seconds."""
+    for one in (blend.sources[name] for name in context.wanted):
+        if isinstance(one, ResolvedSource) and (preload := preload_of(one.recipe)) and not exists(one.chunks.url):
+            context.workers.start_preload(preload)
+            return
 
 
 class Prefetch:
