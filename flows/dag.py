@@ -7,7 +7,7 @@ Stages go through all of that one after another. The variants of a sweep part wa
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -21,12 +21,14 @@ from tokenblend.steps.merge import merge
 from tokenblend.steps.outcome import Outcome
 from tokenblend.steps.resolve import ResolvedBlend, resolve
 from tokenblend.steps.reweigh import begin_stage, reweigh
+from tokenblend.steps.room import check_room_to_export, check_room_to_merge, check_room_to_start
 from tokenblend.steps.select import select
 from tokenblend.steps.stages import assemble_stages
 from tokenblend.steps.tokenize import TokenizedSource, find_all_tokenized, tokenize
 from tokenblend.steps.versions import Published
 
 Key = TypeVar("Key")
+Work = TypeVar("Work")
 _log = logging.getLogger(__name__)
 
 
@@ -35,6 +37,7 @@ def run_dag(context: Context, runner: Runner, prefetched: ResolvedBlend | None =
     spec, outcome = context.spec, Outcome(context.spec)
     with outcome.noting_error():
         outcome.blend = blend = runner.submit(spec.name, resolve, context, prefetched).result()
+        _check_room(runner, check_room_to_start, context, blend)
         if spec.stages:
             _run_stages(context, runner, blend, outcome)
         elif spec.sweep:
@@ -87,6 +90,7 @@ def _prepare_sources(context: Context, runner: Runner, blend: ResolvedBlend, out
         if blend.caps == caps:
             outcome.blend = blend
             break
+    _check_room(runner, check_room_to_merge, context, selected)
     merges = {name: runner.submit(prefix + name, merge, context, selected, name) for name in selected.sources}
     outcome.merged, unmerged = _gather(merges)
     outcome.failures |= selected.failures | unmerged
@@ -109,6 +113,7 @@ def _assemble_all(context: Context, runner: Runner, blends: list[Outcome]) -> li
         within = context.within(one.spec)
         return runner.submit(label(one), assemble, within, one.blend, one.selected, one.merged, own, sibling)
 
+    _check_room(runner, check_room_to_export, context, blends)
     exports: dict[tuple[int, str], ExportedBlend] = _all(
         {
             (number, format): runner.submit(
@@ -129,6 +134,12 @@ def _assemble_all(context: Context, runner: Runner, blends: list[Outcome]) -> li
     for one, version in zip(blends, published, strict=True):
         one.published = version
     return published
+
+
+def _check_room(runner: Runner, check: Callable[[Context, Work], None], context: Context, work: Work) -> None:
+    """Check for free disk. It is no task, since it mostly takes one system call, and a mere look writes nothing."""
+    if not isinstance(runner, LookingUp):
+        check(context, work)
 
 
 def _left_out_but_tokenized(context: Context, blend: ResolvedBlend) -> dict[str, TokenizedSource]:

@@ -10,6 +10,7 @@ import pytest
 import tokenblend
 from support import SMOL, jsonl, texts
 from tokenblend.cli.main import main
+from tokenblend.fs.folder import Folder
 from tokenblend.selection.progress import SourceProgress
 from tokenblend.spec.outputs import Outputs
 
@@ -180,3 +181,10 @@ def test_a_plan_checks_the_exports(project):
     assert "more than a pack of 8" in tokenblend.plan(project.blend("a.jsonl", outputs=packs)).error
     rare = {"path": project.write("b.jsonl", texts(9, "b")), "weight": 0.001}
     assert "would repeat" in tokenblend.plan(project.blend("a.jsonl", rare, outputs=["hf"])).error
+
+
+def test_sources_that_share_their_chunks_list_them_once(project, monkeypatch):
+    listed, files = [], Folder.files
+    monkeypatch.setattr(Folder, "files", lambda folder: listed.append(folder.url) or files(folder))
+    tokenblend.plan(project.blend(*(project.write(f"{name}.jsonl", texts(5, name)) for name in "abc")))
+    assert len([url for url in listed if url.startswith(f"{project.store}/chunks")]) == 1

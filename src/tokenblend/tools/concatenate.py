@@ -9,6 +9,7 @@ from tokenblend.errors import BlendFileError
 from tokenblend.formats.megatron import write_index
 from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.folder import Folder
+from tokenblend.fs.space import require_room
 
 
 def join_prefixes(inputs: list[str], output: str) -> Prefix:
@@ -31,6 +32,8 @@ def join_prefixes(inputs: list[str], output: str) -> Prefix:
             before += index.sequences
 
     lengths = np.concatenate([index.lengths(0, index.sequences).astype(np.int32) for index in indexes])
+    size_bytes = int(lengths.sum(dtype=np.int64)) * np.dtype(dtype).itemsize + 12 * len(lengths)
+    require_room(folder, "The joined files", size_bytes, "Free space there, or put --output on another disk.")
     # The inner file is published first, and a dataset without its .idx does not load.
     with folder.writing(f"{name}.idx") as index_file, folder.writing(f"{name}.bin") as bin_file:
         write_index(index_file, dtype, lengths, boundaries(), sum(index.documents for index in indexes))

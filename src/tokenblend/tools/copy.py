@@ -14,6 +14,7 @@ from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.checksums import DamagedFile, FileSum, sum_of_bytes
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.local import exists, is_folder
+from tokenblend.fs.space import held_bytes, require_room
 from tokenblend.fs.transfer import Transfer
 from tokenblend.store.copies import DATA, MARKER, PATH_LISTS, CopyMarker, is_copy
 from tokenblend.store.layout import MANIFEST, STAGES
@@ -60,6 +61,8 @@ def copy(url: str, dest: str, all_rows: bool = False, show: Callable[[Copied], N
         plans = [_plan(*version, all_rows, result.warnings) for version in versions]
         result.files = sum(len(plan.transfers) for plan in plans)
         result.size_bytes = sum(one.expected.size_bytes for plan in plans for one in plan.transfers)
+        missing_bytes = result.size_bytes - (held_bytes(target) if target.is_local else 0)
+        require_room(target, "The copy", missing_bytes, "Free space there, or name another disk or a URL.")
         for plan in reversed(plans):
             write_record(plan.target, MARKER, CopyMarker(plan.version))
         _send([transfer for plan in plans for transfer in plan.transfers], result, show)

@@ -1,5 +1,6 @@
 """What a run would do, found without doing it."""
 
+import functools
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ from tokenblend.steps.export import describe_export, refuse_unasked_growth
 from tokenblend.steps.merge import MergedSource, find_merged
 from tokenblend.steps.resolve import ResolvedBlend, resolve
 from tokenblend.steps.reweigh import begin_stage, reweigh
+from tokenblend.steps.room import foresee_room, token_bytes
 from tokenblend.steps.select import find_selected
 from tokenblend.steps.shares import too_many_epochs
 from tokenblend.steps.stages import named_warnings
@@ -31,7 +33,7 @@ from tokenblend.steps.warnings import clamped_weights, slow_engine
 from tokenblend.store.manifest import Manifest, open_stages, read_current
 from tokenblend.store.read_only import ReadOnlyStore
 from tokenblend.tools.forecast import Forecast, forecast
-from tokenblend.tools.remaining import remaining_work
+from tokenblend.tools.remaining import NamesIn, file_names, remaining_work
 from tokenblend.wording import NOTABLE_EPOCHS
 
 
@@ -75,6 +77,7 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
     drawn = drawn_tokens(spec.blend.target_tokens, readable, sizes) if any(readable.values()) else {}
     current, cached = _last_version(spec), _cached(context, blend)
     sources: list[SourcePlan] = []
+    names_in = functools.cache(file_names)  # sources with the same options share their chunks' folder
     warnings = list(blend.warnings)
     if isinstance(context.store, ReadOnlyStore):
         warnings.append(f"The store {redact(spec.store)} cannot be written, so a run would need another --store.")
@@ -85,23 +88,42 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
             sources.append(replace(source, error=str(survey)))
             continue
         source = replace(
-            _with_work(source, survey, name in cached, current),
+            _with_work(source, survey, name in cached, current, names_in),
             epochs=drawn[name] / sizes[name] if drawn.get(name) and survey.forecast.tokens else None,
             error=None if error else _epochs_error(spec, survey, drawn.get(name, 0), sizes[name]),
         )
         sources.append(source)
         warnings += _warnings(spec, survey, source)
     warnings += named_warnings({f"stage {one.stage}": list(clamped_weights(one, own)) for one, own in stages})
+    error = error or _export_error(context, blend, sum(sizes.values()), sum(drawn.values()))
+    try:
+        warnings += foresee_room(context, blend, _store_bytes(blend, sources), sum(drawn.values()))
+    except DataError as too_little:
+        error = error or str(too_little)
     return BlendPlan(
-        tokens=sum(one.available_tokens if one.cap is None else min(one.cap, one.available_tokens) for one in sources),
+        tokens=sum(map(_prepared_tokens, sources)),
         bytes_to_read=sum(source.bytes_to_read for source in sources),
         output_dir=redact(spec.blend.output_dir),
         sources=sources,
         warnings=[*warnings, *blend.rules.warnings, *phase_problems(spec), *slow_engine(spec, blend)],
         engine=blend.engine,
-        error=error or _export_error(context, blend, sum(sizes.values()), sum(drawn.values())),
+        error=error,
         store=redact(spec.store),
         stages=[_stage_plan(*stage, sources, sizes) for stage in stages if spec.stages],
+    )
+
+
+def _prepared_tokens(source: SourcePlan) -> int:
+    return source.available_tokens if source.cap is None else min(source.cap, source.available_tokens)
+
+
+def _store_bytes(blend: ResolvedBlend, sources: list[SourcePlan]) -> float:
+    """Estimate the chunks and the merged files that a run would add."""
+    return sum(
+        token_bytes(blend.source(one.name))
+        * (one.available_tokens * one.bytes_to_read / one.input_bytes + _prepared_tokens(one))
+        for one in sources
+        if one.input_bytes and not one.cached
     )
 
 
@@ -165,10 +187,12 @@ def _stored(context: Context, blend: ResolvedBlend) -> tuple[ResolvedBlend, dict
     return blend, {name: merged for name, one in tokenized.items() if (merged := find_merged(one))}
 
 
-def _with_work(source: SourcePlan, survey: _Survey, cached: bool, published: Manifest | None) -> SourcePlan:
+def _with_work(
+    source: SourcePlan, survey: _Survey, cached: bool, published: Manifest | None, names_in: NamesIn
+) -> SourcePlan:
     resolved, request = survey.request.resolved, msgspec.structs.replace(survey.request, cap_tokens=source.cap)
     record = survey.tokenized.record if survey.tokenized and source.cap == survey.request.cap_tokens else None
-    to_read, reason = (0, None) if cached else remaining_work(request, record, published)
+    to_read, reason = (0, None) if cached else remaining_work(request, record, published, names_in)
     return replace(
         source,
         available_tokens=survey.forecast.tokens,

@@ -1,6 +1,9 @@
 """What a run would still have to read of a source, and why."""
 
+from collections.abc import Callable
+
 from tokenblend.errors import redact
+from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
 from tokenblend.selection.marks import FILTER_VERSION
 from tokenblend.selection.memo import SourceMemo
@@ -15,6 +18,11 @@ from tokenblend.store.options import first_reading_key
 from tokenblend.store.records import Tokenized, read_selection
 
 _REUSED = "cached chunks are reused"
+NamesIn = Callable[[Folder], set[str]]
+
+
+def file_names(folder: Folder) -> set[str]:
+    return {file.name.rpartition("/")[2] for file in folder.files()}
 
 
 def needed_fraction(request: SourceRequest) -> float:
@@ -34,17 +42,19 @@ def needed_fraction(request: SourceRequest) -> float:
     return min(1.0, fraction)
 
 
-def remaining_work(request: SourceRequest, tokenized: Tokenized | None, published: Manifest | None) -> tuple[int, str]:
+def remaining_work(
+    request: SourceRequest, tokenized: Tokenized | None, published: Manifest | None, names_in: NamesIn
+) -> tuple[int, str]:
     """Count the input bytes that a run would read, and say why."""
     resolved = request.resolved
-    stored = {file.name.rpartition("/")[2] for file in resolved.chunks.files()}
+    stored = names_in(resolved.chunks)
     selection = read_selection(resolved.store.root, tokenized) if tokenized else None
     if selection and stored.issuperset(selection.consumed):
         return 0, "its documents are selected; merging is left"
     memo = resolved.load_memo()
     files = [file for listing in (resolved.listing, resolved.valid_listing) if listing for file in listing.files]
     remembered = {key for file in files for key in _chunk_bytes(memo, file)}
-    usable, new_rule = _marked_chunks(request, stored)
+    usable, new_rule = _marked_chunks(request, stored, names_in)
     to_read = _unread_bytes(request, memo, usable)
     if outdated := sum(map(memo.has_outdated, files)):
         return to_read, f"{outdated:,} of {len(files):,} files changed or were touched; unchanged chunks are reused"
@@ -64,13 +74,13 @@ def _chunk_bytes(memo: SourceMemo, file: InputFile) -> dict[str, int]:
     return {one.key: one.input_bytes for memos in memo.of(file).chunks.values() for one in memos.values() if one.key}
 
 
-def _marked_chunks(request: SourceRequest, stored: set[str]) -> tuple[set[str], str | None]:
+def _marked_chunks(request: SourceRequest, stored: set[str], names_in: NamesIn) -> tuple[set[str], str | None]:
     """Keep the chunks whose text no rule has still to look at, and name the rule that has."""
     marks, where = request.resolved.store.memos("marks"), request.resolved.source.entry.where
-    if where and not (marks / key_of(FILTER_VERSION, where)).files():
+    if where and not names_in(marks / key_of(FILTER_VERSION, where)):
         return set(), "where"
     if benchmarks := request.rules.benchmarks:
-        return stored & {file.name for file in (marks / benchmarks.key).files()}, "decontaminate"
+        return stored & names_in(marks / benchmarks.key), "decontaminate"
     return stored, None
 
 
