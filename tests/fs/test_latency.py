@@ -82,7 +82,8 @@ def test_a_small_read_is_one_request_also_when_nothing_is_there(s3):
         ("2024-*/**", ["2024-01/a/x.jsonl", "2024-01/b/y.jsonl", "2024-02/a/z.jsonl"], ["2024-"]),
         ("2024-*/a/*", ["2024-01/a/x.jsonl", "2024-02/a/z.jsonl"], None),
         ("202?-01/b/**.jsonl", ["2024-01/b/y.jsonl"], None),
-        ("2024-*", ["2024-notes.jsonl"], ["2024-"]),
+        ("2024-*.jsonl", ["2024-notes.jsonl"], ["2024-"]),
+        ("2024-02*", ["2024-02/a/z.jsonl"], ["2024-02"]),
     ],
 )
 def test_a_glob_lists_only_what_it_can_match(s3, pattern, names, prefixes):

@@ -68,7 +68,8 @@ def data(s3):
     [
         ("data", A + C + B),
         ("data/a.jsonl", A),
-        ("data/*", A),
+        ("data/*", A + C + B),
+        ("data/*.jsonl", A),
         ("data/**/*.jsonl*", A + B),
         ("data/*/*.parquet", C),
         ("data/{deep/,a.jsonl}", C + B + A),

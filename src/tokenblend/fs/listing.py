@@ -49,15 +49,15 @@ class Level(NamedTuple):
 
 
 def remote_files(
-    fs: Any, url: str, folder: str, levels: Sequence[Level] = (), and_below: bool = True
+    fs: Any, url: str, folder: str, levels: Sequence[Level] = (), is_deep: bool = True
 ) -> Iterator[dict[str, Any]]:
     """Yield fsspec's `info` of each file. `folder` is the path of `url` within `fs`.
 
-    Only folders that `levels` allow are entered, and none past the last level unless `and_below`. Files that they do
-    not allow may be yielded too.
+    Only folders that `levels` allow are entered, and all below those. Files that they do not allow may be yielded too.
+    `is_deep` says that most of what lies below the last level is wanted, so that one flat listing is the quickest.
     """
     level = levels[0] if levels else Level(bool)
-    if is_object_store(url) and and_below and (not levels or (len(levels) == 1 and level.stem and is_s3(url))):
+    if is_object_store(url) and (not levels or (is_deep and len(levels) == 1 and level.stem and is_s3(url))):
         yield from _objects(fs, url, folder, level.stem)
         return
     if level.stem and is_s3(url):
@@ -67,10 +67,9 @@ def remote_files(
     yield from (item for item in items if item["type"] != "directory")
     inner = {item["name"].rstrip("/") for item in items if item["type"] == "directory"} - {folder}
     entered = sorted(name for name in inner if level.matches(name.rpartition("/")[2]))
-    if and_below or len(levels) > 1:
-        count = at_once(url, most=_FOLDERS_AT_ONCE) if levels else 1
-        for found in each(lambda name: list(remote_files(fs, url, name, levels[1:], and_below)), entered, count):
-            yield from found
+    count = at_once(url, most=_FOLDERS_AT_ONCE) if levels else 1
+    for found in each(lambda name: list(remote_files(fs, url, name, levels[1:], is_deep)), entered, count):
+        yield from found
 
 
 def _objects(fs: Any, url: str, prefix: str, stem: str) -> list[dict[str, Any]]:

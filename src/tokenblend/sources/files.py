@@ -53,6 +53,8 @@ class Listing(msgspec.Struct):
     files: list[InputFile]
     commit: str | None = None
     warnings: list[str] = []
+    version: int = 0
+    """Of the rules that made it, for one that is stored."""
 
     @property
     def size_bytes(self) -> int:

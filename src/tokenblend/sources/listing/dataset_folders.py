@@ -12,9 +12,11 @@ from tokenblend.fs.local import exists, is_folder
 from tokenblend.hashing import key_of
 from tokenblend.sources.files import InputFile, Listing, local_stamp
 from tokenblend.sources.listing.globs import find_files
+from tokenblend.sources.listing.shards import gap_warnings
 from tokenblend.sources.listing.splits import Split, check_config, choose_splits, keep_splits, listing_of
-from tokenblend.sources.listing.strays import of_other_types, skipped_warnings
+from tokenblend.sources.listing.strays import NEVER_DATA, of_other_types, skipped_warnings
 from tokenblend.spec.model import Entry
+from tokenblend.wording import some_of
 
 
 def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | None:
@@ -23,19 +25,24 @@ def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | N
     if not is_folder(root):
         raise DataError(f"There is no dataset folder at {root}. Check `hf_dataset`; for single files use `path`.")
     readme = root / "README.md"
-    names: list[str] = []
+    found: list[InputFile] = []
     if saved := saved_splits(root):
         check_config(str(root), entry.config, ["default"])
         splits = keep_splits(str(root), saved, entry.split, held_out_split)
     elif entry.config or entry.split or held_out_split or (exists(readme) and b"\nconfigs:" in readme.read_bytes()):
         # This raises for a folder that cannot be listed, which `datasets` would skip.
-        names = [file.name for file in find_files(str(root), {})]
+        found = find_files(str(root), {})
         splits = choose_splits(str(root), None, entry, held_out_split)
     else:
         return None
     files = {url: _file(root, url.split("::")[-1].removeprefix("file://")) for split in splits for url in split.urls}
     listing = listing_of(str(root), None, splits, files)
-    listing.warnings += skipped_warnings(of_other_types(names, (file.name for file in files.values())))
+    names, sizes = {file.name for file in found}, {file.name: file.size_bytes for file in files.values()}
+    readable = {file.name for file in found if file.stamp}
+    listing.warnings += skipped_warnings(of_other_types(readable, sizes))
+    if broken := sorted(name for name in names - readable if not NEVER_DATA.search(name)):
+        listing.warnings.append(f"Skipped as broken links or not regular files: {some_of(broken)}. Mend them.")
+    listing.warnings += gap_warnings(sizes, lambda name: name not in readable)
     settings = local_stamp(readme.stat()) if exists(readme) else None  # they shape what `datasets` streams
     listing.files = [
         msgspec.structs.replace(file, stamp=key_of(file.stamp, settings)) if file.options else file

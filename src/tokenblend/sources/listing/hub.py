@@ -12,14 +12,18 @@ from tokenblend.sources.extensions import EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.hub_client import TIMEOUT_SECONDS, call_hub
 from tokenblend.sources.hub_errors import has_stalled, is_unanswered, naming_faults
-from tokenblend.sources.listing.globs import expand_braces, glob_regex
+from tokenblend.sources.listing.globs import expand_braces
 from tokenblend.sources.listing.hub_tree import Tree, is_masked, stamp_of
+from tokenblend.sources.listing.patterns import Glob
+from tokenblend.sources.listing.shards import gap_warnings
 from tokenblend.sources.listing.splits import Split, choose_splits, listing_of
-from tokenblend.sources.listing.strays import of_other_types, skipped_warnings
+from tokenblend.sources.listing.strays import NEVER_DATA, is_ruled_out, like_the_data, of_other_types, skipped_warnings
 from tokenblend.spec.model import Entry
 from tokenblend.store.layout import Store
 from tokenblend.store.records import read_record, write_record
 
+_LISTING_VERSION = 1
+"""Raise it when the same commit would give other files or warnings."""
 _NOT_DATA = re.compile(r"(^|/)(\.|dataset_(infos?|dict)\.json$|state\.json$|(readme|licen[cs]e)(\.\w+)?$)", re.I)
 
 
@@ -48,6 +52,7 @@ def list_dataset(entry: Entry, store: Store, held_out_split: str | None) -> List
 
     def make() -> Listing:
         listing = _list_commit(Tree(repo, commit), entry, held_out_split)
+        listing.version = _LISTING_VERSION
         write_record(memos, name, listing)
         return listing
 
@@ -67,7 +72,7 @@ def _remembered(store: Store, name: str) -> Listing | None:
 
 def _stands_for(listing: Listing, commit: str | None) -> bool:
     """Tell whether a listing is final. One with masked hashes is made again, since there may be a token by now."""
-    return listing.commit == commit and not any(map(is_masked, listing.files))
+    return (listing.commit, listing.version) == (commit, _LISTING_VERSION) and not any(map(is_masked, listing.files))
 
 
 def _earlier_listing(repo: str, last: Listing, why: str) -> Listing:
@@ -102,6 +107,9 @@ def _list_commit(tree: Tree, entry: Entry, held_out_split: str | None) -> Listin
         )
     listing = listing_of(tree.repo, tree.commit, splits, {url: there[path] for url, path in paths.items()})
     listing.warnings += skipped_warnings(of_other_types(there, paths.values()))
+    listing.warnings += gap_warnings(
+        {path: there[path].size_bytes for path in paths.values()}, lambda path: path not in there
+    )
     return listing
 
 
@@ -117,16 +125,20 @@ def _alternatives(pattern: str) -> list[str]:
 def _matching(tree: Tree, pattern: str, format: str | None) -> tuple[list[InputFile], list[str]]:
     """Give the data files that a path, folder or glob stands for, and the names of its other files."""
     fixed = re.split(r"[*?\[]", pattern)[0]
-    files = tree.files(posixpath.dirname(fixed), recursive="/" in pattern[len(fixed) :] or "**" in pattern)
+    parent, is_deep = posixpath.dirname(fixed), "/" in pattern[len(fixed) :] or "**" in pattern
+    files, glob = tree.files(parent, recursive=is_deep), Glob(pattern)
     if pattern in files:
         return [files[pattern]], []
-    if fixed == pattern:
-        files, pattern = tree.files(fixed, recursive=True), f"{fixed}/**"
-    paths = sorted(path for path in filter(glob_regex(pattern).match, files) if not _NOT_DATA.search(path))
-    if not (kept := paths if re.search(r"\.\w+$", pattern) else _without_strays(paths, format)):
-        shown = pattern.removesuffix("/**")
-        raise DataError(f"{tree.repo} has no file that matches `{shown}` at commit {tree.commit[:8]}. Check `files`.")
-    return [files[path] for path in kept], sorted(set(paths) - set(kept))
+    if not is_deep:
+        files = files | tree.files_below([folder for folder in tree.folders(parent) if glob.matches(folder)])
+    covered = sorted(filter(glob.covers, files))
+    paths = [path for path in covered if not is_ruled_out(path, glob, _NOT_DATA)]
+    chosen = {path for path in paths if glob.chooses_extension and glob.matches(path)}
+    if not (kept := sorted(chosen.union(_without_strays(paths, format)))):
+        raise DataError(f"{tree.repo} has no file that matches `{pattern}` at commit {tree.commit[:8]}. Check `files`.")
+    passed_over = set(covered).difference(kept)
+    named = {path for path in passed_over.intersection(paths) if not NEVER_DATA.search(path)}
+    return [files[path] for path in kept], sorted(named.union(like_the_data(passed_over, kept)))
 
 
 def _without_strays(paths: list[str], format: str | None) -> list[str]:

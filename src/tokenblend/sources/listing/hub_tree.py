@@ -29,12 +29,22 @@ class Tree:
     def __init__(self, repo: str, commit: str) -> None:
         self.repo, self.commit = repo, commit
         self._listed: dict[tuple[str, bool], dict[str, InputFile]] = {}
+        self._folders: set[str] = set()
 
     def files(self, folder: str, recursive: bool) -> dict[str, InputFile]:
         """Give a folder's files by their paths. A folder that is not there has none."""
         if (folder, recursive) not in self._listed:
             self._listed[folder, recursive] = {file.name: file for file in self._list(folder, recursive)}
         return self._listed[folder, recursive]
+
+    def folders(self, parent: str) -> list[str]:
+        self.files(parent, recursive=False)
+        return sorted(folder for folder in self._folders if posixpath.dirname(folder) == parent)
+
+    def files_below(self, siblings: list[str]) -> dict[str, InputFile]:
+        """Give all files below the folders. Where those are many, their parent's other files come too."""
+        listed = [posixpath.dirname(siblings[0])] if len(siblings) > _MOST_FOLDERS_ONE_BY_ONE else siblings
+        return {path: file for folder in listed for path, file in self.files(folder, recursive=True).items()}
 
     def files_in(self, folders: Iterable[str]) -> dict[str, InputFile]:
         """Give the files that lie directly in the folders. Many below one parent are listed together."""
@@ -60,6 +70,7 @@ class Tree:
         url: str | None = first
         while url:
             items, url = call_hub(functools.partial(self._page, url, may_be_missing=url == first))
+            self._folders.update(item["path"] for item in items if item["type"] == "directory")
             for item in (item for item in items if item["type"] == "file"):
                 stamp = stamp_of((item.get("lfs") or item).get("oid") or "", self.commit)
                 yield InputFile(f"hub://{self.repo}@{self.commit}/{item['path']}", item["path"], item["size"], stamp)

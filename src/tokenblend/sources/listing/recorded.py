@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from tokenblend.errors import DataError, TransientError, redact
 from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.listing.globs import expand_braces
+from tokenblend.sources.listing.shards import shard_warnings
 from tokenblend.sources.listing.source import find_at, list_source
 from tokenblend.spec.model import Entry
 from tokenblend.store.inputs import FileList, PackedList, RecordedFile, pack_list
@@ -130,6 +131,8 @@ def find_again(
     if search.missing:
         raise DataError("\n  ".join([*_describe_missing(search.missing, resized), *failures]))
     listings = [Listing([_as_listed(file, search.found) for file in one.files], one.commit) for one in lists]
+    shards = [InputFile(file.url, file.name, file.size_bytes, file.stamp) for one in lists for file in one.files]
+    listings[0].warnings += shard_warnings(shards, entry)
     moved = [f"{legible(url)} as {file.shown}" for (url, _), file in search.found.items() if _url(file) != url]
     listings[0].warnings += [f"Found {counted(len(moved), 'file')} elsewhere: {some_of(moved, 2)}."] if moved else []
     return listings, needed

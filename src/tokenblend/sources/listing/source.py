@@ -11,6 +11,8 @@ from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.listing.dataset_folders import list_dataset_folder
 from tokenblend.sources.listing.globs import expand_braces, find_files, is_glob
 from tokenblend.sources.listing.hub import list_dataset
+from tokenblend.sources.listing.own_folders import own_warnings, without_own
+from tokenblend.sources.listing.shards import shard_warnings
 from tokenblend.sources.listing.strays import skipped_warnings, warnings_about, without_strays
 from tokenblend.sources.readers.llmc_shards import link_shards
 from tokenblend.sources.readers.megatron_prefixes import pair_prefixes
@@ -19,7 +21,10 @@ from tokenblend.store.layout import Store
 
 
 def list_source(entry: Entry, store: Store, own_folders: Sequence[str]) -> tuple[Listing, Listing | None]:
-    """List the training files, and the validation files if they are others."""
+    """List the training files, and the validation files if they are others.
+
+    `own_folders` are the store, and then the output folders.
+    """
     rule, valid = entry.validation, None
     if rule and (rule.path or rule.split or rule.files):
         elsewhere = {
@@ -34,12 +39,12 @@ def list_source(entry: Entry, store: Store, own_folders: Sequence[str]) -> tuple
     train = _list(entry, store, own_folders, held_out | {url.removesuffix(".bin") + ".idx" for url in held_out})
     # A dataset's own splits have been warned of by name.
     train.warnings += warnings_about(train.files) if entry.files or not train.commit else []
-    train.warnings += valid.warnings if valid else []
+    train.warnings += [warning for warning in valid.warnings if warning not in train.warnings] if valid else []
     return train, valid
 
 
 def _list(entry: Entry, store: Store, own_folders: Sequence[str], held_out: set[str]) -> Listing:
-    listing = _list_input(entry, store, tuple(f"{folder}/" for folder in own_folders))
+    listing = _list_input(entry, store, own_folders)
     files = [file for file in listing.files if file.url not in held_out]
     if entry.format == "llmc":
         files = link_shards([file for file in files if file.name.lower().endswith(".bin")] or files, entry.max_shards)
@@ -47,10 +52,10 @@ def _list(entry: Entry, store: Store, own_folders: Sequence[str], held_out: set[
         files = pair_prefixes(files)[: entry.max_shards]
     if not files:
         raise DataError("No training file is left once validation has its own. Check `validation` and `format`.")
-    return Listing(_with_unique_names(files), listing.commit, list(listing.warnings))
+    return Listing(_with_unique_names(files), listing.commit, listing.warnings + shard_warnings(listing.files, entry))
 
 
-def _list_input(entry: Entry, store: Store, own_folders: tuple[str, ...]) -> Listing:
+def _list_input(entry: Entry, store: Store, own_folders: Sequence[str]) -> Listing:
     dataset, held_out_split = entry.hf_dataset or "", entry.validation.split if entry.validation else None
     if entry.path:
         return _list_paths(entry.path, entry, own_folders)
@@ -61,25 +66,26 @@ def _list_input(entry: Entry, store: Store, own_folders: tuple[str, ...]) -> Lis
     return list_dataset_folder(entry, held_out_split) or _list_paths([dataset], entry, own_folders)
 
 
-def _list_paths(paths: list[str], entry: Entry, own_folders: tuple[str, ...]) -> Listing:
+def _list_paths(paths: list[str], entry: Entry, own_folders: Sequence[str]) -> Listing:
     files: dict[str, InputFile] = {}
     skipped: list[str] = []
+    in_output: list[str] = []
     for path in (one for pattern in paths for one in expand_braces(pattern)):
-        found = find_at(path, entry)
-        if f"{path}/" in own_folders:
-            raise DataError(f"{redact(path)} is also the output folder or the store. Give those a folder of their own.")
-        if not path.startswith(own_folders):
-            found = [file for file in found if not file.url.startswith(own_folders)]
+        found, left_out = without_own(path, find_at(path, entry), own_folders)
         kept, doubtful = without_strays(path, found, entry.format)
+        left_out = without_strays(path, left_out, entry.format)[0]
         if not kept:
             what = "No data file matches" if is_glob(path) else "There is no data file at"
-            raise DataError(f"{what} {redact(path)}. Check the path; a relative one starts at the blend file.")
+            problem = f"{what} {redact(path)}. Check the path; a relative one starts at the blend file."
+            why = [*skipped_warnings(doubtful), *own_warnings([file.name for file in left_out])]
+            raise DataError(" ".join([problem, *why]))
         for file in kept:
             if not file.stamp:
                 raise DataError(f"{file.shown} is a broken link or not a regular file. Mend it, or leave it out.")
             files.setdefault(file.url, file)
         skipped += doubtful
-    return Listing(list(files.values()), warnings=skipped_warnings(skipped))
+        in_output += [file.name for file in left_out]
+    return Listing(list(files.values()), warnings=skipped_warnings(skipped) + own_warnings(in_output))
 
 
 def find_at(path: str, entry: Entry) -> list[InputFile]:
@@ -88,7 +94,12 @@ def find_at(path: str, entry: Entry) -> list[InputFile]:
         return find_files(path, entry.storage_options)
     prefix = re.sub(r"\.(bin|idx)$", "", path)
     pairs = [file for suffix in (".bin", ".idx") for file in find_files(prefix + suffix, entry.storage_options)]
-    return pairs or find_files(path, entry.storage_options)
+    if not is_glob(path):
+        return pairs or find_files(path, entry.storage_options)
+    in_folders = (
+        one for one in find_files(path, entry.storage_options) if one.url.endswith((".bin", ".idx")) or not one.stamp
+    )
+    return sorted({file.url: file for file in (*pairs, *in_folders)}.values(), key=lambda file: file.name)
 
 
 def _with_unique_names(files: list[InputFile]) -> list[InputFile]:

@@ -9,16 +9,22 @@ from tokenblend.errors import DataError, redact
 from tokenblend.fs.filesystems import is_local
 from tokenblend.sources.extensions import EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.listing.globs import is_glob
+from tokenblend.sources.listing.globs import split_glob
+from tokenblend.sources.listing.patterns import Glob
 from tokenblend.wording import counted, some_of
 
+_ABOUT_THE_DATA = re.compile(r"(^|/)(readme|licen[cs]e|notice|changelog)(\.(md|txt|rst))?$", re.IGNORECASE)
 NEVER_DATA = re.compile(
-    r"(^|/)(\.|__MACOSX/|_temporary/|_SUCCESS|_(common_)?metadata$|_(started|committed)_|~\$"
-    r"|(readme|licen[cs]e|notice|changelog|md5sums|sha\d*sums|checksums?)(\.(md|txt|rst))?$"
+    rf"{_ABOUT_THE_DATA.pattern}|(^|/)(\.|__MACOSX/|_temporary/|_SUCCESS|_(common_)?metadata$|_(started|committed)_|~\$"
+    r"|(md5sums|sha\d*sums|checksums?)(\.(md|txt|rst))?$"
     r"|(thumbs\.db|desktop\.ini|dataset_infos?\.json|dataset_dict\.json|cache-[0-9a-f]{16}\w*\.arrow)$)"
     r"|\.(crc|md5|sha\d*)$",
     re.IGNORECASE,
 )
+OF_OTHER_TOOLS = re.compile(
+    r"(^|/)(\._|__MACOSX/|\.(git|hg|svn|dvc|cache|huggingface|venv|snapshot|ipynb_checkpoints)/)"
+)
+"""What is not worth naming, whatever it looks like."""
 RARELY_DATA = re.compile(
     r"(^|/)(manifest|metadata|stats|state|index|schema|config)\.json$"
     r"|\.(py|sh|ipynb|ya?ml|toml|log|lock|png|jpe?g|svg|pdf|html?|tmp|bak|done)$",
@@ -36,16 +42,40 @@ def without_strays(path: str, found: list[InputFile], format: str | None) -> tup
             f"{redact(path)} is a Delta table, whose folder also holds deleted rows. "
             "Export it to Parquet, or name its current files."
         )
-    found = [file for file in found if not NEVER_DATA.search(file.name)]
-    if is_glob(path) and re.search(r"\.\w+$", path):  # the user chose the extension
-        return found, []
+    glob = Glob(split_glob(path)[1])
+    passed_over = [file for file in found if is_ruled_out(file.name, glob, NEVER_DATA)]
+    found = [file for file in found if not is_ruled_out(file.name, glob, NEVER_DATA)] if passed_over else found
     types = {file.url: EXTENSIONS.get(extension_of(file.name)) for file in found}
     notes_beside_data = format != "text" and bool(set(types.values()) - {"text", None})
 
     def is_stray(file: InputFile) -> bool:
-        return bool(RARELY_DATA.search(file.name)) or (notes_beside_data and types[file.url] == "text")
+        is_doubtful = RARELY_DATA.search(file.name) or (notes_beside_data and types[file.url] == "text")
+        return bool(is_doubtful) and not (glob.chooses_extension and glob.matches(file.name))
 
-    return [file for file in found if not is_stray(file)], [file.name for file in found if is_stray(file)]
+    kept = [file for file in found if not is_stray(file)]
+    unread = [file.name for file in passed_over if not file.stamp and not OF_OTHER_TOOLS.search(file.name)]
+    alike = like_the_data((file.name for file in passed_over if file.stamp), (file.name for file in kept))
+    return kept, sorted([*unread, *alike, *(file.name for file in found if is_stray(file))])
+
+
+def is_ruled_out(name: str, glob: Glob, never_data: re.Pattern[str]) -> bool:
+    """Tell whether a file is one of `never_data`, and the pattern does not ask for it as `*.md` does for notice.md."""
+    if not never_data.search(name):
+        return False
+    parts = ["_" if part.startswith(".") and glob.asks_for_hidden(part) else part for part in name.split("/")]
+    is_asked_for = _ABOUT_THE_DATA.search(name) and glob.singles_out(name)
+    return bool(never_data.search("/".join([*parts[:-1], "_" if is_asked_for else parts[-1]])))
+
+
+def like_the_data(passed_over: Iterable[str], kept: Iterable[str]) -> list[str]:
+    """Pick the names that could have been data: those of a kept file's type, and a job's unfinished output."""
+
+    def kind(name: str) -> str:
+        return "txt" if EXTENSIONS.get(extension := extension_of(name)) == "text" else extension
+
+    kinds = (set(map(kind, kept)) or EXTENSIONS.keys()) - {""}
+    alike = (name for name in passed_over if kind(name) in kinds or "_temporary/" in name)
+    return [name for name in alike if not OF_OTHER_TOOLS.search(name)]
 
 
 def of_other_types(names: Iterable[str], chosen: Iterable[str]) -> list[str]:
@@ -54,11 +84,12 @@ def of_other_types(names: Iterable[str], chosen: Iterable[str]) -> list[str]:
     for name in chosen:
         folders.add(posixpath.dirname(name))
         extensions.add(extension_of(name))
-    return sorted(name for name in names if posixpath.dirname(name) in folders and extension_of(name) not in extensions)
+    beside = (name for name in names if posixpath.dirname(name) in folders and not NEVER_DATA.search(name))
+    return sorted(name for name in beside if extension_of(name) not in extensions)
 
 
 def skipped_warnings(names: Iterable[str]) -> list[str]:
-    skipped = [name for name in names if not NEVER_DATA.search(name)]
+    skipped = list(dict.fromkeys(names))
     note = f"Skipped {counted(len(skipped), 'file')} that did not look like data: {some_of(skipped)}."
     return [note] if skipped else []
 

@@ -41,7 +41,7 @@ def _patterns(folder: str, urls: list[str]) -> Iterator[str]:
     ending = os.path.commonprefix([name[::-1] for name in names])[::-1]
     extension = match[0] if (match := re.search(r"\.\w+(\.(gz|gzip|zst|zstd|xz|bz2))?$", ending)) else ""
     start = os.path.commonprefix(names).rstrip("0123456789")
-    for before, after in (("", extension), (start, extension), (f"{start}[0-9]", extension), (start, ending)):
+    for before, after in (("", extension), (start, extension), (f"{start}[0-9]", extension), (start, ending), ("", "")):
         if not _SPECIAL.search(before.removesuffix("[0-9]") + after):
             yield f"{folder}/{deeper}{before}*{after}"
 

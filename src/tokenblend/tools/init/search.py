@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.listing.globs import expand_braces, find_files, is_glob
+from tokenblend.sources.listing.globs import covering, expand_braces, find_files, is_glob
+from tokenblend.sources.listing.strays import OF_OTHER_TOOLS, without_strays
 from tokenblend.spec.loading import absolute
 from tokenblend.store.layout import Store
 from tokenblend.tools.init.datasets import find_in_saved, find_on_hub
@@ -40,6 +41,7 @@ def search(paths: Sequence[str], store: Store) -> Findings:
             continue
         patterns = expand_braces(location)
         files = [file for one in patterns for file in find_files(one, {}) or find_files(f"{one}.bin", {})]
+        files = [file for file in files if file.stamp or not OF_OTHER_TOOLS.search(file.name)]
         if not files:
             raise BlendFileError(f"There is no file at {redact(location)}. Check the path.")
         # Megatron's pairs are named by either file, or by their prefix.
@@ -50,6 +52,8 @@ def search(paths: Sequence[str], store: Store) -> Findings:
         seen.update(file.url for file in files)
         if is_folder:
             folders[location] = files
+        elif any(map(is_glob, patterns)):
+            named += _as_a_run_would(patterns, files, findings)
         else:
             named += files
     for root, files in _with_splits_joined(folders).items():
@@ -61,6 +65,19 @@ def search(paths: Sequence[str], store: Store) -> Findings:
         find_sources(root, list(below(root, files)), True, findings)
     _name_uniquely(findings)
     return findings
+
+
+def _as_a_run_would(patterns: list[str], files: list[InputFile], findings: Findings) -> list[InputFile]:
+    """Leave out what a run would not take for data, if these patterns were its `path`."""
+    kept: set[str] = set()
+    for pattern in patterns:
+        covers = covering(pattern)
+        own = [file for file in files if covers(file.url) or not file.stamp]
+        kept.update(file.url for file in without_strays(pattern, own, None)[0])
+    strays = [file for file in files if file.url not in kept and not file.url.endswith((".bin", ".idx"))]
+    findings.skip([file.shown for file in strays], "not data, by the name")
+    unwanted = {file.url for file in strays}
+    return [file for file in files if file.url not in unwanted]
 
 
 def _with_splits_joined(folders: dict[str, list[InputFile]]) -> dict[str, list[InputFile]]:
