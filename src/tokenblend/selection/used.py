@@ -11,12 +11,14 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenblend.formats.prefix import Prefix
+from tokenblend.fs.checksums import check_files
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.choose import DocumentSelection, Seen, take
 from tokenblend.selection.masks import Hashed, HashList, Mask, NotUsedTimes, save_hashes
 from tokenblend.selection.sampling import SampleOrder
 from tokenblend.store.layout import Store
 from tokenblend.store.origins import Origins, documents_of
+from tokenblend.store.records import Part
 
 ALREADY_USED = "already_used"
 IN_OTHER_STAGE = "in_other_stage"
@@ -45,10 +47,13 @@ class TokensOnly:
     """One split of a source of the first release, which recorded no ids."""
 
     key: str
-    prefixes: list[str]
+    merged: Folder
+    parts: list[Part]
 
     def hashes(self, of: Hashed) -> Iterator[NDArray[np.uint64]]:
-        for prefix in self.prefixes if of == "tokens" else ():
+        for part in self.parts if of == "tokens" else ():
+            check_files(self.merged, part.files, "`tokenblend run --force` on the blend in `after` writes it again.")
+            prefix = self.merged.path(part.name)
             yield np.fromiter((xxhash.xxh3_64_intdigest(ids.data) for ids in Prefix(prefix).documents()), "<u8")
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.fs.checksums import DamagedFile
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.used import Recorded, Split, TokensOnly, Used
 from tokenblend.spec.checked import Spec
@@ -34,6 +35,8 @@ def resolve_after(spec: Spec, pinned: PinnedTokenizer, store: Store) -> After | 
             for url in () if manifest.version in manifests else manifest.after:
                 try:
                     waiting.append(open_version(url))
+                except DamagedFile:
+                    raise
                 except DataError:
                     warnings.append(
                         f"`after`: {manifest.name} came after {redact(url)}, which is gone, so its documents may "
@@ -79,8 +82,9 @@ def _documents(manifest: Manifest, source: SourceRecord, split: str, pinned: Pin
         if origins := read_origins(store, source.origins):
             return Recorded(store, origins, split)
         raise BlendFileError(
-            f"`after`: the document ids of {source.name} in {manifest.name} are missing from {redact(store.url)}. "
-            "Restore that store, or make the version again with `tokenblend run --locked`."
+            f"`after`: the document ids of {source.name} in {manifest.name} are missing from "
+            f"{redact(store.path(source.origins))}, or damaged. Restore that store, or "
+            "make the version again with `tokenblend run --locked`."
         )
     if manifest.tokenizer.key != pinned.tokenizer.key:
         raise BlendFileError(
@@ -88,4 +92,4 @@ def _documents(manifest: Manifest, source: SourceRecord, split: str, pinned: Pin
             "Run its blend again, which records the ids and tokenizes nothing."
         )
     parts = source.train if split == "train" else source.valid
-    return TokensOnly(keys.parts_key(parts), [manifest.prefix(source, part) for part in parts])
+    return TokensOnly(keys.parts_key(parts), store / source.merged, parts)

@@ -1,5 +1,6 @@
 """The assemble step: describe the blend, and make the files of its version."""
 
+import functools
 import json
 from collections.abc import Mapping
 
@@ -10,20 +11,23 @@ from tokenblend.fs.folder import Folder
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.chat_templates import templates_in_use, with_templates
 from tokenblend.steps.context import Context
-from tokenblend.steps.export import ExportedBlend
+from tokenblend.steps.export import ExportedBlend, export
 from tokenblend.steps.inputs import record_inputs
 from tokenblend.steps.locked_check import check_locked
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
+from tokenblend.steps.reuse import check_export, check_merges
 from tokenblend.steps.select import SelectedBlend
 from tokenblend.steps.shares import source_records
 from tokenblend.steps.versions import Published, write_version
 from tokenblend.steps.warnings import blend_warnings
 from tokenblend.store.content import content_id
+from tokenblend.store.exports import Exported
 from tokenblend.store.layout import INPUTS, Store
 from tokenblend.store.manifest import ExportRecord, Manifest, TokenizerRecord
 from tokenblend.store.records import BenchmarkHit
 from tokenblend.store.tokenizers import SAVED
+from tokenblend.tokenizer.copies import read_saved
 
 
 @explaining()
@@ -41,8 +45,7 @@ def assemble(
     manifest = _describe(spec, blend, selected, merged, exports)
     contents = {name: text.encode("utf-8", "surrogateescape") for name, text in _texts(spec, manifest, merged).items()}
     saved = Folder(blend.pinned.folder) / SAVED
-    names = [one.name for one in saved.files() if not one.name.startswith(".")]
-    tokenizer = original = dict(zip(names, saved.each(saved.read, names), strict=True))
+    tokenizer = original = read_saved(Folder(blend.pinned.folder), blend.pinned.tokenizer)
     templates = templates_in_use(manifest.sources, merged)
     manifest.warnings += templates.warnings
     if templates.by_name and templates.by_name != blend.pinned.tokenizer.chat_templates:
@@ -58,7 +61,17 @@ def assemble(
         bad = {name: merged[name].tokenized.record.bad for name in spec.sources}
         return render_report(spec, manifest, saved, _hits(spec, merged), bad)
 
-    return write_version(context, manifest, contents, _entries(manifest, merged, store, blend), report, sibling)
+    def export_again(format: str) -> Exported:
+        return export(context, blend, merged, format).record
+
+    def check_tokens() -> None:
+        check_merges(context, merged.values())
+        for format, exported in exports.items():
+            if exported.cached:
+                check_export(context, exported.record, functools.partial(export_again, format))
+
+    entries = _entries(manifest, merged, store, blend)
+    return write_version(context, manifest, contents, entries, report, sibling, check_tokens)
 
 
 def _describe(
@@ -98,7 +111,7 @@ def _entries(manifest: Manifest, merged: Mapping[str, MergedSource], store: Stor
     """List what `gc` must keep for the version, and for a rerun with nothing to do."""
     sources = (merged[name] for name in blend.sources if name in merged)
     entries = [name for source in sources for name in (*source.tokenized.entries, source.record.name)]
-    entries += [export.entry for export in manifest.exports.values()]
+    entries += [record.entry for record in manifest.exports.values()]
     return [*entries, *blend.superseded, blend.pinned.folder.removeprefix(f"{store.root.url}/")]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import msgspec
 
@@ -30,7 +31,9 @@ def resolve_benchmarks(context: Context, pinned: PinnedTokenizer) -> list[Resolv
     resolved = []
     for source in context.spec.benchmarks:
         with _naming(source.name):
-            resolved.append(resolve_source(source, context.spec, pinned, context.store, context.locked))
+            # It is never tokenized, so a tokenizer without an EOS token must not stop it.
+            as_text = replace(source, entry=source.entry.model_copy(update={"append_eod": False}))
+            resolved.append(resolve_source(as_text, context.spec, pinned, context.store, context.locked))
     return resolved
 
 

@@ -21,6 +21,7 @@ from tokenblend.spec.outputs import ExportOptions
 from tokenblend.steps.context import Context
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
+from tokenblend.steps.reuse import check_merges
 from tokenblend.steps.shares import source_records
 from tokenblend.store import keys
 from tokenblend.store.exports import ExportCounts, Exported, export_key
@@ -84,6 +85,7 @@ def export(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSo
     job = export_job(context, blend, merged, format)
     found = None if context.force else find_exported(job)
     if found is None:
+        check_merges(context, merged.values())
         [(_, record)] = context.workers.run(run_export, [job])
     elif found.sources is None:
         _log.warning("Counting the tokens of the stored %s export, once: an earlier release did not.", format)

@@ -15,7 +15,7 @@ from tokenblend.errors import DamagedChunk, DataError, explaining, redact
 from tokenblend.executors.workers import Workers
 from tokenblend.formats.megatron import write_document_index
 from tokenblend.formats.prefix import Prefix
-from tokenblend.fs.checksums import FileSum, all_present, sum_of_stream
+from tokenblend.fs.checksums import FileSum, all_present, first_damaged, sum_of_stream
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.pieces import begin_pieces
 from tokenblend.steps.context import Context
@@ -79,6 +79,8 @@ def _rename_released(context: Context, tokenized: TokenizedSource) -> MergedSour
     if (released := _read_intact(context.store, _entry_name(tokenized.record))) is None:
         return None
     folder = context.store.root / released.name
+    if not _may_link(folder, released, tokenized.record):
+        return None
     if not folder.is_local:
         _log.warning("Copying the files in %s to names that hold their hash, once.", redact(folder.url))
     folder.sweep()
@@ -95,12 +97,25 @@ def _make(context: Context, tokenized: TokenizedSource) -> Merged:
     latest = read_record(memos, key, EntryLink) if store.root.is_local and not context.force else None
     # A source smaller than its cap has the same tokens at every weight.
     twin = _read_intact(store, latest.name) if latest and latest.name != name else None
+    twin = twin if twin and _may_link(store.root / twin.name, twin, tokenized.record) else None
     merged = _link(context, tokenized, twin, name) if twin else _write(context, tokenized, name)
     for part in merged.train + merged.valid:
         _renew_released_names(store.root / name, part)
     write_record(store.root / name, MANIFEST, merged)
     write_record(memos, key, EntryLink(name))
     return merged
+
+
+def _may_link(folder: Folder, merged: Merged, tokenized: Tokenized) -> bool:
+    """Check a merge before its files get other names. A damaged one no longer counts as done."""
+    counts = tokenized.counts  # a record of the first release has no checksum of its own
+    sums = [sum(part.tokens for part in parts) for parts in (merged.train, merged.valid)]
+    if [*sums, sum(part.documents for part in merged.train)] != [counts.tokens, counts.valid_tokens, counts.documents]:
+        _log.warning("%s is damaged, so it is not used.", redact(folder.path(MANIFEST)))
+    elif not (folder.is_local and first_damaged(folder, merged.files, "It is not used: the source is merged anew.")):
+        return True
+    folder.delete(MANIFEST)
+    return False
 
 
 def _link(context: Context, tokenized: TokenizedSource, twin: Merged, name: str) -> Merged:
@@ -162,7 +177,7 @@ def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
         for group, part_name in zip(groups, names, strict=True):
             record_name = f"{label_of(part_name)}.json"
             part = None if context.force else read_record(folder, record_name, Part)
-            if part is None or not all_present(folder, part.files):
+            if part is None or not all_present(folder, part.files) or first_damaged(folder, part.files):
                 part = _write_part(folder, part_name, group, root / tokenized.chunks, tokenized, context.workers)
             elif part.name != part_name:
                 part = _link_part(folder, part, folder, part_name)

@@ -17,6 +17,8 @@ from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL, versio
 from tokenblend.store.manifest import Manifest, StageRecord, open_version, read_current
 from tokenblend.store.records import read_record
 
+_log = logging.getLogger(__name__)
+
 
 def publish(context: Context, manifest: Manifest, register: Callable[[], None]) -> tuple[bool, list[str], list[str]]:
     """Make the version current. Tells whether another was, and gives the warnings and the changes between the two."""
@@ -31,7 +33,7 @@ def publish(context: Context, manifest: Manifest, register: Callable[[], None]) 
             register()  # again: `gc` takes the registration's time for when the version became current
             context.raise_if_stopped()
             output.point(CURRENT, version_name(manifest.version))
-        _copy_top_level(output, output / version_name(manifest.version), keep)
+        _copy_top_level(output, output / version_name(manifest.version), keep, is_repair=not changed)
         _point_to_stages(output, before[1].stages if before else [], manifest.stages)
     return changed, warnings, _changes(before, output, manifest) if before and changed else []
 
@@ -68,9 +70,7 @@ def _turn_to_publish(context: Context, output: Folder) -> Iterator[None]:
                 yield
                 return
         if not attempt:
-            logging.getLogger(__name__).warning(
-                "Waiting for another run to finish publishing to %s.", redact(output.url)
-            )
+            _log.warning("Waiting for another run to finish publishing to %s.", redact(output.url))
         context.stopped.wait(random.uniform(0.05, 0.5))
 
 
@@ -93,13 +93,15 @@ def _set_aside(output: Folder, keep: str | None) -> list[str]:
     return [f"The output folder had a {name} already. It is kept as {name}.before-tokenblend." for name in found]
 
 
-def _copy_top_level(output: Folder, version: Folder, keep: str | None) -> None:
+def _copy_top_level(output: Folder, version: Folder, keep: str | None, is_repair: bool) -> None:
     def copy(name: str) -> None:
         data, there = output.each(lambda folder: folder.read_if_there(name), [version, output])
         if data is None and there is not None:
             output.delete(name)
         elif data is not None and data != there:
             output.write(name, data)
+            if is_repair and there is not None:
+                _log.warning("%s differed from the current version's, and is written again.", redact(output.path(name)))
 
     names = list(_top_level_names(output, keep))
     output.each(copy, [name for name in names if name != MANIFEST])

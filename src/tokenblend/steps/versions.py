@@ -1,22 +1,26 @@
 """Writes an immutable version, registers it in the store, and has it published."""
 
 import functools
+import logging
 from collections.abc import Callable
 
 import msgspec
 
 from tokenblend.errors import redact
 from tokenblend.fs.checksums import all_present, sum_of_bytes
-from tokenblend.fs.folder import Folder
+from tokenblend.fs.folder import SET_ASIDE, Folder
 from tokenblend.fs.overlap import at_once, each
+from tokenblend.fs.owners import unique_name
 from tokenblend.steps.context import Context
 from tokenblend.steps.publish import publish
 from tokenblend.store import keys
-from tokenblend.store.layout import INPUTS, MANIFEST, Store, registration_name, version_name
+from tokenblend.store.layout import INPUTS, MANIFEST, TOP_LEVEL, Store, registration_name, version_name
 from tokenblend.store.manifest import Manifest, encode_manifest
 from tokenblend.store.records import Registration, read_record, write_record
+from tokenblend.store.strays import describe_stray, stray_shards
 
 _COPIES_AT_ONCE = 4
+_log = logging.getLogger(__name__)
 
 
 class Published(msgspec.Struct, frozen=True):
@@ -36,8 +40,12 @@ def write_version(
     entries: list[str],
     report: Callable[[], str],
     sibling: Published | None = None,
+    check_tokens: Callable[[], None] = lambda: None,
 ) -> Published:
-    """Complete the manifest and write the version, unless it is there. `entries` are what it needs of the store."""
+    """Complete the manifest and write the version, unless it is there.
+
+    `entries` are what it needs of the store. `check_tokens` is called only if it has to be written.
+    """
     store, output = context.store, Folder(context.spec.blend.output_dir)
     manifest.files = {name: sum_of_bytes(data) for name, data in contents.items()}
     manifest.version = keys.version_key(manifest)
@@ -51,14 +59,35 @@ def write_version(
     if read_record(store.published, name, Registration) != registration:
         register()
     existing = None if context.force else read_record(folder, MANIFEST, Manifest)
-    if is_new := not (existing and all_present(folder, existing.files)):
+    if is_new := not (existing and all_present(folder, existing.files) and _small_files_hold(folder, existing)):
+        check_tokens()
         page = report().encode("utf-8", "replace")
         manifest.files["report.html"] = sum_of_bytes(page)
         _write_files(folder, manifest, contents | {"report.html": page}, store, sibling)
+    _set_aside_strays(output, folder, manifest)
     if manifest.stage:
         return Published(manifest, folder, is_new, manifest.warnings)
     changed, warnings, changes = publish(context, manifest, register)
     return Published(manifest, folder, changed, manifest.warnings + warnings, changes)
+
+
+def _small_files_hold(folder: Folder, manifest: Manifest) -> bool:
+    """Hash all but the exports. From remote storage, only the files that the output folder has at its top too."""
+    names = [name for name in manifest.files if name.partition("/")[0] not in manifest.exports]
+    names = names if folder.is_local else [name for name in names if name in TOP_LEVEL]
+    sums = folder.each(lambda name: sum_of_bytes(folder.read(name)), names)
+    damaged = [name for name, found in zip(names, sums, strict=True) if found != manifest.files[name]]
+    for name in damaged:
+        _log.warning("%s is damaged or was edited. It is written again.", redact(folder.path(name)))
+    return not damaged
+
+
+def _set_aside_strays(output: Folder, folder: Folder, manifest: Manifest) -> None:
+    for name in stray_shards(folder, manifest):
+        place = output / f"{SET_ASIDE}/{unique_name()}"
+        place.copy_from(folder, name)
+        folder.delete(name)
+        _log.warning("%s It is moved to %s.", describe_stray(redact(folder.path(name))), redact(place.path(name)))
 
 
 def _write_files(

@@ -3,7 +3,7 @@
 import msgspec
 
 from tokenblend.errors import DataError, redact
-from tokenblend.fs.checksums import DamagedFile, FileSum
+from tokenblend.fs.checksums import DamagedFile, FileSum, check_files
 from tokenblend.fs.folder import Folder
 from tokenblend.store.copies import DATA, is_copy
 from tokenblend.store.exports import ExportCounts, Shard
@@ -145,6 +145,13 @@ def repair_advice(version: Folder) -> str:
     if is_copy(version):
         return "`tokenblend copy` from the original into this copy's folder writes the damaged files again."
     return "`tokenblend run --force` on the blend writes these files again."
+
+
+def check_own_files(version: Folder, manifest: Manifest, *names: str) -> None:
+    """Hash those of the named files that the version has."""
+    check_files(
+        version, {name: manifest.files[name] for name in names if name in manifest.files}, repair_advice(version)
+    )
 
 
 def read_current(output: Folder) -> tuple[Folder, Manifest] | None:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from tokenblend.errors import redact
+from tokenblend.errors import TokenblendError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum, key_of
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.records import read_record, write_record
-from tokenblend.store.tokenizers import SAVED, Tokenizer, tokenizer_content_key, tokenizer_folder_key
+from tokenblend.store.tokenizers import BACKEND, SAVED, Tokenizer, tokenizer_content_key, tokenizer_folder_key
 
 _log = logging.getLogger("tokenblend")
 
@@ -66,6 +66,18 @@ def read_pinned(store: Store, pin: Pin) -> Copy | None:
     return None if contents is None else Copy(tokenizer, contents)
 
 
+def read_saved(folder: Folder, tokenizer: Tokenizer) -> dict[str, bytes]:
+    """Read the files that a version publishes: those that were pinned, whatever else has been put beside them."""
+
+    def read(name: str) -> tuple[str, bytes]:
+        if checksum(data := folder.read(name)) != tokenizer.checksums[name]:
+            raise TokenblendError(f"{redact(folder.path(name))} is damaged. `tokenblend run --force` repairs it.")
+        return name.removeprefix(f"{SAVED}/"), data
+
+    names = (name for name in tokenizer.checksums if name.startswith(f"{SAVED}/") and not name.startswith(f"{SAVED}/."))
+    return dict(folder.each(read, sorted(names)))
+
+
 def write_copy(store: Store, memo_name: str, copy: Copy, commit: str | None) -> Pin:
     """Write the files that a store lacks or holds damaged, then the manifest, then the memo."""
     tokenizer = copy.tokenizer
@@ -73,15 +85,21 @@ def write_copy(store: Store, memo_name: str, copy: Copy, commit: str | None) -> 
     if _holds_other_saved_files(store.tokenizer(folder_key), copy):
         folder_key = content_key
     folder = store.tokenizer(folder_key)
+    there = read_record(folder, MANIFEST, Tokenizer)
 
     def write(name: str) -> None:
         if (found := folder.read_if_there(name)) != (data := copy.contents[name]):
             folder.write(name, data)
             if found is not None:
                 _log.warning("Repaired %s.", redact(folder.path(name)))
+                if name == BACKEND and there and not there.checksums:
+                    _log.warning(
+                        "An earlier release used that file unchecked, so chunks that it made may hold wrong ids. "
+                        "`tokenblend run --force` on each blend with this tokenizer makes them again."
+                    )
 
     folder.each(write, copy.contents)
-    if read_record(folder, MANIFEST, Tokenizer) != tokenizer:
+    if there != tokenizer:
         write_record(folder, MANIFEST, tokenizer)
     write_pin(store, memo_name, pin := Pin(commit, folder_key, content_key, _remote_listing(folder)))
     return pin

@@ -11,8 +11,10 @@ from tokenblend.fs.checksums import DamagedFile, check_size
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.model import Blend
+from tokenblend.store.copies import PATH_LISTS
 from tokenblend.store.layout import CURRENT, STAGES
-from tokenblend.store.manifest import Manifest, open_stages, open_version, repair_advice
+from tokenblend.store.manifest import Manifest, check_own_files, open_stages, open_version, repair_advice
+from tokenblend.store.strays import describe_stray, stray_shards
 from tokenblend.tools.copy_contents import token_files
 from tokenblend.tools.verify import lies_within, store_problem
 
@@ -39,7 +41,7 @@ def arguments_for(url: str) -> Arguments:
     by_stage, warnings, whole_run = {}, list[str](), _whole_run(url, folder, manifest)
     for name, (stage_folder, stage) in open_stages(folder, manifest).items():
         _check_files(stage_folder, stage)
-        blend = _blend_of(stage_folder)
+        blend = _blend_of(stage_folder, stage)
         by_stage[name] = trainer_arguments(stage, blend, redact(stage_folder.url))
         warnings += _warnings(stage_folder, stage, blend)
         if whole_run:
@@ -54,7 +56,8 @@ def arguments_for(url: str) -> Arguments:
     return Arguments(manifest.version, own, stages, list(dict.fromkeys(map(redact, warnings))))
 
 
-def _blend_of(version: Folder) -> Blend:
+def _blend_of(version: Folder, manifest: Manifest) -> Blend:
+    check_own_files(version, manifest, "config.yaml", *PATH_LISTS)
     return load_spec(version.path("config.yaml")).blend
 
 
@@ -64,12 +67,12 @@ def _whole_run(url: str, folder: Folder, manifest: Manifest) -> Blend | None:
         with contextlib.suppress(DataError):
             run_folder, run = open_version(parent)
             if any(stage.version == manifest.version for stage in run.stages):
-                return _blend_of(run_folder)
-    return _blend_of(folder) if manifest.stages else None
+                return _blend_of(run_folder, run)
+    return _blend_of(folder, manifest) if manifest.stages else None
 
 
 def _check_files(folder: Folder, manifest: Manifest) -> None:
-    """Check sizes only: it is quick, and finds a move that was cut short."""
+    """Check names and sizes only: it is quick, and finds a move that was cut short."""
     if problem := store_problem(manifest):
         raise DataError(problem)
     try:
@@ -78,6 +81,8 @@ def _check_files(folder: Folder, manifest: Manifest) -> None:
                 check_size(place, name, expected)
     except DamagedFile as error:
         raise DataError(f"{error} {repair_advice(folder)}") from None
+    for name in stray_shards(folder, manifest):
+        raise DataError(f"{describe_stray(redact(folder.path(name)))} Remove it.")
 
 
 def _warnings(folder: Folder, manifest: Manifest, blend: Blend) -> Iterator[str]:

@@ -8,8 +8,32 @@ from numpy.typing import NDArray
 from tokenblend.errors import BlendFileError
 from tokenblend.formats.megatron import write_index
 from tokenblend.formats.prefix import Prefix
+from tokenblend.fs.checksums import check_files
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.space import require_room
+from tokenblend.store.copies import DATA, is_copy
+from tokenblend.store.manifest import open_version, repair_advice
+from tokenblend.store.prefix_names import label_of
+from tokenblend.store.records import Part, read_record
+from tokenblend.tools.copy_contents import token_files
+
+
+def _check_if_ours(prefix: Prefix) -> None:
+    """Hash a dataset that lies in a store or in a copy. Anyone else's has no checksums."""
+    root, is_merged, entry = prefix.folder.url.rpartition("/merged/")
+    if not is_merged:
+        return
+    home = Folder(root.removesuffix(f"/{DATA}"))
+    if is_copy(home):
+        sums = {
+            name.removeprefix(f"merged/{entry}/"): file for name, file in token_files(open_version(home.url)[1]).items()
+        }
+    else:
+        part = read_record(prefix.folder, f"{label_of(prefix.name)}.json", Part)
+        # By suffix, since a name of the first release is a link to the file that the record lists.
+        sums = {prefix.name + name.removeprefix(part.name): file for name, file in part.files.items()} if part else {}
+    names = (f"{prefix.name}.idx", f"{prefix.name}.bin")
+    check_files(prefix.folder, {name: sums[name] for name in names if name in sums}, repair_advice(home))
 
 
 def join_prefixes(inputs: list[str], output: str) -> Prefix:
@@ -19,6 +43,8 @@ def join_prefixes(inputs: list[str], output: str) -> Prefix:
         # Megatron caches its sample index by path, and would go on serving the old data.
         raise BlendFileError(f"{output}.idx exists. Choose a new --output: Megatron does not notice a changed dataset.")
     prefixes = [Prefix(prefix) for prefix in inputs]
+    for prefix in prefixes:
+        _check_if_ours(prefix)
     indexes = [prefix.index for prefix in prefixes]
     for index in indexes:
         for _ in index.offset_blocks():  # reading them checks them

@@ -28,18 +28,25 @@ def token_files(manifest: Manifest) -> dict[str, FileSum]:
     }
 
 
+def open_origins(store: Folder, name: str) -> Origins:
+    if (origins := read_record(store / name, MANIFEST, Origins)) is None:
+        raise DamagedFile(f"{redact(store.path(name))}/{MANIFEST} is missing or damaged.")
+    return origins
+
+
+def origin_files(origins: Origins) -> dict[str, FileSum]:
+    blocks = [origins.id_sample, *(block for blocks in origins.blocks.values() for block in blocks)]
+    return {f"{origins.name}/{block.name}": FileSum([(block.size_bytes, block.checksum)]) for block in blocks}
+
+
 def _origins(manifest: Manifest) -> list[Origins]:
-    store, found = Folder(manifest.store), []
-    for name in dict.fromkeys(source.origins for source in manifest.sources if source.origins):
-        if (origins := read_record(store / name, MANIFEST, Origins)) is None:
-            raise DamagedFile(f"{redact(store.path(name))}/{MANIFEST} is missing or damaged.")
-        found.append(origins)
-    return found
+    names = dict.fromkeys(source.origins for source in manifest.sources if source.origins)
+    return [open_origins(Folder(manifest.store), name) for name in names]
 
 
 def tracing_files(manifest: Manifest, warnings: list[str]) -> dict[str, FileSum]:
     """List the origins, and the records from which `trace` arranges an export again."""
-    store, files = Folder(manifest.store), {}
+    store, files = Folder(manifest.store), dict[str, FileSum]()
     if untraced := [source.name for source in manifest.sources if not source.origins]:
         warnings.append(
             f"`trace` will not work on {some_of(untraced)}: the release that made this version recorded no origins. "
@@ -48,8 +55,7 @@ def tracing_files(manifest: Manifest, warnings: list[str]) -> dict[str, FileSum]
     records = []
     for origins in _origins(manifest):
         records.append(f"{origins.name}/{MANIFEST}")
-        for block in [origins.id_sample, *(block for blocks in origins.blocks.values() for block in blocks)]:
-            files[f"{origins.name}/{block.name}"] = FileSum([(block.size_bytes, block.checksum)])
+        files |= origin_files(origins)
     if manifest.exports:
         tokenizers = stored_tokenizers(Store(store), manifest.tokenizer.key)
         entries = [one.tokenized for one in manifest.sources if read_record(store / one.tokenized, MANIFEST, Tokenized)]
@@ -64,7 +70,7 @@ def tracing_files(manifest: Manifest, warnings: list[str]) -> dict[str, FileSum]
                 )
             elif BACKEND in tokenizer.files:
                 records.append(f"tokenizers/{key}/{BACKEND}")
-    return files | {name: sum_of_bytes(store.read(name)) for name in records}  # the store has no checksums of these
+    return files | {name: sum_of_bytes(store.read(name)) for name in records}  # each was checked as it was read
 
 
 def count_rows(manifest: Manifest, target: Folder, copied_bytes: int | None, warnings: list[str]) -> dict[str, bytes]:

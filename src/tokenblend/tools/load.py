@@ -13,15 +13,17 @@ from numpy.typing import NDArray
 
 from tokenblend.errors import BlendFileError, DataError, explaining, redact
 from tokenblend.formats.mixing import Mixture, apportion, sample_start
+from tokenblend.fs.checksums import FileSum, check_files
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import seed_of
 from tokenblend.spec.loading import absolute
 from tokenblend.store.keys import parts_key
 from tokenblend.store.layout import STAGES
-from tokenblend.store.manifest import Manifest, SourceRecord, open_blend, open_version
+from tokenblend.store.manifest import Manifest, SourceRecord, open_blend, open_version, repair_advice
 from tokenblend.wording import counted, some_of
 
 _IGNORED_LABEL = -100
+_MOST_HASHED_BYTES = 1 << 30
 _SPLITS = {"train": "train", "valid": "valid", "validation": "valid"}
 
 
@@ -143,6 +145,16 @@ def _open(url: str, stage: str | None) -> tuple[Folder, Manifest]:
     return (folder, manifest) if stage is None else open_blend(f"{url}/{STAGES}/{stage}")
 
 
+def _check_tokens(folder: Folder, manifest: Manifest, split: str) -> None:
+    """Hash a small dataset on a disk. Every process of a trainer opens it, so a larger one is left to `verify`."""
+    store, files = Folder(manifest.store), dict[str, FileSum]()
+    for source in manifest.sources:
+        for part in source.train if split == "train" else source.valid:
+            files |= {f"{source.merged}/{name}": file for name, file in part.files.items() if not name.endswith(".idx")}
+    if store.is_local and sum(file.size_bytes for file in files.values()) <= _MOST_HASHED_BYTES:
+        check_files(store, files, repair_advice(folder))
+
+
 @explaining()
 def load(
     dir: str | os.PathLike[str],
@@ -170,6 +182,7 @@ def load(
     dataset = BlendDataset(
         folder, manifest, _SPLITS[split], int(seq_length), manifest.seed if seed is None else int(seed)
     )
+    _check_tokens(folder, manifest, _SPLITS[split])
     if not len(dataset):
         drawn = counted(sum(source.drawn_tokens for source in manifest.sources), "token")
         raise DataError(f"{redact(url)} draws {drawn}, less than one sample of {seq_length:,}. Lower seq_length.")

@@ -17,7 +17,7 @@ from tokenblend.report.samples import load_decoder
 from tokenblend.selection.origins import locate
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import load_spec
-from tokenblend.store.manifest import Manifest, SourceRecord, open_blend
+from tokenblend.store.manifest import Manifest, SourceRecord, check_own_files, open_blend
 from tokenblend.tools.export_positions import Placed, documents_at, documents_in_row, find_file
 from tokenblend.wording import counted, did_you_mean
 
@@ -66,6 +66,7 @@ class Version(NamedTuple):
         return cls(*open_blend(url))
 
     def spec(self) -> Spec:
+        check_own_files(self.folder, self.manifest, "config.yaml")
         spec = load_spec(self.folder.path("config.yaml"))
         return spec.stages[self.manifest.stage] if self.manifest.stage else spec
 

@@ -1,7 +1,6 @@
 """Checks a published blend's bytes against its manifest."""
 
 import functools
-import itertools
 import os
 import threading
 from collections import Counter, defaultdict
@@ -16,22 +15,24 @@ from numpy.typing import NDArray
 from tokenblend.errors import DataError, redact
 from tokenblend.formats.exports import export_format
 from tokenblend.formats.prefix import Prefix
-from tokenblend.fs.checksums import FileSum, check_piece, check_size
+from tokenblend.fs.checksums import DamagedFile, FileSum, check_file
 from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.folder import Folder
-from tokenblend.fs.overlap import ahead, at_once, each
+from tokenblend.fs.overlap import at_once, each
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.spec.loading import absolute
-from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL
+from tokenblend.store.inputs import read_inputs
+from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL, Store
 from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_version, repair_advice
-from tokenblend.store.records import Part, read_record
-from tokenblend.tools.copy_contents import token_files
+from tokenblend.store.records import Part, Tokenized, read_record
+from tokenblend.store.strays import describe_stray, stray_shards
+from tokenblend.store.tokenizers import Tokenizer
+from tokenblend.tools.copy_contents import open_origins, origin_files, token_files
 from tokenblend.wording import counted
 
 T = TypeVar("T")
 _SMALL_BYTES = 8 << 20
-_PIECES_AT_ONCE = 4
 
 
 @dataclass
@@ -77,20 +78,13 @@ class _Checker:
 
     def check(self, folder: Folder, name: str, expected: FileSum, look: Callable[[bytes], None] | None = None) -> None:
         """Check a file against its checksums, and show each piece to `look`."""
-        check_size(folder, name, expected)
+        check_file(folder, name, expected, look)
         with self._counting:
             self.verdict.files += 1
             self.verdict.size_bytes += expected.size_bytes
             if not lies_within(folder.path(name), self._url):
                 self.verdict.outside_files += 1
                 self.verdict.outside_bytes += expected.size_bytes
-        starts = list(itertools.accumulate((size for size, _ in expected.pieces), initial=0))
-        count = at_once(folder.url, most=_PIECES_AT_ONCE)
-        with ahead(lambda span: folder.read(name, *span), itertools.pairwise(starts), count) as contents:
-            for start, piece, data in zip(starts, expected.pieces, contents, strict=False):
-                check_piece(folder.path(name), start, piece, data)
-                if look:
-                    look(data)
 
 
 def lies_within(path: str, folder: str) -> bool:
@@ -112,8 +106,11 @@ def store_problem(manifest: Manifest) -> str | None:
 
 
 def verify(url: str) -> Verdict:
-    folder, manifest = open_version(url)
-    stages = open_stages(folder, manifest) if manifest.stages else {}
+    try:
+        folder, manifest = open_version(url)
+        stages = open_stages(folder, manifest) if manifest.stages else {}
+    except DamagedFile as damage:
+        return Verdict("", problems=[str(damage)])
     verdict = Verdict(manifest.version, store=redact(manifest.store), stages=list(stages))
     checker = _Checker(verdict, url if lies_within(folder.url, url) or Folder(url).pointer(CURRENT) else folder.url)
     for version in [(folder, manifest), *stages.values()]:
@@ -137,13 +134,15 @@ def verify(url: str) -> Verdict:
 def _check_version(checker: _Checker, folder: Folder, manifest: Manifest) -> None:
     formats = {f"{name}/{shard.name}": name for name, export in manifest.exports.items() for shard in export.shards}
 
-    def check_file(name: str, expected: FileSum) -> None:
+    def check_own(name: str, expected: FileSum) -> None:
         checker.check(folder, name, expected)
         if format := formats.get(name):
             _check_export(folder.path(name), format, expected.size_bytes, manifest)
 
-    files = [(one.size_bytes, functools.partial(check_file, name, one)) for name, one in manifest.files.items()]
+    files = [(one.size_bytes, functools.partial(check_own, name, one)) for name, one in manifest.files.items()]
     checker.note_problems(folder.url, files)
+    strays = stray_shards(folder, manifest)
+    checker.verdict.problems += [f"{describe_stray(folder.path(name))} Remove it." for name in strays]
     if problem := store_problem(manifest):
         checker.verdict.problems.append(problem)
         return
@@ -152,9 +151,40 @@ def _check_version(checker: _Checker, folder: Folder, manifest: Manifest) -> Non
         for part in source.train + source.valid:
             checks.append((_size_of([part]), functools.partial(_check_part, checker, manifest, source, part)))
         checks.append((0, functools.partial(_check_share, manifest, source)))
+    if not manifest.is_copy:  # a copy lists these among its own files
+        checks += [(0, functools.partial(_check_origins, checker, manifest, one)) for one in manifest.sources]
+        checks.append((0, functools.partial(_check_records, folder, manifest)))
     checker.note_problems(manifest.store, checks)
     if not checker.verdict.problems:
         _check_leaks(checker.verdict, manifest)
+
+
+def _check_origins(checker: _Checker, manifest: Manifest, source: SourceRecord) -> None:
+    store = Folder(manifest.store)
+    for name, expected in origin_files(open_origins(store, source.origins)).items() if source.origins else ():
+        checker.check(store, name, expected)
+
+
+def _check_records(folder: Folder, manifest: Manifest) -> None:
+    """Check what `trace` and `copy` read of the store. They can do without it, so what is absent is no fault."""
+    store = Store(Folder(manifest.store))
+
+    def check_record(entry: Folder, kind: type) -> None:
+        if read_record(entry, MANIFEST, kind) is None and entry.size_bytes(MANIFEST) is not None:
+            raise DamagedFile(f"{entry.path(MANIFEST)} is damaged.")
+
+    store.root.each(lambda source: check_record(store.root / source.tokenized, Tokenized), manifest.sources)
+    try:
+        inputs = read_inputs(folder, manifest)
+    except DataError:
+        return  # it is named as one of the version's files
+    if inputs:
+        pinned, entry = inputs.header.tokenizer.description, store.tokenizer(inputs.header.tokenizer.folder_key)
+        check_record(entry, Tokenizer)
+        # A later run may have pinned it again, with other libraries.
+        if read_record(entry, MANIFEST, Tokenizer) == pinned:
+            for name, expected in pinned.checksums.items():
+                check_file(entry, name, FileSum([(pinned.files[name], expected)]))
 
 
 def _check_ids(path: str, stretches: Iterable[NDArray[np.integer]], manifest: Manifest) -> None:
@@ -172,6 +202,10 @@ def _check_part(checker: _Checker, manifest: Manifest, source: SourceRecord, par
     for name, expected in part.files.items():
         checker.check(folder, name, expected, check_ids if name.endswith(".bin") else None)
     prefix = Prefix(manifest.prefix(source, part))
+    if prefix.masked and not source.masked:
+        raise DataError(
+            f"{folder.path(part.name)}.mask is no part of this version, and would be read with it. Remove it."
+        )
     documents = sum(len(offsets) - 1 for offsets in prefix.index.offset_blocks())
     if (prefix.tokens, documents) != (part.tokens, part.documents):
         raise DataError(
