@@ -14,12 +14,13 @@ from support import ROOT, Project, jsonl, loopback, run_steps, texts
 from tokenblend import TokenblendError
 from tokenblend.fs.folder import Folder
 from tokenblend.store import seals
-from tokenblend.store.layout import MANIFEST
+from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.manifest import open_version
 from tokenblend.store.records import EntryLink, read_record, write_record
 from tokenblend.tools.args import arguments_for
 from tokenblend.tools.concatenate import join_prefixes
 from tokenblend.tools.copy import copy
+from tokenblend.tools.gc import Policy, collect
 from tokenblend.tools.verify import verify
 
 s3, only_loopback = loopback.s3, loopback.only_loopback
@@ -135,6 +136,16 @@ def test_verify_names_every_file_that_a_version_needs(blend):
 
 
 @pytest.mark.slow
+def test_deleting_what_verify_names_and_running_again_repairs_it_without_tokenizing(blend):
+    for name, file in blend.one_file_of_each_kind():
+        if re.match(NEEDED, name):
+            file.unlink()
+            assert not any(source.chunks_tokenized for source in run_steps(blend.blends["same"]).sources), name
+            assert file.exists() and blend.given("same") == blend.clean["same"], name
+    assert not verify(str(blend.project.out)).problems
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["same", "cap", "export", "input", "after"])
 def test_a_later_run_gives_the_clean_bytes_or_names_the_file(blend, change, caplog):
     kinds = blend.one_file_of_each_kind()
@@ -156,7 +167,7 @@ def test_a_later_run_gives_the_clean_bytes_or_names_the_file(blend, change, capl
         except TokenblendError as error:
             errors = [str(error)]
         if said := " ".join(filter(None, errors)):
-            assert str(file.parent) in said and re.search("run --force|run again|run --locked", said), (name, said)
+            assert str(file.parent) in said and re.search("run .*again|run --locked", said), (name, said)
             continue
         assert blend.given(change) == blend.clean[change], name
         if file.exists() and file.read_bytes() == original and not name.startswith("memos/"):
@@ -242,7 +253,9 @@ def test_the_other_commands_refuse_what_is_damaged(blend, tmp_path, pattern, com
     for file in (files := list(blend.project.root.glob(pattern))):
         flip(file)
     for command in commands.split():
-        with pytest.raises(TokenblendError, match=f"({'|'.join(re.escape(str(one)) for one in files)}).*run --force"):
+        with pytest.raises(
+            TokenblendError, match=f"({'|'.join(re.escape(str(one)) for one in files)}).* run the blend"
+        ):
             calls[command]()
 
 
@@ -286,6 +299,14 @@ def test_a_released_store_is_checked_before_it_is_used(old, caplog, pattern):
     flip(file, re.search(r'"tokens":\d+', file.read_text()).end() - 1 if file.name == MANIFEST else None)
     assert run_steps(old / "blend.yaml", tokenizer=RELEASED / "bytes.json").status == "complete"
     assert str(file) in caplog.text and not verify(str(old / "blend")).problems
+
+
+def test_gc_keeps_the_tokens_that_a_damaged_released_registration_misnames(old):
+    [file] = old.glob("store/published/*")
+    file.write_text(text := file.read_text().replace("/tmp/tokenblend-fixture", str(old)))
+    flip(file, text.index("merged/text") + len("merged/"))
+    collect(Store(Folder(str(old / "store"))), Policy(delete=True))
+    assert not verify(str(old / "blend/current")).problems
 
 
 def test_after_checks_the_tokens_of_a_released_version(old):

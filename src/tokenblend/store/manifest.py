@@ -144,7 +144,7 @@ def encode_manifest(manifest: object) -> bytes:
 def repair_advice(version: Folder) -> str:
     if is_copy(version):
         return "`tokenblend copy` from the original into this copy's folder writes the damaged files again."
-    return "`tokenblend run --force` on the blend writes these files again."
+    return "Delete what is damaged and run the blend again, or write everything anew with `tokenblend run --force`."
 
 
 def check_own_files(version: Folder, manifest: Manifest, *names: str) -> None:

@@ -91,8 +91,8 @@ def read_block(root: Folder, origins: Origins, block: BlockRecord, kind: type[T]
     raw = (root / origins.name).read_if_there(block.name)
     if raw is None or checksum(raw) != block.checksum:
         raise DataError(
-            f"{root.path(origins.name)}/{block.name} is missing or damaged. `tokenblend run --force` on the blend that "
-            "it belongs to writes it again."
+            f"{root.path(origins.name)}/{block.name} is missing or damaged. Delete it, and run the blend that it "
+            "belongs to again."
         )
     return msgspec.msgpack.decode(raw, type=kind)
 

@@ -102,6 +102,7 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
         )
     result.kept_versions, result.forgotten = ([one.folder.url for one in group] for group in (kept, forgotten))
     entries = {entry for one in kept for entry in one.registration.entries}
+    entries |= {entry for named in store.root.each(_tokens_if_released, kept) for entry in named}
     chunks_of = _chunks_of(store, {entry for one in kept + forgotten for entry in one.registration.entries})
     needed = [] if policy.drop_chunks else sorted(name for name in entries if name.startswith("tokenized/"))
     chunks = {key for name in needed for key in chunks_of.get(name, ())}
@@ -183,6 +184,13 @@ def _item_of(kind: str, name: str) -> str:
 
 def _manifest_of(version: _Version) -> Manifest | None:
     return read_record(version.folder, MANIFEST, Manifest) if version.files else None
+
+
+def _tokens_if_released(version: _Version) -> list[str]:
+    """Name a version's merges by its manifest too, if its registration is of the first release and has no checksum."""
+    entries = version.registration.entries
+    manifest = None if not entries or any(name.startswith("origins/") for name in entries) else _manifest_of(version)
+    return [source.merged for source in manifest.sources] if manifest else []
 
 
 def _manifests_first(files: list[Listed]) -> list[Listed]:

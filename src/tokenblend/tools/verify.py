@@ -152,17 +152,17 @@ def _check_version(checker: _Checker, folder: Folder, manifest: Manifest) -> Non
             checks.append((_size_of([part]), functools.partial(_check_part, checker, manifest, source, part)))
         checks.append((0, functools.partial(_check_share, manifest, source)))
     if not manifest.is_copy:  # a copy lists these among its own files
-        checks += [(0, functools.partial(_check_origins, checker, manifest, one)) for one in manifest.sources]
+        checks += [(0, functools.partial(_check_origins, manifest, one)) for one in manifest.sources]
         checks.append((0, functools.partial(_check_records, folder, manifest)))
     checker.note_problems(manifest.store, checks)
     if not checker.verdict.problems:
         _check_leaks(checker.verdict, manifest)
 
 
-def _check_origins(checker: _Checker, manifest: Manifest, source: SourceRecord) -> None:
+def _check_origins(manifest: Manifest, source: SourceRecord) -> None:
     store = Folder(manifest.store)
     for name, expected in origin_files(open_origins(store, source.origins)).items() if source.origins else ():
-        checker.check(store, name, expected)
+        check_file(store, name, expected)
 
 
 def _check_records(folder: Folder, manifest: Manifest) -> None:
