@@ -13,6 +13,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import absolute
+from tokenblend.spec.paths import nearby
 
 _SIGNATURES = {
     ".yaml": "# Written by `tokenblend fit`, which may replace it until you edit it. Checksum: {}\n",
@@ -58,8 +59,7 @@ class ProposalFiles:
         """Spell a path so that it stays true when a project's folder is moved with the proposal in it."""
         if not (is_local(url) and self._folder.is_local):
             return url
-        relative = os.path.relpath(url, self._folder.url or "/")
-        if relative.startswith("../../"):
+        if (relative := nearby(url, self._folder.url or "/")) is None:
             return url
         return relative if relative.startswith("../") else f"./{relative}"
 

@@ -23,6 +23,8 @@ class Base(NamedTuple):
     store: str
     undone: list[str]
     """The keys that leave documents out, and that the other replaces by something that lacks a part of them."""
+    overruled: list[tuple[str, str]]
+    """Each key of the other that loses to keys of the base, with the places of those."""
 
 
 class Sweep(NamedTuple):

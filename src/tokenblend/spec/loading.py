@@ -14,8 +14,9 @@ from tokenblend.spec.checked import Base, Spec, with_stages
 from tokenblend.spec.limits import MOST_BASES, check_mapping, check_sources
 from tokenblend.spec.mistakes import describe_mistakes
 from tokenblend.spec.model import Blend
+from tokenblend.spec.paths import normalized
 from tokenblend.spec.tree import build_benchmarks, build_tree
-from tokenblend.spec.variants import extend
+from tokenblend.spec.variants import extend, overruled_keys
 from tokenblend.spec.yaml_text import MAX_BYTES, Place, parse_yaml
 from tokenblend.wording import did_you_mean
 
@@ -94,7 +95,7 @@ def absolute(path: str, base: str) -> str:
     path = os.path.expanduser(path)
     if "://" in base and not os.path.isabs(path):
         return f"{base}/{path}"
-    return os.path.normpath(os.path.join(base, path))
+    return normalized(os.path.join(base, path))
 
 
 def _read(file: str, chain: tuple[str, ...]) -> tuple[dict[str, Any], dict[Place, int]]:
@@ -141,8 +142,11 @@ def _extend(data: dict[str, Any], chain: tuple[str, ...]) -> dict[str, Any]:
         if base.get(key) and data.get(key) and any(one not in _as_list(data[key]) for one in _as_list(base[key]))
     ]
     is_placed = isinstance(output_dir, str) and isinstance(store, str | None)
-    place = Base(file, str(output_dir), _store_of(store, str(output_dir)), undone) if is_placed else None
-    return extend(base, data, redact(chain[-1]) if chain else "blend") | {_BASE: place}
+    merged = extend(base, data, redact(chain[-1]) if chain else "blend")
+    notes = undone, overruled_keys(merged, data)
+    return merged | {
+        _BASE: Base(file, str(output_dir), _store_of(store, str(output_dir)), *notes) if is_placed else None
+    }
 
 
 def _anchor(data: Any, base: str) -> Any:

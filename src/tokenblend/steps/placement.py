@@ -22,6 +22,8 @@ def placement_warnings(spec: Spec) -> Iterator[str]:
         )
     for key in base.undone:
         yield f"This blend's `{key}` replaces that of {file}, and does not add to it. To keep both, list both here."
+    for key, places in base.overruled:
+        yield f"This blend's `{key}` is overruled by what {file} sets on {places}. Set it there too, by `name`."
     if base.output_dir == spec.blend.output_dir and not spec.sweep:
         current = read_current(Folder(base.output_dir))
         if current[1].name != spec.name if current else not is_shipped:

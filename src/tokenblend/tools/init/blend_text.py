@@ -1,6 +1,5 @@
 """Writes what `init` found as a blend file with comments."""
 
-import os
 import re
 import textwrap
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from typing import Any
 import yaml
 
 from tokenblend.spec.outputs import Outputs
+from tokenblend.spec.paths import nearby
 from tokenblend.tools.init.found import FoundSource, Skipped
 from tokenblend.wording import counted, short_bytes, short_count, some_of
 
@@ -84,7 +84,7 @@ def _key_lines(keys: dict[str, Any], indent: str, folder: str) -> Iterator[str]:
 
 def _relative(path: str, folder: str) -> str:
     """Write a path below the blend file, or one step up, from there, so that the two can move together."""
-    if not path.startswith("/") or (relative := os.path.relpath(path, folder)).startswith("../../"):
+    if not path.startswith("/") or (relative := nearby(path, folder)) is None:
         return path
     return f"./{relative}" if relative.startswith("~") else relative
 
