@@ -52,14 +52,14 @@ def those(test, rows=ROWS):
 
 @pytest.mark.parametrize("kind", SAVERS)
 def test_a_filter_keeps_the_matching_rows_and_a_new_threshold_tokenizes_nothing(project, kind):
-    data, score = project.write(f"a.{kind}", SAVERS[kind](ROWS)), "score | int" if kind == "csv" else "score"
-    source = project.source(data, where=f"{score} >= 3")
+    data = project.write(f"a.{kind}", SAVERS[kind](ROWS))
+    source = project.source(data, where="score >= 3")
     assert (texts_of(source), source.records, source.dropped) == (
         those(lambda row: row["score"] >= 3),
         900,
         {"filtered": 540},
     )
-    for where, least in ((f"{score} >= 1", 1), (None, 0)):
+    for where, least in (("score >= 1", 1), (None, 0)):
         again = project.source(data, where=where)
         assert texts_of(again) == those(lambda row, least=least: row["score"] >= least)
         assert again.chunks_tokenized <= 1  # the last chunk may have had no match
@@ -121,7 +121,7 @@ def test_null_missing_and_mistyped_fields_match_neither_way(project, where, kept
         {"text": "small", "a": 1, "b": False, "tags": []},
         {"text": "null", "a": None, "b": True, "tags": None, "url": None},
         {"text": "missing", "b": False},
-        {"text": "text", "a": "2", "first name": "Ada"},
+        {"text": "text", "a": "many", "first name": "Ada"},
     ]
     assert texts_of(project.source(project.write("a.jsonl", rows), where=where)) == kept.split()
 
@@ -147,7 +147,7 @@ def test_a_row_that_does_not_match_is_never_bad_and_a_chunk_of_such_is_not_token
         ),
         ("parquet", "meta.subject == 'law'", "no row has the field `meta.subject`"),
         ("parquet", "scroe >= 3", "score (number)"),
-        ("csv", "score != 3", "the test of `score` fails on every row (it compares str with 3)"),
+        ("csv", "text != 3", "the test of `text` fails on every row (it compares str with 3)"),
         ("jsonl", "text + 1 > 3", "the test of `text` fails on every row"),
     ],
 )

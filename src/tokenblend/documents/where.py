@@ -1,7 +1,8 @@
 """`where`: a Jinja expression that says which records to keep.
 
 A comparison with a field that is null or missing, or of another type, is neither true nor false, as in SQL. So such a
-row matches neither `a > 1` nor `not a > 1`, and may still match `a > 1 or b > 1`.
+row matches neither `a > 1` nor `not a > 1`, and may still match `a > 1 or b > 1`. A text that spells a number
+counts as one beside a number.
 """
 
 import functools
@@ -18,6 +19,7 @@ from jinja2 import nodes
 from tokenblend.documents.record_templates import WHOLE_RECORD
 from tokenblend.documents.records import split_lines
 from tokenblend.documents.sandbox import Sandbox, render
+from tokenblend.documents.text_numbers import SpelledValue, is_number, read_text
 from tokenblend.errors import BlendFileError, DataError
 from tokenblend.sources.readers.streams import count_lines
 
@@ -164,7 +166,7 @@ def _condition(node: nodes.Expr) -> Condition:
     found = list(_paths(node, is_guarded=False))
     paths = tuple(dict.fromkeys(path for path, _ in found))
     required = tuple(path for path in paths if (path, True) not in found)
-    return Condition(paths, required, _simple_comparison(node) or _rendered_test(node))
+    return Condition(paths, required, _simple_comparison(node) or _rendered_test(node, paths))
 
 
 def _path(node: nodes.Node) -> FieldPath | None:
@@ -190,7 +192,7 @@ def _paths(node: nodes.Node, is_guarded: bool) -> Iterator[tuple[FieldPath, bool
 
 
 def _simple_comparison(node: nodes.Expr) -> Callable[[dict[str, Any]], bool] | None:
-    """Compare a field with a constant without Jinja: it is quicker, and can refuse to call "3" unequal to 3."""
+    """Compare a field with a constant without Jinja: it is quicker, and can refuse to call "n/a" unequal to 3."""
     if not (isinstance(node, nodes.Compare) and len(node.ops) == 1 and (path := _path(node.expr))):
         return None
     try:
@@ -198,16 +200,40 @@ def _simple_comparison(node: nodes.Expr) -> Callable[[dict[str, Any]], bool] | N
     except nodes.Impossible:
         return None
     kinds = {isinstance(one, str) for one in (constant if isinstance(constant, list | tuple) else [constant])}
+    is_order = compare in (operator.lt, operator.le, operator.gt, operator.ge)
+    is_quoted_number, may_need_number = is_order and is_number(read_text(constant)), is_order or False in kinds
 
     def test(record: dict[str, Any]) -> bool:
-        if isinstance(value := value_at(record, path), str) not in kinds and kinds:
+        value = value_at(record, path)
+        if may_need_number and isinstance(value := read_text(value), SpelledValue):
+            return bool(compare(value, constant))
+        if is_quoted_number and isinstance(value, int | float):
+            return bool(compare(value, read_text(constant)))
+        # Beside '2020', a text such as 2021-03-01T08:00 has its place, and "n/a" has none.
+        if (isinstance(value, str) not in kinds and kinds) or (is_quoted_number and not value[:1].isdigit()):
             raise TypeError(f"it compares {type(value).__name__} with {constant!r}")
         return bool(compare(value, constant))
 
     return test
 
 
-def _rendered_test(node: nodes.Expr) -> Callable[[dict[str, Any]], bool]:
+def _with_text_read(value: Any, path: FieldPath) -> Any:
+    """Copy a value as far as a path leads, and read the text at its end."""
+    if not path:
+        return read_text(value)
+    if (inner := value_at(value, path[:1])) is msgspec.UNSET or not isinstance(value, dict | list):
+        return value
+    copied: Any = value.copy()
+    copied[path[0]] = _with_text_read(inner, path[1:])
+    return copied
+
+
+def _rendered_test(node: nodes.Expr, paths: tuple[FieldPath, ...]) -> Callable[[dict[str, Any]], bool]:
     """Have Jinja print `not` the expression, which is True or False whatever its value."""
     template = _sandbox().metered(nodes.Template([nodes.Output([nodes.Not(node)])]))
-    return lambda record: render(template, {WHOLE_RECORD: record} | record, "`where`") == "False"
+
+    def test(record: dict[str, Any]) -> bool:
+        record = functools.reduce(_with_text_read, paths, record)
+        return render(template, {WHOLE_RECORD: record} | record, "`where`") == "False"
+
+    return test

@@ -18,8 +18,6 @@ from tokenblend.sources.readers.streams import count_lines
 from tokenblend.sources.segments import Segment, SkippedRows, TokenRows
 from tokenblend.store.chunks import Tally
 
-FILTER_VERSION = 1
-"""Raise it when the same `where` could match other records."""
 T = TypeVar("T")
 
 

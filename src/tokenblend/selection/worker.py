@@ -25,7 +25,6 @@ from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks
 from tokenblend.selection.chunk_maker import ChunkMaker
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Found, Hit, Job, Request, RequestResult
 from tokenblend.selection.marks import (
-    FILTER_VERSION,
     FilterMarks,
     HitMarks,
     mark_filter,
@@ -40,6 +39,7 @@ from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import OpenFile, Segment, TokenRows, strands_of
 from tokenblend.store.chunks import ChunkIndex, Finding, Tally
+from tokenblend.store.keys import filter_key
 from tokenblend.store.options import Recipe
 from tokenblend.tokenizer.engines import TokenizerFiles, load_engine, reference
 
@@ -197,7 +197,7 @@ class _FileWork:
         """Name a filter's marks by their place: a table's chunk holds only the content, and says nothing of a score."""
         file = request.file
         place = key_of(self.job.reading_key, file.origin, file.full_stamp, request.strand.slot, number)
-        return f"{key_of(FILTER_VERSION, self.job.where)}/{place}"
+        return f"{filter_key(self.job.where)}/{place}"
 
     def _stored_filter_marks(self, request: Request, number: int) -> FilterMarks | None:
         may_reuse = self.job.where and self.job.trust != "nothing"

@@ -145,12 +145,12 @@ def _sample(resolved: ResolvedSource, catalog: Catalog, wanted: Wanted) -> _Samp
             for segment in itertools.islice(
                 reader_for(opened.layout).segments(opened, one), depth * (segments[-1] + 1)
             ):
-                matching, filtered = matching_lines(segment, entry.where) if entry.where else (segment.load(), 0)
-                thin = _thinned(matching, wanted_bytes)
                 try:
+                    matching, filtered = matching_lines(segment, entry.where) if entry.where else (segment.load(), 0)
+                    thin = _thinned(matching, wanted_bytes)
                     index = encode_segment(thin.data, resolved.recipe, cross_check=False).index
                 except DataError as error:
-                    raise DataError(f"{file.shown} {error}") from None
+                    raise (error if file.shown in str(error) else DataError(f"{file.shown} {error}")) from None
                 lengths = index.lengths[index.lengths >= (entry.min_document_tokens or 0)]
                 count += 1
                 sample.input_bytes += segment.input_bytes

@@ -19,6 +19,8 @@ SELECTION_VERSION = 1
 """Raise it when the same chunks and options would give another selection. Likewise for the steps below."""
 MERGE_VERSION = 1
 ESTIMATE_VERSION = 1
+FILTER_VERSION = 2
+"""Raise it when the same `where` could match other records."""
 _UNVERSIONED_FILES = ("report.html", "bad_records.jsonl", "contamination.jsonl", INPUTS)
 """They hold messages or files' dates, and say nothing that the other fields do not decide."""
 
@@ -28,8 +30,12 @@ def listing_key(listings: Iterable[Iterable[tuple[str, str, str]]]) -> str:
     return key_of([list(files) for files in listings])
 
 
+def filter_key(where: str | None) -> str | None:
+    return key_of(FILTER_VERSION, where) if where else None
+
+
 def estimate_key(entry: Entry, reading_key: str, listing_key: str, seed: int) -> str:
-    filters = _if_used(where=entry.where, min_document_tokens=entry.min_document_tokens)
+    filters = _if_used(where=filter_key(entry.where), min_document_tokens=entry.min_document_tokens)
     return key_of(ESTIMATE_VERSION, reading_key, listing_key, seed, *([filters] if filters else []))
 
 
@@ -50,7 +56,9 @@ def request_key(
     """
     rule = entry.validation
     validation = rule and [rule.tokens, rule.documents, rule.fraction]
-    later = _if_used(rules=rules_key, where=entry.where, min_document_tokens=entry.min_document_tokens, earlier=earlier)
+    later = _if_used(
+        rules=rules_key, where=filter_key(entry.where), min_document_tokens=entry.min_document_tokens, earlier=earlier
+    )
     return key_of(
         [SELECTION_VERSION, reading_key, engine, listing_key],
         labels,

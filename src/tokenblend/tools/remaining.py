@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 from tokenblend.errors import redact
 from tokenblend.fs.folder import Folder
-from tokenblend.hashing import key_of
-from tokenblend.selection.marks import FILTER_VERSION
 from tokenblend.selection.memo import SourceMemo
 from tokenblend.selection.order import WINDOW_CHUNKS
 from tokenblend.selection.positions import read_fraction, round_width
@@ -13,6 +11,7 @@ from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.estimate import estimate
+from tokenblend.store.keys import filter_key
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.options import first_reading_key
 from tokenblend.store.records import Tokenized, read_selection
@@ -77,7 +76,7 @@ def _chunk_bytes(memo: SourceMemo, file: InputFile) -> dict[str, int]:
 def _marked_chunks(request: SourceRequest, stored: set[str], names_in: NamesIn) -> tuple[set[str], str | None]:
     """Keep the chunks whose text no rule has still to look at, and name the rule that has."""
     marks, where = request.resolved.store.memos("marks"), request.resolved.source.entry.where
-    if where and not names_in(marks / key_of(FILTER_VERSION, where)):
+    if (key := filter_key(where)) and not names_in(marks / key):
         return set(), "where"
     if benchmarks := request.rules.benchmarks:
         return stored & names_in(marks / benchmarks.key), "decontaminate"
