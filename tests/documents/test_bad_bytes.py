@@ -39,7 +39,7 @@ def test_the_plan_of_a_large_source_sees_a_hole(project, small_chunks, monkeypat
 
 
 def test_a_record_past_the_limit_counts_with_all_its_bytes(project, small_chunks, monkeypatch):
-    for module in ("documents.records", "sources.readers.jsonl", "selection.accounting"):
+    for module in ("documents.records", "sources.readers.streams", "sources.readers.jsonl", "selection.accounting"):
         monkeypatch.setattr(f"tokenblend.{module}.MAX_RECORD_BYTES", 8192)
     error = project.error(project.write("a.jsonl", with_hole(WHOLE)), max_bad_fraction=0.1)
     assert 46 < float(error.split("(")[1].split("%")[0]) < 51
@@ -68,3 +68,11 @@ def test_zeros_that_are_read_as_text_are_named(project, name, header):
     path = project.write(name, header + b"one\ntw" + bytes(300) + b"o\nthree" + bytes(64))
     [warning] = [one for one in project.run(path, text_unit="line").warnings if "NUL" in one]
     assert "In 2 of" in warning and f"{name}, line 3" in warning
+
+
+@pytest.mark.parametrize("row", [b"1%b1,text,x", b"1,te%bxt,x", b"1,text,x%bx", b"1,text,%b,text,x"])
+def test_a_hole_in_any_column_of_a_csv_counts_with_its_size(project, row):
+    rows = b"1,text,x\n" * 2000
+    path = project.write("a.csv", b"id,text,other\n" + rows + row % bytes(9000) + b"\n" + rows)
+    error = project.error(path)
+    assert "Bad records take up 9.1 kB" in error and "line 2002: a run of NUL" in error

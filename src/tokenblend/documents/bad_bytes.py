@@ -36,7 +36,7 @@ def weigh_lines(data: bytes) -> Tally:
 
 
 def note_zeros(data: bytes, tally: Tally) -> None:
-    """Note records with a run of NUL bytes. In CSV and plain text, a hole does not even make a record bad."""
+    """Note records with a run of NUL bytes. In plain text, a hole does not even make a record bad."""
     line = end = 0
     while (start := data.find(_ZEROS, end)) >= 0:
         line += data.count(b"\n", end, start)

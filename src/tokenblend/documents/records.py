@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from tokenblend.errors import DataError
-from tokenblend.sources.readers.streams import BAD_LINE, OVERSIZED, UNDECODABLE, count_lines
+from tokenblend.sources.readers.streams import BAD_LINE, OVERSIZED, UNDECODABLE, count_lines, replaced_bytes
 from tokenblend.sources.segments import MAX_RECORD_BYTES
 from tokenblend.store.chunks import Tally
 from tokenblend.wording import some_of
@@ -60,9 +60,8 @@ def parse_records(
             if number == len(lines) - 1 and not ends_in_newline and _is_unfinished(line):
                 raise DataError("is cut off: its last record is unfinished. Copy or download it again.") from None
             values[number] = error
-            unloaded = MAX_RECORD_BYTES if line == OVERSIZED.strip() else 0
-            tally.size_bytes += unloaded
-            tally.bad_bytes += len(line) + unloaded
+            tally.size_bytes += replaced_bytes(line)
+            tally.bad_bytes += len(line) + replaced_bytes(line)
     takes_bare = takes_bare and 2 * sum(map(_is_bare, values.values())) > len(values)
     records = {}
     missing: list[str] = []

@@ -129,6 +129,8 @@ def _source_warnings(source: SourceRecord, sampling: str) -> Iterator[str]:
         yield (
             f"{source.name} is from an earlier release, and `gc` has dropped its chunks, so it cannot be traced or "
             "compared with other sources. `--force` tokenizes it again."
+            + " Until then, nothing shows whether its bad records are holes that hide many more."
+            * bool(bad)
         )
     if source.validation_rule and not source.valid:
         yield f"{source.name} has no validation document. Raise `validation`, or ask for a number of `documents`."

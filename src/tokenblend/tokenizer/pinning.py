@@ -71,7 +71,7 @@ def _user_cache() -> Iterator[Store]:
     """Open the per-user cache. It only saves time, so a failure inside the block is logged and ends just the block."""
     import platformdirs
 
-    root = os.path.abspath(os.environ.get("TOKENBLEND_CACHE") or platformdirs.user_cache_dir("tokenblend"))
+    root = os.path.realpath(os.environ.get("TOKENBLEND_CACHE") or platformdirs.user_cache_dir("tokenblend"))
     try:
         yield Store(Folder(root) / "pinned")
     except (OSError, ValueError, TokenblendError) as error:

@@ -14,6 +14,7 @@ from tokenblend.sources.readers.streams import (
     bounded_lines,
     decoded,
     gather,
+    hole_line,
     record_line,
     with_filter_lines,
 )
@@ -30,6 +31,8 @@ from tokenblend.wording import some_of
 
 _TITLE_LINES = 20
 _HEAD_CHARS = 1 << 20
+_HOLE = "\0" * 512
+"""What a lost disk block reads as. In a column that is not wanted, it would swallow rows unseen."""
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...]:
@@ -119,6 +122,8 @@ class _Table:
     def _lines_of(self, row: list[str]) -> tuple[bytes, bytes]:
         """Give a row's line of content, and its line for the filter."""
         header, columns, beside = self._header, self._columns, self._beside
+        if self._row_chars >= len(_HOLE) and any(_HOLE in cell for cell in row):
+            return hole_line(self._row_chars), hole_line(self._row_chars)
         if not any(row) or (len(row) < len(header) and not "".join(row).strip()):
             self._empty_rows += 1
         elif row == header:

@@ -33,10 +33,22 @@ def bad_line(reason: str) -> bytes:
 
 
 OVERSIZED = bad_line(f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
+_HOLE_LINE = BAD_LINE + b"a run of NUL bytes in a row of "
 UNDECODABLE = "not valid UTF-8; if the file has another encoding, set `encoding`"
 
 _XOPEN_FORMATS = {"gzip": "gz", "zstd": "zst", "xz": "xz", "bz2": "bz2"}
 _DAMAGE: tuple[Any, ...] = (zlib.error, isal_zlib.error, igzip.BadGzipFile, zstd.ZstdError, lzma.LZMAError)
+
+
+def hole_line(size_bytes: int) -> bytes:
+    return b"%b%d bytes\n" % (_HOLE_LINE, size_bytes)
+
+
+def replaced_bytes(line: bytes) -> int:
+    """Give the least size of the record that a line stands in for, where that is known."""
+    if line.startswith(_HOLE_LINE) and (size := line[len(_HOLE_LINE) :].partition(b" ")[0][:20]).isdigit():
+        return int(size)
+    return MAX_RECORD_BYTES if line == OVERSIZED.strip() else 0
 
 
 class _SmallReads(io.RawIOBase):
