@@ -98,9 +98,8 @@ def _launch_all(specs: list[Spec], arguments: Namespace, only: list[str], locked
 
 def _launch_and_print(context: "Context", arguments: Namespace) -> BlendResult:
     from tokenblend.flows.launch import launch
-    from tokenblend.steps.placement import placement_warnings
 
-    tell("warning", told := list(placement_warnings(context.spec)))  # while Ctrl-C still saves the work
+    tell("warning", told := context.placement_warnings)  # while Ctrl-C still saves the work
     with showing_progress(context.progress):
         result = launch(context, arguments.verbose, owns_process=True)
     if not arguments.json:

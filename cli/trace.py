@@ -13,6 +13,8 @@ from tokenblend.errors import BlendFileError
 from tokenblend.formats.megatron_order import DEFAULT_SEED, DEFAULT_SURPLUS, MegatronRun
 from tokenblend.formats.phases import stage_steps
 from tokenblend.formats.trainer_checks import advised_split
+from tokenblend.spec.model import Blend
+from tokenblend.spec.outputs import Trainer
 from tokenblend.store.manifest import open_stages, open_version
 from tokenblend.tools.trace import (
     Trace,
@@ -58,8 +60,7 @@ def _kind_of_place(arguments: Namespace) -> str:
     return next(iter(kinds))
 
 
-def _megatron_run(arguments: Namespace, version: Version) -> MegatronRun:
-    trainer = version.spec().blend.trainer
+def _megatron_run(arguments: Namespace, version: Version, trainer: Trainer) -> MegatronRun:
     if not (seq_length := arguments.seq_length or trainer.seq_length):
         raise BlendFileError("Give --seq-length: the blend has no `trainer.seq_length`.")
     seed = DEFAULT_SEED if arguments.seed is None else arguments.seed
@@ -92,20 +93,20 @@ def _step(arguments: Namespace, url: str) -> Trace:
         )
     phase = range(total)
     if version.manifest.stages:
-        version, phase = _phase(arguments, version, stop - size)
+        version, phase = _phase(arguments, version, blend, stop - size)
     elif arguments.phase_transition_iterations:
         raise BlendFileError("--phase-transition-iterations goes with a folder that has stages. Give that as DIR.")
     elif version.manifest.stage:
         note = "The step and --train-samples count within this stage. For those of a run in phases, give the folder"
         tell("note", [f"{note} that has all stages."])
-    run = replace(_megatron_run(arguments, version), train_samples=len(phase))
+    run = replace(_megatron_run(arguments, version, blend.trainer), train_samples=len(phase))
     return trace_samples(version, run, range(stop - size - phase.start, stop - phase.start))
 
 
-def _phase(arguments: Namespace, version: Version, sample: int) -> tuple[Version, range]:
+def _phase(arguments: Namespace, version: Version, blend: Blend, sample: int) -> tuple[Version, range]:
     """Find the stage that has a sample of the run, and all its samples. Megatron starts each phase as a new run."""
     stages, size = open_stages(*version), arguments.global_batch_size
-    printed = list(itertools.accumulate(stage_steps(version.spec().blend).values()))[:-1]
+    printed = list(itertools.accumulate(stage_steps(blend).values()))[:-1]
     steps = arguments.phase_transition_iterations or printed
     bounds = [0, *(step * size for step in steps), arguments.train_samples]
     if len(steps) != len(stages) - 1 or bounds != sorted(set(bounds)):

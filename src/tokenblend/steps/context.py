@@ -14,6 +14,7 @@ from tokenblend.fs.stopping import watching
 from tokenblend.selection.progress import SourceProgress
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.locked import Locked
+from tokenblend.steps.placement import placement_warnings
 from tokenblend.store.copies import refuse_copy_as_output
 from tokenblend.store.layout import Store
 from tokenblend.store.read_only import looking_at
@@ -33,6 +34,11 @@ class Context:
     locked: Locked | None = None
     """The version to make again, whose recorded inputs take the place of today's."""
     _locks: dict[str, threading.Lock] = field(default_factory=dict)
+
+    @functools.cached_property
+    def placement_warnings(self) -> list[str]:
+        """The command shows them before the work, and the result lists them."""
+        return list(placement_warnings(self.spec))
 
     def lock_for(self, name: str) -> threading.Lock:
         return self._locks.setdefault(name, threading.Lock())

@@ -17,7 +17,6 @@ from tokenblend.steps.benchmarks import index_benchmarks, resolve_benchmarks
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.context import Context
 from tokenblend.steps.estimate import Estimate, estimate, held_out_tokens
-from tokenblend.steps.placement import placement_warnings
 from tokenblend.steps.rules import Rules, resolve_rules
 from tokenblend.steps.source import ResolvedSource, resolve_source
 from tokenblend.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
@@ -114,9 +113,7 @@ def resolve(context: Context, prefetched: ResolvedBlend | None = None) -> Resolv
         lost := [f"{name}: {one}" for name in context.wanted if isinstance(one := sources[name], DataError)]
     ):
         raise DataError("\n".join(lost))  # the version cannot come out, so the other sources' hours would be in vain
-    found = ResolvedBlend(
-        pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), list(placement_warnings(spec))
-    )
+    found = ResolvedBlend(pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), context.placement_warnings)
     context.raise_if_stopped()
     supply = _estimated_supply(spec, found)
     if spec.stages:

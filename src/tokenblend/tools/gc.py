@@ -5,22 +5,18 @@ import functools
 import itertools
 import math
 import os
-import re
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 
-from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.errors import BlendFileError, redact
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.fs.leases import lease, live_leases
-from tokenblend.fs.listing import MissingFolder
-from tokenblend.fs.local import exists
 from tokenblend.fs.overlap import ahead, at_once, each
 from tokenblend.fs.pieces import delete_leftover
 from tokenblend.store.chunks import INDEX_SUFFIX
 from tokenblend.store.copies import refuse_copy_as_store
 from tokenblend.store.layout import (
-    CURRENT,
     ENTRY_DEPTH,
     KINDS,
     MANIFEST,
@@ -28,8 +24,9 @@ from tokenblend.store.layout import (
     own_files,
     source_and_cap_key,
 )
-from tokenblend.store.manifest import Manifest, read_current
-from tokenblend.store.records import Registration, Tokenized, read_record, read_selection
+from tokenblend.store.manifest import Manifest
+from tokenblend.store.records import Tokenized, read_record, read_selection
+from tokenblend.tools.gc_versions import RegisteredVersion, sort_versions
 from tokenblend.tools.store_usage import Usage, usage_by_source
 from tokenblend.wording import some_of
 
@@ -59,18 +56,6 @@ class Collected:
     usage: list[Usage] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Version:
-    """A published version. It is listed once, so that every decision about it rests on the same answer."""
-
-    registration: Registration
-    registration_file: Listed
-    folder: Folder
-    files: list[Listed]
-    """Empty when the folder is gone, or another user's."""
-    is_another_users: bool = False
-
-
 def collect(store: Store, policy: Policy) -> Collected:
     """Find what is unused, and delete it if the policy says so and no run, which may use anything, holds a lease."""
     refuse_copy_as_store(store.root)
@@ -91,7 +76,7 @@ def collect(store: Store, policy: Policy) -> Collected:
 def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
     result = Collected(deleted=policy.delete and not blocked_by_runs, blocked_by_runs=blocked_by_runs)
     result.store = redact(store.root.url)
-    kept, forgotten = _sort_versions(store, policy)
+    kept, forgotten = sort_versions(store, policy.forget, policy.keep_versions)
     if others := [one for one in kept if one.is_another_users]:
         outputs = some_of(dict.fromkeys(one.registration.output_dir for one in others), 20)
         result.warnings.append(f"Every version is kept in the output folders that you may not write: {outputs}.")
@@ -144,7 +129,7 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
     return result
 
 
-def _reserved_folders(store: Store, kept: list[_Version]) -> set[str]:
+def _reserved_folders(store: Store, kept: list[RegisteredVersion]) -> set[str]:
     """Name the chunk folders that ranks have filled for a run which is still to come."""
     published = {
         source_and_cap_key(entry): version.registration_file.modified
@@ -182,11 +167,11 @@ def _item_of(kind: str, name: str) -> str:
     return "/".join(parts[: ENTRY_DEPTH.get(kind, 2)])
 
 
-def _manifest_of(version: _Version) -> Manifest | None:
+def _manifest_of(version: RegisteredVersion) -> Manifest | None:
     return read_record(version.folder, MANIFEST, Manifest) if version.files else None
 
 
-def _tokens_if_released(version: _Version) -> list[str]:
+def _tokens_if_released(version: RegisteredVersion) -> list[str]:
     """Name a version's merges by its manifest too, if its registration is of the first release and has no checksum."""
     entries = version.registration.entries
     manifest = None if not entries or any(name.startswith("origins/") for name in entries) else _manifest_of(version)
@@ -208,87 +193,6 @@ def _other_store(store: Store, version: Folder) -> str | None:
     if manifest is None or manifest.store == redact(store.root.url):
         return None
     return None if os.path.realpath(manifest.store) == os.path.realpath(store.root.url) else manifest.store
-
-
-def _read_version(store: Store, file: Listed) -> _Version:
-    if (registration := read_record(store.published, file.name, Registration)) is None:
-        path = redact(store.published.path(file.name))
-        raise DataError(f"{path} is damaged. Run its blend again, or remove the file.")
-    folder = Folder(registration.output_dir) / f"versions/{registration.version}"
-    if _is_another_users(folder):
-        return _Version(registration, file, folder, [], is_another_users=True)
-    try:
-        files = own_files(folder, "versions")
-    except MissingFolder:  # like a folder that is gone, it is kept until it is forgotten by name
-        files = []
-    return _Version(registration, file, folder, files)
-
-
-def _is_another_users(version: Folder) -> bool:
-    try:
-        return version.is_local and exists(version.url) and not os.access(version.url, os.R_OK | os.W_OK | os.X_OK)
-    except PermissionError:
-        return True
-
-
-def _current_version(output: str) -> str | None:
-    """Name an output folder's current version. None means that it has none."""
-    pointer = Folder(output).pointer(CURRENT)
-    if pointer is None:
-        return None
-    if pointer == CURRENT and (found := read_current(Folder(output))):  # a copy that followed the link
-        return found[1].version
-    if match := re.search(r"(?:^|/)versions/([0-9a-f]{20})/?$", pointer):
-        return match[1]
-    raise DataError(
-        f"{redact(output)}/{CURRENT} is damaged, so the current version is unknown. Run its blend again, or remove it."
-    )
-
-
-def _sort_versions(store: Store, policy: Policy) -> tuple[list[_Version], list[_Version]]:
-    """Split the published versions into those to keep and those to forget."""
-    by_output: dict[str, list[_Version]] = defaultdict(list)
-    files = sorted(own_files(store.published, "published"), key=lambda file: -file.modified)
-    for version in store.root.each(functools.partial(_read_version, store), files):
-        by_output[version.registration.output_dir].append(version)
-    known = {*by_output, *(one.registration.version for versions in by_output.values() for one in versions)}
-    for name in set(policy.forget) - known:
-        raise BlendFileError(
-            f"--forget {redact(name)} is no version or output folder of this store. A dry run lists them."
-        )
-    kept: list[_Version] = []
-    forgotten: list[_Version] = []
-    for output, versions in by_output.items():
-        if theirs := [one for one in versions if one.is_another_users]:
-            if {output, *(one.registration.version for one in versions)} & set(policy.forget):
-                raise BlendFileError(f"You may not write {theirs[0].folder.url}. Ask its owner to forget the version.")
-            kept += versions
-            continue
-        may_forget = policy.forget or policy.keep_versions or any(one.registration.is_stage for one in versions)
-        current = _current_version(output) if may_forget else None
-        versions.sort(key=lambda one: one.registration.version != current)
-        # These are kept only if a kept version has them as a stage.
-        doubtful = [one for one in versions if one.registration.is_stage and one.registration.version != current]
-        for age, version in enumerate([one for one in versions if one not in doubtful]):
-            named = bool({output, version.registration.version} & set(policy.forget))
-            if named and version.registration.version == current:
-                raise BlendFileError(
-                    f"{current} is the current version of {output}. Delete that folder first, then forget it."
-                )
-            too_old = policy.keep_versions is not None and age >= policy.keep_versions and bool(version.files)
-            (doubtful if too_old or named else kept).append(version)
-        parents = {
-            stage: one.registration.version
-            for one in kept
-            if one.registration.output_dir == output
-            for stage in one.registration.stages
-        }
-        for version in doubtful:
-            name = version.registration.version
-            if name in parents and name in policy.forget:
-                raise BlendFileError(f"{name} is a stage of version {parents[name]}, and goes when that is forgotten.")
-            (kept if name in parents else forgotten).append(version)
-    return kept, forgotten
 
 
 def _chunks_of(store: Store, entries: set[str]) -> dict[str, set[str]]:
