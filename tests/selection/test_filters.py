@@ -210,3 +210,8 @@ def test_inspect_shows_only_what_a_run_would_use(project):
 def test_an_exclusion_that_meets_no_document_is_warned_of(project):
     result = project.run(project.write("a.jsonl", texts(20)), exclude=["00000000000000ff"])
     assert any(warning.startswith("`exclude` has 1 id and left out 0 documents") for warning in result.warnings)
+
+
+def test_a_file_of_ids_that_is_empty_is_warned_of(project):
+    result = project.run(project.write("a.jsonl", texts(3)), exclude=project.write("ids.txt", b""))
+    assert f"`exclude`: {project.root}/ids.txt lists no id, so nothing is excluded." in result.warnings

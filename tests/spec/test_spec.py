@@ -77,6 +77,9 @@ def test_a_file_as_editors_save_it(load, save):
         (f"{HEAD}sources:\n\t- path: a\n", "line 4: not valid YAML"),
         (f"output_dir: out\n{ONE}", "`tokenizer` is missing"),
         ("", "is not a blend file"),
+        (f"```yaml\n{HEAD}{ONE}```\n", "Remove the ``` lines"),
+        (f"{HEAD}{ONE}stages: [{{name: long context, target_tokens: 1M}}]", "`-`, `_` and `.`, without spaces"),
+        (f"{HEAD}{ONE}content_template: {{{{ title }}}}", "Put quotes around a value that starts with `{`"),
         ("a: &a [*a]", "an alias contains itself"),
         (
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(30)),

@@ -43,6 +43,12 @@ _EXPECTED = {
 }
 
 
+_SPELLINGS = {
+    "name": "expected a name that can be a file's: letters, digits, `-`, `_` and `.`, without spaces",
+    "type": "expected a class with its module, such as dask_jobqueue.SLURMCluster",
+}
+
+
 def describe_mistakes(error: ValidationError, locate: Callable[[Place], str]) -> str:
     findings = error.errors(include_url=False)
     return "\n".join(f"{locate(finding['loc'])}: {_describe(finding)}" for finding in findings[:20])
@@ -66,6 +72,8 @@ def _describe(finding: Mapping[str, Any]) -> str:
     expected = _EXPECTED.get(kind) or finding["msg"].removeprefix("Value error, ").replace(
         "Input should be", "expected"
     )
+    if kind == "string_pattern_mismatch":
+        expected = _SPELLINGS.get(place[-1], expected)
     if isinstance(value, dict | list):  # not shown: it may hold secrets
         return f"`{dotted(place)}`: {expected}." if place else f"{expected}."
     found = "empty" if value is None else repr(str(value)[:80])

@@ -34,6 +34,8 @@ def parse_yaml(raw: bytes, file: str) -> tuple[Any, dict[Place, int]]:
         hint = "Check the indentation, and quote values that hold `: ` or start with * { [ & or @."
         if "\\t" in str(error.problem):
             hint = "Indent with spaces."
+        elif "'`'" in str(error.problem):
+            hint = "Remove the ``` lines that came with it from a page, or quote the value."
         elif "\xa0" in text:
             hint = "The file has no-break spaces, as text copied from a page does. Replace them with plain ones."
         raise BlendFileError(f"{file}, line {line}: not valid YAML ({error.problem}). {hint}") from None

@@ -53,6 +53,8 @@ def resolve_rules(spec: Spec, benchmarks: Benchmarks | None, after: After | None
             "line to say so, or `sampling: spread` for samples that stand for sorted sources too."
         )
     excluded = _excluded_ids(blend.exclude) if excluded is None else excluded
+    if isinstance(blend.exclude, str) and not excluded:
+        warnings.append(f"`exclude`: {redact(blend.exclude)} lists no id, so nothing is excluded.")
     return Rules(sampling, blend.dedup, excluded, benchmarks, after, warnings)
 
 
