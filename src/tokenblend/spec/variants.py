@@ -36,6 +36,7 @@ def extend(base: dict[str, Any], data: dict[str, Any], file: str) -> dict[str, A
     if isinstance(base.get("sources"), list) and isinstance(data.get("sources"), list):
         merged["sources"] = list(base["sources"])
         names = [_name_of(entry) if isinstance(entry, dict) else None for entry in base["sources"]]
+        by_input = {_input_of(entry): entry for entry in reversed(base["sources"]) if isinstance(entry, dict)}
         for entry in data["sources"]:
             if isinstance(entry, dict) and entry.get("name") and entry["name"] in names:
                 position = names.index(entry["name"])
@@ -44,7 +45,7 @@ def extend(base: dict[str, Any], data: dict[str, Any], file: str) -> dict[str, A
                     if isinstance(merged.get("weights"), dict) and name not in (data.get("weights") or {}):
                         merged["weights"].pop(name, None)
             else:
-                _refuse_repeat(entry, base["sources"], file)
+                _refuse_repeat(entry, by_input, file)
                 merged["sources"].append(entry)
     return merged
 
@@ -58,15 +59,18 @@ def _weighted_names(entry: Any) -> Iterator[str]:
             yield from _weighted_names(member)
 
 
-def _refuse_repeat(entry: Any, others: list[Any], file: str) -> None:
+def _input_of(entry: dict[str, Any]) -> str:
+    return repr([entry.get(key) for key in _INPUT_KEYS])
+
+
+def _refuse_repeat(entry: Any, by_input: dict[str, Any], file: str) -> None:
     """An unnamed entry with the input of one of the base's is most likely meant to change that one."""
-    if isinstance(entry, dict) and not entry.get("name") and (entry.get("path") or entry.get("hf_dataset")):
-        for other in others:
-            if isinstance(other, dict) and all(entry.get(key) == other.get(key) for key in _INPUT_KEYS):
-                raise BlendFileError(
-                    f"{file}: a source has the same input as `{_name_of(other)}` in the blend that it extends. Add "
-                    f"`name: {_name_of(other)}` to change that one, or another `name` to have the input twice."
-                )
+    is_unnamed = isinstance(entry, dict) and not entry.get("name") and (entry.get("path") or entry.get("hf_dataset"))
+    if is_unnamed and (other := by_input.get(_input_of(entry))):
+        raise BlendFileError(
+            f"{file}: a source has the same input as `{_name_of(other)}` in the blend that it extends. Add "
+            f"`name: {_name_of(other)}` to change that one, or another `name` to have the input twice."
+        )
 
 
 def _name_of(entry: dict[str, Any]) -> str | None:
