@@ -174,7 +174,7 @@ def tokenize(arguments: Namespace) -> int:
         {
             "name": name,
             "chunks_tokenized": len(one.tokenized),
-            "chunks_reused": len(one.seen - one.tokenized),
+            "chunks_reused": one.reused,
             "error": errors.get(name),
         }
         for name, one in chunks.items()

@@ -184,7 +184,7 @@ def test_documents_of_several_sequences_are_imported_and_merged(project):
 def test_offsets_past_4_gib(tmp_path):
     lengths = np.array([2**30] * 3 + [3], np.int32)
     with open(tmp_path / "big.idx", "wb") as index, open(tmp_path / "big.bin", "wb") as sparse:
-        megatron.write_document_index(index, "<u2", lengths)
+        megatron.write_document_index(index, "<u2", megatron.in_blocks(lengths))
         sparse.seek(6 << 30)
         sparse.write(np.array([7, 8, 9], "<u2").data)
     theirs, ours = IndexedDataset(str(tmp_path / "big")), Prefix(str(tmp_path / "big"))

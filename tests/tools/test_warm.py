@@ -3,12 +3,14 @@
 import gzip
 import os
 import shutil
+from unittest import mock
 
 import pytest
 
 from support import InThisProcess, digest, expected_ids, ids_of, jsonl, run_steps, texts
 from tokenblend import BlendFileError
 from tokenblend.selection.order import WINDOW_CHUNKS
+from tokenblend.selection.progress import ChunkCounts
 from tokenblend.sources.readers import streams
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.context import make_context
@@ -17,8 +19,9 @@ from tokenblend.tools.warm import find_rank, warm
 
 def _rank(blend, rank, world_size=3):
     context = make_context(load_spec(blend), backend=InThisProcess)
-    assert warm(context, rank, world_size) == {}
-    return set().union(*(progress.chunks.tokenized for progress in context.progress.values()))
+    with mock.patch.object(ChunkCounts, "note", autospec=True, side_effect=ChunkCounts.note) as note:
+        assert warm(context, rank, world_size) == {}
+    return {key for (_, key, is_new), _ in note.call_args_list if is_new}
 
 
 def _spread(project, compressed):

@@ -22,6 +22,8 @@ _BLOCK = 1 << 20
 MAX_SEQUENCES = 2**31 - 1
 
 ReadRange = Callable[[int, int], bytes]
+Blocks = Callable[[], Iterable[NDArray[np.integer]]]
+"""Gives a long array in blocks, anew at each call."""
 
 
 def dtype_for(highest_id: int) -> str:
@@ -30,16 +32,17 @@ def dtype_for(highest_id: int) -> str:
 
 
 def write_index(
-    file: IO[bytes], dtype: str, lengths: NDArray[np.integer], boundaries: Iterable[NDArray[np.integer]], documents: int
+    file: IO[bytes], dtype: str, lengths: Blocks, boundaries: Iterable[NDArray[np.integer]], documents: int
 ) -> None:
     """Write a .idx file. `boundaries` come in blocks, and leave out the leading 0."""
-    if len(lengths) > MAX_SEQUENCES:
-        raise DataError(f"{len(lengths):,} sequences are more than the {MAX_SEQUENCES:,} that Megatron can index.")
+    if (sequences := sum(map(len, lengths()))) > MAX_SEQUENCES:
+        raise DataError(f"{sequences:,} sequences are more than the {MAX_SEQUENCES:,} that Megatron can index.")
     code = next(code for code, known in _DTYPES.items() if known == dtype)
-    file.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), documents + 1))
-    file.write(lengths.astype("<i4", copy=False).data)
+    file.write(_HEADER.pack(_MAGIC, 1, code, sequences, documents + 1))
+    for block in lengths():
+        file.write(block.astype("<i4", copy=False).data)
     offset_bytes = 0
-    for block in _blocks(lengths):
+    for block in filter(len, lengths()):
         sizes = block.astype("<i8") * np.dtype(dtype).itemsize
         ends = np.cumsum(sizes) + offset_bytes
         file.write((ends - sizes).data)
@@ -49,21 +52,21 @@ def write_index(
         file.write(block.astype("<i8").data)
 
 
-def write_document_index(file: IO[bytes], dtype: str, lengths: NDArray[np.integer]) -> None:
+def write_document_index(file: IO[bytes], dtype: str, lengths: Blocks) -> None:
     """Write a .idx file with one sequence per document. An empty document gets none, as in Megatron's builder."""
 
     def boundaries() -> Iterator[NDArray[np.integer]]:
         before = 0
-        for block in _blocks(lengths):
+        for block in lengths():
             ends = np.cumsum(block > 0) + before
             before = int(ends[-1])
             yield ends
 
-    write_index(file, dtype, lengths if lengths.all() else lengths[lengths > 0], boundaries(), len(lengths))
+    write_index(file, dtype, lambda: (block[block > 0] for block in lengths()), boundaries(), sum(map(len, lengths())))
 
 
-def _blocks(array: NDArray[np.integer]) -> Iterator[NDArray[np.integer]]:
-    return (array[start : start + _BLOCK] for start in range(0, len(array), _BLOCK))
+def in_blocks(array: NDArray[np.integer]) -> Blocks:
+    return lambda: (array[start : start + _BLOCK] for start in range(0, len(array), _BLOCK))
 
 
 @dataclass(frozen=True)

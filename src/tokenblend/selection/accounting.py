@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
@@ -11,11 +12,11 @@ from tokenblend.documents.bad_bytes import too_many_bad_bytes
 from tokenblend.documents.findings import describe_finding
 from tokenblend.errors import DataError
 from tokenblend.fs.filesystems import is_local
+from tokenblend.fs.spill import Spool
 from tokenblend.selection.benchmarks import Item
-from tokenblend.selection.choose import DocumentSelection
+from tokenblend.selection.choose import ConsumedChunk, DocumentSelection
 from tokenblend.selection.fetch import FetchedChunk
 from tokenblend.selection.jobs import Hit
-from tokenblend.selection.order import Place
 from tokenblend.selection.used import IN_OTHER_STAGE
 from tokenblend.selection.validation import IN_VALIDATION, LEFT_FOR_TRAINING
 from tokenblend.sources.files import InputFile
@@ -30,51 +31,115 @@ MOST_BAD_LISTED = 10_000
 _NOTABLE_LENGTHS = 10
 """A bad line as long as so many average records may be a hole."""
 _COUNT_LINES_WITHIN_BYTES = 256 << 20
-Consumed = tuple[Sequence[InputFile], dict[Place, FetchedChunk]]
+_Row = tuple[FetchedChunk, Pick | None, Pick | None]
+"""A consumed chunk, and what training and validation picked at its place."""
+PlacedPicks = Spool[tuple[Pick, ChunkOrigin]]
 
 
-def count(
-    train: DocumentSelection, valid: DocumentSelection, inputs: list[Consumed], own_validation_files: bool
-) -> Counts:
+@dataclass(frozen=True)
+class Consumed:
+    """A listing, and the chunks that were consumed of it."""
+
+    files: Sequence[InputFile]
+    train: DocumentSelection
+    valid: DocumentSelection
+    splits: tuple[str, ...]
+    """Those that come from this listing."""
+
+    def by_file(self) -> Iterator[tuple[InputFile, Iterator[_Row]]]:
+        """Go through the chunks in input order. One that both splits consumed comes as training saw it."""
+        groups = itertools.groupby(self._rows(), lambda row: row[0].place.file)
+        return ((self.files[number], rows) for number, rows in groups)
+
+    def _rows(self) -> Iterator[_Row]:
+        has_train, has_valid = "train" in self.splits, "valid" in self.splits
+        for train, valid in self.train.beside(self.valid):
+            if one := (has_train and train) or (has_valid and valid):
+                yield one.chunk, train.pick if train else None, valid.pick if valid else None
+
+
+@dataclass
+class Totals:
+    """What one pass over the consumed chunks adds up."""
+
+    train: Spool[Pick] = field(default_factory=lambda: Spool(Pick))
+    valid: Spool[Pick] = field(default_factory=lambda: Spool(Pick))
+    keys: Spool[str] = field(default_factory=lambda: Spool(str, key=str))
+    """Sorted, and a key comes once for each place that gave it."""
+    dropped: Counter[str] = field(default_factory=Counter)
+    records: int = 0
+    not_sampled: int = 0
+    repaired: int = 0
+    truncated: int = 0
+    input_bytes: int = 0
+    """Of training's listing."""
+    masked: bool = False
+    has_chat: bool = False
+    has_bad: bool = False
+    has_findings: bool = False
+    from_heads: bool = False
+
+    def add(self, one: ConsumedChunk) -> None:
+        summary, tally = one.chunk.summary, one.chunk.summary.tally
+        self.not_sampled += summary.documents - (one.pick.documents if one.pick else 0)
+        self.records += summary.documents
+        for reason, documents in (summary.covered_documents | {"duplicate": one.duplicates}).items():
+            if documents and reason not in (LEFT_FOR_TRAINING, IN_OTHER_STAGE):
+                self.dropped[reason] += documents
+                self.not_sampled -= documents
+        for reason, records in tally.dropped.items():
+            self.dropped[reason] += records
+            self.records += records
+        self.repaired += tally.repaired
+        self.truncated += tally.truncated
+        self.masked |= summary.masked
+        self.has_chat |= tally.has_chat
+        self.has_bad |= bool(tally.bad)
+        self.has_findings |= bool(tally.findings)
+        if one.chunk.memo.key:
+            self.keys.append(one.chunk.memo.key)
+
+
+def add_up(train: DocumentSelection, valid: DocumentSelection, own_validation_files: bool) -> Totals:
     """Say where each consumed record went. A chunk that both passes consumed counts as training saw it."""
-    shared = set() if own_validation_files else valid.consumed.keys() & train.consumed.keys()
-    passes = [(train, place) for place in train.consumed] + [(valid, place) for place in valid.consumed.keys() - shared]
-    dropped: Counter[str] = Counter()
-    records = not_sampled = repaired = truncated = 0
-    for selection, place in passes:
-        summary, pick = selection.consumed[place].summary, selection.picks.get(place)
-        masked = Counter(summary.covered_documents | {"duplicate": selection.duplicates.get(place, 0)})
-        del masked[LEFT_FOR_TRAINING], masked[IN_OTHER_STAGE]
-        not_sampled += summary.documents - masked.total() - (pick.documents if pick else 0)
-        if (
-            place in shared and place in valid.picks
-        ):  # its mask covers these and their copies, and only copies are dropped
-            masked[IN_VALIDATION] -= valid.picks[place].documents
-        dropped.update(masked)
-        dropped.update(summary.tally.dropped)
-        records += summary.documents + sum(summary.tally.dropped.values())
-        repaired, truncated = repaired + summary.tally.repaired, truncated + summary.tally.truncated
-    files, consumed = inputs[0]
-    unread = sum(file.size_bytes for file in files) - sum(chunk.memo.input_bytes for chunk in consumed.values())
+    totals = Totals()
+    for trained, held in train.beside(valid):
+        if trained:
+            totals.add(trained)
+            totals.input_bytes += trained.chunk.memo.input_bytes
+            totals.from_heads |= trained.chunk.from_head
+            if trained.pick:
+                totals.train.append(trained.pick)
+        if held and held.pick and valid.tokens:
+            totals.valid.append(held.pick)
+        if held and (own_validation_files or not trained):
+            totals.add(held)
+            totals.input_bytes += 0 if own_validation_files else held.chunk.memo.input_bytes
+        elif held and held.pick:  # training's mask covers these and their copies, and only copies are dropped
+            totals.dropped[IN_VALIDATION] -= held.pick.documents
+    return totals
+
+
+def count(totals: Totals, train: DocumentSelection, valid: DocumentSelection, size_bytes: int) -> Counts:
     return Counts(
         tokens=train.tokens,
         documents=train.documents,
         valid_tokens=valid.tokens,
-        records=records,
+        records=totals.records,
         held_out=valid.documents,
-        not_sampled=not_sampled,
-        dropped=dict(sorted((+dropped).items())),
-        repaired=repaired,
-        truncated=truncated,
-        unread_bytes=0 if train.exhausted else max(0, unread),
+        not_sampled=totals.not_sampled,
+        dropped=dict(sorted((+totals.dropped).items())),
+        repaired=totals.repaired,
+        truncated=totals.truncated,
+        unread_bytes=0 if train.exhausted else max(0, size_bytes - totals.input_bytes),
     )
 
 
 def check_bad_records(counts: Counts, inputs: list[Consumed], tolerance: float) -> list[BadLine]:
-    def bad_lines(chunk: FetchedChunk) -> list[tuple[int, str]]:
+    def bad_lines(chunk: FetchedChunk, *_: Pick | None) -> list[tuple[int, str]]:
         return [(bad.line, bad.reason) for bad in chunk.summary.tally.bad]
 
-    found = ((file, line) for one in inputs for file, _, line in _place_lines(*one, bad_lines))
+    found = ((file, line) for one in inputs for file, _, line in _place_lines(one, bad_lines))
     bad = counts.dropped.get("bad", 0)
     if bad <= tolerance * counts.records:
         if bad and (problem := too_many_bad_bytes(*_weigh_bad_records(counts, inputs), tolerance)):
@@ -99,28 +164,28 @@ def notable_bad_bytes(counts: Counts, inputs: list[Consumed]) -> int:
 def _weigh_bad_records(counts: Counts, inputs: list[Consumed]) -> tuple[int, int]:
     """Count the bytes of the lines that cannot be parsed, and those of all that was read."""
     bad_bytes = read_bytes = 0
-    for files, consumed in inputs:
-        for number, places in itertools.groupby(sorted(consumed), lambda place: place.file):
-            chunks = [consumed[place] for place in places]
-            known = sum(chunk.summary.tally.bad_bytes for chunk in chunks)
+    for consumed in inputs:
+        for file, rows in consumed.by_file():
+            known, left = 0, file.size_bytes
+            for chunk, _, _ in rows:
+                known, left = known + chunk.summary.tally.bad_bytes, left - chunk.memo.input_bytes
+                read_bytes += chunk.summary.tally.size_bytes or chunk.memo.input_bytes
             # No chunk has the rest of a record that is too large to load. If all was read, it is what the chunks leave.
-            left = files[number].size_bytes - sum(chunk.memo.input_bytes for chunk in chunks)
             rest = max(0, left - known) if known >= MAX_RECORD_BYTES and not counts.unread_bytes else 0
             bad_bytes += known + rest
-            read_bytes += rest + sum(chunk.summary.tally.size_bytes or chunk.memo.input_bytes for chunk in chunks)
+            read_bytes += rest
     return bad_bytes, read_bytes
 
 
 def _worst_places(inputs: list[Consumed]) -> list[str]:
     """Place the first few bad records of the chunk that has the most bad bytes."""
-    worst = max(
-        (one for _, consumed in inputs for one in consumed.values()), key=lambda one: one.summary.tally.bad_bytes
-    )
+    chunks = ((one, row[0]) for one in inputs for _, rows in one.by_file() for row in rows)
+    consumed, worst = max(chunks, key=lambda pair: pair[1].summary.tally.bad_bytes)
 
-    def bad_lines(chunk: FetchedChunk) -> list[tuple[int, str]]:
-        return [(bad.line, bad.reason) for bad in chunk.summary.tally.bad[:3]] if chunk is worst else []
+    def bad_lines(chunk: FetchedChunk, *_: Pick | None) -> list[tuple[int, str]]:
+        return [(bad.line, bad.reason) for bad in chunk.summary.tally.bad[:3]] if chunk.place == worst.place else []
 
-    found = (placed for one in inputs for placed in _place_lines(*one, bad_lines))
+    found = _place_lines(consumed, bad_lines)
     return [f"{line.place(file.shown)}: {line.reason}" for file, _, line in found]
 
 
@@ -129,27 +194,25 @@ def findings(inputs: list[Consumed]) -> list[SourceFinding]:
     totals = Counter[str]()
     firsts: dict[str, BadLine] = {}
 
-    def new_kinds(chunk: FetchedChunk) -> list[tuple[int, str]]:
+    def new_kinds(chunk: FetchedChunk, *_: Pick | None) -> list[tuple[int, str]]:
         tally = chunk.summary.tally
         totals.update({kind: finding.count for kind, finding in tally.findings.items()})
         return [(finding.line, kind) for kind, finding in tally.findings.items() if kind not in firsts]
 
-    for files, consumed in inputs:
-        for _, tally, line in _place_lines(files, consumed, new_kinds):
+    for consumed in inputs:
+        for _, tally, line in _place_lines(consumed, new_kinds):
             firsts[line.reason] = msgspec.structs.replace(line, reason=tally.findings[line.reason].detail)
     return [SourceFinding(kind, totals[kind], firsts[kind]) for kind in sorted(firsts)]
 
 
-def benchmark_hits(
-    inputs: list[Consumed], selections: list[DocumentSelection], items: list[Item]
-) -> tuple[list[BenchmarkHit], dict[str, int]]:
+def benchmark_hits(inputs: list[Consumed], items: list[Item]) -> tuple[list[BenchmarkHit], dict[str, int]]:
     """List the hits that were dropped and those that were taken all the same, and count documents by benchmark."""
     listed: list[BenchmarkHit] = []
     counts: Counter[str] = Counter()
     pending: deque[Hit] = deque()
 
-    def noted(chunk: FetchedChunk) -> list[tuple[int, str]]:
-        picks = [pick for one in selections if (pick := one.picks.get(chunk.place)) and pick.key == chunk.memo.key]
+    def noted(chunk: FetchedChunk, *at_place: Pick | None) -> list[tuple[int, str]]:
+        picks = [pick for pick in at_place if pick and pick.key == chunk.memo.key]
         is_taken = (
             sum((pick.chosen(chunk.summary.documents) for pick in picks), np.zeros(chunk.summary.documents))
             if chunk.summary.hits
@@ -160,8 +223,8 @@ def benchmark_hits(
         pending.extend(hits[: MOST_BAD_LISTED - len(listed)])
         return [(hit.line, "") for hit in pending]
 
-    for files, consumed in inputs:
-        for _, _, line in _place_lines(files, consumed, noted):
+    for consumed in inputs:
+        for _, _, line in _place_lines(consumed, noted):
             item = items[(hit := pending.popleft()).item]
             place = (line.file, line.line, line.after_byte)
             listed.append(
@@ -170,36 +233,36 @@ def benchmark_hits(
     return listed, dict(sorted(counts.items()))
 
 
-def chunk_origins(
-    files: Sequence[InputFile], consumed: dict[Place, FetchedChunk], picks: dict[Place, Pick]
-) -> list[tuple[Pick, ChunkOrigin]]:
-    """Pair each pick, in input order, with its chunk's place in its file."""
-    found = []
-    for number, places in itertools.groupby(sorted(consumed), lambda place: place.file):
-        file = OriginFile(legible(files[number].name), files[number].shown, files[number].size_bytes)
-        lines_before, next_slot = 0, 0
-        for place in places:
-            first = consumed[place].memo.first_line
-            if first is None and place.slot == next_slot:
-                first = lines_before
-            if pick := picks.get(place):
-                found.append((pick, ChunkOrigin(file, place.slot * CHUNK_BYTES, first, pick.key, pick.documents)))
-            if first is not None:
-                lines_before, next_slot = first + consumed[place].summary.tally.lines, place.slot + 1
+def place_picks(inputs: list[Consumed]) -> dict[str, PlacedPicks]:
+    """Pair each split's picks, in input order, with their chunks' places in their files."""
+    found = {split: Spool(tuple[Pick, ChunkOrigin]) for split in ("train", "valid")}
+    for consumed in inputs:
+        has_train, has_valid = "train" in consumed.splits, "valid" in consumed.splits and consumed.valid.tokens
+        for input_file, rows in consumed.by_file():
+            file = OriginFile(legible(input_file.name), input_file.shown, input_file.size_bytes)
+            lines_before, next_slot = 0, 0
+            for chunk, train, valid in rows:
+                first, slot = chunk.memo.first_line, chunk.place.slot
+                if first is None and slot == next_slot:
+                    first = lines_before
+                for split, pick in (("train", has_train and train), ("valid", has_valid and valid)):
+                    if pick:
+                        origin = ChunkOrigin(file, slot * CHUNK_BYTES, first, pick.key, pick.documents)
+                        found[split].append((pick, origin))
+                if first is not None:
+                    lines_before, next_slot = first + chunk.summary.tally.lines, slot + 1
     return found
 
 
 def _place_lines(
-    files: Sequence[InputFile],
-    consumed: dict[Place, FetchedChunk],
-    lines_of: Callable[[FetchedChunk], list[tuple[int, str]]],
+    consumed: Consumed, lines_of: Callable[[FetchedChunk, Pick | None, Pick | None], list[tuple[int, str]]]
 ) -> Iterator[tuple[InputFile, Tally, BadLine]]:
     """Turn the lines that `lines_of` picks in each chunk, each with a reason, into lines of their files."""
-    for number, places in itertools.groupby(sorted(consumed), lambda place: place.file):
-        file, lines_before, next_slot = files[number], 0, 0
-        for place in places:
-            first, tally = consumed[place].memo.first_line, consumed[place].summary.tally
-            lines = lines_of(consumed[place])
+    for file, rows in consumed.by_file():
+        lines_before, next_slot = 0, 0
+        for chunk, train, valid in rows:
+            place, first, tally = chunk.place, chunk.memo.first_line, chunk.summary.tally
+            lines = lines_of(chunk, train, valid)
             if first is None and place.slot == next_slot:
                 first = lines_before
             if first is None and lines:

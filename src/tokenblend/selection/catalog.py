@@ -2,12 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tokenblend.fs.folder import Folder
-from tokenblend.selection.memo import FileMemo, SourceMemo
-from tokenblend.selection.order import Place, first_touches, sample_order
+from tokenblend.selection.memo import SourceMemo
+from tokenblend.selection.order import Place, first_touch, sample_order
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe
@@ -16,11 +19,28 @@ from tokenblend.store.options import Reading
 
 _SMALL_FILE_BYTES = 256 << 10
 _SMALL_FILE = (Strand(0, segments=None),)
-PROBES_AT_ONCE = 8
+_PROBES_AT_ONCE = 8
 
 
 def is_small(file: InputFile) -> bool:
     return file.size_bytes <= _SMALL_FILE_BYTES
+
+
+class FileOrder:
+    """The numbers of a listing's files, sorted by a value for each. Equal ones stay in input order."""
+
+    def __init__(self, values: Iterable[float]) -> None:
+        self._values = np.fromiter(values, np.float64)
+        self._numbers = np.argsort(self._values, kind="stable")
+        self._ranks: NDArray[np.intp] = np.argsort(self._numbers)
+
+    def __iter__(self) -> Iterator[tuple[float, int]]:
+        return zip(map(float, self._values[self._numbers]), map(int, self._numbers), strict=True)
+
+    def upcoming(self, number: int) -> Iterator[int]:
+        """Yield the files that are worth opening together with this one."""
+        rank = self._ranks[number]
+        yield from self._numbers[rank + 1 : rank + _PROBES_AT_ONCE].tolist()
 
 
 class Catalog:
@@ -33,13 +53,13 @@ class Catalog:
 
     def _needs_probe(self, file: InputFile) -> bool:
         """Tell whether the file must be opened to learn its strands. A small one is one strand, whatever it holds."""
-        return not is_small(file) and file.url not in self.passed_over and self.memo.of(file).layout is None
+        return not is_small(file) and file.url not in self.passed_over and not self.memo.has_layout(file)
 
     def _probe(self, file: InputFile) -> Layout:
         with open_input(file) as stream:
             return probe(file, stream, self.reading, self.footers)
 
-    def strands(self, number: int, upcoming: Sequence[int] = ()) -> Sequence[Strand]:
+    def strands(self, number: int, upcoming: Iterable[int] = ()) -> Sequence[Strand]:
         """Give a file's strands. If that takes opening it, the `upcoming` files are opened at the same time."""
         file = self.files[number]
         if file.url in self.passed_over:
@@ -51,31 +71,29 @@ class Catalog:
             for one, probed in zip(batch, probes, strict=True):
                 # Another file's fault is raised if the order gets to it.
                 with contextlib.suppress(*([] if one is file else [Exception])):
-                    self.memo.add(one, FileMemo(one.full_stamp, probed.result()))
-        layout = self.memo.of(file).layout
+                    self.memo.add_layout(one, probed.result())
+        layout = self.memo.layout(file)
         return strands_of(file, layout) if layout else _SMALL_FILE
 
     def count(self, number: int, strand: Strand) -> int | None:
         if strand.segments is not None:
             return strand.segments
-        return self.memo.of(self.files[number]).counts.get(strand.slot)
+        return self.memo.strand(self.files[number], strand.slot).count
 
     def all_strands(self) -> Iterator[tuple[int, Strand]]:
         """Yield every strand. Large files come first, so that no worker is left with one at the end."""
-        numbers = sorted(range(len(self.files)), key=lambda number: -self.files[number].size_bytes)
-        for position, number in enumerate(numbers):
-            for strand in self.strands(number, numbers[position + 1 : position + PROBES_AT_ONCE]):
+        by_size = FileOrder(-file.size_bytes for file in self.files)
+        for _, number in by_size:
+            for strand in self.strands(number, by_size.upcoming(number)):
                 yield number, strand
 
     def in_sample_order(
         self, remembered_counts: bool = True, until: float = math.inf
     ) -> Iterator[tuple[Place, Strand]]:
-        touches = first_touches(self.seed, self.files)
-        numbers = [number for _, number in touches]
-        turn = {number: position for position, number in enumerate(numbers)}
+        touches = FileOrder(first_touch(self.seed, file) for file in self.files)
 
         def strands(number: int) -> Sequence[Strand]:
-            return self.strands(number, numbers[turn[number] + 1 : turn[number] + PROBES_AT_ONCE])
+            return self.strands(number, touches.upcoming(number))
 
         count_of = self.count if remembered_counts else lambda _, strand: strand.segments
         return sample_order(self.seed, self.files, touches, strands, count_of, until)

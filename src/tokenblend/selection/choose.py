@@ -1,40 +1,54 @@
 """Taking a source's documents in sample order until a limit is met."""
 
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.fs.spill import Spool
 from tokenblend.selection.fetch import ChunkFetcher, FetchedChunk
 from tokenblend.selection.hash_set import HashSet
 from tokenblend.selection.masks import Mask
-from tokenblend.selection.order import Place
 from tokenblend.selection.sampling import OrderedChunk, SampleOrder, Step
 from tokenblend.store.chunks import ChunkIndex, read_index
 from tokenblend.store.records import Pick, unpacked
 
 
+class ConsumedChunk(msgspec.Struct, array_like=True):
+    chunk: FetchedChunk
+    pick: Pick | None
+    duplicates: int
+
+
+def _no_chunks() -> Spool[ConsumedChunk]:
+    return Spool(ConsumedChunk, key=operator.attrgetter("chunk.place"))
+
+
 @dataclass
 class DocumentSelection:
-    consumed: dict[Place, FetchedChunk] = field(default_factory=dict)
-    picks: dict[Place, Pick] = field(default_factory=dict)
-    duplicates: dict[Place, int] = field(default_factory=dict)
+    consumed: Spool[ConsumedChunk] = field(default_factory=_no_chunks)
+    """They are read in input order."""
     tokens: int = 0
     documents: int = 0
     exhausted: bool = True
     repeated: tuple[int, int] = (0, 0)
     """The tokens and documents among these that earlier stages have too."""
 
-    def add(self, chunk: FetchedChunk, chosen: NDArray[np.bool_] | None, documents: int, tokens: int) -> None:
-        self.consumed[chunk.place] = chunk
+    def add(
+        self, chunk: FetchedChunk, chosen: NDArray[np.bool_] | None, documents: int, tokens: int, duplicates: int = 0
+    ) -> None:
+        pick = None
         if documents:
             bits = None if chosen is None or documents == chunk.summary.documents else np.packbits(chosen).tobytes()
-            self.picks[chunk.place] = Pick(chunk.memo.key, chunk.summary.content, documents, tokens, bits)
+            pick = Pick(chunk.memo.key, chunk.summary.content, documents, tokens, bits)
             self.tokens += tokens
             self.documents += documents
+        self.consumed.append(ConsumedChunk(chunk, pick, duplicates))
 
     def add_whole(self, chunk: FetchedChunk) -> None:
         """Add the documents that no mask covers."""
@@ -44,20 +58,41 @@ class DocumentSelection:
 
     def add_repeats(self, more: "DocumentSelection") -> None:
         """Join a selection of other documents of the same source, which earlier stages have too."""
-        for place, chunk in more.consumed.items():
-            self.consumed[place] = chunk
-            picks = [pick for one in (self, more) if (pick := one.picks.get(place))]
-            if own := self.picks.get(place):
-                self.tokens, self.documents = self.tokens - own.tokens, self.documents - own.documents
+        pairs = self.beside(more)
+        self.consumed, self.tokens, self.documents = _no_chunks(), 0, 0
+        for pair in pairs:
+            both = list(filter(None, pair))
+            chunk, picks = both[-1].chunk, [one.pick for one in both if one.pick]
             chosen = np.any([pick.chosen(chunk.summary.documents) for pick in picks], axis=0) if picks else None
-            self.add(chunk, chosen, sum(pick.documents for pick in picks), sum(pick.tokens for pick in picks))
-        for place, count in more.duplicates.items():
-            self.duplicates[place] = self.duplicates.get(place, 0) + count
+            documents, tokens = sum(pick.documents for pick in picks), sum(pick.tokens for pick in picks)
+            self.add(chunk, chosen, documents, tokens, sum(one.duplicates for one in both))
         self.exhausted = more.exhausted
         self.repeated = (self.repeated[0] + more.tokens, self.repeated[1] + more.documents)
 
-    def in_input_order(self) -> list[Pick]:
-        return [self.picks[place] for place in sorted(self.picks)]
+    def picks(self) -> Iterator[Pick]:
+        return (one.pick for one in self.consumed if one.pick)
+
+    def beside(self, other: "DocumentSelection") -> Iterator[tuple[ConsumedChunk | None, ConsumedChunk | None]]:
+        """Go through the places that either consumed, in input order, and give what each has there."""
+        return _paired(iter(self.consumed), iter(other.consumed))
+
+
+def _paired(
+    left: Iterator[ConsumedChunk], right: Iterator[ConsumedChunk]
+) -> Iterator[tuple[ConsumedChunk | None, ConsumedChunk | None]]:
+    other = next(right, None)
+    for one in left:
+        while other and other.chunk.place < one.chunk.place:
+            yield None, other
+            other = next(right, None)
+        if other and other.chunk.place == one.chunk.place:
+            yield one, other
+            other = next(right, None)
+        else:
+            yield one, None
+    while other:
+        yield None, other
+        other = next(right, None)
 
 
 @dataclass(frozen=True)
@@ -89,7 +124,8 @@ def take(
     if max_tokens is None and max_documents is None:
         # Quicker than walking the order, which only `dedup` then needs.
         for chunk in fetcher.everything(masks):
-            taken.add_whole(chunk)
+            if seen is None:
+                taken.add_whole(chunk)
         if seen is None:
             return taken
         fetcher.progress.restart()
@@ -182,9 +218,8 @@ class _Taker:
         self._open = [one for one in self._open if one.undecided.any()]
 
     def _close(self, one: _OpenChunk) -> None:
-        self._taken.add(one.chunk, one.chosen, int(one.chosen.sum()), int(one.lengths[one.chosen].sum()))
-        if one.duplicates:
-            self._taken.duplicates[one.chunk.place] = one.duplicates
+        documents, tokens = int(one.chosen.sum()), int(one.lengths[one.chosen].sum())
+        self._taken.add(one.chunk, one.chosen, documents, tokens, one.duplicates)
 
     def finish(self) -> DocumentSelection:
         for one in self._open:

@@ -2,8 +2,8 @@
 
 import itertools
 import math
+import operator
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,10 +12,11 @@ import msgspec
 from tokenblend.errors import Stopped
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.filesystems import is_local
+from tokenblend.fs.spill import Spool
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Job, Request, RequestResult
 from tokenblend.selection.masks import Mask
-from tokenblend.selection.memo import FileMemo
+from tokenblend.selection.memo import StrandMemo
 from tokenblend.selection.order import Place
 from tokenblend.selection.progress import SourceProgress
 from tokenblend.selection.worker import preload_for, run_job
@@ -29,8 +30,7 @@ Wanted = tuple[int, Strand, Sequence[int]]
 """A file's number, one of its strands, and some of that strand's segments in rising order."""
 
 
-@dataclass(frozen=True, slots=True)
-class FetchedChunk:
+class FetchedChunk(msgspec.Struct, frozen=True, array_like=True):
     place: Place
     memo: ChunkMemo
     summary: ChunkSummary
@@ -97,22 +97,23 @@ class ChunkFetcher:
             # A segment in which `where` matched nothing has a summary and no chunk, which another filter may need.
             if request.memos.get(number) != memo and (memo.key or not summary)
         }
-        counts = {} if result.count is None or result.count == request.count else {slot: result.count}
-        if memos or counts:
-            self.catalog.memo.add(request.file, FileMemo(request.file.full_stamp, None, {slot: memos}, counts))
+        count = None if result.count == request.count else result.count
+        if memos or count is not None:
+            self.catalog.memo.add_strand(request.file, slot, StrandMemo(memos, count))
         for number, (memo, summary) in result.found.items():
             if summary:
-                self.progress.chunks.seen.update([memo.key] if memo.key else [])
-                self.progress.chunks.tokenized.update([memo.key] if summary.is_new else [])
+                if memo.key:
+                    self.progress.chunks.note(memo.key, summary.is_new)
                 yield FetchedChunk(
                     Place(request.number, slot, number), memo, summary, request.strand.expected_segments > 2
                 )
 
     def _trusted_memos(self, memos: dict[int, ChunkMemo]) -> dict[int, ChunkMemo]:
         """Keep the memos that a worker may rely on. Under --force, those are of the chunks that this run has made."""
-        forced = self.blank_job.trust == "nothing"
+        if self.blank_job.trust != "nothing":
+            return memos
         return {
-            number: memo for number, memo in memos.items() if not forced or memo.key in self.progress.chunks.tokenized
+            number: memo for number, memo in memos.items() if memo.key and memo.key in self.progress.chunks.tokenized
         }
 
     def _batches(self, wanted: Iterable[Wanted], total_chunks: float) -> Iterator[list[Request]]:
@@ -123,7 +124,7 @@ class ChunkFetcher:
         size = 0.0
         for number, strand, segments in wanted:
             file = self.catalog.files[number]
-            known = self.catalog.memo.of(file)
+            layout, known = self.catalog.memo.layout(file), self.catalog.memo.strand(file, strand.slot)
             chunks = min(len(segments), strand.expected_segments, max(4 * file.size_bytes / CHUNK_BYTES, 1 / 32))
             # Decompressing is several times faster than tokenizing, so workers that would idle can each
             # decompress one local stream and take every n-th segment.
@@ -131,9 +132,9 @@ class ChunkFetcher:
             lanes = min(math.ceil(workers * share / max(total_chunks, share) - 0.25), _MOST_LANES, int(chunks) // 2)
             is_dense = segments[-1] < 4 * len(segments) + segments[0]
             lanes = max(lanes, 1) if is_local(file.url) and is_dense else 1
-            memos, count = self._trusted_memos(known.chunks.get(strand.slot, {})), self.catalog.count(number, strand)
+            memos, count = self._trusted_memos(known.chunks), self.catalog.count(number, strand)
             for lane in range(lanes):
-                batch.append(Request(number, file, known.layout, strand, segments[lane::lanes], memos, count))
+                batch.append(Request(number, file, layout, strand, segments[lane::lanes], memos, count))
                 size += chunks / lanes
                 if size >= job_chunks or lanes > 1:
                     yield batch
@@ -142,10 +143,8 @@ class ChunkFetcher:
             yield batch
 
 
-def by_strand(places: Iterable[tuple[Place, Strand]]) -> list[Wanted]:
-    segments: dict[tuple[int, int], list[int]] = defaultdict(list)
-    strands = {}
-    for place, strand in places:
-        segments[place[:2]].append(place.segment)
-        strands[place[:2]] = strand
-    return [(at[0], strands[at], sorted(numbers)) for at, numbers in sorted(segments.items())]
+def by_strand(places: Iterable[tuple[Place, Strand]]) -> Iterator[Wanted]:
+    """Group places by strand, in input order. All are taken before this returns."""
+    in_order = Spool(tuple[Place, Strand], places, operator.itemgetter(0))
+    strands = itertools.groupby(in_order, lambda pair: (pair[0].file, pair[1]))
+    return ((file, strand, [place.segment for place, _ in pairs]) for (file, strand), pairs in strands)

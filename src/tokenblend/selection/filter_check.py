@@ -70,7 +70,7 @@ def _records(catalog: Catalog, fields: tuple[str, ...] | None) -> Iterator[tuple
     ):
         file = catalog.files[number]
         with open_input(file) as stream:
-            known = catalog.memo.of(file).layout
+            known = catalog.memo.layout(file)
             layout = known or probe(file, stream, catalog.reading)
             opened = OpenFile(file, stream, layout, catalog.reading, fields, catalog.footers)
             for one in [strand] if known else strands_of(file, opened.layout):

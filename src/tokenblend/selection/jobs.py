@@ -75,7 +75,7 @@ class Hit(msgspec.Struct, array_like=True):
     is_dropped: bool
 
 
-class ChunkSummary(msgspec.Struct):
+class ChunkSummary(msgspec.Struct, array_like=True):
     """All that the driver learns of a chunk. A segment in which `where` matched nothing has only a tally."""
 
     tally: Tally

@@ -7,12 +7,14 @@ ordered by a hash of their place. A cap takes a prefix of all this, which is why
 """
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.fs.spill import Scratch
 from tokenblend.hashing import scramble, seed_of
 from tokenblend.sources.extensions import COMPRESSED_NAME
 from tokenblend.sources.files import InputFile
@@ -40,40 +42,77 @@ def _lead(file: InputFile) -> float:
     return EXPANSION if COMPRESSED_NAME.search(file.name) else 1.0
 
 
-def first_touches(seed: int, files: Sequence[InputFile]) -> list[tuple[float, int]]:
-    """List each file's lowest position and its number, in order. It needs sizes only, so no file is opened."""
-    return sorted((float(slot_positions(seed, file).min()) / _lead(file), number) for number, file in enumerate(files))
+def first_touch(seed: int, file: InputFile) -> float:
+    """Give a file's lowest position. It needs the size only, so the file is not opened."""
+    return float(slot_positions(seed, file).min()) / _lead(file)
+
+
+_Turn = tuple[float, int, int, int, int]
+"""A position, the three numbers of a place, and the address of its _Waiting."""
+
+
+class _Waiting(msgspec.Struct, array_like=True):
+    """What goes with a turn. It waits in a scratch file, so that memory holds one turn a file and not one a strand."""
+
+    strand: Strand
+    start: float
+    following: _Turn | None
+
+
+def _first_turns(seed: int, file: InputFile, number: int, strands: Sequence[Strand], scratch: Scratch) -> list[_Turn]:
+    """Give the first turn of each strand of unknown length, and the first of all others, which leads to the rest."""
+
+    def turn(position: float, segment: int, waiting: _Waiting) -> _Turn:
+        return position, number, waiting.strand.slot, segment, scratch.add(msgspec.msgpack.encode(waiting))
+
+    positions, lead = slot_positions(seed, file).tolist(), _lead(file)
+    streams, known = [], []
+    for strand in strands:
+        start = min(positions[strand.slot : strand.slot + strand.slots])
+        start /= min(max(strand.expected_segments / strand.slots, 1), lead)
+        if strand.segments is None:
+            streams.append(turn(start, 0, _Waiting(strand, start, None)))
+        for segment in range(strand.segments or 0):
+            known.append((start + segment / strand.expected_segments, strand.slot, segment, strand))
+    first = None
+    for position, _, segment, strand in sorted(known, reverse=True):
+        first = turn(position, segment, _Waiting(strand, 0.0, first))
+    return [*streams, first] if first else streams
 
 
 def sample_order(
     seed: int,
     files: Sequence[InputFile],
-    touches: list[tuple[float, int]],
+    touches: Iterable[tuple[float, int]],
     strands_of: Callable[[int], Sequence[Strand]],
     count_of: Callable[[int, Strand], int | None],
     until: float,
 ) -> Iterator[tuple[Place, Strand]]:
-    """Yield the places in order. While a strand's length is unknown, places past its end come too, with no chunk."""
-    heap: list[tuple[float, Place, float, Strand]] = []
-    upcoming = touches[::-1]
-    while heap or upcoming:
-        if upcoming and (not heap or upcoming[-1][0] <= heap[0][0]):
-            number = upcoming.pop()[1]
-            positions = slot_positions(seed, files[number]).tolist()
-            for strand in strands_of(number):
-                start = min(positions[strand.slot : strand.slot + strand.slots])
-                start /= min(max(strand.expected_segments / strand.slots, 1), _lead(files[number]))
-                heapq.heappush(heap, (start, Place(number, strand.slot, 0), start, strand))
+    """Yield the places in order. While a strand's length is unknown, places past its end come too, with no chunk.
+
+    `touches` holds each file's lowest position and its number, in order.
+    """
+    heap: list[_Turn] = []
+    scratch, decode = Scratch(), msgspec.msgpack.Decoder(_Waiting).decode
+    touch = next(upcoming := iter(touches), None)
+    while heap or touch:
+        if touch and (not heap or touch[0] <= heap[0][0]):
+            for turn in _first_turns(seed, files[touch[1]], touch[1], strands_of(touch[1]), scratch):
+                heapq.heappush(heap, turn)
+            touch = next(upcoming, None)
             continue
-        position, place, start, strand = heapq.heappop(heap)
+        position, file, slot, segment, address = heapq.heappop(heap)
         if position >= until:
             return
-        count = count_of(place.file, strand)
-        if count is None or place.segment < count:
-            yield place, strand
-        if count is None or place.segment + 1 < count:
-            following = place._replace(segment=place.segment + 1)
-            heapq.heappush(heap, (start + following.segment / strand.expected_segments, following, start, strand))
+        waiting = decode(scratch.get(address))
+        count = count_of(file, strand := waiting.strand)
+        if count is None or segment < count:
+            yield Place(file, slot, segment), strand
+        if waiting.following:
+            heapq.heappush(heap, waiting.following)
+        elif strand.segments is None and (count is None or segment + 1 < count):
+            position = waiting.start + (segment + 1) / strand.expected_segments
+            heapq.heappush(heap, (position, file, slot, segment + 1, address))
 
 
 def document_ranks(seed: int, file: InputFile, place: Place, documents: int) -> NDArray[np.uint64]:

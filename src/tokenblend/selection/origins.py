@@ -15,6 +15,7 @@ from tokenblend.errors import DataError, TokenblendError, explain
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
+from tokenblend.selection.accounting import PlacedPicks
 from tokenblend.selection.duplicates import join_samples, sample_ids
 from tokenblend.selection.first_lines import count_first_lines, read_first_lines
 from tokenblend.store.chunks import read_index
@@ -61,10 +62,10 @@ def record_origins(
     chunks: Folder,
     tokens_key: str,
     options_keys: list[str],
-    splits: Mapping[str, list[tuple[Pick, ChunkOrigin]]],
+    splits: Mapping[str, PlacedPicks],
     force: bool,
 ) -> Origins:
-    name = origins_name(tokens_key, {split: [origin for _, origin in picks] for split, picks in splits.items()})
+    name = origins_name(tokens_key, {split: (origin for _, origin in picks) for split, picks in splits.items()})
     if not force and (origins := read_origins(store.root, name)):
         return origins
     folder = store.root / name
@@ -85,7 +86,7 @@ def record_origins(
     return origins
 
 
-def _blocks(picks: list[tuple[Pick, ChunkOrigin]]) -> Iterator[list[tuple[Pick, ChunkOrigin]]]:
+def _blocks(picks: PlacedPicks) -> Iterator[list[tuple[Pick, ChunkOrigin]]]:
     block: list[tuple[Pick, ChunkOrigin]] = []
     documents = 0
     for one in picks:

@@ -86,9 +86,9 @@ def _turn(seed: int, name: str) -> float:
     return ((start + (int(numbered[2]) if numbered else 0) * _GOLDEN) % 2**64 >> 11) / 2**53
 
 
-def chunk_order(seed: int, file: InputFile, chunks: int) -> list[int]:
+def chunk_order(seed: int, file: InputFile, chunks: int) -> NDArray[np.intp]:
     steps = np.arange(chunks, dtype=np.uint64) * np.uint64(_GOLDEN)
-    return np.argsort(steps + np.uint64(seed_of(seed, "chunks", file.name))).tolist()
+    return np.argsort(steps + np.uint64(seed_of(seed, "chunks", file.name)))
 
 
 def round_of(number: int, lanes: int, chunks: int) -> tuple[float, float]:

@@ -1,22 +1,64 @@
 """How far a source is. Its own steps write it; the terminal and Prefect's UI read it when they please."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
+from tokenblend.selection.hash_set import Hashes, HashSet
 from tokenblend.wording import short_count
 
 Stage = Literal["waiting", "reading", "tokenizing", "tokenized", "merging", "complete", "cached", "failed", "skipped"]
+_MOST_RECENT_KEYS = 4096
+
+
+class KeySet:
+    """A set of chunks' keys that keeps 8 bytes of each. Any thread may ask for its size."""
+
+    def __init__(self) -> None:
+        self._recent: set[int] = set()
+        self._older, self._older_count, self._lock = HashSet(), 0, threading.Lock()
+
+    def add(self, key: str) -> None:
+        with self._lock:
+            self._recent.add(int(key[:16], 16))
+            if len(self._recent) >= _MOST_RECENT_KEYS:
+                self._older.add(new := self._only_recent())
+                self._recent, self._older_count = set(), self._older_count + len(new)
+
+    def _only_recent(self) -> Hashes:
+        recent = np.fromiter(self._recent, np.uint64, len(self._recent))
+        return recent[~self._older.holds(recent)]
+
+    def __contains__(self, key: str) -> bool:
+        with self._lock:
+            start = int(key[:16], 16)
+            return start in self._recent or bool(self._older and self._older.holds(np.array([start], np.uint64))[0])
+
+    def __len__(self) -> int:
+        with self._lock:
+            return self._older_count + len(self._only_recent() if self._older else self._recent)
 
 
 @dataclass
 class ChunkCounts:
-    """The keys of the chunks that a source has used in this run, over all its tries."""
+    """The chunks that a source has used in this run, over all its tries."""
 
-    seen: set[str] = field(default_factory=set)
-    tokenized: set[str] = field(default_factory=set)
+    seen: KeySet = field(default_factory=KeySet)
+    tokenized: KeySet = field(default_factory=KeySet)
+
+    def note(self, key: str, is_new: bool) -> None:
+        self.seen.add(key)
+        if is_new:
+            self.tokenized.add(key)
+
+    @property
+    def reused(self) -> int:
+        return len(self.seen) - len(self.tokenized)
 
 
 @dataclass

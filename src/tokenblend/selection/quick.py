@@ -9,11 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.fs.spill import Spool
 from tokenblend.selection.fetch import ChunkFetcher, FetchedChunk, Wanted, by_strand
 from tokenblend.selection.jobs import ChunkSummary
 from tokenblend.selection.masks import Mask
-from tokenblend.selection.order import WINDOW_CHUNKS, WINDOW_TOKENS, document_ranks
+from tokenblend.selection.order import WINDOW_CHUNKS, WINDOW_TOKENS, Place, document_ranks
+from tokenblend.selection.place_table import PlaceTable
 from tokenblend.selection.sampling import OrderedChunk, Step
+from tokenblend.sources.segments import Strand
 from tokenblend.store.chunks import ChunkIndex
 
 _MOST_GROWTH = 64
@@ -26,11 +29,13 @@ class QuickOrder:
     def steps(self, masks: Sequence[Mask], tokens: float, documents: float) -> Iterator[Step]:
         order = self.fetcher.catalog.in_sample_order()
         window: list[FetchedChunk] = []
-        seen = _Seen()
-        while places := list(itertools.islice(order, seen.next_round(tokens, documents, len(window)))):
-            found = self.fetcher.towards(tokens, documents, masks, by_strand(places), len(places))
-            fetched = {chunk.place: chunk for chunk in found}
-            for chunk in (fetched[place] for place, _ in places if place in fetched):
+        seen, fetched = _Seen(), PlaceTable(FetchedChunk, self.fetcher.catalog.files)
+        while places := Spool(
+            tuple[Place, Strand], itertools.islice(order, seen.next_round(tokens, documents, len(window)))
+        ):
+            for chunk in self.fetcher.towards(tokens, documents, masks, by_strand(places), len(places)):
+                fetched.put(*chunk.place, chunk)
+            for chunk in filter(None, (fetched.get(*place) for place, _ in places)):
                 seen.add(chunk.summary)
                 window.append(chunk)
                 if len(window) == WINDOW_CHUNKS or sum(one.summary.tokens for one in window) >= WINDOW_TOKENS:
@@ -49,8 +54,8 @@ class QuickOrder:
 
     def wanted_before(self, fraction: float, is_mine: Callable[[], bool]) -> Iterator[Wanted]:
         catalog = self.fetcher.catalog
-        places = list(catalog.in_sample_order(remembered_counts=False, until=fraction))
-        count = (math.ceil(len(places) / WINDOW_CHUNKS) + 1) * WINDOW_CHUNKS
+        places = sum(1 for _ in catalog.in_sample_order(remembered_counts=False, until=fraction))
+        count = (math.ceil(places / WINDOW_CHUNKS) + 1) * WINDOW_CHUNKS
         wanted = by_strand(itertools.islice(catalog.in_sample_order(remembered_counts=False), count))
         return (one for one in wanted if is_mine())
 

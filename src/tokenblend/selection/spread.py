@@ -1,22 +1,23 @@
 """Walking the `spread` order: fetching chunks in the order of their first position, and working ahead."""
 
-import dataclasses
+import functools
 import heapq
+import itertools
 import math
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.selection.catalog import PROBES_AT_ONCE, is_small
-from tokenblend.selection.fetch import EVERY_SEGMENT, ChunkFetcher, FetchedChunk, Wanted, by_strand
+from tokenblend.selection.catalog import FileOrder, is_small
+from tokenblend.selection.fetch import EVERY_SEGMENT, ChunkFetcher, FetchedChunk, Wanted
 from tokenblend.selection.masks import Mask
-from tokenblend.selection.order import Place
-from tokenblend.selection.positions import chunk_order, document_positions, file_shares, round_of
+from tokenblend.selection.place_table import PlaceTable
+from tokenblend.selection.positions import FileShare, chunk_order, document_positions, file_shares, round_of
 from tokenblend.selection.sampling import OrderedChunk, Step
 from tokenblend.sources.segments import Strand
 from tokenblend.store.chunks import ChunkIndex
@@ -24,6 +25,8 @@ from tokenblend.store.chunks import ChunkIndex
 _STEP_CHUNKS = 16
 _MOST_GROWTH, _LEAST_GROWTH = 64, 1.25
 _JUST_BEFORE = 1 - 1e-12
+_SEGMENTS = 1 << 32
+"""Packs a slot and a segment into one number: slot x this + segment."""
 
 
 class _Turn(NamedTuple):
@@ -36,28 +39,39 @@ class _Turn(NamedTuple):
     bytes_before: int = 0
 
 
-@dataclass(frozen=True)
-class _FilePlan:
+class _FilePlan(NamedTuple):
     """How a file's chunks come: in a known order, from the head of a stream, or, for a small file, all at once."""
 
-    ordered: list[tuple[Place, Strand]] | None = None
+    ordered: range | None = None
+    """Its part of `SpreadOrder.places`."""
     stream: Strand | None = None
 
 
 class SpreadOrder:
     def __init__(self, fetcher: ChunkFetcher) -> None:
         self.fetcher, self._catalog = fetcher, fetcher.catalog
-        self.shares = file_shares(self._catalog.seed, self._catalog.files)
-        self.first_turns = sorted(_Turn(share.position(0.0), file, 0) for file, share in enumerate(self.shares))
-        self._rank = {turn.file: rank for rank, turn in enumerate(self.first_turns)}
-        self._plans: dict[int, _FilePlan] = {}
+        self.places = array("q")
+        """The packed slots and segments of the files planned so far, each file's in its order."""
+        self._starts, self._stops = (array("q", [-1]) * len(self._catalog.files) for _ in range(2))
+        self._streams: dict[int, Strand] = {}
+
+    @functools.cached_property
+    def shares(self) -> list[FileShare]:
+        return file_shares(self._catalog.seed, self._catalog.files)
+
+    @functools.cached_property
+    def _file_order(self) -> FileOrder:
+        return FileOrder(share.position(0.0) for share in self.shares)
+
+    def first_turns(self) -> Iterator[_Turn]:
+        return (_Turn(position, file, 0) for position, file in self._file_order)
 
     def steps(self, masks: Sequence[Mask], tokens: float, documents: float) -> Iterator[Step]:
-        self._count([turn.file for turn in self.first_turns])
+        self._count(file for _, file in self._file_order)
         return _Walk(self, masks, tokens, documents).steps()
 
     def wanted_before(self, fraction: float, is_mine: Callable[[], bool]) -> Iterator[Wanted]:
-        for turn in self.first_turns:
+        for turn in self.first_turns():
             if turn.position >= fraction:
                 return
             is_stream = self._strands(turn.file)[0].segments is None
@@ -67,31 +81,29 @@ class SpreadOrder:
                 yield from (one for one in wanted if is_stream or is_mine())
 
     def _strands(self, file: int) -> Sequence[Strand]:
-        upcoming = self.first_turns[self._rank[file] + 1 : self._rank[file] + PROBES_AT_ONCE]
-        return self._catalog.strands(file, [turn.file for turn in upcoming]) or [Strand(0, segments=0)]
+        return self._catalog.strands(file, self._file_order.upcoming(file)) or [Strand(0, segments=0)]
 
-    def _count(self, files: list[int]) -> None:
+    def _count(self, files: Iterable[int]) -> None:
         """Learn the length of those of the files that are streams to be read through."""
         files = [file for file in files if self.shares[file].reads_through and not is_small(self._catalog.files[file])]
         self.fetcher.count_segments([(file, self._strands(file)[0]) for file in files])
 
     def plan(self, file: int) -> _FilePlan:
-        if file not in self._plans:
-            self._plans[file] = self._make_plan(file)
-        return self._plans[file]
+        if self._starts[file] < 0 and file not in self._streams and not is_small(self._catalog.files[file]):
+            self._make_plan(file)
+        if self._starts[file] < 0:
+            return _FilePlan(stream=self._streams.get(file))
+        return _FilePlan(range(self._starts[file], self._stops[file]))
 
-    def _make_plan(self, file: int) -> _FilePlan:
-        if is_small(input_file := self._catalog.files[file]):
-            return _FilePlan()
+    def _make_plan(self, file: int) -> None:
         strands = self._strands(file)
         if strands[0].segments is None and not self.shares[file].reads_through:
-            return _FilePlan(stream=strands[0])
-        places = [
-            (Place(file, strand.slot, segment), strand)
-            for strand in strands
-            for segment in range(self._catalog.count(file, strand) or 0)
-        ]
-        return _FilePlan([places[number] for number in chunk_order(self._catalog.seed, input_file, len(places))])
+            self._streams[file] = strands[0]
+            return
+        counts = ((strand.slot, self._catalog.count(file, strand) or 0) for strand in strands)
+        places = np.fromiter((slot * _SEGMENTS + number for slot, count in counts for number in range(count)), np.int64)
+        self._starts[file], self._stops[file] = len(self.places), len(self.places) + len(places)
+        self.places.frombytes(places[chunk_order(self._catalog.seed, self._catalog.files[file], len(places))].tobytes())
 
     def reach(self, turn: _Turn, horizon: float) -> int:
         """Count the file's chunks through the turn's, and on to `horizon`. For a stream, that is a guess."""
@@ -108,12 +120,24 @@ class SpreadOrder:
             count += 1
         return count
 
-    def wanted(self, file: int, start: int, stop: int) -> list[Wanted]:
-        """List a range of the file's chunks, counted in their order."""
+    def wanted(self, file: int, start: int, stop: int) -> Iterator[Wanted]:
+        """Yield a range of the file's chunks, counted in their order."""
+        plan, strands = self.plan(file), iter(self._strands(file))
+        if plan.ordered is None:
+            yield file, next(strands), range(start, stop) if plan.stream else EVERY_SEGMENT
+            return
+        part = plan.ordered[start:stop]
+        for slot, places in itertools.groupby(
+            sorted(self.places[part.start : part.stop]), lambda one: one // _SEGMENTS
+        ):
+            yield file, next(strand for strand in strands if strand.slot == slot), [one % _SEGMENTS for one in places]
+
+    def count_wanted(self, file: int, start: int, stop: int) -> int:
+        """Guess how many chunks that range holds."""
         plan = self.plan(file)
         if plan.ordered is not None:
-            return by_strand(plan.ordered[start:stop])
-        return [(file, self._strands(file)[0], range(start, stop) if plan.stream else EVERY_SEGMENT)]
+            return len(plan.ordered[start:stop])
+        return min(stop - start, math.ceil(plan.stream.expected_segments)) if plan.stream else 1
 
 
 class _Walk:
@@ -122,16 +146,20 @@ class _Walk:
     def __init__(self, order: SpreadOrder, masks: Sequence[Mask], tokens: float, documents: float) -> None:
         self._order, self._masks, self._tokens, self._documents = order, masks, tokens, documents
         self._catalog = order.fetcher.catalog
-        self._turns = list(order.first_turns)
-        self._fetched: dict[int, dict[Place, FetchedChunk]] = defaultdict(dict)
-        self._asked: dict[int, int] = defaultdict(int)
+        self._turns = list(order.first_turns())
+        self._fetched = PlaceTable(FetchedChunk, self._catalog.files)
+        self._asked = array("q", [0]) * len(self._catalog.files)
         """By file: how many of its chunks have been asked for."""
         self._given: list[tuple[float, float, float]] = []
-        """For each chunk so far: its first and last position, and the part of the limit that it could meet."""
+        """For each chunk not yet passed: its first and last position, and the part of the limit that it could meet."""
+        self._met = 0.0
+        """The part of the limit that the chunks before those could meet."""
 
     def steps(self) -> Iterator[Step]:
         while self._turns:
             turns = self._next_turns()
+            self._met += sum(part for _, end, part in self._given if end <= turns[0].position)
+            self._given = [one for one in self._given if one[1] > turns[0].position]
             if any(turn.number >= self._asked[turn.file] for turn in turns):
                 self._fetch_ahead(turns)
             chunks = [chunk for turn in turns for chunk in self._take(turn)]
@@ -152,7 +180,7 @@ class _Walk:
         """Guess the position at which the limits are met, from what lies before `position`."""
         if self._tokens == self._documents == math.inf:
             return math.inf
-        met = sum(
+        met = self._met + sum(
             part * min(1, (position - start) / (end - start) if end > start else 1) for start, end, part in self._given
         )
         return position * (_LEAST_GROWTH if met >= 1 else 1 / max(met, 1 / _MOST_GROWTH))
@@ -160,23 +188,25 @@ class _Walk:
     def _fetch_ahead(self, turns: list[_Turn]) -> None:
         horizon = self._horizon(turns[0].position)
         latest = {turn.file: turn for turn in [*turns, *sorted(one for one in self._turns if one.position < horizon)]}
-        wanted: list[Wanted] = []
+        before, chunks = self._asked[:], 0
         for file, turn in latest.items():
-            if (reach := self._order.reach(turn, horizon)) > self._asked[file]:
-                wanted += self._order.wanted(file, self._asked[file], reach)
+            if (reach := self._order.reach(turn, horizon)) > before[file]:
+                chunks += self._order.count_wanted(file, before[file], reach)
                 self._asked[file] = reach
-        chunks = sum(min(len(segments), math.ceil(strand.expected_segments)) for _, strand, segments in wanted)
+        files = (file for file in latest if self._asked[file] > before[file])
+        wanted = (one for file in files for one in self._order.wanted(file, before[file], self._asked[file]))
         for chunk in self._order.fetcher.towards(self._tokens, self._documents, self._masks, wanted, chunks):
-            self._fetched[chunk.place.file][chunk.place] = chunk
+            self._fetched.put(*chunk.place, chunk)
 
     def _take(self, turn: _Turn) -> Iterator[OrderedChunk]:
-        plan, share, fetched = self._order.plan(turn.file), self._order.shares[turn.file], self._fetched[turn.file]
+        plan, share = self._order.plan(turn.file), self._order.shares[turn.file]
         if plan.ordered:
-            if chunk := fetched.pop(plan.ordered[turn.number][0], None):
+            slot, segment = divmod(self._order.places[plan.ordered[turn.number]], _SEGMENTS)
+            if chunk := self._fetched.get(turn.file, slot, segment):
                 yield self._ordered(chunk, *round_of(turn.number, share.lanes, len(plan.ordered)))
         elif not plan.stream:
-            yield from (self._ordered(fetched.pop(place), 0.0, 1.0) for place in sorted(fetched))
-        elif chunk := fetched.pop(Place(turn.file, 0, turn.number), None):
+            yield from (self._ordered(chunk, 0.0, 1.0) for _, chunk in self._fetched.of_file(turn.file))
+        elif chunk := self._fetched.get(turn.file, 0, turn.number):
             # A stream advances by the compressed bytes that it has used, whatever its text compresses to.
             size, bytes_after = self._catalog.files[turn.file].size_bytes, turn.bytes_before + chunk.memo.input_bytes
             heapq.heappush(
@@ -193,4 +223,4 @@ class _Walk:
         def positions(index: ChunkIndex) -> NDArray[np.float64]:
             return document_positions(self._catalog.seed, share, start, end, index.text_hashes)
 
-        return OrderedChunk(dataclasses.replace(chunk, from_head=from_head), share.position(end), positions)
+        return OrderedChunk(msgspec.structs.replace(chunk, from_head=from_head), share.position(end), positions)

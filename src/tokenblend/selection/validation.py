@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenblend.errors import DataError
+from tokenblend.fs.spill import batched
 from tokenblend.selection.choose import DocumentSelection, Seen, read_indexes, take
 from tokenblend.selection.masks import Hashed, HashList, HashRange, Mask
 from tokenblend.selection.sampling import SampleOrder
@@ -14,6 +15,7 @@ from tokenblend.store.layout import Store
 IN_VALIDATION = "in_validation"
 LEFT_FOR_TRAINING = "left_for_training"
 """The reason of the mask that turns a `fraction` into a selection. It drops nothing."""
+_INDEXES_AT_ONCE = 256
 
 
 def hold_out(
@@ -52,8 +54,8 @@ def hold_out(
 
 def _same_tokens(taken: DocumentSelection, order: SampleOrder, store: Store) -> list[Mask]:
     """Cover the copies of `taken`, and the texts that differ from it only in what the options cut off."""
-    if not (picks := list(taken.picks.values())):
-        return []
-    indexes = read_indexes(order.fetcher, (pick.key for pick in picks))
-    hashes = [index.hashes[pick.chosen(len(index.hashes))] for pick, index in zip(picks, indexes, strict=True)]
-    return [HashList.saved(IN_VALIDATION, "tokens", np.concatenate(hashes), store)]
+    hashes = bytearray()
+    for picks in batched(taken.picks(), _INDEXES_AT_ONCE):
+        for pick, index in zip(picks, read_indexes(order.fetcher, (pick.key for pick in picks)), strict=True):
+            hashes += index.hashes[pick.chosen(len(index.hashes))].tobytes()
+    return [HashList.saved(IN_VALIDATION, "tokens", np.frombuffer(hashes, "<u8"), store)] if hashes else []

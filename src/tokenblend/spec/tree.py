@@ -72,11 +72,23 @@ def input_label(entry: Entry) -> str:
     return slug(_stem(entry.path[0])) if entry.path else "group"
 
 
+def input_names(entry: Entry) -> list[str]:
+    """List all the names that lead to the input, of which its label has only the last."""
+    if entry.hf_dataset:
+        files = _stems(entry.files[0]) if entry.files else []
+        return [redact(entry.hf_dataset), entry.config or "", entry.split or "", *files]
+    return _stems(entry.path[0]) if entry.path else []
+
+
 def _stem(path: str) -> str:
-    """The last component that says something once globs and extensions are gone."""
+    return "".join(_stems(path)[-1:])
+
+
+def _stems(path: str) -> list[str]:
+    """The components that say something once globs and extensions are gone."""
     path = redact(path).split("?***")[0]
     stems = (re.sub(r"[*?]|\[.*?\]", "", _DATA_SUFFIXES.sub("", part.removesuffix(".*"))) for part in path.split("/"))
-    return next((stem.strip("_-.") for stem in reversed(list(stems)) if stem.strip("_-.")), "")
+    return [stem.strip("_-.") for stem in stems if stem.strip("_-.")]
 
 
 def build_tree(blend: Blend, locate: Callable[[Place], str]) -> Group:

@@ -131,7 +131,7 @@ def _sampled(samples: list[_Sample], scale: float) -> Sampled:
 def _sample(resolved: ResolvedSource, catalog: Catalog, wanted: Wanted) -> _Sample:
     number, strand, segments = wanted
     file, sample, count = catalog.files[number], _Sample(), 0
-    entry, known = resolved.source.entry, catalog.memo.of(file).layout
+    entry, known = resolved.source.entry, catalog.memo.layout(file)
     is_weighty = len(segments) >= _WEIGHTY_SEGMENTS and strand.expected_segments > 1
     depth = _STREAM_DEPTH if is_weighty and known and _is_quick_to_read(known) else 1
     row_filter = compile_filter(entry.where) if entry.where else None

@@ -4,8 +4,10 @@ Workers write the .bin in pieces at known offsets. A source with a loss mask als
 """
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -18,17 +20,20 @@ from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.checksums import FileSum, all_present, first_damaged, sum_of_stream
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.pieces import begin_pieces
+from tokenblend.fs.spill import Scratch
 from tokenblend.steps.context import Context
-from tokenblend.steps.merge_worker import Target, piece_jobs, write_piece
+from tokenblend.steps.merge_worker import Piece, Target, piece_jobs, write_piece
 from tokenblend.steps.select import SelectedBlend, choose_again
 from tokenblend.steps.tokenize import TokenizedSource
 from tokenblend.store import keys
 from tokenblend.store.layout import MANIFEST, Store, merged_name
 from tokenblend.store.origins import documents_of
-from tokenblend.store.pieces import split_into_parts
+from tokenblend.store.pieces import PartSize, split_into_parts
 from tokenblend.store.prefix_names import hash_of, label_of, part_names
-from tokenblend.store.records import EntryLink, Merged, Part, Pick, Tokenized, read_record, read_selection, write_record
+from tokenblend.store.records import EntryLink, Merged, Part, Pick, Tokenized, read_record, write_record
+from tokenblend.store.selections import read_selection
 
+_NO_LENGTHS = np.empty(0, np.int32)
 _log = logging.getLogger(__name__)
 
 
@@ -170,51 +175,74 @@ def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
     folder = root / name
     parts: dict[str, list[Part]] = {"train": [], "valid": []}
     for split, picks in (("train", selection.train), ("valid", selection.valid)):
-        groups = split_into_parts(picks, np.dtype(tokenized.dtype).itemsize)
-        documents = [sum(pick.documents for pick in group) for group in groups]
+        sizes, rest = split_into_parts(picks, np.dtype(tokenized.dtype).itemsize), iter(picks)
         # An upload to S3 needs its name before the first byte, so the hashes cannot come from the workers.
-        names = part_names(split, documents, _recorded_hashes(source, split))
-        for group, part_name in zip(groups, names, strict=True):
+        names = part_names(split, [size.documents for size in sizes], _recorded_hashes(source, split))
+        for size, part_name in zip(sizes, names, strict=True):
+            group = itertools.islice(rest, size.picks)
             record_name = f"{label_of(part_name)}.json"
             part = None if context.force else read_record(folder, record_name, Part)
             if part is None or not all_present(folder, part.files) or first_damaged(folder, part.files):
-                part = _write_part(folder, part_name, group, root / tokenized.chunks, tokenized, context.workers)
+                part = _write_part(folder, part_name, group, size, root / tokenized.chunks, tokenized, context.workers)
             elif part.name != part_name:
                 part = _link_part(folder, part, folder, part_name)
+            for _ in group:  # the picks of a part that was there already
+                pass
             write_record(folder, record_name, part)
             parts[split].append(part)
     return Merged(name, parts["train"], parts["valid"])
 
 
+class _Lengths:
+    """The lengths of a part's documents, piece by piece. They wait in a scratch file: a part may have a billion."""
+
+    def __init__(self) -> None:
+        self._scratch = Scratch()
+        self._addresses: dict[int, int] = {}
+        self.histogram = np.zeros(31, np.int64)
+
+    def take_from(self, piece: Piece, number: int) -> Piece:
+        """Keep a piece's lengths, and give the piece without them."""
+        self._addresses[number] = self._scratch.add(piece.lengths.tobytes())
+        self.histogram += np.bincount(np.log2(piece.lengths[piece.lengths > 0]).astype(int), minlength=31)
+        return replace(piece, lengths=_NO_LENGTHS)
+
+    def blocks(self) -> Iterator[NDArray[np.int32]]:
+        return (np.frombuffer(self._scratch.get(address), np.int32) for _, address in sorted(self._addresses.items()))
+
+
 def _write_part(
-    folder: Folder, name: str, picks: list[Pick], chunks: Folder, tokenized: Tokenized, workers: Workers
+    folder: Folder,
+    name: str,
+    picks: Iterator[Pick],
+    size: PartSize,
+    chunks: Folder,
+    tokenized: Tokenized,
+    workers: Workers,
 ) -> Part:
-    tokens = sum(pick.tokens for pick in picks)
+    tokens, lengths = size.tokens, _Lengths()
     token_bytes = {".bin": np.dtype(tokenized.dtype).itemsize} | ({".mask": 1} if tokenized.masked else {})
     with contextlib.ExitStack() as on_failure:
         targets = {}
         for suffix, width in token_bytes.items():
             targets[suffix] = Target(begin_pieces(folder, name + suffix, tokens * width), width, tokens * width)
             on_failure.callback(targets[suffix].file.discard)
-        done = {job.number: piece for job, piece in workers.run(write_piece, piece_jobs(picks, chunks, targets))}
+        written = workers.run(write_piece, piece_jobs(picks, chunks, targets))
+        done = {job.number: lengths.take_from(piece, job.number) for job, piece in written}
         pieces = [done[number] for number in range(len(done))]
         for suffix, target in targets.items():
             target.file.commit([receipt for piece in pieces for receipt in piece.receipts[suffix]])
         on_failure.pop_all()
     sums = {name + suffix: FileSum([piece.sums[suffix] for piece in pieces]) for suffix in targets}
-    histogram = sum(
-        np.bincount(np.log2(piece.lengths[piece.lengths > 0]).astype(int), minlength=31) for piece in pieces
-    )
-    lengths = np.concatenate([piece.lengths for piece in pieces])
     with folder.writing(f"{name}.idx") as index:
-        write_document_index(index, tokenized.dtype, lengths)
+        write_document_index(index, tokenized.dtype, lengths.blocks)
         sums[f"{name}.idx"] = sum_of_stream(index)
     return Part(
         name=name,
         tokens=tokens,
-        documents=len(lengths),
-        sequences=int(np.count_nonzero(lengths)),
+        documents=size.documents,
+        sequences=int(lengths.histogram.sum()),
         trainable_tokens=sum(piece.trainable_tokens for piece in pieces),
-        length_histogram=np.trim_zeros(np.asarray(histogram), "b").tolist(),
+        length_histogram=np.trim_zeros(lengths.histogram, "b").tolist(),
         files=sums,
     )

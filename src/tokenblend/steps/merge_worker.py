@@ -1,7 +1,8 @@
 """A worker's part of a merge: writing one piece. Its imports are kept light."""
 
 import itertools
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,16 +55,21 @@ class Piece:
     receipts: dict[str, list[str]]
 
 
-def piece_jobs(picks: list[Pick], chunks: Folder, targets: dict[str, Target]) -> Iterator[PieceJob]:
-    start_tokens = done = 0
-    for number, piece in enumerate(split_into_pieces(picks)):
+def piece_jobs(picks: Iterable[Pick], chunks: Folder, targets: dict[str, Target]) -> Iterator[PieceJob]:
+    start_tokens, unread = 0, iter(picks)
+    looked_at: deque[Pick] = deque()  # the picks after the piece that have been read
+    rest = iter(lambda: looked_at.popleft() if looked_at else next(unread, None), None)
+    for number, piece in enumerate(split_into_pieces(rest)):
         end_tokens = reach_tokens = start_tokens + sum(pick.tokens for pick in piece)
-        last = done = done + len(piece)
+        following: list[Pick] = []
         for target in targets.values():
             end_bytes = target.boundary_bytes(end_tokens)
             while target.boundary_bytes(start_tokens) < end_bytes > reach_tokens * target.token_bytes:
-                reach_tokens, last = reach_tokens + picks[last].tokens, last + 1
-        yield PieceJob(number, start_tokens, piece, picks[done:last], chunks, targets)
+                if len(following) == len(looked_at):
+                    looked_at.append(next(unread))
+                following.append(looked_at[len(following)])
+                reach_tokens += following[-1].tokens
+        yield PieceJob(number, start_tokens, piece, following, chunks, targets)
         start_tokens = end_tokens
 
 

@@ -1,14 +1,15 @@
 """Describing a choice of documents for the store: its counts, its picks, and where they came from."""
 
-import msgspec
+import itertools
 
 from tokenblend.errors import DataError
-from tokenblend.hashing import checksum
+from tokenblend.fs.spill import Spool
+from tokenblend.hashing import checksum_of_blocks
 from tokenblend.selection.accounting import (
     Consumed,
+    add_up,
     benchmark_hits,
     check_bad_records,
-    chunk_origins,
     count,
     describe_findings,
     findings,
@@ -21,52 +22,48 @@ from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.store import keys
 from tokenblend.store.layout import entry_name
-from tokenblend.store.origins import ChunkOrigin
-from tokenblend.store.records import Counts, Pick, Selection, Tokenized
+from tokenblend.store.records import Counts, Tokenized
+from tokenblend.store.selections import Selection, packed_selection
 
 
 def describe_selection(
     request: SourceRequest, train: DocumentSelection, valid: DocumentSelection
-) -> tuple[Tokenized, bytes]:
-    """Count and check what was consumed. Gives the entry's manifest and its selection file."""
+) -> tuple[Tokenized, Selection]:
+    """Count and check what was consumed. Gives the entry's manifest and its selection."""
     resolved, benchmarks = request.resolved, request.rules.benchmarks
-    inputs = _consumed(resolved, train, valid)
-    counts = count(train, valid, inputs, resolved.valid_listing is not None)
-    bad = check_bad_records(counts, inputs, resolved.source.entry.max_bad_fraction)
-    found = findings(inputs)
+    inputs = consumed_inputs(resolved, train, valid)
+    totals = add_up(train, valid, resolved.valid_listing is not None)
+    counts = count(totals, train, valid, resolved.size_bytes)
+    bad = check_bad_records(counts, inputs, resolved.source.entry.max_bad_fraction) if totals.has_bad else []
+    found = findings(inputs) if totals.has_findings else []
     if not counts.tokens and request.cap_tokens != 0:
         raise DataError("\n  ".join([_why_empty(counts), *describe_findings(found, counts.records)]))
-    chunks = [chunk for _, consumed in inputs for chunk in consumed.values()]
-    selection = Selection(
-        train.in_input_order(),
-        valid.in_input_order() if valid.tokens else [],
-        sorted({one.memo.key for one in chunks} - {""}),
-    )
-    raw = msgspec.msgpack.encode(selection)
+    selection = Selection(totals.train, totals.valid, Spool(str, (key for key, _ in itertools.groupby(totals.keys))))
+    train_key, valid_key = keys.picks_key(selection.train), keys.picks_key(selection.valid)
     stopped_early = not train.exhausted and bool(counts.unread_bytes or len(train.consumed) >= WINDOW_CHUNKS)
     record = Tokenized(
         name="",
         chunks=resolved.chunks.url.removeprefix(f"{resolved.store.root.url}/"),
-        selection_checksum=checksum(raw),
-        tokens_key=keys.tokens_key(selection),
-        valid_key=keys.picks_key(selection.valid) if selection.valid else None,
+        selection_checksum=checksum_of_blocks(packed_selection(selection)),
+        tokens_key=keys.tokens_key(train_key, valid_key),
+        valid_key=valid_key if selection.valid else None,
         dtype=resolved.recipe.dtype,
-        masked=any(chunk.summary.masked for chunk in chunks),
-        has_chat=any(chunk.summary.tally.has_chat for chunk in chunks),
+        masked=totals.masked,
+        has_chat=totals.has_chat,
         chunk_count=len(selection.consumed),
         counts=counts,
         exhausted=train.exhausted,
-        from_heads=stopped_early and any(chunk.from_head for chunk in train.consumed.values()),
+        from_heads=stopped_early and totals.from_heads,
         bad=bad,
         bad_bytes=notable_bad_bytes(counts, inputs),
         findings=found,
         repeated=train.repeated if train.repeated[1] else None,
     )
     if benchmarks:
-        record.hits, record.hit_counts = benchmark_hits(inputs, [train, valid], load_benchmarks(benchmarks).items)
+        record.hits, record.hit_counts = benchmark_hits(inputs, load_benchmarks(benchmarks).items)
     labels = resolved.source.label, resolved.tokenizer_label
     record.name = entry_name("tokenized", *labels, request.cap_tokens, keys.tokenized_key(record))
-    return record, raw
+    return record, selection
 
 
 def _why_empty(counts: Counts) -> str:
@@ -84,18 +81,11 @@ def _why_empty(counts: Counts) -> str:
     )
 
 
-def _consumed(resolved: ResolvedSource, train: DocumentSelection, valid: DocumentSelection) -> list[Consumed]:
-    """Pair each listing with the chunks that were consumed of it. Validation's is the last."""
+def consumed_inputs(resolved: ResolvedSource, train: DocumentSelection, valid: DocumentSelection) -> list[Consumed]:
+    """Pair each listing with the chunks that were consumed of it."""
     if resolved.valid_listing:
-        return [(resolved.listing.files, train.consumed), (resolved.valid_listing.files, valid.consumed)]
-    return [(resolved.listing.files, valid.consumed | train.consumed)]
-
-
-def place_picks(
-    resolved: ResolvedSource, train: DocumentSelection, valid: DocumentSelection
-) -> dict[str, list[tuple[Pick, ChunkOrigin]]]:
-    inputs = _consumed(resolved, train, valid)
-    return {
-        "train": chunk_origins(*inputs[0], train.picks),
-        "valid": chunk_origins(*inputs[-1], valid.picks if valid.tokens else {}),
-    }
+        return [
+            Consumed(resolved.listing.files, train, valid, ("train",)),
+            Consumed(resolved.valid_listing.files, train, valid, ("valid",)),
+        ]
+    return [Consumed(resolved.listing.files, train, valid, ("train", "valid"))]

@@ -145,7 +145,7 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
             weight=weight,
             cap=cap,
             chunks_tokenized=len(chunks.tokenized),
-            chunks_reused=len(chunks.seen - chunks.tokenized),
+            chunks_reused=chunks.reused,
             error=str(outcome.failures[name]),
         )
     merged, new_chunks, seen_chunks = outcome.merged[name], len(chunks.tokenized), len(chunks.seen)

@@ -17,7 +17,7 @@ from tokenblend.sources.listing.source import list_source
 from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Entry
-from tokenblend.spec.tree import Source, slug
+from tokenblend.spec.tree import Source, input_names, slug
 from tokenblend.steps.locked import Locked
 from tokenblend.store import keys
 from tokenblend.store.inputs import PackedList, SourceInputs
@@ -80,7 +80,9 @@ class ResolvedSource:
         return keys.listing_key(((file.origin, file.name, file.full_stamp) for file in one.files) for one in listings)
 
     def load_memo(self) -> SourceMemo:
-        return SourceMemo(self.store.memos("files") / f"{self.source.label}-{self.reading_key}")
+        name = f"{self.source.label}-{keys.memo_key(input_names(self.source.entry), self.reading_key)}"
+        files = (file for listing in (self.listing, self.valid_listing) if listing for file in listing.files)
+        return SourceMemo(self.store.memos("files") / name, files)
 
     def catalog(self, listing: Listing, memo: SourceMemo) -> Catalog:
         return Catalog(listing.files, self.reading, memo, self.seed, self.store.memos("footers"))

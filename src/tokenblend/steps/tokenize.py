@@ -5,19 +5,21 @@ from collections.abc import Iterable
 import msgspec
 
 from tokenblend.errors import explaining
+from tokenblend.selection.accounting import place_picks
 from tokenblend.selection.jobs import Trust
 from tokenblend.selection.origins import record_origins
 from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.steps.choosing import Avoided, SourceRequest, choose_documents
 from tokenblend.steps.context import Context
-from tokenblend.steps.recording import describe_selection, place_picks
+from tokenblend.steps.recording import consumed_inputs, describe_selection
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.source import ResolvedSource, resolve_source
 from tokenblend.store.chunks import chunk_name
-from tokenblend.store.layout import MANIFEST, SELECTION
+from tokenblend.store.layout import MANIFEST
 from tokenblend.store.options import chat_key, first_reading_key, text_key
 from tokenblend.store.origins import Origins, read_origins
-from tokenblend.store.records import EntryLink, Tokenized, read_record, read_selection, write_record
+from tokenblend.store.records import EntryLink, Tokenized, read_record, write_record
+from tokenblend.store.selections import has_selection, read_selection, write_selection
 
 
 class OtherSources(msgspec.Struct, frozen=True):
@@ -103,7 +105,7 @@ def _first_releases_without_chunks(request: SourceRequest) -> TokenizedSource | 
     if link is None or (found := follow_link(request, link)) is None or found.record.has_chat:
         return None
     selection = read_selection(store.root, found.record)
-    is_gone = selection and resolved.chunks.size_bytes(chunk_name(selection.consumed[0])) is None
+    is_gone = selection and resolved.chunks.size_bytes(chunk_name(next(iter(selection.consumed)))) is None
     return found if is_gone else None
 
 
@@ -115,12 +117,12 @@ def tokenize_source(
     train, valid = choose_documents(context, request, trust, avoided)
     record, selection = describe_selection(request, train, valid)
     folder = store.root / record.name
-    existed = read_record(folder, MANIFEST, Tokenized) == record and read_selection(store.root, record) is not None
+    existed = read_record(folder, MANIFEST, Tokenized) == record and has_selection(store.root, record)
     if not existed:
-        folder.write(SELECTION, selection)
+        write_selection(folder, selection)
         write_record(folder, MANIFEST, record)
     options_keys = [] if resolved.recipe.shard_format else [text_key(resolved.recipe), chat_key(resolved.recipe)]
-    picks = place_picks(resolved, train, valid)
+    picks = place_picks(consumed_inputs(resolved, train, valid))
     origins = record_origins(
         store, context.workers, resolved.chunks, record.tokens_key, options_keys, picks, trust != "index"
     )

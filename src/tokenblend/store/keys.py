@@ -6,14 +6,14 @@ key may gain an element only when the feature that it stands for is in use.
 
 from collections.abc import Iterable
 
-import msgspec
-
-from tokenblend.hashing import checksum, key_of
+from tokenblend.fs.spill import Spool
+from tokenblend.hashing import checksum, checksum_of_blocks, key_of, streamed_key_of
 from tokenblend.spec.model import Entry
 from tokenblend.store import pieces
 from tokenblend.store.layout import INPUTS
 from tokenblend.store.manifest import Manifest
-from tokenblend.store.records import Part, Pick, Selection, Tokenized
+from tokenblend.store.records import Part, Pick, Tokenized
+from tokenblend.store.selections import packed_list
 
 SELECTION_VERSION = 1
 """Raise it when the same chunks and options would give another selection. Likewise for the steps below."""
@@ -27,7 +27,12 @@ _UNVERSIONED_FILES = ("report.html", "bad_records.jsonl", "contamination.jsonl",
 
 def listing_key(listings: Iterable[Iterable[tuple[str, str, str]]]) -> str:
     """Key the state of a source's input, given each file's origin, name and stamp."""
-    return key_of([list(files) for files in listings])
+    return streamed_key_of([iter(files) for files in listings])
+
+
+def memo_key(input_names: list[str], reading_key: str) -> str:
+    """Key the folder of a source's memos. A new glob or a second path keeps it, and `a/train` and `b/train` differ."""
+    return key_of(input_names, reading_key)
 
 
 def filter_key(where: str | None) -> str | None:
@@ -91,15 +96,14 @@ def select_key(requests: Iterable[tuple[str, str, str, str | None]]) -> str:
     return key_of(SELECTION_VERSION, list(requests))
 
 
-def picks_key(picks: list[Pick]) -> str:
-    return checksum(
-        msgspec.msgpack.encode([(pick.key, pick.content, pick.documents, pick.tokens, pick.bits) for pick in picks])
-    )
+def picks_key(picks: Spool[Pick]) -> str:
+    fields = ((pick.key, pick.content, pick.documents, pick.tokens, pick.bits) for pick in picks)
+    return checksum_of_blocks(packed_list(len(picks), fields))
 
 
-def tokens_key(selection: Selection) -> str:
-    """Key the selected tokens alone."""
-    return key_of(picks_key(selection.train), picks_key(selection.valid))
+def tokens_key(train_key: str, valid_key: str) -> str:
+    """Key the selected tokens alone, given each split's `picks_key`."""
+    return key_of(train_key, valid_key)
 
 
 def tokenized_key(tokenized: Tokenized) -> str:

@@ -1,7 +1,7 @@
 """Where each selected document came from: its file, line and id. It outlives the chunks, so `trace` always works."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenblend.errors import DataError
 from tokenblend.fs.folder import Folder
-from tokenblend.hashing import checksum, key_of
+from tokenblend.hashing import checksum, streamed_key_of
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.records import read_record
 
@@ -73,12 +73,12 @@ class IdSample(msgspec.Struct):
     packed_counts: bytes
 
 
-def origins_name(tokens_key: str, chunks: dict[str, list[ChunkOrigin]]) -> str:
+def origins_name(tokens_key: str, chunks: Mapping[str, Iterable[ChunkOrigin]]) -> str:
     places = [
-        [(one.file.name, one.file.url, one.file.size_bytes, one.start_bytes, one.first_line) for one in chunks[split]]
+        ((one.file.name, one.file.url, one.file.size_bytes, one.start_bytes, one.first_line) for one in chunks[split])
         for split in ("train", "valid")
     ]
-    return f"origins/{key_of(ORIGINS_VERSION, tokens_key, places)}"
+    return f"origins/{streamed_key_of(ORIGINS_VERSION, tokens_key, places)}"
 
 
 def write_block(folder: Folder, name: str, content: object, documents: int) -> BlockRecord:

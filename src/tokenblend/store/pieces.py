@@ -4,9 +4,11 @@ Both rules are part of the stored format. A part is a .bin/.idx pair. A piece is
 pieces' checksums seed the shuffle of every export, so another rule would silently give other exports.
 """
 
-import itertools
 import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
+from tokenblend.fs.spill import Spool
 from tokenblend.store.records import Pick
 
 PART_BYTES = 128 << 30
@@ -14,26 +16,41 @@ PART_DOCUMENTS = 1 << 30
 PIECE_TOKENS = 8 << 20
 
 
-def split_into_parts(picks: list[Pick], token_bytes: int) -> list[list[Pick]]:
+@dataclass
+class PartSize:
+    picks: int = 0
+    documents: int = 0
+    tokens: int = 0
+
+
+def split_into_parts(picks: Spool[Pick], token_bytes: int) -> list[PartSize]:
     """Group the picks into parts of about equal size: a short last one could hang Megatron's split."""
-    loads = [max(pick.tokens * token_bytes / PART_BYTES, pick.documents / PART_DOCUMENTS) for pick in picks]
-    total = sum(loads)
-    middles = (end - load / 2 for load, end in zip(loads, itertools.accumulate(loads), strict=True))
-    numbers = (int(middle / total * math.ceil(total)) for middle in middles)
-    return [
-        [pick for _, pick in group]
-        for _, group in itertools.groupby(zip(numbers, picks, strict=True), lambda pair: pair[0])
-    ]
 
+    def load_of(pick: Pick) -> float:
+        return max(pick.tokens * token_bytes / PART_BYTES, pick.documents / PART_DOCUMENTS)
 
-def split_into_pieces(picks: list[Pick]) -> list[list[Pick]]:
-    """Group a part's picks into pieces. A piece ends with the pick that brings it to PIECE_TOKENS."""
-    pieces: list[list[Pick]] = []
-    tokens = PIECE_TOKENS
+    total, end = sum(map(load_of, picks)), 0.0
+    parts: list[PartSize] = []
+    previous = None
     for pick in picks:
-        if tokens >= PIECE_TOKENS:
-            pieces.append([])
-            tokens = 0
-        pieces[-1].append(pick)
-        tokens += pick.tokens
-    return pieces
+        end += (load := load_of(pick))
+        if (number := int((end - load / 2) / total * math.ceil(total))) != previous:
+            parts.append(PartSize())
+        part, previous = parts[-1], number
+        part.picks += 1
+        part.documents += pick.documents
+        part.tokens += pick.tokens
+    return parts
+
+
+def split_into_pieces(picks: Iterable[Pick]) -> Iterator[list[Pick]]:
+    """Group a part's picks into pieces. A piece ends with the pick that brings it to PIECE_TOKENS."""
+    piece: list[Pick] = []
+    tokens = 0
+    for pick in picks:
+        piece.append(pick)
+        if (tokens := tokens + pick.tokens) >= PIECE_TOKENS:
+            yield piece
+            piece, tokens = [], 0
+    if piece:
+        yield piece

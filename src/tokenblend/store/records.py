@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 from tokenblend.errors import TokenblendError
 from tokenblend.fs.checksums import FileSum
 from tokenblend.fs.folder import Folder
-from tokenblend.hashing import checksum
-from tokenblend.store.layout import SELECTION
 from tokenblend.store.seals import log_damage, seal_holds, sealed
 
 FORMAT_VERSION = 1
@@ -122,13 +120,6 @@ def unpacked(bits: bytes | None, count: int) -> NDArray[np.bool_]:
     return np.unpackbits(np.frombuffer(bits, np.uint8), count=count).view(bool) if bits else np.zeros(count, bool)
 
 
-class Selection(msgspec.Struct):
-    train: list[Pick]
-    valid: list[Pick]
-    consumed: list[str]
-    """The key of every chunk that making this selection again would need."""
-
-
 class Tokenized(msgspec.Struct):
     """The manifest of a tokenize step's output."""
 
@@ -163,12 +154,6 @@ class Tokenized(msgspec.Struct):
     @property
     def new_documents(self) -> int:
         return self.counts.documents - (self.repeated or (0, 0))[1]
-
-
-def read_selection(root: Folder, tokenized: Tokenized) -> Selection | None:
-    raw = (root / tokenized.name).read_if_there(SELECTION)
-    intact = raw is not None and checksum(raw) == tokenized.selection_checksum
-    return msgspec.msgpack.decode(raw, type=Selection) if raw and intact else None
 
 
 class Part(msgspec.Struct):

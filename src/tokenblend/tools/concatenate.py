@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.errors import BlendFileError
-from tokenblend.formats.megatron import write_index
+from tokenblend.formats.megatron import in_blocks, write_index
 from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.checksums import check_files
 from tokenblend.fs.folder import Folder
@@ -62,7 +62,7 @@ def join_prefixes(inputs: list[str], output: str) -> Prefix:
     require_room(folder, "The joined files", size_bytes, "Free space there, or put --output on another disk.")
     # The inner file is published first, and a dataset without its .idx does not load.
     with folder.writing(f"{name}.idx") as index_file, folder.writing(f"{name}.bin") as bin_file:
-        write_index(index_file, dtype, lengths, boundaries(), sum(index.documents for index in indexes))
+        write_index(index_file, dtype, in_blocks(lengths), boundaries(), sum(index.documents for index in indexes))
         for prefix in prefixes:
             bin_file.writelines(ids.astype(dtype, copy=False).data for ids in prefix.stretches())
     return Prefix(output)

@@ -25,7 +25,8 @@ from tokenblend.store.layout import (
     source_and_cap_key,
 )
 from tokenblend.store.manifest import Manifest
-from tokenblend.store.records import Tokenized, read_record, read_selection
+from tokenblend.store.records import Tokenized, read_record
+from tokenblend.store.selections import read_selection
 from tokenblend.tools.gc_versions import RegisteredVersion, sort_versions
 from tokenblend.tools.store_usage import Usage, usage_by_source
 from tokenblend.wording import some_of

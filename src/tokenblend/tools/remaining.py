@@ -14,7 +14,8 @@ from tokenblend.steps.estimate import estimate
 from tokenblend.store.keys import filter_key
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.options import first_reading_key
-from tokenblend.store.records import Tokenized, read_selection
+from tokenblend.store.records import Tokenized
+from tokenblend.store.selections import read_selection
 
 _REUSED = "cached chunks are reused"
 NamesIn = Callable[[Folder], set[str]]
@@ -70,7 +71,7 @@ def remaining_work(
 
 def _chunk_bytes(memo: SourceMemo, file: InputFile) -> dict[str, int]:
     """Give the input bytes of each chunk that the file is known to give."""
-    return {one.key: one.input_bytes for memos in memo.of(file).chunks.values() for one in memos.values() if one.key}
+    return {one.key: one.input_bytes for one in memo.chunks(file) if one.key}
 
 
 def _marked_chunks(request: SourceRequest, stored: set[str], names_in: NamesIn) -> tuple[set[str], str | None]:
