@@ -1,5 +1,6 @@
 """Times tokenblend beside its baselines, and on inputs and outputs of different shapes."""
 
+import functools
 import shutil
 import sys
 
@@ -110,12 +111,23 @@ def shards(bench):
 
 def exports(bench):
     sources = [{"path": str(bench.corpus.kind(kind)), "weight": weight} for weight, kind in enumerate(KINDS, 1)]
-    bench.empty()
-    bench.tokenblend(sources, target_tokens="1B")
-    for name, options in {"llmc": {}, "llmq": {}, "packed_parquet": {"seq_length": 32768}}.items():
-        row(f"export of 1B tokens: {name}", bench.tokenblend(sources, target_tokens="1B", outputs={name: options}))
+
+    def export(outputs, tokens="1B"):
         for folder in (bench.work / "out", bench.work / "tokenblend-store/exports"):
-            shutil.rmtree(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+        return bench.tokenblend(sources, target_tokens=tokens, outputs=outputs)
+
+    bench.empty()
+    export(["megatron"])
+    budgets = iter(range(1, 100))
+    row("start-up: an export of a few tokens", start := bench.median(lambda: export(["llmc"], 1000 * next(budgets))))
+    for name, options in {"llmc": {}, "llmq": {}, "packed_parquet": {"seq_length": 32768}}.items():
+        ours = bench.median(functools.partial(export, {name: options}))
+        files = sorted((bench.work / "out/current" / name).iterdir())
+        copy = bench.median(functools.partial(bench.copy, files))
+        copies, cpu_seconds = (ours.seconds - start.seconds) / copy.seconds, sum(ours.cpu_seconds.values())
+        note = f"start-up + {copies:.1f}x a copy of the output ({copy.seconds:.1f} s); {cpu_seconds:.1f} s of CPU"
+        row(f"export of 1B tokens: {name}", ours, note)
 
 
 def plan(bench):

@@ -63,6 +63,7 @@ def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return values ^ (values >> np.uint64(31))
 
 
-def scramble(seed: int, count: int) -> NDArray[np.uint64]:
-    """Give the first `count` outputs of SplitMix64. Unlike NumPy's generators, it cannot change between releases."""
-    return mix(np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed))
+def scramble(seed: int, count: int, start: int = 0) -> NDArray[np.uint64]:
+    """Give `count` outputs of SplitMix64 from `start` on. Unlike NumPy's generators, it never changes."""
+    steps = np.arange(start + 1, start + count + 1, dtype=np.uint64)
+    return mix(steps * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed))

@@ -4,15 +4,15 @@ Nothing in such a file tells the ids' type, so its name does: `train-00000.uint1
 """
 
 import contextlib
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenblend.errors import DataError
+from tokenblend.formats.batches import Batch, Integers, Rows, regroup, row_each
+from tokenblend.formats.cutting import Place
 from tokenblend.formats.documents import Document, Export
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.store.exports import Shard
@@ -22,7 +22,7 @@ _BATCH_TOKENS = 1 << 18
 _READ_BYTES = 4 << 20
 _NOTABLE_LOSS = 0.01
 
-SideFile = Callable[[list[Document], NDArray[np.int64]], bytes]
+SideFile = Callable[[Batch, Integers], bytes]
 """Gives what a file beside the ids gains from a batch of documents, and from where each ends among the ids."""
 
 
@@ -42,49 +42,22 @@ def dtype_of(shard: Shard) -> np.dtype:
     return dtype
 
 
-def _numbered_batches(documents: Iterable[Document], shard_tokens: int) -> Iterator[tuple[int, list[Document]]]:
-    batch: list[Document] = []
-    number = shard_filled = batch_filled = 0
-    for document in documents:
-        batch.append(document)
-        shard_filled, batch_filled = shard_filled + len(document.ids), batch_filled + len(document.ids)
-        if batch_filled >= _BATCH_TOKENS or shard_filled >= shard_tokens:
-            yield number, batch
-            batch, batch_filled = [], 0
-            if shard_filled >= shard_tokens:
-                number, shard_filled = number + 1, 0
-    if batch:
-        yield number, batch
+def layout(export: Export, options: object, place: Place, batches: Iterable[Batch]) -> Iterator[Rows]:
+    return map(row_each, regroup(batches, _BATCH_TOKENS))
 
 
-def whole_document_shards(
-    documents: Iterable[Document], shard_tokens: int
-) -> Iterator[tuple[int, Iterator[list[Document]]]]:
-    """Yield each shard's number and its documents in batches. It ends with the document that fills it."""
-    for number, pairs in itertools.groupby(_numbered_batches(documents, shard_tokens), lambda pair: pair[0]):
-        yield number, (batch for _, batch in pairs)
-
-
-def write_shard(
-    export: Export, name: str, split: str, batches: Iterable[list[Document]], side_files: Mapping[str, SideFile]
-) -> Shard:
-    """Write a file of ids and the files beside it, and add them to the export."""
+def write_shard(export: Export, name: str, rows: Iterable[Rows], side_files: Mapping[str, SideFile]) -> Shard:
+    """Write a file of ids and the files beside it."""
     dtype, tokens = dtype_in(name), 0
     with contextlib.ExitStack() as stack:
         files = {one: stack.enter_context(export.folder.writing(one)) for one in (name, *side_files)}
-        for batch in batches:
-            files[name].write(np.concatenate([one.ids for one in batch], dtype=dtype, casting="unsafe").data)
-            ends = tokens + np.cumsum([len(one.ids) for one in batch], dtype=np.int64)
+        for batch, _ in rows:
+            files[name].write(batch.ids.astype(dtype, copy=False).data)
             for side_name, content in side_files.items():
-                files[side_name].write(content(batch, ends))
-            tokens = int(ends[-1])
+                files[side_name].write(content(batch, tokens + batch.bounds[1:]))
+            tokens += len(batch.ids)
         sums = {one: sum_of_stream(file) for one, file in files.items()}
-    export.shards.append(shard := Shard(name, split, tokens, sums.pop(name), sums))
-    return shard
-
-
-def layout(export: Export, options: object, split: str, documents: Iterable[Document]) -> Iterator[list[Document]]:
-    return ([document] for document in documents)
+    return Shard(name, export.split, tokens, sums.pop(name), sums)
 
 
 def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:

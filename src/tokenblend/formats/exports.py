@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, Generic, TypeVar
 
-from tokenblend.formats.documents import Document, Export
+from tokenblend.formats.batches import Batch, Integers, Rows
+from tokenblend.formats.cutting import Cutting, Place
+from tokenblend.formats.documents import Document, Export, Vocabulary
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import ExportOptions, Outputs, Trainer
@@ -33,10 +35,16 @@ class PublishedExport:
 class ExportFormat(Generic[Options]):
     """Describes a format to the rest of tokenblend. Its module holds one, as `FORMAT`."""
 
-    write: Callable[[Export, Options, str, Iterable[Document]], None]
-    """Write the documents of one split, "train" or "valid", and add the files to `Export.shards`."""
-    layout: Callable[[Export, Options, str, Iterable[Document]], Iterable[list[Document]]]
-    """Give the rows that `write` makes of them, in order, with the ids as stored. In a plain stream, each is a row."""
+    cutting: Callable[[Options, str], Cutting]
+    """Give the rule for the shards of a split, "train" or "valid"."""
+    layout: Callable[[Export, Options, Place, Iterable[Batch]], Iterable[Rows]]
+    """Arrange a shard's documents in rows, with the ids as they are stored."""
+    write: Callable[[Export, Options, Place, Iterable[Rows]], Shard]
+    """Write those rows as one shard. Any worker may do so, in any order of shards."""
+    added_tokens: Callable[[Export, Batch], Integers] | None = None
+    """Give -1, 0 or 1 for each document, if `layout` changes lengths by what the tokens are."""
+    check_options: Callable[[Options, Vocabulary], object] = lambda *_: None
+    """Raise if the options cannot hold this vocabulary."""
     recognizes: Callable[[str, IO[bytes]], bool]
     """Tell whether a file has this format, from its name and its content. It is opened at its start."""
     read: Callable[[str, IO[bytes], int], tuple[int, Iterator[Document]]]
@@ -53,14 +61,14 @@ class ExportFormat(Generic[Options]):
     """Give the most tokens of a document that a row holds. The export step cuts to it, and counts what is lost."""
     closing_tokens: Callable[[Options], int] = lambda _: 0
     """Give the number of tokens at the end of each file that belong to no document."""
-    key_parts: Callable[[Export, Options], object] = lambda *_: None
-    """Give what else its bytes depend on, beyond what `store.exports.export_key` holds for every format."""
+    key_parts: Callable[[Options, Vocabulary, dict[str, list[str]]], object] = lambda *_: None
+    """Give what else its bytes depend on, beyond `store.exports.export_key`. It gets each split's sources too."""
     carries_masks: bool
     marks_documents: bool
     """Whether `read` yields whole documents, and not arbitrary stretches of tokens."""
     needs_validation: bool = False
     validation_by_source: bool = False
-    """Whether `write` gets the validation documents one source after another, and not mixed."""
+    """Whether each source's validation documents get shards of their own, and are not mixed."""
     protocols: tuple[str, ...] = ("file",)
     """The kinds of storage that its trainer reads."""
     note: str | None = None

@@ -8,7 +8,6 @@ seq_lengths     list<int32>  packs only: each document's length
 """
 
 import glob
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from typing import IO
@@ -16,15 +15,17 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 
+from tokenblend.formats.batches import Batch, Rows, regroup, row_each
+from tokenblend.formats.cutting import Cutting, Place
 from tokenblend.formats.documents import Document, Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.parquet_rows import (
-    Row,
+    document_column,
     has_columns,
     packed_windows,
     read_rows,
     token_column,
-    windows,
+    window_cutting,
     write_tables,
 )
 from tokenblend.spec.outputs import HfOutput, Trainer
@@ -39,27 +40,34 @@ _SPLITS = {"train": "train", "valid": "validation"}
 """`load_dataset` finds the splits by these words in the files' names."""
 
 
-def _table(rows: list[Row], packed: bool) -> pa.Table:
-    documents = [document for row in rows for document in row]
-    ids = np.concatenate([document.ids for document in documents], dtype=np.int32)
-    mask = np.concatenate([np.ones(len(one.ids), np.uint8) if one.mask is None else one.mask for one in documents])
-    per_token = (ids, np.where(mask, ids, np.int32(_IGNORED_LABEL)), np.ones(len(ids), np.int8))
-    columns = [token_column(rows, values) for values in per_token]
-    if not packed:
-        return pa.table([*columns, [document.source for document in documents]], schema=_SCHEMA)
-    sources, lengths = [[one.source for one in row] for row in rows], [[len(one.ids) for one in row] for row in rows]
-    return pa.table([*columns, sources, lengths], schema=_PACKED_SCHEMA)
+def cutting(options: HfOutput, split: str) -> Cutting:
+    return window_cutting((options.seq_length or 0) if options.pack else 0)
 
 
-def _windows(export: Export, options: HfOutput, split: str, documents: Iterable[Document]) -> Iterator[list[Row]]:
+def layout(export: Export, options: HfOutput, place: Place, batches: Iterable[Batch]) -> Iterator[Rows]:
     if options.pack:
-        return packed_windows(export, split, documents, options.seq_length or 0)
-    return ([[document] for document in window] for window in windows(documents))
+        return packed_windows(export, place, batches, options.seq_length or 0)
+    return map(row_each, regroup(batches, window_cutting().tokens))
 
 
-def write(export: Export, options: HfOutput, split: str, documents: Iterable[Document]) -> None:
-    tables = (_table(rows, options.pack) for rows in _windows(export, options, split, documents))
-    write_tables(export, split, tables, _PACKED_SCHEMA if options.pack else _SCHEMA, _SPLITS[split] + "-{:05d}.parquet")
+def _table(export: Export, rows: Rows, packed: bool) -> pa.Table:
+    batch = rows.batch
+    ids = batch.ids.astype(np.int32, copy=False)
+    labels = ids if batch.mask is None else np.where(batch.mask, ids, np.int32(_IGNORED_LABEL))
+    columns = [token_column(rows, values) for values in (ids, labels, np.ones(len(ids), np.int8))]
+    sources = pa.array([source.name for source in export.sources]).take(batch.sources)
+    if not packed:
+        return pa.table([*columns, sources], schema=_SCHEMA)
+    per_document = (document_column(rows, values) for values in (sources, batch.lengths.astype(np.int32)))
+    return pa.table([*columns, *per_document], schema=_PACKED_SCHEMA)
+
+
+def write(export: Export, options: HfOutput, place: Place, rows: Iterable[Rows]) -> Shard:
+    name, tables = (
+        f"{_SPLITS[export.split]}-{place.number:05d}.parquet",
+        (_table(export, one, options.pack) for one in rows),
+    )
+    return write_tables(export, name, tables, _PACKED_SCHEMA if options.pack else _SCHEMA)
 
 
 def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
@@ -149,14 +157,15 @@ def problems(options: HfOutput, trainer: Trainer, shards: list[Shard]) -> Iterat
 
 
 FORMAT = ExportFormat[HfOutput](
+    cutting=cutting,
+    layout=layout,
     write=write,
-    layout=lambda *arguments: itertools.chain.from_iterable(_windows(*arguments)),
     recognizes=lambda _, file: has_columns(file, "input_ids", "labels"),
     read=read,
     trainer_arguments=trainer_arguments,
     problems=problems,
     longest_document=lambda options: options.seq_length or _LONGEST_ROW,
-    key_parts=lambda export, _: export.sources,
+    key_parts=lambda _, __, sources: sources,
     carries_masks=True,
     marks_documents=True,
 )

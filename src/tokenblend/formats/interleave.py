@@ -1,104 +1,129 @@
-"""Mixes the sources into one stream of documents in which every stretch has the blend's mix, in bounded memory.
+"""Mixes the sources into one stream of documents in which every stretch has the blend's mix.
 
 A source is shuffled in two steps: its blocks of neighbouring documents, then the documents within a window of
 blocks. A document's time is the tokens before its middle, over all that its source supplies. Merging by time
 keeps every source within one document of its share.
+
+So the stream can be cut at any time. The driver deals out the windows that reach into each span of time, and a worker
+finds a span's documents from those alone.
 """
 
-import heapq
 import itertools
-import operator
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+import math
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, NamedTuple
 
-import msgspec
 import numpy as np
 
-from tokenblend.formats.documents import Document
-from tokenblend.formats.prefix import Prefix
+from tokenblend.formats.batches import bounds_of
+from tokenblend.formats.blocks import BLOCK, Spilled, Table, shuffled
+from tokenblend.formats.documents import SourceTokens
+from tokenblend.formats.gathering import gather
+from tokenblend.formats.megatron import LENGTHS_OFFSET_BYTES
 from tokenblend.hashing import scramble, seed_of
 
-_BLOCK_TOKENS = 32 << 10
-_BLOCK_DOCUMENTS = 256
 _WINDOW_BLOCKS = 1024
 """Shared among the sources."""
 _LEAST_WINDOW_BLOCKS = 16
-_INDEX_STEP = 1 << 20
+_HELD_WINDOWS = 256
+# These bound what a worker holds at once. They have no effect on the order.
+_SPAN_BYTES = 128 << 20
+_SPAN_DOCUMENTS = 1 << 19
+_SPAN_WINDOWS = 1 << 10
+
+_DOCUMENT = np.dtype([(name, "<i8") for name in ("source", "part", "number", "offset_tokens", "length", "kinds")])
 
 
-class SourceTokens(msgspec.Struct, frozen=True):
-    prefixes: list[str]
-    tokens: int
-    drawn_tokens: int
-    """What goes beyond `tokens` comes from further passes."""
-    eod_id: int | None
-    identity: str
-    """A hash of its tokens. It seeds the shuffle, so that names and paths do not."""
-    name: str
+class _Window(NamedTuple):
+    seed: int
+    start_tokens: int
+    end_tokens: int
+    """These two count what its source has supplied."""
+    blocks: bytes
 
 
-class _Block(NamedTuple):
-    prefix: int
-    first: int
-    last: int
-    offset_tokens: int
+class Span(NamedTuple):
+    start_time: float
+    end_time: float
+    windows: list[list[_Window]]
+    """By source."""
 
 
-def interleave(supplies: list[SourceTokens], seed: int) -> Iterator[Document]:
-    total = sum(supply.drawn_tokens for supply in supplies)
-    streams = [
-        _timed(supply, seed, max(_LEAST_WINDOW_BLOCKS, _WINDOW_BLOCKS * supply.drawn_tokens // total))
-        for supply in supplies
-    ]
-    return map(operator.itemgetter(1), heapq.merge(*streams, key=operator.itemgetter(0)))
+def spans(sources: Sequence[SourceTokens], blocks: Sequence[Spilled], seed: int) -> Iterator[Span]:
+    """Cut the stream into spans of time, each small enough for a worker's memory."""
+    total = sum(source.drawn_tokens for source in sources)
+    sizes = [max(_LEAST_WINDOW_BLOCKS, _WINDOW_BLOCKS * source.drawn_tokens // total) for source in sources]
+    count = _span_count(sources, [-(-one.length // size) for one, size in zip(blocks, sizes, strict=True)])
+    with tempfile.TemporaryFile(prefix="tokenblend-") as scratch:
+        waiting = [_windows(*one, seed, scratch) for one in zip(sources, blocks, sizes, strict=True)]
+        windows = [[next(one)] for one in waiting]
+        for number in range(count):
+            end_time = (number + 1) / count if number + 1 < count else math.inf  # a last document may end past 1
+            for source, own, rest in zip(sources, windows, waiting, strict=True):
+                while own[-1].end_tokens / source.drawn_tokens < end_time and (window := next(rest, None)):
+                    own.append(window)
+            yield Span(number / count, end_time, windows)
+            windows = [own[-1:] for own in windows]
 
 
-def _timed(supply: SourceTokens, seed: int, window_blocks: int) -> Iterator[tuple[float, Document]]:
-    prefixes = [Prefix(prefix) for prefix in supply.prefixes]
-    blocks = np.concatenate([_blocks(number, prefix) for number, prefix in enumerate(prefixes)])
+def _span_count(sources: Sequence[SourceTokens], windows_per_pass: Sequence[int]) -> int:
+    passes = np.array([source.drawn_tokens / source.tokens for source in sources])
+    size_bytes = sum(source.drawn_tokens * np.dtype(source.parts[0].dtype).itemsize for source in sources)
+    documents = passes @ [sum(part.documents for part in source.parts) for source in sources]
+    windows = passes @ windows_per_pass
+    return math.ceil(max(size_bytes / _SPAN_BYTES, documents / _SPAN_DOCUMENTS, windows / _SPAN_WINDOWS))
+
+
+def _windows(source: SourceTokens, blocks: Spilled, size: int, seed: int, scratch: IO[bytes]) -> Iterator[_Window]:
     drawn = 0
     for epoch in itertools.count():
-        order = blocks[np.argsort(scramble(seed_of(seed, supply.identity, epoch), len(blocks)))]
-        for start in range(0, len(order), window_blocks):
-            window = _read(
-                prefixes, [_Block(*block) for block in order[start : start + window_blocks].tolist()], supply
-            )
-            for position in np.argsort(scramble(seed_of(seed, supply.identity, epoch, start), len(window))).tolist():
-                length = len(window[position].ids)
-                yield (drawn + length / 2) / supply.drawn_tokens, window[position]
-                drawn += length
-                if drawn >= supply.drawn_tokens:
-                    return
-            del window
+        order = shuffled(blocks, seed_of(seed, source.identity, epoch), _HELD_WINDOWS * size, scratch)
+        for number, own in enumerate(_in_groups(order, size)):
+            start, drawn = drawn, drawn + int(own["tokens"].sum())
+            yield _Window(seed_of(seed, source.identity, epoch, number * size), start, drawn, own.tobytes())
+            if drawn >= source.drawn_tokens:
+                return
 
 
-def _blocks(number: int, prefix: Prefix) -> np.ndarray:
-    rows, offset = [], 0
-    for start in range(0, prefix.index.sequences, _INDEX_STEP):
-        lengths = prefix.index.lengths(start, min(start + _INDEX_STEP, prefix.index.sequences))
-        offsets = np.cumsum(lengths) - lengths + offset
-        new = (np.diff(offsets // _BLOCK_TOKENS, prepend=-1) > 0) | (np.arange(len(lengths)) % _BLOCK_DOCUMENTS == 0)
-        firsts = np.flatnonzero(new)
-        lasts = np.append(firsts[1:], len(lengths))
-        rows.append(np.column_stack([np.full(len(firsts), number), firsts + start, lasts + start, offsets[firsts]]))
-        offset += int(lengths.sum())
-    return np.concatenate(rows)
+def _in_groups(tables: Iterable[Table], size: int) -> Iterator[Table]:
+    rest = np.empty(0, BLOCK)
+    for table in tables:
+        whole, rest = np.split(np.concatenate([rest, table]), [(len(rest) + len(table)) // size * size])
+        yield from whole.reshape(-1, size)
+    if len(rest):
+        yield rest
 
 
-def _read(prefixes: list[Prefix], blocks: list[_Block], supply: SourceTokens) -> list[Document]:
-    before = list(itertools.accumulate((prefix.index.sequences for prefix in prefixes), initial=0))
+def documents_in(span: Span, sources: Sequence[SourceTokens]) -> Table:
+    """List a span's documents in the stream's order. It reads their lengths, and no tokens."""
+    tables, times = zip(*(_timed(span, number, source) for number, source in enumerate(sources)), strict=True)
+    return np.concatenate(tables).take(np.argsort(np.concatenate(times), kind="stable"))
 
-    def documents(block: _Block) -> list[Document]:
-        prefix = prefixes[block.prefix]
-        bounds = [0, *np.cumsum(prefix.index.lengths(block.first, block.last)).tolist()]
-        ids, mask, *_ = prefix.read(block.offset_tokens, block.offset_tokens + bounds[-1])
-        return [
-            Document(ids[a:b], None if mask is None else mask[a:b], supply.eod_id, supply.name, number)
-            for number, (a, b) in enumerate(itertools.pairwise(bounds), before[block.prefix] + block.first)
+
+def _timed(span: Span, source_number: int, source: SourceTokens) -> tuple[Table, np.ndarray]:
+    windows = span.windows[source_number]
+    blocks = np.frombuffer(b"".join(window.blocks for window in windows), BLOCK)
+    parts, firsts, counts = (blocks[name].astype(np.int64) for name in ("part", "first", "documents"))
+    indexes = [f"{part.prefix}.idx" for part in source.parts]
+    lengths = gather(indexes, "<i4", parts, firsts, counts, LENGTHS_OFFSET_BYTES)
+    bounds, block_starts = bounds_of(lengths), bounds_of(counts)
+    window_starts = block_starts[bounds_of(np.array([len(one.blocks) // BLOCK.itemsize for one in windows]))].tolist()
+    order = np.concatenate(
+        [
+            start + np.argsort(scramble(window.seed, stop - start))
+            for window, (start, stop) in zip(windows, itertools.pairwise(window_starts), strict=True)
         ]
-
-    if prefixes[0].folder.is_local:
-        return [document for block in blocks for document in documents(block)]
-    with ThreadPoolExecutor(16) as pool:
-        return list(itertools.chain.from_iterable(pool.map(documents, blocks)))
+    )
+    drawn = windows[0].start_tokens + bounds_of(lengths[order])[:-1]
+    times = (drawn + lengths[order] / 2) / source.drawn_tokens
+    is_own = (drawn < source.drawn_tokens) & (span.start_time <= times) & (times < span.end_time)
+    order = order[is_own]
+    block = np.repeat(np.arange(len(blocks)), counts)[order]
+    before = bounds_of(np.array([part.documents for part in source.parts]))
+    table = np.empty(len(order), _DOCUMENT)
+    table["source"], table["part"], table["kinds"] = source_number, parts[block], blocks["kinds"][block]
+    table["number"] = before[parts[block]] + firsts[block] + order - block_starts[block]
+    table["offset_tokens"] = blocks["offset_tokens"][block] + bounds[order] - bounds[block_starts[block]]
+    table["length"] = lengths[order]
+    return table, times[is_own]

@@ -9,13 +9,16 @@ import itertools
 import shlex
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenblend.errors import BlendFileError, DataError
-from tokenblend.formats.documents import Document, Export, TokenArrays, cut_into_shards
+from tokenblend.formats.batches import Batch, Integers, Rows, bounds_of, row_each
+from tokenblend.formats.cutting import Cutting, Place, own_tokens
+from tokenblend.formats.documents import Document, Export, Vocabulary
 from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.quoting import c_glob_text
 from tokenblend.fs.checksums import sum_of_stream
@@ -62,44 +65,51 @@ def parse_header(path: str, head: bytes, size_bytes: int) -> tuple[Variant, int]
     return variant, tokens
 
 
-def _variant(options: LlmcOutput, vocabulary_size: int) -> Variant:
-    fits = vocabulary_size <= 2**16
+def _variant(options: LlmcOutput, vocabulary: Vocabulary) -> Variant:
+    fits = vocabulary.size <= 2**16
     if options.header == "gpt2" and not fits:
-        raise BlendFileError(f"`outputs.llmc.header`: gpt2 holds 65,536 ids, not {vocabulary_size:,}. Use llama3.")
+        raise BlendFileError(f"`outputs.llmc.header`: gpt2 holds 65,536 ids, not {vocabulary.size:,}. Use llama3.")
     return VARIANTS[options.header or ("gpt2" if fits else "llama3")]
 
 
-def _delimited(documents: Iterable[Document], delimiter_id: int, dtype: str) -> Iterator[TokenArrays]:
-    """Put the delimiter before each document, in place of its end token. A conversation keeps its own ending."""
-    delimiter = (np.array([delimiter_id], dtype),)
-    for ids, _, eod_id, _, _ in documents:
-        body = ids[:-1] if ids[-1] == eod_id else ids
-        if not len(body) or body[0] != delimiter_id:
-            yield delimiter
-        yield (body,)
+def cutting(options: LlmcOutput, split: str) -> Cutting:
+    return Cutting(options.shard_tokens if split == "train" else _MOST_TOKENS * 9 // 10, splits_documents=True)
 
 
-def layout(export: Export, options: LlmcOutput, split: str, documents: Iterable[Document]) -> Iterator[list[Document]]:
-    for document in documents:
-        pieces = [ids for (ids,) in _delimited([document], export.vocabulary.delimiter_id, "<i4")]
-        yield [document._replace(ids=np.concatenate(pieces), mask=None)]
+def _changes(export: Export, batch: Batch) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Tell which documents gain the delimiter, and which lose their end token. A conversation keeps its own ending."""
+    eod_ids = np.array([-1 if source.eod_id is None else source.eod_id for source in export.sources])
+    loses = batch.ids[batch.bounds[1:] - 1] == eod_ids[batch.sources]
+    return (batch.ids[batch.bounds[:-1]] != export.vocabulary.delimiter_id) | (loses & (batch.lengths == 1)), loses
 
 
-def write(export: Export, options: LlmcOutput, split: str, documents: Iterable[Document]) -> None:
-    variant = _variant(options, export.vocabulary.size)
-    stretches = _delimited(documents, export.vocabulary.delimiter_id, variant.dtype)
-    shards = cut_into_shards(stretches, options.shard_tokens if split == "train" else _MOST_TOKENS * 9 // 10)
-    for number, batches in itertools.groupby(shards, lambda pair: pair[0]):
-        name = (
-            f"{options.name}_train_{number + 1:06d}.bin" if split == "train" else f"{options.name}_val_{number:06d}.bin"
-        )
-        with export.folder.writing(name) as file:
-            file.seek(HEADER_BYTES)
-            tokens = sum(file.write(ids.astype(variant.dtype, copy=False).data) for _, (ids,) in batches)
-            tokens //= np.dtype(variant.dtype).itemsize
-            file.seek(0)
-            file.write(header(variant, tokens))
-            export.shards.append(Shard(name, split, tokens, sum_of_stream(file)))
+def added_tokens(export: Export, batch: Batch) -> Integers:
+    gains, loses = _changes(export, batch)
+    return gains.astype(np.int64) - loses
+
+
+def layout(export: Export, options: LlmcOutput, place: Place, batches: Iterable[Batch]) -> Iterator[Rows]:
+    """Put the delimiter before each document, in place of its end token."""
+    for batch in batches:
+        gains, loses = _changes(export, batch)
+        if gains.all() and loses.all():  # the usual case, and several times faster
+            ids = np.roll(batch.ids, 1)
+            ids[batch.bounds[:-1]] = export.vocabulary.delimiter_id
+        else:
+            starts = bounds_of(batch.lengths - loses)[:-1]
+            bodies = np.delete(batch.ids, batch.bounds[1:][loses] - 1)
+            ids = np.insert(bodies, starts[gains], export.vocabulary.delimiter_id)
+        yield row_each(replace(batch, ids=ids, lengths=batch.lengths + gains - loses))
+
+
+def write(export: Export, options: LlmcOutput, place: Place, rows: Iterable[Rows]) -> Shard:
+    variant = _variant(options, export.vocabulary)
+    ending = f"train_{place.number + 1:06d}" if export.split == "train" else f"val_{place.number:06d}"
+    with export.folder.writing(name := f"{options.name}_{ending}.bin") as file:
+        file.write(header(variant, place.tokens))
+        for (batch, _), own in own_tokens(place, rows):
+            file.write(batch.ids[own].astype(variant.dtype, copy=False).data)
+        return Shard(name, export.split, place.tokens, sum_of_stream(file))
 
 
 def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
@@ -171,8 +181,11 @@ def problems(options: LlmcOutput, trainer: Trainer, shards: list[Shard]) -> Iter
 
 
 FORMAT = ExportFormat[LlmcOutput](
-    write=write,
+    cutting=cutting,
     layout=layout,
+    write=write,
+    added_tokens=added_tokens,
+    check_options=_variant,
     recognizes=lambda _, file: is_shard(file.read(4)),
     read=read,
     trainer_arguments=trainer_arguments,

@@ -4,7 +4,6 @@ BIN.TOK\\n, then int32: version, bytes per token, token count, vocabulary size, 
 the int32 tokens; then, if masked, a bit per token, lowest first. Bit i covers the *target* of input i: token i + 1.
 """
 
-import itertools
 import shlex
 import struct
 from collections.abc import Iterable, Iterator
@@ -13,7 +12,9 @@ from typing import IO
 import numpy as np
 
 from tokenblend.errors import DataError
-from tokenblend.formats.documents import Document, Export, TokenArrays, cut_into_shards, target_mask
+from tokenblend.formats.batches import Batch, Rows, row_each
+from tokenblend.formats.cutting import Cutting, Place, own_tokens
+from tokenblend.formats.documents import Document, Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.quoting import c_glob_text
 from tokenblend.fs.checksums import sum_of_stream
@@ -27,52 +28,39 @@ _MOST_TOKENS = 2**31 - 2**25
 _READ_TOKENS = 1 << 20
 
 
-def _padded(export: Export, documents: Iterable[Document], row_tokens: int) -> Iterator[TokenArrays]:
-    padding = (np.full(row_tokens, export.vocabulary.pad_id, "<i4"), np.zeros(row_tokens, np.uint8))
-    for document in documents:
-        yield document.ids, target_mask(document)
-        yield tuple(column[len(document.ids) :] for column in padding)
+def cutting(options: LlmqOutput, split: str) -> Cutting:
+    row, tokens = options.pad_to, options.shard_tokens if split == "train" else _MOST_TOKENS
+    return Cutting(max(tokens // row, 1) * row if row else tokens, splits_documents=True, row_tokens=row)
 
 
-def layout(export: Export, options: LlmqOutput, split: str, documents: Iterable[Document]) -> Iterator[list[Document]]:
-    for document in documents:
-        if options.pad_to:
-            pieces = [ids for ids, _ in _padded(export, [document], options.pad_to)]
-            document = document._replace(ids=np.concatenate(pieces), mask=None)
-        yield [document]
+def layout(export: Export, options: LlmqOutput, place: Place, batches: Iterable[Batch]) -> Iterator[Rows]:
+    for batch in batches:
+        row = options.pad_to
+        yield row_each(batch.padded(np.full(len(batch), row), export.vocabulary.pad_id) if row else batch)
 
 
-def write(export: Export, options: LlmqOutput, split: str, documents: Iterable[Document]) -> None:
-    row, masked = options.pad_to, export.masked or bool(options.pad_to)
-    if row:
-        stretches = _padded(export, documents, row)
-    else:
-        stretches = ((one.ids, target_mask(one)) if masked else (one.ids,) for one in documents)
-    shard_tokens = options.shard_tokens if split == "train" else _MOST_TOKENS
-    shard_tokens = max(shard_tokens // row, 1) * row if row else shard_tokens
-    for number, numbered in itertools.groupby(cut_into_shards(stretches, shard_tokens), lambda pair: pair[0]):
-        if number and split != "train":
-            raise DataError("The validation set is over the 2^31 tokens that llmq's eval.bin can hold. Hold out less.")
-        batches: Iterable[TokenArrays] = (batch for _, batch in numbered)
-        if row:  # the loader reaches a row only if one more token follows it
-            batches = itertools.chain(batches, [(np.array([export.vocabulary.pad_id]), np.zeros(1, np.uint8))])
-        _write_shard(export, f"train-{number:03d}.bin" if split == "train" else "eval.bin", split, batches, masked)
+def _closing_tokens(options: LlmqOutput) -> int:
+    """The loader reaches a padded row only if one more token follows it."""
+    return 1 if options.pad_to else 0
 
 
-def _write_shard(export: Export, name: str, split: str, batches: Iterable[TokenArrays], masked: bool) -> None:
-    tokens, packed, rest = 0, [], np.empty(0, np.uint8)
+def write(export: Export, options: LlmqOutput, place: Place, rows: Iterable[Rows]) -> Shard:
+    if place.number and export.split != "train":
+        raise DataError("The validation set is over the 2^31 tokens that llmq's eval.bin can hold. Hold out less.")
+    name = f"train-{place.number:03d}.bin" if export.split == "train" else "eval.bin"
+    masked, closing = export.masked or bool(options.pad_to), _closing_tokens(options)
+    tokens, packed, rest = place.tokens + closing, [], np.empty(0, np.uint8)
     with export.folder.writing(name) as file:
-        file.seek(_HEADER_BYTES)
-        for batch in batches:
-            tokens += file.write(batch[0].astype("<i4", copy=False).data) // 4
+        file.write(_HEADER.pack(MAGIC, 2, 4, tokens, export.vocabulary.size, masked).ljust(_HEADER_BYTES, b"\0"))
+        for (batch, _), own in own_tokens(place, rows):
+            file.write(batch.ids[own].astype("<i4", copy=False).data)
             if masked:
-                bits = np.concatenate([rest, batch[1]])
+                bits = np.concatenate([rest, batch.target_mask()[own]])
                 whole, rest = np.split(bits, [len(bits) // 8 * 8])
                 packed.append(np.packbits(whole, bitorder="little").data)
-        file.writelines([*packed, np.packbits(rest, bitorder="little").data])
-        file.seek(0)
-        file.write(_HEADER.pack(MAGIC, 2, 4, tokens, export.vocabulary.size, masked).ljust(_HEADER_BYTES, b"\0"))
-        export.shards.append(Shard(name, split, tokens, sum_of_stream(file)))
+        file.write(np.full(closing, export.vocabulary.pad_id, "<i4").data)
+        file.writelines([*packed, np.packbits(np.append(rest, np.zeros(closing, np.uint8)), bitorder="little").data])
+        return Shard(name, export.split, tokens, sum_of_stream(file))
 
 
 def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
@@ -129,14 +117,15 @@ def problems(options: LlmqOutput, trainer: Trainer, shards: list[Shard]) -> Iter
 
 
 FORMAT = ExportFormat[LlmqOutput](
-    write=write,
+    cutting=cutting,
     layout=layout,
+    write=write,
     recognizes=lambda _, file: file.read(len(MAGIC)) == MAGIC,
     read=read,
     trainer_arguments=trainer_arguments,
     problems=problems,
     longest_document=lambda options: options.pad_to,
-    closing_tokens=lambda options: 1 if options.pad_to else 0,
+    closing_tokens=_closing_tokens,
     carries_masks=True,
     marks_documents=False,
     needs_validation=True,

@@ -20,6 +20,7 @@ _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _BLOCK = 1 << 20
 MAX_SEQUENCES = 2**31 - 1
+LENGTHS_OFFSET_BYTES = _HEADER.size
 
 ReadRange = Callable[[int, int], bytes]
 Blocks = Callable[[], Iterable[NDArray[np.integer]]]

@@ -10,10 +10,11 @@ import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenblend.formats import bare_ids
-from tokenblend.formats.documents import Document, Export
+from tokenblend.formats.batches import Batch, Integers, Rows
+from tokenblend.formats.cutting import Cutting, Place
+from tokenblend.formats.documents import Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.quoting import yaml_lines
 from tokenblend.fs.checksums import sum_of_bytes
@@ -29,21 +30,21 @@ def _name_in_metadata(tokenizer_name: str) -> str:
     return re.sub(r"[|\r\n]", "_", legible(name)).strip()
 
 
-def _index(batch: list[Document], ends: NDArray[np.int64]) -> bytes:
+def _index(batch: Batch, ends: Integers) -> bytes:
     return ends.astype("<u8").tobytes()
 
 
-def write(export: Export, options: NanotronOutput, split: str, documents: Iterable[Document]) -> None:
+def write(export: Export, options: NanotronOutput, place: Place, rows: Iterable[Rows]) -> Shard:
     from humanize import metric
 
     dtype = bare_ids.dtype_name(export.vocabulary.size)
     first_line = f"{_name_in_metadata(export.vocabulary.tokenizer_name)}|{np.dtype(dtype).itemsize}"
-    for number, batches in bare_ids.whole_document_shards(documents, options.shard_tokens):
-        name = f"{split}/{number:05d}.{dtype}.ds"
-        shard = bare_ids.write_shard(export, name, split, batches, {f"{name}.index": _index})
-        metadata = f"{first_line}\n{shard.tokens}\n{metric(shard.tokens, unit='T')}".encode()
-        export.folder.write(f"{name}.metadata", metadata)
-        shard.side_files[f"{name}.metadata"] = sum_of_bytes(metadata)
+    name = f"{export.split}/{place.number:05d}.{dtype}.ds"
+    shard = bare_ids.write_shard(export, name, rows, {f"{name}.index": _index})
+    metadata = f"{first_line}\n{shard.tokens}\n{metric(shard.tokens, unit='T')}".encode()
+    export.folder.write(f"{name}.metadata", metadata)
+    shard.side_files[f"{name}.metadata"] = sum_of_bytes(metadata)
+    return shard
 
 
 def _tokenizer_and_folder(export: PublishedExport) -> tuple[str, str]:
@@ -97,13 +98,14 @@ def problems(options: NanotronOutput, trainer: Trainer, shards: list[Shard]) -> 
 
 
 FORMAT = ExportFormat[NanotronOutput](
-    write=write,
+    cutting=lambda options, _: Cutting(options.shard_tokens, splits_documents=False),
     layout=bare_ids.layout,
+    write=write,
     recognizes=lambda name, _: bare_ids.dtype_in(name, r"\.ds") is not None,
     read=bare_ids.read,
     trainer_arguments=trainer_arguments,
     problems=problems,
-    key_parts=lambda export, _: _name_in_metadata(export.vocabulary.tokenizer_name),
+    key_parts=lambda _, vocabulary, __: _name_in_metadata(vocabulary.tokenizer_name),
     carries_masks=False,
     marks_documents=False,
     protocols=("file", "s3"),

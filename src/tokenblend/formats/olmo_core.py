@@ -7,15 +7,15 @@ X.csv.gz  a line per document, in Dolma's columns: start, exclusive end, id, sou
 
 import functools
 import gzip
-import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenblend.errors import DataError, redact
 from tokenblend.formats import bare_ids
+from tokenblend.formats.batches import Batch, Integers, Rows
+from tokenblend.formats.cutting import Cutting, Place
 from tokenblend.formats.documents import Document, Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.quoting import safe_names
@@ -30,32 +30,26 @@ def _mask_name(name: str) -> str:
     return name.removesuffix(".npy") + ".mask"
 
 
-def _mask(batch: list[Document], ends: NDArray[np.int64]) -> bytes:
-    return b"".join(b"\1" * len(one.ids) if one.mask is None else one.mask.tobytes() for one in batch)
-
-
-def _table(labels: Mapping[str, str], batch: list[Document], ends: NDArray[np.int64]) -> bytes:
+def _table(labels: list[str], batch: Batch, ends: Integers) -> bytes:
+    columns = (ends - batch.lengths, ends, batch.sources, batch.numbers)
     lines = (
-        f"{end - len(one.ids)},{end},{labels[one.source]}/{one.number},{labels[one.source]},{one.number + 1}\n"
-        for one, end in zip(batch, ends.tolist(), strict=True)
+        f"{start},{end},{labels[source]}/{number},{labels[source]},{number + 1}\n"
+        for start, end, source, number in zip(*(column.tolist() for column in columns), strict=True)
     )
     return gzip.compress("".join(lines).encode(), compresslevel=1, mtime=0)
 
 
-def write(export: Export, options: OlmoCoreOutput, split: str, documents: Iterable[Document]) -> None:
-    names = sorted(export.sources[split])
-    labels = dict(zip(names, safe_names(names), strict=True))
-    stem_of = {name: "train" if split == "train" else f"valid-{label}" for name, label in labels.items()}
-    for stem, group in itertools.groupby(documents, lambda document: stem_of[document.source]):
-        for number, batches in bare_ids.whole_document_shards(group, options.shard_tokens):
-            name = f"{stem}-{number:05d}.{bare_ids.dtype_name(export.vocabulary.size)}.npy"
-            # OLMo-core finds the table by this very replacement.
-            side_files: dict[str, bare_ids.SideFile] = {
-                name.replace(".npy", ".csv.gz"): functools.partial(_table, labels)
-            }
-            if export.masked:
-                side_files[_mask_name(name)] = _mask
-            bare_ids.write_shard(export, name, split, batches, side_files)
+def write(export: Export, options: OlmoCoreOutput, place: Place, rows: Iterable[Rows]) -> Shard:
+    names = sorted(export.split_sources)
+    label_of = dict(zip(names, safe_names(names), strict=True))
+    labels = [label_of[source.name] for source in export.sources]
+    stem = "train" if export.split == "train" else f"valid-{labels[0]}"
+    name = f"{stem}-{place.number:05d}.{bare_ids.dtype_name(export.vocabulary.size)}.npy"
+    # OLMo-core finds the table by this very replacement.
+    side_files: dict[str, bare_ids.SideFile] = {name.replace(".npy", ".csv.gz"): functools.partial(_table, labels)}
+    if export.masked:
+        side_files[_mask_name(name)] = lambda batch, _: batch.whole_mask().tobytes()
+    return bare_ids.write_shard(export, name, rows, side_files)
 
 
 def with_masks(folder: Folder, name: str, stretches: Iterator[Document]) -> Iterator[Document]:
@@ -126,14 +120,15 @@ def problems(options: OlmoCoreOutput, trainer: Trainer, shards: list[Shard]) -> 
 
 
 FORMAT = ExportFormat[OlmoCoreOutput](
-    write=write,
+    cutting=lambda options, _: Cutting(options.shard_tokens, splits_documents=False),
     layout=bare_ids.layout,
+    write=write,
     recognizes=lambda name, _: bare_ids.dtype_in(name, r"\.npy") is not None,
     read=bare_ids.read,
     with_masks=with_masks,
     trainer_arguments=trainer_arguments,
     problems=problems,
-    key_parts=lambda export, _: [export.sources, export.vocabulary.eos_id],
+    key_parts=lambda _, vocabulary, sources: [sources, vocabulary.eos_id],
     carries_masks=True,
     marks_documents=False,
     validation_by_source=True,

@@ -8,7 +8,6 @@ The collator drops each example's last position, so a pack holds examples whose 
 """
 
 import glob
-import itertools
 import shlex
 from collections.abc import Iterable, Iterator
 from typing import IO
@@ -17,9 +16,19 @@ import numpy as np
 import pyarrow as pa
 
 from tokenblend.errors import BlendFileError
-from tokenblend.formats.documents import Document, Export, target_mask
+from tokenblend.formats.batches import Batch, Rows
+from tokenblend.formats.cutting import Place
+from tokenblend.formats.documents import Document, Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
-from tokenblend.formats.parquet_rows import Row, has_columns, packed_windows, read_rows, token_column, write_tables
+from tokenblend.formats.parquet_rows import (
+    document_column,
+    has_columns,
+    packed_windows,
+    read_rows,
+    token_column,
+    window_cutting,
+    write_tables,
+)
 from tokenblend.formats.quoting import hydra_value
 from tokenblend.spec.outputs import PackedParquetOutput, Trainer
 from tokenblend.store.exports import Shard
@@ -38,34 +47,27 @@ def longest_document(options: PackedParquetOutput) -> int:
     return seq_length // multiple * multiple + 1
 
 
-def _padded(example: Document, multiple: int, eos_id: int) -> Document:
-    """Pad an example until its length less one is a multiple. Bridge knows padding by the EOS id."""
-    if not (missing := -(len(example.ids) - 1) % multiple):
-        return example
-    mask = np.ones(len(example.ids), np.uint8) if example.mask is None else example.mask
-    ids, mask = np.append(example.ids, np.full(missing, eos_id)), np.append(mask, np.zeros(missing, np.uint8))
-    return example._replace(ids=ids, mask=mask)
-
-
-def _table(packs: list[Row]) -> pa.Table:
-    examples = [example for pack in packs for example in pack]
-    ids = np.concatenate([example.ids for example in examples], dtype=np.int32)
-    mask = np.concatenate([target_mask(example) for example in examples]).view(np.int8)
-    starts = [list(itertools.accumulate((len(example.ids) for example in pack[:-1]), initial=0)) for pack in packs]
-    return pa.table([token_column(packs, ids), token_column(packs, mask), starts], schema=_SCHEMA)
-
-
-def _windows(
-    export: Export, options: PackedParquetOutput, split: str, documents: Iterable[Document]
-) -> Iterator[list[Row]]:
+def layout(export: Export, options: PackedParquetOutput, place: Place, batches: Iterable[Batch]) -> Iterator[Rows]:
+    """Pad each example until its length less one is a multiple. Bridge knows padding by the EOS id."""
     multiple, eos_id = options.pad_seq_to_mult, export.vocabulary.eos_id
-    for packs in packed_windows(export, split, documents, options.seq_length or 0, unused=1, multiple=multiple):
-        yield [[_padded(example, multiple, eos_id) for example in pack] for pack in packs]
+    for batch, bounds in packed_windows(export, place, batches, options.seq_length or 0, unused=1, multiple=multiple):
+        missing = -(batch.lengths - 1) % multiple
+        yield Rows(batch.padded(batch.lengths + missing, eos_id) if missing.any() else batch, bounds)
 
 
-def write(export: Export, options: PackedParquetOutput, split: str, documents: Iterable[Document]) -> None:
-    tables = map(_table, _windows(export, options, split, documents))
-    write_tables(export, split, tables, _SCHEMA, split + "-{:03d}.idx.parquet")
+def _table(packs: Rows) -> pa.Table:
+    batch = packs.batch
+    starts = batch.bounds[:-1] - np.repeat(batch.bounds[packs.bounds[:-1]], np.diff(packs.bounds))
+    columns = [
+        token_column(packs, batch.ids.astype(np.int32, copy=False)),
+        token_column(packs, batch.target_mask().view(np.int8)),
+        document_column(packs, starts.astype(np.int32)),
+    ]
+    return pa.table(columns, schema=_SCHEMA)
+
+
+def write(export: Export, options: PackedParquetOutput, place: Place, rows: Iterable[Rows]) -> Shard:
+    return write_tables(export, f"{export.split}-{place.number:03d}.idx.parquet", map(_table, rows), _SCHEMA)
 
 
 def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
@@ -114,14 +116,15 @@ def problems(options: PackedParquetOutput, trainer: Trainer, shards: list[Shard]
 
 
 FORMAT = ExportFormat[PackedParquetOutput](
+    cutting=lambda options, _: window_cutting(options.seq_length or 0),
+    layout=layout,
     write=write,
-    layout=lambda *arguments: itertools.chain.from_iterable(_windows(*arguments)),
     recognizes=lambda _, file: has_columns(file, *_SCHEMA.names),
     read=read,
     trainer_arguments=trainer_arguments,
     problems=problems,
     longest_document=longest_document,
-    key_parts=lambda export, options: export.vocabulary.eos_id if options.pad_seq_to_mult > 1 else None,
+    key_parts=lambda options, vocabulary, _: vocabulary.eos_id if options.pad_seq_to_mult > 1 else None,
     carries_masks=True,
     marks_documents=True,
     note="For Megatron-Bridge only. TRL ignores its mask and trains on every prompt: use the `hf` output there.",

@@ -2,8 +2,7 @@
 
 import bisect
 import contextlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 import numpy as np
@@ -12,7 +11,9 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from tokenblend.errors import DataError
-from tokenblend.formats.documents import Document, Export
+from tokenblend.formats.batches import Batch, Integers, Rows, bounds_of, regroup
+from tokenblend.formats.cutting import Cutting, Place
+from tokenblend.formats.documents import Export
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.hashing import scramble, seed_of
 from tokenblend.store.exports import Shard
@@ -20,71 +21,63 @@ from tokenblend.store.exports import Shard
 _WINDOW_TOKENS = 4 << 20
 _WINDOWS_PER_FILE = 64
 _ROW_GROUP_ROWS = 500
-Row = list[Document]
 
 
-def windows(documents: Iterable[Document], seq_length: int = 0) -> Iterator[list[Document]]:
-    """Group consecutive documents into lists that fit in memory, and that fill at least 64 rows of `seq_length`."""
-    window: list[Document] = []
-    tokens = 0
-    for document in documents:
-        window.append(document)
-        tokens += len(document.ids)
-        if tokens >= max(_WINDOW_TOKENS, 64 * seq_length):
-            yield window
-            window, tokens = [], 0
-    if window:
-        yield window
+def window_cutting(seq_length: int = 0) -> Cutting:
+    """A file has 64 windows of documents. A window fits in memory, and fills at least 64 rows of `seq_length`."""
+    return Cutting(max(_WINDOW_TOKENS, 64 * seq_length), splits_documents=False, repeats=_WINDOWS_PER_FILE)
 
 
-def best_fit(documents: list[Document], seq_length: int, positions: Callable[[int], int]) -> list[Row]:
-    """Pack documents, longest first, each into the fullest row with room. `positions` gives the room for a length."""
-    rows: list[Row] = []
+def best_fit(costs: list[int], seq_length: int) -> Integers:
+    """Put each document into the fullest row with room, and give the number of its row."""
+    rows: list[int] = []
     rooms: list[tuple[int, int]] = []
-    for document in sorted(documents, key=lambda one: -len(one.ids)):
-        cost = positions(len(document.ids))
+    for cost in costs:
         place = bisect.bisect_left(rooms, (cost, 0))
-        if place == len(rooms):
-            room, number = seq_length, len(rows)
-            rows.append([])
-        else:
-            room, number = rooms.pop(place)
-        rows[number].append(document)
+        room, number = (seq_length, len(rooms)) if place == len(rooms) else rooms.pop(place)
+        rows.append(number)
         bisect.insort(rooms, (room - cost, number))
-    return rows
+    return np.array(rows)
 
 
 def packed_windows(
-    export: Export, split: str, documents: Iterable[Document], seq_length: int, unused: int = 0, multiple: int = 1
-) -> Iterator[list[Row]]:
-    """Pack each window into rows of `seq_length` positions, and count how well they are filled.
+    export: Export, place: Place, batches: Iterable[Batch], seq_length: int, unused: int = 0, multiple: int = 1
+) -> Iterator[Rows]:
+    """Pack each window into rows of `seq_length` positions, longest document first, and count how well they are filled.
 
     A document takes its length less `unused` positions, rounded up to a `multiple`.
     """
-    for number, window in enumerate(windows(documents, seq_length)):
-        rows = best_fit(window, seq_length, lambda length: -(-(length - unused) // multiple) * multiple)
-        filled = sum(len(document.ids) - unused for document in window)
-        export.counts.update(positions=len(rows) * seq_length, filled_positions=filled)
+    rule = window_cutting(seq_length)
+    for number, window in enumerate(regroup(batches, rule.tokens), place.number * rule.repeats):
+        longest_first = np.argsort(-window.lengths, kind="stable")
+        positions = window.lengths[longest_first] - unused
+        rows = best_fit((-(-positions // multiple) * multiple).tolist(), seq_length)
+        count = int(rows.max()) + 1
+        export.counts.update(positions=count * seq_length, filled_positions=int(positions.sum()))
         # Packing sorted them by length, and with it often by source.
-        yield [rows[place] for place in np.argsort(scramble(seed_of(export.seed, split, number), len(rows)))]
+        rows = np.argsort(np.argsort(scramble(seed_of(export.seed, export.split, number), count)))[rows]
+        yield Rows(window.take(longest_first[np.argsort(rows, kind="stable")]), bounds_of(np.bincount(rows)))
 
 
-def token_column(rows: list[Row], values: NDArray[np.integer]) -> pa.ListArray:
+def token_column(rows: Rows, values: NDArray[np.integer]) -> pa.ListArray:
     """Make a column of lists from one value for each token of the rows."""
-    ends = np.cumsum([0, *(sum(len(document.ids) for document in row) for row in rows)], dtype=np.int32)
-    return pa.ListArray.from_arrays(ends, values)
+    return pa.ListArray.from_arrays(rows.batch.bounds[rows.bounds].astype(np.int32), values)
 
 
-def write_tables(export: Export, split: str, tables: Iterable[pa.Table], schema: pa.Schema, name: str) -> None:
-    """Write a table per window, and start a new file every 64. `name` has a `{}` for the file's number."""
-    for number, group in itertools.groupby(enumerate(tables), lambda pair: pair[0] // _WINDOWS_PER_FILE):
-        tokens = 0
-        with export.folder.writing(name.format(number)) as file:
-            with pq.ParquetWriter(file, schema, compression="zstd") as writer:
-                for _, table in group:
-                    writer.write_table(table, _ROW_GROUP_ROWS)
-                    tokens += sum(len(chunk.values) for chunk in table["input_ids"].chunks)
-            export.shards.append(Shard(name.format(number), split, tokens, sum_of_stream(file)))
+def document_column(rows: Rows, values: NDArray[np.integer] | pa.Array) -> pa.ListArray:
+    """Make a column of lists from one value for each document of the rows."""
+    return pa.ListArray.from_arrays(rows.bounds.astype(np.int32), values)
+
+
+def write_tables(export: Export, name: str, tables: Iterable[pa.Table], schema: pa.Schema) -> Shard:
+    tokens = 0
+    with export.folder.writing(name) as file:
+        # A dictionary of ids would take a third more time and a fifth more space.
+        with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer:
+            for table in tables:
+                writer.write_table(table, _ROW_GROUP_ROWS)
+                tokens += sum(len(chunk.values) for chunk in table["input_ids"].chunks)
+        return Shard(name, export.split, tokens, sum_of_stream(file))
 
 
 def has_columns(file: IO[bytes], *names: str) -> bool:

@@ -1,27 +1,26 @@
 """Writes the merged sources as one interleaved stream, in another trainer's format."""
 
-import collections
-import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import msgspec
 
 from tokenblend.documents.recipe import delimiter_id, eod_id
 from tokenblend.errors import DataError, explaining
-from tokenblend.formats.documents import Document, Export, Vocabulary
+from tokenblend.executors.workers import Workers
+from tokenblend.formats.documents import Export, MergedPart, SourceTokens, Vocabulary
 from tokenblend.formats.exports import export_format, export_options
-from tokenblend.formats.fitting import fit_documents
-from tokenblend.formats.interleave import SourceTokens, interleave
-from tokenblend.fs.checksums import all_present
+from tokenblend.formats.stream import Stream
+from tokenblend.fs.checksums import DamagedFile, FileSum, all_present
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.outputs import ExportOptions
 from tokenblend.steps.context import Context
+from tokenblend.steps.export_shards import Totals, finished_earlier, forget_finished, write_missing
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
-from tokenblend.steps.reuse import check_merges
+from tokenblend.steps.reuse import repair_merges
 from tokenblend.steps.shares import source_records
 from tokenblend.store import keys
 from tokenblend.store.exports import ExportCounts, Exported, export_key
@@ -44,25 +43,38 @@ class ExportJob:
     seed: int
     splits: dict[str, list[SourceTokens]]
     """The sources of "train" and of "valid"."""
+    sums: dict[str, FileSum]
+    """The checksums of their files, by path."""
 
     @property
     def name(self) -> str:
         supplies = [[(one.identity, one.drawn_tokens, one.eod_id) for one in split] for split in self.splits.values()]
         vocabulary = (self.vocabulary.size, self.vocabulary.delimiter_id, self.vocabulary.pad_id)
-        format_parts = export_format(self.format).key_parts(self.output_to(self.store.root), self.options)
+        format_parts = export_format(self.format).key_parts(self.options, self.vocabulary, self._names)
         key = export_key(self.options, vocabulary, self.masked, self.seed, supplies, format_parts)
         return export_name(self.format, key)
 
-    def output_to(self, folder: Folder) -> Export:
-        names = {split: [one.name for one in supplies] for split, supplies in self.splits.items()}
-        return Export(folder, self.vocabulary, self.masked, self.seed, names)
+    @property
+    def folder(self) -> Folder:
+        return self.store.root / self.name
 
-    def documents(self, split: str, counts: Mapping[str, ExportCounts]) -> Iterator[Document]:
-        """Give a split's documents in the export's order, cut to the format's rows, and count them by source."""
-        format, supplies = export_format(self.format), self.splits[split]
-        mixes = [[one] for one in supplies] if split == "valid" and format.validation_by_source else [supplies]
-        documents = itertools.chain.from_iterable(interleave(mix, self.seed) for mix in mixes)
-        return fit_documents(documents, format.longest_document(self.options), counts)
+    @property
+    def _names(self) -> dict[str, list[str]]:
+        return {split: [one.name for one in supplies] for split, supplies in self.splits.items()}
+
+    def check_options(self) -> None:
+        export_format(self.format).longest_document(self.options)
+        export_format(self.format).check_options(self.options, self.vocabulary)
+
+    def streams(self) -> list[Stream]:
+        """List the streams in the order of their shards. The first is the training split."""
+        valid, folder, names = self.splits["valid"], self.folder, self._names
+        valid_mixes = [[one] for one in valid] if export_format(self.format).validation_by_source else [valid]
+        mixes = [("train", self.splits["train"]), *(("valid", mix) for mix in valid_mixes if mix)]
+        exports = (
+            Export(folder, self.vocabulary, self.masked, self.seed, split, names[split], mix) for split, mix in mixes
+        )
+        return [Stream(self.format, self.options, export) for export in exports]
 
     @property
     def eos_id(self) -> int:
@@ -85,13 +97,10 @@ def export(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSo
     job = export_job(context, blend, merged, format)
     found = None if context.force else find_exported(job)
     if found is None:
-        check_merges(context, merged.values())
-        [(_, record)] = context.workers.run(run_export, [job])
+        record = _repairing(context, merged, lambda: _write(job, context.workers, context.force))
     elif found.sources is None:
         _log.warning("Counting the tokens of the stored %s export, once: an earlier release did not.", format)
-        [(_, counts)] = context.workers.run(count_export, [job])
-        record = msgspec.structs.replace(found, sources=counts)
-        write_record(job.store.root / job.name, MANIFEST, record)
+        record = _repairing(context, merged, lambda: _count(job, context.workers, found))
     else:
         record = found
     assert record.sources is not None
@@ -119,6 +128,7 @@ def describe_export(
     pad, eos = (delimiter if id is None else id for id in (pinned.tokenizer.pad_id, pinned.tokenizer.eod_id))
     vocabulary = Vocabulary(pinned.tokenizer.highest_id + 1, delimiter, pad, eos, pinned.name)
     supplies: dict[str, list[SourceTokens]] = {"train": [], "valid": []}
+    sums: dict[str, FileSum] = {}
     for record in records:
         entry = spec.sources[record.name].entry
         end_id = eod_id(pinned, entry.eod_token) if entry.append_eod else None
@@ -126,9 +136,11 @@ def describe_export(
         end_id = None if record.name in with_chat and end_id != delimiter else end_id
         for split, parts, wanted in (("train", record.train, record.supplied_tokens), ("valid", record.valid, 0)):
             if tokens := sum(part.tokens for part in parts):
-                prefixes = [store.root.path(f"{record.merged}/{part.name}") for part in parts]
+                folder = store.root / record.merged
+                own = [MergedPart(folder.path(one.name), record.dtype, record.masked, one.sequences) for one in parts]
+                sums |= {folder.path(name): file for part in parts for name, file in part.files.items()}
                 supplies[split].append(
-                    SourceTokens(prefixes, tokens, wanted or tokens, end_id, keys.parts_key(parts), record.name)
+                    SourceTokens(own, tokens, wanted or tokens, end_id, keys.parts_key(parts), record.name)
                 )
     valid_once = {supply.identity: supply for supply in supplies["valid"]}  # sources may share one validation file
     # Sorted by content, so that the order of the sources in the file changes nothing.
@@ -138,7 +150,9 @@ def describe_export(
     )
     masked = any(record.masked for record in records)
     options = export_options(spec.blend, format)
-    return ExportJob(store, format, options, vocabulary, masked, spec.blend.seed, {"train": train, "valid": valid})
+    return ExportJob(
+        store, format, options, vocabulary, masked, spec.blend.seed, {"train": train, "valid": valid}, sums
+    )
 
 
 def refuse_unasked_growth(spec: Spec, unique: int, drawn: int, format: str) -> None:
@@ -151,39 +165,39 @@ def refuse_unasked_growth(spec: Spec, unique: int, drawn: int, format: str) -> N
 
 
 def find_exported(job: ExportJob) -> Exported | None:
-    exported = read_record(job.store.root / job.name, MANIFEST, Exported)
-    return exported if exported and all_present(job.store.root / job.name, exported.files) else None
+    exported = read_record(job.folder, MANIFEST, Exported)
+    return exported if exported and all_present(job.folder, exported.files) else None
 
 
-def _feed(job: ExportJob, consume: Callable[[str, Iterable[Document]], object]) -> dict[str, list[ExportCounts]]:
-    """Pass each split's documents to `consume`, and count them by source."""
-    format, counted = export_format(job.format), {}
-    for split, supplies in job.splits.items():
-        counts = {supply.name: ExportCounts() for supply in supplies}
-        if supplies:
-            consume(split, job.documents(split, counts))
-        if not format.carries_masks:
-            for count in counts.values():
-                count.trainable_tokens = count.tokens
-        counted[split] = list(counts.values())
-    return counted
+def _repairing(context: Context, merged: Mapping[str, MergedSource], work: Callable[[], Exported]) -> Exported:
+    """The workers hash the merged files before they write anything. A source with a damaged one is merged again."""
+    try:
+        return work()
+    except DamagedFile:
+        repair_merges(context, merged.values())
+    return work()
 
 
-def count_export(job: ExportJob) -> dict[str, list[ExportCounts]]:
-    """Count what the export holds by going through its documents again, without writing them."""
-    return _feed(job, lambda _, documents: collections.deque(documents, maxlen=0))
+def _write(job: ExportJob, workers: Workers, force: bool) -> Exported:
+    job.check_options()
+    folder, totals = job.folder, Totals(streams := job.streams())
+    folder.sweep()
+    folder.delete(MANIFEST)  # it must not vouch for files that are being replaced
+    if force:
+        forget_finished(folder)
+    for finished in finished_earlier(folder):
+        totals.add(finished)
+    write_missing(workers, streams, job.sums, totals)
+    exported = Exported(job.name, totals.shards, dict(sorted((+totals.counts).items())), totals.sources)
+    write_record(folder, MANIFEST, exported)
+    forget_finished(folder)
+    return exported
 
 
-def run_export(job: ExportJob) -> Exported:
-    output, write = job.output_to(job.store.root / job.name), export_format(job.format).write
-    output.folder.sweep()
-    sources = _feed(job, lambda split, documents: write(output, job.options, split, documents))
-    if not any(shard.split == "train" for shard in output.shards):
-        raise DataError(
-            f"`outputs.{job.format}`: no document has a trainable token within a row. Make the rows longer."
-        )
-    for count in (count for counts in sources.values() for count in counts):
-        output.counts.update(truncated=count.truncated, dropped=count.dropped)
-    exported = Exported(job.name, output.shards, dict(sorted((+output.counts).items())), sources)
-    write_record(output.folder, MANIFEST, exported)
+def _count(job: ExportJob, workers: Workers, found: Exported) -> Exported:
+    """Count what a stored export holds by going through its documents again, without writing them."""
+    totals = Totals(streams := job.streams())
+    write_missing(workers, streams, job.sums, totals, only_counts=True)
+    exported = msgspec.structs.replace(found, sources=totals.sources)
+    write_record(job.folder, MANIFEST, exported)
     return exported

@@ -30,6 +30,14 @@ def check_merges(context: Context, sources: Iterable[MergedSource]) -> None:
     context.store.root.each(check_alone, sources)
 
 
+def repair_merges(context: Context, sources: Iterable[MergedSource]) -> None:
+    """Hash all the merged files, once one is known to be damaged, and merge again where that is needed."""
+    for source in sources:
+        with context.lock_for(f"check {source.record.name}"):
+            if first_damaged(context.store.root / source.record.name, source.record.files):
+                _merge_again(context, source)
+
+
 def _check_on_disk(context: Context, source: MergedSource) -> None:
     """Files that were written or hashed today, and not touched since, are not read again."""
     merged, memos = source.record, context.store.memos("checked")

@@ -41,6 +41,22 @@ class ExportCounts(msgspec.Struct):
     def lost_tokens(self) -> int:
         return self.truncated_tokens + self.dropped_tokens
 
+    def add(self, other: "ExportCounts") -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
+class FinishedShard(msgspec.Struct):
+    """What a later run needs of a shard in order not to write it again."""
+
+    stream: int
+    number: int
+    shard: Shard | None
+    """None if its documents were only counted."""
+    sources: list[ExportCounts]
+    """Of the documents that end in it, in the order of the stream's sources."""
+    counts: dict[str, int]
+
 
 class Exported(msgspec.Struct):
     name: str

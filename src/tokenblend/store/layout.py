@@ -39,12 +39,13 @@ KINDS = (*ENTRY_DEPTH, "chunks", "memos")
 _KEY, _TEMPORARY = "[0-9a-f]{32}", r"\.[0-9a-f-]+(\.upload)?\.tmp"
 _SOURCE_ENTRY = rf"[^/]+/[^/]+/(full|tokens\d+)-{_KEY}"
 _SHARD = r"([^/]+\.(bin|parquet|uint\d+\.(npy|mask|csv\.gz))|(train|valid)/\d+\.uint\d+\.ds(\.index|\.metadata)?)"
+_FINISHED_SHARD = r"shard-\d+-\d+\.json"
 _TOP_LEVEL = "|".join(map(re.escape, TOP_LEVEL))
 # Only names that tokenblend makes are ever deleted: a store may be a folder that holds other things too.
 _OWN_NAMES = {
     "tokenized": rf"{_SOURCE_ENTRY}/({MANIFEST}|{SELECTION}|{_TEMPORARY})",
     "merged": rf"{_SOURCE_ENTRY}/({MANIFEST}|(train|valid)(-\d+)?(-{HASH_PATTERN})?\.(bin|idx|mask|json)|{_TEMPORARY})",
-    "exports": rf"\w+-{_KEY}/({MANIFEST}|{_SHARD}|((train|valid)/)?{_TEMPORARY})",
+    "exports": rf"\w+-{_KEY}/({MANIFEST}|{_SHARD}|{_FINISHED_SHARD}|((train|valid)/)?{_TEMPORARY})",
     "origins": rf"{_KEY}/({MANIFEST}|sample|(train|valid)-\d+|{_TEMPORARY})",
     "tokenizers": rf"{_KEY}/.+",
     "chunks": rf"[0-9a-f]{{16}}/[0-9a-f]{{2}}/({_KEY}(\.index)?|{_TEMPORARY})",
@@ -117,6 +118,15 @@ def merged_name(tokenized_name: str, key: str) -> str:
 
 def export_name(format: str, key: str) -> str:
     return f"exports/{format}-{key}"
+
+
+def finished_shard_name(stream: int, number: int) -> str:
+    """Name the record that commits one shard. It is there until the export has its manifest."""
+    return f"shard-{stream}-{number:06d}.json"
+
+
+def is_finished_shard(name: str) -> bool:
+    return re.fullmatch(_FINISHED_SHARD, name) is not None
 
 
 def version_name(version: str) -> str:

@@ -10,11 +10,13 @@ import numpy as np
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.formats.documents import Document
 from tokenblend.formats.exports import export_format, export_options
+from tokenblend.formats.stream import ShardReader
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.export import ExportJob, describe_export
+from tokenblend.steps.export_plan import planning, run_here
 from tokenblend.store.exports import ExportCounts, Shard
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.manifest import Manifest
@@ -79,20 +81,26 @@ def _original_job(manifest: Manifest, spec: Spec, format: str) -> ExportJob:
     )
 
 
-def _placed(manifest: Manifest, spec: Spec, file: ExportedFile) -> Iterator[Placed]:
-    """Yield the documents from the file's first on. It reads all that the earlier files hold too."""
-    job, format, split = _original_job(manifest, spec, file.format), export_format(file.format), file.shard.split
-    earlier = itertools.takewhile(lambda shard: shard is not file.shard, manifest.exports[file.format].shards)
-    offset = -sum(shard.tokens - format.closing_tokens(job.options) for shard in earlier if shard.split == split)
-    counts = {supply.name: ExportCounts() for supply in job.splits[split]}
-    documents = job.documents(split, counts)
-    number = 0
-    for row in format.layout(job.output_to(job.store.root), job.options, split, documents):
-        for document in row:
-            if offset + len(document.ids) > 0:
-                yield Placed(document, number, offset)
-            offset += len(document.ids)
-        number += offset > 0
+def _placed(manifest: Manifest, spec: Spec, file: ExportedFile, start_tokens: int = 0) -> Iterator[Placed]:
+    """Yield the file's documents that end after a token. The earlier files are only planned, and not arranged."""
+    job, shards = _original_job(manifest, spec, file.format), manifest.exports[file.format].shards
+    streams = [stream for stream in job.streams() if stream.export.split == file.shard.split]
+    number = [shard for shard in shards if shard.split == file.shard.split].index(file.shard)
+    with planning(run_here, streams, job.sums, checked=False) as plans:
+        places = ((plan, place) for plan in plans for place in plan.places() if place.tokens)
+        if (found := next(itertools.islice(places, number, None), None)) is None:
+            raise DataError(f"The sources' tokens do not reach as far as {file.name}. Run `tokenblend verify`.")
+        plan, place = found
+        reader = ShardReader(plan.stream, next(plan.spans_of([[place]])), [place])
+    export, offset, earlier_rows = plan.stream.export, -place.skip_tokens, 0
+    batches = reader.batches(place, [ExportCounts() for _ in export.sources])
+    for batch, row_bounds in plan.stream.format.layout(export, job.options, place, batches):
+        for one in np.flatnonzero(offset + batch.bounds[1:] > start_tokens).tolist():
+            (start, end), source = batch.bounds[one : one + 2].tolist(), export.sources[batch.sources[one]]
+            row = earlier_rows + int(np.searchsorted(row_bounds, one, "right")) - 1
+            document = Document(batch.ids[start:end].copy(), None, source.name, int(batch.numbers[one]))
+            yield Placed(document, row, offset + start)
+        offset, earlier_rows = offset + len(batch.ids), earlier_rows + len(row_bounds) - 1
 
 
 def _document_tokens(spec: Spec, file: ExportedFile) -> int:
@@ -125,8 +133,8 @@ def documents_at(version: Folder, manifest: Manifest, spec: Spec, file: Exported
             f"{file.name} has documents in tokens 0 to {held - 1:,}, and token {tokens.stop - 1:,} was asked for. "
             "Lower --offset or --length."
         )
-    placed = itertools.takewhile(lambda one: one.offset_tokens < tokens.stop, _placed(manifest, spec, file))
-    return _checked(version, spec, file, (one for one in placed if one.end_tokens > tokens.start))
+    placed = _placed(manifest, spec, file, tokens.start)
+    return _checked(version, spec, file, itertools.takewhile(lambda one: one.offset_tokens < tokens.stop, placed))
 
 
 def documents_in_row(version: Folder, manifest: Manifest, spec: Spec, file: ExportedFile, row: int) -> list[Placed]:
@@ -135,7 +143,7 @@ def documents_in_row(version: Folder, manifest: Manifest, spec: Spec, file: Expo
         raise BlendFileError(f"{file.name} is a stream of tokens, and has no rows. Give --offset and --length.")
     found, rows = [], 0
     for one in _placed(manifest, spec, file):
-        if one.row > row or one.offset_tokens >= file.shard.tokens:
+        if one.row > row:
             break
         found += [one] * (one.row == row)
         rows = one.row + 1

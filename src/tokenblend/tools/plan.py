@@ -1,7 +1,6 @@
 """What a run would do, found without doing it."""
 
 import functools
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -10,7 +9,6 @@ from typing import Any
 import msgspec
 
 from tokenblend.errors import DataError, TokenblendError, explain, explaining, redact
-from tokenblend.formats.exports import export_format
 from tokenblend.formats.phases import phase_problems
 from tokenblend.fs.folder import Folder
 from tokenblend.results import BlendPlan, SourcePlan, StagePlan
@@ -217,10 +215,7 @@ def _export_error(context: Context, blend: ResolvedBlend, tokens: int, drawn: in
     try:
         for format in context.spec.blend.outputs.exports:
             refuse_unasked_growth(context.spec, tokens, drawn, format)
-            job = describe_export(context.store, context.spec, blend.pinned, [], set(), format)
-            export_format(format).longest_document(job.options)
-            with tempfile.TemporaryDirectory() as scratch:
-                export_format(format).write(job.output_to(Folder(scratch)), job.options, "train", [])
+            describe_export(context.store, context.spec, blend.pinned, [], set(), format).check_options()
     except TokenblendError as error:
         return str(error)
     return None

@@ -19,7 +19,7 @@ from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError, explain, explaining
 from tokenblend.formats.documents import Document
 from tokenblend.formats.exports import export_format, export_options
-from tokenblend.formats.fitting import fit_documents
+from tokenblend.formats.fitting import count_fitted
 from tokenblend.fs.folder import Folder
 from tokenblend.report.samples import Decode, Decoded, decode_document, load_decoder
 from tokenblend.selection.accounting import describe_findings
@@ -38,7 +38,6 @@ from tokenblend.steps.context import make_context
 from tokenblend.steps.resolve import ResolvedBlend, resolve
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.store.chunks import Chunk, Tally, build_chunk
-from tokenblend.store.exports import ExportCounts
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.records import BadLine, SourceFinding
 from tokenblend.store.tokenizers import SAVED
@@ -194,9 +193,7 @@ def _bad_bytes(source: ResolvedSource, tallies: list[Tally]) -> list[str]:
 
 def _export_losses(blend: Blend, documents: list[Document]) -> Iterator[str]:
     for name in blend.outputs.exports:
-        counts, longest = ExportCounts(), export_format(name).longest_document(export_options(blend, name))
-        for _ in fit_documents(documents, longest, {"": counts}):
-            pass
+        counts = count_fitted(documents, export_format(name).longest_document(export_options(blend, name)))
         if counts.lost_tokens:
             yield (
                 f"{name} would leave out {counts.lost_tokens:,} of the {counts.tokens + counts.lost_tokens:,} tokens "

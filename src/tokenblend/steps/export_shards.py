@@ -1,0 +1,108 @@
+"""Has the workers write an export's missing shards, and sums up what all of them hold."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from tokenblend.errors import DataError
+from tokenblend.executors.workers import Workers
+from tokenblend.formats.cutting import Place
+from tokenblend.formats.stream import Stream
+from tokenblend.fs.checksums import DamagedFile, FileSum
+from tokenblend.fs.folder import Folder
+from tokenblend.fs.overlap import ahead, at_once
+from tokenblend.steps.export_plan import Plan, planning
+from tokenblend.steps.export_worker import ShardJob, write_shards
+from tokenblend.store.exports import ExportCounts, FinishedShard, Shard
+from tokenblend.store.layout import is_finished_shard
+from tokenblend.store.records import read_record
+from tokenblend.wording import counted
+
+_JOB_TOKENS = 32 << 20
+_JOB_SHARDS = 64
+_log = logging.getLogger(__name__)
+
+
+class Totals:
+    """Adds up finished shards as they come, in any order."""
+
+    def __init__(self, streams: Sequence[Stream]) -> None:
+        self._streams = streams
+        self._sources = [[ExportCounts() for _ in stream.export.sources] for stream in streams]
+        self.finished: dict[tuple[int, int], Shard | None] = {}
+        self.counts = Counter[str]()
+
+    def add(self, finished: FinishedShard) -> None:
+        self.finished[finished.stream, finished.number] = finished.shard
+        self.counts.update(finished.counts)
+        for total, counts in zip(self._sources[finished.stream], finished.sources, strict=True):
+            total.add(counts)
+            self.counts.update(truncated=counts.truncated, dropped=counts.dropped)
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for key in sorted(self.finished) if (shard := self.finished[key])]
+
+    @property
+    def sources(self) -> dict[str, list[ExportCounts]]:
+        by_split: dict[str, list[ExportCounts]] = {"train": [], "valid": []}
+        for stream, counts in zip(self._streams, self._sources, strict=True):
+            by_split[stream.export.split] += counts
+        return by_split
+
+
+def finished_earlier(folder: Folder) -> Iterator[FinishedShard]:
+    """Yield the shards that a run committed before it ended early, if their files are still there."""
+    sizes = {file.name: file.size_bytes for file in folder.files()}
+    names = filter(is_finished_shard, sizes)
+    with ahead(lambda name: read_record(folder, name, FinishedShard), names, at_once(folder.url)) as records:
+        for one in records:
+            if one and one.shard and all(sizes.get(name) == file.size_bytes for name, file in one.shard.files.items()):
+                yield one
+
+
+def forget_finished(folder: Folder) -> None:
+    folder.delete(*(file.name for file in folder.files() if is_finished_shard(file.name)))
+
+
+def write_missing(
+    workers: Workers, streams: Sequence[Stream], sums: Mapping[str, FileSum], totals: Totals, only_counts: bool = False
+) -> None:
+    """Write the shards that `totals` lacks, and add them to it. `sums` has the merged files' checksums, by path."""
+    try:
+        with planning(workers.run, streams, sums, checked=True) as plans:
+            places = [list(plan.places()) for plan in plans]
+            if not any(place.tokens for place in places[0]):
+                raise DataError(
+                    f"`outputs.{streams[0].format_name}`: no document has a trainable token within a row. "
+                    "Make the rows longer."
+                )
+            if totals.finished:
+                planned = counted(sum(place.tokens > 0 for own in places for place in own), "shard")
+                _log.warning(
+                    "%s: an earlier run wrote %d of %s.", streams[0].format_name, len(totals.finished), planned
+                )
+            missing = [
+                [place for place in own if (number, place.number) not in totals.finished]
+                for number, own in enumerate(places)
+            ]
+            jobs = (_jobs(number, plan, missing[number], only_counts) for number, plan in enumerate(plans))
+            for _, finished in workers.run(write_shards, itertools.chain.from_iterable(jobs)):
+                for one in finished:
+                    totals.add(one)
+    except DamagedFile as damage:
+        raise DamagedFile(f"{damage} Delete it and run again, which merges it anew from the chunks.") from None
+
+
+def _jobs(stream_number: int, plan: Plan, places: list[Place], only_counts: bool) -> Iterator[ShardJob]:
+    """Give small shards to a worker together, since neighbours take their documents from the same blocks."""
+    groups: list[list[Place]] = []
+    for place in places:
+        last = groups[-1] if groups else []
+        is_full = len(last) >= _JOB_SHARDS or sum(one.tokens for one in last) >= _JOB_TOKENS
+        if not last or is_full or last[-1].number + 1 != place.number:
+            groups.append([])
+        groups[-1].append(place)
+    for group, spans in zip(groups, plan.spans_of(groups), strict=False):
+        yield ShardJob(plan.stream, stream_number, group, spans, only_counts)

@@ -1,0 +1,109 @@
+"""Exports keep their bytes, however the work is shared out.
+
+The sums of llmc, llmq and packed_parquet come from the first release, which wrote an export in one pass.
+"""
+
+import gzip
+import hashlib
+
+import pyarrow.parquet as pq
+import pytest
+
+from support import texts
+
+LONG = texts(150, "long", words=400)
+TINY = [str(number) for number in range(9000)]
+PAIRS = [{"q": question, "a": "Yes."} for question in texts(400, "pair", words=20)]
+SUMS = {
+    "many_windows": {"llmc": "4 d61fff2966fbf459", "packed_parquet": "1 e128879ef24b0d07"},
+    "masked": {"llmc": "31 7eb464467b2edcf1", "llmq": "10 f85cb2bf83017f37", "packed_parquet": "2 b0c9acc6d3f94ae1"},
+    "padded": {"llmq": "4 77e77758c4713682"},
+    "later_formats": {
+        "packed_parquet": "2 b4df40e902cf33a2",
+        "hf": "2 72a2a4c34ff34403",
+        "olmo_core": "27 a1f7f19e988435d8",
+    },
+}
+
+
+def many_windows(project):
+    """`tiny` has two windows of blocks and `long` has many passes. The packs come from two windows of documents."""
+    sources = [
+        {"path": project.write("long.jsonl", LONG), "weight": 49},
+        {"path": project.write("tiny.jsonl", TINY), "weight": 1},
+    ]
+    outputs = {"llmc": {"shard_tokens": 1_000_003}, "packed_parquet": {"seq_length": 2048}}
+    return sources, {"target_tokens": 4_300_000, "outputs": outputs}
+
+
+def masked(project):
+    """Some pairs are dropped, one source has no end token, and documents span several shards."""
+    sources = [
+        {"path": project.write("pairs.jsonl", PAIRS), "weight": 2, "prompt_field": "q", "response_field": "a"},
+        {"path": project.write("bare.jsonl", LONG[:20]), "weight": 1, "append_eod": False},
+    ]
+    outputs = {
+        "llmc": {"shard_tokens": 2001, "header": "llama3"},
+        "llmq": {"shard_tokens": 7001},
+        "packed_parquet": {"seq_length": 40},
+    }
+    return sources, {"target_tokens": 60_000, "validation": {"documents": 5}, "seed": 7, "outputs": outputs}
+
+
+def padded(project):
+    sources, keys = masked(project)
+    return sources, keys | {"outputs": {"llmq": {"shard_tokens": 9000, "pad_to": 35}}}
+
+
+def later_formats(project):
+    sources, keys = masked(project)
+    outputs = {
+        "packed_parquet": {"seq_length": 40, "pad_seq_to_mult": 4},
+        "hf": {"seq_length": 50, "pack": True},
+        "olmo_core": {"shard_tokens": 9001},
+    }
+    return sources, keys | {"outputs": outputs}
+
+
+def content(path):
+    """Leave out what depends on the release of a library."""
+    if path.suffix == ".parquet":
+        table = pq.read_table(path).combine_chunks()
+        parts = [str(table.schema.names).encode()]
+        for column in (column.chunk(0) for column in table.columns):
+            values = column.values.to_numpy(zero_copy_only=False)
+            parts += [
+                column.offsets.to_numpy().tobytes(),
+                "".join(values).encode() if values.dtype == object else values,
+            ]
+        return b"".join(parts)
+    return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+
+
+def sum_of(folder):
+    files = [f"{path.name} {hashlib.sha256(content(path)).hexdigest()}" for path in sorted(folder.iterdir())]
+    return f"{len(files)} {hashlib.sha256(str(files).encode()).hexdigest()[:16]}"
+
+
+@pytest.mark.parametrize("blend", [many_windows, masked, padded, later_formats])
+def test_the_bytes_are_the_released_ones_whatever_the_size_of_jobs(project, monkeypatch, blend):
+    sources, keys = blend(project)
+    small_jobs = {
+        "formats.interleave._SPAN_BYTES": keys["target_tokens"] // 7,
+        "formats.interleave._HELD_WINDOWS": 1,
+        "formats.blocks._SORTED_AT_ONCE": 11,
+        "formats.stream._BATCH_TOKENS": keys["target_tokens"] // 53,
+        "steps.export_plan._SPANS_AT_ONCE": 2,
+        "steps.export_shards._JOB_TOKENS": 1,
+    }
+    records = []
+    for limits in ({}, small_jobs):
+        for name, value in limits.items():
+            monkeypatch.setattr(f"tokenblend.{name}", value)
+        for manifest in project.store.glob("exports/*/manifest.json"):
+            manifest.unlink()
+        project.run(*sources, sampling="quick", output_dir=f"out{len(limits)}", **keys)
+        version = project.root / f"out{len(limits)}/current"
+        assert {name: sum_of(version / name) for name in keys["outputs"]} == SUMS[blend.__name__]
+        records.append([path.read_bytes() for path in sorted(project.store.glob("exports/*/manifest.json"))])
+    assert records[0] == records[1]
