@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.filesystems import is_local
@@ -49,13 +49,16 @@ def without_strays(path: str, found: list[InputFile], format: str | None) -> tup
     notes_beside_data = format != "text" and bool(set(types.values()) - {"text", None})
 
     def is_stray(file: InputFile) -> bool:
-        is_doubtful = RARELY_DATA.search(file.name) or (notes_beside_data and types[file.url] == "text")
-        return bool(is_doubtful) and not (glob.chooses_extension and glob.matches(file.name))
+        if chooses_extension and glob.matches(file.name):
+            return False
+        return bool(RARELY_DATA.search(file.name)) or (notes_beside_data and types[file.url] == "text")
 
-    kept = [file for file in found if not is_stray(file)]
+    chooses_extension = glob.chooses_extension
+    strays = {file.name for file in found if is_stray(file)}
+    kept = [file for file in found if file.name not in strays]
     unread = [file.name for file in passed_over if not file.stamp and not OF_OTHER_TOOLS.search(file.name)]
-    alike = like_the_data((file.name for file in passed_over if file.stamp), (file.name for file in kept))
-    return kept, sorted([*unread, *alike, *(file.name for file in found if is_stray(file))])
+    alike = like_the_data([file.name for file in passed_over if file.stamp], (file.name for file in kept))
+    return kept, sorted([*unread, *alike, *strays])
 
 
 def is_ruled_out(name: str, glob: Glob, never_data: re.Pattern[str]) -> bool:
@@ -67,12 +70,14 @@ def is_ruled_out(name: str, glob: Glob, never_data: re.Pattern[str]) -> bool:
     return bool(never_data.search("/".join([*parts[:-1], "_" if is_asked_for else parts[-1]])))
 
 
-def like_the_data(passed_over: Iterable[str], kept: Iterable[str]) -> list[str]:
+def like_the_data(passed_over: Collection[str], kept: Iterable[str]) -> list[str]:
     """Pick the names that could have been data: those of a kept file's type, and a job's unfinished output."""
 
     def kind(name: str) -> str:
         return "txt" if EXTENSIONS.get(extension := extension_of(name)) == "text" else extension
 
+    if not passed_over:
+        return []
     kinds = (set(map(kind, kept)) or EXTENSIONS.keys()) - {""}
     alike = (name for name in passed_over if kind(name) in kinds or "_temporary/" in name)
     return [name for name in alike if not OF_OTHER_TOOLS.search(name)]
