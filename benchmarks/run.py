@@ -12,6 +12,7 @@ from families import families
 from handing_over import handing_over
 from latency import latency
 from loop import loop
+from memory import memory
 from previous import previous
 from sweeps import sweep
 
@@ -23,6 +24,7 @@ def main():
     by_name |= {"turns": suites.turns, "scan": suites.scan, "sweep": sweep, "loop": loop}
     by_name["handing_over"] = handing_over
     by_name["latency"] = latency
+    by_name["memory"] = lambda bench: memory(bench, arguments.against, arguments.shape)
     by_name["previous"] = lambda bench: previous(bench, arguments.against)
 
     parser = argparse.ArgumentParser(description=__doc__)
@@ -30,7 +32,8 @@ def main():
     parser.add_argument("--corpus", default=HERE / "corpus", help="where the inputs are kept (9 GB)")
     parser.add_argument("--repeats", type=int, default=3, help="runs to take the median of")
     parser.add_argument("--family", action="append", help="for `families`: only this one, beside GPT-2; repeatable")
-    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="for `previous`: another tokenblend's folder")
+    parser.add_argument("--shape", action="append", help="for `memory`: only the cases with this word; repeatable")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="for `previous`, `memory`: another checkout")
     arguments = parser.parse_args()
     names = arguments.suites or [name for name in by_name if name != "previous" or arguments.against]
     if unknown := set(names) - set(by_name):

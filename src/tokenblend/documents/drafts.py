@@ -17,11 +17,16 @@ from tokenblend.documents.lookalikes import (
 from tokenblend.documents.messages import Message, parsed_if_json
 from tokenblend.documents.record_templates import compile_record_template
 from tokenblend.documents.records import BadRecordError, parse_records, pick, plain_texts, split_lines
+from tokenblend.errors import DataError
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Recipe
 
 PROMPT_PARTS = (*SYSTEM_FIELDS, "history", "instruction", "context", "input")
 """Fields that belong to the prompt in the usual layouts of prompt and response."""
+_MOST_TURN_CHARS = 8 << 20
+"""Of a conversation, or of a pair with a loss mask. Rendering and masking take many times their size."""
+_MOST_RENDERED_CHARS = 96 << 20
+"""Of all the records of a segment, or of a block of a large one."""
 
 
 @dataclass(slots=True)
@@ -88,10 +93,12 @@ class _Drafter:
         self.unread = [field for field in PROMPT_PARTS if watches and field not in is_read]
 
     def drafts(self) -> list[Draft]:
-        drafts = []
+        drafts, chars = [], 0
         for line, record in self.records.items():
             try:
                 draft = self._pair(line, record) if len(self.recipe.fields) == 2 else self._single(line, record)
+                if isinstance(draft, Draft) and draft.trained is not None:
+                    _check_turns(len(draft.text))
             except BadRecordError as error:
                 self.tally.reject(line, str(error))
                 continue
@@ -100,6 +107,11 @@ class _Drafter:
             else:
                 draft.record = record if draft.is_chat or len(self.recipe.fields) == 2 else None
                 drafts.append(draft)
+                if (chars := chars + len(draft.text)) > _MOST_RENDERED_CHARS + self.tally.size_bytes // 2:
+                    raise DataError(
+                        f"cannot be rendered: the template makes over {_MOST_RENDERED_CHARS:,} characters of the "
+                        "records of one chunk. Look for a loop in it, or shorten the text that it adds to each."
+                    )
         self.tally.bad.sort(key=lambda bad: bad.line)
         return drafts
 
@@ -189,6 +201,8 @@ class _Drafter:
         self, line: int, written: list[Any], record: dict[str, Any], context: list[Any] | None = None
     ) -> Draft | str:
         self.tally.has_chat = True
+        if self.tally.size_bytes > _MOST_TURN_CHARS:
+            _check_turns(len(str([written, context])))
         rendering = self.renderer.render(written, record, context)
         is_dropped = rendering.is_incomplete and self.recipe.chat.unrendered == "drop"
         for kind, detail in rendering.findings.items():
@@ -197,6 +211,11 @@ class _Drafter:
             elif not is_dropped:
                 self.tally.note(kind, line, detail)
         return "not_rendered" if is_dropped else Draft(line, rendering.text, rendering.messages, rendering.trained)
+
+
+def _check_turns(chars: int) -> None:
+    if chars > _MOST_TURN_CHARS:
+        raise BadRecordError(f"its turns have over {_MOST_TURN_CHARS:,} characters; split it into shorter records")
 
 
 def _is_messages(value: Any) -> bool:

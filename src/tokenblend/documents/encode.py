@@ -1,6 +1,8 @@
 """One segment in, one chunk out."""
 
+import io
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 import xxhash
@@ -9,40 +11,94 @@ from numpy.typing import NDArray
 from tokenblend.documents.drafts import Draft, draft_records, only_texts
 from tokenblend.documents.framing import Framer
 from tokenblend.documents.identity import ids_of, ids_of_lines
+from tokenblend.documents.joining import joined
 from tokenblend.documents.masks import token_mask
+from tokenblend.documents.records import BadRecordError
 from tokenblend.errors import DataError
+from tokenblend.sources.large_lines import SpooledLines, blocks_of, is_large
 from tokenblend.sources.segments import TokenRows
 from tokenblend.store.chunks import Chunk, Tally
 from tokenblend.store.options import Recipe
+from tokenblend.tokenizer.cuts import cut_places, most_uncut_bytes, most_whole_chars
 from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, Encoded, TokenizerFiles, load_engine, reference
 
 _CROSS_CHECK_CHARS = 4096
 _MODELOPT_CHARS_PER_TOKEN = 8
+_BATCH_CHARS = 4 << 20
+_MOST_DOCUMENT_TOKENS = 40_000_000
 
 
-def encode_segment(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) -> Chunk:
+def encode_segment(data: bytes | SpooledLines | TokenRows, recipe: Recipe, cross_check: bool) -> Chunk:
     """Tokenize one segment of a file into a chunk. The text of a DataError is meant to follow the file's name."""
+    if isinstance(data, SpooledLines) or (isinstance(data, bytes) and is_large(data)):
+        return joined(_encode_block(block, recipe, cross_check and not line) for line, block in blocks_of(data))
+    return _encode_block(data, recipe, cross_check)
+
+
+def _encode_block(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) -> Chunk:
     framer = Framer(recipe, tally := Tally())
     if isinstance(data, TokenRows):
         ids = _add_tokens(data, framer)[framer.lines]
-    elif (texts := only_texts(data, recipe, tally)) is not None:
+    elif (texts := only_texts(data, recipe, tally)) and max(map(len, texts)) <= most_whole_chars(recipe.engine):
         tokens, offsets = _encode(texts, recipe, False, cross_check)
         framer.add_texts(tokens, offsets[:-1], offsets[1:])
         ids = ids_of(texts)[framer.lines]
     else:
-        tokenize_drafts(drafts := draft_records(data, recipe, tally), framer, cross_check)
+        drafts = list(itertools.starmap(Draft, enumerate(texts))) if texts else draft_records(data, recipe, tally)
+        tokenize_drafts(drafts, framer, cross_check)
         ids = ids_of_lines(drafts, framer.lines, recipe)
     return framer.chunk(recipe.engine, ids)
 
 
 def tokenize_drafts(drafts: list[Draft], framer: Framer, cross_check: bool) -> None:
+    recipe, most_chars = framer.recipe, most_whole_chars(framer.recipe.engine)
+    for is_long, run in itertools.groupby(drafts, lambda draft: len(draft.text) > most_chars):
+        for batch in ([draft] for draft in run) if is_long else _batches(run):
+            try:
+                bodies = [_in_parts(batch[0], recipe, cross_check)] if is_long else _bodies(batch, recipe, cross_check)
+            except BadRecordError as error:
+                framer.tally.reject(batch[0].line, str(error))
+                continue
+            frame_drafts(batch, bodies, framer)
+            cross_check = False
+    framer.tally.bad.sort(key=lambda bad: bad.line)
+
+
+def _batches(drafts: Iterator[Draft]) -> Iterator[list[Draft]]:
+    """Group drafts by size, since a template can make them far larger than their segment."""
+    batch, chars = [], 0
+    for draft in drafts:
+        batch.append(draft)
+        if (chars := chars + len(draft.text)) > _BATCH_CHARS:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch
+
+
+def _bodies(drafts: list[Draft], recipe: Recipe, cross_check: bool) -> list[bytes]:
     bodies = {
-        is_chat: iter(
-            _tokenize([one.text for one in drafts if one.is_chat == is_chat], framer.recipe, is_chat, cross_check)
-        )
+        is_chat: iter(_tokenize([one.text for one in drafts if one.is_chat == is_chat], recipe, is_chat, cross_check))
         for is_chat in (False, True)
     }
-    frame_drafts(drafts, [next(bodies[draft.is_chat]) for draft in drafts], framer)
+    return [next(bodies[draft.is_chat]) for draft in drafts]
+
+
+def _in_parts(draft: Draft, recipe: Recipe, cross_check: bool) -> bytes:
+    """Tokenize a long text part by part, which gives the same ids. See `tokenizer/cuts.py`."""
+    [text], body = _prepared([draft.text], recipe, draft.is_chat), io.BytesIO()
+    if (places := cut_places(text, recipe.engine, TokenizerFiles.at(recipe.tokenizer_folder))) is None:
+        raise BadRecordError(
+            f"the text goes on for over {most_uncut_bytes(recipe.engine) >> 20} MiB with no place where this tokenizer "
+            "can cut it, such as a space; split it into shorter records"
+        )
+    for start, end in itertools.pairwise(places):
+        lead = text[start - 1 : start] if start else ""
+        [part] = _tokenize([lead + text[start:end]], recipe, draft.is_chat, cross_check and not start)
+        body.write(part[len(_tokenize([lead], recipe, draft.is_chat, False)[0]) if lead else 0 :])
+        if body.tell() > _MOST_DOCUMENT_TOKENS * np.dtype(recipe.dtype).itemsize:
+            raise BadRecordError(f"the text has over {_MOST_DOCUMENT_TOKENS:,} tokens; split it into shorter records")
+    return body.getvalue()
 
 
 def _add_tokens(rows: TokenRows, framer: Framer) -> NDArray[np.uint64]:
@@ -72,7 +128,11 @@ def frame_drafts(drafts: list[Draft], bodies: list[bytes], framer: Framer) -> No
         mask = None
         if draft.trained is not None:
             text = _prepared([draft.text], recipe, draft.is_chat)[0]
-            mask = token_mask(recipe, text, body, draft.trained, draft.is_chat or recipe.parse_special_tokens)
+            try:
+                mask = token_mask(recipe, text, body, draft.trained, draft.is_chat or recipe.parse_special_tokens)
+            except BadRecordError as error:
+                framer.tally.reject(draft.line, str(error))
+                continue
         if draft.is_chat:
             framer.add(draft.line, body, mask)
         else:

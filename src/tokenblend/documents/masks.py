@@ -14,9 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.documents.chat import Span
+from tokenblend.documents.records import BadRecordError
 from tokenblend.errors import DataError
 from tokenblend.store.options import Recipe
 from tokenblend.store.tokenizers import BACKEND
+from tokenblend.tokenizer.cuts import cut_places
 from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, TokenizerFiles, reference
 
 Positions = NDArray[np.int64]
@@ -66,10 +68,22 @@ def token_mask(recipe: Recipe, text: str, ids: bytes, spans: list[Span], parse_s
     files = TokenizerFiles.at(recipe.tokenizer_folder)
     if recipe.engine in ("transformers", "remote_code") and files.folder.size_bytes(BACKEND) is None:
         raise DataError("needs a loss mask, and this tokenizer gives no character offsets. Set `loss_mask: false`.")
-    starts, ends = reference(files).character_spans(text, parse_special_tokens).T
+    starts, ends = _character_spans(text, files, parse_special_tokens).T
     if len(starts) != len(tokens):
         raise DataError("needs a loss mask, and this tokenizer's offsets do not match its ids. Set `loss_mask: false`.")
     return _covered(starts, ends, bounds)
+
+
+def _character_spans(text: str, files: TokenizerFiles, parse_special_tokens: bool) -> Positions:
+    """Ask the reference for each token's characters. A long text is cut as it is for its ids."""
+    if (places := cut_places(text, "tokenizers", files)) is None:
+        raise BadRecordError("the text goes on too long without a space to get a loss mask; set `loss_mask: false`")
+    spans_of = functools.partial(reference(files).character_spans, parse_special_tokens=parse_special_tokens)
+    parts = [
+        spans_of(text[start - 1 : end])[len(spans_of(text[start - 1])) :] + start - 1 if start else spans_of(text[:end])
+        for start, end in itertools.pairwise(places)
+    ]
+    return np.concatenate(parts)
 
 
 def _covered(starts: Positions, ends: Positions, bounds: list[int]) -> bytes:

@@ -9,8 +9,15 @@ from typing import Any
 import msgspec
 
 from tokenblend.errors import DataError
-from tokenblend.sources.readers.streams import BAD_LINE, OVERSIZED, UNDECODABLE, count_lines, replaced_bytes
-from tokenblend.sources.segments import MAX_RECORD_BYTES
+from tokenblend.sources.readers.streams import (
+    BAD_LINE,
+    OVERSIZED,
+    UNDECODABLE,
+    count_lines,
+    has_too_many_values,
+    replaced_bytes,
+)
+from tokenblend.sources.segments import MAX_RECORD_BYTES, MAX_RECORD_VALUES
 from tokenblend.store.chunks import Tally
 from tokenblend.wording import some_of
 
@@ -118,6 +125,8 @@ def _parse(line: bytes, tally: Tally) -> Any:
         line = OVERSIZED.strip()
     if line.startswith(BAD_LINE):
         raise BadRecordError(line[len(BAD_LINE) :].decode(errors="replace")[:200])
+    if has_too_many_values(line):
+        raise BadRecordError(f"the record has over {MAX_RECORD_VALUES:,} values; split it, or leave out unused fields")
     try:
         return msgspec.json.decode(line)
     except (ValueError, RecursionError):

@@ -53,6 +53,8 @@ def _kept_lines(drafts: list[Draft], recipe: Recipe, documents: int) -> list[int
     while len(kept) > documents and untried:
         batch, untried = untried[:1] + untried[1:][-7:], untried[1:-7]
         tokenize_drafts(batch, framer := Framer(recipe, Tally()), cross_check=False)
+        if framer.tally.bad:  # past a limit that the chunk's release did not have
+            return None
         kept -= {draft.line for draft in batch} - set(framer.lines)
     return sorted(kept) if len(kept) == documents else None
 

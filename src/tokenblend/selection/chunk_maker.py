@@ -10,6 +10,7 @@ from tokenblend.errors import DamagedChunk, redact
 from tokenblend.fs.overlap import HomeThread
 from tokenblend.hashing import checksum
 from tokenblend.selection.jobs import Job
+from tokenblend.sources.large_lines import SpooledLines
 from tokenblend.sources.segments import TokenRows
 from tokenblend.store.chunks import Chunk, ChunkIndex, read_chunk, read_index, write_chunk, write_index_beside
 from tokenblend.store.options import chat_key, chunk_key, first_chat_key, text_key
@@ -38,7 +39,7 @@ class ChunkMaker:
         # Whoever asks for the reference has reason to doubt what a fast engine made.
         return None if job.recipe.engine in EXACT_BY_DEFINITION and index.engine not in EXACT_BY_DEFINITION else index
 
-    def chunk_of(self, data: bytes | TokenRows) -> tuple[str, ChunkIndex, bool]:
+    def chunk_of(self, data: bytes | SpooledLines | TokenRows) -> tuple[str, ChunkIndex, bool]:
         """Give the chunk's key and index, and whether it had to be tokenized."""
         job, content = self._job, _content_hash(data)
         as_text, as_chat, _ = keys = [chunk_key(key, content) for key in self._options_keys]
@@ -53,8 +54,9 @@ class ChunkMaker:
         chunk = None
         for key, index in older:
             with contextlib.suppress(DamagedChunk):  # it is made again below
+                whole = data.whole() if isinstance(data, SpooledLines) else data
                 renewed = self._home.call(
-                    renew, data, job.recipe, index, functools.partial(read_chunk, job.chunks, key)
+                    renew, whole, job.recipe, index, functools.partial(read_chunk, job.chunks, key)
                 )
                 if isinstance(renewed, ChunkIndex) and renewed.content == index.content:
                     write_index_beside(job.chunks, key, renewed)
@@ -67,17 +69,19 @@ class ChunkMaker:
         return key, chunk.index, is_new
 
 
-def _cross_check_is_due(data: bytes | TokenRows) -> bool:
+def _cross_check_is_due(data: bytes | SpooledLines | TokenRows) -> bool:
     """Tell whether to check the engine: on a worker's first text, then by volume, so that small files stay fast."""
     global _unchecked_bytes
     if not isinstance(data, bytes):
-        return False
+        return isinstance(data, SpooledLines)
     is_due = _unchecked_bytes >= _CROSS_CHECK_BYTES
     _unchecked_bytes = len(data) + (0 if is_due else _unchecked_bytes)
     return is_due
 
 
-def _content_hash(data: bytes | TokenRows) -> list[str]:
+def _content_hash(data: bytes | SpooledLines | TokenRows) -> list[str]:
+    if isinstance(data, SpooledLines):
+        return [data.checksum()]
     if isinstance(data, bytes):
         return [checksum(data)]
     return [data.ids.dtype.str, *(checksum(array.data) for array in (data.ids, data.starts, data.ends))]

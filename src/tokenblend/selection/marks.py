@@ -10,13 +10,16 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.documents.identity import contents_of
 from tokenblend.documents.where import compile_filter
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
 from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks
+from tokenblend.sources.large_lines import SpooledLines, blocks_of
 from tokenblend.sources.readers.streams import count_lines
 from tokenblend.sources.segments import Segment, SkippedRows, TokenRows
 from tokenblend.store.chunks import Tally
+from tokenblend.store.options import Recipe
 
 T = TypeVar("T")
 
@@ -49,7 +52,11 @@ class HitMarks(msgspec.Struct):
 
 def mark_filter(where: str, data: bytes, segment: Segment) -> FilterMarks:
     """Mark the records of a segment. `data` is its `filter_lines`."""
-    matching, *others = compile_filter(where).sort_lines(data)
+    groups: tuple[list[int], ...] = ([], [], [])
+    for before, block in blocks_of(data):
+        for group, lines in zip(groups, compile_filter(where).sort_lines(block), strict=True):
+            group += [before + line for line in lines] if before else lines
+    matching, *others = groups
     unmatched, unreadable = (np.array(lines, "<u4").tobytes() for lines in others)
     place = (segment.input_bytes, segment.first_line, segment.skipped)
     return FilterMarks(len(matching), unmatched, unreadable, count_lines(data), *place)
@@ -65,9 +72,13 @@ def matching_lines(segment: Segment, where: str) -> tuple[bytes | TokenRows, int
     return b"\n".join(lines), len(unmatched)
 
 
-def mark_hits(benchmarks: Benchmarks, contents: dict[int, str]) -> HitMarks:
-    lines = list(contents)
-    return HitMarks([(lines[text], item) for text, item in load_benchmarks(benchmarks).find(list(contents.values()))])
+def mark_hits(benchmarks: Benchmarks, data: bytes | SpooledLines | TokenRows, recipe: Recipe) -> HitMarks:
+    assert not isinstance(data, TokenRows)
+    hits = []
+    for before, block in blocks_of(data):
+        lines = list(contents := contents_of(block, recipe, Tally()))
+        hits += [(before + lines[text], item) for text, item in load_benchmarks(benchmarks).find([*contents.values()])]
+    return HitMarks(hits)
 
 
 def read_marks(folder: Folder, name: str, kind: type[T]) -> T | None:

@@ -13,7 +13,6 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.documents.identity import contents_of
 from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError, TransientError
 from tokenblend.executors.backend import Preload
@@ -175,7 +174,8 @@ class _FileWork:
         stored = (memo.key, index, False) if memo and index and index.packed_ids is not None else None
         hits = self._stored_hits(stored[0]) if stored else None
         needs_data = not is_void and (not stored or (job.benchmarks and hits is None))
-        data, place = segment.load() if needs_data else b"", (segment.input_bytes, segment.first_line, segment.skipped)
+        data = (segment.load_bounded or segment.load)() if needs_data else b""
+        place = (segment.input_bytes, segment.first_line, segment.skipped)
 
         def rest() -> Found:
             if marks:
@@ -187,7 +187,7 @@ class _FileWork:
             key, index, is_new = stored or self.chunks.chunk_of(data)
             found = hits if stored else self._stored_hits(key)
             if (benchmarks := job.benchmarks) and found is None:
-                found = self.home.call(lambda: mark_hits(benchmarks, contents_of(data, job.recipe, Tally())))
+                found = self.home.call(mark_hits, benchmarks, data, job.recipe)
                 write_marks(job.marks, f"{benchmarks.key}/{key}", found)
             return ChunkMemo(key, *place), self.home.call(self._summary, index, marks, found, is_new)
 

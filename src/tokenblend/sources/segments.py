@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.files import InputFile
+from tokenblend.sources.large_lines import SpooledLines
 from tokenblend.store.options import Reading
 
 CHUNK_BYTES = 2 << 20
@@ -72,6 +73,8 @@ class Segment:
     load_filter_fields: Callable[[], bytes] | None = None
     """From a reader that leaves fields out: the fields that `where` reads, line for line with `load`."""
     skipped: SkippedRows | None = None
+    load_bounded: Callable[[], bytes | SpooledLines] | None = None
+    """From a reader whose segments can be very large: as `load`, but such a one stays in a temporary file."""
 
     def filter_lines(self) -> bytes:
         data = (self.load_filter_fields or self.load)()

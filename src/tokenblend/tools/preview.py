@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from tokenblend.documents.bad_bytes import too_many_bad_bytes
 from tokenblend.documents.encode import encode_segment
-from tokenblend.documents.identity import contents_of
 from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError, explain, explaining
 from tokenblend.formats.documents import Document
@@ -146,7 +145,7 @@ def _first_chunks(request: SourceRequest) -> Iterator[tuple[InputFile, Chunk]]:
         if (benchmarks := request.rules.benchmarks) and isinstance(data, bytes):
             items, hits = (
                 load_benchmarks(benchmarks).items,
-                mark_hits(benchmarks, contents_of(data, source.recipe, Tally())),
+                mark_hits(benchmarks, data, source.recipe),
             )
             contaminated = [line for line, item in hits.hits if items[item].is_dropped]
         facts = ChunkFacts(chunk.index, np.empty(0, np.uint32), np.array(contaminated, np.uint32))

@@ -1,54 +1,76 @@
 """Reads Arrow IPC: the file format (Feather 2), and the stream format that `datasets` saves."""
 
-import itertools
+import operator
 from collections.abc import Iterator
 
 import pyarrow as pa
 
 from tokenblend.errors import DataError
 from tokenblend.sources.files import read_range
-from tokenblend.sources.readers.tables import (
-    naming_damage,
-    read_columns,
-    regroup,
-    table_segment,
-    wanted_columns,
-)
+from tokenblend.sources.readers.arrow_batches import LARGE_BATCH_BYTES, BatchStream
+from tokenblend.sources.readers.table_segments import SegmentRows
+from tokenblend.sources.readers.table_sizes import own_bytes, row_bytes
+from tokenblend.sources.readers.tables import naming_damage, read_columns, wanted_columns
 from tokenblend.sources.remote_file import will_read
 from tokenblend.sources.segments import CHUNK_BYTES, OpenFile, Segment, Strand, whole_file
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_MOST_SEGMENT_BYTES = 192 << 20
+"""A segment ends early with the row that reaches this. The segments after it stay where they are."""
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...]:
     return whole_file(opened)
 
 
-def _batches(opened: OpenFile) -> Iterator[pa.RecordBatch]:
+def _batches(opened: OpenFile, bounded: BatchStream) -> Iterator[pa.RecordBatch]:
     stream, size = opened.stream, opened.file.size_bytes
     if read_range(stream, 0, 6) == b"ARROW1":
-        reader = pa.ipc.open_file(stream)
+        reader = pa.ipc.open_file(pa.PythonFile(bounded, "r"))
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
         # pyarrow takes a stream that was cut between two batches for a whole one.
         if read_range(stream, max(0, size - 8), size) != _END_OF_STREAM:
             raise DataError(f"{opened.file.shown} is cut off: it has no end marker. Copy or save it again.")
         stream.seek(0)
-        batches = reader = pa.ipc.open_stream(stream)
+        batches = reader = pa.ipc.open_stream(pa.PythonFile(bounded, "r"))
     will_read(stream, [range(size)], CHUNK_BYTES)
     columns = read_columns(opened, reader.schema)
-    return (batch.select(columns) for batch in batches if batch.num_rows)
+    return filter(len, map(operator.methodcaller("select", columns), batches))  # a generator would hold its batch
+
+
+def _copies(part: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Copy rows a few at a time, or they would keep their large batch alive beside the next."""
+    step = max(1, len(part) * CHUNK_BYTES // (own_bytes(part) + 1))
+    return (pa.concat_batches([part.slice(start, step)]) for start in range(0, len(part), step))
 
 
 def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
     with naming_damage(opened):
-        batches = _batches(opened)
-        if (first := next(batches, None)) is None:
+        batches = _batches(opened, stream := BatchStream(opened))
+        if (batch := next(batches, None)) is None:
             return
         # The fields beside the content have no say in the cut, which decides the chunks' keys.
-        content_bytes = first.select(wanted_columns(opened, first.schema, with_beside=False)).nbytes
-        step = max(1, min(first.num_rows * CHUNK_BYTES // max(content_bytes, 1), 1 << 16))
-        columns = wanted_columns(opened, first.schema)
-        stored_per_byte = opened.stream.tell() / max(first.select(columns).nbytes, 1)
-        for number, table in enumerate(regroup(itertools.chain([first], batches), step)):
-            yield table_segment(opened, table, int(table.select(columns).nbytes * stored_per_byte), number * step)
+        content_bytes = batch.select(wanted_columns(opened, batch.schema, with_beside=False)).nbytes
+        step = max(1, min(len(batch) * CHUNK_BYTES // max(content_bytes, 1), 1 << 16))
+        columns, content = (wanted_columns(opened, batch.schema, with_beside) for with_beside in (True, False))
+        stored_per_byte = stream.tell() / max(batch.select(columns).nbytes, 1)
+        gathered, stored_bytes, room_bytes = SegmentRows(opened, 0), 0, _MOST_SEGMENT_BYTES
+        while batch is not None:
+            is_large, start = batch.get_total_buffer_size() > LARGE_BATCH_BYTES, 0
+            while start < len(batch):
+                part = batch.slice(start, step - (gathered.first_row + gathered.count) % step)
+                ends = row_bytes(pa.table(part.select(content))).cumsum()
+                part = part.slice(0, int(ends.searchsorted(room_bytes)) + 1)
+                stored_bytes += part.select(columns).nbytes
+                start, room_bytes = start + len(part), room_bytes - int(ends[len(part) - 1])
+                for rows in _copies(part) if is_large else [part]:
+                    gathered.add(rows)
+                    stream.release()
+                if (end := gathered.first_row + gathered.count) % step == 0 or room_bytes <= 0:
+                    yield gathered.segment(int(stored_bytes * stored_per_byte))
+                    gathered, stored_bytes, room_bytes = SegmentRows(opened, end), 0, _MOST_SEGMENT_BYTES
+            del batch, part, rows
+            batch = next(batches, None)
+        if gathered.count:
+            yield gathered.segment(int(stored_bytes * stored_per_byte))

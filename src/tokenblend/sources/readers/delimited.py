@@ -106,6 +106,7 @@ class _Table:
                 names if opened.filter_fields is None else opened.filter_fields,
             )
         )
+        self._wanted, self._last_column = list((self._columns | self._beside).items()), max(self._columns.values())
 
     def _within_limits(self, line: str | None) -> str:
         """Pass on a line of the current row. Quoting makes it unsafe to skip a row and go on from the next line."""
@@ -121,7 +122,7 @@ class _Table:
 
     def _lines_of(self, row: list[str]) -> tuple[bytes, bytes]:
         """Give a row's line of content, and its line for the filter."""
-        header, columns, beside = self._header, self._columns, self._beside
+        header, beside = self._header, self._beside
         if self._row_chars >= len(_HOLE) and any(_HOLE in cell for cell in row):
             return hole_line(self._row_chars), hole_line(self._row_chars)
         if not any(row) or (len(row) < len(header) and not "".join(row).strip()):
@@ -129,15 +130,17 @@ class _Table:
         elif row == header:
             self._header_lines.append(self._lines_done)
         elif row != ["\x1a"]:
-            if len(row) <= max(columns.values()) or any(row[len(header) :]):
+            if len(row) <= self._last_column or any(row[len(header) :]):
                 line = bad_line(f"the row has {len(row)} cells and the header {len(header)}; check its quotes")
                 return line, line
-            record = {field: row[column] for field, column in (columns | beside).items() if column < len(row)}
+            record = {field: row[column] for field, column in self._wanted if column < len(row)}
             line = record_line(without_idle_fields(record, self.opened.reading, beside) if beside else record)
             if row[0].startswith("\ufeff") and list(map(_column_name, row)) == self._names:
                 # The header of a file that was appended. Spaces keep the later segments where they have always been.
                 self._header_lines.append(self._lines_done)
                 return b"\n".rjust(len(line)), b"\n"
+            if not self._filtered:
+                return line, b"{}\n"
             cells = {field: row[column] or None for field, column in self._filtered.items() if column < len(row)}
             return line, record_line(cells) if cells else b"{}\n"
         return b"\n", b"\n"

@@ -6,8 +6,16 @@ from collections.abc import Iterator
 from typing import IO
 
 from tokenblend.errors import DataError
-from tokenblend.sources.readers.streams import as_segments, decoded, gather, raw_line
-from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, Strand, whole_file
+from tokenblend.sources.readers.streams import as_segments, decoded, gather, has_too_many_values, raw_line
+from tokenblend.sources.segments import (
+    CHUNK_BYTES,
+    MAX_RECORD_BYTES,
+    MAX_RECORD_VALUES,
+    OpenFile,
+    Segment,
+    Strand,
+    whole_file,
+)
 from tokenblend.store.options import Reading
 from tokenblend.wording import some_of
 
@@ -90,10 +98,15 @@ class _Scanner:
         return bool(is_message) and self.reading.fields[0].split(".")[0] not in keys
 
     def _fill(self) -> bool:
-        more = self.text.read(max(CHUNK_BYTES // 8, len(self.buffer) - self.position))
-        self.lines_before += self.buffer.count("\n", 0, self.position)
-        self.buffer, self.position = self.buffer[self.position :] + more, 0
+        held = len(self.buffer) - self.position
+        more = self.text.read(max(CHUNK_BYTES // 8, min(held, MAX_RECORD_BYTES - held)))
+        self._drop_what_is_read()
+        self.buffer += more
         return bool(more)
+
+    def _drop_what_is_read(self) -> None:
+        self.lines_before += self.buffer.count("\n", 0, self.position)
+        self.buffer, self.position = self.buffer[self.position :], 0
 
     def _peek(self) -> str:
         while True:
@@ -111,21 +124,25 @@ class _Scanner:
                 if not self._fill():  # else a number could go on
                     end = len(self.buffer)
                     break
+                continue
             except RecursionError:
                 raise self._broken("nested too deeply", self.position) from None
             except ValueError as error:
                 reason, at = getattr(error, "msg", str(error)), getattr(error, "pos", self.position)
-                if len(self.buffer) - self.position > MAX_RECORD_BYTES:
-                    raise self._broken(
-                        f"a record over {MAX_RECORD_BYTES >> 20} MiB, which `records_field` may split, or {reason}", at
-                    ) from None
-                if len(self.buffer) - at > 16 and not reason.startswith("Unterminated"):
-                    raise self._broken(reason, at) from None
-                failure = self._broken(reason, at)
-                if not self._fill():
-                    raise failure from None
-        value, self.position = self.buffer[self.position : end], end
-        return raw_line(value.replace("\n", " ") + "\n")
+            if len(self.buffer) - at > 16 and not reason.startswith("Unterminated"):
+                raise self._broken(reason, at)
+            if len(self.buffer) - self.position > MAX_RECORD_BYTES or has_too_many_values(
+                raw_line(self.buffer[self.position :])
+            ):
+                too_large = f"a record over {MAX_RECORD_BYTES >> 20} MiB or {MAX_RECORD_VALUES:,} values"
+                raise self._broken(f"{too_large}, which `records_field` may split, or {reason}", self.position)
+            failure = self._broken(reason, at)
+            if not self._fill():
+                raise failure
+        value, self.position = raw_line(self.buffer[self.position : end]), end
+        if len(value) > CHUNK_BYTES:
+            self._drop_what_is_read()
+        return value.replace(b"\n", b" ") + b"\n"
 
     def _broken(self, reason: str, at: int) -> DataError:
         line = self.lines_before + self.buffer.count("\n", 0, at) + 1

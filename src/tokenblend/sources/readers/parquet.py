@@ -3,20 +3,20 @@
 import itertools
 from collections.abc import Iterator
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenblend.sources.readers.parquet_footers import footer_of
-from tokenblend.sources.readers.tables import (
-    naming_damage,
-    read_columns,
-    regroup,
-    table_segment,
-    wanted_columns,
-)
+from tokenblend.sources.readers.table_segments import SegmentRows
+from tokenblend.sources.readers.table_sizes import own_bytes
+from tokenblend.sources.readers.tables import naming_damage, read_columns, wanted_columns
 from tokenblend.sources.remote_file import will_read
 from tokenblend.sources.segments import CHUNK_BYTES, OpenFile, Segment, Strand, slot_count
 
 _ONE_SEGMENT_BYTES = 4 * CHUNK_BYTES
+_BATCH_BYTES, _MOST_BATCH_BYTES = 1 << 20, 128 << 20
+_LEAST_BATCH_ROWS, _MOST_BATCH_ROWS, _USUAL_BATCH_BYTES = 32, 1024, 128 << 10
+_DICTIONARY_INDEX_BYTES = 4
 
 
 def _open(opened: OpenFile) -> pq.ParquetFile:
@@ -24,15 +24,17 @@ def _open(opened: OpenFile) -> pq.ParquetFile:
     return pq.ParquetFile(opened.stream, metadata=footer_of(opened), buffer_size=1 << 20, pre_buffer=False)
 
 
-def _ranges(groups: list[pq.RowGroupMetaData], columns: list[str]) -> Iterator[range]:
-    """Yield where the columns lie. Near neighbours are joined, since a request costs more than the bytes between."""
+def _column_chunks(groups: list[pq.RowGroupMetaData], columns: list[str]) -> list[pq.ColumnChunkMetaData]:
     stored = (group.column(number) for group in groups for number in range(group.num_columns))
     prefixes = tuple(f"{name}." for name in columns)
+    return [one for one in stored if f"{one.path_in_schema}.".startswith(prefixes)]
+
+
+def _ranges(stored: list[pq.ColumnChunkMetaData]) -> Iterator[range]:
+    """Yield where the columns lie. Near neighbours are joined, since a request costs more than the bytes between."""
     joined = range(0)
     for start, size in sorted(
-        (one.dictionary_page_offset or one.data_page_offset, one.total_compressed_size)
-        for one in stored
-        if f"{one.path_in_schema}.".startswith(prefixes)
+        (one.dictionary_page_offset or one.data_page_offset, one.total_compressed_size) for one in stored
     ):
         if joined and (start - joined.stop > CHUNK_BYTES or start + size - joined.start > _ONE_SEGMENT_BYTES):
             yield joined
@@ -48,6 +50,18 @@ def _stored_bytes(group: pq.RowGroupMetaData) -> int:
 def _rows_per_segment(groups: list[pq.RowGroupMetaData]) -> int:
     rows, size = sum(group.num_rows for group in groups), sum(group.total_byte_size for group in groups)
     return max(1, min(rows if size <= _ONE_SEGMENT_BYTES else rows * CHUNK_BYTES // size, 1 << 16))
+
+
+def _most_batch_rows(stored: list[pq.ColumnChunkMetaData], rows: int) -> int:
+    """Bound a batch's rows, since long ones can follow short ones, and any row can repeat a dictionary's longest."""
+    longest, size_bytes = 1, sum(one.total_uncompressed_size for one in stored)
+    for one in stored:
+        if one.physical_type == "BYTE_ARRAY" and one.has_dictionary_page:
+            page_bytes = one.total_compressed_size - (one.data_page_offset - one.dictionary_page_offset)
+            if page_bytes <= _DICTIONARY_INDEX_BYTES * one.num_values + (64 << 10):  # else it has plain pages too
+                longest = max(longest, one.total_uncompressed_size - page_bytes)
+    usual = max(_LEAST_BATCH_ROWS, _USUAL_BATCH_BYTES * rows // max(size_bytes, 1))
+    return min(_MOST_BATCH_BYTES // longest, usual, _MOST_BATCH_ROWS)
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...]:
@@ -75,7 +89,21 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         rows, stored_bytes = sum(group.num_rows for group in groups), sum(map(_stored_bytes, groups))
         row = sum(file.metadata.row_group(number).num_rows for number in range(strand.first))
         step, columns = _rows_per_segment(groups), read_columns(opened, file.schema_arrow)
-        will_read(opened.stream, _ranges(groups, columns), _ONE_SEGMENT_BYTES)
-        for table in regroup(file.iter_batches(step, numbers, columns, use_threads=False), step):
-            yield table_segment(opened, table, stored_bytes * len(table) // rows, row)
-            row += len(table)
+        stored = _column_chunks(groups, columns)
+        will_read(opened.stream, _ranges(stored), _ONE_SEGMENT_BYTES)
+        batches, batch_rows = file.iter_batches(1, numbers, columns, use_threads=False), 1
+        unexpanded = {column.name for column in file.schema_arrow if pa.types.is_dictionary(column.type)}
+        most_rows = _most_batch_rows([one for one in stored if one.path_in_schema not in unexpanded], rows)
+        for start in range(0, rows, step):
+            gathered, count = SegmentRows(opened, row + start), min(step, rows - start)
+            while gathered.count < count:
+                # pyarrow looks at this before each batch. Batches grow for as long as they stay small.
+                file.reader.set_batch_size(min(batch_rows, count - gathered.count))
+                if (batch := next(batches, None)) is None:
+                    raise pa.ArrowInvalid("it has fewer rows than its footer says")
+                batch_rows = max(1, min(4 * batch_rows, len(batch) * _BATCH_BYTES // (own_bytes(batch) + 1), most_rows))
+                gathered.add(batch)
+            del batch
+            if start + count == rows:
+                batches.close()  # which frees its last page
+            yield gathered.segment(stored_bytes * count // rows)

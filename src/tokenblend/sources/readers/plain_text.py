@@ -1,5 +1,6 @@
 """Reads plain text: a document per file, per paragraph or per line."""
 
+import io
 from collections.abc import Iterator
 from typing import IO
 
@@ -39,20 +40,21 @@ def _lines(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:
 
 
 def _paragraphs(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:
-    held: list[str] = []
+    held = io.StringIO(newline="")  # a list of short lines would take 30 times their size
     lines = size = 0
 
     def paragraph() -> bytes:
-        record = OVERSIZED if size >= MAX_RECORD_BYTES else _record(opened, "".join(held).rstrip("\r\n"))
+        record = OVERSIZED if size >= MAX_RECORD_BYTES else _record(opened, held.getvalue().rstrip("\r\n"))
         return record + b"\n" * (lines - 1) if lines else b""
 
     for line in bounded_lines(text):
         if line is not None and not line.strip():
-            yield paragraph() + b"\n"
-            held, lines, size = [], 0, 0
+            record, held, lines, size = paragraph(), io.StringIO(newline=""), 0, 0
+            yield record + b"\n"
             continue
         lines, size = lines + 1, size + (MAX_RECORD_BYTES if line is None else len(line))
         if line and size < MAX_RECORD_BYTES:
-            held.append(line)
+            held.write(line)
     if lines:
-        yield paragraph()
+        record, held = paragraph(), io.StringIO()
+        yield record

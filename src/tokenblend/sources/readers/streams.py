@@ -17,7 +17,7 @@ from xopen import xopen
 
 from tokenblend.errors import DataError
 from tokenblend.sources.remote_file import will_read
-from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, loaded
+from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, MAX_RECORD_VALUES, OpenFile, Segment, loaded
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -36,6 +36,7 @@ OVERSIZED = bad_line(f"the record is over the limit of {MAX_RECORD_BYTES >> 20} 
 _HOLE_LINE = BAD_LINE + b"a run of NUL bytes in a row of "
 UNDECODABLE = "not valid UTF-8; if the file has another encoding, set `encoding`"
 
+_NOT_MARKS = bytes(set(range(256)) - set(b'",[{'))
 _XOPEN_FORMATS = {"gzip": "gz", "zstd": "zst", "xz": "xz", "bz2": "bz2"}
 _DAMAGE: tuple[Any, ...] = (zlib.error, isal_zlib.error, igzip.BadGzipFile, zstd.ZstdError, lzma.LZMAError)
 
@@ -123,6 +124,16 @@ def record_line(record: dict[str, Any]) -> bytes:
     except UnicodeEncodeError:
         return bad_line(UNDECODABLE)
     return line + b"\n" if len(line) < MAX_RECORD_BYTES else OVERSIZED
+
+
+def has_too_many_values(json_text: bytes) -> bool:
+    """Count the commas and opening brackets outside strings, since parsing is what would run out of memory."""
+    if len(json_text) <= MAX_RECORD_VALUES:
+        return False
+    marks = json_text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
+    is_quote = np.frombuffer(marks, np.uint8) == ord('"')
+    is_text = np.logical_xor.accumulate(is_quote) | is_quote
+    return len(marks) - int(np.count_nonzero(is_text)) > MAX_RECORD_VALUES
 
 
 def raw_line(line: str) -> bytes:

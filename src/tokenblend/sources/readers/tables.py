@@ -1,9 +1,8 @@
 """Turns Arrow tables into JSON Lines, for the Parquet and Arrow readers."""
 
 import contextlib
-import functools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -12,7 +11,7 @@ import pyarrow as pa
 from tokenblend.errors import DataError
 from tokenblend.sources.readers.fields import missing_field, without_idle_fields
 from tokenblend.sources.readers.streams import UNDECODABLE, bad_line, record_line
-from tokenblend.sources.segments import OpenFile, Segment
+from tokenblend.sources.segments import OpenFile
 from tokenblend.store.options import Reading
 from tokenblend.wording import some_of
 
@@ -42,37 +41,13 @@ def wanted_columns(opened: OpenFile, schema: pa.Schema, with_beside: bool = True
     return list(dict.fromkeys(filter(None, columns)))
 
 
-def regroup(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
-    """Yield tables of exactly `rows` rows, then the rest: the cut must not depend on how pyarrow batches."""
-    held: list[pa.RecordBatch] = []
-    count = 0
-    for batch in batches:
-        while batch.num_rows:
-            held.append(batch.slice(0, rows - count))
-            batch, count = batch.slice(held[-1].num_rows), count + held[-1].num_rows
-            if count == rows:
-                yield pa.Table.from_batches(held)
-                held, count = [], 0
-    if held:
-        yield pa.Table.from_batches(held)
-
-
-def table_segment(opened: OpenFile, table: pa.Table, input_bytes: int, first_row: int) -> Segment:
-    def filter_lines() -> bytes:
-        columns = opened.filtered_among(table.column_names)
-        reading = msgspec.structs.replace(opened.reading, beside=())
-        return as_json_lines(table.select(columns), reading) if columns else b"{}\n" * len(table)
-
-    return Segment(functools.partial(wanted_lines, opened, table), input_bytes, first_row, filter_lines)
-
-
 def read_columns(opened: OpenFile, schema: pa.Schema) -> list[str]:
     """List the columns to read: those of the content, and those of the filter."""
     return list(dict.fromkeys([*wanted_columns(opened, schema), *opened.filtered_among(schema.names)]))
 
 
-def wanted_lines(opened: OpenFile, table: pa.Table) -> bytes:
-    """Turn the wanted fields into JSON Lines. A nested field becomes a column, so its siblings are not converted."""
+def wanted_table(opened: OpenFile, table: pa.Table) -> pa.Table:
+    """Keep the wanted fields. A nested field becomes a column, so its siblings are not converted."""
     columns = {}
     for field in (*opened.reading.delivered, *opened.reading.beside):
         outer, *inner = [field] if field in table.column_names else field.split(".")
@@ -81,7 +56,7 @@ def wanted_lines(opened: OpenFile, table: pa.Table) -> bytes:
             while inner and pa.types.is_struct(column.type) and column.type.get_field_index(inner[0]) >= 0:
                 name, column = f"{name}.{inner[0]}", column.flatten()[column.type.get_field_index(inner.pop(0))]
             columns[outer if inner else name] = table[outer] if inner else column
-    return as_json_lines(pa.table(columns), opened.reading)
+    return pa.table(columns)
 
 
 def as_json_lines(table: pa.Table, reading: Reading) -> bytes:

@@ -1,0 +1,101 @@
+"""Gathers the record batches of a Parquet or Arrow file into segments.
+
+A segment has a fixed number of rows, so its size is unknown until they are read. Most are small, and stay in Arrow's
+form in case they are skipped. A large one is converted as its rows come, into a temporary file.
+"""
+
+import itertools
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from tokenblend.errors import DataError
+from tokenblend.sources.large_lines import SpooledLines, is_large
+from tokenblend.sources.readers.streams import OVERSIZED
+from tokenblend.sources.readers.table_sizes import row_bytes
+from tokenblend.sources.readers.tables import as_json_lines, wanted_table
+from tokenblend.sources.segments import MAX_RECORD_BYTES, OpenFile, Segment
+from tokenblend.store.options import Reading
+
+MAX_SEGMENT_BYTES = 256 << 20
+_MOST_HELD_BYTES = 16 << 20
+_SLICE_BYTES = 4 << 20
+_MOST_OVERSIZED_ROWS = 32
+
+
+class SegmentRows:
+    """The rows of one segment."""
+
+    def __init__(self, opened: OpenFile, first_row: int) -> None:
+        self.opened, self.first_row, self.count = opened, first_row, 0
+        self._held: list[pa.RecordBatch] = []
+        self._held_bytes = self._oversized_rows = 0
+        self._content, self._filtered = SpooledLines(), SpooledLines()
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        self._held.append(batch)
+        self.count, self._held_bytes = self.count + len(batch), self._held_bytes + batch.nbytes
+        if self._held_bytes > _MOST_HELD_BYTES:
+            self._convert_held()
+
+    def segment(self, input_bytes: int) -> Segment:
+        if self._content.tell():
+            self._convert_held()
+            pa.default_memory_pool().release_unused()
+        return Segment(
+            lambda: self._content_lines().whole(),
+            input_bytes,
+            self.first_row,
+            lambda: self._filter_lines().whole(),
+            load_bounded=lambda: lines if is_large(lines := self._content_lines()) else lines.whole(),
+        )
+
+    def _content_lines(self) -> SpooledLines:
+        if self._held and not self._content.tell():
+            self._write_content(pa.Table.from_batches(self._held))
+        return self._content
+
+    def _filter_lines(self) -> SpooledLines:
+        if self._held and not self._filtered.tell():
+            self._write_filtered(pa.Table.from_batches(self._held))
+        return self._filtered
+
+    def _convert_held(self) -> None:
+        if self._held:
+            table, self._held, self._held_bytes = pa.Table.from_batches(self._held), [], 0
+            self._write_content(table)
+            self._write_filtered(table)
+
+    def _write_content(self, table: pa.Table) -> None:
+        self._write(wanted_table(self.opened, table), self.opened.reading, self._content)
+
+    def _write_filtered(self, table: pa.Table) -> None:
+        if not (columns := self.opened.filtered_among(table.column_names)):
+            self._filtered.write(b"{}\n" * len(table))
+            return
+        # A row that the filter cannot read would pass it, unless its content is bad too.
+        oversized = np.flatnonzero(row_bytes(table.select(columns)) > MAX_RECORD_BYTES)
+        if len(oversized) and row_bytes(wanted_table(self.opened, table))[oversized].min() <= MAX_RECORD_BYTES:
+            raise self._refusal(f"`where` reads a value of over {MAX_RECORD_BYTES >> 20} MiB. Filter on another field.")
+        self._write(table.select(columns), msgspec.structs.replace(self.opened.reading, beside=()), self._filtered)
+
+    def _write(self, table: pa.Table, reading: Reading, lines: SpooledLines) -> None:
+        """Convert a few megabytes at a time, and no row that is over the limit."""
+        sizes = row_bytes(table)
+        large = np.flatnonzero(sizes > _SLICE_BYTES)
+        steps = np.flatnonzero(np.diff(sizes.cumsum() // _SLICE_BYTES)) + 1
+        for start, stop in itertools.pairwise(np.unique([0, *steps, *large, *large + 1, len(table)]).tolist()):
+            is_oversized = bool(sizes[start] > MAX_RECORD_BYTES)
+            lines.write(OVERSIZED if is_oversized else as_json_lines(table[start:stop], reading))
+            self._oversized_rows += is_oversized
+            # Those rows are not held, but each takes a while to decode, and a tiny file can have thousands.
+            if lines.tell() > MAX_SEGMENT_BYTES or self._oversized_rows > _MOST_OVERSIZED_ROWS:
+                raise self._refusal(
+                    f"they hold over {MAX_SEGMENT_BYTES >> 20} MiB, far more than the file's size suggests. Save it as "
+                    "JSON Lines, or as Parquet with `use_dictionary=False` and row groups of at most 200 MB."
+                )
+
+    def _refusal(self, reason: str) -> DataError:
+        rows = f"rows {self.first_row + 1:,} to {self.first_row + self.count:,}"
+        return DataError(f"{self.opened.file.shown}, {rows}: {reason}")
