@@ -86,7 +86,7 @@ def test_a_failed_export_goes_on_with_the_missing_shards(project, writes, format
     assert writes.of(lambda: run(project, format, attempt=True), failing=3) == every[:3]
     assert not (folder / "manifest.json").exists() and not (project.out / "current").exists()
     lost = sorted(name for name in contents(folder) if not name.startswith("shard-"))[0]
-    (folder / lost).write_bytes(b"cut off")
+    (folder / lost).write_bytes(whole[lost][::-1])
     assert writes.of(lambda: run(project, format)) == [every[0], *every[3:]]
     assert contents(folder) == whole and not verify(str(project.out)).problems
 

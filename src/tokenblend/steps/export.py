@@ -185,12 +185,13 @@ def _write(job: ExportJob, workers: Workers, force: bool) -> Exported:
     folder.delete(MANIFEST)  # it must not vouch for files that are being replaced
     if force:
         forget_finished(folder)
-    for finished in finished_earlier(folder):
+    for finished in finished_earlier(workers, folder):
         totals.add(finished)
     write_missing(workers, streams, job.sums, totals)
     exported = Exported(job.name, totals.shards, dict(sorted((+totals.counts).items())), totals.sources)
     write_record(folder, MANIFEST, exported)
     forget_finished(folder)
+    folder.sweep()  # a worker may have died in this run
     return exported
 
 

@@ -1,5 +1,6 @@
 """Has the workers write an export's missing shards, and sums up what all of them hold."""
 
+import functools
 import itertools
 import logging
 from collections import Counter
@@ -11,12 +12,10 @@ from tokenblend.formats.cutting import Place
 from tokenblend.formats.stream import Stream
 from tokenblend.fs.checksums import DamagedFile, FileSum
 from tokenblend.fs.folder import Folder
-from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.steps.export_plan import Plan, planning
-from tokenblend.steps.export_worker import ShardJob, write_shards
+from tokenblend.steps.export_worker import ShardJob, read_if_whole, write_shards
 from tokenblend.store.exports import ExportCounts, FinishedShard, Shard
 from tokenblend.store.layout import is_finished_shard
-from tokenblend.store.records import read_record
 from tokenblend.wording import counted
 
 _JOB_TOKENS = 32 << 20
@@ -52,18 +51,18 @@ class Totals:
         return by_split
 
 
-def finished_earlier(folder: Folder) -> Iterator[FinishedShard]:
-    """Yield the shards that a run committed before it ended early, if their files are still there."""
-    sizes = {file.name: file.size_bytes for file in folder.files()}
-    names = filter(is_finished_shard, sizes)
-    with ahead(lambda name: read_record(folder, name, FinishedShard), names, at_once(folder.url)) as records:
-        for one in records:
-            if one and one.shard and all(sizes.get(name) == file.size_bytes for name, file in one.shard.files.items()):
-                yield one
+def _record_names(folder: Folder) -> list[str]:
+    return [file.name for file in folder.files() if is_finished_shard(file.name)]
+
+
+def finished_earlier(workers: Workers, folder: Folder) -> Iterator[FinishedShard]:
+    """Yield the shards that a run committed before it ended early, if their files are still whole."""
+    records = workers.run(functools.partial(read_if_whole, folder), _record_names(folder))
+    return (record for _, record in records if record)
 
 
 def forget_finished(folder: Folder) -> None:
-    folder.delete(*(file.name for file in folder.files() if is_finished_shard(file.name)))
+    folder.delete(*_record_names(folder))
 
 
 def write_missing(

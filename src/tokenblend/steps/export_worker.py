@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from tokenblend.formats.cutting import Place
 from tokenblend.formats.interleave import Span
 from tokenblend.formats.stream import ShardReader, Stream
+from tokenblend.fs.checksums import first_damaged
+from tokenblend.fs.folder import Folder
 from tokenblend.store.exports import ExportCounts, FinishedShard
 from tokenblend.store.layout import finished_shard_name
-from tokenblend.store.records import write_record
+from tokenblend.store.records import read_record, write_record
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,11 @@ class ShardJob:
     places: list[Place]
     spans: list[tuple[range, Span]]
     only_counts: bool
+
+
+def read_if_whole(folder: Folder, record_name: str) -> FinishedShard | None:
+    record = read_record(folder, record_name, FinishedShard)
+    return record if record and record.shard and not first_damaged(folder, record.shard.files) else None
 
 
 def write_shards(job: ShardJob) -> list[FinishedShard]:
