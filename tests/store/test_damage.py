@@ -213,7 +213,30 @@ def test_tokens_are_hashed_only_for_a_new_version_and_once_a_day(project, monkey
     monkeypatch.setattr("tokenblend.steps.reuse._DAY_SECONDS", 1e12)
     assert [hashes(), hashes(), hashes(trainer={"seq_length": 8})] == [0, 0, 0]
     monkeypatch.setattr("tokenblend.steps.reuse._DAY_SECONDS", 1)
-    assert [hashes(), hashes(trainer={"seq_length": 16})] == [0, 1]
+    assert [hashes(trainer={"seq_length": 8}), hashes(trainer={"seq_length": 16})] == [0, 1]
+
+
+def test_a_later_stage_checks_the_earlier_ones(project, caplog):
+    data, main = project.write("a.jsonl", texts(60)), {"name": "main", "target_tokens": 2000}
+    project.run(data, stages=[main, {"name": "cool", "target_tokens": 500}], **BYTES)
+    [file] = project.store.glob("merged/a/*/tokens2000-*/train-*.bin")
+    original = file.read_bytes()
+    flip(file)
+    flip(manifest := (project.out / "stages/cool" / MANIFEST).resolve())
+    assert f"{manifest} is damaged" in verify(str(project.out)).problems[0]
+    project.run(data, stages=[main, {"name": "cool", "target_tokens": 900}], **BYTES)
+    assert caplog.text.count(f"{file} fails its checksum") == 1 and file.read_bytes() == original
+    assert not verify(str(project.out)).problems
+
+
+def test_going_back_to_an_earlier_version_checks_it(blend, caplog):
+    [shard] = blend.project.out.glob("versions/*/llmq/train-000.bin")
+    [merged] = blend.project.store.glob("merged/web/*/tokens3000-*/train-*.bin")
+    for file in (shard, merged):
+        run_steps(blend.blends["cap"])
+        flip(file)
+        run_steps(blend.blends["same"])
+        assert f"{file} fails its checksum" in caplog.text and blend.given("same") == blend.clean["same"]
 
 
 def test_an_extra_shard_is_named_and_set_aside(blend, caplog):

@@ -64,10 +64,10 @@ def assemble(
     def export_again(format: str) -> Exported:
         return export(context, blend, merged, format).record
 
-    def check_tokens() -> None:
+    def check_tokens(takes_exports: bool) -> None:
         check_merges(context, merged.values())
         for format, exported in exports.items():
-            if exported.cached:
+            if takes_exports and exported.cached:
                 check_export(context, exported.record, functools.partial(export_again, format))
 
     entries = _entries(manifest, merged, store, blend)

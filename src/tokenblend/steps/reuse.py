@@ -14,6 +14,7 @@ from tokenblend.steps.merge import MergedSource, merge
 from tokenblend.steps.select import SelectedBlend
 from tokenblend.store.exports import Exported
 from tokenblend.store.layout import MANIFEST
+from tokenblend.store.prefix_names import label_of
 from tokenblend.store.records import Merged, write_record
 
 _DAY_SECONDS = 86_400
@@ -34,8 +35,8 @@ def repair_merges(context: Context, sources: Iterable[MergedSource]) -> None:
     """Hash all the merged files, once one is known to be damaged, and merge again where that is needed."""
     for source in sources:
         with context.lock_for(f"check {source.record.name}"):
-            if first_damaged(context.store.root / source.record.name, source.record.files):
-                _merge_again(context, source)
+            if damaged := first_damaged(context.store.root / source.record.name, source.record.files):
+                _merge_again(context, source, damaged)
 
 
 def _check_on_disk(context: Context, source: MergedSource) -> None:
@@ -43,8 +44,8 @@ def _check_on_disk(context: Context, source: MergedSource) -> None:
     merged, memos = source.record, context.store.memos("checked")
     folder, memo_name = context.store.root / merged.name, key_of(merged.name)
     if memos.read_if_there(memo_name) != _state_today(folder, merged):
-        if source.cached and first_damaged(folder, merged.files):
-            _merge_again(context, source)
+        if source.cached and (damaged := first_damaged(folder, merged.files)):
+            _merge_again(context, source, damaged)
         memos.write(memo_name, _state_today(folder, merged), durable=False)
 
 
@@ -60,15 +61,16 @@ def _check_remote(context: Context, source: MergedSource) -> None:
     merged, folder = source.record, context.store.root / source.record.name
     written = {file.name: file.modified for file in folder.files()}
     later = {name: file for name, file in merged.files.items() if written.get(name, 0) > written.get(MANIFEST, 0)}
-    if first_damaged(folder, later):
-        _merge_again(context, source)
+    if damaged := first_damaged(folder, later):
+        _merge_again(context, source, damaged)
     elif later:
         write_record(folder, MANIFEST, merged)
 
 
-def _merge_again(context: Context, source: MergedSource) -> None:
+def _merge_again(context: Context, source: MergedSource, damaged: str) -> None:
     folder, name = context.store.root / source.record.name, source.tokenized.resolved.source.name
     folder.delete(MANIFEST)  # if this run ends here, the next one finds the merge unfinished
+    folder.delete(f"{label_of(damaged.rpartition('.')[0])}.json")
     again = merge(context, SelectedBlend({name: source.tokenized}, {}, [], cached=True), name)
     _require_same(folder, again.record.files == source.record.files)
 

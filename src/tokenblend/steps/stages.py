@@ -40,7 +40,11 @@ def assemble_stages(context: Context, stages: Mapping[str, Published]) -> Publis
 
         return render_stages(manifest, manifests)
 
-    return write_version(context, manifest, {"config.yaml": config}, [], report)
+    def check_tokens(_: bool) -> None:
+        for revive in filter(None, (stage.revive for stage in stages.values())):
+            revive()
+
+    return write_version(context, manifest, {"config.yaml": config}, [], report, check_tokens=check_tokens)
 
 
 def named_warnings(by_part: Mapping[str, list[str]]) -> list[str]:

@@ -7,14 +7,14 @@ from collections.abc import Callable
 import msgspec
 
 from tokenblend.errors import redact
-from tokenblend.fs.checksums import all_present, sum_of_bytes
+from tokenblend.fs.checksums import all_present, first_damaged, sum_of_bytes
 from tokenblend.fs.folder import SET_ASIDE, Folder
 from tokenblend.fs.overlap import at_once, each
 from tokenblend.fs.owners import unique_name
 from tokenblend.steps.context import Context
 from tokenblend.steps.publish import publish
 from tokenblend.store import keys
-from tokenblend.store.layout import INPUTS, MANIFEST, TOP_LEVEL, Store, registration_name, version_name
+from tokenblend.store.layout import CURRENT, INPUTS, MANIFEST, TOP_LEVEL, Store, registration_name, version_name
 from tokenblend.store.manifest import Manifest, encode_manifest
 from tokenblend.store.records import Registration, read_record, write_record
 from tokenblend.store.strays import describe_stray, stray_shards
@@ -31,6 +31,8 @@ class Published(msgspec.Struct, frozen=True):
     warnings: list[str]
     changes: list[str] = []
     """From the version that it replaced."""
+    revive: Callable[[], object] | None = None
+    """For a stage that was there already: checks its tokens, for when it becomes part of another version."""
 
 
 def write_version(
@@ -40,11 +42,12 @@ def write_version(
     entries: list[str],
     report: Callable[[], str],
     sibling: Published | None = None,
-    check_tokens: Callable[[], None] = lambda: None,
+    check_tokens: Callable[[bool], None] = lambda _: None,
 ) -> Published:
     """Complete the manifest and write the version, unless it is there.
 
-    `entries` are what it needs of the store. `check_tokens` is called only if it has to be written.
+    `entries` are what it needs of the store. `check_tokens` is called unless the version is current and whole, and
+    is told whether exports are about to be taken from the store.
     """
     store, output = context.store, Folder(context.spec.blend.output_dir)
     manifest.files = {name: sum_of_bytes(data) for name, data in contents.items()}
@@ -58,28 +61,39 @@ def write_version(
     register = functools.partial(write_record, store.published, name, registration)
     if read_record(store.published, name, Registration) != registration:
         register()
-    existing = None if context.force else read_record(folder, MANIFEST, Manifest)
-    if is_new := not (existing and all_present(folder, existing.files) and _small_files_hold(folder, existing)):
-        check_tokens()
+
+    def write_unless_whole(is_revived: bool) -> bool:
+        existing = None if context.force else read_record(folder, MANIFEST, Manifest)
+        if existing and _is_whole(folder, existing, hash_exports=is_revived and folder.is_local):
+            if is_revived:
+                check_tokens(False)
+            return False
+        check_tokens(True)
         page = report().encode("utf-8", "replace")
         manifest.files["report.html"] = sum_of_bytes(page)
         _write_files(folder, manifest, contents | {"report.html": page}, store, sibling)
+        return True
+
+    is_new = write_unless_whole(not manifest.stage and output.pointer(CURRENT) != version_name(manifest.version))
     _set_aside_strays(output, folder, manifest)
     if manifest.stage:
-        return Published(manifest, folder, is_new, manifest.warnings)
+        revive = None if is_new else functools.partial(write_unless_whole, True)
+        return Published(manifest, folder, is_new, manifest.warnings, revive=revive)
     changed, warnings, changes = publish(context, manifest, register)
     return Published(manifest, folder, changed, manifest.warnings + warnings, changes)
 
 
-def _small_files_hold(folder: Folder, manifest: Manifest) -> bool:
-    """Hash all but the exports. From remote storage, only the files that the output folder has at its top too."""
-    names = [name for name in manifest.files if name.partition("/")[0] not in manifest.exports]
-    names = names if folder.is_local else [name for name in names if name in TOP_LEVEL]
+def _is_whole(folder: Folder, manifest: Manifest, hash_exports: bool) -> bool:
+    """Check sizes, and hash the small files: from remote storage, those that the output folder has at its top too."""
+    if not all_present(folder, manifest.files):
+        return False
+    exported = {name: file for name, file in manifest.files.items() if name.partition("/")[0] in manifest.exports}
+    names = [name for name in manifest.files if name not in exported and (folder.is_local or name in TOP_LEVEL)]
     sums = folder.each(lambda name: sum_of_bytes(folder.read(name)), names)
     damaged = [name for name, found in zip(names, sums, strict=True) if found != manifest.files[name]]
     for name in damaged:
         _log.warning("%s is damaged or was edited. It is written again.", redact(folder.path(name)))
-    return not damaged
+    return not damaged and not (hash_exports and first_damaged(folder, exported))
 
 
 def _set_aside_strays(output: Folder, folder: Folder, manifest: Manifest) -> None:
