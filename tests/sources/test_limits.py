@@ -121,7 +121,7 @@ def test_a_row_is_measured_whatever_its_type(column):
     ("row", "reason"), [('2,"open\n' + "3,more\n" * 900, "over the limit"), ("2" + "," * 200 + "\n", "separators")]
 )
 def test_a_csv_row_past_a_limit_fails_at_its_first_line(project, monkeypatch, row, reason):
-    monkeypatch.setattr(delimited, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(delimited, "_MOST_ROW_CHARS", 1000)
     monkeypatch.setattr(delimited, "MAX_RECORD_VALUES", 100 if reason == "separators" else 1000)
     error = project.error(project.write("a.csv", f"id,text\n1,a\n{row}".encode()))
     assert "a.csv, line 3" in error and reason in error and "`quoted: false`" in error

@@ -31,6 +31,8 @@ from tokenblend.wording import some_of
 
 _TITLE_LINES = 20
 _HEAD_CHARS = 1 << 20
+_MOST_ROW_CHARS = MAX_RECORD_BYTES // 2
+"""`csv` holds a row three times, at up to four bytes a character."""
 _HOLE = "\0" * 512
 """What a lost disk block reads as. In a column that is not wanted, it would swallow rows unseen."""
 
@@ -112,8 +114,8 @@ class _Table:
         """Pass on a line of the current row. Quoting makes it unsafe to skip a row and go on from the next line."""
         self._lines_read += 1
         self._row_chars += len(line or "")
-        if line is None or self._row_chars > MAX_RECORD_BYTES:
-            raise csv.Error(f"it is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
+        if line is None or self._row_chars > _MOST_ROW_CHARS:
+            raise csv.Error(f"it is over the limit of {_MOST_ROW_CHARS:,} characters")
         if self._row_chars > MAX_RECORD_VALUES:
             self._row_cells += line.count(self._delimiter)
             if self._row_cells > MAX_RECORD_VALUES:
