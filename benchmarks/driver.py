@@ -60,7 +60,8 @@ class InstantWorkers:
     count = 64
     own_seconds = 0.0
 
-    def submit(self, guard, function, job, preload=None):
+    def submit(self, guarded, job, preload=None):
+        function = guarded.args[0]
         sent = pickle.dumps(job)
         started = time.process_time()
         stand_in = {"run_job": run_job, "write_piece": write_piece}.get(function.__name__, function)
@@ -95,6 +96,7 @@ def main(options):
         mock.patch("tokenblend.selection.choose.read_index", read_index),
         mock.patch("tokenblend.selection.origins.read_index", read_index),
         mock.patch("tokenblend.report.page.render_report", lambda *_: ""),
+        mock.patch.dict(os.environ, TOKENBLEND_IGNORE_FREE_SPACE="1"),
         context.opened(),
     ):
         resolved = resolve(context)  # pinning the tokenizer is no work per chunk

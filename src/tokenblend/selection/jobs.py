@@ -94,7 +94,7 @@ class ChunkSummary(msgspec.Struct, array_like=True):
 
     @property
     def free_documents(self) -> int:
-        return self.documents - sum(self.covered_documents.values())
+        return self.documents - sum(self.covered_documents.values()) if self.covered_documents else self.documents
 
     @property
     def free_tokens(self) -> int:

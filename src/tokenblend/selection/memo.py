@@ -95,7 +95,8 @@ class SourceMemo:
         return file.url if first is file or first.full_stamp == file.full_stamp else f"{file.url}\0{file.full_stamp}"
 
     def _number(self, file: InputFile) -> int:
-        return self._numbers[self._name(file)]
+        number = self._numbers[file.url]
+        return number if self._files[number] is file else self._numbers[self._name(file)]
 
     def _read_log(self) -> Iterator[tuple[int | None, _Entry]]:
         """Yield the entries, oldest first, each with its file's number."""

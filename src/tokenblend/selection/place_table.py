@@ -24,11 +24,6 @@ class PlaceTable(Generic[T]):
         self._files, self._scratch, self._cells = files, Scratch(), array("q", [0])
         self._decode = msgspec.msgpack.Decoder(kind).decode
 
-    def _child(self, cell: int, index: int) -> int:
-        if cell >= 0:
-            return 0 if index else cell
-        return self._cells[1 - cell + index] if index < self._cells[-cell] else 0
-
     def _row(self, cell: int) -> Sequence[int]:
         return [cell] if cell >= 0 else self._cells[1 - cell : 1 - cell + self._cells[-cell]]
 
@@ -44,18 +39,24 @@ class PlaceTable(Generic[T]):
         return 1 - cells[parent] + index
 
     def put(self, file: int, slot: int, segment: int, value: T) -> None:
-        at = self._position(self._position(0, file, len(self._files)), slot, slot_count(self._files[file]))
+        at = self._position(0, file, len(self._files))
+        at = self._position(at, slot, 0 if self._cells[at] else slot_count(self._files[file]))
         if segment or self._cells[at] < 0:
             at = self._position(at, segment, 0)
         self._cells[at] = self._scratch.add(msgspec.msgpack.encode(value))
 
     def get(self, file: int, slot: int, segment: int) -> T | None:
-        address = self._child(self._child(self._child(self._cells[0], file), slot), segment)
-        return self._decode(self._scratch.get(address)) if address else None
+        cells, cell = self._cells, self._cells[0]
+        for index in (file, slot, segment):
+            if cell < 0:
+                cell = cells[1 - cell + index] if index < cells[-cell] else 0
+            elif index:
+                return None
+        return self._decode(self._scratch.get(cell)) if cell else None
 
     def of_file(self, file: int) -> Iterator[tuple[int, T]]:
         """Yield a file's values in input order, each with its slot."""
-        for slot, cell in enumerate(self._row(self._child(self._cells[0], file))):
+        for slot, cell in enumerate(self._row(self._cells[self._position(0, file, len(self._files))])):
             for address in filter(None, self._row(cell)):
                 yield slot, self._decode(self._scratch.get(address))
 

@@ -4,9 +4,9 @@ A file has one *slot* per CHUNK_BYTES of its size. A *strand* covers one or more
 rest of the file. It yields *segments*, from its start only. Each segment becomes one chunk of the store.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Protocol
+from typing import IO, Any, Protocol
 
 import msgspec
 import numpy as np
@@ -109,8 +109,24 @@ def slot_count(file: InputFile) -> int:
     return max(1, -(-file.size_bytes // CHUNK_BYTES))
 
 
-def strands_of(file: InputFile, layout: Layout) -> tuple[Strand, ...]:
-    return tuple(map(Strand, range(slot_count(file)))) if layout.strands is None else layout.strands
+@dataclass(frozen=True)
+class _OnePerSlot(Sequence[Strand]):
+    """Makes each strand when it is asked for: a file of 1 TiB has half a million."""
+
+    slots: range
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __iter__(self) -> Iterator[Strand]:
+        return map(Strand, self.slots)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _OnePerSlot(self.slots[index]) if isinstance(index, slice) else Strand(self.slots[index])
+
+
+def strands_of(file: InputFile, layout: Layout) -> Sequence[Strand]:
+    return _OnePerSlot(range(slot_count(file))) if layout.strands is None else layout.strands
 
 
 def whole_file(opened: OpenFile) -> tuple[Strand, ...]:

@@ -6,7 +6,8 @@ member of its own, so a long list is compressed once for all the variants of a s
 
 import gzip
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ import yaml
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.checksums import sum_of_bytes
 from tokenblend.fs.folder import Folder
-from tokenblend.hashing import key_of
+from tokenblend.fs.spill import batched
+from tokenblend.hashing import key_of, streamed_key_of
 from tokenblend.store.layout import INPUTS
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import FORMAT_VERSION
@@ -88,16 +90,24 @@ class Inputs:
         return (file for files in lists for file in files.files)
 
 
-def pack_list(commit: str | None, files: list[RecordedFile]) -> PackedList:
+def pack_list(commit: str | None, files: Callable[[], Iterator[RecordedFile]]) -> PackedList:
+    """Pack a FileList, holding a few of its files at a time."""
+
     def without_stamp(file: RecordedFile) -> list[object]:
         return [file.url, file.name, file.size_bytes, file.continues_a_shard, *map(without_stamp, file.companions)]
 
-    key = key_of(commit, list(map(without_stamp, files)))
-    return PackedList(key, _packed_line(FileList(key, commit, files)))
+    def texts() -> Iterator[str]:
+        yield _as_json(FileList(key, commit, [])).removesuffix("]}")
+        for number, batch in enumerate(batched(files(), 1024)):
+            yield ("," if number else "") + _as_json(batch)[1:-1]
+        yield "]}"
+
+    key = streamed_key_of(commit, map(without_stamp, files()))
+    return PackedList(key, _packed_line(texts()))
 
 
 def pack_inputs(header: Header, lists: Iterable[PackedList]) -> bytes:
-    return b"".join([_packed_line(header), *dict(lists).values()])
+    return b"".join([_packed_line([_as_json(header)]), *dict(lists).values()])
 
 
 def inputs_key(header: Header) -> str:
@@ -106,10 +116,14 @@ def inputs_key(header: Header) -> str:
     return key_of([{name: [one.train, one.valid] for name, one in group.items()} for group in groups])
 
 
-def _packed_line(record: object) -> bytes:
+def _as_json(record: object) -> str:
     # `json`, since msgspec refuses a file name that is not UTF-8.
-    text = json.dumps(msgspec.to_builtins(record), separators=(",", ":"))
-    return gzip.compress(f"{text}\n".encode(), compresslevel=4, mtime=0)
+    return json.dumps(msgspec.to_builtins(record), separators=(",", ":"))
+
+
+def _packed_line(texts: Iterable[str]) -> bytes:
+    member = zlib.compressobj(level=4, wbits=31)  # gzip's framing
+    return b"".join([*(member.compress(text.encode()) for text in texts), member.compress(b"\n"), member.flush()])
 
 
 def read_inputs(folder: Folder, manifest: Manifest) -> Inputs | None:

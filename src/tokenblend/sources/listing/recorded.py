@@ -30,7 +30,7 @@ def places_of(entry: Entry) -> list[str]:
 
 
 def record_listing(listing: Listing) -> PackedList:
-    return pack_list(listing.commit, list(map(_recorded, listing.files)))
+    return pack_list(listing.commit, lambda: map(_recorded, listing.files))
 
 
 def _recorded(file: InputFile) -> RecordedFile:
