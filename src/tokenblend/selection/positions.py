@@ -7,6 +7,7 @@ for a lane of their own take turns. So every file gives a sample the same share 
 document's place in its chunk.
 """
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -69,13 +70,13 @@ def file_shares(seed: int, files: Sequence[InputFile]) -> list[FileShare]:
     affordable = (
         sum(file.size_bytes for file, own in zip(files, has_lane, strict=True) if own) <= MOST_READ_THROUGH_BYTES
     )
-    shares = []
+    shares, shared = [], functools.cache(FileShare)  # most files are like many others
     for file, chunks, own in zip(files, sizes, has_lane, strict=True):
         periods = max(1, round(chunks))
         turns = 1 / (periods * width) * (PLACES / _STREAM_PLACES if COMPRESSED_NAME.search(file.name) else 1)
         groups = 1 if own else max(1, math.ceil(turns - 0.2))
         lanes = max(1, math.floor(max(chunks, 1) * width + 0.2))
-        shares.append(FileShare(lanes, periods, groups, int(_turn(seed, file.name) * groups), own and affordable))
+        shares.append(shared(lanes, periods, groups, int(_turn(seed, file.name) * groups), own and affordable))
     return shares
 
 
