@@ -149,10 +149,12 @@ def plan(bench):
 
 
 def driver(bench):
-    for files in (7_500, 15_000, 30_000):
+    runs = {"cold": [], "a new cap": ["--cap", 0.9], "nothing changed": ["--cap", 0.9]}
+    for files, chunks in ((30_000, 240_000), (300_000, 2_400_000), (24, 2_400_000)):
         bench.empty()
-        measured = measure([sys.executable, HERE / "driver.py", files, bench.work], bench.env)
-        row(f"driver alone, {files:,} files", measured, measured.stdout.strip())
+        for name, options in runs.items():
+            measured = measure([sys.executable, HERE / "driver.py", files, chunks, bench.work, *options], bench.env)
+            row(f"driver alone, {files:,} files, {name}", measured, measured.stdout.strip())
 
 
 def _script(bench, name, *arguments):
