@@ -8,10 +8,11 @@ import pytest
 
 from support import jsonl, texts
 from support.kill_harness import Started, kill_repeatedly
+from support.scenes import Exports
 
 
 def test_crash_safe_under_kill_9(project, prefect_server):
-    outcomes = kill_repeatedly(project, prefect_server, kills=5, seed=1)
+    outcomes = kill_repeatedly(Exports(project, 2000), prefect_server, kills=5, seed=1)
     assert {"driver", "worker"} <= {victim for victim, _ in outcomes}
 
 

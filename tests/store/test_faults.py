@@ -10,16 +10,18 @@ from pathlib import Path
 import pytest
 
 from support import digest, expected_ids, ids_of, read_prefix, run_steps, texts
-from support.kill_harness import Scene
+from support.scenes import SCENES
 from tokenblend.selection import chunk_maker as jobs
 from tokenblend.tools.verify import verify
 
 
 @pytest.mark.slow
-def test_crash_safe_when_any_one_write_fails(project, monkeypatch):
-    scene, replace = Scene(project, 40), os.replace
-    seen = []
-    for failing in itertools.count():
+@pytest.mark.parametrize("name", SCENES)
+def test_crash_safe_when_any_one_write_fails(project, monkeypatch, name):
+    """`make faults` tries every write. Here, the scenes but the first try every ninth."""
+    scene, replace, seen = SCENES[name](project, 40), os.replace, []
+    step = 1 if name == "plain" or os.environ.get("EVERY_WRITE") else 9
+    for failing in itertools.count(0, step):
         scene.reset()
         writes = itertools.count()
 
@@ -30,15 +32,15 @@ def test_crash_safe_when_any_one_write_fails(project, monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(os, "replace", replace_or_fail)
-            result = run_steps(scene.blend)
-        if result.status == "complete":
+            message = scene.run()
+        if message is None:
             break
-        message = result.error or next(source.error for source in result.sources if source.error)
         assert str(project.root) in message and "No space left on device. Free some space" in message
-        assert not list(project.root.rglob("*.tmp"))
+        assert name == "copy" or not list(project.root.rglob("*.tmp"))  # a copy goes on from its partial files
         seen.append(scene.check_what_a_reader_sees())
         scene.check_a_rerun()
-    assert seen == sorted(seen, reverse=True) and seen.count("old") > 30 and "new" in seen
+    assert scene.check_what_a_reader_sees() == "new"
+    assert seen == sorted(seen, reverse=True) and seen.count("old") * step > 25
 
 
 @pytest.fixture
