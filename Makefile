@@ -56,6 +56,7 @@ benchmark: .venv/test-installed
 faults: .venv/test-installed
 	PYTHONPATH=tests $(BIN)/python -m support.kill_harness --kills 200
 	EVERY_WRITE=1 $(BIN)/python -m pytest -n 2 tests/store/test_faults.py -k any_one_write
+	RANDOM_BLENDS=60 $(BIN)/python -m pytest -n 2 tests/selection/test_random_blends.py
 	EVERY_CODE_POINT=1 FUZZ_EXAMPLES=3000 $(BIN)/python -m pytest -n 2 tests/tokenizer tests/*/test_fuzz.py
 
 schema: .venv/installed
