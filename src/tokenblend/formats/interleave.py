@@ -69,7 +69,9 @@ def spans(sources: Sequence[SourceTokens], blocks: Sequence[Spilled], seed: int)
 
 def _span_count(sources: Sequence[SourceTokens], windows_per_pass: Sequence[int]) -> int:
     passes = np.array([source.drawn_tokens / source.tokens for source in sources])
-    size_bytes = sum(source.drawn_tokens * np.dtype(source.parts[0].dtype).itemsize for source in sources)
+    parts = [part for source in sources for part in source.parts]
+    token_bytes = np.dtype(parts[0].dtype).itemsize + any(part.masked for part in parts)
+    size_bytes = token_bytes * sum(source.drawn_tokens for source in sources)
     documents = passes @ [sum(part.documents for part in source.parts) for source in sources]
     windows = passes @ windows_per_pass
     return math.ceil(max(size_bytes / _SPAN_BYTES, documents / _SPAN_DOCUMENTS, windows / _SPAN_WINDOWS))
