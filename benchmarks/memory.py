@@ -24,8 +24,8 @@ from pyarrow import feather
 from bench import GPT2, HEADLINE, HERE, SMOL, TOKENBLEND, Bench
 
 MB = 10**6
-_MOST_MB = 4500
-"""A run is stopped past this, so that an unbounded one does not take the machine with it."""
+_MOST_MB, _MOST_CPU_SECONDS = 4500, 120
+"""A run is stopped past these, so that an unbounded one does not take the machine with it."""
 
 
 def _shapes(corpus):
@@ -122,7 +122,7 @@ def _tokenize(bench, path, keys):
     own = {key: keys[key] for key in keys if key.startswith("content_")}
     blend = {"tokenizer": HEADLINE, "output_dir": "out", "workers": 1} | {key: keys[key] for key in keys - own.keys()}
     (file := bench.work / "blend.yaml").write_text(yaml.safe_dump(blend | {"sources": [{"path": str(path), **own}]}))
-    peak, seconds, log = 0, {}, bench.work / "log"
+    peak, seconds, is_stopped, log = 0, {}, False, bench.work / "log"
     with log.open("w") as out:
         command = [*TOKENBLEND, "tokenize", file, "--rank", "0", "--world-size", "1"]
         child = psutil.Popen(command, stdout=out, stderr=subprocess.STDOUT, env=bench.env)
@@ -132,13 +132,14 @@ def _tokenize(bench, path, keys):
                 # Loading a tokenizer for the first time is not a worker's doing.
                 for one in (one for one in family if not re.search(r"\.(describe|pinning) ", " ".join(one.cmdline()))):
                     peak, seconds[one.pid] = max(peak, _peak_mb(one)), sum(one.cpu_times()[:2])
-                for one in family if peak > _MOST_MB else ():
+                is_stopped = peak > _MOST_MB or sum(seconds.values()) > _MOST_CPU_SECONDS
+                for one in family if is_stopped else ():
                     one.kill()
             time.sleep(0.05)
     written = sum(one.stat().st_size for one in bench.work.glob("*store/**/chunks/**/*") if one.is_file())
     error = log.read_text().strip().rpartition(path.name)[2].lstrip(" ,:")[:90]
     outcome = f"fails: {error}" if child.returncode else f"{written / MB:,.0f} MB of chunks"
-    return peak, sum(seconds.values()), "stopped" if peak > _MOST_MB else outcome
+    return peak, sum(seconds.values()), "stopped" if is_stopped else outcome
 
 
 def memory(bench, checkout=None, only=None):
