@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +50,7 @@ class Catalog:
         self.files, self.reading, self.memo, self.seed, self.footers = files, reading, memo, seed, footers
         self.passed_over: set[str] = set()
         """Files that count as having no strands, and so are never opened: those of other ranks."""
+        self._probers = ThreadPoolExecutor(_PROBES_AT_ONCE)  # its threads end with the catalog
 
     def _needs_probe(self, file: InputFile) -> bool:
         """Tell whether the file must be opened to learn its strands. A small one is one strand, whatever it holds."""
@@ -66,8 +67,7 @@ class Catalog:
             return ()
         if self._needs_probe(file):
             batch = [file, *filter(self._needs_probe, (self.files[other] for other in upcoming))]
-            with ThreadPoolExecutor(len(batch)) as pool:
-                probes = [pool.submit(self._probe, one) for one in batch]
+            wait(probes := [self._probers.submit(self._probe, one) for one in batch])
             for one, probed in zip(batch, probes, strict=True):
                 # Another file's fault is raised if the order gets to it.
                 with contextlib.suppress(*([] if one is file else [Exception])):

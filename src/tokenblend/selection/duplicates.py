@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.selection.hash_set import among
 from tokenblend.store.origins import IdSample
 from tokenblend.store.records import Duplicates
 
@@ -20,9 +21,12 @@ def sample_ids(ids: NDArray[np.uint64]) -> IdSample:
 
 def join_samples(one: IdSample, other: IdSample) -> IdSample:
     (ids, counts), (more_ids, more_counts) = _unpacked(one), _unpacked(other)
-    distinct, where = np.unique(np.concatenate([ids, more_ids]), return_inverse=True)
-    totals = np.bincount(where, np.concatenate([counts, more_counts]), len(distinct)).astype(np.int64)
-    return _lowest(distinct, totals, min(one.limit, other.limit))
+    at, is_known = np.searchsorted(ids, more_ids), among(more_ids, ids)
+    totals = counts.copy()
+    totals[at[is_known]] += more_counts[is_known]
+    new = np.flatnonzero(~is_known & (more_ids <= np.uint64(one.limit)))
+    ids, totals = np.insert(ids, at[new], more_ids[new]), np.insert(totals, at[new], more_counts[new])
+    return _lowest(ids, totals, min(one.limit, other.limit))
 
 
 def _lowest(ids: NDArray[np.uint64], counts: NDArray[np.int64], limit: int) -> IdSample:

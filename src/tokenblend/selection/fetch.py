@@ -126,12 +126,13 @@ class ChunkFetcher:
             file = self.catalog.files[number]
             layout, known = self.catalog.memo.layout(file), self.catalog.memo.strand(file, strand.slot)
             chunks = min(len(segments), strand.expected_segments, max(4 * file.size_bytes / CHUNK_BYTES, 1 / 32))
-            # Decompressing is several times faster than tokenizing, so workers that would idle can each
-            # decompress one local stream and take every n-th segment.
-            share = strand.slots if segments == EVERY_SEGMENT else chunks
-            lanes = min(math.ceil(workers * share / max(total_chunks, share) - 0.25), _MOST_LANES, int(chunks) // 2)
-            is_dense = segments[-1] < 4 * len(segments) + segments[0]
-            lanes = max(lanes, 1) if is_local(file.url) and is_dense else 1
+            lanes = 1
+            if chunks >= 4 and is_local(file.url) and segments[-1] < 4 * len(segments) + segments[0]:
+                # Decompressing is several times faster than tokenizing, so workers that would idle can each
+                # decompress one local stream and take every n-th segment.
+                share = strand.slots if segments == EVERY_SEGMENT else chunks
+                idle = math.ceil(workers * share / max(total_chunks, share) - 0.25)
+                lanes = max(min(idle, _MOST_LANES, int(chunks) // 2), 1)
             memos, count = self._trusted_memos(known.chunks), self.catalog.count(number, strand)
             for lane in range(lanes):
                 batch.append(Request(number, file, layout, strand, segments[lane::lanes], memos, count))
@@ -145,6 +146,8 @@ class ChunkFetcher:
 
 def by_strand(places: Iterable[tuple[Place, Strand]]) -> Iterator[Wanted]:
     """Group places by strand, in input order. All are taken before this returns."""
-    in_order = Spool(tuple[Place, Strand], places, operator.itemgetter(0))
-    strands = itertools.groupby(in_order, lambda pair: (pair[0].file, pair[1]))
-    return ((file, strand, [place.segment for place, _ in pairs]) for (file, strand), pairs in strands)
+    rows = Spool(
+        tuple[int, int, int, Strand], ((*place, strand) for place, strand in places), operator.itemgetter(0, 1, 2)
+    )
+    strands = itertools.groupby(rows, operator.itemgetter(0, 3))
+    return ((file, strand, [row[2] for row in group]) for (file, strand), group in strands)

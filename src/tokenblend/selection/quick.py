@@ -30,17 +30,23 @@ class QuickOrder:
         order = self.fetcher.catalog.in_sample_order()
         window: list[FetchedChunk] = []
         seen, fetched = _Seen(), PlaceTable(FetchedChunk, self.fetcher.catalog.files)
-        while places := Spool(
-            tuple[Place, Strand], itertools.islice(order, seen.next_round(tokens, documents, len(window)))
-        ):
-            for chunk in self.fetcher.towards(tokens, documents, masks, by_strand(places), len(places)):
+        window_tokens = 0
+        while True:
+            places = Spool(tuple[int, int, int])
+            wanted = by_strand(
+                _noting(itertools.islice(order, seen.next_round(tokens, documents, len(window))), places)
+            )
+            if not places:
+                break
+            for chunk in self.fetcher.towards(tokens, documents, masks, wanted, len(places)):
                 fetched.put(*chunk.place, chunk)
-            for chunk in filter(None, (fetched.get(*place) for place, _ in places)):
+            for chunk in filter(None, itertools.starmap(fetched.get, places)):
                 seen.add(chunk.summary)
                 window.append(chunk)
-                if len(window) == WINDOW_CHUNKS or sum(one.summary.tokens for one in window) >= WINDOW_TOKENS:
+                window_tokens += chunk.summary.tokens
+                if len(window) == WINDOW_CHUNKS or window_tokens >= WINDOW_TOKENS:
                     yield self._step(window)
-                    window = []
+                    window, window_tokens = [], 0
         if window:
             yield self._step(window)
 
@@ -58,6 +64,14 @@ class QuickOrder:
         count = (math.ceil(places / WINDOW_CHUNKS) + 1) * WINDOW_CHUNKS
         wanted = by_strand(itertools.islice(catalog.in_sample_order(remembered_counts=False), count))
         return (one for one in wanted if is_mine())
+
+
+def _noting(
+    order: Iterator[tuple[Place, Strand]], places: Spool[tuple[int, int, int]]
+) -> Iterator[tuple[Place, Strand]]:
+    for pair in order:
+        places.append(pair[0])
+        yield pair
 
 
 @dataclass
