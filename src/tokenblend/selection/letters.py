@@ -101,8 +101,7 @@ def _look_up(text: str) -> NDArray[np.unsignedinteger]:
 def letters_of(texts: Sequence[str]) -> Letters:
     """Reduce texts to their letters."""
     joined = "\0".join([text.replace("\0", " ") for text in texts] + [""])
-    codes: list[NDArray[np.unsignedinteger]] = [np.empty(0, np.uint32)]
-    begins_word = [np.empty(0, np.bool_)]
+    codes, begins_word = bytearray(), bytearray()  # they grow in place, where joining arrays would hold a text twice
     joins = np.zeros(1, np.bool_)
     for start in range(0, len(joined), WINDOW):
         window = _look_up(joined[start : start + WINDOW])
@@ -110,10 +109,10 @@ def letters_of(texts: Sequence[str]) -> Letters:
         if window.itemsize > 1:
             joins[1:] &= window < IDEOGRAPH
         kept = np.flatnonzero(window != _GAP)
-        codes.append(window.take(kept, mode="clip"))
-        begins_word.append(~(joins[:-1] & joins[1:]).take(kept, mode="clip"))
-    all_codes = np.concatenate(codes, dtype=np.uint32)
-    return Letters(all_codes, np.concatenate(begins_word), np.flatnonzero(all_codes == _END_OF_TEXT))
+        codes += window.take(kept, mode="clip").astype(np.uint32, copy=False).data
+        begins_word += (~(joins[:-1] & joins[1:]).take(kept, mode="clip")).data
+    all_codes = np.frombuffer(codes, np.uint32)
+    return Letters(all_codes, np.frombuffer(begins_word, np.bool_), np.flatnonzero(all_codes == _END_OF_TEXT))
 
 
 @functools.lru_cache(maxsize=2)
