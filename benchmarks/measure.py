@@ -1,6 +1,7 @@
 """Time and memory of a command and all its descendants."""
 
 import contextlib
+import os
 import subprocess
 import tempfile
 import threading
@@ -13,7 +14,6 @@ import psutil
 
 _SAMPLE_SECONDS = 0.2
 _KINDS = {
-    "server.process": "Prefect server",
     "tokenizer.describe": "loading the tokenizer",
     "worker_process": "workers",
 }
@@ -29,6 +29,8 @@ class Measured:
     cpu_seconds: Counter
     """By kind of process, up to its last sample."""
     stdout: str
+    all_cpu_seconds: float
+    """As the kernel counts it, for the processes that were waited for."""
 
 
 def warm(*paths):
@@ -43,7 +45,7 @@ def warm(*paths):
 def measure(command, env=None):
     subprocess.run(["sync"], check=True)  # or this command would pay for the last one's writes
     largest = together = 0
-    spent = {}
+    spent, before = {}, os.times()
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         started = time.perf_counter()
         child = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err, env=env)
@@ -62,11 +64,12 @@ def measure(command, env=None):
         cpu_seconds = Counter()
         for kind, seconds in spent.values():
             cpu_seconds[kind] += seconds
-        return Measured(waiter.ended - started, largest / 1e6, together / 1e6, cpu_seconds, out.read())
+        all_cpu = sum(os.times()[2:4]) - sum(before[2:4])
+        return Measured(waiter.ended - started, largest / 1e6, together / 1e6, cpu_seconds, out.read(), all_cpu)
 
 
 def _kind(command):
-    return next((kind for word, kind in _KINDS.items() if word in " ".join(command)), "driver")
+    return next((kind for word, kind in _KINDS.items() if word in " ".join(command)), "driver and Prefect's server")
 
 
 class _Waiter:

@@ -29,8 +29,10 @@ def _compare(case, ours, theirs, once):
     last, their_last = runs[ours][-1], runs[theirs][-1]
     pairs = itertools.zip_longest(bins(last), bins(their_last))
     same = all(one and other and filecmp.cmp(one, other, False) for one, other in pairs)
+    cpu, their_cpu = (statistics.median(run.all_cpu_seconds for run in runs[bench]) for bench in (ours, theirs))
     last.seconds = now
-    row(case, last, f"{now / before:.2f}x the other checkout's {before:.2f} s; {'same' if same else 'OTHER'} bytes")
+    note = f"{now / before:.2f}x the other checkout's {before:.2f} s; CPU {cpu / their_cpu:.2f}x its {their_cpu:.1f} s"
+    row(case, last, f"{note}; {'same' if same else 'OTHER'} bytes")
     return last
 
 
@@ -58,4 +60,13 @@ def previous(bench, checkout):
         other,
         lambda one, turn: one.tokenblend([large], target_tokens=cap_tokens + turn * 10**5, **order[one]),
     )
+
+    def reweighted(one, turn):
+        sources = [{"path": str(path), "weight": 1 + turn * number} for number, path in enumerate(small)]
+        return one.tokenblend(sources, target_tokens=20_000, **order[one])
+
+    small = [bench.head(corpus.kind(kind)) for kind in ("prose", "code")]
+    for one in (bench, other):
+        reweighted(one, bench.repeats)
+    _compare("a small blend with new weights", bench, other, reweighted)
     other.empty()

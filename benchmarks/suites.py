@@ -16,11 +16,12 @@ def small(bench):
     text = bench.corpus.text()
     bench.cache_tokenizer(HEADLINE)  # so that no contender pays for the download
     row(f"SmolLM3, {size(text)}: bare loop", bench.median(lambda: bench.baseline("bare", text, HEADLINE)))
-    row("peer's method", bench.baseline("peer", text, HEADLINE))
+    row("peer's method", peer := bench.median(lambda: bench.baseline("peer", text, HEADLINE)))
     row("`transformers` pool", pool := bench.baseline("pool", text, HEADLINE))
     for case, run in (("tokenizer cached", bench.cold), ("tokenizer not cached", bench.first_use)):
         ours = run(text, **_AS_MEGATRON)
-        note = f"{pool.seconds / ours.seconds:.1f}x the pool's speed; {bench.same_bytes(ours)}"
+        note = f"{peer.seconds / ours.seconds:.2f}x the peer's speed, "
+        note += f"{pool.seconds / ours.seconds:.1f}x the pool's; {bench.same_bytes(ours)}"
         row(f"**tokenblend**, empty store, {case}", ours, note)
 
 
@@ -32,7 +33,7 @@ def large(bench):
     bench.cache_tokenizer(HEADLINE)
     bare = bench.median(lambda: bench.baseline("bare", text, HEADLINE))
     row(f"SmolLM3, {size(text)}: bare loop", bare, f"{sum(bare.cpu_seconds.values()):.1f} s of CPU")
-    row("peer's method", peer := bench.baseline("peer", text, HEADLINE))
+    row("peer's method", peer := bench.median(lambda: bench.baseline("peer", text, HEADLINE)))
     for case, run in (("tokenizer cached", bench.cold), ("tokenizer not cached", bench.first_use)):
         ours = run(text, **_AS_MEGATRON)
         against = (
@@ -50,7 +51,7 @@ def large(bench):
         lambda: bench.tokenblend([text], **_AS_MEGATRON, target_tokens=tokens * 9 // 10 + next(budgets) * 10**5)
     )
     copy = bench.median(lambda: bench.copy(bins(new)))
-    copies = max(new.seconds - start.seconds, 0) / copy.seconds  # the merge runs while Prefect starts
+    copies = max(new.seconds - start.seconds, 0) / copy.seconds
     note = f"start-up + {copies:.1f}x a copy of the output ({copy.seconds:.1f} s)"
     row(
         "a new cap (90%), chunks cached",
@@ -149,8 +150,9 @@ def plan(bench):
 
 
 def driver(bench):
-    runs = {"cold": [], "a new cap": ["--cap", 0.9], "nothing changed": ["--cap", 0.9]}
-    for files, chunks in ((30_000, 240_000), (300_000, 2_400_000), (24, 2_400_000)):
+    capped = {"cold": [], "a new cap": ["--cap", 0.9], "nothing changed": ["--cap", 0.9]}
+    whole = {"cold": [], "nothing changed": []}
+    for files, chunks, runs in ((30_000, 240_000, capped), (3, 240_000, capped), (300_000, 2_400_000, whole)):
         bench.empty()
         for name, options in runs.items():
             measured = measure([sys.executable, HERE / "driver.py", files, chunks, bench.work, *options], bench.env)

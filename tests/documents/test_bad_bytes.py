@@ -39,7 +39,12 @@ def test_the_plan_of_a_large_source_sees_a_hole(project, small_chunks, monkeypat
 
 
 def test_a_record_past_the_limit_counts_with_all_its_bytes(project, small_chunks, monkeypatch):
-    for module in ("documents.records", "sources.readers.streams", "sources.readers.jsonl", "selection.accounting"):
+    for module in (
+        "documents.records",
+        "sources.readers.streams",
+        "sources.readers.jsonl",
+        "selection.notable_records",
+    ):
         monkeypatch.setattr(f"tokenblend.{module}.MAX_RECORD_BYTES", 8192)
     error = project.error(project.write("a.jsonl", with_hole(WHOLE)), max_bad_fraction=0.1)
     assert 46 < float(error.split("(")[1].split("%")[0]) < 51

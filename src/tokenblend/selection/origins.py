@@ -15,7 +15,7 @@ from tokenblend.errors import DataError, TokenblendError, explain
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
-from tokenblend.selection.accounting import PlacedPicks
+from tokenblend.selection.consumed import PlacedPicks
 from tokenblend.selection.duplicates import join_samples, sample_ids
 from tokenblend.selection.first_lines import count_first_lines, read_first_lines
 from tokenblend.store.chunks import read_index

@@ -1,39 +1,32 @@
 """The merge step: a source's selected documents, in input order, as Megatron .bin/.idx pairs.
 
-Workers write the .bin in pieces at known offsets. A source with a loss mask also gets PREFIX.mask, a byte per token.
+Files that the store has already are linked. A source with a loss mask also gets PREFIX.mask, a byte per token.
 """
 
-import contextlib
 import itertools
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.errors import DamagedChunk, DataError, explaining, redact
-from tokenblend.executors.workers import Workers
-from tokenblend.formats.megatron import write_document_index
 from tokenblend.formats.prefix import Prefix
-from tokenblend.fs.checksums import FileSum, all_present, first_damaged, sum_of_stream
+from tokenblend.fs.checksums import all_present, first_damaged
 from tokenblend.fs.folder import Folder
-from tokenblend.fs.pieces import begin_pieces
-from tokenblend.fs.spill import Scratch
 from tokenblend.steps.context import Context
-from tokenblend.steps.merge_worker import Piece, Target, piece_jobs, write_piece
+from tokenblend.steps.merge_part import write_part
 from tokenblend.steps.select import SelectedBlend, choose_again
 from tokenblend.steps.tokenize import TokenizedSource
 from tokenblend.store import keys
 from tokenblend.store.layout import MANIFEST, Store, merged_name
 from tokenblend.store.origins import documents_of
-from tokenblend.store.pieces import PartSize, split_into_parts
+from tokenblend.store.pieces import split_into_parts
 from tokenblend.store.prefix_names import hash_of, label_of, part_names
-from tokenblend.store.records import EntryLink, Merged, Part, Pick, Tokenized, read_record, write_record
+from tokenblend.store.records import EntryLink, Merged, Part, Tokenized, read_record, write_record
 from tokenblend.store.selections import read_selection
 
-_NO_LENGTHS = np.empty(0, np.int32)
 _log = logging.getLogger(__name__)
 
 
@@ -183,7 +176,7 @@ def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
             record_name = f"{label_of(part_name)}.json"
             part = None if context.force else read_record(folder, record_name, Part)
             if part is None or not all_present(folder, part.files) or first_damaged(folder, part.files):
-                part = _write_part(folder, part_name, group, size, root / tokenized.chunks, tokenized, context.workers)
+                part = write_part(folder, part_name, group, size, root / tokenized.chunks, tokenized, context.workers)
             elif part.name != part_name:
                 part = _link_part(folder, part, folder, part_name)
             for _ in group:  # the picks of a part that was there already
@@ -191,58 +184,3 @@ def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
             write_record(folder, record_name, part)
             parts[split].append(part)
     return Merged(name, parts["train"], parts["valid"])
-
-
-class _Lengths:
-    """The lengths of a part's documents, piece by piece. They wait in a scratch file: a part may have a billion."""
-
-    def __init__(self) -> None:
-        self._scratch = Scratch()
-        self._addresses: dict[int, int] = {}
-        self.histogram = np.zeros(31, np.int64)
-
-    def take_from(self, piece: Piece, number: int) -> Piece:
-        """Keep a piece's lengths, and give the piece without them."""
-        self._addresses[number] = self._scratch.add(piece.lengths.tobytes())
-        self.histogram += np.bincount(np.log2(piece.lengths[piece.lengths > 0]).astype(int), minlength=31)
-        return replace(piece, lengths=_NO_LENGTHS)
-
-    def blocks(self) -> Iterator[NDArray[np.int32]]:
-        return (np.frombuffer(self._scratch.get(address), np.int32) for _, address in sorted(self._addresses.items()))
-
-
-def _write_part(
-    folder: Folder,
-    name: str,
-    picks: Iterator[Pick],
-    size: PartSize,
-    chunks: Folder,
-    tokenized: Tokenized,
-    workers: Workers,
-) -> Part:
-    tokens, lengths = size.tokens, _Lengths()
-    token_bytes = {".bin": np.dtype(tokenized.dtype).itemsize} | ({".mask": 1} if tokenized.masked else {})
-    with contextlib.ExitStack() as on_failure:
-        targets = {}
-        for suffix, width in token_bytes.items():
-            targets[suffix] = Target(begin_pieces(folder, name + suffix, tokens * width), width, tokens * width)
-            on_failure.callback(targets[suffix].file.discard)
-        written = workers.run(write_piece, piece_jobs(picks, chunks, targets))
-        done = {job.number: lengths.take_from(piece, job.number) for job, piece in written}
-        pieces = [done[number] for number in range(len(done))]
-        for suffix, target in targets.items():
-            target.file.commit([receipt for piece in pieces for receipt in piece.receipts[suffix]])
-        on_failure.pop_all()
-    sums = {name + suffix: FileSum([piece.sums[suffix] for piece in pieces]) for suffix in targets}
-    with folder.writing(f"{name}.idx") as index:
-        write_document_index(index, tokenized.dtype, lengths.blocks)
-        sums[f"{name}.idx"] = sum_of_stream(index)
-    return Part(
-        name=name,
-        tokens=tokens,
-        documents=size.documents,
-        sequences=int(lengths.histogram.sum()),
-        trainable_tokens=sum(piece.trainable_tokens for piece in pieces),
-        length_histogram=np.trim_zeros(lengths.histogram, "b").tolist(),
-        files=sums,
-    )

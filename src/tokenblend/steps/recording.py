@@ -5,18 +5,17 @@ import itertools
 from tokenblend.errors import DataError
 from tokenblend.fs.spill import Spool
 from tokenblend.hashing import checksum_of_blocks
-from tokenblend.selection.accounting import (
-    Consumed,
-    add_up,
+from tokenblend.selection.accounting import add_up, count
+from tokenblend.selection.benchmarks import load_benchmarks
+from tokenblend.selection.choose import DocumentSelection
+from tokenblend.selection.consumed import Consumed
+from tokenblend.selection.notable_records import (
     benchmark_hits,
     check_bad_records,
-    count,
     describe_findings,
     findings,
     notable_bad_bytes,
 )
-from tokenblend.selection.benchmarks import load_benchmarks
-from tokenblend.selection.choose import DocumentSelection
 from tokenblend.selection.order import WINDOW_CHUNKS
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.source import ResolvedSource

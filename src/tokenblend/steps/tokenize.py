@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from tokenblend.errors import explaining
-from tokenblend.selection.accounting import place_picks
+from tokenblend.selection.consumed import place_picks
 from tokenblend.selection.jobs import Trust
 from tokenblend.selection.origins import record_origins
 from tokenblend.sources.segments import CHUNK_BYTES

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from tokenblend.formats.trainer_checks import loading_problems
-from tokenblend.selection.accounting import describe_findings
+from tokenblend.selection.notable_records import describe_findings
 from tokenblend.selection.positions import PLACES
 from tokenblend.spec.budget import Budget
 from tokenblend.spec.checked import Spec

@@ -21,11 +21,11 @@ from tokenblend.formats.exports import export_format, export_options
 from tokenblend.formats.fitting import count_fitted
 from tokenblend.fs.folder import Folder
 from tokenblend.report.samples import Decode, Decoded, decode_document, load_decoder
-from tokenblend.selection.accounting import describe_findings
 from tokenblend.selection.benchmarks import load_benchmarks
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.marks import mark_hits, matching_lines
 from tokenblend.selection.masks import ChunkFacts, apply_masks
+from tokenblend.selection.notable_records import describe_findings
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
