@@ -197,6 +197,22 @@ def test_conversations_and_texts_with_their_own_endings_are_traced(project, trac
     assert "".join(document["text"] for document in documents) == reference(SMOL).decode(llmc_tokens(file))
 
 
+def test_empty_documents_do_not_move_the_rows(project, small_parts, trace):
+    rows = [text if number % 3 else "" for number, text in enumerate(ROWS["web"])]
+    keys = {"keep_empty": True, "append_eod": False, "outputs": ["megatron", "hf"]}
+    [source] = project.run(project.write("web.jsonl", rows), **keys).sources
+    assert source.documents == len(rows) and len(source.train) > 1
+    stored = pq.read_table(project.out / "current/hf/train-00000.parquet")["input_ids"].to_pylist()
+    for row in (0, 99, 199):
+        [[one]] = trace(project.out, "--export", "train-00000.parquet", "--row", row)
+        assert one["text"] == rows[one["row"] - 1] == reference().decode(stored[row])
+    for documents in trace(project.out, "--step", 1, *STEP):
+        assert sum(one["stop"] - one["start"] for one in documents) == 33
+        for one in documents:
+            ids = reference().encode(rows[one["row"] - 1])
+            assert (one["tokens"], one["text"]) == (len(ids), reference().decode(ids[one["start"] : one["stop"]]))
+
+
 def test_an_export_that_holds_other_tokens_is_not_explained(project, command):
     project.run(*sources(project, ["tiny"]), outputs=["llmc"])
     with open(project.out / "current/llmc/blend_train_000001.bin", "r+b") as file:

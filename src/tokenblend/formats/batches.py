@@ -20,7 +20,7 @@ class Batch:
     sources: Integers
     """Each document's place in `Export.sources`."""
     numbers: Integers
-    """Each document's place in its source's split, from 0."""
+    """Each document's place in its source's split, from 0. Empty documents are not counted."""
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -17,7 +17,7 @@ class Document(NamedTuple):
     """1 where the token is trained on; None means everywhere."""
     source: str = ""
     number: int = 0
-    """Its place in that source's split, from 0."""
+    """Its place in that source's split, from 0. Empty documents are not counted."""
 
 
 class Vocabulary(msgspec.Struct, frozen=True):

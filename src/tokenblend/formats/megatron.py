@@ -5,6 +5,7 @@ MMIDIDX\\0\\0, u64 version, u8 dtype code, u64 S (sequences), u64 D (documents +
 i32 x S lengths in tokens; i64 x S starts in bytes; i64 x D document boundaries, as sequence numbers
 """
 
+import bisect
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -126,6 +127,10 @@ class Index:
         if (lengths < 0).any() or offsets[0] < 0 or (starts != offsets[:-1] * self.token_bytes).any():
             raise self._inconsistent("sequence starts do not follow from the lengths")
         return offsets[boundaries - first]
+
+    def document_of(self, sequence: int) -> int:
+        """Give the number of the document that has a sequence. It is higher if empty documents come before it."""
+        return bisect.bisect_right(range(self.documents), sequence, key=lambda n: self.boundaries(n, n + 1)[0]) - 1
 
     def _end_tokens(self, sequences: int) -> int:
         if sequences == 0:

@@ -179,7 +179,7 @@ def _prefix_samples(index: Index, asked: int, run: MegatronRun, numbers: list[in
 def training_samples(
     weights: Sequence[float], indexes: Sequence[Index], run: MegatronRun, samples: range
 ) -> list[Sample]:
-    """List these consecutive samples of a run over weighted prefixes, in which every document is one sequence."""
+    """List these consecutive samples of a run over weighted prefixes. Empty documents are not counted."""
     draws, numbers = list(blend_order(weights, samples)), defaultdict(list)
     for prefix, number in draws:
         numbers[prefix].append(number)

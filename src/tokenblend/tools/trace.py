@@ -119,9 +119,11 @@ def trace_samples(version: Version, run: MegatronRun, samples: range) -> Trace:
 
     def read(part: int, excerpt: Excerpt) -> _Found:
         (source, _, numbers), prefix = parts[part], prefixes[part]
-        first, end = prefix.index.document_offsets(excerpt.document, excerpt.document + 1).tolist()
+        has_empty = prefix.index.sequences < prefix.index.documents
+        document = prefix.index.document_of(excerpt.document) if has_empty else excerpt.document
+        first, end = prefix.index.document_offsets(document, document + 1).tolist()
         ids = prefix.read(first + excerpt.start, first + excerpt.stop).ids
-        return _Found(source, excerpt._replace(document=numbers[excerpt.document]), end - first, ids)
+        return _Found(source, excerpt._replace(document=numbers[document]), end - first, ids)
 
     with ThreadPoolExecutor(1 if prefixes[0].folder.is_local else _READS_AT_ONCE) as pool:
         found = list(pool.map(lambda sample: [read(sample.prefix, one) for one in sample.excerpts], served))
@@ -147,21 +149,36 @@ def trace_document(version: Version, name: str, split: str, number: int) -> Trac
     raise BlendFileError(f"--document {number}: {name} has {held}, which count from 0.")
 
 
-def _within(placed: Placed, tokens: range) -> _Found:
-    document, offset = placed.document, placed.offset_tokens
-    excerpt = Excerpt(document.number, max(tokens.start - offset, 0), min(tokens.stop, placed.end_tokens) - offset)
-    return _Found(document.source, excerpt, len(document.ids), document.ids)
+def _with_empty_counted(manifest: Manifest, name: str, split: str, number: int) -> int:
+    """Turn a document's number in an export, which counts only those that have tokens, into that in its source."""
+    source, before = next(one for one in manifest.sources if one.name == name), 0
+    for part in source.train if split == "train" else source.valid:
+        if number < part.sequences:
+            has_empty = part.sequences < part.documents
+            return before + (Prefix(manifest.prefix(source, part)).index.document_of(number) if has_empty else number)
+        number, before = number - part.sequences, before + part.documents
+    raise AssertionError("an export holds only its sources' documents")
+
+
+def _trace_placed(version: Version, split: str, documents: list[Placed], tokens: range) -> Trace:
+    found = []
+    for placed in documents:
+        document, offset = placed.document, placed.offset_tokens
+        number = _with_empty_counted(version.manifest, document.source, split, document.number)
+        excerpt = Excerpt(number, max(tokens.start - offset, 0), min(tokens.stop, placed.end_tokens) - offset)
+        found.append(_Found(document.source, excerpt, len(document.ids), document.ids))
+    return _one_sample(version, split, found)
 
 
 def trace_tokens(version: Version, path: str, tokens: range) -> Trace:
     """Trace tokens of an exported file."""
     file = find_file(version.manifest, path)
     placed = documents_at(*version, version.spec(), file, tokens)
-    return _one_sample(version, file.shard.split, [_within(one, tokens) for one in placed])
+    return _trace_placed(version, file.shard.split, placed, tokens)
 
 
 def trace_row(version: Version, path: str, row: int) -> Trace:
     """Trace a row of an exported Parquet file."""
     file = find_file(version.manifest, path)
     placed = documents_in_row(*version, version.spec(), file, row)
-    return _one_sample(version, file.shard.split, [_within(one, range(file.shard.tokens)) for one in placed])
+    return _trace_placed(version, file.shard.split, placed, range(file.shard.tokens))
