@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from tokenblend.cli.arguments import as_location
 from tokenblend.cli.output import optional, print_json, print_table, say, tell
-from tokenblend.cli.results import describe_changes
+from tokenblend.cli.results import describe_notes
 from tokenblend.errors import BlendFileError, redact
-from tokenblend.report.samples import Decoded
+from tokenblend.report.decoding import with_brackets
 from tokenblend.tools import inspect as inspection
 from tokenblend.tools import verify as verification
 from tokenblend.tools.preview import SourcePreview, is_blend_file, preview
@@ -34,11 +34,6 @@ def verify(arguments: Namespace) -> int:
     tell("error", map(redact, verdict.problems))
     tell("fix", filter(None, [verdict.fix]))
     return int(bool(verdict.problems))
-
-
-def marked(sample: Decoded) -> str:
-    text = "".join(one.text if one.trained else f"\u27e6{one.text}\u27e7" for one in sample.stretches)
-    return text + (" \u2026" if sample.cut else "")
 
 
 def inspect(arguments: Namespace) -> int:
@@ -68,7 +63,7 @@ def _inspect_blend_file(arguments: Namespace) -> int:
             (
                 one.name,
                 *(f"{count:,}" for count in (one.records, one.documents, one.tokens, one.trainable_tokens)),
-                describe_changes(one.dropped, one.truncated, one.repaired),
+                describe_notes(one.dropped, one.truncated, one.repaired),
             )
             for one in found
         ]
@@ -85,4 +80,4 @@ def _print_samples(found: Sequence[inspection.Inspected | SourcePreview]) -> Non
         say("\n\u27e6Text in these brackets\u27e7 is masked.")
     for one in found:
         for sample in one.samples:
-            say(f"\n{one.name}, {counted(sample.tokens, 'token')}:\n{textwrap.indent(marked(sample), '  ')}")
+            say(f"\n{one.name}, {counted(sample.tokens, 'token')}:\n{textwrap.indent(with_brackets(sample), '  ')}")

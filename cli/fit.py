@@ -1,4 +1,4 @@
-"""`fit`: proposes weights from the losses of small runs."""
+"""Carries out `fit`."""
 
 from argparse import Namespace
 

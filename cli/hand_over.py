@@ -6,7 +6,7 @@ import time
 from argparse import Namespace
 
 from tokenblend.cli.arguments import as_location
-from tokenblend.cli.output import print_json, say, tell
+from tokenblend.cli.output import print_json, say, say_arguments, tell
 from tokenblend.tools import copy as copying
 from tokenblend.tools.args import arguments_for
 from tokenblend.wording import counted, short_bytes
@@ -46,7 +46,6 @@ def args(arguments: Namespace) -> int:
         stages = {f", stage {stage.name}": stage.trainer_arguments for stage in found.stages}
         for stage, by_trainer in (stages | {"": found.trainer_arguments}).items():
             for name, text in by_trainer.items():
-                # Lines of code are not indented, so that they can be pasted.
-                say(f"\nArguments for {name}{stage}:\n" + (text if "\n" in text else f"  {text}"))
+                say_arguments(name + stage, text)
     tell("warning", found.warnings)
     return 0

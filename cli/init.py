@@ -5,8 +5,8 @@ import shlex
 import textwrap
 from argparse import Namespace
 
-from tokenblend.cli.examine import marked
 from tokenblend.cli.output import print_json, print_table, say, tell
+from tokenblend.report.decoding import with_brackets
 from tokenblend.tools.init import draft
 from tokenblend.tools.init.found import FoundSource
 from tokenblend.wording import short_bytes, short_count, some_of
@@ -53,7 +53,7 @@ def _print_sources(sources: list[FoundSource]) -> None:
     print_table(("source", "kind", "files", "size", "tokens", "validation", "read from"), rows, (0, 1, 5, 6))
     for one in sources:
         if one.sample:
-            text, half = marked(one.sample), _SAMPLE_CHARS // 2
+            text, half = with_brackets(one.sample), _SAMPLE_CHARS // 2
             text = text if len(text) <= _SAMPLE_CHARS else f"{text[:half]} \u2026 {text[-half:]}"
             masked = "" if all(part.trained for part in one.sample.stretches) else " (\u27e6not trained on\u27e7)"
             say(f"\nFirst document of {one.name}{masked}:\n{textwrap.indent(text.rstrip(), '  ')}")

@@ -1,4 +1,4 @@
-"""`merge` and `gc`: the commands that change what has been written."""
+"""Carries out `merge` and `gc`: the commands that change what has been written."""
 
 import os
 import re

@@ -52,3 +52,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequ
 
 def optional(value: float | None, format: str) -> str:
     return "-" if value is None else f"{value:{format}}"
+
+
+def say_arguments(trainer: str, text: str) -> None:
+    # Lines of code are not indented, so that they can be pasted.
+    say(f"\nArguments for {trainer}:\n" + (text if "\n" in text else f"  {text}"))

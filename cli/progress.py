@@ -10,11 +10,10 @@ from collections.abc import Mapping
 
 from tokenblend.background import alongside
 from tokenblend.cli.output import printable
-from tokenblend.selection.progress import SourceProgress
+from tokenblend.selection.progress import BUSY_STAGES, SourceProgress
 from tokenblend.wording import counted, short_count
 
 _LINE_EVERY_SECONDS = 10
-_BUSY = ("reading", "tokenizing", "merging")
 
 
 def _stage(progress: SourceProgress) -> str:
@@ -63,7 +62,7 @@ def _draw_bars(sources: Mapping[str, SourceProgress], done: threading.Event) -> 
         grid = Table.grid(padding=(0, 2))
         fits = len(sources) < console.height - 2
         for name, progress in sources.items():
-            if fits or progress.stage in _BUSY:
+            if fits or progress.stage in BUSY_STAGES:
                 bar = ProgressBar(total=1, completed=progress.fraction, width=24, pulse=progress.stage == "waiting")
                 grid.add_row(Text(printable(name)), bar, Text(_stage(progress)), Text(_detail(progress)))
         return grid

@@ -3,17 +3,17 @@
 import shlex
 from collections.abc import Mapping, Sequence
 
-from tokenblend.cli.output import optional, print_table, say
-from tokenblend.formats.trainer_checks import main_arguments
+from tokenblend.cli.output import optional, print_table, say, say_arguments
+from tokenblend.formats.trainer_arguments import main_arguments
 from tokenblend.results import BlendResult, ExportResult, SourceResult
 from tokenblend.wording import NOTABLE_EPOCHS, counted
 
 _MOST_SHOWN_VARIANTS, _MOST_SHOWN_SOURCES = 16, 8
 
 
-def describe_changes(dropped: dict[str, int], truncated: int, repaired: int) -> str:
-    changes = dropped | {"truncated": truncated, "repaired": repaired}
-    return ", ".join(f"{count:,} {what}" for what, count in changes.items() if count)
+def describe_notes(dropped: dict[str, int], truncated: int, repaired: int) -> str:
+    counts = dropped | {"truncated": truncated, "repaired": repaired}
+    return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
 
 
 def print_result(result: BlendResult) -> None:
@@ -68,7 +68,7 @@ def _print_sources(sources: Sequence[SourceResult], exports: Mapping[str, Export
             optional(one.epochs, ".2f"),
             f"{one.held_out:,}",
             f"{one.chunks_tokenized:,}/{one.chunks_reused:,}",
-            describe_changes(one.dropped, one.truncated, one.repaired),
+            describe_notes(one.dropped, one.truncated, one.repaired),
         )
         for one in sources
     ]
@@ -106,8 +106,7 @@ def _print_arguments(arguments: Mapping[str, str], exports: Mapping[str, ExportR
             + (f"; {lost:,} more did not fit its rows." if lost else ".")
         )
     for name, text in main_arguments(arguments).items():
-        # Lines of code are not indented, so that they can be pasted.
-        say(f"\nArguments for {name}{where}:\n" + (text if "\n" in text else f"  {text}"))
+        say_arguments(name + where, text)
         if name in exports and (note := exports[name].note):
             say(note)
 

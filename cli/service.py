@@ -1,4 +1,4 @@
-"""`serve` and `deploy`."""
+"""Carries out `serve` and `deploy`: the commands that make Prefect deployments."""
 
 import contextlib
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""`trace`: checks which place the flags name, and prints the documents that are there."""
+"""Carries out `trace`: checks which place the flags name, and prints the documents that are there."""
 
 import bisect
 import itertools
@@ -10,9 +10,9 @@ from dataclasses import replace
 from tokenblend.cli.arguments import as_location
 from tokenblend.cli.output import print_json, say, tell
 from tokenblend.errors import BlendFileError
+from tokenblend.formats.megatron_checks import advised_split
 from tokenblend.formats.megatron_order import DEFAULT_SEED, DEFAULT_SURPLUS, MegatronRun
 from tokenblend.formats.phases import stage_steps
-from tokenblend.formats.trainer_checks import advised_split
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Trainer
 from tokenblend.store.manifest import open_stages, open_version

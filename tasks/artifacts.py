@@ -7,10 +7,7 @@ from typing import cast
 from uuid import UUID
 
 from prefect import get_client
-from prefect.artifacts import (
-    create_markdown_artifact,
-    create_table_artifact,
-)
+from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.events import emit_event
 

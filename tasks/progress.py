@@ -9,12 +9,11 @@ from uuid import UUID
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
 from tokenblend.background import alongside
-from tokenblend.selection.progress import SourceProgress
+from tokenblend.selection.progress import BUSY_STAGES, SourceProgress
 from tokenblend.tasks.artifacts import artifact_key, as_text, delete_artifacts
 
 SECONDS_PER_REQUEST = 0.5
 """120 requests a minute, however many sources there are. Prefect Cloud allows 400 in all."""
-_AT_WORK = ("reading", "tokenizing", "merging")
 _MOST_CARDS = 16
 
 
@@ -31,8 +30,8 @@ class _Cards:
 
     def send_one(self) -> None:
         """Make the one request that is most due."""
-        new = [name for name, one in self._sources.items() if one.stage in _AT_WORK and name not in self._shown]
-        done = [name for name in self._shown if self._sources[name].stage not in _AT_WORK]
+        new = [name for name, one in self._sources.items() if one.stage in BUSY_STAGES and name not in self._shown]
+        done = [name for name in self._shown if self._sources[name].stage not in BUSY_STAGES]
         if new and len(self._shown) < _MOST_CARDS:
             text, key = describe(new[0], self._sources[new[0]]), artifact_key(self._blend, new[0], "progress")
             card = create_progress_artifact(100 * self._sources[new[0]].fraction, key, text)

@@ -14,6 +14,7 @@ def test_the_public_names():
     names = "BlendFailed BlendFileError BlendPlan BlendResult SourcePlan SourceResult TokenblendError "
     names += "fit load plan prepare sweep"
     assert " ".join(name for name in tokenblend.__all__ if callable(getattr(tokenblend, name))) == names
+    assert " ".join(name for name in dir(tokenblend) if not name.startswith("__")) == names
 
 
 def test_the_json_schema_is_current():

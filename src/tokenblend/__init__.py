@@ -1,6 +1,12 @@
-"""Turn one YAML file of weighted sources into training data for Megatron, llm.c and llmq.
+"""Turn one YAML file of weighted sources into training data for Megatron, TRL and other trainers.
 
-The names below are the whole public interface; every submodule is internal.
+    plan     estimates what a blend would read and write
+    prepare  tokenizes a blend and publishes it
+    sweep    prepares many weightings of a blend
+    fit      proposes weights from the losses of small runs
+    load     opens a published blend as a dataset
+
+These, their errors and their results are the whole public interface; every submodule is internal.
 """
 
 import importlib
@@ -45,3 +51,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'tokenblend' has no attribute {name!r}")
     return getattr(importlib.import_module(f"tokenblend.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -1,4 +1,4 @@
-"""Defines what `prepare` and `plan` return, and what `--json` prints."""
+"""Defines what `prepare`, `sweep`, `plan` and `fit` return, and what their commands print with `--json`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -61,12 +61,15 @@ class ExportResult:
     sources: list[ExportedSource]
     valid_sources: list[ExportedSource]
     packing_efficiency: float | None
+    """The share of its packs' positions that documents fill. None if it has no packs."""
     note: str | None
     """A caution about the format's use."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageResult:
+    """Describes one stage of a run."""
+
     name: str
     tokens: int
     version: str | None
@@ -79,6 +82,8 @@ class StageResult:
 
 @dataclass(frozen=True, kw_only=True)
 class VariantResult:
+    """Describes one variant of a sweep."""
+
     name: str
     output_dir: str
     version: str
@@ -91,6 +96,8 @@ class VariantResult:
 
 @dataclass(frozen=True, kw_only=True)
 class BlendResult:
+    """Describes a run or a sweep."""
+
     status: Literal["complete", "failed"]
     tokens: int
     output_dir: str
@@ -121,6 +128,8 @@ class BlendResult:
 
 @dataclass(frozen=True, kw_only=True)
 class SourcePlan:
+    """Foresees what a run would do with one source."""
+
     name: str
     weight: float | None = None
     cap: int | None = None
@@ -139,6 +148,8 @@ class SourcePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class StagePlan:
+    """Foresees one stage of a run."""
+
     name: str
     tokens: int
     sources: list[SourcePlan]
@@ -147,6 +158,8 @@ class StagePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class BlendPlan:
+    """Foresees what a run would read and write."""
+
     tokens: int
     """About how many tokens the sources will hold, each counted once."""
     bytes_to_read: int
@@ -170,6 +183,8 @@ class CrossValidation:
 
 @dataclass(frozen=True, kw_only=True)
 class MetricFit:
+    """Describes the law that was fitted to one metric."""
+
     name: str
     law: Literal["exponential", "diminishing returns"]
     cross_validation: CrossValidation

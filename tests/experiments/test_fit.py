@@ -11,7 +11,7 @@ from support import run_steps, sweep_steps, texts
 from tokenblend.cli.main import main
 from tokenblend.experiments.laws import best_law
 from tokenblend.experiments.proposal import propose
-from tokenblend.experiments.tables import write_table
+from tokenblend.experiments.tables import table_bytes
 
 SOURCES = ["web", "code", "math"]
 # Each metric falls with its own source and rises with the next, so the best mix has some of all three.
@@ -33,7 +33,7 @@ def best_on_grid(law, allowed=slice(None)):
 
 
 def save(path, columns, values):
-    write_table(str(path), columns, {f"run-{number:03d}": row for number, row in enumerate(values)})
+    path.write_bytes(table_bytes(columns, {f"run-{number:03d}": row for number, row in enumerate(values)}))
     return path
 
 
@@ -195,7 +195,7 @@ def test_the_proposal_is_the_best_within_the_limits_and_runs_beside_its_base(pro
 def test_a_sweeps_weights_lead_to_its_blend(project):
     variants = sweep_steps(blend := base_blend(project, target_tokens=1000), variants=4).variants
     losses = {one.name: [3 + (one.weights["web"] - 2) ** 2] for one in variants}
-    write_table(str(project.root / "losses.csv"), ["loss"], losses)
+    (project.root / "losses.csv").write_bytes(table_bytes(["loss"], losses))
     result = tokenblend.fit(project.out / "sweep/weights.csv", project.root / "losses.csv")
     assert (result.blend, result.budget_tokens, list(result.weights)) == (blend, 1000, ["web", "code"])
 

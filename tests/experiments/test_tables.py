@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenblend import BlendFileError
-from tokenblend.experiments.tables import MAX_BYTES, name_key, read_shares, read_table, write_table
+from tokenblend.experiments.tables import MAX_BYTES, name_key, read_shares, read_table, table_bytes
 
 CLEAN = "run,web,code\na,0.75,0.25\nb,0.125,0.875\n"
 SHARES = {"a": {"web": 0.75, "code": 0.25}, "b": {"web": 0.125, "code": 0.875}}
@@ -102,7 +102,7 @@ def test_what_is_written_reads_back_exactly_and_holds_no_formula(tmp_path_factor
     path = tmp_path_factory.getbasetemp() / "written.csv"
     columns, runs = names[::2], names[1::2]
     rows = {run: [data.draw(st.floats(0, 1e6)) for _ in columns] for run in runs}
-    write_table(str(path), columns, rows)
+    path.write_bytes(table_bytes(columns, rows))
     table = read_table(path)
     assert table.columns == columns
     assert {run: [table.numbers(column)[run] for column in columns] for run in table.rows} == rows

@@ -135,7 +135,7 @@ def test_the_lists_of_a_remote_output_go_on_the_command_line(project, validation
 
 @pytest.mark.slow
 def test_a_store_on_s3_is_read_with_the_printed_flags_and_a_warning(project, s3, monkeypatch):
-    monkeypatch.setattr("tokenblend.formats.trainer_checks._S3_READ_BYTES", 1000)
+    monkeypatch.setattr("tokenblend.formats.megatron_checks._S3_READ_BYTES", 1000)
     store = loopback.seeded(project, "s3://bucket/store")
     result = project.run(
         fruit_sources(project)[0], store=store, output_dir="s3://bucket/out", trainer={"seq_length": 44}

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from support import GPT2, reference
 from tokenblend.fs.folder import Folder
-from tokenblend.report.samples import load_decoder
+from tokenblend.report.decoding import load_decoder
 
 _OTHERS = ["EleutherAI/pythia-70m", "google-t5/t5-small", "google-bert/bert-base-uncased"]
 

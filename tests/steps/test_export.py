@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import EOS, InThisProcess, ids_of, loopback, texts
 from support.trainers import llmc_tokens
 from tokenblend.formats.blocks import BLOCK, Spilled, shuffled
-from tokenblend.formats.cutting import Cutting, cut
+from tokenblend.formats.sharding import ShardRule, shard_places
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import scramble
 from tokenblend.steps import export_worker
@@ -170,7 +170,9 @@ def test_blocks_that_do_not_fit_in_memory_get_the_same_order(count, held, seed):
 def test_shards_cut_at_a_count_hold_every_token_once(blocks, shard_tokens):
     sizes = [size for block in blocks for size in block]
     tokens = [(document, at) for document, size in enumerate(sizes) for at in range(size)]
-    places = list(cut((np.array(block, np.int32) for block in blocks), Cutting(shard_tokens, splits_documents=True)))
+    places = list(
+        shard_places((np.array(block, np.int32) for block in blocks), ShardRule(shard_tokens, splits_documents=True))
+    )
     held = [[one for one in tokens if place.first <= one[0] < place.stop + place.splits_last] for place in places]
     assert [
         token for place, own in zip(places, held, strict=True) for token in own[place.skip_tokens :][: place.tokens]

@@ -95,7 +95,7 @@ def test_a_moved_copy_works_alone_and_can_be_copied_again(project, command, tmp_
 def test_rows_that_the_run_skipped_are_counted_for_the_copy(project, command, small_chunks, tmp_path, monkeypatch):
     source = project.source(path := project.write("a.jsonl", texts(1500)), target_tokens=1500, sampling="quick")
     command("copy", project.out, tmp_path / "counted")
-    monkeypatch.setattr("tokenblend.tools.copy_contents._LEAST_INPUT_BYTES", 0)
+    monkeypatch.setattr("tokenblend.tools.copy_rows._LEAST_INPUT_BYTES", 0)
     assert "add --count-rows" in command("copy", project.out, tmp_path / "later")["warnings"][0]
     assert not command("copy", project.out, tmp_path / "later", "--count-rows")["warnings"]
     assert contents(tmp_path / "later") == contents(tmp_path / "counted")

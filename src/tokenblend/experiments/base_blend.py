@@ -28,7 +28,7 @@ def _index_beside(weights_url: str) -> dict[str, Any]:
     return index if isinstance(index, dict) else {}
 
 
-def blend_of_sweep(weights_url: str) -> str | None:
+def _blend_of_sweep(weights_url: str) -> str | None:
     blend = _index_beside(weights_url).get("blend")
     return absolute(blend, weights_url.rpartition("/")[0]) if isinstance(blend, str) else None
 
@@ -47,7 +47,7 @@ def unlike_the_sweep(spec: Spec, weights_url: str) -> Iterator[str]:
 def load_base(blend: str | os.PathLike[str] | None, weights_url: str) -> Spec | None:
     if blend is not None:
         return load_spec(os.fspath(blend))
-    if (found := blend_of_sweep(weights_url)) is None:
+    if (found := _blend_of_sweep(weights_url)) is None:
         return None
     try:
         return load_spec(found)

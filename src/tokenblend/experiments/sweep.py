@@ -8,7 +8,7 @@ import msgspec
 from tokenblend.errors import DataError, explaining, redact
 from tokenblend.experiments.tables import table_bytes
 from tokenblend.experiments.variants import drawn_variants
-from tokenblend.formats.trainer_checks import trainer_arguments
+from tokenblend.formats.trainer_arguments import trainer_arguments
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.budget import make_budget
 from tokenblend.spec.checked import Spec

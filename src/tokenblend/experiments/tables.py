@@ -82,7 +82,7 @@ def find_name(name: str, names: Iterable[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def match_columns(table: Table, sources: Iterable[str]) -> dict[str, str]:
+def _match_columns(table: Table, sources: Iterable[str]) -> dict[str, str]:
     """Give the column of each source that has one. A column of numbers that names no source is an error."""
     known = list(sources)
     matched: dict[str, str] = {}
@@ -107,7 +107,7 @@ def read_shares(table: Table, sources: Iterable[str] | None = None) -> dict[str,
     """
     if sources is None:
         sources = [column for column in table.columns if table.has_numbers(column) and not _SUMMARY.fullmatch(column)]
-    columns = match_columns(table, sources)
+    columns = _match_columns(table, sources)
     if not columns:
         raise BlendFileError(f"{table.shown} has no weights. Give it a column for each source.")
     weights = {source: table.numbers(column) for source, column in columns.items()}
@@ -165,19 +165,14 @@ def read_table(url: str | os.PathLike[str]) -> Table:
     return Table(shown, header.cells[first], columns, rows, marks)
 
 
-def table_bytes(columns: Sequence[str], rows: Mapping[str, Sequence[float]], first_column: str = "run") -> bytes:
+def table_bytes(columns: Sequence[str], rows: Mapping[str, Sequence[float]]) -> bytes:
     """Make a CSV file that `read_table` reads back exactly, and in which no name can run as a formula."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_guarded, [first_column, *columns]))
+    writer.writerow(map(_guarded, ["run", *columns]))
     for run, numbers in rows.items():
         writer.writerow([_guarded(run), *("" if math.isnan(number) else repr(float(number)) for number in numbers)])
     return text.getvalue().encode()
-
-
-def write_table(url: str, columns: Sequence[str], rows: Mapping[str, Sequence[float]]) -> None:
-    folder, _, name = absolute(url, os.getcwd()).rpartition("/")
-    Folder(folder).write(name, table_bytes(columns, rows))
 
 
 def _needs_guard(name: str) -> bool:

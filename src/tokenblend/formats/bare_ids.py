@@ -12,8 +12,8 @@ import numpy as np
 
 from tokenblend.errors import DataError
 from tokenblend.formats.batches import Batch, Integers, Rows, regroup, row_each
-from tokenblend.formats.cutting import Place
 from tokenblend.formats.documents import Document, Export
+from tokenblend.formats.sharding import ShardPlace
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.store.exports import Shard
 
@@ -42,7 +42,7 @@ def dtype_of(shard: Shard) -> np.dtype:
     return dtype
 
 
-def layout(export: Export, options: object, place: Place, batches: Iterable[Batch]) -> Iterator[Rows]:
+def layout(export: Export, options: object, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
     return map(row_each, regroup(batches, _BATCH_TOKENS))
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import IO, Any, Generic, TypeVar
 
 from tokenblend.formats.batches import Batch, Integers, Rows
-from tokenblend.formats.cutting import Cutting, Place
 from tokenblend.formats.documents import Document, Export, Vocabulary
+from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import ExportOptions, Outputs, Trainer
@@ -35,11 +35,11 @@ class PublishedExport:
 class ExportFormat(Generic[Options]):
     """Describes a format to the rest of tokenblend. Its module holds one, as `FORMAT`."""
 
-    cutting: Callable[[Options, str], Cutting]
+    shard_rule: Callable[[Options, str], ShardRule]
     """Give the rule for the shards of a split, "train" or "valid"."""
-    layout: Callable[[Export, Options, Place, Iterable[Batch]], Iterable[Rows]]
+    layout: Callable[[Export, Options, ShardPlace, Iterable[Batch]], Iterable[Rows]]
     """Arrange a shard's documents in rows, with the ids as they are stored."""
-    write: Callable[[Export, Options, Place, Iterable[Rows]], Shard]
+    write: Callable[[Export, Options, ShardPlace, Iterable[Rows]], Shard]
     """Write those rows as one shard. Any worker may do so, in any order of shards."""
     added_tokens: Callable[[Export, Batch], Integers] | None = None
     """Give -1, 0 or 1 for each document, if `layout` changes lengths by what the tokens are."""

@@ -17,7 +17,7 @@ _GAP_BYTES = 64 << 10
 _REQUEST_BYTES = 2 << 20
 
 
-def read_range(path: str, start_bytes: int, end_bytes: int) -> bytes:
+def read_exactly(path: str, start_bytes: int, end_bytes: int) -> bytes:
     folder, _, name = path.rpartition("/")
     if len(data := Folder(folder).read(name, start_bytes, end_bytes)) != end_bytes - start_bytes:
         raise DamagedFile(f"{redact(path)} is cut off.")
@@ -42,7 +42,7 @@ def gather(
     def read(request: tuple[int, int, int]) -> memoryview:
         file, begin, end = request
         path = paths[file]
-        return memoryview(read_range(path, begin, end) if path else np.ones((end - begin) // width, dtype).tobytes())
+        return memoryview(read_exactly(path, begin, end) if path else np.ones((end - begin) // width, dtype).tobytes())
 
     requests = zip(files[firsts].tolist(), begins[firsts].tolist(), ends.tolist(), strict=True)
     counts = np.diff(firsts, append=len(files))

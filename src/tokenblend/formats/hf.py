@@ -16,7 +16,6 @@ import numpy as np
 import pyarrow as pa
 
 from tokenblend.formats.batches import Batch, Rows, regroup, row_each
-from tokenblend.formats.cutting import Cutting, Place
 from tokenblend.formats.documents import Document, Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.parquet_rows import (
@@ -25,9 +24,10 @@ from tokenblend.formats.parquet_rows import (
     packed_windows,
     read_rows,
     token_column,
-    window_cutting,
+    window_shard_rule,
     write_tables,
 )
+from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.spec.outputs import HfOutput, Trainer
 from tokenblend.store.exports import Shard
 
@@ -40,14 +40,14 @@ _SPLITS = {"train": "train", "valid": "validation"}
 """`load_dataset` finds the splits by these words in the files' names."""
 
 
-def cutting(options: HfOutput, split: str) -> Cutting:
-    return window_cutting((options.seq_length or 0) if options.pack else 0)
+def shard_rule(options: HfOutput, split: str) -> ShardRule:
+    return window_shard_rule((options.seq_length or 0) if options.pack else 0)
 
 
-def layout(export: Export, options: HfOutput, place: Place, batches: Iterable[Batch]) -> Iterator[Rows]:
+def layout(export: Export, options: HfOutput, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
     if options.pack:
         return packed_windows(export, place, batches, options.seq_length or 0)
-    return map(row_each, regroup(batches, window_cutting().tokens))
+    return map(row_each, regroup(batches, window_shard_rule().tokens))
 
 
 def _table(export: Export, rows: Rows, packed: bool) -> pa.Table:
@@ -62,11 +62,9 @@ def _table(export: Export, rows: Rows, packed: bool) -> pa.Table:
     return pa.table([*columns, *per_document], schema=_PACKED_SCHEMA)
 
 
-def write(export: Export, options: HfOutput, place: Place, rows: Iterable[Rows]) -> Shard:
-    name, tables = (
-        f"{_SPLITS[export.split]}-{place.number:05d}.parquet",
-        (_table(export, one, options.pack) for one in rows),
-    )
+def write(export: Export, options: HfOutput, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
+    name = f"{_SPLITS[export.split]}-{place.number:05d}.parquet"
+    tables = (_table(export, one, options.pack) for one in rows)
     return write_tables(export, name, tables, _PACKED_SCHEMA if options.pack else _SCHEMA)
 
 
@@ -157,7 +155,7 @@ def problems(options: HfOutput, trainer: Trainer, shards: list[Shard]) -> Iterat
 
 
 FORMAT = ExportFormat[HfOutput](
-    cutting=cutting,
+    shard_rule=shard_rule,
     layout=layout,
     write=write,
     recognizes=lambda _, file: has_columns(file, "input_ids", "labels"),

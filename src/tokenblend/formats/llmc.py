@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from tokenblend.errors import BlendFileError, DataError
 from tokenblend.formats.batches import Batch, Integers, Rows, bounds_of, row_each
-from tokenblend.formats.cutting import Cutting, Place, own_tokens
 from tokenblend.formats.documents import Document, Export, Vocabulary
 from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.quoting import c_glob_text
+from tokenblend.formats.sharding import ShardPlace, ShardRule, own_tokens
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.spec.outputs import LlmcOutput, Trainer
 from tokenblend.store.exports import Shard
@@ -72,11 +72,11 @@ def _variant(options: LlmcOutput, vocabulary: Vocabulary) -> Variant:
     return VARIANTS[options.header or ("gpt2" if fits else "llama3")]
 
 
-def cutting(options: LlmcOutput, split: str) -> Cutting:
-    return Cutting(options.shard_tokens if split == "train" else _MOST_TOKENS * 9 // 10, splits_documents=True)
+def shard_rule(options: LlmcOutput, split: str) -> ShardRule:
+    return ShardRule(options.shard_tokens if split == "train" else _MOST_TOKENS * 9 // 10, splits_documents=True)
 
 
-def _changes(export: Export, batch: Batch) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+def _delimiter_changes(export: Export, batch: Batch) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """Tell which documents gain the delimiter, and which lose their end token. A conversation keeps its own ending."""
     eod_ids = np.array([-1 if source.eod_id is None else source.eod_id for source in export.sources])
     loses = batch.ids[batch.bounds[1:] - 1] == eod_ids[batch.sources]
@@ -84,14 +84,14 @@ def _changes(export: Export, batch: Batch) -> tuple[NDArray[np.bool_], NDArray[n
 
 
 def added_tokens(export: Export, batch: Batch) -> Integers:
-    gains, loses = _changes(export, batch)
+    gains, loses = _delimiter_changes(export, batch)
     return gains.astype(np.int64) - loses
 
 
-def layout(export: Export, options: LlmcOutput, place: Place, batches: Iterable[Batch]) -> Iterator[Rows]:
+def layout(export: Export, options: LlmcOutput, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
     """Put the delimiter before each document, in place of its end token."""
     for batch in batches:
-        gains, loses = _changes(export, batch)
+        gains, loses = _delimiter_changes(export, batch)
         if gains.all() and loses.all():  # the usual case, and several times faster
             ids = np.roll(batch.ids, 1)
             ids[batch.bounds[:-1]] = export.vocabulary.delimiter_id
@@ -102,7 +102,7 @@ def layout(export: Export, options: LlmcOutput, place: Place, batches: Iterable[
         yield row_each(replace(batch, ids=ids, lengths=batch.lengths + gains - loses))
 
 
-def write(export: Export, options: LlmcOutput, place: Place, rows: Iterable[Rows]) -> Shard:
+def write(export: Export, options: LlmcOutput, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
     variant = _variant(options, export.vocabulary)
     ending = f"train_{place.number + 1:06d}" if export.split == "train" else f"val_{place.number:06d}"
     with export.folder.writing(name := f"{options.name}_{ending}.bin") as file:
@@ -181,7 +181,7 @@ def problems(options: LlmcOutput, trainer: Trainer, shards: list[Shard]) -> Iter
 
 
 FORMAT = ExportFormat[LlmcOutput](
-    cutting=cutting,
+    shard_rule=shard_rule,
     layout=layout,
     write=write,
     added_tokens=added_tokens,

@@ -13,10 +13,10 @@ import numpy as np
 
 from tokenblend.errors import DataError
 from tokenblend.formats.batches import Batch, Rows, row_each
-from tokenblend.formats.cutting import Cutting, Place, own_tokens
 from tokenblend.formats.documents import Document, Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.quoting import c_glob_text
+from tokenblend.formats.sharding import ShardPlace, ShardRule, own_tokens
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.spec.outputs import LlmqOutput, Trainer
 from tokenblend.store.exports import Shard
@@ -28,12 +28,12 @@ _MOST_TOKENS = 2**31 - 2**25
 _READ_TOKENS = 1 << 20
 
 
-def cutting(options: LlmqOutput, split: str) -> Cutting:
+def shard_rule(options: LlmqOutput, split: str) -> ShardRule:
     row, tokens = options.pad_to, options.shard_tokens if split == "train" else _MOST_TOKENS
-    return Cutting(max(tokens // row, 1) * row if row else tokens, splits_documents=True, row_tokens=row)
+    return ShardRule(max(tokens // row, 1) * row if row else tokens, splits_documents=True, row_tokens=row)
 
 
-def layout(export: Export, options: LlmqOutput, place: Place, batches: Iterable[Batch]) -> Iterator[Rows]:
+def layout(export: Export, options: LlmqOutput, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
     for batch in batches:
         row = options.pad_to
         yield row_each(batch.padded(np.full(len(batch), row), export.vocabulary.pad_id) if row else batch)
@@ -44,7 +44,7 @@ def _closing_tokens(options: LlmqOutput) -> int:
     return 1 if options.pad_to else 0
 
 
-def write(export: Export, options: LlmqOutput, place: Place, rows: Iterable[Rows]) -> Shard:
+def write(export: Export, options: LlmqOutput, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
     if place.number and export.split != "train":
         raise DataError("The validation set is over the 2^31 tokens that llmq's eval.bin can hold. Hold out less.")
     name = f"train-{place.number:03d}.bin" if export.split == "train" else "eval.bin"
@@ -117,7 +117,7 @@ def problems(options: LlmqOutput, trainer: Trainer, shards: list[Shard]) -> Iter
 
 
 FORMAT = ExportFormat[LlmqOutput](
-    cutting=cutting,
+    shard_rule=shard_rule,
     layout=layout,
     write=write,
     recognizes=lambda _, file: file.read(len(MAGIC)) == MAGIC,

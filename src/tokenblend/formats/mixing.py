@@ -1,4 +1,4 @@
-"""Mixes and shuffles by integer arithmetic on a position, so that any sample is found without those before it."""
+"""The order of `tokenblend.load`: integer arithmetic on a position, so any sample is found without those before it."""
 
 import itertools
 from collections.abc import Sequence

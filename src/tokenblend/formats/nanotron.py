@@ -13,10 +13,10 @@ import numpy as np
 
 from tokenblend.formats import bare_ids
 from tokenblend.formats.batches import Batch, Integers, Rows
-from tokenblend.formats.cutting import Cutting, Place
 from tokenblend.formats.documents import Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.quoting import yaml_lines
+from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.fs.checksums import sum_of_bytes
 from tokenblend.fs.filesystems import is_local
 from tokenblend.spec.outputs import NanotronOutput, Trainer
@@ -34,7 +34,7 @@ def _index(batch: Batch, ends: Integers) -> bytes:
     return ends.astype("<u8").tobytes()
 
 
-def write(export: Export, options: NanotronOutput, place: Place, rows: Iterable[Rows]) -> Shard:
+def write(export: Export, options: NanotronOutput, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
     from humanize import metric
 
     dtype = bare_ids.dtype_name(export.vocabulary.size)
@@ -98,7 +98,7 @@ def problems(options: NanotronOutput, trainer: Trainer, shards: list[Shard]) -> 
 
 
 FORMAT = ExportFormat[NanotronOutput](
-    cutting=lambda options, _: Cutting(options.shard_tokens, splits_documents=False),
+    shard_rule=lambda options, _: ShardRule(options.shard_tokens, splits_documents=False),
     layout=bare_ids.layout,
     write=write,
     recognizes=lambda name, _: bare_ids.dtype_in(name, r"\.ds") is not None,

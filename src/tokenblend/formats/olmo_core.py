@@ -15,10 +15,10 @@ import numpy as np
 from tokenblend.errors import DataError, redact
 from tokenblend.formats import bare_ids
 from tokenblend.formats.batches import Batch, Integers, Rows
-from tokenblend.formats.cutting import Cutting, Place
 from tokenblend.formats.documents import Document, Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.quoting import safe_names
+from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.outputs import OlmoCoreOutput, Trainer
 from tokenblend.store.exports import Shard
@@ -39,7 +39,7 @@ def _table(labels: list[str], batch: Batch, ends: Integers) -> bytes:
     return gzip.compress("".join(lines).encode(), compresslevel=1, mtime=0)
 
 
-def write(export: Export, options: OlmoCoreOutput, place: Place, rows: Iterable[Rows]) -> Shard:
+def write(export: Export, options: OlmoCoreOutput, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
     names = sorted(export.split_sources)
     label_of = dict(zip(names, safe_names(names), strict=True))
     labels = [label_of[source.name] for source in export.sources]
@@ -120,7 +120,7 @@ def problems(options: OlmoCoreOutput, trainer: Trainer, shards: list[Shard]) -> 
 
 
 FORMAT = ExportFormat[OlmoCoreOutput](
-    cutting=lambda options, _: Cutting(options.shard_tokens, splits_documents=False),
+    shard_rule=lambda options, _: ShardRule(options.shard_tokens, splits_documents=False),
     layout=bare_ids.layout,
     write=write,
     recognizes=lambda name, _: bare_ids.dtype_in(name, r"\.npy") is not None,

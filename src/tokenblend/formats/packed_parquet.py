@@ -17,7 +17,6 @@ import pyarrow as pa
 
 from tokenblend.errors import BlendFileError
 from tokenblend.formats.batches import Batch, Rows
-from tokenblend.formats.cutting import Place
 from tokenblend.formats.documents import Document, Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
 from tokenblend.formats.parquet_rows import (
@@ -26,10 +25,11 @@ from tokenblend.formats.parquet_rows import (
     packed_windows,
     read_rows,
     token_column,
-    window_cutting,
+    window_shard_rule,
     write_tables,
 )
 from tokenblend.formats.quoting import hydra_value
+from tokenblend.formats.sharding import ShardPlace
 from tokenblend.spec.outputs import PackedParquetOutput, Trainer
 from tokenblend.store.exports import Shard
 
@@ -47,7 +47,7 @@ def longest_document(options: PackedParquetOutput) -> int:
     return seq_length // multiple * multiple + 1
 
 
-def layout(export: Export, options: PackedParquetOutput, place: Place, batches: Iterable[Batch]) -> Iterator[Rows]:
+def layout(export: Export, options: PackedParquetOutput, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
     """Pad each example until its length less one is a multiple. Bridge knows padding by the EOS id."""
     multiple, eos_id = options.pad_seq_to_mult, export.vocabulary.eos_id
     for batch, bounds in packed_windows(export, place, batches, options.seq_length or 0, unused=1, multiple=multiple):
@@ -66,7 +66,7 @@ def _table(packs: Rows) -> pa.Table:
     return pa.table(columns, schema=_SCHEMA)
 
 
-def write(export: Export, options: PackedParquetOutput, place: Place, rows: Iterable[Rows]) -> Shard:
+def write(export: Export, options: PackedParquetOutput, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
     return write_tables(export, f"{export.split}-{place.number:03d}.idx.parquet", map(_table, rows), _SCHEMA)
 
 
@@ -116,7 +116,7 @@ def problems(options: PackedParquetOutput, trainer: Trainer, shards: list[Shard]
 
 
 FORMAT = ExportFormat[PackedParquetOutput](
-    cutting=lambda options, _: window_cutting(options.seq_length or 0),
+    shard_rule=lambda options, _: window_shard_rule(options.seq_length or 0),
     layout=layout,
     write=write,
     recognizes=lambda _, file: has_columns(file, *_SCHEMA.names),

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from tokenblend.errors import DataError
 from tokenblend.formats.batches import Batch, Integers, Rows, bounds_of, regroup
-from tokenblend.formats.cutting import Cutting, Place
 from tokenblend.formats.documents import Export
+from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.hashing import scramble, seed_of
 from tokenblend.store.exports import Shard
@@ -23,9 +23,9 @@ _WINDOWS_PER_FILE = 64
 _ROW_GROUP_ROWS = 500
 
 
-def window_cutting(seq_length: int = 0) -> Cutting:
+def window_shard_rule(seq_length: int = 0) -> ShardRule:
     """A file has 64 windows of documents. A window fits in memory, and fills at least 64 rows of `seq_length`."""
-    return Cutting(max(_WINDOW_TOKENS, 64 * seq_length), splits_documents=False, repeats=_WINDOWS_PER_FILE)
+    return ShardRule(max(_WINDOW_TOKENS, 64 * seq_length), splits_documents=False, repeats=_WINDOWS_PER_FILE)
 
 
 def best_fit(costs: list[int], seq_length: int) -> Integers:
@@ -41,13 +41,13 @@ def best_fit(costs: list[int], seq_length: int) -> Integers:
 
 
 def packed_windows(
-    export: Export, place: Place, batches: Iterable[Batch], seq_length: int, unused: int = 0, multiple: int = 1
+    export: Export, place: ShardPlace, batches: Iterable[Batch], seq_length: int, unused: int = 0, multiple: int = 1
 ) -> Iterator[Rows]:
     """Pack each window into rows of `seq_length` positions, longest document first, and count how well they are filled.
 
     A document takes its length less `unused` positions, rounded up to a `multiple`.
     """
-    rule = window_cutting(seq_length)
+    rule = window_shard_rule(seq_length)
     for number, window in enumerate(regroup(batches, rule.tokens), place.number * rule.repeats):
         longest_first = np.argsort(-window.lengths, kind="stable")
         positions = window.lengths[longest_first] - unused

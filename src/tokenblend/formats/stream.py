@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from tokenblend.formats.batches import Batch, Integers, bounds_of
 from tokenblend.formats.blocks import Table
-from tokenblend.formats.cutting import Cutting, Place
 from tokenblend.formats.documents import Export
 from tokenblend.formats.exports import ExportFormat, export_format
-from tokenblend.formats.fitting import add_counts, cut_lengths, is_dropped
 from tokenblend.formats.gathering import gather
 from tokenblend.formats.interleave import Span, documents_in
+from tokenblend.formats.sharding import ShardPlace, ShardRule
+from tokenblend.formats.truncation import add_counts, is_dropped, truncated_lengths
 from tokenblend.spec.outputs import ExportOptions
 from tokenblend.store.exports import ExportCounts
 
@@ -39,8 +39,8 @@ class Stream:
         return export_format(self.format_name)
 
     @property
-    def cutting(self) -> Cutting:
-        return self.format.cutting(self.options, self.export.split)
+    def shard_rule(self) -> ShardRule:
+        return self.format.shard_rule(self.options, self.export.split)
 
     @property
     def longest(self) -> int | None:
@@ -66,12 +66,14 @@ class Stream:
 
     def row_lengths(self, documents: Table) -> Integers:
         """Give the documents' lengths once they are cut or padded."""
-        row_tokens = self.cutting.row_tokens
-        return np.full(len(documents), row_tokens) if row_tokens else cut_lengths(documents["length"], self.longest)
+        row_tokens = self.shard_rule.row_tokens
+        return (
+            np.full(len(documents), row_tokens) if row_tokens else truncated_lengths(documents["length"], self.longest)
+        )
 
     def read(self, documents: Table) -> Batch:
         """Read documents that `documents_in` listed, each as far as a row holds it."""
-        sources, lengths = self.export.sources, cut_lengths(documents["length"], self.longest)
+        sources, lengths = self.export.sources, truncated_lengths(documents["length"], self.longest)
         parts = [part for source in sources for part in source.parts]
         files = bounds_of(np.array([len(source.parts) for source in sources]))[documents["source"]] + documents["part"]
         read = functools.partial(gather, files=files, starts=documents["offset_tokens"], lengths=lengths)
@@ -84,13 +86,13 @@ class Stream:
 class ShardReader:
     """Reads the documents of consecutive shards. It holds one span at a time, and reads each once."""
 
-    def __init__(self, stream: Stream, spans: Sequence[tuple[range, Span]], places: Sequence[Place]) -> None:
+    def __init__(self, stream: Stream, spans: Sequence[tuple[range, Span]], places: Sequence[ShardPlace]) -> None:
         """Each span comes with the numbers of its documents in the stream."""
         self._stream, self._spans = stream, spans
         self._wanted = range(places[0].first, places[-1].stop + places[-1].splits_last)
         self._held: tuple[range, Table, Batch] | None = None
 
-    def batches(self, place: Place, counts: Sequence[ExportCounts]) -> Iterator[Batch]:
+    def batches(self, place: ShardPlace, counts: Sequence[ExportCounts]) -> Iterator[Batch]:
         """Yield the documents that a shard has any of, and count those that end in it."""
         for documents, batch in self._between(place.first, place.stop):
             dropped = is_dropped(batch, self._stream.longest)

@@ -11,7 +11,7 @@ import numpy as np
 from tokenblend.formats.batches import Batch, Integers
 from tokenblend.formats.blocks import Table, blocks_of
 from tokenblend.formats.documents import MergedPart
-from tokenblend.formats.gathering import read_range
+from tokenblend.formats.gathering import read_exactly
 from tokenblend.formats.megatron import Index
 from tokenblend.formats.stream import ANY_KIND, PLAIN, Stream
 from tokenblend.fs.checksums import FileSum, check_piece
@@ -38,12 +38,13 @@ def pieces_of(path: str, file: FileSum) -> Iterator[Piece]:
 
 
 def _read_checked(piece: Piece) -> bytes:
-    data = read_range(piece.path, piece.start_bytes, piece.start_bytes + piece.size_bytes)
+    data = read_exactly(piece.path, piece.start_bytes, piece.start_bytes + piece.size_bytes)
     check_piece(piece.path, piece.start_bytes, (piece.size_bytes, piece.checksum), data)
     return data
 
 
 def check(piece: Piece) -> None:
+    """Check a piece, without sending its bytes back from the worker."""
     _read_checked(piece)
 
 
@@ -75,9 +76,9 @@ def survey_jobs(stream: Stream, source: int, sums: Mapping[str, FileSum], reads_
 
 
 def survey(job: SurveyJob) -> tuple[Table, bool]:
-    """Give `blocks_of` the documents in some pieces. Without `reads_tokens`, nothing is checked."""
+    """List the blocks in some pieces, as `blocks_of` does. With `reads_tokens`, also check the pieces."""
     path, end_bytes = f"{job.part.prefix}.idx", job.ids[-1].start_bytes + job.ids[-1].size_bytes
-    index = Index(path, functools.partial(read_range, path), job.part.dtype, job.part.documents, job.part.documents)
+    index = Index(path, functools.partial(read_exactly, path), job.part.dtype, job.part.documents, job.part.documents)
 
     def document_at(offset_bytes: int) -> int:
         return bisect.bisect_left(range(index.sequences), offset_bytes, key=lambda n: index.starts_bytes(n, n + 1)[0])

@@ -1,85 +1,29 @@
-"""Finds what would hang, crash or mislead a trainer, and words what to pass to it."""
+"""Finds what would stop or mislead the trainers of a version's outputs."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-import numpy as np
-
-from tokenblend.formats.exports import PublishedExport, export_format, export_options
-from tokenblend.formats.megatron_arguments import LOSS_PER_SOURCE, megatron_arguments
-from tokenblend.formats.megatron_order import DEFAULT_SURPLUS
+from tokenblend.formats.exports import export_format, export_options
+from tokenblend.formats.megatron_checks import megatron_problems
 from tokenblend.fs.filesystems import protocol_of
 from tokenblend.spec.model import Blend
-from tokenblend.spec.outputs import Outputs, Trainer
-from tokenblend.store.manifest import ExportRecord, Manifest, SourceRecord
-from tokenblend.wording import counted, short_bytes, some_of
-
-_COMMON_SPLIT = "99,1,0"
-_MOST_PREFIXES = 32_766
-_PREFIXES_PER_1024_FILES = 110
-_S3_READ_BYTES = 256 << 20
-_COPY = "`tokenblend copy DIR DEST`"
-
-
-def split_hangs(split: str, sequences: int) -> bool:
-    """Tell whether --split leaves a part empty, on which Megatron loops for ever. It cuts at rounded fractions."""
-    shares = [float(share) for share in split.split(",")]
-    ends = [
-        round(end * sequences) for end in itertools.accumulate((share / sum(shares) for share in shares), initial=0.0)
-    ]
-    return any(share and start == end for share, (start, end) in zip(shares, itertools.pairwise(ends), strict=True))
-
-
-def _has_validation(manifest: Manifest) -> bool:
-    return any(source.valid for source in manifest.sources)
-
-
-def _hanging(manifest: Manifest, split: str) -> list[SourceRecord]:
-    return [source for source in manifest.sources if any(split_hangs(split, part.sequences) for part in source.train)]
-
-
-def _has_spaces(manifest: Manifest) -> bool:
-    return not manifest.is_copy and len(manifest.store.split()) > 1
-
-
-def advised_split(manifest: Manifest, trainer: Trainer) -> str | None:
-    """Give the --split that goes with data_blend.txt, or None if Megatron should read per_split.json."""
-    if _has_validation(manifest) or _has_spaces(manifest):
-        return None
-    split = trainer.split or _COMMON_SPLIT
-    return "100,0,0" if _hanging(manifest, split) else split
-
-
-def trainer_arguments(manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, str]:
-    """Give the text to paste for each output, and for the other trainers that read the same files."""
-    arguments = {}
-    if blend.outputs.megatron and manifest.sources:
-        arguments = megatron_arguments(manifest, version_folder, advised_split(manifest, blend.trainer))
-    for name, record in manifest.exports.items():
-        format, options = export_format(name), export_options(blend, name)
-        export = PublishedExport(version_folder, record, manifest.tokenizer, blend.trainer)
-        arguments |= {name: format.trainer_arguments(options, export), **format.other_arguments(options, export)}
-    return arguments
-
-
-def main_arguments(arguments: Mapping[str, str]) -> dict[str, str]:
-    """Keep the entries that every run shows: those of the outputs that the blend names."""
-    return {name: text for name, text in arguments.items() if name in Outputs.model_fields}
+from tokenblend.spec.outputs import Outputs
+from tokenblend.store.manifest import ExportRecord, Manifest
+from tokenblend.wording import some_of
 
 
 def loading_problems(manifest: Manifest, blend: Blend, separated_by_pad: list[str]) -> Iterator[str]:
     if blend.outputs.megatron:
-        yield from _megatron_problems(manifest, blend, separated_by_pad)
+        yield from megatron_problems(manifest, blend, separated_by_pad)
     for name, export in manifest.exports.items():
         yield from export_format(name).problems(export_options(blend, name), blend.trainer, export.shards)
-        if export_format(name).needs_validation and not _has_validation(manifest):
+        if export_format(name).needs_validation and not any(source.valid for source in manifest.sources):
             yield f"The {name} trainer expects a validation file, and there is none. Add `validation`."
         yield from _losses(name, export)
     protocol = protocol_of(blend.output_dir)
     if unreadable := [name for name in manifest.exports if protocol not in export_format(name).protocols]:
         yield (
             f"The trainers of {some_of(unreadable)} cannot read {protocol}:// as printed. Bring the blend to a disk "
-            f"with {_COPY}."
+            "with `tokenblend copy DIR DEST`."
         )
     maskless = ["megatron"] * bool(blend.outputs.megatron)
     maskless += [name for name in manifest.exports if not export_format(name).carries_masks]
@@ -110,89 +54,3 @@ def _losses(name: str, export: ExportRecord) -> Iterator[str]:
             f"{name} leaves out {lost:,} of {offered:,} {kind} tokens ({lost / offered:.1%}): {losers}.{effect} "
             "A document is cut to fit a row, and dropped if nothing to train on is left. Longer rows keep more."
         )
-
-
-def _megatron_problems(manifest: Manifest, blend: Blend, separated_by_pad: list[str]) -> Iterator[str]:
-    trainer, prefixes = blend.trainer, len(manifest.weighted_prefixes("train"))
-    split = trainer.split or _COMMON_SPLIT
-    if trainer.split and _has_validation(manifest):
-        yield (
-            "Megatron takes either --split or per_split.json, and `validation` needs the latter. Remove "
-            "`trainer.split`."
-        )
-    for source in _hanging(manifest, split) if trainer.split or not _has_validation(manifest) else []:
-        yield (
-            f"{source.name} has {counted(source.counts.documents, 'document')}, so Megatron would hang with "
-            f"--split {split}: "
-            "one split would be empty. Use --split 100,0,0, or add `validation` and use per_split.json, or give "
-            "it more tokens."
-        )
-    for source in manifest.sources:
-        for kind, parts in (("training", source.train), ("validation", source.valid)):
-            if parts and (tokens := min(part.tokens for part in parts)) <= (trainer.seq_length or 1):
-                yield (
-                    f"{source.name} has {counted(tokens, f'{kind} token')}, no more than one sequence, so Megatron "
-                    "would "
-                    "loop its text within a sample, or abort. Give it more tokens, or leave it out."
-                )
-    yield from _short_validation(manifest, trainer)
-    if prefixes > _MOST_PREFIXES:
-        yield (
-            f"Megatron takes at most {_MOST_PREFIXES:,} prefixes, and this blend has {prefixes:,}. Join sources "
-            "with a glob."
-        )
-    elif prefixes > _PREFIXES_PER_1024_FILES:
-        yield (
-            f"Megatron keeps 9 files open for each of the {prefixes} prefixes. Run `ulimit -n "
-            f"{9 * prefixes + 1024}` before it."
-        )
-    samples = sum(source.drawn_tokens for source in manifest.sources) // trainer.seq_length if trainer.seq_length else 0
-    if samples and prefixes > 1 and prefixes / samples > DEFAULT_SURPLUS:
-        yield (
-            f"With {prefixes} prefixes and {counted(samples, 'sample')}, Megatron may overdraw one and raise "
-            "IndexError. "
-            f"Pass --mid-level-dataset-surplus {2 * prefixes / samples:.2g}."
-        )
-    if _has_spaces(manifest):
-        yield (
-            "The store's path has a space, and Megatron splits data_blend.txt on spaces. Use per_split.json, or "
-            "another --store."
-        )
-    if (protocol := protocol_of(manifest.store)) == "s3":
-        yield _s3_reads(manifest, trainer)
-    elif protocol != "file":
-        yield f"Megatron cannot read {protocol}:// prefixes. Bring the blend to a disk with {_COPY}."
-    if separated_by_pad:
-        yield (
-            f"{some_of(separated_by_pad)} ends documents with the pad token, which Megatron masks out. Change "
-            "`eod_token`."
-        )
-
-
-def _short_validation(manifest: Manifest, trainer: Trainer) -> Iterator[str]:
-    """Under --full-validation, a process that gets no sample of some validation set raises RuntimeError."""
-    if length := trainer.seq_length:
-        needed = trainer.world_size * length + 1
-        if short := [one.name for one in manifest.sources if any(length < part.tokens < needed for part in one.valid)]:
-            yield (
-                f"For a loss per source, Megatron needs {needed:,} validation tokens of each source (a sample for each "
-                f"process). These have fewer: {some_of(short)}. Raise `validation` before you use {LOSS_PER_SOURCE}."
-            )
-
-
-def _s3_reads(manifest: Manifest, trainer: Trainer) -> str:
-    """Warn of Megatron's S3 reader. It keeps one block of each .bin, and a sample's documents lie all over the file."""
-    length, fetched_bytes = trainer.seq_length or 4096, 0.0
-    for weight, source, part in manifest.weighted_parts("train"):
-        share_missed = max(0.0, 1 - _S3_READ_BYTES / (part.tokens * np.dtype(source.dtype).itemsize))
-        documents = 1 + length * part.sequences / part.tokens
-        fetched_bytes += weight * documents * share_missed * _S3_READ_BYTES
-    cost = (
-        f"would fetch about {short_bytes(fetched_bytes)} for each sample of {length:,} tokens"
-        if fetched_bytes
-        else "holds these small files in the memory of every loader process, and is far too slow for larger ones"
-    )
-    return (
-        f"Megatron reads S3 in blocks of 256 MiB and shuffles documents, so it {cost}. Bring the blend to a disk with "
-        f"{_COPY}, and train on that."
-    )

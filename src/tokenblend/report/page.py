@@ -8,9 +8,10 @@ import jinja2
 from markupsafe import Markup
 
 from tokenblend.fs.folder import Folder
+from tokenblend.report.decoding import Decode, Decoded, decode_document, load_decoder
 from tokenblend.report.engine import describe_engine
 from tokenblend.report.exports import export_results
-from tokenblend.report.samples import Decode, Decoded, decode_document, load_decoder, sample_documents
+from tokenblend.report.samples import sample_documents
 from tokenblend.report.summaries import filters_in_use, grouped_warnings
 from tokenblend.spec.checked import Spec
 from tokenblend.store.manifest import Manifest, SourceRecord

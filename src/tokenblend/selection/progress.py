@@ -13,6 +13,7 @@ from tokenblend.selection.hash_set import Hashes, HashSet
 from tokenblend.wording import short_count
 
 Stage = Literal["waiting", "reading", "tokenizing", "tokenized", "merging", "complete", "cached", "failed", "skipped"]
+BUSY_STAGES = ("reading", "tokenizing", "merging")
 _MOST_RECENT_KEYS = 4096
 
 

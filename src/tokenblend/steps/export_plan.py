@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tokenblend.formats.blocks import BLOCK, Spilled, whole_blocks
-from tokenblend.formats.cutting import Place, cut
 from tokenblend.formats.interleave import Span, spans
+from tokenblend.formats.sharding import ShardPlace, shard_places
 from tokenblend.formats.stream import Stream
 from tokenblend.formats.survey import check, pieces_of, survey, survey_jobs
 from tokenblend.fs.checksums import FileSum
@@ -53,7 +53,7 @@ class Plan:
     def _spans(self) -> Iterator[Span]:
         return spans(self.stream.export.sources, self._blocks, self.stream.export.seed)
 
-    def places(self) -> Iterator[Place]:
+    def places(self) -> Iterator[ShardPlace]:
         """Yield the shards. It is called once."""
 
         def sizes() -> Iterator[Any]:
@@ -61,9 +61,9 @@ class Plan:
                 self._span_bounds.append(self._span_bounds[-1] + len(one))
                 yield one
 
-        return cut(sizes(), self.stream.cutting)
+        return shard_places(sizes(), self.stream.shard_rule)
 
-    def spans_of(self, groups: Iterable[Sequence[Place]]) -> Iterator[list[tuple[range, Span]]]:
+    def spans_of(self, groups: Iterable[Sequence[ShardPlace]]) -> Iterator[list[tuple[range, Span]]]:
         """Give the spans that each group of consecutive shards reaches into, with the numbers of their documents."""
         numbered = zip(itertools.starmap(range, itertools.pairwise(self._span_bounds)), self._spans(), strict=False)
         held = deque([next(numbered)])

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tokenblend.errors import DataError
 from tokenblend.executors.workers import Workers
-from tokenblend.formats.cutting import Place
+from tokenblend.formats.sharding import ShardPlace
 from tokenblend.formats.stream import Stream
 from tokenblend.fs.checksums import DamagedFile, FileSum
 from tokenblend.fs.folder import Folder
@@ -94,9 +94,9 @@ def write_missing(
         raise DamagedFile(f"{damage} Delete it and run again, which merges it anew from the chunks.") from None
 
 
-def _jobs(stream_number: int, plan: Plan, places: list[Place], only_counts: bool) -> Iterator[ShardJob]:
+def _jobs(stream_number: int, plan: Plan, places: list[ShardPlace], only_counts: bool) -> Iterator[ShardJob]:
     """Give small shards to a worker together, since neighbours take their documents from the same blocks."""
-    groups: list[list[Place]] = []
+    groups: list[list[ShardPlace]] = []
     for place in places:
         last = groups[-1] if groups else []
         is_full = len(last) >= _JOB_SHARDS or sum(one.tokens for one in last) >= _JOB_TOKENS

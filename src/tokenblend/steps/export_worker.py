@@ -3,8 +3,8 @@
 from collections import Counter, deque
 from dataclasses import dataclass, replace
 
-from tokenblend.formats.cutting import Place
 from tokenblend.formats.interleave import Span
+from tokenblend.formats.sharding import ShardPlace
 from tokenblend.formats.stream import ShardReader, Stream
 from tokenblend.fs.checksums import first_damaged
 from tokenblend.fs.folder import Folder
@@ -17,7 +17,7 @@ from tokenblend.store.records import read_record, write_record
 class ShardJob:
     stream: Stream
     stream_number: int
-    places: list[Place]
+    places: list[ShardPlace]
     spans: list[tuple[range, Span]]
     only_counts: bool
 
@@ -32,7 +32,7 @@ def write_shards(job: ShardJob) -> list[FinishedShard]:
     return [_write_shard(job, reader, place) for place in job.places]
 
 
-def _write_shard(job: ShardJob, reader: ShardReader, place: Place) -> FinishedShard:
+def _write_shard(job: ShardJob, reader: ShardReader, place: ShardPlace) -> FinishedShard:
     format, options, export = job.stream.format, job.stream.options, replace(job.stream.export, counts=Counter())
     counts = [ExportCounts() for _ in export.sources]
     batches = reader.batches(place, counts)

@@ -8,7 +8,7 @@ import msgspec
 
 from tokenblend.errors import redact
 from tokenblend.formats.phases import with_phases
-from tokenblend.formats.trainer_checks import trainer_arguments
+from tokenblend.formats.trainer_arguments import trainer_arguments
 from tokenblend.report.exports import export_results
 from tokenblend.results import BlendResult, SourceResult, StageResult, VariantResult
 from tokenblend.steps.context import Context

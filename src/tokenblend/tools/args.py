@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from tokenblend.errors import DataError, redact
 from tokenblend.formats.phases import stage_steps, with_phases
-from tokenblend.formats.trainer_checks import loading_problems, trainer_arguments
+from tokenblend.formats.trainer_arguments import trainer_arguments
+from tokenblend.formats.trainer_checks import loading_problems
 from tokenblend.fs.checksums import DamagedFile, check_size
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
@@ -15,8 +16,7 @@ from tokenblend.store.copies import PATH_LISTS
 from tokenblend.store.layout import CURRENT, STAGES
 from tokenblend.store.manifest import Manifest, check_own_files, open_stages, open_version, repair_advice
 from tokenblend.store.strays import describe_stray, stray_shards
-from tokenblend.tools.copy_contents import token_files
-from tokenblend.tools.verify import lies_within, store_problem
+from tokenblend.tools.stored_files import lies_within, store_problem, token_files
 
 
 @dataclass(frozen=True)

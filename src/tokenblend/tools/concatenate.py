@@ -15,7 +15,7 @@ from tokenblend.store.copies import DATA, is_copy
 from tokenblend.store.manifest import open_version, repair_advice
 from tokenblend.store.prefix_names import label_of
 from tokenblend.store.records import Part, read_record
-from tokenblend.tools.copy_contents import token_files
+from tokenblend.tools.stored_files import token_files
 
 
 def _check_if_ours(prefix: Prefix) -> None:

@@ -21,7 +21,8 @@ from tokenblend.store.layout import MANIFEST, STAGES
 from tokenblend.store.manifest import Manifest, encode_manifest, open_stages, open_version, repair_advice
 from tokenblend.store.records import read_record, write_record
 from tokenblend.store.seals import SEAL
-from tokenblend.tools.copy_contents import count_rows, token_files, tracing_files
+from tokenblend.tools.copy_rows import count_rows
+from tokenblend.tools.stored_files import token_files, tracing_files
 from tokenblend.wording import some_of
 
 _AT_ONCE = 8

@@ -16,14 +16,7 @@ from tokenblend.fs.overlap import ahead, at_once, each
 from tokenblend.fs.pieces import delete_leftover
 from tokenblend.store.chunks import INDEX_SUFFIX
 from tokenblend.store.copies import refuse_copy_as_store
-from tokenblend.store.layout import (
-    ENTRY_DEPTH,
-    KINDS,
-    MANIFEST,
-    Store,
-    own_files,
-    source_and_cap_key,
-)
+from tokenblend.store.layout import ENTRY_DEPTH, KINDS, MANIFEST, Store, own_files, source_and_cap_key
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Tokenized, read_record
 from tokenblend.store.selections import read_selection

@@ -10,11 +10,7 @@ from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.folder import Folder, Listed
 from tokenblend.fs.listing import MissingFolder
 from tokenblend.fs.local import exists
-from tokenblend.store.layout import (
-    CURRENT,
-    Store,
-    own_files,
-)
+from tokenblend.store.layout import CURRENT, Store, own_files
 from tokenblend.store.manifest import read_current
 from tokenblend.store.records import Registration, read_record
 

@@ -14,7 +14,7 @@ from tokenblend.formats.documents import Document
 from tokenblend.formats.exports import export_format, format_of
 from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.folder import Folder
-from tokenblend.report.samples import Decode, Decoded, as_numbers, decode_document, load_decoder
+from tokenblend.report.decoding import Decode, Decoded, as_numbers, decode_document, load_decoder
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.store.copies import is_copy
@@ -24,7 +24,7 @@ from tokenblend.store.prefix_names import label_of
 from tokenblend.store.tokenizers import SAVED
 from tokenblend.tokenizer.pinning import pin_tokenizer
 
-SHOWN_TOKENS = 256
+_SHOWN_TOKENS = 256
 _SHARD = re.compile(r"(train|valid)/[^/]+\.ds|[^/]+\.(bin|parquet|ds|npy)")
 
 
@@ -87,7 +87,7 @@ def _version(folder: Folder, manifest: Manifest, samples: int, tokenizer: str | 
 
 
 def _prefix(name: str, prefix: Prefix, samples: int, decode: Decode) -> Inspected:
-    decoded = [decode_document(document, decode, SHOWN_TOKENS) for document in prefix.spread(samples)]
+    decoded = [decode_document(document, decode, _SHOWN_TOKENS) for document in prefix.spread(samples)]
     return Inspected(
         name, f"megatron, {np.dtype(prefix.index.dtype).name}", prefix.tokens, prefix.index.documents, decoded
     )
@@ -108,14 +108,14 @@ def _inspect_file(folder: Folder, name: str, samples: int, decode: Decode) -> In
         tokens, stretches = export_format(format).read(redact(path), file, size)
         stretches = export_format(format).with_masks(folder, name, stretches)
         documents = stretches if export_format(format).marks_documents else _runs(stretches)
-        decoded = [decode_document(one, decode, SHOWN_TOKENS) for one in itertools.islice(documents, samples)]
+        decoded = [decode_document(one, decode, _SHOWN_TOKENS) for one in itertools.islice(documents, samples)]
     return Inspected(name, format, tokens, None, decoded)
 
 
 def _runs(stretches: Iterator[Document]) -> Iterator[Document]:
     """Cut a stream of tokens into pieces to show, for the formats that record no document boundaries."""
     for ids, mask, *_ in stretches:
-        for start in range(0, len(ids), SHOWN_TOKENS):
+        for start in range(0, len(ids), _SHOWN_TOKENS):
             yield Document(
-                ids[start : start + SHOWN_TOKENS], None if mask is None else mask[start : start + SHOWN_TOKENS]
+                ids[start : start + _SHOWN_TOKENS], None if mask is None else mask[start : start + _SHOWN_TOKENS]
             )

@@ -1,4 +1,4 @@
-"""Shows what a blend file would make of the first records of each source. It stores no chunk and publishes nothing."""
+"""`inspect BLEND`: shows what a blend would make of each source's first records. It stores no chunk."""
 
 import dataclasses
 import itertools
@@ -18,9 +18,9 @@ from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError, explain, explaining
 from tokenblend.formats.documents import Document
 from tokenblend.formats.exports import export_format, export_options
-from tokenblend.formats.fitting import count_fitted
+from tokenblend.formats.truncation import count_truncation
 from tokenblend.fs.folder import Folder
-from tokenblend.report.samples import Decode, Decoded, decode_document, load_decoder
+from tokenblend.report.decoding import Decode, Decoded, decode_document, load_decoder
 from tokenblend.selection.benchmarks import load_benchmarks
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.marks import mark_hits, matching_lines
@@ -143,10 +143,7 @@ def _first_chunks(request: SourceRequest) -> Iterator[tuple[InputFile, Chunk]]:
             raise DataError(f"{file.shown} {error}") from None
         contaminated = []
         if (benchmarks := request.rules.benchmarks) and isinstance(data, bytes):
-            items, hits = (
-                load_benchmarks(benchmarks).items,
-                mark_hits(benchmarks, data, source.recipe),
-            )
+            items, hits = load_benchmarks(benchmarks).items, mark_hits(benchmarks, data, source.recipe)
             contaminated = [line for line, item in hits.hits if items[item].is_dropped]
         facts = ChunkFacts(chunk.index, np.empty(0, np.uint32), np.array(contaminated, np.uint32))
         covered, counts = apply_masks(masks, facts)
@@ -192,7 +189,7 @@ def _bad_bytes(source: ResolvedSource, tallies: list[Tally]) -> list[str]:
 
 def _export_losses(blend: Blend, documents: list[Document]) -> Iterator[str]:
     for name in blend.outputs.exports:
-        counts = count_fitted(documents, export_format(name).longest_document(export_options(blend, name)))
+        counts = count_truncation(documents, export_format(name).longest_document(export_options(blend, name)))
         if counts.lost_tokens:
             yield (
                 f"{name} would leave out {counts.lost_tokens:,} of the {counts.tokens + counts.lost_tokens:,} tokens "

@@ -13,7 +13,7 @@ from tokenblend.errors import BlendFileError
 from tokenblend.formats.megatron_order import Excerpt, MegatronRun, training_samples
 from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.folder import Folder
-from tokenblend.report.samples import load_decoder
+from tokenblend.report.decoding import load_decoder
 from tokenblend.selection.origins import locate
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import load_spec

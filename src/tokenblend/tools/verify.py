@@ -1,7 +1,6 @@
 """Checks a published blend's bytes against its manifest."""
 
 import functools
-import os
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +15,6 @@ from tokenblend.errors import DataError, redact
 from tokenblend.formats.exports import export_format
 from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.checksums import DamagedFile, FileSum, check_file
-from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import at_once, each
 from tokenblend.sources.files import InputFile
@@ -28,7 +26,7 @@ from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_
 from tokenblend.store.records import Part, Tokenized, read_record
 from tokenblend.store.strays import describe_stray, stray_shards
 from tokenblend.store.tokenizers import Tokenizer
-from tokenblend.tools.copy_contents import open_origins, origin_files, token_files
+from tokenblend.tools.stored_files import lies_within, open_origins, origin_files, store_problem
 from tokenblend.wording import counted
 
 T = TypeVar("T")
@@ -85,24 +83,6 @@ class _Checker:
             if not lies_within(folder.path(name), self._url):
                 self.verdict.outside_files += 1
                 self.verdict.outside_bytes += expected.size_bytes
-
-
-def lies_within(path: str, folder: str) -> bool:
-    path, folder = (os.path.realpath(one) if is_local(one) else one for one in (path, folder))
-    return f"{path}/".startswith(f"{folder}/")
-
-
-def store_problem(manifest: Manifest) -> str | None:
-    """Say so if none of a version's tokens are there, as on another machine."""
-    store = Folder(manifest.store)
-    if not (files := token_files(manifest)) or any(store.size_bytes(name) is not None for name in files):
-        return None
-    if manifest.is_copy:
-        return f"The tokens are missing from {redact(manifest.store)}."
-    return (
-        f"The tokens lie outside this folder, and are missing from the store {redact(manifest.store)}. If the store "
-        "has moved, run the blend again. To hand a blend over with its tokens, use `tokenblend copy`."
-    )
 
 
 def verify(url: str) -> Verdict:

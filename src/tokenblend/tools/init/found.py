@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tokenblend.report.samples import Decoded
+from tokenblend.report.decoding import Decoded
 
 Kind = Literal["text", "chat", "alpaca", "pairs", "tokens"]
 

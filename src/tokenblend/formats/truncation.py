@@ -13,13 +13,13 @@ from tokenblend.formats.documents import Document
 from tokenblend.store.exports import ExportCounts
 
 
-def cut_lengths(lengths: Integers, longest: int | None) -> Integers:
+def truncated_lengths(lengths: Integers, longest: int | None) -> Integers:
     return lengths if longest is None else np.minimum(lengths, longest)
 
 
 def is_dropped(batch: Batch, longest: int | None) -> NDArray[np.bool_]:
     """Tell for each document, cut already or not, whether its row would have no token to predict."""
-    lengths = cut_lengths(batch.lengths, longest)
+    lengths = truncated_lengths(batch.lengths, longest)
     if longest is None:
         return np.zeros(len(batch), bool)
     if batch.mask is None:
@@ -50,13 +50,13 @@ def add_counts(
             setattr(counts[source], name, getattr(counts[source], name) + int(sums[source]))
 
 
-def count_fitted(documents: Sequence[Document], longest: int | None) -> ExportCounts:
+def count_truncation(documents: Sequence[Document], longest: int | None) -> ExportCounts:
     """Count what rows of `longest` tokens would keep and lose of some documents of one source."""
     counts = ExportCounts()
     if not (documents := [one for one in documents if len(one.ids)]):
         return counts
     whole_lengths = np.array([len(one.ids) for one in documents])
-    lengths, zeros = cut_lengths(whole_lengths, longest), np.zeros(len(documents), np.int64)
+    lengths, zeros = truncated_lengths(whole_lengths, longest), np.zeros(len(documents), np.int64)
     masks = (np.ones(len(one.ids), np.uint8) if one.mask is None else one.mask for one in documents)
     mask = np.concatenate([one[:longest] for one in masks])
     batch = Batch(np.zeros(bounds_of(lengths)[-1], np.uint8), mask, lengths, zeros, zeros)

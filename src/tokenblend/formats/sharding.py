@@ -13,7 +13,7 @@ from tokenblend.formats.batches import Rows, bounds_of
 _LONGEST_TAIL_TOKENS = 16 << 20
 
 
-class Cutting(NamedTuple):
+class ShardRule(NamedTuple):
     """A format's rule for shards."""
 
     tokens: int
@@ -25,7 +25,7 @@ class Cutting(NamedTuple):
     """What every document takes, if they are padded to one length."""
 
 
-class Place(NamedTuple):
+class ShardPlace(NamedTuple):
     """Where a shard lies in its stream. Documents are numbered before any is dropped."""
 
     number: int
@@ -40,17 +40,20 @@ class Place(NamedTuple):
     """Whether it also holds a part of the document `stop`."""
 
 
-def cut(sizes: Iterable[NDArray[np.integer]], rule: Cutting) -> Iterator[Place]:
-    """Yield a stream's shards. `sizes` are the tokens that each document takes, 0 for a dropped one, in blocks."""
-    return _exactly(sizes, rule.tokens) if rule.splits_documents else _between_documents(sizes, rule)
+def shard_places(sizes: Iterable[NDArray[np.integer]], rule: ShardRule) -> Iterator[ShardPlace]:
+    """Yield a stream's shards. `sizes` are the tokens that each document takes, 0 for a dropped one, in arrays."""
+    return _within_documents(sizes, rule.tokens) if rule.splits_documents else _between_documents(sizes, rule)
 
 
-def _exactly(blocks: Iterable[NDArray[np.integer]], shard_tokens: int) -> Iterator[Place]:
-    """A remainder smaller than half a shard is appended to the previous shard, since loaders fail on a tiny one."""
+def _within_documents(arrays: Iterable[NDArray[np.integer]], shard_tokens: int) -> Iterator[ShardPlace]:
+    """Cut every `shard_tokens`, also within a document.
+
+    A remainder smaller than half a shard is appended to the previous shard, since loaders fail on a tiny one.
+    """
     least_tail = max(1, min(shard_tokens // 2, _LONGEST_TAIL_TOKENS))
     starts = deque([(0, 0)])  # of shards not yet yielded: a document, and the tokens of it to skip
     number = documents = tokens = 0
-    for sizes in blocks:
+    for sizes in arrays:
         bounds = tokens + bounds_of(sizes)
         cuts = np.arange((number + len(starts)) * shard_tokens, bounds[-1], shard_tokens)
         within = np.searchsorted(bounds, cuts, "right") - 1
@@ -58,26 +61,26 @@ def _exactly(blocks: Iterable[NDArray[np.integer]], shard_tokens: int) -> Iterat
         documents, tokens = documents + len(sizes), int(bounds[-1])
         while tokens >= (number + 1) * shard_tokens + least_tail:
             (first, skip), (stop, next_skip) = starts.popleft(), starts[0]
-            yield Place(number, first, stop, shard_tokens, skip, next_skip > 0)
+            yield ShardPlace(number, first, stop, shard_tokens, skip, next_skip > 0)
             number += 1
-    yield Place(number, starts[0][0], documents, tokens - number * shard_tokens, starts[0][1])
+    yield ShardPlace(number, starts[0][0], documents, tokens - number * shard_tokens, starts[0][1])
 
 
-def _between_documents(blocks: Iterable[NDArray[np.integer]], rule: Cutting) -> Iterator[Place]:
+def _between_documents(arrays: Iterable[NDArray[np.integer]], rule: ShardRule) -> Iterator[ShardPlace]:
     number = first = documents = tokens = shard_start = filled_at = fills = 0
-    for sizes in blocks:
+    for sizes in arrays:
         bounds = tokens + bounds_of(sizes)
         while (stop := int(np.searchsorted(bounds, filled_at + rule.tokens))) < len(bounds):
             filled_at, fills = int(bounds[stop]), fills + 1
             if fills % rule.repeats == 0:
-                yield Place(number, first, documents + stop, filled_at - shard_start)
+                yield ShardPlace(number, first, documents + stop, filled_at - shard_start)
                 number, first, shard_start = number + 1, documents + stop, filled_at
         documents, tokens = documents + len(sizes), int(bounds[-1])
     if first < documents:
-        yield Place(number, first, documents, tokens - shard_start)
+        yield ShardPlace(number, first, documents, tokens - shard_start)
 
 
-def own_tokens(place: Place, rows: Iterable[Rows]) -> Iterator[tuple[Rows, slice]]:
+def own_tokens(place: ShardPlace, rows: Iterable[Rows]) -> Iterator[tuple[Rows, slice]]:
     """Give with each of a shard's batches the tokens of it that no other shard holds."""
     offset = -place.skip_tokens
     for one in rows:
