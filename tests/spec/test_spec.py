@@ -217,3 +217,11 @@ def test_a_field_or_a_template_replaces_the_inherited_way_to_the_same_part():
         (None, None, None, None),
         (None, "{{ q }}?", "a", ["persona"]),
     ]
+
+
+def test_a_chat_templates_variables_have_the_types_that_they_are_written_with(load):
+    variables = "chat_template_kwargs: {enable_thinking: false, depth: [3, 0.5], effort: low, quoted: 'false'}\n"
+    spec = load(f"{HEAD}{variables}sources: [{{path: '{{each}}.jsonl', each: [a], name: s}}]")
+    expected = {"enable_thinking": False, "depth": [3, 0.5], "effort": "low", "quoted": "false"}
+    for one in (spec, load(spec.as_yaml("spread"), "config.yaml")):
+        assert one.sources["s-a"].entry.chat_template_kwargs == expected

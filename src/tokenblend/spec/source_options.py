@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from tokenblend.spec.values import Count, Encoding, LibraryOptions, Positive, Section, Text, Texts
+from tokenblend.spec.values import Count, Encoding, LibraryOptions, Positive, Section, TemplateVariables, Text, Texts
 
 
 class Validation(Section):
@@ -75,7 +75,7 @@ class SourceOptions(Section):
     """The field that holds a conversation's tool definitions."""
     chat_template: Text | None = None
     """A Jinja template, or the path of one, in place of the tokenizer's."""
-    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    chat_template_kwargs: TemplateVariables = Field(default_factory=dict)
     """Variables for the chat template. A record's own `chat_template_kwargs` override them."""
     system_field: Annotated[
         list[Text] | None, BeforeValidator(_as_list, json_schema_input_type=str | list[str] | None)

@@ -4,7 +4,16 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    WithJsonSchema,
+)
 
 _COUNT = re.compile(r"(\d{1,30}(?:\.\d{0,30})?(?:e\+?\d{1,2})?)\s*([kmbgt]?)(?:\s*tokens)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([, \u00a0\u202f']\d{3})+")
@@ -66,7 +75,7 @@ def _check_encoding(name: str) -> str:
 
 
 def _typed_scalars(value: Any) -> Any:
-    """Options that go to other libraries have no model to say what type a YAML scalar is."""
+    """Values that go to a template or another library have no model to say what type a YAML scalar is."""
     if isinstance(value, dict):
         return {key: _typed_scalars(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -103,6 +112,7 @@ MegatronSplit = Annotated[str, AfterValidator(_check_split)]
 Cron = Annotated[str, AfterValidator(_check_cron)]
 Encoding = Annotated[str, AfterValidator(_check_encoding)]
 LibraryOptions = Annotated[dict[str, Any], BeforeValidator(_typed_scalars)]
+TemplateVariables = Annotated[dict[str, JsonValue], BeforeValidator(_typed_scalars)]
 
 
 class Section(BaseModel):
