@@ -225,3 +225,10 @@ def test_a_chat_templates_variables_have_the_types_that_they_are_written_with(lo
     expected = {"enable_thinking": False, "depth": [3, 0.5], "effort": "low", "quoted": "false"}
     for one in (spec, load(spec.as_yaml("spread"), "config.yaml")):
         assert one.sources["s-a"].entry.chat_template_kwargs == expected
+
+
+def test_the_published_form_hides_a_paths_query_and_keeps_that_in_a_filter(load):
+    where = "url == 'https://example.org/page?id=1'"
+    spec = load(f'{HEAD}where: "{where}"\nsources: [{{path: "https://example.org/a.jsonl?sig=secret"}}]')
+    assert "secret" not in (published := spec.as_yaml("spread"))
+    assert load(published, "config.yaml").blend.where == where

@@ -106,10 +106,12 @@ def with_stages(spec: Spec, locate: Callable[[Place], str]) -> Spec:
 
 
 def _without_secrets(value: Any, key: str = "") -> Any:
+    if key in ("where", "chat_template_kwargs") or key.endswith("_template"):
+        return value  # a URL in these is compared or printed, never opened, and hiding its query would change the data
     if key == "storage_options":
         value = {name: option for name, option in value.items() if name in _PUBLIC_STORAGE_OPTIONS}
     if isinstance(value, dict):
         return {name: _without_secrets(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return [_without_secrets(item) for item in value]
-    return redact(value) if isinstance(value, str) and not key.endswith("_template") else value
+    return redact(value) if isinstance(value, str) else value
