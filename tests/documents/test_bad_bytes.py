@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from support import jsonl, texts, texts_of
+from tokenblend.documents.bad_bytes import weigh_lines
 from tokenblend.fs.folder import Folder
 from tokenblend.store.chunks import Chunk, read_chunk, write_chunk
 from tokenblend.tools.plan import plan
@@ -81,3 +82,10 @@ def test_a_hole_in_any_column_of_a_csv_counts_with_its_size(project, row):
     path = project.write("a.csv", b"id,text,other\n" + rows + row % bytes(9000) + b"\n" + rows)
     error = project.error(path)
     assert "Bad records take up 9.1 kB" in error and "line 2002: a run of NUL" in error
+
+
+def test_the_plan_of_a_file_of_bare_texts_with_a_broken_line(project, monkeypatch):
+    monkeypatch.setattr("tokenblend.tools.forecast._MOST_REHEARSED_CHUNKS", 0)
+    path = project.write("a.jsonl", b'"one"\n"two"\noops\n"three"\n')
+    assert [one.line for one in weigh_lines((project.root / "a.jsonl").read_bytes()).bad] == [2]
+    assert "a.jsonl, line 3" in plan(project.blend(path)).sources[0].error

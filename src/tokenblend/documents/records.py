@@ -74,7 +74,7 @@ def parse_records(
     missing: list[str] = []
     for number, value in values.items():
         if takes_bare and _is_bare(value):
-            records[number] = {fields[0]: value}
+            records[number] = dict.fromkeys(fields, value)
         elif isinstance(value, BadRecordError):
             tally.reject(number, str(value))
         elif not isinstance(value, dict):
