@@ -10,6 +10,7 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 from support import InThisProcess, digest, jsonl, texts
 from tokenblend.executors.dask_copies import confirm, with_receipt
@@ -93,3 +94,10 @@ def test_a_file_that_changes_on_the_driver_is_still_caught(project, on_node):
         return OnAnotherNode(project.root, lambda: project.write("data/a.jsonl", ROWS[::-1]))
 
     assert "changed while it was being read" in project.error(project.root / "data", backend=backend)
+
+
+def test_a_large_arrow_batch_is_read_from_a_copy(project, on_node, monkeypatch):
+    monkeypatch.setattr("tokenblend.sources.readers.arrow_batches.LARGE_BATCH_BYTES", 100)
+    for folder in ("data", "node"):
+        feather.write_feather(pa.Table.from_pylist(ROWS), project.root / folder / "b.arrow", compression="uncompressed")
+    assert project.source(project.root / "data/b.arrow", backend=on_node).documents == len(ROWS)

@@ -7,7 +7,6 @@ from typing import IO
 import numpy as np
 
 from tokenblend.errors import DataError
-from tokenblend.fs.filesystems import is_local
 from tokenblend.sources.segments import OpenFile
 
 MAX_BATCH_BYTES = 384 << 20
@@ -37,7 +36,8 @@ class BatchStream(io.RawIOBase):
         data: bytes | memoryview
         start = self.tell()
         size = max(0, min(size, self._file.size_bytes - start))
-        if size > LARGE_BATCH_BYTES and is_local(self._file.url):
+        # Neither a remote file can be mapped, nor a Dask worker's own copy, which is checksummed as it is read.
+        if size > LARGE_BATCH_BYTES and isinstance(getattr(self._stream, "raw", None), io.FileIO):
             self._mapped = self._mapped or mmap.mmap(self._stream.fileno(), 0, access=mmap.ACCESS_READ)
             data = memoryview(self._mapped)[start : self.seek(start + size)]
         else:
