@@ -5,6 +5,8 @@ import gzip
 import itertools
 import os
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from support import jsonl, locked_steps, loopback, loopback_hub, run_steps, texts, texts_of
@@ -13,6 +15,7 @@ from tokenblend.errors import DataError
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.listing.globs import find_files
 from tokenblend.sources.listing.patterns import Glob
+from tokenblend.sources.listing.shards import shard_warnings
 from tokenblend.sources.listing.source import list_source
 from tokenblend.spec.model import Entry
 from tokenblend.store.layout import Store
@@ -232,3 +235,17 @@ def test_init_writes_a_short_path_for_texts_beside_a_readme(project):
     drafted = init([f"{project.root}/in"], f"{project.root}/new.yaml", project.tokenizers.folder())
     assert drafted.sources[0].keys["path"] == f"{project.root}/in/*"
     assert [os.path.basename(path) for one in drafted.skipped for path in one.paths] == ["README.md"]
+
+
+def test_a_parquet_shard_without_rows_is_empty(project):
+    for number, rows in enumerate([["one"], [], ["two"]]):
+        pq.write_table(pa.table({"text": pa.array(rows, pa.string())}), project.root / f"t-{number}-of-3.parquet")
+    [warning] = [one for one in project.run("t-*.parquet").warnings if "shard" in one]
+    assert "1 shard is empty: " in warning and "t-1-of-3.parquet" in warning
+
+
+def test_a_hub_datasets_local_validation_shards_are_checked_for_gaps(project):
+    for number in (0, 2):
+        project.write(f"valid/v-{number}-of-3.jsonl", ["text"])
+    entry = Entry(hf_dataset="org/data").model_copy(update={"path": [folder := str(project.root / "valid")]})
+    assert "1 shard is missing: valid/v-1-of-3" in shard_warnings(find_files(folder, {}), entry)[0]

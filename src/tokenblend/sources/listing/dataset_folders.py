@@ -37,12 +37,12 @@ def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | N
         return None
     files = {url: _file(root, url.split("::")[-1].removeprefix("file://")) for split in splits for url in split.urls}
     listing = listing_of(str(root), None, splits, files)
-    names, sizes = {file.name for file in found}, {file.name: file.size_bytes for file in files.values()}
+    names, chosen = {file.name for file in found}, {file.name: file for file in files.values()}
     readable = {file.name for file in found if file.stamp}
-    listing.warnings += skipped_warnings(of_other_types(readable, sizes))
+    listing.warnings += skipped_warnings(of_other_types(readable, chosen))
     if broken := sorted(name for name in names - readable if not NEVER_DATA.search(name)):
         listing.warnings.append(f"Skipped as broken links or not regular files: {some_of(broken)}. Mend them.")
-    listing.warnings += gap_warnings(sizes, lambda name: name not in readable)
+    listing.warnings += gap_warnings(chosen, lambda name: name not in readable)
     settings = local_stamp(readme.stat()) if exists(readme) else None  # they shape what `datasets` streams
     listing.files = [
         msgspec.structs.replace(file, stamp=key_of(file.stamp, settings)) if file.options else file

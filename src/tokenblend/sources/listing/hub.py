@@ -107,9 +107,7 @@ def _list_commit(tree: Tree, entry: Entry, held_out_split: str | None) -> Listin
         )
     listing = listing_of(tree.repo, tree.commit, splits, {url: there[path] for url, path in paths.items()})
     listing.warnings += skipped_warnings(of_other_types(there, paths.values()))
-    listing.warnings += gap_warnings(
-        {path: there[path].size_bytes for path in paths.values()}, lambda path: path not in there
-    )
+    listing.warnings += gap_warnings({path: there[path] for path in paths.values()}, lambda path: path not in there)
     return listing
 
 
