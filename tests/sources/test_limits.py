@@ -162,3 +162,11 @@ def test_a_text_of_too_many_tokens_is_bad(project, monkeypatch):
     monkeypatch.setattr(encode, "_MOST_DOCUMENT_TOKENS", 500)
     source = project.source(project.write("a.jsonl", ["a" + " a" * 499, "a" + " a" * 500]), max_bad_fraction=0.5)
     assert source.tokens == 501 and "over 500 tokens" in bad_records(project)[2]
+
+
+def test_an_element_of_a_json_array_past_the_limit_fails(project, monkeypatch):
+    monkeypatch.setattr(json_values, "CHUNK_BYTES", 800)
+    monkeypatch.setattr(json_values, "_MOST_RECORD_CHARS", 1000)
+    fits, too_long = (project.write(f"{n}.json", msgspec.json.encode([{"text": "a" * n}])) for n in (980, 1200))
+    assert texts_of(project.source(fits)) == ["a" * 980]
+    assert "a record over 1,000 characters" in project.error(too_long)

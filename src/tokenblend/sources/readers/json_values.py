@@ -9,7 +9,6 @@ from tokenblend.errors import DataError
 from tokenblend.sources.readers.streams import as_segments, decoded, gather, has_too_many_values, raw_line
 from tokenblend.sources.segments import (
     CHUNK_BYTES,
-    MAX_RECORD_BYTES,
     MAX_RECORD_VALUES,
     OpenFile,
     Segment,
@@ -19,6 +18,8 @@ from tokenblend.sources.segments import (
 from tokenblend.store.options import Reading
 from tokenblend.wording import some_of
 
+_MOST_RECORD_CHARS = 52 << 20
+"""The scanner holds a record twice, at four bytes a character if it has one emoji."""
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _BEFORE_OBJECT = re.compile(r"\[\s*(?=\{)")
 
@@ -99,7 +100,7 @@ class _Scanner:
 
     def _fill(self) -> bool:
         held = len(self.buffer) - self.position
-        more = self.text.read(max(CHUNK_BYTES // 8, min(held, MAX_RECORD_BYTES - held)))
+        more = self.text.read(max(CHUNK_BYTES // 8, min(held, _MOST_RECORD_CHARS - held)))
         self._drop_what_is_read()
         self.buffer += more
         return bool(more)
@@ -131,10 +132,10 @@ class _Scanner:
                 reason, at = getattr(error, "msg", str(error)), getattr(error, "pos", self.position)
             if len(self.buffer) - at > 16 and not reason.startswith("Unterminated"):
                 raise self._broken(reason, at)
-            if len(self.buffer) - self.position > MAX_RECORD_BYTES or has_too_many_values(
+            if len(self.buffer) - self.position > _MOST_RECORD_CHARS or has_too_many_values(
                 raw_line(self.buffer[self.position :])
             ):
-                too_large = f"a record over {MAX_RECORD_BYTES >> 20} MiB or {MAX_RECORD_VALUES:,} values"
+                too_large = f"a record over {_MOST_RECORD_CHARS:,} characters or {MAX_RECORD_VALUES:,} values"
                 raise self._broken(f"{too_large}, which `records_field` may split, or {reason}", self.position)
             failure = self._broken(reason, at)
             if not self._fill():
