@@ -71,6 +71,13 @@ def test_a_number_in_another_spelling_is_never_guessed(where, cell):
 def test_a_csv_file_is_filtered_by_its_numbers(project):
     data = project.write("a.csv", b"text;score\nnine;9\neleven;11\nhundred;100\n")
     assert texts_of(project.source(data, where="score > '10'")) == ["eleven", "hundred"]
-    for rows in (b"one;3,5\n", b"nine;9\none;3,5\n"):
+    for line, rows in ((2, b"one;3,5\n"), (3, b"nine;9\none;3,5\n")):
         error = project.error(project.write("b.csv", b"text;score\n" + rows), where="score >= 3")
         assert "b.csv cannot be filtered: `where` needs a number, and a row has '3,5'" in error
+        assert f"The row is on line {line}." in error
+
+
+def test_a_record_of_too_many_values_is_not_built(monkeypatch):
+    monkeypatch.setattr("tokenblend.sources.readers.streams.MAX_RECORD_VALUES", 50)
+    data = jsonl([{"a": 1}, {"a": 1, "b": [[]] * 100}, {"a": 2}]) + b"oops\n"
+    assert compile_filter("a == 1").sort_lines(data) == ([0], [2], [1, 3])

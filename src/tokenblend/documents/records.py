@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -35,6 +35,13 @@ def split_lines(data: bytes) -> list[bytes]:
     return lines if lines[-1] else lines[:-1]
 
 
+def filled_lines(lines: list[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Yield the lines that are not blank, by number, without a byte order mark or white space around them."""
+    for number, line in enumerate(lines):
+        if line := line.removeprefix(b"\xef\xbb\xbf").strip(_NOTHING):
+            yield number, line
+
+
 @functools.cache
 def _text_decoder(field: str) -> Callable[[bytes], Any]:
     record = msgspec.defstruct("Record", [("text", str)], rename={"text": field}, gc=False)
@@ -58,9 +65,7 @@ def parse_records(
     With `takes_bare`, a segment of mostly texts or lists of messages holds the values of the one field.
     """
     values: dict[int, Any] = {}
-    for number, line in enumerate(lines):
-        if not (line := line.removeprefix(b"\xef\xbb\xbf").strip(_NOTHING)):
-            continue
+    for number, line in filled_lines(lines):
         try:
             values[number] = _parse(line, tally)
         except BadRecordError as error:

@@ -17,11 +17,11 @@ import msgspec
 from jinja2 import nodes
 
 from tokenblend.documents.record_templates import WHOLE_RECORD
-from tokenblend.documents.records import split_lines
+from tokenblend.documents.records import filled_lines, split_lines
 from tokenblend.documents.sandbox import Sandbox, render
 from tokenblend.documents.text_numbers import SpelledValue, is_number, read_text
 from tokenblend.errors import BlendFileError, DataError
-from tokenblend.sources.readers.streams import count_lines
+from tokenblend.sources.readers.streams import count_lines, has_too_many_values
 
 FieldPath = tuple[str | int, ...]
 Truth = bool | None
@@ -85,11 +85,14 @@ class RowFilter:
     conditions: tuple[Condition, ...]
     truth: Callable[[dict[str, Any]], Truth]
 
-    def sort_lines(self, data: bytes) -> tuple[list[int], list[int], list[int]]:
+    def sort_lines(self, data: bytes, first_line: int | None = None) -> tuple[list[int], list[int], list[int]]:
         """Sort the lines of JSON Lines into those that match, those that do not, and those that are not valid JSON."""
         groups: tuple[list[int], list[int], list[int]] = ([], [], [])
         for line, record in self._records(data):
-            groups[2 if record is None else 0 if self.truth(record) else 1].append(line)
+            try:
+                groups[2 if record is None else 0 if self.truth(record) else 1].append(line)
+            except DataError as error:
+                raise naming_line(error, first_line, line) from None
         return groups
 
     def _records(self, data: bytes) -> Iterator[tuple[int, dict[str, Any] | None]]:
@@ -103,15 +106,18 @@ class RowFilter:
 
 
 def whole_records(data: bytes) -> Iterator[tuple[int, dict[str, Any] | None]]:
-    """Yield each line that is not blank with its record, which is None if it is not valid JSON."""
-    for number, line in enumerate(split_lines(data)):
-        if line := line.removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\x1a"):
-            try:
-                record = json.loads(line.decode())
-            except (ValueError, RecursionError):
-                yield number, None
-            else:
-                yield number, record if isinstance(record, dict) else {}
+    """Yield each line that is not blank with its record, which is None if it is not valid JSON or is past a limit."""
+    for number, line in filled_lines(split_lines(data)):
+        try:
+            record = msgspec.UNSET if has_too_many_values(line) else json.loads(line.decode())
+        except (ValueError, RecursionError):
+            record = msgspec.UNSET
+        yield number, None if record is msgspec.UNSET else record if isinstance(record, dict) else {}
+
+
+def naming_line(error: DataError, first_line: int | None, line: int) -> DataError:
+    """Add the row's place to its error, where the reader knows how many lines lie before the segment."""
+    return error if first_line is None else DataError(f"{error} The row is on line {first_line + line + 1}.")
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tokenblend.documents.where import Condition, compile_filter, dotted_path, value_at, whole_records
+from tokenblend.documents.where import Condition, compile_filter, dotted_path, naming_line, value_at, whole_records
 from tokenblend.errors import DataError
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.fetch import by_strand
@@ -26,7 +26,7 @@ def check_filter(where: str, catalog: Catalog) -> None:
     unseen = {path for condition in row_filter.conditions for path in condition.paths}
     failing: dict[Condition, str] = dict.fromkeys(row_filter.conditions, "it is null or missing")
     rows = 0
-    for file, record in _records(catalog, row_filter.fields):
+    for file, first_line, line, record in _records(catalog, row_filter.fields):
         rows += 1
         unseen = {path for path in unseen if value_at(record, path) is msgspec.UNSET}
         for condition in [one for one in failing if one.applies_to(record)]:
@@ -34,7 +34,7 @@ def check_filter(where: str, catalog: Catalog) -> None:
                 condition.test(record)
                 del failing[condition]
             except DataError as error:
-                raise DataError(f"{file} {error}") from None
+                raise DataError(f"{file} {naming_line(error, first_line, line)}") from None
             except Exception as error:
                 failing[condition] = str(error)
         if not unseen and not failing:
@@ -47,7 +47,7 @@ def check_filter(where: str, catalog: Catalog) -> None:
         condition, reason = next(iter(failing.items()))
         problem = f"the test of `{'`, `'.join(map(dotted_path, condition.paths))}` fails on every row ({reason})"
     types: dict[str, set[str]] = defaultdict(set)
-    for _, record in itertools.islice(_records(catalog, None), 100):
+    for *_, record in itertools.islice(_records(catalog, None), 100):
         _note_types(record, "", types)
     found = some_of((f"{name} ({' or '.join(sorted(kinds))})" for name, kinds in types.items()), 40)
     raise DataError(f"`where`: {problem}. The {rows:,} rows looked at have: {found}. Correct the name or the test.")
@@ -61,8 +61,8 @@ def _note_types(record: dict[str, Any], prefix: str, types: dict[str, set[str]])
             types[f"{prefix}{name}"[:80]].add(_TYPE_NAMES.get(type(value), "null"))
 
 
-def _records(catalog: Catalog, fields: tuple[str, ...] | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield records in sample order, each with its file's name."""
+def _records(catalog: Catalog, fields: tuple[str, ...] | None) -> Iterator[tuple[str, int | None, int, dict[str, Any]]]:
+    """Yield records in sample order, each after its file's name, its segment's `first_line` and its line there."""
     places = itertools.islice(catalog.in_sample_order(remembered_counts=False), _MOST_CHUNKS)
     # The first alone, since listing the others opens their files.
     for number, strand, segments in itertools.chain.from_iterable(
@@ -77,5 +77,6 @@ def _records(catalog: Catalog, fields: tuple[str, ...] | None) -> Iterator[tuple
                 for segment in itertools.islice(
                     reader_for(opened.layout).segments(opened, one), segments[0], segments[-1] + 1
                 ):
-                    records = whole_records(segment.filter_lines())
-                    yield from ((file.shown, record) for _, record in records if record is not None)
+                    for line, record in whole_records(segment.filter_lines()):
+                        if record is not None:
+                            yield file.shown, segment.first_line, line, record

@@ -54,7 +54,8 @@ def mark_filter(where: str, data: bytes, segment: Segment) -> FilterMarks:
     """Mark the records of a segment. `data` is its `filter_lines`."""
     groups: tuple[list[int], ...] = ([], [], [])
     for before, block in blocks_of(data):
-        for group, lines in zip(groups, compile_filter(where).sort_lines(block), strict=True):
+        first_line = None if segment.first_line is None else segment.first_line + before
+        for group, lines in zip(groups, compile_filter(where).sort_lines(block, first_line), strict=True):
             group += [before + line for line in lines] if before else lines
     matching, *others = groups
     unmatched, unreadable = (np.array(lines, "<u4").tobytes() for lines in others)
@@ -64,7 +65,7 @@ def mark_filter(where: str, data: bytes, segment: Segment) -> FilterMarks:
 
 def matching_lines(segment: Segment, where: str) -> tuple[bytes | TokenRows, int]:
     """Give a segment with the records that do not match left blank, and how many those are."""
-    data, unmatched = segment.load(), compile_filter(where).sort_lines(segment.filter_lines())[1]
+    data, unmatched = segment.load(), compile_filter(where).sort_lines(segment.filter_lines(), segment.first_line)[1]
     assert isinstance(data, bytes)
     lines = data.split(b"\n")
     for line in unmatched:
