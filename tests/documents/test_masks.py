@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
-from tokenblend.documents.masks import token_mask
+from tokenblend.documents.loss_masks import token_mask
 from tokenblend.store.tokenizers import BACKEND
 from tokenblend.tokenizer.structures import SPACE_RULES
 
@@ -33,7 +33,7 @@ def test_no_second_tokenizing(tmp_path, monkeypatch, name, strips):
     (tmp_path / BACKEND).write_text(json.dumps(structure))
     tokenizer, rng = Tokenizer.from_str(json.dumps(structure)), random.Random(0)
     recipe = SimpleNamespace(dtype="<u2", engine="fast", tokenizer_folder=str(tmp_path))
-    monkeypatch.delattr("tokenblend.documents.masks.reference")
+    monkeypatch.delattr("tokenblend.documents.loss_masks.reference")
     for _ in range(200):
         before, inside, after = ("".join(rng.choices(WORDS, k=rng.randint(1, 4))) for _ in range(3))
         text, start, end = before + inside + after, len(before), len(before + inside)

@@ -214,7 +214,7 @@ def test_many_folders_are_listed_together_and_the_clients_wait_is_shown(hub, tmp
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"target_tokens": 3000}, {"target_tokens": 3000, "sampling": "quick"}])
 def test_ranks_list_once_and_each_opens_only_its_own_files(project, hub, small_chunks, monkeypatch, keys):
-    monkeypatch.setattr("tokenblend.fs.turns._POLL_SECONDS", 0.01)
+    monkeypatch.setattr("tokenblend.fs.once._POLL_SECONDS", 0.01)
     monkeypatch.setattr(hub, "PAGE", 10)
     hub.commit(REPO, {f"data/{n:02}.parquet": parquet(texts(10, f"f{n}")) for n in range(20)})
     spec, ranks = load_spec(project.blend(FOLDER, **keys), {}), 4

@@ -9,6 +9,7 @@ import msgspec
 
 from tokenblend.documents.chat import Span, Template
 from tokenblend.documents.dialect import TOOLS, Dialect, place_reasoning, with_arguments
+from tokenblend.documents.message_places import CALL, REASONING, TEXT, Gaps, Piece, trace
 from tokenblend.documents.messages import (
     Conversation,
     Message,
@@ -18,7 +19,6 @@ from tokenblend.documents.messages import (
     read_tools,
 )
 from tokenblend.documents.records import BadRecordError, pick
-from tokenblend.documents.tracing import CALL, REASONING, TEXT, Gaps, Piece, trace
 from tokenblend.documents.turns import Turns, leaves_out_words
 from tokenblend.errors import DataError
 from tokenblend.store.options import ChatRecipe, Recipe

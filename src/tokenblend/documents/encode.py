@@ -8,11 +8,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tokenblend.documents.block_chunks import join_chunks
 from tokenblend.documents.drafts import Draft, draft_records, only_texts
 from tokenblend.documents.framing import Framer
 from tokenblend.documents.identity import ids_of, ids_of_lines
-from tokenblend.documents.joining import joined
-from tokenblend.documents.masks import token_mask
+from tokenblend.documents.loss_masks import token_mask
 from tokenblend.documents.records import BadRecordError
 from tokenblend.errors import DataError
 from tokenblend.sources.large_lines import SpooledLines, blocks_of, is_large
@@ -31,7 +31,7 @@ _MOST_DOCUMENT_TOKENS = 40_000_000
 def encode_segment(data: bytes | SpooledLines | TokenRows, recipe: Recipe, cross_check: bool) -> Chunk:
     """Tokenize one segment of a file into a chunk. The text of a DataError is meant to follow the file's name."""
     if isinstance(data, SpooledLines) or (isinstance(data, bytes) and is_large(data)):
-        return joined(_encode_block(block, recipe, cross_check and not line) for line, block in blocks_of(data))
+        return join_chunks(_encode_block(block, recipe, cross_check and not line) for line, block in blocks_of(data))
     return _encode_block(data, recipe, cross_check)
 
 

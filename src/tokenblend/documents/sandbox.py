@@ -13,7 +13,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from tokenblend.documents.budget import BUDGET, CHARS_PER_STEP, GROWTH, RunawayError, pay_for_operator, size_chars
+from tokenblend.documents.render_budget import (
+    BUDGET,
+    CHARS_PER_STEP,
+    GROWTH,
+    RunawayError,
+    pay_for_operator,
+    size_chars,
+)
 from tokenblend.errors import DataError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from tokenblend.documents.chat import Span
 from tokenblend.documents.dialect import ANSWER, QUESTION, RESULT, Dialect, made_up_call
+from tokenblend.documents.message_places import ARGUMENT, CALL, Placed, Trace
 from tokenblend.documents.messages import Message
 from tokenblend.documents.records import BadRecordError
-from tokenblend.documents.tracing import ARGUMENT, CALL, Placed, Trace
 
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _NO_MASK = (

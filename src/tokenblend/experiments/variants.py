@@ -41,7 +41,7 @@ def as_sweep(spec: Spec, variants: int | None, weights: str | os.PathLike[str] |
         table = read_table(weights)
         _check_count(spec, len(table.rows))
         listed = _listed_variants(spec, table)
-        return replace(spec.reading(listed.values()), sweep=Sweep(len(listed), 0, listed, table.shown))
+        return replace(spec.with_sources_of(listed.values()), sweep=Sweep(len(listed), 0, listed, table.shown))
     _check_count(spec, variants or 0)
     if len(list(spec.tree.leaves())) < 2:
         raise BlendFileError("A sweep needs two sources or more with a weight above 0.")

@@ -5,7 +5,7 @@ import functools
 import logging
 
 from tokenblend.documents.encode import encode_segment
-from tokenblend.documents.reuse import renew
+from tokenblend.documents.old_chunks import renew
 from tokenblend.errors import DamagedChunk, redact
 from tokenblend.fs.overlap import HomeThread
 from tokenblend.hashing import checksum

@@ -64,7 +64,7 @@ class Spec:
         blend = self.blend.model_copy(update=keys)
         return self.with_tree(blend, reweighted(self.whole_tree, blend.weights, lambda _: place))
 
-    def reading(self, others: Iterable["Spec"]) -> "Spec":
+    def with_sources_of(self, others: Iterable["Spec"]) -> "Spec":
         """Make this blend read the sources that `others` do."""
         names = {name for other in others for name in other.sources}
         return replace(self, sources={one.name: one for one in self.whole_tree.leaves() if one.name in names})
@@ -102,7 +102,7 @@ def with_stages(spec: Spec, locate: Callable[[Place], str]) -> Spec:
         own = blend.model_copy(update={"stages": so_far, "target_tokens": stage.target_tokens})
         stages[stage.name] = replace(spec.with_tree(own, tree), stage=stage.name)
     whole_run = blend.model_copy(update={"target_tokens": blend.budget_tokens})
-    return replace(spec.reading(stages.values()), blend=whole_run, stages=stages)
+    return replace(spec.with_sources_of(stages.values()), blend=whole_run, stages=stages)
 
 
 def _without_secrets(value: Any, key: str = "") -> Any:

@@ -11,7 +11,7 @@ TOKENIZE_VERSION = 1
 READING_VERSION = 1
 """Raise it when the same file would be cut into other segments."""
 RECORDS_VERSION = 2
-"""The rules for reading records. It is in no chunk's key: `documents/reuse.py` checks the chunks of version 1."""
+"""The rules for reading records. It is in no chunk's key: `documents/old_chunks.py` checks the chunks of version 1."""
 
 
 class Reading(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ import re
 import msgspec
 
 from tokenblend.errors import DataError, TransientError, redact
-from tokenblend.fs.turns import made_once
+from tokenblend.fs.once import made_once
 from tokenblend.hashing import key_of
 from tokenblend.sources.extensions import EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile, Listing

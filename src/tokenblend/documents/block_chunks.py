@@ -12,8 +12,8 @@ from tokenblend.store.chunks import Chunk, Finding, Tally, chunk_of_payload
 _MOST_PAYLOAD_BYTES = 288 << 20
 
 
-def joined(chunks: Iterable[Chunk]) -> Chunk:
-    """Take the chunks one at a time, so that their tokens are held only once."""
+def join_chunks(chunks: Iterable[Chunk]) -> Chunk:
+    """Join the chunks of consecutive blocks. They are taken one at a time, so that their tokens are held only once."""
     payload, tally, tokens = io.BytesIO(), Tally(), 0
     lengths, lines, ids, masks = [], [], [], {}
     for chunk in chunks:
@@ -28,7 +28,7 @@ def joined(chunks: Iterable[Chunk]) -> Chunk:
         lengths.append(index.lengths)
         lines += (index.lines + tally.lines).tolist()
         ids.append(index.text_hashes)
-        _add(tally, index.tally)
+        _add_tally(tally, index.tally)
     if masks:
         mask = np.ones(tokens, np.uint8)
         for start, part in masks.items():
@@ -40,7 +40,7 @@ def joined(chunks: Iterable[Chunk]) -> Chunk:
     )
 
 
-def _add(total: Tally, block: Tally) -> None:
+def _add_tally(total: Tally, block: Tally) -> None:
     dropped = Counter(total.dropped) + Counter(block.dropped)
     for bad in block.bad:
         total.reject(total.lines + bad.line, bad.reason)
