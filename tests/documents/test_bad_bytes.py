@@ -42,7 +42,7 @@ def test_the_plan_of_a_large_source_sees_a_hole(project, small_chunks, monkeypat
 def test_a_record_past_the_limit_counts_with_all_its_bytes(project, small_chunks, monkeypatch):
     for module in (
         "documents.records",
-        "sources.readers.streams",
+        "sources.record_lines",
         "sources.readers.jsonl",
         "selection.notable_records",
     ):

@@ -78,6 +78,6 @@ def test_a_csv_file_is_filtered_by_its_numbers(project):
 
 
 def test_a_record_of_too_many_values_is_not_built(monkeypatch):
-    monkeypatch.setattr("tokenblend.sources.readers.streams.MAX_RECORD_VALUES", 50)
+    monkeypatch.setattr("tokenblend.sources.record_lines.MAX_RECORD_VALUES", 50)
     data = jsonl([{"a": 1}, {"a": 1, "b": [[]] * 100}, {"a": 2}]) + b"oops\n"
     assert compile_filter("a == 1").sort_lines(data) == ([0], [2], [1, 3])

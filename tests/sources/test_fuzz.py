@@ -17,7 +17,8 @@ from tokenblend.sources.files import InputFile
 from tokenblend.sources.readers import json_values
 from tokenblend.sources.readers import jsonl as jsonl_reader
 from tokenblend.sources.readers.detect import probe, reader_for
-from tokenblend.sources.readers.streams import OVERSIZED, zstd
+from tokenblend.sources.readers.streams import zstd
+from tokenblend.sources.record_lines import OVERSIZED
 from tokenblend.sources.segments import OpenFile, strands_of
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Reading

@@ -12,8 +12,8 @@ from pyarrow import feather
 
 from support import SMOL, expected_ids, ids_of, jsonl, texts, texts_of
 from tokenblend.documents import drafts, encode, records
-from tokenblend.sources import large_lines
-from tokenblend.sources.readers import arrow, arrow_batches, delimited, json_values, streams, table_segments
+from tokenblend.sources import large_lines, record_lines
+from tokenblend.sources.readers import arrow, arrow_batches, delimited, json_values, table_segments
 from tokenblend.sources.readers.table_sizes import row_bytes
 
 BY_LENGTH = sorted([*texts(300, words=3), *texts(40, "long", words=900)], key=len)
@@ -135,7 +135,7 @@ def test_the_rows_after_a_long_csv_row_are_read(project, monkeypatch):
 
 
 def test_values_are_counted_outside_texts(project, monkeypatch):
-    for module in (streams, records, json_values):
+    for module in (record_lines, records, json_values):
         monkeypatch.setattr(module, "MAX_RECORD_VALUES", 50)
     text, many = 'a,"[{\\' * 100, {"text": [[]] * 1000}
     assert texts_of(project.source(project.write("a.jsonl", [text, many]), max_bad_fraction=0.9)) == [text]

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from tokenblend.errors import DataError
-from tokenblend.sources.readers.streams import (
+from tokenblend.sources.record_lines import (
     BAD_LINE,
     OVERSIZED,
     UNDECODABLE,

@@ -21,7 +21,7 @@ from tokenblend.documents.records import filled_lines, split_lines
 from tokenblend.documents.sandbox import Sandbox, render
 from tokenblend.documents.text_numbers import SpelledValue, is_number, read_text
 from tokenblend.errors import BlendFileError, DataError
-from tokenblend.sources.readers.streams import count_lines, has_too_many_values
+from tokenblend.sources.record_lines import count_lines, has_too_many_values
 
 FieldPath = tuple[str | int, ...]
 Truth = bool | None

@@ -16,7 +16,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
 from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks
 from tokenblend.sources.large_lines import SpooledLines, blocks_of
-from tokenblend.sources.readers.streams import count_lines
+from tokenblend.sources.record_lines import count_lines
 from tokenblend.sources.segments import Segment, SkippedRows, TokenRows
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Recipe

@@ -8,16 +8,8 @@ from collections.abc import Iterator
 
 from tokenblend.errors import DataError
 from tokenblend.sources.readers.fields import missing_field, without_idle_fields
-from tokenblend.sources.readers.streams import (
-    as_segments,
-    bad_line,
-    bounded_lines,
-    decoded,
-    gather,
-    hole_line,
-    record_line,
-    with_filter_lines,
-)
+from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, gather, with_filter_lines
+from tokenblend.sources.record_lines import bad_line, hole_line, record_line
 from tokenblend.sources.segments import (
     MAX_RECORD_BYTES,
     MAX_RECORD_VALUES,

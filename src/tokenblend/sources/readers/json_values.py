@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from tokenblend.errors import DataError
-from tokenblend.sources.readers.streams import as_segments, decoded, gather, has_too_many_values, raw_line
+from tokenblend.sources.readers.streams import as_segments, decoded, gather
+from tokenblend.sources.record_lines import has_too_many_values, raw_line
 from tokenblend.sources.segments import (
     CHUNK_BYTES,
     MAX_RECORD_VALUES,

@@ -3,16 +3,8 @@
 from collections.abc import Iterator
 from typing import IO
 
-from tokenblend.sources.readers.streams import (
-    OVERSIZED,
-    as_segments,
-    bounded_lines,
-    count_lines,
-    decoded,
-    decompressed,
-    gather,
-    raw_line,
-)
+from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, decompressed, gather
+from tokenblend.sources.record_lines import OVERSIZED, count_lines, raw_line
 from tokenblend.sources.remote_file import will_read
 from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, Strand, loaded, whole_file
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from tokenblend.errors import DataError
-from tokenblend.sources.readers.streams import OVERSIZED, as_segments, bounded_lines, decoded, gather, record_line
+from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, gather
+from tokenblend.sources.record_lines import OVERSIZED, record_line
 from tokenblend.sources.segments import MAX_RECORD_BYTES, OpenFile, Segment, Strand, whole_file
 
 

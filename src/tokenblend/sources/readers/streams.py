@@ -10,46 +10,22 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, cast
 
-import msgspec
-import numpy as np
 from isal import igzip, isal_zlib
 from xopen import xopen
 
 from tokenblend.errors import DataError
+from tokenblend.sources.record_lines import count_lines
 from tokenblend.sources.remote_file import will_read
-from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, MAX_RECORD_VALUES, OpenFile, Segment, loaded
+from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, loaded
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-BAD_LINE = b"\0tokenblend:"
-"""Starts a line that stands in for a record the reader could not deliver; the reason follows."""
 
-
-def bad_line(reason: str) -> bytes:
-    return BAD_LINE + reason.encode() + b"\n"
-
-
-OVERSIZED = bad_line(f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
-_HOLE_LINE = BAD_LINE + b"a run of NUL bytes in a row of "
-UNDECODABLE = "not valid UTF-8; if the file has another encoding, set `encoding`"
-
-_NOT_MARKS = bytes(set(range(256)) - set(b'",[{'))
 _XOPEN_FORMATS = {"gzip": "gz", "zstd": "zst", "xz": "xz", "bz2": "bz2"}
 _DAMAGE: tuple[Any, ...] = (zlib.error, isal_zlib.error, igzip.BadGzipFile, zstd.ZstdError, lzma.LZMAError)
-
-
-def hole_line(size_bytes: int) -> bytes:
-    return b"%b%d bytes\n" % (_HOLE_LINE, size_bytes)
-
-
-def replaced_bytes(line: bytes) -> int:
-    """Give the least size of the record that a line stands in for, where that is known."""
-    if line.startswith(_HOLE_LINE) and (size := line[len(_HOLE_LINE) :].partition(b" ")[0][:20]).isdigit():
-        return int(size)
-    return MAX_RECORD_BYTES if line == OVERSIZED.strip() else 0
 
 
 class _SmallReads(io.RawIOBase):
@@ -116,33 +92,6 @@ def bounded_lines(text: IO[str]) -> Iterator[str | None]:
         yield None
         while rest and not rest.endswith(("\n", "\r")):
             rest = text.readline(1 << 20)
-
-
-def record_line(record: dict[str, Any]) -> bytes:
-    try:
-        line = msgspec.json.encode(record, enc_hook=str)
-    except UnicodeEncodeError:
-        return bad_line(UNDECODABLE)
-    return line + b"\n" if len(line) < MAX_RECORD_BYTES else OVERSIZED
-
-
-def has_too_many_values(json_text: bytes) -> bool:
-    """Count the commas and opening brackets outside strings, since parsing is what would run out of memory."""
-    if len(json_text) <= MAX_RECORD_VALUES:
-        return False
-    marks = json_text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
-    is_quote = np.frombuffer(marks, np.uint8) == ord('"')
-    is_text = np.logical_xor.accumulate(is_quote) | is_quote
-    return len(marks) - int(np.count_nonzero(is_text)) > MAX_RECORD_VALUES
-
-
-def raw_line(line: str) -> bytes:
-    return line.encode("utf-8", "surrogateescape")
-
-
-def count_lines(data: bytes) -> int:
-    """Count the lines, with or without a final newline. NumPy is several times faster at it than `bytes.count`."""
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10)) + (data[-1:] not in b"\n")
 
 
 def gather(lines: Iterable[bytes]) -> Iterator[bytes]:

@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from tokenblend.errors import DataError
 from tokenblend.sources.large_lines import SpooledLines, is_large
-from tokenblend.sources.readers.streams import OVERSIZED
 from tokenblend.sources.readers.table_sizes import row_bytes
 from tokenblend.sources.readers.tables import as_json_lines, wanted_table
+from tokenblend.sources.record_lines import OVERSIZED
 from tokenblend.sources.segments import MAX_RECORD_BYTES, OpenFile, Segment
 from tokenblend.store.options import Reading
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokenblend.errors import DataError
 from tokenblend.sources.readers.fields import missing_field, without_idle_fields
-from tokenblend.sources.readers.streams import UNDECODABLE, bad_line, record_line
+from tokenblend.sources.record_lines import UNDECODABLE, bad_line, record_line
 from tokenblend.sources.segments import OpenFile
 from tokenblend.store.options import Reading
 from tokenblend.wording import some_of
