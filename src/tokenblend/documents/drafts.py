@@ -16,7 +16,7 @@ from tokenblend.documents.lookalikes import (
 )
 from tokenblend.documents.messages import Message, parsed_if_json
 from tokenblend.documents.record_templates import compile_record_template
-from tokenblend.documents.records import BadRecordError, parse_records, pick, plain_texts, split_lines
+from tokenblend.documents.records import BadRecordError, is_message, parse_records, pick, plain_texts, split_lines
 from tokenblend.errors import DataError
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Recipe
@@ -220,7 +220,7 @@ def _check_turns(chars: int) -> None:
 
 def _is_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
-    return value == [] or (isinstance(first, dict) and ("role" in first or "from" in first))
+    return value == [] or is_message(first)
 
 
 def _as_messages(value: Any, role: str) -> list[Any]:

@@ -19,7 +19,7 @@ from tokenblend.errors import DataError
 from tokenblend.store.options import Recipe
 from tokenblend.store.tokenizers import BACKEND
 from tokenblend.tokenizer.cuts import cut_places
-from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, TokenizerFiles, reference
+from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, PYTHON_ENGINES, TokenizerFiles, reference
 
 Positions = NDArray[np.int64]
 _SPACE_MARK = "\u2581"
@@ -66,7 +66,7 @@ def token_mask(recipe: Recipe, text: str, ids: bytes, spans: list[Span], parse_s
         if (in_bytes := _in_bytes(text, bounds, vocabulary)) and (found := _positions(in_bytes[0], tokens, vocabulary)):
             return _covered(*found, in_bytes[1])
     files = TokenizerFiles.at(recipe.tokenizer_folder)
-    if recipe.engine in ("transformers", "remote_code") and files.folder.size_bytes(BACKEND) is None:
+    if recipe.engine in PYTHON_ENGINES and files.folder.size_bytes(BACKEND) is None:
         raise DataError("needs a loss mask, and this tokenizer gives no character offsets. Set `loss_mask: false`.")
     starts, ends = _character_spans(text, files, parse_special_tokens).T
     if len(starts) != len(tokens):

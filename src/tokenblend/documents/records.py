@@ -95,8 +95,12 @@ def parse_records(
 
 
 def _is_bare(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(value, str) or (isinstance(first, dict) and ("role" in first or "from" in first))
+    """Tell whether a line holds a text or a list of messages itself, with no object around it."""
+    return isinstance(value, str) or (isinstance(value, list) and bool(value) and is_message(value[0]))
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
 def describe_missing(record: dict[str, Any], field: str) -> str:

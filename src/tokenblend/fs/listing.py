@@ -83,8 +83,12 @@ def _objects(fs: Any, url: str, prefix: str, stem: str) -> list[dict[str, Any]]:
         if not found:  # s3fs raises for a missing bucket; others may not
             request_to(url, lambda: fs.info(bucket))
     except FileNotFoundError:
-        raise MissingFolder(f"Cannot list {redact(url)}: its bucket does not exist. Check the URL.") from None
+        raise _missing_bucket(url) from None
     return list(found.values()) if isinstance(found, dict) else []  # adlfs gives a list for a blob of that name
+
+
+def _missing_bucket(url: str) -> MissingFolder:
+    return MissingFolder(f"Cannot list {redact(url)}: its bucket does not exist. Check the URL.")
 
 
 def require_bucket(fs: Any, url: str, path: str) -> None:
@@ -94,7 +98,7 @@ def require_bucket(fs: Any, url: str, path: str) -> None:
             with contextlib.suppress(DataError):
                 request_to(url, lambda: fs.info(path.partition("/")[0]))
         except FileNotFoundError:
-            raise MissingFolder(f"Cannot list {redact(url)}: its bucket does not exist. Check the URL.") from None
+            raise _missing_bucket(url) from None
 
 
 def _s3_children(fs: Any, url: str, folder: str, stem: str) -> list[dict[str, Any]]:

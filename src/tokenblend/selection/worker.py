@@ -40,7 +40,7 @@ from tokenblend.sources.segments import OpenFile, Segment, TokenRows, strands_of
 from tokenblend.store.chunks import ChunkIndex, Finding, Tally
 from tokenblend.store.keys import filter_key
 from tokenblend.store.options import Recipe
-from tokenblend.tokenizer.engines import TokenizerFiles, load_engine, reference
+from tokenblend.tokenizer.engines import PYTHON_ENGINES, TokenizerFiles, load_engine, reference
 
 _FILES_AT_ONCE = 32
 _SEGMENTS_AT_ONCE = 8
@@ -57,7 +57,7 @@ def preload_for(job: Job) -> Preload | None:
 
 
 def preload_of(recipe: Recipe) -> Preload | None:
-    if recipe.shard_format or recipe.engine in ("transformers", "remote_code"):
+    if recipe.shard_format or recipe.engine in PYTHON_ENGINES:
         return None
     # Reading from object storage starts a thread, after which a process cannot fork.
     return functools.partial(_load_tokenizer, recipe) if is_local(recipe.tokenizer_folder) else None

@@ -1,10 +1,20 @@
 """Defines the keys that sources inherit. The field docstrings become the JSON Schema's descriptions."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tokenblend.spec.values import Count, Encoding, LibraryOptions, Positive, Section, TemplateVariables, Text, Texts
+from tokenblend.spec.values import (
+    Count,
+    Encoding,
+    LibraryOptions,
+    Positive,
+    Section,
+    TemplateVariables,
+    Text,
+    Texts,
+    text_as_list,
+)
 
 
 class Validation(Section):
@@ -44,10 +54,6 @@ RIVAL_KEYS = {
 """Keys that say the same thing in another way. Setting one puts aside those that are inherited."""
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 class SourceOptions(Section):
     """Keys that a source takes from its group or from the top of the file, unless it sets them itself."""
 
@@ -78,7 +84,7 @@ class SourceOptions(Section):
     chat_template_kwargs: TemplateVariables = Field(default_factory=dict)
     """Variables for the chat template. A record's own `chat_template_kwargs` override them."""
     system_field: Annotated[
-        list[Text] | None, BeforeValidator(_as_list, json_schema_input_type=str | list[str] | None)
+        list[Text] | None, BeforeValidator(text_as_list, json_schema_input_type=str | list[str] | None)
     ] = None
     """The fields that may hold a system prompt beside the turns; by default the usual names, and `[]` for none."""
     reasoning_content: Literal["auto", "inline", "strip", "native"] = "auto"

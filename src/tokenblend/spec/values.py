@@ -48,6 +48,10 @@ def _plain_number(number: Decimal) -> int | float | str:
     return float(number) if Decimal(repr(float(number))) == number else str(number)
 
 
+def text_as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _refuse_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number")
@@ -97,7 +101,7 @@ Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[
     list[Annotated[Text, Field(max_length=8192)]],
     Field(min_length=1),
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | list[str]),
+    BeforeValidator(text_as_list, json_schema_input_type=str | list[str]),
 ]
 Count = Annotated[int, BeforeValidator(parse_count, json_schema_input_type=int | str)]
 Weight = Annotated[

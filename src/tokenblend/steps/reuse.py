@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.checksums import first_damaged
 from tokenblend.fs.folder import Folder
+from tokenblend.fs.local import local_stamp
 from tokenblend.hashing import key_of
-from tokenblend.sources.files import local_stamp
 from tokenblend.steps.context import Context
 from tokenblend.steps.merge import MergedSource, merge
 from tokenblend.steps.select import SelectedBlend

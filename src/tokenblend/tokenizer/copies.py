@@ -110,7 +110,7 @@ def _read_manifest(store: Store, pin: Pin) -> Tokenizer | None:
     tokenizer = read_record(folder, MANIFEST, Tokenizer)
     if tokenizer and tokenizer_content_key(tokenizer) == pin.content_key:
         return tokenizer
-    if folder.size_bytes(MANIFEST) is not None:  # one that `gc` deleted is no news
+    if folder.size_bytes(MANIFEST) is not None:  # one that `gc` deleted is not damaged
         _log_damage(folder, MANIFEST)
     return None
 

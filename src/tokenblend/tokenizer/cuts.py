@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, TokenizerFiles
+from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, PYTHON_ENGINES, TokenizerFiles, backend_parts
 from tokenblend.tokenizer.structures import BYTE_LEVEL_NORMALIZERS, BYTE_LEVEL_SPLITS, Json, fast_engine_for
 
 _PART_CHARS = 1 << 16
@@ -42,7 +42,7 @@ def cut_places(text: str, engine: str, files: TokenizerFiles) -> list[int] | Non
     """Give the bounds of the text's parts, from 0 to its length. None means that a part would be too long."""
     if len(text) <= most_whole_chars(engine):
         return [0, len(text)]
-    pattern, limit = None if engine in ("transformers", "remote_code") else _pattern_of(files), most_uncut_bytes(engine)
+    pattern, limit = None if engine in PYTHON_ENGINES else _pattern_of(files), most_uncut_bytes(engine)
     places = [0]
     while places[-1] < len(text):
         start = places[-1] + (_PART_CHARS if pattern else 0)
@@ -57,7 +57,7 @@ def cut_places(text: str, engine: str, files: TokenizerFiles) -> list[int] | Non
 @functools.lru_cache(maxsize=4)
 def _pattern_of(files: TokenizerFiles) -> re.Pattern[str] | None:
     """Give the pattern of the two characters around a cut; None if no place is known to be safe."""
-    parts = msgspec.json.decode(files.backend, type=dict[str, msgspec.Raw])
+    parts = backend_parts(files)
     model = msgspec.json.decode(parts.pop("model"), type=dict[str, msgspec.Raw])
     structure: Json = _decoded(parts) | {"model": _decoded(model | {"merges": msgspec.Raw(b"[]")})}
     added = [token["content"] for token in structure["added_tokens"]]

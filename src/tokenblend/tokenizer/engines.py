@@ -60,7 +60,7 @@ class Engine(Protocol):
     def encode(self, texts: list[str], parse_special_tokens: bool) -> Encoded: ...
 
 
-def _top_level(files: TokenizerFiles) -> dict[str, msgspec.Raw]:
+def backend_parts(files: TokenizerFiles) -> dict[str, msgspec.Raw]:
     """Split the backend's JSON into its parts without parsing them: the merges alone take up to a second."""
     return msgspec.json.decode(files.backend, type=dict[str, msgspec.Raw])
 
@@ -124,7 +124,7 @@ class Gigatoken:
         import gigatoken
 
         if parse_special_tokens not in self._tokenizers:
-            parts = _top_level(self._files)
+            parts = backend_parts(self._files)
             added = msgspec.json.decode(parts["added_tokens"])
             kept = [token for token in added if parse_special_tokens or not token["special"]]
             built = gigatoken.Tokenizer.from_json(msgspec.json.encode(parts | {"added_tokens": kept}))
@@ -164,7 +164,9 @@ ENGINES: dict[str, Callable[[TokenizerFiles], Engine]] = {
     "transformers": Transformers,
     "remote_code": functools.partial(Transformers, trust_remote_code=True),
 }
-EXACT_BY_DEFINITION = ("tokenizers", "transformers", "remote_code")
+PYTHON_ENGINES = ("transformers", "remote_code")
+"""They run the tokenizer's own code, of which a tokenizer.json may tell only a part."""
+EXACT_BY_DEFINITION = ("tokenizers", *PYTHON_ENGINES)
 
 
 @functools.lru_cache(maxsize=4)

@@ -15,9 +15,9 @@ import msgspec
 
 from tokenblend.errors import BlendFileError, Stopped, TokenblendError, TransientError, is_transient
 from tokenblend.fs.folder import Folder
+from tokenblend.fs.local import local_stamp
 from tokenblend.fs.stopping import raise_if_left
 from tokenblend.hashing import key_of
-from tokenblend.sources.files import local_stamp
 from tokenblend.sources.hub_client import call_hub
 from tokenblend.sources.hub_errors import is_unanswered
 from tokenblend.store.layout import MANIFEST, Store

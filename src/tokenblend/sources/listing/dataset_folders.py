@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from tokenblend.errors import DataError
-from tokenblend.fs.local import exists, is_folder
+from tokenblend.fs.local import exists, is_folder, local_stamp
 from tokenblend.hashing import key_of
-from tokenblend.sources.files import InputFile, Listing, local_stamp
+from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.listing.globs import find_files
 from tokenblend.sources.listing.shards import gap_warnings
 from tokenblend.sources.listing.splits import Split, check_config, choose_splits, keep_splits, listing_of

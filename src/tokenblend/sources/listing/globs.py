@@ -12,8 +12,8 @@ from typing import Any
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.filesystems import filesystem, info_of, is_local, is_object_store, protocol_of
 from tokenblend.fs.listing import remote_files, require_bucket
-from tokenblend.fs.local import exists, is_folder, status_of
-from tokenblend.sources.files import InputFile, local_stamp, remote_stamp
+from tokenblend.fs.local import exists, is_folder, local_stamp, status_of
+from tokenblend.sources.files import InputFile, remote_stamp
 from tokenblend.sources.hub_client import ONE_THREAD, stoppable_call
 from tokenblend.sources.listing.patterns import MAGIC, Glob
 

@@ -14,7 +14,7 @@ from tokenblend.sources.hub_client import TIMEOUT_SECONDS, call_hub
 from tokenblend.sources.hub_errors import has_stalled, is_unanswered, naming_faults
 from tokenblend.sources.listing.globs import expand_braces
 from tokenblend.sources.listing.hub_tree import Tree, is_masked, stamp_of
-from tokenblend.sources.listing.patterns import Glob
+from tokenblend.sources.listing.patterns import MAGIC, Glob
 from tokenblend.sources.listing.shards import gap_warnings
 from tokenblend.sources.listing.splits import Split, choose_splits, listing_of
 from tokenblend.sources.listing.strays import NEVER_DATA, is_ruled_out, like_the_data, of_other_types, skipped_warnings
@@ -33,7 +33,7 @@ def list_dataset(entry: Entry, store: Store, held_out_split: str | None) -> List
     repo, memos = entry.hf_dataset or "", store.memos("datasets")
     name = key_of(repo, entry.revision, entry.config, entry.split, entry.files, entry.format, held_out_split)
     last = _remembered(store, name)
-    if last and _stands_for(last, entry.revision):
+    if last and _is_final_for(last, entry.revision):
         return last
     if last and is_offline_mode():
         return _earlier_listing(repo, last, "HF_HUB_OFFLINE is set")
@@ -43,12 +43,12 @@ def list_dataset(entry: Entry, store: Store, held_out_split: str | None) -> List
         if last is None:
             raise
         return _earlier_listing(repo, last, "The Hub cannot be reached")
-    if last and _stands_for(last, commit):
+    if last and _is_final_for(last, commit):
         return last
 
     def find() -> Listing | None:
         found = _remembered(store, name)
-        return found if found and _stands_for(found, commit) else None
+        return found if found and _is_final_for(found, commit) else None
 
     def make() -> Listing:
         listing = _list_commit(Tree(repo, commit), entry, held_out_split)
@@ -70,7 +70,7 @@ def _remembered(store: Store, name: str) -> Listing | None:
     return last
 
 
-def _stands_for(listing: Listing, commit: str | None) -> bool:
+def _is_final_for(listing: Listing, commit: str | None) -> bool:
     """Tell whether a listing is final. One with masked hashes is made again, since there may be a token by now."""
     return (listing.commit, listing.version) == (commit, _LISTING_VERSION) and not any(map(is_masked, listing.files))
 
@@ -122,7 +122,7 @@ def _alternatives(pattern: str) -> list[str]:
 
 def _matching(tree: Tree, pattern: str, format: str | None) -> tuple[list[InputFile], list[str]]:
     """Give the data files that a path, folder or glob stands for, and the names of its other files."""
-    fixed = re.split(r"[*?\[]", pattern)[0]
+    fixed = MAGIC.split(pattern)[0]
     parent, is_deep = posixpath.dirname(fixed), "/" in pattern[len(fixed) :] or "**" in pattern
     files, glob = tree.files(parent, recursive=is_deep), Glob(pattern)
     if pattern in files:

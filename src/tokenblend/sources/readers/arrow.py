@@ -50,7 +50,7 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         batches = _batches(opened, stream := BatchStream(opened))
         if (batch := next(batches, None)) is None:
             return
-        # The fields beside the content have no say in the cut, which decides the chunks' keys.
+        # The cut decides the chunks' keys, so it does not depend on the fields beside the content.
         content_bytes = batch.select(wanted_columns(opened, batch.schema, with_beside=False)).nbytes
         step = max(1, min(len(batch) * CHUNK_BYTES // max(content_bytes, 1), 1 << 16))
         columns, content = (wanted_columns(opened, batch.schema, with_beside) for with_beside in (True, False))
