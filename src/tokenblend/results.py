@@ -61,7 +61,7 @@ class ExportResult:
     sources: list[ExportedSource]
     valid_sources: list[ExportedSource]
     packing_efficiency: float | None
-    """The share of its packs' positions that documents fill. None if it has no packs."""
+    """The share of the positions in its packs that documents fill. None if it has no packs."""
     note: str | None
     """A caution about the format's use."""
 

@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 from html.parser import HTMLParser
@@ -76,6 +77,10 @@ def test_the_command_predicts_other_weights_for_the_metrics_that_are_named(tmp_p
     assert result["metrics"][0]["predictions"] == pytest.approx(real[:, 2], abs=0.01)
     assert result["weights"]["code"] == 0 and result["cross_validation"]["spearman"] > 0.9
     assert yaml.safe_load((tmp_path / "fitted.yaml").read_text()) == {"weights": result["weights"]}
+    rows = csv.DictReader((tmp_path / "losses.csv").read_text().splitlines())
+    losses = {row["run"]: (float(row["a"]) + float(row["c"])) / 2 for row in rows}
+    assert (result["best_run"], result["best_run_loss"]) == min(losses.items(), key=lambda run: run[1])
+    assert 0 < result["cross_validation"]["mean_error"] < 0.02
     assert main(arguments) == 0
     assert re.search(rf"web +{result['weights']['web']:.2%}", capsys.readouterr().out)
 
@@ -198,6 +203,12 @@ def test_a_sweeps_weights_lead_to_its_blend(project):
     (project.root / "losses.csv").write_bytes(table_bytes(["loss"], losses))
     result = tokenblend.fit(project.out / "sweep/weights.csv", project.root / "losses.csv")
     assert (result.blend, result.budget_tokens, list(result.weights)) == (blend, 1000, ["web", "code"])
+
+
+def test_the_command_extends_the_blend_that_it_is_given(project):
+    blend, output = base_blend(project, target_tokens=None), project.root / "best.yaml"
+    assert main(["fit", *map(str, experiment(project.root, count=6)), "--blend", blend, "--output", str(output)]) == 0
+    assert yaml.safe_load(output.read_text())["extends"] == "./blend.yaml"
 
 
 def test_a_proposal_for_stages_has_their_whole_budget_and_says_that_it_replaces_them(project):

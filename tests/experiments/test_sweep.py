@@ -9,6 +9,7 @@ import pytest
 import tokenblend
 from support import digest, run_steps, sweep_steps, texts
 from tokenblend import BlendFileError
+from tokenblend.cli.main import main
 from tokenblend.experiments.variants import as_sweep, drawn_variants
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.weights import shares
@@ -116,6 +117,24 @@ GROUPED = {
         {"path": "off", "weight": 0},
     ],
 }
+
+
+def test_the_command_and_the_function_pass_on_the_seed_and_the_table(project, sources, monkeypatch, capsys):
+    def launch(context, *_, **__):
+        launched.append(context.spec.sweep)
+        return tokenblend.BlendResult(status="complete", tokens=0, output_dir="", sources=[])
+
+    launched = []
+    monkeypatch.setattr("tokenblend.flows.launch.launch", launch)
+    blend, table = project.blend(*sources[:2], **KEYS), project.write("given.csv", b"run,web,code\nmix,3,1\n")
+    assert main(["sweep", blend, "--variants", "3", "--sweep-seed", "7"]) == 0
+    tokenblend.sweep(blend, variants=3, sweep_seed=7)
+    assert main(["sweep", blend, "--weights", str(table)]) == 0
+    tokenblend.sweep(blend, weights=table)
+    asked = [(one.variants, one.seed, list(one.listed)) for one in launched]
+    assert asked == [(3, 7, [])] * 2 + [(1, 0, ["mix"])] * 2
+    assert main(["sweep", blend, "--weights", str(table), "--sweep-seed", "7"]) == 2
+    assert "none are drawn" in capsys.readouterr().err
 
 
 def test_draws_are_seeded_and_lie_around_the_blends_own_weights_at_each_level():

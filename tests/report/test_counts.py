@@ -76,6 +76,13 @@ def test_a_format_without_masks_trains_on_every_token(project):
     assert export.sources[0].trainable_tokens == sum(LENGTHS)
 
 
+def test_an_exports_validation_is_counted_apart(project):
+    result = project.run(project.write("a.jsonl", texts(40)), outputs=["hf"], validation={"documents": 5})
+    [source], export = result.sources, result.exports["hf"]
+    assert [(one.documents, one.tokens) for one in export.valid_sources] == [(5, source.valid_tokens)]
+    assert export.tokens == source.tokens
+
+
 def test_the_first_releases_exports_are_counted_once_and_not_written_again(tmp_path, caplog):
     old = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old", symlinks=True)
     shards = {file: file.stat().st_ino for file in old.glob("store/exports/*/*") if file.suffix != ".json"}

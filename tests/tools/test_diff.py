@@ -42,6 +42,7 @@ def test_documents_in_common_are_those_that_the_files_share(project, sources, mo
     found = diff(folder_of(a), folder_of(b))
     assert 0 < found.common_documents == in_common(a.sources, b.sources) < found.a.documents
     assert 0 < found.common_valid_documents == in_common(a.sources, b.sources, "valid") < 60
+    assert found.a.valid_documents == found.b.valid_documents == 60
     by_source = {one.name: one.common_documents for one in found.sources}
     assert by_source == {"web": in_common(a.sources[:1], b.sources[:1]), "code": 0, "programs": 0}
 
@@ -72,6 +73,7 @@ def test_a_run_says_what_changed_in_the_words_of_diff(project, sources, capsys):
     assert main(["diff", folder_of(a), str(project.out), "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert found["changes"] == b.changes and found["sources"][0]["files"]["added"] == ["c.jsonl"]
+    assert [(one["same_tokens"], one["same_validation"]) for one in found["sources"]] == [(False, True), (True, True)]
     assert found["options"][0] == {"key": "target_tokens", "of": [], "a": 2000, "b": 4000}
 
 

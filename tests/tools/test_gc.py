@@ -163,6 +163,7 @@ def test_a_blend_file_or_an_output_folder_names_the_store_and_sizes_are_by_blend
     other = str(project.root / "other")
     assert rows[str(project.out), "web"] == rows[other, "web"] == (web_bytes, web_bytes, 0)
     assert rows[other, "code"][0] > 0 == rows[other, "code"][1]
+    assert list(printed[0]["usage"][0]) == ["kept_bytes", "shared_bytes", "unused_bytes"]
     assert rows[None, "c"] == (0, 0, size("tokenized/c/**/*", "merged/c/**/*"))
     assert main(["gc", str(project.out)]) == 0 and "of that shared" in capsys.readouterr().out
     assert main(["gc"]) == 2 and main(["gc", str(project.root / "missing.yaml")]) == 2

@@ -213,6 +213,12 @@ def test_what_cannot_be_a_source_is_named_with_its_reason(project, init):
     assert "There is no file at" in init("d/missing", "--output", "b.yaml", status=2)
 
 
+def test_json_names_the_fields_that_are_not_read(project, init):
+    project.write("a.jsonl", [{"text": "Some words.", "url": "x", "meta": {"year": 1}}])
+    [source] = init("a.jsonl")["sources"]
+    assert (source["name"], source["files"], source["other_fields"]) == ("a", 1, ["url", "meta.year"])
+
+
 def test_odd_names_stay_text(project, init, capsys):
     names = ["no", "1e3x", "a: b #c", "[x]{a,b}*", "~'q\"", "line\nbreak\u2028- path: x", "中文"]
     for name in names:

@@ -97,7 +97,8 @@ def test_force_repairs_what_verify_found(project):
     prefix = project.source(data, outputs=["llmq"]).train[0]
     for path in (Path(f"{prefix}.bin"), project.out / "current/llmq/train-000.bin"):
         path.write_bytes(path.read_bytes()[:-2] + b"\1\0")
-    assert len(verify(str(project.out)).problems) == 2
+    verdict = verify(str(project.out))
+    assert len(verdict.problems) == 2 and "--force" in verdict.fix
     assert project.source(data, outputs=["llmq"], force=True).train == [prefix]
     assert not verify(str(project.out)).problems
 

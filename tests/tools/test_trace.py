@@ -222,6 +222,11 @@ def test_an_export_that_holds_other_tokens_is_not_explained(project, command):
     assert status == 1 and "tokenblend verify" in error
 
 
+def test_long_texts_are_shortened_unless_they_are_asked_for_in_full(blend, command):
+    place = (blend[0].out, "--export", "blend_train_000001.bin", "--offset", 0, "--length", 3000)
+    assert "\u2026" in command(*place)[1] and "\u2026" not in command(*place, "--full")[1]
+
+
 def test_the_printed_id_excludes_the_document(project, command):
     project.write("a.jsonl", ["red \x1b[31m text", *ROWS["tiny"]])
     before = texts_of(project.source("a.jsonl"))

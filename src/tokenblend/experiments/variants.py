@@ -32,6 +32,8 @@ def as_sweep(spec: Spec, variants: int | None, weights: str | os.PathLike[str] |
     """Turn a blend into a sweep of so many drawn variants, or of the rows of a table."""
     if (variants is None) == (weights is None):
         raise BlendFileError("Give either a number of variants (--variants N) or a table of them (--weights FILE).")
+    if weights is not None and seed is not None:
+        raise BlendFileError("--sweep-seed seeds drawn variants, and with --weights none are drawn. Leave it out.")
     if spec.stages:
         raise BlendFileError("A sweep varies one set of weights, and this blend has `stages`. Sweep one, with `after`.")
     if not spec.blend.target_tokens:

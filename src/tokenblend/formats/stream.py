@@ -66,10 +66,9 @@ class Stream:
 
     def row_lengths(self, documents: Table) -> Integers:
         """Give the documents' lengths once they are cut or padded."""
-        row_tokens = self.shard_rule.row_tokens
-        return (
-            np.full(len(documents), row_tokens) if row_tokens else truncated_lengths(documents["length"], self.longest)
-        )
+        if row_tokens := self.shard_rule.row_tokens:
+            return np.full(len(documents), row_tokens)
+        return truncated_lengths(documents["length"], self.longest)
 
     def read(self, documents: Table) -> Batch:
         """Read documents that `documents_in` listed, each as far as a row holds it."""
