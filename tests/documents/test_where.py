@@ -81,3 +81,12 @@ def test_a_record_of_too_many_values_is_not_built(monkeypatch):
     monkeypatch.setattr("tokenblend.sources.record_lines.MAX_RECORD_VALUES", 50)
     data = jsonl([{"a": 1}, {"a": 1, "b": [[]] * 100}, {"a": 2}]) + b"oops\n"
     assert compile_filter("a == 1").sort_lines(data) == ([0], [2], [1, 3])
+
+
+def test_a_field_of_too_many_values_is_refused_only_if_it_is_read(monkeypatch):
+    for module in ("sources.record_lines", "documents.where"):
+        monkeypatch.setattr(f"tokenblend.{module}.MAX_RECORD_VALUES", 50)
+    rows = [{"a": 2}, {"a": 1, "b": [[]] * 100}]
+    assert matching("a == 1", rows) == [1]
+    with pytest.raises(DataError, match="`b` has over 50 values"):
+        matching("b | length > 1", rows)

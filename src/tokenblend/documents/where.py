@@ -22,6 +22,7 @@ from tokenblend.documents.sandbox import Sandbox, render
 from tokenblend.documents.text_numbers import SpelledValue, is_number, read_text
 from tokenblend.errors import BlendFileError, DataError
 from tokenblend.sources.record_lines import count_lines, has_too_many_values
+from tokenblend.sources.segments import MAX_RECORD_VALUES
 
 FieldPath = tuple[str | int, ...]
 Truth = bool | None
@@ -97,12 +98,22 @@ class RowFilter:
 
     def _records(self, data: bytes) -> Iterator[tuple[int, dict[str, Any] | None]]:
         try:  # the usual case: every line is valid, and the other fields need not be built
-            records = _decoder(self.fields)(data)
+            self._refuse_huge_fields(data)
+            records = _decoder(self.fields, Any)(data)
             if len(records) == count_lines(data):
                 return enumerate(records)
         except (ValueError, RecursionError):
             pass
         return whole_records(data)
+
+    def _refuse_huge_fields(self, data: bytes) -> None:
+        if len(data) <= MAX_RECORD_VALUES:
+            return
+        for name, raw in (item for record in _decoder(self.fields, msgspec.Raw)(data) for item in record.items()):
+            if has_too_many_values(bytes(raw)):
+                raise DataError(
+                    f"cannot be filtered: a row's `{name}` has over {MAX_RECORD_VALUES:,} values. Use another field."
+                )
 
 
 def whole_records(data: bytes) -> Iterator[tuple[int, dict[str, Any] | None]]:
@@ -121,8 +132,8 @@ def naming_line(error: DataError, first_line: int | None, line: int) -> DataErro
 
 
 @functools.cache
-def _decoder(fields: tuple[str, ...]) -> Callable[[bytes], list[Any]]:
-    kind = TypedDict("Fields", dict.fromkeys(fields, Any), total=False)  # type: ignore[misc]
+def _decoder(fields: tuple[str, ...], value_type: Any) -> Callable[[bytes], list[Any]]:
+    kind = TypedDict("Fields", dict.fromkeys(fields, value_type), total=False)  # type: ignore[misc]
     return msgspec.json.Decoder(kind).decode_lines
 
 
