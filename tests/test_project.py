@@ -22,7 +22,7 @@ def test_the_json_schema_is_current():
     assert json.loads((ROOT / "docs/blend.schema.json").read_text()) == model.Blend.model_json_schema()
 
 
-def test_the_docs_name_every_key_and_flag_and_their_links_lead_somewhere():
+def test_the_docs_name_every_key_and_flag():
     sections = [
         one
         for module in (model, outputs, source_options)
@@ -38,9 +38,26 @@ def test_the_docs_name_every_key_and_flag_and_their_links_lead_somewhere():
     assert not {
         flag for parser in parsers for flag in re.findall(r"--[a-z-]+", parser.format_usage()) if flag not in commands
     }
+
+
+def prose_of(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose_of(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_links_of_the_docs_lead_to_a_file_and_a_heading():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        assert not [
-            link
-            for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-            if not (page.parent / link).exists()
-        ]
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
+            target = page.parent / name if name else page
+            assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{page.name}: {name}#{anchor}"
+
+
+def test_the_architecture_names_modules_that_exist():
+    folders = (ROOT / name for name in ("src", "cli", "flows", "tasks"))
+    modules = [path.as_posix() for folder in folders for path in folder.rglob("*.py")]
+    named = re.findall(r"`([a-z_/]+\.py)`", prose_of(ROOT / "docs/architecture.md"))
+    assert named and not [name for name in named if not any(module.endswith(f"/{name}") for module in modules)]
