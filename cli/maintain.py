@@ -6,13 +6,14 @@ from argparse import Namespace
 
 from tokenblend.cli.arguments import as_location
 from tokenblend.cli.output import print_json, print_table, say, tell
-from tokenblend.errors import BlendFileError, redact
+from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
 from tokenblend.store.layout import Store
-from tokenblend.store.manifest import open_version
+from tokenblend.store.manifest import open_version, read_current
 from tokenblend.tools.concatenate import join_prefixes
 from tokenblend.tools.gc import Policy, collect
+from tokenblend.tools.gc_versions import registration_problem
 from tokenblend.tools.store_usage import Usage
 from tokenblend.wording import counted, short_bytes
 
@@ -36,13 +37,17 @@ def merge(arguments: Namespace) -> int:
 
 
 def _store_of(target: str) -> str:
-    """Find the store of a blend file, of an output folder or of a version."""
+    """Find the store of a blend file, of an output folder or of a version. That version must be safe from `gc`."""
     location = as_location(target)
-    if location.endswith((".yaml", ".yml", ".json")) or os.path.isfile(location):
-        return load_spec(location).store
-    if "://" not in location and not os.path.isdir(location):
-        return load_spec(target).store  # a shipped blend, or the message that there is none
-    return open_version(location)[1].store
+    is_file = location.endswith((".yaml", ".yml", ".json")) or os.path.isfile(location)
+    if is_file or ("://" not in location and not os.path.isdir(location)):
+        spec = load_spec(location if is_file else target)  # else a shipped blend, or the message that there is none
+        store, found = spec.store, read_current(Folder(spec.blend.output_dir))
+    else:
+        store = (found := open_version(location))[1].store
+    if found and found[1].store == store and (problem := registration_problem(found[1])):
+        raise DataError(problem)
+    return store
 
 
 def _print_usage(usage: list[Usage]) -> None:

@@ -17,6 +17,7 @@ from tokenblend.fs.leases import reserve
 from tokenblend.store.layout import Store, registration_name
 from tokenblend.store.records import Registration, read_record, write_record
 from tokenblend.tools.gc import Policy, collect
+from tokenblend.tools.verify import verify
 
 s3, only_loopback = loopback.s3, loopback.only_loopback
 
@@ -198,3 +199,18 @@ def test_the_stages_of_a_run_outlive_its_earlier_version(project, capsys):
     found = json.loads(capsys.readouterr().out)
     assert (len(found["kept_versions"]), len(found["forgotten"])) == (3, 2)
     assert main(["verify", str(project.out)]) == 0
+
+
+def test_a_version_that_has_lost_its_record_is_not_collected_unawares(project, capsys):
+    version = publish(project, "a").version
+    [record] = (project.store / "published").iterdir()
+    record.write_text("x")
+    with pytest.raises(DataError, match=f"keeps the tokens of version {version}"):
+        gc(project.store)
+    record.unlink()
+    before = files(project)
+    for target in (project.out, project.root / "blend.yaml"):
+        assert main(["gc", str(target), "--delete"]) == 1 and "has no intact record" in capsys.readouterr().err
+    assert files(project) == before and "has no intact record" in "".join(verify(str(project.out)).warnings)
+    publish(project, "a")
+    assert main(["gc", str(project.out), "--delete"]) == 0 and not verify(str(project.out)).warnings

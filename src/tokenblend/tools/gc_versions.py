@@ -11,7 +11,7 @@ from tokenblend.fs.folder import Folder, Listed
 from tokenblend.fs.listing import MissingFolder
 from tokenblend.fs.local import exists
 from tokenblend.store.layout import CURRENT, Store, own_files
-from tokenblend.store.manifest import read_current
+from tokenblend.store.manifest import Manifest, read_current
 from tokenblend.store.records import Registration, read_record
 
 
@@ -30,7 +30,11 @@ class RegisteredVersion:
 def _read_version(store: Store, file: Listed) -> RegisteredVersion:
     if (registration := read_record(store.published, file.name, Registration)) is None:
         path = redact(store.published.path(file.name))
-        raise DataError(f"{path} is damaged. Run its blend again, or remove the file.")
+        version = file.name.removesuffix(".json").rpartition("-")[2]
+        raise DataError(
+            f"{path} is damaged. It keeps the tokens of version {version} from being deleted. To write it again, run "
+            "that version's blend, or `tokenblend run --locked` on its folder. Remove it only to give the version up."
+        )
     folder = Folder(registration.output_dir) / f"versions/{registration.version}"
     if _is_another_users(folder):
         return RegisteredVersion(registration, file, folder, [], is_another_users=True)
@@ -39,6 +43,18 @@ def _read_version(store: Store, file: Listed) -> RegisteredVersion:
     except MissingFolder:  # like a folder that is gone, it is kept until it is forgotten by name
         files = []
     return RegisteredVersion(registration, file, folder, files)
+
+
+def registration_problem(manifest: Manifest) -> str | None:
+    """Say so if the version's store has no intact record that keeps `gc` from its tokens."""
+    published = Store(Folder(manifest.store)).published
+    names = (file.name for file in own_files(published, "published") if file.name.endswith(f"-{manifest.version}.json"))
+    if manifest.is_copy or any(read_record(published, name, Registration) for name in names):
+        return None
+    return (
+        f"Version {manifest.version} has no intact record in {redact(published.url)}, so `gc` would take its tokens "
+        "for unused. Run its blend again, which writes the record."
+    )
 
 
 def _is_another_users(version: Folder) -> bool:

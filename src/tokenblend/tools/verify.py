@@ -26,6 +26,7 @@ from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_
 from tokenblend.store.records import Part, Tokenized, read_record
 from tokenblend.store.strays import describe_stray, stray_shards
 from tokenblend.store.tokenizers import Tokenizer
+from tokenblend.tools.gc_versions import registration_problem
 from tokenblend.tools.stored_files import lies_within, open_origins, origin_files, store_problem
 from tokenblend.wording import counted
 
@@ -106,6 +107,8 @@ def verify(url: str) -> Verdict:
         linked = read_record(Folder(absolute(target, output.path(STAGES))), MANIFEST, Manifest) if target else None
         if target and output.is_local and (not linked or linked.version != stage.version):
             verdict.problems.append(f"{output.path(STAGES)}/{name} does not lead to the current version's stage.")
+    if not verdict.problems and (problem := registration_problem(manifest)):
+        verdict.warnings.append(problem)
     verdict.problems, verdict.warnings = (list(dict.fromkeys(one)) for one in (verdict.problems, verdict.warnings))
     verdict.fix = repair_advice(folder) if verdict.problems else None
     return verdict
