@@ -90,3 +90,18 @@ def test_a_field_of_too_many_values_is_refused_only_if_it_is_read(monkeypatch):
     assert matching("a == 1", rows) == [1]
     with pytest.raises(DataError, match="`b` has over 50 values"):
         matching("b | length > 1", rows)
+
+
+@pytest.mark.parametrize(
+    ("where", "matching"),
+    [
+        ("a is true", [0]),
+        ("a is not true", [1, 2, 3]),
+        ("a is false", [1]),
+        ("a is number", [0, 1, 2]),
+        ("a is integer", [2]),
+    ],
+)
+def test_a_test_of_type_sees_what_a_text_spells(where, matching):
+    for values in (["true", "false", "3", '"x"'], ['"TRUE"', '"false"', '"3"', '"x"']):
+        assert compile_filter(where).sort_lines("".join(f'{{"a": {one}}}\n' for one in values).encode())[0] == matching

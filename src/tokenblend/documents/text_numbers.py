@@ -29,6 +29,11 @@ def is_number(value: Any) -> bool:
     return isinstance(value, SpelledValue) and type(value.value) in (int, float)
 
 
+def on_spelled_value(test: Any) -> Callable[..., bool]:
+    """Make a test such as `is true` look at the value that a text spells."""
+    return lambda value, *others: test(value.value if isinstance(value, SpelledValue) else value, *others)
+
+
 def _equality(compare: Operation) -> Operation:
     """Two texts are equal only as texts, so "007" is not "7"."""
     return lambda self, other: (

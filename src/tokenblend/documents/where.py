@@ -19,7 +19,7 @@ from jinja2 import nodes
 from tokenblend.documents.record_templates import WHOLE_RECORD
 from tokenblend.documents.records import filled_lines, split_lines
 from tokenblend.documents.sandbox import Sandbox, render
-from tokenblend.documents.text_numbers import SpelledValue, is_number, read_text
+from tokenblend.documents.text_numbers import SpelledValue, is_number, on_spelled_value, read_text
 from tokenblend.errors import BlendFileError, DataError
 from tokenblend.sources.record_lines import count_lines, has_too_many_values
 from tokenblend.sources.segments import MAX_RECORD_VALUES
@@ -36,6 +36,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "in": lambda value, choices: value in choices,
     "notin": lambda value, choices: value not in choices,
 }
+_TESTS_OF_TYPE = ("true", "false", "boolean", "number", "integer", "float", "sameas")
 _MINDS_NULLS = ("none", "defined", "undefined", "default", "d")
 
 
@@ -159,7 +160,9 @@ def compile_filter(source: str) -> RowFilter:
 
 @functools.cache
 def _sandbox() -> Sandbox:
-    return Sandbox(undefined=jinja2.ChainableUndefined)
+    sandbox = Sandbox(undefined=jinja2.ChainableUndefined)
+    sandbox.tests = sandbox.tests | {name: on_spelled_value(sandbox.tests[name]) for name in _TESTS_OF_TYPE}
+    return sandbox
 
 
 def _logic(node: nodes.Expr, conditions: list[Condition]) -> Callable[[dict[str, Any]], Truth]:
