@@ -89,3 +89,7 @@ def test_the_plan_of_a_file_of_bare_texts_with_a_broken_line(project, monkeypatc
     path = project.write("a.jsonl", b'"one"\n"two"\noops\n"three"\n')
     assert [one.line for one in weigh_lines((project.root / "a.jsonl").read_bytes()).bad] == [2]
     assert "a.jsonl, line 3" in plan(project.blend(path)).sources[0].error
+
+
+def test_a_hole_at_the_start_is_named(project):
+    assert "a.jsonl starts with NUL bytes" in project.error(project.write("a.jsonl", bytes(4096) + jsonl(texts(50))))

@@ -33,3 +33,12 @@ def test_files_that_share_a_chunk_keep_their_own_counts(project):
     joined = project.source(project.write("b.csv", b"id,text\n1,a\nid,text\n2,b\n"))
     assert (blank.dropped, joined.dropped) == ({"empty": 1}, {"repeated_header": 1})
     assert (blank.chunks_tokenized, joined.chunks_tokenized) == (1, 0)
+
+
+def test_rows_that_lack_cells_are_kept_with_a_warning(project):
+    path = project.write("a.csv", b"id,text,score,\n1,whole,3\n2,broken\nby a line, and a comma,3\n4,cut of")
+    for seed in (1, 2):
+        result = project.run(path, seed=seed)
+        assert result.sources[0].documents == 4
+        [warning] = [one for one in result.warnings if "fewer cells" in one]
+        assert "In 2 of 4 records" in warning and "a.csv, line 3" in warning

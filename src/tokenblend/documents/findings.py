@@ -55,6 +55,10 @@ _OTHERS = {
         "the row repeats the header, and is dropped",
         "If files were joined, check that none ended in the middle of a row.",
     ),
+    "short_row": (
+        "the row has fewer cells than the header, and is kept",
+        "Check that the file is not cut off, and that cells with line breaks are quoted.",
+    ),
     "spelled_special": (
         "the text spells out a special token such as {detail}, which is tokenized as ordinary text",
         "If the texts are rendered already, set `parse_special_tokens: true`.",

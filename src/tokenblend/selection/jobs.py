@@ -10,7 +10,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.selection.benchmarks import Benchmarks
 from tokenblend.selection.masks import Mask
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.segments import Layout, SkippedRows, Strand
+from tokenblend.sources.segments import Layout, OddRows, Strand
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Reading, Recipe
 
@@ -25,7 +25,7 @@ class ChunkMemo(msgspec.Struct, frozen=True, array_like=True):
     """Empty when no record starts in the segment."""
     input_bytes: int
     first_line: int | None
-    skipped: SkippedRows | None = None
+    odd_rows: OddRows | None = None
 
 
 class Request(msgspec.Struct):

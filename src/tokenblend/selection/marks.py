@@ -17,7 +17,7 @@ from tokenblend.hashing import checksum
 from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks
 from tokenblend.sources.large_lines import SpooledLines, blocks_of
 from tokenblend.sources.record_lines import count_lines
-from tokenblend.sources.segments import Segment, SkippedRows, TokenRows
+from tokenblend.sources.segments import OddRows, Segment, TokenRows
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Recipe
 
@@ -33,7 +33,7 @@ class FilterMarks(msgspec.Struct):
     lines: int
     input_bytes: int
     first_line: int | None
-    skipped: SkippedRows | None = None
+    odd_rows: OddRows | None = None
 
     @property
     def unmatched(self) -> NDArray[np.uint32]:
@@ -59,7 +59,7 @@ def mark_filter(where: str, data: bytes, segment: Segment) -> FilterMarks:
             group += [before + line for line in lines] if before else lines
     matching, *others = groups
     unmatched, unreadable = (np.array(lines, "<u4").tobytes() for lines in others)
-    place = (segment.input_bytes, segment.first_line, segment.skipped)
+    place = (segment.input_bytes, segment.first_line, segment.odd_rows)
     return FilterMarks(len(matching), unmatched, unreadable, count_lines(data), *place)
 
 

@@ -109,7 +109,7 @@ class _Asked:
 def _finish(file: InputFile, read: tuple[RequestResult, int, _Rest]) -> tuple[RequestResult, int, Found]:
     result, number, rest = read
     with _naming(file):
-        return result, number, _with_skipped_rows(rest())
+        return result, number, _with_odd_rows(rest())
 
 
 class _FileWork:
@@ -125,7 +125,7 @@ class _FileWork:
         stored = job.chunks.each(lambda pair: self._from_store(pair[0].request, pair[1]), known)
         for (one, number), found in zip(known, stored, strict=True):
             if found:
-                one.result.found[number] = _with_skipped_rows(found)
+                one.result.found[number] = _with_odd_rows(found)
         if (unanswered := [one for one in asked if len(one.result.found) < len(one.numbers)]) and job.is_wanted:
             with _unchanged(file), open_input(file) as stream:
                 read = (rest for one in unanswered if job.is_wanted for rest in self._read(one, stream))
@@ -175,7 +175,7 @@ class _FileWork:
         hits = self._stored_hits(stored[0]) if stored else None
         needs_data = not is_void and (not stored or (job.benchmarks and hits is None))
         data = (segment.load_bounded or segment.load)() if needs_data else b""
-        place = (segment.input_bytes, segment.first_line, segment.skipped)
+        place = (segment.input_bytes, segment.first_line, segment.odd_rows)
 
         def rest() -> Found:
             if marks:
@@ -241,18 +241,20 @@ def _naming(file: InputFile) -> Iterator[None]:
 def _without_chunk(marks: FilterMarks) -> Found:
     filtered = len(marks.unmatched)
     summary = ChunkSummary(Tally(marks.lines, {"filtered": filtered})) if filtered else None
-    return ChunkMemo("", marks.input_bytes, marks.first_line, marks.skipped), summary
+    return ChunkMemo("", marks.input_bytes, marks.first_line, marks.odd_rows), summary
 
 
-def _with_skipped_rows(found: Found) -> Found:
+def _with_odd_rows(found: Found) -> Found:
     memo, summary = found
-    if not (skipped := memo.skipped):
+    if not (odd := memo.odd_rows):
         return found
     summary = summary or ChunkSummary(Tally())
-    dropped = Counter(summary.tally.dropped) + Counter(empty=skipped.empty, repeated_header=skipped.repeated_headers)
+    dropped = Counter(summary.tally.dropped) + Counter(empty=odd.empty, repeated_header=odd.repeated_headers)
     findings = dict(summary.tally.findings)
-    if skipped.repeated_headers:
-        findings["repeated_header"] = Finding(skipped.repeated_headers, skipped.first_header_line, "")
+    if odd.repeated_headers:
+        findings["repeated_header"] = Finding(odd.repeated_headers, odd.first_header_line, "")
+    if odd.short:
+        findings["short_row"] = Finding(odd.short, odd.first_short_line, "")
     tally = msgspec.structs.replace(summary.tally, dropped=dict(dropped), findings=findings)
     return memo, msgspec.structs.replace(summary, tally=tally)
 

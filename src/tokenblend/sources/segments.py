@@ -54,13 +54,16 @@ class TokenRows:
     ends: NDArray[np.int64]
 
 
-class SkippedRows(msgspec.Struct, frozen=True, array_like=True):
-    """The rows of a table that its segment has as blank lines. Its chunk, which other files may share, lacks them."""
+class OddRows(msgspec.Struct, frozen=True, array_like=True):
+    """What a segment's JSON Lines do not show of a table's rows. Its chunk, which other files may share, lacks it."""
 
     empty: int
     repeated_headers: int
     first_header_line: int
-    """Counted from 0 within the segment."""
+    """Lines count from 0 within the segment."""
+    short: int = 0
+    """Rows that have the content, but fewer cells than the header."""
+    first_short_line: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Segment:
     """The lines or rows before it, where the reader knows."""
     load_filter_fields: Callable[[], bytes] | None = None
     """From a reader that leaves fields out: the fields that `where` reads, line for line with `load`."""
-    skipped: SkippedRows | None = None
+    odd_rows: OddRows | None = None
     load_bounded: Callable[[], bytes | SpooledLines] | None = None
     """From a reader whose segments can be very large: as `load`, but such a one stays in a temporary file."""
 

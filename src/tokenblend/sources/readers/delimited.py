@@ -13,9 +13,9 @@ from tokenblend.sources.record_lines import bad_line, hole_line, record_line
 from tokenblend.sources.segments import (
     MAX_RECORD_BYTES,
     MAX_RECORD_VALUES,
+    OddRows,
     OpenFile,
     Segment,
-    SkippedRows,
     Strand,
     whole_file,
 )
@@ -39,7 +39,7 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         table = _Table(opened)
         records = table.records(bounded_lines(text))
         for segment in with_filter_lines(as_segments(opened, gather(records)), table.filter_lines):
-            yield dataclasses.replace(segment, skipped=table.take_skipped(segment.first_line or 0))
+            yield dataclasses.replace(segment, odd_rows=table.take_odd_rows(segment.first_line or 0))
 
 
 class _Table:
@@ -50,13 +50,17 @@ class _Table:
         self.filter_lines: list[bytes] = []
         self._empty_rows = 0
         self._header_lines: list[int] = []
+        self._short_lines: list[int] = []
         self._lines_done = self._lines_read = self._row_chars = self._row_cells = 0
 
-    def take_skipped(self, first_line: int) -> SkippedRows | None:
-        """Count the rows that were skipped since the last call."""
-        empty, headers = self._empty_rows, self._header_lines
-        self._empty_rows, self._header_lines = 0, []
-        return SkippedRows(empty, len(headers), headers[0] - first_line if headers else 0) if empty or headers else None
+    def take_odd_rows(self, first_line: int) -> OddRows | None:
+        """Count the odd rows since the last call."""
+        empty, headers, short = self._empty_rows, self._header_lines, self._short_lines
+        self._empty_rows, self._header_lines, self._short_lines = 0, [], []
+        first_header, first_short = (lines[0] - first_line if lines else 0 for lines in (headers, short))
+        return (
+            OddRows(empty, len(headers), first_header, len(short), first_short) if empty or headers or short else None
+        )
 
     def records(self, lines: Iterator[str | None]) -> Iterator[bytes]:
         head = _head(lines)
@@ -127,6 +131,8 @@ class _Table:
             if len(row) <= self._last_column or any(row[len(header) :]):
                 line = bad_line(f"the row has {len(row)} cells and the header {len(header)}; check its quotes")
                 return line, line
+            if any(header[len(row) :]):
+                self._short_lines.append(self._lines_done)
             record = {field: row[column] for field, column in self._wanted if column < len(row)}
             line = record_line(without_idle_fields(record, self.opened.reading, beside) if beside else record)
             if row[0].startswith("\ufeff") and list(map(_column_name, row)) == self._names:
@@ -176,5 +182,6 @@ def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]
                 return number, delimiter, cells
     raise DataError(
         f"{opened.file.shown} has no column `{'`, `'.join(fields)}`. Its first row has: "
-        f"{some_of((ascii(cell[:40]) for cell in first), 30)}. Set `content_field` to one of them, or add a header row."
+        f"{some_of((ascii(cell[:40]) for cell in first), 30)}. Set `content_field` to one of them, or make the "
+        "header the first row."
     )

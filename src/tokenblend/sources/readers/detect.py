@@ -63,6 +63,8 @@ def _layout_of(opened: OpenFile) -> Layout:
         if compression:
             raise DataError(f"{file.shown} is a {binary} file inside {compression}. Decompress it.")
         return Layout(binary)
+    if head.startswith(bytes(16)) and not opened.reading.encoding:  # it would pass for UTF-32
+        raise DataError(f"{file.shown} starts with NUL bytes, as a broken copy does. Copy or download it again.")
     encoding: str = json.detect_encoding(head)
     if opened.reading.encoding and encoding not in ("utf-8-sig", "utf-16", "utf-32"):  # these come from a mark
         encoding = codecs.lookup(opened.reading.encoding).name
