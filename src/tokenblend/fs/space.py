@@ -24,9 +24,7 @@ def free_bytes(folder: Folder) -> int | None:
         usage = shutil.disk_usage(_nearest_existing(folder.url or "/"))
     except OSError:  # some FUSE mounts cannot say, and others report a size of 0
         return None
-    if not usage.total:
-        return None
-    return usage.total - usage.used if os.geteuid() == 0 else usage.free  # root may use the reserved blocks
+    return usage.free if usage.total else None
 
 
 def on_one_disk(one: Folder, other: Folder) -> bool:
