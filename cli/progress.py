@@ -56,7 +56,7 @@ def _draw_bars(sources: Mapping[str, SourceProgress], done: threading.Event) -> 
     from rich.table import Table
     from rich.text import Text
 
-    console = Console(stderr=True)
+    console = Console(stderr=True, soft_wrap=True)  # or a note's path would be broken across lines
 
     def table() -> Table:
         grid = Table.grid(padding=(0, 2))

@@ -47,7 +47,11 @@ def reporting_to(api_url: str, embedded: EmbeddedServer | None, verbose: bool) -
             check_server(api_url)
         with SyncClientContext.get_or_create():  # one client for all, since each takes 40 ms to make
             mark_killed_runs()
-            yield
+            try:
+                yield
+            finally:
+                if embedded:  # on Ctrl-C too, or they would be sent at exit, when the server is gone
+                    _send_logs_and_events()
 
 
 def check_server(api_url: str) -> None:
@@ -77,6 +81,9 @@ def wait_for_history(flow_run_id: UUID, tasks: int) -> None:
             task_run_filter=finished, offset=max(tasks - 1, 0), limit=1
         ):
             time.sleep(0.05)
+
+
+def _send_logs_and_events() -> None:
     with ThreadPoolExecutor(2) as pool:  # inside a notebook's event loop, these would return coroutines
         for worker in (APILogWorker, EventsWorker):
             pool.submit(worker.drain_all, timeout=_HISTORY_SECONDS)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -20,6 +21,7 @@ from tokenblend.wording import counted
 
 _JOB_TOKENS = 32 << 20
 _JOB_SHARDS = 64
+_PROGRESS_SECONDS = 10
 _log = logging.getLogger(__name__)
 
 
@@ -77,11 +79,10 @@ def write_missing(
                     f"`outputs.{streams[0].format_name}`: no document has a trainable token within a row. "
                     "Make the rows longer."
                 )
+            name, told_at = streams[0].format_name, time.monotonic()
+            planned = counted(sum(place.tokens > 0 for own in places for place in own), "shard")
             if totals.finished:
-                planned = counted(sum(place.tokens > 0 for own in places for place in own), "shard")
-                _log.warning(
-                    "%s: an earlier run wrote %d of %s.", streams[0].format_name, len(totals.finished), planned
-                )
+                _log.warning("%s: an earlier run wrote %d of %s.", name, len(totals.finished), planned)
             missing = [
                 [place for place in own if (number, place.number) not in totals.finished]
                 for number, own in enumerate(places)
@@ -90,6 +91,9 @@ def write_missing(
             for _, finished in workers.run(write_shards, itertools.chain.from_iterable(jobs)):
                 for one in finished:
                     totals.add(one)
+                if time.monotonic() - told_at > _PROGRESS_SECONDS:
+                    _log.info("%s: %d of %s written.", name, len(totals.shards), planned)
+                    told_at = time.monotonic()
     except DamagedFile as damage:
         raise DamagedFile(f"{damage} Delete it and run again, which merges it anew from the chunks.") from None
 
