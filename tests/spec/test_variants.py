@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from support import run_steps, texts_of
+from tokenblend import BlendFileError
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.placement import placement_warnings
 
@@ -81,3 +82,9 @@ def test_a_key_that_loses_to_a_member_or_a_stage_is_warned_of(extending):
     members[1]["where"] = "x"
     spec = extending(base, {"sources": [{"name": "g", "where": "y"}], "weights": {"a": 0}})
     assert spec.base.overruled == [("where", "every source (a, b)"), ("weights.a", "its `stages` (one)")]
+
+
+def test_an_entry_for_a_source_inside_a_group_is_told_the_way(extending):
+    base = {"sources": [{"name": "group", "sources": [{"name": "m", "path": "m"}]}]}
+    with pytest.raises(BlendFileError, match=r"`m` has no `path`.*\(group\).*use `weights`"):
+        extending(base, {"sources": [{"name": "m", "weight": 5}]})

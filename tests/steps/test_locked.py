@@ -288,7 +288,7 @@ def test_a_file_name_that_is_not_utf8(project):
 
 
 @pytest.mark.slow
-def test_an_edited_tokenizer_and_no_store_but_a_copy(project):
+def test_an_edited_tokenizer_and_no_store_but_a_copy(project, caplog):
     folder = shutil.copytree(project.tokenizers.folder(SMOL), project.root / "tokenizer")
     chats = {"path": project.write("chat.jsonl", CHATS), "content_field": "messages"}
     sources = chats | {"name": "own"}, chats | {"name": "other", "weight": 2, "chat_template": TEMPLATE}
@@ -299,7 +299,7 @@ def test_an_edited_tokenizer_and_no_store_but_a_copy(project):
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     (folder / "tokenizer.json").write_text("{}")
     result = again(project, project.root / "copy")
-    assert (digest(result), result.content_id) == (expected, first.content_id)
+    assert (digest(result), result.content_id) == (expected, first.content_id) and "damaged" not in caplog.text
     for file in filter(Path.is_file, published.rglob("*")):
         assert (
             project.root / "again/out/current/tokenizer" / file.relative_to(published)

@@ -28,8 +28,10 @@ def parse_count(value: object) -> int:
         text = re.sub(r"\D", "", text)
     match = _COUNT.fullmatch(text)
     count = Decimal(match[1]) * _SCALES[match[2].lower()] if match else Decimal(0)
+    if count > _MAX_COUNT:
+        raise ValueError("expected a positive whole number of at most 1e18")
     # "1.000" is a thousand in half of the world.
-    if count != int(count) or not 0 < count <= _MAX_COUNT or re.fullmatch(r"\d{1,3}\.\d{3}", text):
+    if count != int(count) or count <= 0 or re.fullmatch(r"\d{1,3}\.\d{3}", text):
         raise ValueError("expected a positive whole number, such as 500M, 1.5B, 1e9 or 1_000_000")
     return int(count)
 

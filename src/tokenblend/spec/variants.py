@@ -46,6 +46,7 @@ def extend(base: dict[str, Any], data: dict[str, Any], file: str) -> dict[str, A
                         merged["weights"].pop(name, None)
             else:
                 _refuse_repeat(entry, by_input, file)
+                _refuse_without_input(entry, names, file)
                 merged["sources"].append(entry)
     return merged
 
@@ -70,6 +71,19 @@ def _refuse_repeat(entry: Any, by_input: dict[str, Any], file: str) -> None:
         raise BlendFileError(
             f"{file}: a source has the same input as `{_name_of(other)}` in the blend that it extends. Add "
             f"`name: {_name_of(other)}` to change that one, or another `name` to have the input twice."
+        )
+
+
+def _refuse_without_input(entry: Any, names: list[str | None], file: str) -> None:
+    if (
+        isinstance(entry, dict)
+        and entry.get("name")
+        and entry.keys() <= {"name", "weight", *SourceOptions.model_fields}
+    ):
+        raise BlendFileError(
+            f"{file}: the source `{entry['name']}` has no `path` or `hf_dataset`, and is none of the top-level entries "
+            f"of the blend that it extends ({some_of(filter(None, names))}). To reweigh a source inside a group, use "
+            "`weights`; to change it otherwise, list the group's `sources` again."
         )
 
 

@@ -144,7 +144,10 @@ def encode_manifest(manifest: object) -> bytes:
 def repair_advice(version: Folder) -> str:
     if is_copy(version):
         return "`tokenblend copy` from the original into this copy's folder writes the damaged files again."
-    return "Delete what is damaged and run the blend again, or write everything anew with `tokenblend run --force`."
+    return (
+        "Delete what is damaged and run the blend or its sweep again; --force writes everything anew. For an earlier "
+        "version, use `tokenblend run --locked` with its folder, which also makes it the current one."
+    )
 
 
 def check_own_files(version: Folder, manifest: Manifest, *names: str) -> None:

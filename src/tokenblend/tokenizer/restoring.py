@@ -25,7 +25,7 @@ def restore_tokenizer(
         return PinnedTokenizer(name, commit, store.tokenizer(found[0].folder_key).url, found[1])
     copy = (
         read_pinned(store, original)
-        or (read_pinned(Store(first_store), original) if first_store.is_local else None)
+        or (read_pinned(Store(first_store), original) if first_store.is_local and not manifest.is_copy else None)
         or _load_published(recorded, version / "tokenizer", trust_remote_code)
     )
     if copy is None:
