@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from tokenblend.cli.arguments import build_parser
 from tokenblend.errors import BlendFileError, explain
-from tokenblend.fs.stopping import set_signalled
+from tokenblend.fs.stopping import raise_if_signalled, set_signalled
 
 # Imported on use, so that `--help` and a mistake cost nothing.
 _MODULES = {
@@ -39,15 +39,15 @@ class _Terminated(KeyboardInterrupt):
 
 
 def _terminate(*_: object) -> None:
-    set_signalled(True)
-    raise _Terminated
+    set_signalled(stop := _Terminated())
+    raise stop
 
 
 def _interrupt(*_: object) -> None:
     """Stop in good order. That waits for requests in progress, so a second Ctrl-C ends the process at once."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    set_signalled(True)
-    raise KeyboardInterrupt
+    set_signalled(stop := KeyboardInterrupt())
+    raise stop
 
 
 class _LogToTerminal(logging.Handler):
@@ -69,10 +69,13 @@ def _as_command(verbose: bool) -> Iterator[None]:
         before[signal.SIGINT] = signal.signal(signal.SIGINT, _interrupt)
     try:
         yield
+    except Exception:
+        raise_if_signalled()
+        raise
     finally:
         for sign, handled_by in before.items():
             signal.signal(sign, handled_by)
-        set_signalled(False)
+        set_signalled(None)
         logger.removeHandler(handler)
         logger.propagate = True
 

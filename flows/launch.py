@@ -14,6 +14,7 @@ from tokenblend.flows.server.discovery import configured_server, database_file, 
 from tokenblend.flows.server.embedded import EmbeddedServer, shared_server
 from tokenblend.flows.server.importing import importing_prefect
 from tokenblend.fs.folder import Folder
+from tokenblend.fs.stopping import raise_if_signalled
 from tokenblend.results import BlendResult
 from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.steps.context import Context, make_context
@@ -92,6 +93,7 @@ def run_with(context: Context, run: Callable[[], Outcome]) -> BlendResult:
         with explaining(), context.opened():
             outcome = run()
     except TokenblendError as error:
+        raise_if_signalled()
         logging.getLogger(__name__).debug("%s", error.trace)
         outcome = Outcome(context.spec, error=error)
     if isinstance(outcome.error, BlendFileError):

@@ -225,13 +225,13 @@ def test_prepare_retries_transient_errors_only_and_logs_that(project, prefect_se
 
 def test_prefects_edges_and_durations_are_those_of_the_work(project, prefect_server, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", prefect_server)
-    began, write_part = {}, merge_step._write_part
+    began, write_part = {}, merge_step.write_part
 
     def noted(folder, *rest):
         began[folder.url.split("/")[-3]] = datetime.datetime.now(datetime.UTC)
         return write_part(folder, *rest)
 
-    monkeypatch.setattr(merge_step, "_write_part", noted)
+    monkeypatch.setattr(merge_step, "write_part", noted)
     sources = [project.write(f"{tag}.jsonl", texts(60, tag)) for tag in "ab"]
     tokenblend.prepare(project.blend(*sources, outputs=["llmq"], file="edges.yaml"))
     [run] = ask(prefect_server, "flow_runs", flow_runs={"name": {"like_": "edges"}})

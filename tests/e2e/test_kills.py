@@ -9,6 +9,7 @@ import pytest
 from support import jsonl, texts
 from support.kill_harness import Started, kill_repeatedly
 from support.scenes import Exports
+from tokenblend.cli.main import main
 
 
 def test_crash_safe_under_kill_9(project, prefect_server):
@@ -27,5 +28,17 @@ def test_a_signal_leaves_no_process_and_publishes_nothing(project, sign, status,
     (os.killpg if sign == signal.SIGINT else os.kill)(started.driver.pid, sign)  # a terminal signals the whole group
     assert started.finish() == status
     assert ("Stopped. Finished work is kept" in started.log.read_text()) == (sign != signal.SIGKILL)
-    assert not project.out.exists()
+    assert not project.out.exists() and "Error logging to API" not in started.log.read_text()
     assert sign == signal.SIGKILL or "worker_process" not in started.log.read_text()  # no worker's traceback
+
+
+@pytest.mark.parametrize(("sign", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_that_a_library_turns_into_an_error_still_stops_the_command(project, monkeypatch, sign, status):
+    def interrupted(*_):
+        try:
+            signal.raise_signal(sign)
+        except BaseException as error:  # as pydantic does, while Prefect is imported
+            raise ValueError("cannot serialize") from error
+
+    monkeypatch.setattr("tokenblend.flows.launch.configured_server", interrupted)
+    assert main(["run", project.blend(project.write("a.jsonl", texts(5)))]) == status

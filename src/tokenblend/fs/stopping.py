@@ -11,15 +11,21 @@ from tokenblend.errors import Stopped
 
 _POLL_SECONDS = 0.2
 _open_runs: list[threading.Event] = []
-_signalled = False
+_signalled: KeyboardInterrupt | None = None
 _left: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("left", default=None)
 T = TypeVar("T")
 
 
-def set_signalled(signalled: bool) -> None:
-    """Say whether the process has been told to end. It takes no lock, so a signal handler may call it."""
+def set_signalled(interrupt: KeyboardInterrupt | None) -> None:
+    """Note that the process has been told to end. It takes no lock, so a signal handler may call it."""
     global _signalled
-    _signalled = signalled
+    _signalled = interrupt
+
+
+def raise_if_signalled() -> None:
+    """Raise the signal's exception again, since a library may have turned it into an error of its own."""
+    if _signalled:
+        raise _signalled
 
 
 @contextlib.contextmanager
