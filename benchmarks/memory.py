@@ -28,7 +28,7 @@ _MOST_MB, _MOST_CPU_SECONDS = 4500, 120
 """A run is stopped past these, so that an unbounded one does not take the machine with it."""
 
 
-def _shapes(corpus):
+def _shapes(corpus, benchmark):
     """Give each shape's file name, the function that writes it, and the keys of its blend."""
 
     @functools.cache
@@ -92,6 +92,11 @@ def _shapes(corpus):
         "50 MB document, fastokens": ("a.jsonl", document, {}),
         "50 MB document, gigatoken": ("a.jsonl", document, {"tokenizer": family("mistral")}),
         "50 MB document, tokenizers": ("a.jsonl", document, {"tokenizer": GPT2, "engine": "reference"}),
+        "50 MB document with an emoji, decontaminated": (
+            "a.jsonl",
+            record(lambda: {"text": text(50 * MB) + "\N{GRINNING FACE}"}),
+            {"decontaminate": [{"path": str(benchmark)}]},
+        ),
         "50 MB without spaces, fastokens": ("a.jsonl", no_spaces, {}),
         "50 MB without spaces, gigatoken": ("a.jsonl", no_spaces, {"tokenizer": family("mistral")}),
         "8 MB without spaces, fastokens": ("a.jsonl", record(lambda: {"text": word(8 * MB)}), {}),
@@ -144,12 +149,12 @@ def _tokenize(bench, path, keys):
 
 def memory(bench, checkout=None, only=None):
     other = checkout and Bench(bench.corpus, bench.scratch / "other", 1, checkout)
-    for case, (name, write, keys) in _shapes(bench.corpus).items():
+    for case, (name, write, keys) in _shapes(bench.corpus, bench.head(bench.corpus.kind("prose"))).items():
         if only and not any(word in case for word in only):
             continue
         write(path := bench.scratch / name)
         peak, seconds, note = _tokenize(bench, path, keys)
-        if other and "content_template" not in keys:  # the first release has none
+        if other and not {"content_template", "decontaminate"} & keys.keys():  # the first release has neither
             note += ". The other checkout: {:,.0f} MB, {:.1f} s, {}".format(*_tokenize(other, path, keys))
         print(f"| {case} | {seconds:.1f} s of CPU | {peak:,.0f} MB | {note} |", flush=True)
         path.unlink()

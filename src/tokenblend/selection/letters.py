@@ -5,6 +5,7 @@ begin is kept beside them. In a script without spaces, every character begins a 
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from unicodedata import ucd_3_2_0 as unicode_data  # frozen, so every Python gives the same letters
@@ -98,13 +99,20 @@ def _look_up(text: str) -> NDArray[np.unsignedinteger]:
     return np.insert(np.delete(codes, places), gaps, expansions[ranges(bounds[numbers], sizes)])
 
 
+def _in_windows(texts: Sequence[str]) -> Iterator[str]:
+    """Yield the texts, each with a NUL after it, a window at a time. A long one is never copied whole."""
+    for is_long, group in itertools.groupby(
+        (text.replace("\0", " ") for text in texts), lambda text: len(text) > WINDOW
+    ):
+        for part in (part for text in group for part in (text, "\0")) if is_long else ["\0".join([*group, ""])]:
+            yield from (part[start : start + WINDOW] for start in range(0, len(part), WINDOW))
+
+
 def letters_of(texts: Sequence[str]) -> Letters:
     """Reduce texts to their letters."""
-    joined = "\0".join([text.replace("\0", " ") for text in texts] + [""])
     codes, begins_word = bytearray(), bytearray()  # they grow in place, where joining arrays would hold a text twice
     joins = np.zeros(1, np.bool_)
-    for start in range(0, len(joined), WINDOW):
-        window = _look_up(joined[start : start + WINDOW])
+    for window in map(_look_up, _in_windows(texts)):
         joins = np.concatenate([joins[-1:], window > _END_OF_TEXT])
         if window.itemsize > 1:
             joins[1:] &= window < IDEOGRAPH
