@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 from tokenblend.errors import TokenblendError
 from tokenblend.fs.filesystems import is_s3
@@ -73,6 +73,13 @@ def delete_leftover(folder: Folder, name: str) -> None:
     _Multipart(Folder(parent), target, upload_id, note).discard()
 
 
+def _hand_to_disk(file: IO[bytes], start: int) -> None:
+    """Start writing out what lies between `start` and the position, and drop from the cache what is written."""
+    file.flush()
+    if hasattr(os, "posix_fadvise") and (size := (file.tell() - start) // _LARGEST_PAGE_BYTES * _LARGEST_PAGE_BYTES):
+        os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+
+
 @dataclass(frozen=True)
 class _AtOffsets:
     temporary: str
@@ -92,11 +99,11 @@ class _AtOffsets:
     def put(self, offset_bytes: int, parts: Sequence[Bytes]) -> list[str]:
         with naming(self.path), open(self.temporary, "r+b") as file:
             file.seek(offset_bytes)
-            file.writelines(parts)
-            file.flush()
+            for part in parts:
+                file.write(part)
+                _hand_to_disk(file, offset_bytes)  # so the disk works while the next part is copied
             os.fsync(file.fileno())
-            if hasattr(os, "posix_fadvise"):  # or the output would push the chunks still to be read out of the cache
-                os.posix_fadvise(file.fileno(), offset_bytes, file.tell() - offset_bytes, os.POSIX_FADV_DONTNEED)
+            _hand_to_disk(file, offset_bytes)  # or the output would push the chunks still to be read out of the cache
         return []
 
     def commit(self, receipts: list[str]) -> None:
