@@ -340,6 +340,7 @@ def test_the_watchdog_crashes_the_run_of_a_dead_machine_and_no_other(service, me
     fired = until(
         lambda: service.events("prefect.automation.triggered", resource=f"prefect.automation.{automation['id']}")
     )
-    assert [event["triggering_labels"]["prefect.resource.id"] for event in fired] == [f"prefect.flow-run.{mended.lost}"]
+    # Prefect may fire twice for it within a second. The second try finds the run crashed, and changes nothing.
+    assert {event["triggering_labels"]["prefect.resource.id"] for event in fired} == {f"prefect.flow-run.{mended.lost}"}
     assert service.tasks(mended.lost, 9)["assemble weekly"] == "Crashed"
     assert (healthy["state_type"], service.state(mended.run)["type"]) == ("RUNNING", "COMPLETED")
