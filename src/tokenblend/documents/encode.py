@@ -112,10 +112,10 @@ def _add_tokens(rows: TokenRows, framer: Framer) -> NDArray[np.uint64]:
             f"holds the token id {id}, and the tokenizer's go from 0 to {recipe.highest_id}. Check `tokenized_with`."
         )
     ids = ids.astype(recipe.dtype, copy=False)
-    bodies = framer.bodies(ids, rows.starts, rows.ends)
     if recipe.shard_format == "llmc":
-        framer.add_texts(ids, rows.starts, rows.ends)
+        bodies = framer.add_texts(ids, rows.starts, rows.ends)
     else:
+        bodies = framer.bodies(ids, rows.starts, rows.ends)
         for line, body in enumerate(map(bytes, bodies)):
             framer.add(line, body, kept_ending=framer.eod if body.endswith(framer.eod) else b"")
     return np.fromiter(map(xxhash.xxh3_64_intdigest, bodies), "<u8", len(bodies))

@@ -27,8 +27,11 @@ class Framer:
     def _packed(self, ids: tuple[int, ...]) -> bytes:
         return np.array(ids, self.recipe.dtype).tobytes()
 
-    def add_texts(self, ids: NDArray[np.integer], starts: NDArray[np.int64], ends: NDArray[np.int64]) -> None:
-        """Add a text for every line, as ranges of `ids`. Usually that copies the ids once, straight into the chunk."""
+    def add_texts(self, ids: NDArray[np.integer], starts: NDArray[np.int64], ends: NDArray[np.int64]) -> list[Bytes]:
+        """Add a text for every line, as ranges of `ids`, and give their `bodies`.
+
+        Usually that copies the ids once, straight into the chunk.
+        """
         recipe, bodies = self.recipe, self.bodies(ids, starts, ends)
         lengths = ends - starts + len(self.prefix + self.eod) // self.width
         is_usual = (
@@ -41,11 +44,12 @@ class Framer:
         if not is_usual:
             for line, body in enumerate(bodies):
                 self.add_text(line, bytes(body))
-            return
+            return bodies
         parts: list[Bytes] = [self.eod + self.prefix] * (2 * len(bodies) + 1)
         parts[0], parts[1::2], parts[-1] = self.prefix, bodies, self.eod
         self._joined = (b"".join(parts), lengths)
         self.lines += range(len(bodies))
+        return bodies
 
     def bodies(self, ids: NDArray[np.integer], starts: NDArray[np.int64], ends: NDArray[np.int64]) -> list[Bytes]:
         """Give ranges of `ids` as bytes of the recipe's type."""
