@@ -33,7 +33,7 @@ from tokenblend.selection.marks import (
     write_marks,
 )
 from tokenblend.selection.masks import ChunkFacts, apply_masks
-from tokenblend.sources.files import InputFile, check_unchanged
+from tokenblend.sources.files import InputFile, check_unchanged, naming_file
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import OpenFile, Segment, TokenRows, strands_of
@@ -108,7 +108,7 @@ class _Asked:
 
 def _finish(file: InputFile, read: tuple[RequestResult, int, _Rest]) -> tuple[RequestResult, int, Found]:
     result, number, rest = read
-    with _naming(file):
+    with naming_file(file):
         return result, number, _with_odd_rows(rest())
 
 
@@ -157,7 +157,7 @@ class _FileWork:
         for strand in [request.strand] if request.layout else strands_of(file, layout):
             for segment in reader_for(layout).segments(opened, strand):
                 if count in asked.wanted and count not in result.found:
-                    with _naming(file):
+                    with naming_file(file):
                         rest = self._load(request, count, segment)
                     yield result, count, rest
                 count += 1
@@ -227,15 +227,6 @@ class _FileWork:
             hits=found or (),
             is_new=is_new,
         )
-
-
-@contextlib.contextmanager
-def _naming(file: InputFile) -> Iterator[None]:
-    """Put the file's name before an error that is about its records."""
-    try:
-        yield
-    except DataError as error:
-        raise (error if file.shown in str(error) else DataError(f"{file.shown} {error}")) from None
 
 
 def _without_chunk(marks: FilterMarks) -> Found:

@@ -1,13 +1,15 @@
 """Describes an input file, pinned to the state it had when it was listed."""
 
+import contextlib
 import datetime
 import os
 import re
+from collections.abc import Iterator
 from typing import IO, Any
 
 import msgspec
 
-from tokenblend.errors import TransientError, redact
+from tokenblend.errors import DataError, TransientError, redact
 from tokenblend.executors.dask_copies import is_left_to_driver
 from tokenblend.fs.filesystems import info_of, is_local
 from tokenblend.fs.local import local_stamp
@@ -91,3 +93,12 @@ def check_unchanged(file: InputFile) -> None:
 def read_range(stream: IO[bytes], start: int, end: int) -> bytes:
     stream.seek(start)
     return stream.read(end - start)
+
+
+@contextlib.contextmanager
+def naming_file(file: InputFile) -> Iterator[None]:
+    """Put the file's name before an error that is about its records."""
+    try:
+        yield
+    except DataError as error:
+        raise (error if file.shown in str(error) else DataError(f"{file.shown} {error}")) from None

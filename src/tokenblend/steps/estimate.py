@@ -13,11 +13,11 @@ import numpy as np
 from tokenblend.documents.bad_bytes import weigh_lines
 from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.where import compile_filter
-from tokenblend.errors import DataError
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.fetch import Wanted, by_strand
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.marks import matching_lines
+from tokenblend.sources.files import naming_file
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import CHUNK_BYTES, Layout, OpenFile, TokenRows, strands_of
@@ -145,12 +145,10 @@ def _sample(resolved: ResolvedSource, catalog: Catalog, wanted: Wanted) -> _Samp
             for segment in itertools.islice(
                 reader_for(opened.layout).segments(opened, one), depth * (segments[-1] + 1)
             ):
-                try:
+                with naming_file(file):
                     matching, filtered = matching_lines(segment, entry.where) if entry.where else (segment.load(), 0)
                     thin = _thinned(matching, wanted_bytes)
                     index = encode_segment(thin.data, resolved.recipe, cross_check=False).index
-                except DataError as error:
-                    raise (error if file.shown in str(error) else DataError(f"{file.shown} {error}")) from None
                 lengths = index.lengths[index.lengths >= (entry.min_document_tokens or 0)]
                 count += 1
                 sample.input_bytes += segment.input_bytes
