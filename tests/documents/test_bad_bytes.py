@@ -2,13 +2,10 @@
 
 import gzip
 
-import msgspec
 import pytest
 
-from support import jsonl, texts, texts_of
+from support import jsonl, texts
 from tokenblend.documents.bad_bytes import weigh_lines
-from tokenblend.fs.folder import Folder
-from tokenblend.store.chunks import Chunk, read_chunk, write_chunk
 from tokenblend.tools.plan import plan
 from tokenblend.tools.preview import preview
 
@@ -54,19 +51,6 @@ def test_a_record_past_the_limit_counts_with_all_its_bytes(project, small_chunks
 def test_a_long_record_that_can_be_parsed_is_one_record(project):
     path = project.write("a.jsonl", WHOLE + jsonl([{"other": "x" * len(WHOLE)}]))
     assert project.source(path).dropped == {"bad": 1}
-
-
-def test_chunks_of_the_first_release_stay_warm_and_hide_no_hole(project, monkeypatch):
-    path = project.write("a.jsonl", with_hole(WHOLE))
-    kept = texts_of(project.source(path, max_bad_fraction=0.5))
-    [file] = project.store.glob("chunks/*/*/*")
-    chunk = read_chunk(folder := Folder(str(file.parents[1])), file.name)
-    tally = msgspec.structs.replace(chunk.index.tally, size_bytes=0, bad_bytes=0)
-    index = msgspec.structs.replace(chunk.index, tally=tally, packed_lines=None, packed_ids=None)
-    write_chunk(folder, file.name, Chunk(index, chunk.payload))
-    monkeypatch.setattr("tokenblend.documents.encode._tokenize", None)
-    assert "(50.0%)" in project.error(path)
-    assert texts_of(project.source(path, max_bad_fraction=0.4)) == kept
 
 
 @pytest.mark.parametrize(("name", "header"), [("a.csv", b"text\n"), ("a.txt", b"first\n")])

@@ -4,7 +4,6 @@ import csv
 import io
 import itertools
 import json
-import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,7 @@ import yaml
 from support import SMOL, expected_ids, ids_of, jsonl, reference, texts_of
 from tokenblend.errors import BlendFileError
 from tokenblend.fs.folder import Folder
-from tokenblend.store.chunks import read_chunk, read_index, write_chunk
+from tokenblend.store.chunks import read_index
 
 from .chat_support import assistant, user
 
@@ -132,41 +131,10 @@ def test_texts_that_look_like_something_else_are_warned_of(project):
     assert "parse_special" not in warned(project, project.write("c.jsonl", [rendered, "a", "b"]), tokenizer=SMOL)
 
 
-def without_lines(project):
-    """Make the store's chunks look like the first release's, and forget what was read."""
-    shutil.rmtree(project.store / "memos")
-    for file in project.store.glob("chunks/*/*/*"):
-        chunk = read_chunk(folder := Folder(str(file.parents[1])), file.name)
-        chunk.index.packed_lines = chunk.index.packed_ids = None
-        write_chunk(folder, file.name, chunk)
-
-
 @pytest.mark.slow
-def test_a_spelled_bos_is_not_doubled_even_if_an_older_chunk_has_it_twice(project, monkeypatch):
+def test_a_spelled_bos_is_not_doubled(project):
     name, path = "FacebookAI/roberta-base", project.write("a.jsonl", ["<s>Hi</s>"])
-    with monkeypatch.context() as older:
-        older.setattr("tokenblend.documents.encode._prepared", lambda texts, *_: [f"<s>{one}" for one in texts])
-        assert ids_of(project.source(path, tokenizer=name, parse_special_tokens=True))[0][:2] == [0, 0]
-    without_lines(project)
     assert ids_of(project.source(path, tokenizer=name, parse_special_tokens=True)) == [reference(name).encode("Hi")]
-
-
-@pytest.mark.parametrize(
-    ("fault", "value", "tokenized"),
-    [("turns.Turns.spans", lambda *_: [(0, 99)], 0), ("conversations.SYSTEM_FIELDS", (), 1)],
-)
-def test_an_older_chat_chunk_is_corrected_and_tokenized_only_if_its_text_is_wrong(
-    project, monkeypatch, fault, value, tokenized
-):
-    path = project.write("a.jsonl", [{"messages": TURNS, "system": "Be kind."}])
-    with monkeypatch.context() as older:
-        older.setattr(f"tokenblend.documents.{fault}", value)
-        project.source(path, tokenizer=SMOL, content_field="messages")
-    without_lines(project)
-    source = project.source(path, tokenizer=SMOL, content_field="messages")
-    [ids], mask = ids_of(source), np.fromfile(f"{source.train[0]}.mask", np.uint8)
-    assert (source.chunks_tokenized, ids) == (tokenized, chat_ids([{"role": "system", "content": "Be kind."}, *TURNS]))
-    assert reference(SMOL).decode(list(itertools.compress(ids, mask))) == "Hello.<|im_end|>"
 
 
 def test_a_chunk_keeps_each_documents_line(project):

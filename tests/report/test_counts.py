@@ -1,14 +1,11 @@
 """What results, the terminal and the report say that each export holds and lost."""
 
-import json
 import re
-import shutil
 from dataclasses import asdict
 
 import pytest
 
-from support import ROOT, expected_ids, run_steps, texts
-from support.trainers import bridge_packs
+from support import expected_ids, texts
 from tokenblend.cli.results import print_result
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.outputs import Outputs
@@ -81,20 +78,6 @@ def test_an_exports_validation_is_counted_apart(project):
     [source], export = result.sources, result.exports["hf"]
     assert [(one.documents, one.tokens) for one in export.valid_sources] == [(5, source.valid_tokens)]
     assert export.tokens == source.tokens
-
-
-def test_the_first_releases_exports_are_counted_once_and_not_written_again(tmp_path, caplog):
-    old = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old", symlinks=True)
-    shards = {file: file.stat().st_ino for file in old.glob("store/exports/*/*") if file.suffix != ".json"}
-    [stored] = old.glob("store/exports/packed_parquet-*")
-    assert "sources" not in json.loads((stored / "manifest.json").read_text())
-    exports = run_steps(old / "blend.yaml").exports
-    assert shards == {file: file.stat().st_ino for file in shards}
-    held = sum(len(ids) for pack in bridge_packs(stored / "train-000.idx.parquet") for ids, _ in pack)
-    assert exports["packed_parquet"].tokens == held
-    assert caplog.text.count("Counting the tokens") == 3
-    assert run_steps(old / "blend.yaml").exports == exports == run_steps(old / "blend.yaml", store=old / "new").exports
-    assert caplog.text.count("Counting the tokens") == 3
 
 
 def test_gc_knows_every_file_of_every_format(project):

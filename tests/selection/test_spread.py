@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tokenblend
-from support import SMOL, digest, jsonl, texts, texts_of
+from support import SMOL, jsonl, texts, texts_of
 from tokenblend.sources.readers import streams
 from tokenblend.sources.readers.streams import zstd
 
@@ -128,14 +128,8 @@ def test_a_validation_fraction_is_moved_by_no_tokenizer_or_option(project):
     assert held_out(max_document_tokens=8) == held_out(SMOL) == held_out(seed=7, target_tokens=100) == first
 
 
-def test_a_folder_made_with_quick_keeps_it_and_says_so_until_the_blend_chooses(project):
-    data = project.write("a.jsonl", texts(3000))
-    quick = project.run(data, target_tokens=2000, sampling="quick")
-    kept = project.run(data, target_tokens=2000)
-    assert (kept.version, any("keeps it" in warning for warning in kept.warnings)) == (quick.version, True)
-    assert "sampling: quick" in (project.out / "config.yaml").read_text()
-    chosen = project.run(data, target_tokens=2000, sampling="spread")
-    fresh = project.another("fresh")
-    assert digest(chosen) == digest(fresh.run(data, target_tokens=2000)) != digest(quick)
-    assert "sampling: spread" in (fresh.out / "config.yaml").read_text()
-    assert not any("keeps it" in warning for warning in project.run(data, target_tokens=2000).warnings)
+def test_an_output_folder_does_not_remember_its_sample_order(project):
+    path = project.write("a.jsonl", texts(300))
+    fresh = project.another("fresh").run(path, target_tokens=500)
+    project.run(path, target_tokens=500, sampling="quick")
+    assert project.run(path, target_tokens=500).content_id == fresh.content_id

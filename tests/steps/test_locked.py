@@ -33,10 +33,9 @@ from tokenblend.documents.identity import ids_of
 from tokenblend.errors import DataError
 from tokenblend.fs.checksums import sum_of_bytes
 from tokenblend.tools.copy import copy
-from tokenblend.tools.verify import verify
 
 s3, web, hub, only_loopback = loopback.s3, loopback.web, loopback_hub.hub, loopback.only_loopback
-RELEASED = Path(__file__).parents[1] / "fixtures/format-1"
+
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
 )
@@ -248,22 +247,6 @@ def test_the_content_id_follows_tokens_masks_and_weights_alone(project):
     assert other.run(moved, pairs | {"weight": 5}, outputs=["llmq"]).content_id == first.content_id
     variants = [(pairs, text | {"weight": 2}), (pairs | {"loss_mask": False}, text), (pairs, text | {"max_samples": 9})]
     assert len({first.content_id, *(project.run(*sources).content_id for sources in variants)}) == 4
-
-
-def test_a_version_of_the_first_release_is_tried_and_checked(tmp_path):
-    old = shutil.copytree(RELEASED, tmp_path / "old", symlinks=True)
-    [version] = old.glob("blend/versions/*")
-    config = (version / "config.yaml").read_text().replace("/tmp/tokenblend-fixture/bytes", f"{RELEASED}/bytes")
-    (version / "config.yaml").write_text(config := config.replace("/tmp/tokenblend-fixture", str(old)))
-    text = (version / "manifest.json").read_text().replace("/tmp/tokenblend-fixture/bytes", f"{RELEASED}/bytes")
-    manifest = json.loads(text.replace("/tmp/tokenblend-fixture", str(old)))
-    manifest["files"]["config.yaml"]["pieces"] = sum_of_bytes(config.encode()).pieces
-    (version / "manifest.json").write_text(json.dumps(manifest))
-    result = locked_steps(version, output_dir=tmp_path / "out", store=tmp_path / "store")
-    assert result.status == "complete" and not verify(str(tmp_path / "out")).problems
-    (old / "text.jsonl").write_bytes(jsonl(texts(50)))
-    error = errors_of(locked_steps(version, output_dir=tmp_path / "other"))
-    assert "recorded no list of its input files" in error and "text had 1 file" in error
 
 
 def test_the_command(project, data, capsys):

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import tokenblend
-from support import digest, locked_steps, rewrite_record, run_steps, sweep_steps, texts
+from support import digest, rewrite_record, run_steps, texts
+from tokenblend.cli.main import main
 from tokenblend.fs.folder import Folder
 from tokenblend.store.layout import Store
 from tokenblend.store.manifest import open_version
@@ -44,37 +45,55 @@ def experiment(tmp_path):
     return unpack("format-1-experiment", tmp_path)
 
 
-def large_entries(store):
-    """List the merges and exports. Not nanotron's, which holds the tokenizer's path, and so is new after a move."""
-    return {entry for entry in [*store.glob("merged/*/*/*"), *store.glob("exports/*")] if "nanotron" not in entry.name}
+@pytest.fixture
+def first(tmp_path):
+    return unpack("format-1", tmp_path)
 
 
-def test_an_old_blend_opens(old):
-    verdict = verify(str(old / "blend/current"))
+def assert_opens_whole(version, scratch):
+    verdict = verify(str(version))
     assert verdict.files > 25 and not verdict.problems
-    samples = {one.name: one.samples for one in inspect(str(old / "blend"), 1, None)}
+    samples = {one.name: one.samples for one in inspect(str(version), 1, None)}
     assert [stretch.trained for stretch in samples["chat (train)"][0].stretches] == [False, True]
-    assert not collect(Store(Folder(str(old / "store"))), Policy()).files.total()
+    assert len(tokenblend.load(version, seq_length=64)[0]["input_ids"]) == 64
+    assert main(["args", str(version)]) == 0
+    assert main(["copy", str(version), str(scratch)]) == 0 and not verify(str(scratch)).problems
 
 
-def test_an_old_store_is_reused_whole(old):
-    entries = large_entries(old / "store")
-    assert [source.status for source in run_steps(old / "blend.yaml").sources] == ["cached"] * 3
-    assert large_entries(old / "store") == entries
-    assert [source.chunks_tokenized for source in run_steps(old / "blend.yaml", target_tokens=900).sources] == [0] * 3
-
-
-def test_old_chunks_serve_the_new_order_and_masks_untokenized(old):
-    result = run_steps(old / "blend.yaml", sampling="spread", dedup="exact")
-    assert result.status == "complete" and [source.chunks_tokenized for source in result.sources] == [0] * 3
+def test_an_old_version_opens_whole_also_after_a_run_and_gc_on_its_store(old, tmp_path):
+    [version], store = old.glob("blend/versions/*"), Store(Folder(str(old / "store")))
+    assert_opens_whole(version, tmp_path / "before")
+    assert not collect(store, Policy()).files.keys() & {"merged", "exports", "origins", "tokenizers"}
+    assert run_steps(old / "blend.yaml", outputs=["megatron", "llmc"]).status == "complete"
+    collect(store, Policy(delete=True))
+    assert_opens_whole(version, tmp_path / "after")
     assert not verify(str(old / "blend")).problems
 
 
-def test_the_same_blend_still_gives_the_same_bytes(old):
-    before = digest(run_steps(old / "blend.yaml"))
-    exported = {file.name: file.read_bytes() for file in old.glob("blend/current/llm*/*")}
-    assert digest(run_steps(old / "blend.yaml", store=old / "new-store")) == before
-    assert {file.name: file.read_bytes() for file in old.glob("blend/current/llm*/*")} == exported
+def test_an_old_store_gives_what_an_empty_one_gives(old):
+    results = [
+        run_steps(old / "blend.yaml", outputs=["megatron"], store=old / store) for store in ("store", "new-store")
+    ]
+    assert results[0].content_id == results[1].content_id and digest(results[0]) == digest(results[1])
+
+
+def test_plain_text_is_neither_tokenized_again_nor_sampled_otherwise(experiment):
+    [before] = [one for one in open_version(str(experiment / "blend"))[1].sources if one.name == "text"]
+    now = run_steps(experiment / "blend.yaml", outputs=["megatron"]).sources[0]
+    assert now.chunks_tokenized == 0
+    assert [Path(prefix).name for prefix in now.train + now.valid] == [
+        part.name for part in before.train + before.valid
+    ]
+
+
+def test_what_the_first_release_never_recorded_is_refused_in_one_line(first, capsys):
+    version = str(first / "blend")
+    later = first / "later.yaml"
+    later.write_text((first / "blend.yaml").read_text().replace("output_dir: blend", "output_dir: next\nafter: blend"))
+    for command in (["diff", version, version], ["run", "--locked", version], ["plan", str(later)]):
+        assert main(command) in (1, 2)
+        [line] = capsys.readouterr().err.splitlines()
+        assert "records no" in line
 
 
 @pytest.mark.parametrize("folder", ["blend", "staged/stages/anneal", "later", "proxy/sweep/run-001", "copy"])
@@ -85,33 +104,10 @@ def test_every_kind_of_version_opens_loads_and_traces(experiment, folder):
     assert traced.text.startswith(f"Note {traced.row - 1}:")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("store", ["store", "new-store"])
-def test_an_old_experiment_comes_out_the_same_and_finds_its_store_warm(experiment, store):
-    def content_ids():
-        folders = ["blend", "staged/stages/main", "staged/stages/anneal", "later", "proxy/sweep/run-001"]
-        return [open_version(str(experiment / folder))[1].content_id for folder in folders]
-
-    before, store = content_ids(), experiment / store
-    is_warm, entries = store.exists(), large_entries(store)
-    results = [run_steps(experiment / f"{name}.yaml", store=store) for name in ("blend", "staged", "later")]
-    results.append(sweep_steps(experiment / "proxy.yaml", variants=2, store=store))
-    assert [result.status for result in results] == ["complete"] * 4 and content_ids() == before
-    assert any(source.chunks_tokenized for result in results for source in result.sources) != is_warm
-    assert not is_warm or large_entries(store) == entries
-
-
-@pytest.mark.slow
-def test_an_old_copy_is_made_again_from_its_recorded_inputs(experiment):
-    places = {"output_dir": experiment / "again", "store": experiment / "new-store"}
-    again = locked_steps(experiment / "copy", experiment / "blend.yaml", **places)
-    assert again.content_id == open_version(str(experiment / "copy"))[1].content_id
-
-
 def test_the_cache_keys_are_pinned(project):
     """If this fails, every user's store has become useless: be sure that is meant."""
-    source = project.source(project.write("a.jsonl", texts(16_000, words=400)), target_tokens=5000, sampling="quick")
+    source = project.source(project.write("a.jsonl", texts(2000, words=400)), target_tokens=5000)
     chunks = sorted(str(file.relative_to(project.store)) for file in project.store.glob("chunks/*/*/*"))
-    assert (len(chunks), chunks[0]) == (16, "chunks/91a427d6938f2052/04/04908876063dd6b15886b762212496d9")
-    merged = "merged/a/openai-community--gpt2/tokens5000-38ea3f140ed9d91f8a17a7c70f599016"
-    assert source.train == [f"{project.store}/{merged}/train-4986fd0899e51fad"]
+    assert (len(chunks), chunks[0]) == (3, "chunks/91a427d6938f2052/44/442bfdb0d7aa12dbb73388595dbba917")
+    merged = "merged/a/openai-community--gpt2/tokens5000-a8ad76332db97a0128ba0f97b43dba78"
+    assert source.train == [f"{project.store}/{merged}/train-93dd5c66924b0080"]

@@ -316,28 +316,12 @@ def old(tmp_path):
     return root
 
 
-@pytest.mark.parametrize("pattern", ["merged/text/*/*/train.bin", "merged/text/*/*/manifest.json", "exports/llmq*/t*"])
-def test_a_released_store_is_checked_before_it_is_used(old, caplog, pattern):
-    [file] = (old / "store").glob(pattern)
-    flip(file, re.search(r'"tokens":\d+', file.read_text()).end() - 1 if file.name == MANIFEST else None)
-    assert run_steps(old / "blend.yaml", tokenizer=RELEASED / "bytes.json").status == "complete"
-    assert str(file) in caplog.text and not verify(str(old / "blend")).problems
-
-
 def test_gc_keeps_the_tokens_that_a_damaged_released_registration_misnames(old):
     [file] = old.glob("store/published/*")
     file.write_text(text := file.read_text().replace("/tmp/tokenblend-fixture", str(old)))
     flip(file, text.index("merged/text") + len("merged/"))
     collect(Store(Folder(str(old / "store"))), Policy(delete=True))
     assert not verify(str(old / "blend/current")).problems
-
-
-def test_after_checks_the_tokens_of_a_released_version(old):
-    flip(file := next(old.glob("store/merged/text/*/*/train.bin")))
-    result = run_steps(
-        old / "blend.yaml", tokenizer=RELEASED / "bytes.json", after=str(old / "blend"), output_dir=old / "next"
-    )
-    assert any(f"{file} fails its checksum" in (source.error or "") for source in result.sources)
 
 
 def test_a_released_tokenizer_that_was_damaged_casts_doubt_on_its_chunks(old, caplog):

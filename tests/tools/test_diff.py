@@ -3,7 +3,6 @@
 import json
 import shutil
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -12,8 +11,6 @@ from tokenblend.cli.main import main
 from tokenblend.tasks.artifacts import _summary
 from tokenblend.tools.copy import copy
 from tokenblend.tools.diff import diff
-
-RELEASED = Path(__file__).parents[1] / "fixtures/format-1"
 
 
 @pytest.fixture
@@ -120,15 +117,3 @@ def test_a_damaged_version_does_not_keep_the_next_from_being_published(project, 
     (project.out / "current" / damaged).write_bytes(b"\0")
     result = project.run(*sources, target_tokens=500)
     assert result.changed and damaged in result.changes[0]
-
-
-def test_a_version_of_the_first_release(tmp_path):
-    old = shutil.copytree(RELEASED, tmp_path / "old", symlinks=True)
-    [version] = old.glob("blend/versions/*")
-    (version / "manifest.json").write_text(
-        (version / "manifest.json").read_text().replace("/tmp/tokenblend-fixture", str(old))
-    )
-    result = run_steps(old / "blend.yaml", tokenizer=RELEASED / "bytes.json")
-    found = diff(str(version), str(old / "blend"))
-    assert found.changes == result.changes and "The tokens and weights are the same." in found.changes
-    assert found.common_documents == found.a.documents == sum(source.documents for source in result.sources)

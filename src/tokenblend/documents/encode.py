@@ -45,12 +45,12 @@ def _encode_block(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) ->
         ids = ids_of(texts)[framer.lines]
     else:
         drafts = list(itertools.starmap(Draft, enumerate(texts))) if texts else draft_records(data, recipe, tally)
-        tokenize_drafts(drafts, framer, cross_check)
+        _tokenize_drafts(drafts, framer, cross_check)
         ids = ids_of_lines(drafts, framer.lines, recipe)
     return framer.chunk(recipe.engine, ids)
 
 
-def tokenize_drafts(drafts: list[Draft], framer: Framer, cross_check: bool) -> None:
+def _tokenize_drafts(drafts: list[Draft], framer: Framer, cross_check: bool) -> None:
     recipe, most_chars = framer.recipe, most_whole_chars(framer.recipe.engine)
     for is_long, run in itertools.groupby(drafts, lambda draft: len(draft.text) > most_chars):
         for batch in ([draft] for draft in run) if is_long else _batches(run):
@@ -59,7 +59,7 @@ def tokenize_drafts(drafts: list[Draft], framer: Framer, cross_check: bool) -> N
             except BadRecordError as error:
                 framer.tally.reject(batch[0].line, str(error))
                 continue
-            frame_drafts(batch, bodies, framer)
+            _frame_drafts(batch, bodies, framer)
             cross_check = False
     framer.tally.bad.sort(key=lambda bad: bad.line)
 
@@ -121,7 +121,7 @@ def _add_tokens(rows: TokenRows, framer: Framer) -> NDArray[np.uint64]:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, bodies), "<u8", len(bodies))
 
 
-def frame_drafts(drafts: list[Draft], bodies: list[bytes], framer: Framer) -> None:
+def _frame_drafts(drafts: list[Draft], bodies: list[bytes], framer: Framer) -> None:
     """Give the framer each draft's ids, with its mask."""
     recipe = framer.recipe
     for draft, body in zip(drafts, bodies, strict=True):

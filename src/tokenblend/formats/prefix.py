@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from tokenblend.errors import DataError, redact
@@ -55,13 +54,6 @@ class Prefix:
                     ahead = min(start + _READ_BYTES // self.index.token_bytes, self.tokens)
                     held, held_start = self.read(start, max(stop, ahead)).ids, start
                 yield held[start - held_start : stop - held_start]
-
-    def document_hashes(self) -> Iterator[NDArray[np.uint64]]:
-        """Yield the hash of each document's tokens as a chunk records it, empty documents too, in blocks."""
-        documents = self.documents()
-        for offsets in self.index.offset_blocks():
-            contents = (next(documents).tobytes() if length else b"" for length in np.diff(offsets).tolist())
-            yield np.fromiter(map(xxhash.xxh3_64_intdigest, contents), "<u8")
 
     def stretches(self) -> Iterator[NDArray[np.integer]]:
         for start in range(0, self.size_bytes, _READ_BYTES):

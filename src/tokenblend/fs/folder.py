@@ -163,22 +163,21 @@ class Folder:
         fs.put_file(local_path, temporary)
         fs.mv(temporary, path)
 
-    def copy_from(self, source: "Folder", name: str, new_name: str | None = None) -> None:
+    def copy_from(self, source: "Folder", name: str) -> None:
         """Take an immutable file from `source`, without moving its bytes where that is possible."""
-        new_name = new_name or name
         if self.is_local and source.is_local:
             with contextlib.suppress(OSError):  # another device, or no hard links
-                with self._staging(new_name) as temporary:
+                with self._staging(name) as temporary:
                     os.link(source.path(name), temporary)
                 return
         source_fs, source_path = filesystem(source.path(name))
-        fs, path = filesystem(self.path(new_name))
+        fs, path = filesystem(self.path(name))
         if fs is source_fs and is_object_store(self.url):
-            request_to(self.path(new_name), lambda: fs.cp_file(source_path, path), writes=True)
+            request_to(self.path(name), lambda: fs.cp_file(source_path, path), writes=True)
             if is_azure(self.url):
-                self._wait_for_copy(new_name, source.size_bytes(name))
+                self._wait_for_copy(name, source.size_bytes(name))
             return
-        with source_fs.open(source_path, "rb") as original, self.writing(new_name) as copy:
+        with source_fs.open(source_path, "rb") as original, self.writing(name) as copy:
             shutil.copyfileobj(original, copy, 16 << 20)
 
     def _wait_for_copy(self, name: str, size_bytes: int | None) -> None:

@@ -1,19 +1,18 @@
 """Getting a segment's chunk: from the store if it is there, else by tokenizing."""
 
-import contextlib
-import functools
 import logging
 
+import msgspec
+
 from tokenblend.documents.encode import encode_segment
-from tokenblend.documents.old_chunks import renew
 from tokenblend.errors import DamagedChunk, redact
 from tokenblend.fs.overlap import HomeThread
 from tokenblend.hashing import checksum
 from tokenblend.selection.jobs import Job
 from tokenblend.sources.large_lines import SpooledLines
 from tokenblend.sources.segments import TokenRows
-from tokenblend.store.chunks import Chunk, ChunkIndex, read_chunk, read_index, write_chunk, write_index_beside
-from tokenblend.store.options import chat_key, chunk_key, first_chat_key, text_key
+from tokenblend.store.chunks import ChunkIndex, read_chunk, read_index, write_chunk
+from tokenblend.store.options import chat_key, chunk_key, text_key
 from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
 
 _CROSS_CHECK_BYTES = 32 << 20
@@ -23,7 +22,7 @@ _unchecked_bytes = _CROSS_CHECK_BYTES
 class ChunkMaker:
     def __init__(self, job: Job, home: HomeThread) -> None:
         self._job, self._home = job, home
-        self._options_keys = (text_key(job.recipe), chat_key(job.recipe), first_chat_key(job.recipe))
+        self._options_keys = (text_key(job.recipe), chat_key(job.recipe))
 
     def stored(self, key: str) -> ChunkIndex | None:
         """Read a chunk's index, if the chunk is there and the job may use it."""
@@ -33,7 +32,7 @@ class ChunkMaker:
                 read_chunk(job.chunks, key)
             index = read_index(job.chunks, key)
         except DamagedChunk as damage:
-            if not isinstance(damage.__context__, FileNotFoundError):
+            if not isinstance(damage.__context__, FileNotFoundError | msgspec.ValidationError):  # a mere miss
                 logging.getLogger(__name__).warning("%s Making it again.", redact(str(damage)))
             return None
         # Whoever asks for the reference has reason to doubt what a fast engine made.
@@ -42,31 +41,16 @@ class ChunkMaker:
     def chunk_of(self, data: bytes | SpooledLines | TokenRows) -> tuple[str, ChunkIndex, bool]:
         """Give the chunk's key and index, and whether it had to be tokenized."""
         job, content = self._job, _content_hash(data)
-        as_text, as_chat, _ = keys = [chunk_key(key, content) for key in self._options_keys]
-        older = []
-        keys = list(dict.fromkeys(keys if job.trust != "nothing" else ()))
-        indexes = map(self.stored, keys) if job.chunks.is_local else job.chunks.each(self.stored, keys)
-        for key, index in zip(keys, indexes, strict=True):
-            if index and index.packed_ids is None:
-                older.append((key, index))
-            elif index and key in (as_text, as_chat):
-                return key, index, False
-        chunk = None
-        for key, index in older:
-            with contextlib.suppress(DamagedChunk):  # it is made again below
-                whole = data.whole() if isinstance(data, SpooledLines) else data
-                renewed = self._home.call(
-                    renew, whole, job.recipe, index, functools.partial(read_chunk, job.chunks, key)
-                )
-                if isinstance(renewed, ChunkIndex) and renewed.content == index.content:
-                    write_index_beside(job.chunks, key, renewed)
-                    return key, renewed, False
-                chunk = renewed if isinstance(renewed, Chunk) else chunk
-        is_new = chunk is None
-        chunk = chunk or self._home.call(lambda: encode_segment(data, job.recipe, _cross_check_is_due(data)))
+        as_text, as_chat = keys = [chunk_key(key, content) for key in self._options_keys]
+        if job.trust != "nothing":
+            indexes = map(self.stored, keys) if job.chunks.is_local else job.chunks.each(self.stored, keys)
+            for key, index in zip(keys, indexes, strict=True):
+                if index:
+                    return key, index, False
+        chunk = self._home.call(lambda: encode_segment(data, job.recipe, _cross_check_is_due(data)))
         key = as_chat if chunk.index.tally.has_chat else as_text
         write_chunk(job.chunks, key, chunk)
-        return key, chunk.index, is_new
+        return key, chunk.index, True
 
 
 def _cross_check_is_due(data: bytes | SpooledLines | TokenRows) -> bool:

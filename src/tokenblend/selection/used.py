@@ -7,18 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from tokenblend.formats.prefix import Prefix
-from tokenblend.fs.checksums import check_files
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.choose import DocumentSelection, Seen, take
 from tokenblend.selection.masks import Hashed, HashList, Mask, NotUsedTimes, save_hashes
 from tokenblend.selection.sampling import SampleOrder
 from tokenblend.store.layout import Store
 from tokenblend.store.origins import Origins, documents_of
-from tokenblend.store.records import Part
 
 ALREADY_USED = "already_used"
 IN_OTHER_STAGE = "in_other_stage"
@@ -42,24 +38,6 @@ class Recorded:
         return (block["id" if of == "text" else "tokens_hash"].copy() for block in blocks)
 
 
-@dataclass(frozen=True)
-class TokensOnly:
-    """One split of a source of the first release, which recorded no ids."""
-
-    key: str
-    merged: Folder
-    parts: list[Part]
-
-    def hashes(self, of: Hashed) -> Iterator[NDArray[np.uint64]]:
-        for part in self.parts if of == "tokens" else ():
-            check_files(self.merged, part.files, "`tokenblend run --force` on the blend in `after` writes it again.")
-            prefix = self.merged.path(part.name)
-            yield np.fromiter((xxhash.xxh3_64_intdigest(ids.data) for ids in Prefix(prefix).documents()), "<u8")
-
-
-Split = Recorded | TokensOnly
-
-
 def _joined(parts: Iterable[NDArray[np.uint64]]) -> NDArray[np.uint64]:
     return np.concatenate([np.empty(0, np.uint64), *parts])
 
@@ -69,7 +47,7 @@ class Used:
     """Groups of documents: one for each stage. Their hashes are read when a source first has to choose anew."""
 
     store: Store
-    groups: Sequence[Sequence[Split]]
+    groups: Sequence[Sequence[Recorded]]
     _lock: threading.Lock = field(default_factory=threading.Lock, compare=False)
 
     @property

@@ -144,7 +144,7 @@ class _FileWork:
         if not memo.key:
             return memo, None
         index, hits = self.chunks.stored(memo.key), self._stored_hits(memo.key)
-        if index is None or index.packed_ids is None or (self.job.benchmarks and hits is None):
+        if index is None or (self.job.benchmarks and hits is None):
             return None
         return memo, self.home.call(self._summary, index, marks, hits, False)
 
@@ -171,7 +171,7 @@ class _FileWork:
         marks = self.home.call(mark_filter, job.where, segment.filter_lines(), segment) if job.where else None
         is_void = bool(marks and marks.is_void)
         index = self.chunks.stored(memo.key) if memo and memo.key and not is_void else None
-        stored = (memo.key, index, False) if memo and index and index.packed_ids is not None else None
+        stored = (memo.key, index, False) if memo and index else None
         hits = self._stored_hits(stored[0]) if stored else None
         needs_data = not is_void and (not stored or (job.benchmarks and hits is None))
         data = (segment.load_bounded or segment.load)() if needs_data else b""

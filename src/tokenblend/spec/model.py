@@ -122,8 +122,8 @@ class Blend(SourceOptions):
     """Validate on every source, also at weight 0, weighted by its validation tokens. The default for stages."""
     seed: int = 42
     """Decides which documents a cap selects, and the order of the exports."""
-    sampling: Literal["spread", "quick"] | None = None
-    """The sample order. By default `spread`, unless the output folder was made with `quick`."""
+    sampling: Literal["spread", "quick"] = "spread"
+    """`quick` says that compressed files are shuffled, so that a sample may come from their heads."""
     dedup: Literal["exact"] | None = None
     """Keep one document of each text, within and across sources."""
     decontaminate: list[Benchmark] = Field(default_factory=list)

@@ -111,12 +111,14 @@ class SourceOptions(Section):
     """Leave out documents with fewer tokens, special tokens included."""
     where: Text | None = None
     """A Jinja expression over a record's fields; only records that match are used."""
-    overlong: Literal["truncate", "drop"] = "truncate"
-    """What happens to a document past `max_document_tokens`."""
+    overlong: Literal["truncate", "drop", "split"] = "truncate"
+    """What happens to a document past `max_document_tokens`, or to a conversation that is longer than a row."""
     compat: Literal["megatron", "modelopt"] | None = None
     """Preset the options so that the bytes equal that tool's."""
     max_bad_fraction: Annotated[float, Field(ge=0, le=1)] = 0.001
     """The share of consumed records that may be bad before the source fails."""
+    incomplete: Literal["fail", "allow"] = "fail"
+    """What happens when shards are missing or empty, or files are gone since the current version."""
     max_samples: Count | None = None
     """Take at most this many documents."""
     max_epochs: Positive | None = None

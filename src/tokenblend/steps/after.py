@@ -5,13 +5,11 @@ from dataclasses import dataclass, field
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.checksums import DamagedFile
 from tokenblend.fs.folder import Folder
-from tokenblend.selection.used import Recorded, Split, TokensOnly, Used
+from tokenblend.selection.used import Recorded, Used
 from tokenblend.spec.checked import Spec
-from tokenblend.store import keys
 from tokenblend.store.layout import CURRENT, STAGES, Store, version_name
 from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_version
 from tokenblend.store.origins import read_origins
-from tokenblend.tokenizer.pinning import PinnedTokenizer
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class After:
     warnings: list[str] = field(default_factory=list)
 
 
-def resolve_after(spec: Spec, pinned: PinnedTokenizer, store: Store) -> After | None:
+def resolve_after(spec: Spec, store: Store) -> After | None:
     if not spec.blend.after:
         return None
     named = [_open(url, spec.blend.output_dir) for url in spec.blend.after]
@@ -45,18 +43,13 @@ def resolve_after(spec: Spec, pinned: PinnedTokenizer, store: Store) -> After | 
             manifests[manifest.version] = manifest
     splits = {
         split: [
-            _documents(manifest, source, split, pinned)
+            _documents(manifest, source, split)
             for manifest in manifests.values()
             for source in manifest.sources
             if (source.train if split == "train" else source.valid)
         ]
         for split in ("train", "valid")
     }
-    if any(isinstance(one, TokensOnly) for one in splits["train"]):
-        warnings.append(
-            "`after` names a version that has no document ids, so documents are matched by their tokens: keep the "
-            "options that it was made with."
-        )
     trained, both = Used(store, [splits["train"]]), Used(store, [splits["train"] + splits["valid"]])
     return After([folder.url for folder, _ in named], list(manifests.values()), trained, both, warnings)
 
@@ -76,20 +69,14 @@ def _open(url: str, output_dir: str) -> tuple[Folder, Manifest]:
     return folder, manifest
 
 
-def _documents(manifest: Manifest, source: SourceRecord, split: str, pinned: PinnedTokenizer) -> Split:
+def _documents(manifest: Manifest, source: SourceRecord, split: str) -> Recorded:
     store = Folder(manifest.store)
-    if source.origins:
-        if origins := read_origins(store, source.origins):
-            return Recorded(store, origins, split)
-        raise BlendFileError(
-            f"`after`: the document ids of {source.name} in {manifest.name} are missing from "
-            f"{redact(store.path(source.origins))}, or damaged. Restore that store, or "
-            "make the version again with `tokenblend run --locked`."
-        )
-    if manifest.tokenizer.key != pinned.tokenizer.key:
-        raise BlendFileError(
-            f"`after`: {manifest.name} has no document ids and another tokenizer, so its documents cannot be told. "
-            "Run its blend again, which records the ids and tokenizes nothing."
-        )
-    parts = source.train if split == "train" else source.valid
-    return TokensOnly(keys.parts_key(parts), store / source.merged, parts)
+    if not source.origins:
+        raise BlendFileError(f"`after`: {manifest.name} records no document ids. Run its blend again, which does.")
+    if origins := read_origins(store, source.origins):
+        return Recorded(store, origins, split)
+    raise BlendFileError(
+        f"`after`: the document ids of {source.name} in {manifest.name} are missing from "
+        f"{redact(store.path(source.origins))}, or damaged. Restore that store, or "
+        "make the version again with `tokenblend run --locked`."
+    )

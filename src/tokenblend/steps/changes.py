@@ -12,11 +12,9 @@ from tokenblend.spec.model import Blend
 from tokenblend.spec.source_options import SourceOptions
 from tokenblend.spec.tree import Source, build_benchmarks, build_tree
 from tokenblend.steps.file_changes import FileChanges, describe_files, file_changes
-from tokenblend.store import keys
 from tokenblend.store.content import part_content
-from tokenblend.store.inputs import Inputs, read_config, read_inputs
+from tokenblend.store.inputs import read_config, read_inputs
 from tokenblend.store.manifest import Manifest, SourceRecord, open_stages
-from tokenblend.store.prefix_names import hash_of
 from tokenblend.store.records import Part
 from tokenblend.wording import counted, some_of
 
@@ -31,6 +29,7 @@ class Version:
         self.folder, self.manifest = folder, manifest
         self.stages = open_stages(folder, manifest)
         self.last = [*self.stages.values()][-1]
+        self.inputs = read_inputs(*self.last)
         self.records: dict[str, list[SourceRecord]] = {}
         for _, stage in self.stages.values():
             for source in stage.sources:
@@ -39,10 +38,6 @@ class Version:
     @cached_property
     def blend(self) -> Blend:
         return Blend.model_validate(read_config(self.folder, self.manifest))
-
-    @cached_property
-    def inputs(self) -> Inputs | None:
-        return read_inputs(*self.last)
 
     def size_of(self, name: str) -> "SourceSize | None":
         if not (records := self.records.get(name)):
@@ -76,7 +71,7 @@ class SourceChange:
     same_tokens: bool
     same_validation: bool
     files: FileChanges | None
-    """None unless both versions have the source and record its files."""
+    """None unless both versions have the source."""
     common_documents: int | None = None
 
 
@@ -101,7 +96,7 @@ def compare(a: Version, b: Version) -> Comparison:
     changes = [*map(_describe_option, options), *_describe_pinned(a, b, options), *_describe_stages(a, b)]
     changes += [f"{one.name}: {text}" for one in sources for text in _describe_source(a, b, one)]
     if a.manifest.version != b.manifest.version:
-        changes += _describe_rest(a, b, sources, bool(changes))
+        changes += _describe_rest(a, b, bool(changes))
     return Comparison(sources, options, changes)
 
 
@@ -110,16 +105,14 @@ def _source_change(a: Version, b: Version, name: str) -> SourceChange:
         _is_same(a.parts_of(name, one), b.parts_of(name, one)) for one in ("train", "valid")
     )
     files = None
-    if a.inputs and b.inputs and name in a.inputs.header.sources and name in b.inputs.header.sources:
+    if name in a.inputs.header.sources and name in b.inputs.header.sources:
         recorded = a.inputs.header.sources[name], b.inputs.header.sources[name]
         files = file_changes(a.inputs, b.inputs, *recorded, not (same_tokens and same_validation))
     return SourceChange(name, a.size_of(name), b.size_of(name), same_tokens, same_validation, files)
 
 
 def _is_same(a: list[Part], b: list[Part]) -> bool:
-    if all(hash_of(part.name) for part in a + b):
-        return list(map(part_content, a)) == list(map(part_content, b))
-    return keys.parts_key(a) == keys.parts_key(b)
+    return list(map(part_content, a)) == list(map(part_content, b))
 
 
 def _entries(blend: Blend) -> dict[str, Source]:
@@ -187,8 +180,6 @@ def _describe_pinned(a: Version, b: Version, options: list[OptionChange]) -> Ite
         yield "Tokenizer: it gives other ids."
     elif edited:
         yield f"Tokenizer: {some_of(name.removeprefix('tokenizer/') for name in edited)} changed."
-    if not (a.inputs and b.inputs):
-        return
     first, second = a.inputs.header, b.inputs.header
     if first.excluded != second.excluded:
         added, removed = set(second.excluded) - set(first.excluded), set(first.excluded) - set(second.excluded)
@@ -247,20 +238,14 @@ def _describe_source(a: Version, b: Version, change: SourceChange) -> Iterator[s
         yield f"commit {first.commit or 'none'} -> {second.commit or 'none'}."
     if change.files:
         yield from describe_files(change.files)
-    elif (first.files, first.size_bytes) != (second.files, second.size_bytes):
-        yield f"input files {first.files:,} -> {second.files:,}, bytes {first.size_bytes:,} -> {second.size_bytes:,}."
 
 
-def _describe_rest(a: Version, b: Version, sources: list[SourceChange], is_explained: bool) -> Iterator[str]:
+def _describe_rest(a: Version, b: Version, is_explained: bool) -> Iterator[str]:
     """Say so if the data is the same, and what else tells the versions apart."""
-    ids = {a.manifest.content_id, b.manifest.content_id}
-    is_alike = all(one.same_tokens and one.same_validation and one.a == one.b for one in sources)
-    if is_alike if None in ids else len(ids) == 1:
+    if a.manifest.content_id == b.manifest.content_id:
         yield "The tokens and weights are the same."
     if not is_explained:
-        if a.manifest.content_id is None and b.manifest.content_id:
-            yield "The prefixes' names now hold their hash, and the input files are recorded."
-        elif a.manifest.store != b.manifest.store:
+        if a.manifest.store != b.manifest.store:
             yield f"Store: {a.manifest.store} -> {b.manifest.store}."
         else:
             yield "No option differs in effect, and no input file in name or size."

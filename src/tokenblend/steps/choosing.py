@@ -34,12 +34,12 @@ class SourceRequest(msgspec.Struct, frozen=True):
     """0 asks for validation only."""
     earlier: Earlier | None = None
 
-    def key(self, reading_key: str | None = None, engine: str | None = None) -> str:
+    def key(self) -> str:
         resolved, source, earlier = self.resolved, self.resolved.source, self.earlier
         return keys.request_key(
             source.entry,
-            reading_key or resolved.reading_key,
-            engine or resolved.recipe.engine,
+            resolved.reading_key,
+            resolved.recipe.engine,
             resolved.listing_key(),
             (source.label, resolved.tokenizer_label),
             resolved.seed,

@@ -1,6 +1,5 @@
 """Writes the merged sources as one interleaved stream, in another trainer's format."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -30,7 +29,6 @@ from tokenblend.store.records import read_record, write_record
 from tokenblend.tokenizer.pinning import PinnedTokenizer
 
 _MOST_UNASKED_GROWTH = 100
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -96,14 +94,7 @@ def export(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSo
     context.raise_if_stopped()
     job = export_job(context, blend, merged, format)
     found = None if context.force else find_exported(job)
-    if found is None:
-        record = _repairing(context, merged, lambda: _write(job, context.workers, context.force))
-    elif found.sources is None:
-        _log.warning("Counting the tokens of the stored %s export, once: an earlier release did not.", format)
-        record = _repairing(context, merged, lambda: _count(job, context.workers, found))
-    else:
-        record = found
-    assert record.sources is not None
+    record = found or _repairing(context, merged, lambda: _write(job, context.workers, context.force))
     named = {
         split: dict(sorted(zip((one.name for one in job.splits[split]), counts, strict=True)))
         for split, counts in record.sources.items()
@@ -166,7 +157,7 @@ def refuse_unasked_growth(spec: Spec, unique: int, drawn: int, format: str) -> N
 
 def find_exported(job: ExportJob) -> Exported | None:
     exported = read_record(job.folder, MANIFEST, Exported)
-    return exported if exported and all_present(job.folder, exported.files) else None
+    return exported if exported and exported.sources and all_present(job.folder, exported.files) else None
 
 
 def _repairing(context: Context, merged: Mapping[str, MergedSource], work: Callable[[], Exported]) -> Exported:
@@ -192,13 +183,4 @@ def _write(job: ExportJob, workers: Workers, force: bool) -> Exported:
     write_record(folder, MANIFEST, exported)
     forget_finished(folder)
     folder.sweep()  # a worker may have died in this run
-    return exported
-
-
-def _count(job: ExportJob, workers: Workers, found: Exported) -> Exported:
-    """Count what a stored export holds by going through its documents again, without writing them."""
-    totals = Totals(streams := job.streams())
-    write_missing(workers, streams, job.sums, totals, only_counts=True)
-    exported = msgspec.structs.replace(found, sources=totals.sources)
-    write_record(job.folder, MANIFEST, exported)
     return exported

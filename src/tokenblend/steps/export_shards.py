@@ -67,9 +67,7 @@ def forget_finished(folder: Folder) -> None:
     folder.delete(*_record_names(folder))
 
 
-def write_missing(
-    workers: Workers, streams: Sequence[Stream], sums: Mapping[str, FileSum], totals: Totals, only_counts: bool = False
-) -> None:
+def write_missing(workers: Workers, streams: Sequence[Stream], sums: Mapping[str, FileSum], totals: Totals) -> None:
     """Write the shards that `totals` lacks, and add them to it. `sums` has the merged files' checksums, by path."""
     try:
         with planning(workers.run, streams, sums, checked=True) as plans:
@@ -87,7 +85,7 @@ def write_missing(
                 [place for place in own if (number, place.number) not in totals.finished]
                 for number, own in enumerate(places)
             ]
-            jobs = (_jobs(number, plan, missing[number], only_counts) for number, plan in enumerate(plans))
+            jobs = (_jobs(number, plan, missing[number]) for number, plan in enumerate(plans))
             for _, finished in workers.run(write_shards, itertools.chain.from_iterable(jobs)):
                 for one in finished:
                     totals.add(one)
@@ -98,7 +96,7 @@ def write_missing(
         raise DamagedFile(f"{damage} Delete it and run again, which merges it anew from the chunks.") from None
 
 
-def _jobs(stream_number: int, plan: Plan, places: list[ShardPlace], only_counts: bool) -> Iterator[ShardJob]:
+def _jobs(stream_number: int, plan: Plan, places: list[ShardPlace]) -> Iterator[ShardJob]:
     """Give small shards to a worker together, since neighbours take their documents from the same blocks."""
     groups: list[list[ShardPlace]] = []
     for place in places:
@@ -108,4 +106,4 @@ def _jobs(stream_number: int, plan: Plan, places: list[ShardPlace], only_counts:
             groups.append([])
         groups[-1].append(place)
     for group, spans in zip(groups, plan.spans_of(groups), strict=False):
-        yield ShardJob(plan.stream, stream_number, group, spans, only_counts)
+        yield ShardJob(plan.stream, stream_number, group, spans)

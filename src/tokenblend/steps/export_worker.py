@@ -19,7 +19,6 @@ class ShardJob:
     stream_number: int
     places: list[ShardPlace]
     spans: list[tuple[range, Span]]
-    only_counts: bool
 
 
 def read_if_whole(folder: Folder, record_name: str) -> FinishedShard | None:
@@ -36,7 +35,7 @@ def _write_shard(job: ShardJob, reader: ShardReader, place: ShardPlace) -> Finis
     format, options, export = job.stream.format, job.stream.options, replace(job.stream.export, counts=Counter())
     counts = [ExportCounts() for _ in export.sources]
     batches = reader.batches(place, counts)
-    if job.only_counts or not place.tokens:
+    if not place.tokens:
         deque(batches, maxlen=0)
         return FinishedShard(job.stream_number, place.number, None, counts, {})
     shard = format.write(export, options, place, format.layout(export, options, place, batches))

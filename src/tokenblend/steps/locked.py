@@ -42,8 +42,7 @@ class Move:
 class Locked:
     versions: dict[str | None, tuple[Folder, Manifest]]
     """What is to come out, by stage. A blend without stages is under None."""
-    inputs: Inputs | None
-    """None for a version of the first release, which is made from today's files and checked like any other."""
+    inputs: Inputs
     move: Move
     today: Spec | None
     """A blend file that says where the inputs are now, and holds their credentials."""
@@ -54,12 +53,10 @@ class Locked:
         return [*self.versions.values()][-1]
 
     @property
-    def packed_excluded(self) -> bytes | None:
-        return np.array([int(id, 16) for id in self.inputs.header.excluded], "<u8").tobytes() if self.inputs else None
+    def packed_excluded(self) -> bytes:
+        return np.array([int(id, 16) for id in self.inputs.header.excluded], "<u8").tobytes()
 
     def recorded(self, source: Source) -> SourceInputs | None:
-        if self.inputs is None:
-            return None
         header = self.inputs.header
         return (header.benchmarks if isinstance(source.entry, Benchmark) else header.sources).get(source.name)
 
@@ -70,9 +67,7 @@ class Locked:
 
     def pin_tokenizer(self, store: Store, trust_remote_code: bool) -> PinnedTokenizer:
         folder, manifest = self.last
-        if self.inputs and (
-            pinned := restore_tokenizer(self.inputs.header.tokenizer, folder, manifest, store, trust_remote_code)
-        ):
+        if pinned := restore_tokenizer(self.inputs.header.tokenizer, folder, manifest, store, trust_remote_code):
             return pinned
         name, commit = manifest.tokenizer.name, manifest.tokenizer.commit
         pinned = pin_tokenizer(f"{name.partition('@')[0]}@{commit}" if commit else name, store, trust_remote_code)
@@ -84,10 +79,7 @@ class Locked:
         """List the training and validation files as they were, and give the places where they are."""
         entry, twin = source.entry, self._twin(source)
         entry = entry.model_copy(update={"storage_options": twin.entry.storage_options}) if twin else entry
-        if not self.inputs or not (recorded := self.recorded(source)):
-            commits = [one.input.commit for one in self.last[1].sources if one.name == source.name]
-            if commits and commits[0] and not isinstance(entry, Benchmark):
-                entry = entry.model_copy(update={"revision": commits[0]})
+        if not (recorded := self.recorded(source)):
             return *list_source(entry, store, [spec.store, spec.blend.output_dir, self.move.now]), places_of(entry)
         places = [*(places_of(twin.entry) if twin else ()), *recorded.places, *map(self.move.of, recorded.places)]
         lists = [self.inputs.files(key) for key in (recorded.train, recorded.valid) if key]
@@ -105,7 +97,8 @@ class Locked:
 def open_locked(url: str, overrides: Mapping[str, Any], today: Spec | None = None) -> tuple[Spec, Locked]:
     """Open a version, a stage or a copy. `overrides` say where and how it runs, and nothing of what it makes."""
     folder, manifest = open_version(url)
-    config = read_config(folder, manifest)
+    versions = {stage[1].stage: stage for stage in open_stages(folder, manifest).values()}
+    inputs, config = read_inputs(*[*versions.values()][-1]), read_config(folder, manifest)
     given = {key: value for key, value in overrides.items() if value is not None}
     move = Move(config["output_dir"], _output_folder(folder, manifest))
     if "output_dir" not in given:
@@ -126,8 +119,7 @@ def open_locked(url: str, overrides: Mapping[str, Any], today: Spec | None = Non
     spec = load_spec(config, given)
     if not (spec.blend.store or os.environ.get("TOKENBLEND_STORE") or manifest.is_copy) and _is_there(manifest.store):
         spec = _with_fields(spec, store=manifest.store)
-    versions = {stage[1].stage: stage for stage in open_stages(folder, manifest).values()}
-    locked = Locked(versions, read_inputs(*[*versions.values()][-1]), move, today)
+    locked = Locked(versions, inputs, move, today)
     return _with_fields(spec, name=manifest.name), locked
 
 

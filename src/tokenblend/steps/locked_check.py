@@ -10,7 +10,7 @@ from tokenblend.steps.source import ResolvedSource
 from tokenblend.store import keys
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.store.origins import OriginBlock, read_block, read_origins
-from tokenblend.wording import counted, some_of
+from tokenblend.wording import some_of
 
 _MOST_NAMED = 20
 
@@ -37,9 +37,6 @@ def _content(source: SourceRecord) -> object:
 
 
 def _causes(locked: Locked, recorded: Manifest, made: Manifest, inputs: Sequence[ResolvedSource]) -> Iterator[str]:
-    if locked.inputs is None:
-        yield from _causes_without_record(recorded, made)
-        return
     written = {one: names for one, names in ((one.source.name, _written_since(locked, one)) for one in inputs) if names}
     changed = [file for name, files in written.items() for file in _with_other_chunks(recorded, made, name, files)]
     if changed:
@@ -53,25 +50,9 @@ def _causes(locked: Locked, recorded: Manifest, made: Manifest, inputs: Sequence
         yield "No input file has changed. Make it with the release of tokenblend that made it first."
 
 
-def _causes_without_record(recorded: Manifest, made: Manifest) -> Iterator[str]:
-    yield "The release that made it recorded no list of its input files, so it was tried with today's."
-    now = {source.name: source.input for source in made.sources}
-    for source in recorded.sources:
-        then, found = source.input, now.get(source.name)
-        if found and (then.files, then.size_bytes) != (found.files, found.size_bytes):
-            yield (
-                f"{source.name} had {counted(then.files, 'file')} of {then.size_bytes:,} bytes in "
-                f"{some_of(then.location)}, and has {found.files:,} of {found.size_bytes:,}."
-            )
-    yield (
-        "Restore its input files and templates as they were. If they are, that release's result has been corrected "
-        "since, such as a loss mask or another source's validation in the training data."
-    )
-
-
 def _written_since(locked: Locked, resolved: ResolvedSource) -> dict[str, str]:
     """Find the files whose stamp is not the recorded one. Gives each one's place by its name."""
-    if not locked.inputs or not (recorded := locked.recorded(resolved.source)):
+    if not (recorded := locked.recorded(resolved.source)):
         return {}
     listed = (file for listing in (resolved.listing, resolved.valid_listing) if listing for file in listing.files)
     return {

@@ -102,7 +102,7 @@ def resolve(context: Context, prefetched: ResolvedBlend | None = None) -> Resolv
     for source in spec.sources.values():
         if source.entry.where:
             compile_filter(source.entry.where)
-    benchmarks, after = resolve_benchmarks(context, pinned), resolve_after(spec, pinned, context.store)
+    benchmarks, after = resolve_benchmarks(context, pinned), resolve_after(spec, context.store)
     rules = resolve_rules(
         spec, index_benchmarks(context, benchmarks), after, locked.packed_excluded if locked else None
     )

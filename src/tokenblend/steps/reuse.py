@@ -87,5 +87,5 @@ def check_export(context: Context, exported: Exported, export_again: Callable[[]
 
 
 def _require_same(folder: Folder, is_same: bool) -> None:
-    if not is_same:  # the input has changed, or the damage was in a record of the first release
+    if not is_same:  # the input has changed
         raise DataError(f"{redact(folder.url)} was damaged, and is made anew with other checksums. Run again.")

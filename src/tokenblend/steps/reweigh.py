@@ -22,8 +22,9 @@ def begin_stage(context: Context, before: ResolvedBlend, merged: Mapping[str, Me
     if merged:
         spent = {name: spent_so_far(before, name, one.tokenized.record) for name, one in merged.items()}
         supply = replace(supply, spent={**supply.spent, **spent})
-        origins = (one.tokenized.origins for one in merged.values() if one.record.train)
-        group = [Recorded(context.store.root, one, "train") for one in origins if one]
+        group = [
+            Recorded(context.store.root, one.tokenized.origins, "train") for one in merged.values() if one.record.train
+        ]
         used = Used(context.store, [*(used.groups if used else ()), group])
     budget = make_budget(context.spec, {"": before.asked_shares(context.spec)}, supply)
     return msgspec.structs.replace(before, budget=budget, used=used, superseded=())

@@ -12,7 +12,6 @@ from tokenblend.selection.benchmarks import Benchmarks
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.after import After
 from tokenblend.store import keys
-from tokenblend.store.manifest import read_current
 
 _ID = re.compile("[0-9a-f]{16}")
 
@@ -32,7 +31,7 @@ class Rules(msgspec.Struct, frozen=True):
         return sum(one.counts.tokens for manifest in manifests for one in manifest.sources if one.name == name)
 
     @property
-    def key(self) -> str | None:
+    def key(self) -> str:
         benchmarks_key = self.benchmarks.key if self.benchmarks else None
         after_keys = self.after.trained_or_held_out.keys if self.after else None
         return keys.rules_key(self.sampling, self.dedup, self.packed_excluded, benchmarks_key, after_keys)
@@ -41,21 +40,10 @@ class Rules(msgspec.Struct, frozen=True):
 def resolve_rules(spec: Spec, benchmarks: Benchmarks | None, after: After | None, excluded: bytes | None) -> Rules:
     """`excluded` are the ids that a version recorded, in place of those that `exclude` names today."""
     blend, warnings = spec.blend, [warning for one in (benchmarks, after) if one for warning in one.warnings]
-    sampling = blend.sampling or "spread"
-    if (
-        blend.sampling is None
-        and (current := read_current(Folder(blend.output_dir)))
-        and current[1].sampling == "quick"
-    ):
-        sampling = "quick"
-        warnings.append(
-            "This output folder was made with `sampling: quick`, and keeps it so that its data does not move. Add that "
-            "line to say so, or `sampling: spread` for samples that stand for sorted sources too."
-        )
     excluded = _excluded_ids(blend.exclude) if excluded is None else excluded
     if isinstance(blend.exclude, str) and not excluded:
         warnings.append(f"`exclude`: {redact(blend.exclude)} lists no id, so nothing is excluded.")
-    return Rules(sampling, blend.dedup, excluded, benchmarks, after, warnings)
+    return Rules(blend.sampling, blend.dedup, excluded, benchmarks, after, warnings)
 
 
 def _excluded_ids(exclude: str | list[str] | None) -> bytes:

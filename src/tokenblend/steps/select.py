@@ -51,7 +51,7 @@ def select(context: Context, tokenized: Mapping[str, TokenizedSource]) -> Select
     for name, alone in (ordered := _in_blend_order(context, tokenized)).items():
         context.raise_if_stopped()
         sources[name] = alone
-        if alone.origins and _collides(root, alone.origins, held_out, avoided.earlier_ids):
+        if _collides(root, alone.origins, held_out, avoided.earlier_ids):
             trust: Trust = "nothing" if context.forces(name) else "index"
             try:
                 with context.progress[name].noting_failure():
@@ -63,7 +63,7 @@ def select(context: Context, tokenized: Mapping[str, TokenizedSource]) -> Select
                 continue
         if alone.request.rules.dedup and name != next(reversed(ordered)):
             _add_training_ids(root, sources[name].origins, avoided.earlier_ids)
-    recorded = {name: one.origins for name, one in sources.items() if one.origins}
+    recorded = {name: one.origins for name, one in sources.items()}
     read = root.each(lambda origins: read_block(root, origins, origins.id_sample, IdSample), recorded.values())
     samples = dict(zip(recorded, read, strict=True))
     duplicates = count_duplicates(samples)
@@ -113,14 +113,14 @@ def _after(
     alone: TokenizedSource, again: TokenizedSource, validation: list[Origins], so_far: Mapping[str, TokenizedSource]
 ) -> TokenizedSource:
     """Mark a second choice with what it follows from."""
-    earlier = [one.origins for one in so_far.values() if one is not alone and one.origins and alone.request.rules.dedup]
+    earlier = [one.origins for one in so_far.values() if one is not alone and alone.request.rules.dedup]
     others = OtherSources(validation, earlier)
     return msgspec.structs.replace(again, cached=alone.cached and again.cached, alone=alone, others=others)
 
 
 def _validation_of(tokenized: Mapping[str, TokenizedSource]) -> list[Origins]:
     """List the origins that hold validation. A single source has kept its own out already."""
-    held = [one.origins for one in tokenized.values() if one.origins and one.origins.blocks["valid"]]
+    held = [one.origins for one in tokenized.values() if one.origins.blocks["valid"]]
     return held if len(tokenized) > 1 else []
 
 
@@ -157,6 +157,6 @@ def _collides(root: Folder, origins: Origins, held_out: _HeldOut, earlier_ids: H
     )
 
 
-def _add_training_ids(root: Folder, origins: Origins | None, ids: HashSet) -> None:
-    for block in documents_of(root, origins, "train") if origins else ():
+def _add_training_ids(root: Folder, origins: Origins, ids: HashSet) -> None:
+    for block in documents_of(root, origins, "train"):
         ids.add(block["id"])

@@ -8,18 +8,16 @@ from tokenblend.errors import explaining
 from tokenblend.selection.consumed import place_picks
 from tokenblend.selection.jobs import Trust
 from tokenblend.selection.origins import record_origins
-from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.steps.choosing import Avoided, SourceRequest, choose_documents
 from tokenblend.steps.context import Context
 from tokenblend.steps.recording import consumed_inputs, describe_selection
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.source import ResolvedSource, resolve_source
-from tokenblend.store.chunks import chunk_name
 from tokenblend.store.layout import MANIFEST
-from tokenblend.store.options import chat_key, first_reading_key, text_key
+from tokenblend.store.options import chat_key, text_key
 from tokenblend.store.origins import Origins, read_origins
 from tokenblend.store.records import EntryLink, Tokenized, read_record, write_record
-from tokenblend.store.selections import has_selection, read_selection, write_selection
+from tokenblend.store.selections import has_selection, write_selection
 
 
 class OtherSources(msgspec.Struct, frozen=True):
@@ -33,8 +31,7 @@ class OtherSources(msgspec.Struct, frozen=True):
 class TokenizedSource(msgspec.Struct, frozen=True):
     request: SourceRequest
     record: Tokenized
-    origins: Origins | None
-    """None only for a selection of the first release whose chunks are gone."""
+    origins: Origins
     cached: bool
     alone: "TokenizedSource | None" = None
     others: OtherSources | None = None
@@ -47,12 +44,12 @@ class TokenizedSource(msgspec.Struct, frozen=True):
     @property
     def entries(self) -> list[str]:
         """The entries of the store that making this again without work needs."""
-        own = [self.record.name, *([self.origins.name] if self.origins else [])]
+        own = [self.record.name, self.origins.name]
         return own + (self.alone.entries if self.alone else [])
 
     @property
     def link(self) -> EntryLink:
-        return EntryLink(self.record.name, self.origins.name if self.origins else None)
+        return EntryLink(self.record.name, self.origins.name)
 
 
 @explaining()
@@ -76,7 +73,7 @@ def tokenize(context: Context, blend: ResolvedBlend, name: str, is_retry: bool =
 def find_tokenized(request: SourceRequest) -> TokenizedSource | None:
     """Find the output of an earlier run on these very files, without opening one."""
     link = read_record(request.resolved.store.memos("selections"), request.key(), EntryLink)
-    return (follow_link(request, link) if link and link.origins else None) or _first_releases_without_chunks(request)
+    return follow_link(request, link) if link else None
 
 
 def find_all_tokenized(blend: ResolvedBlend, names: Iterable[str]) -> dict[str, TokenizedSource]:
@@ -90,23 +87,7 @@ def follow_link(request: SourceRequest, link: EntryLink) -> TokenizedSource | No
     root = request.resolved.store.root
     record = read_record(root / link.name, MANIFEST, Tokenized)
     origins = read_origins(root, link.origins) if link.origins else None
-    return TokenizedSource(request, record, origins, cached=True) if record and (origins or not link.origins) else None
-
-
-def _first_releases_without_chunks(request: SourceRequest) -> TokenizedSource | None:
-    """Find a selection of the first release whose chunks `gc` has dropped: renewing it would tokenize it all again."""
-    resolved, store = request.resolved, request.resolved.store
-    if request.rules.key is not None or request.earlier:
-        return None
-    reading_key = first_reading_key(resolved.recipe, resolved.reading, CHUNK_BYTES)
-    engines = dict.fromkeys([resolved.recipe.engine, "tokenizers"])  # that release had fewer fast engines
-    links = (read_record(store.memos("selections"), request.key(reading_key, one), EntryLink) for one in engines)
-    link = next(filter(None, links), None)
-    if link is None or (found := follow_link(request, link)) is None or found.record.has_chat:
-        return None
-    selection = read_selection(store.root, found.record)
-    is_gone = selection and resolved.chunks.size_bytes(chunk_name(next(iter(selection.consumed)))) is None
-    return found if is_gone else None
+    return TokenizedSource(request, record, origins, cached=True) if record and origins else None
 
 
 def tokenize_source(

@@ -125,13 +125,6 @@ def _source_warnings(source: SourceRecord, sampling: str) -> Iterator[str]:
         )
     for benchmark, count in source.benchmark_hits.items():
         yield f"{source.name}: {counted(count, 'document')} with an item of {benchmark}; see contamination.jsonl."
-    if not source.origins:
-        yield (
-            f"{source.name} is from an earlier release, and `gc` has dropped its chunks, so it cannot be traced or "
-            "compared with other sources. `--force` tokenizes it again."
-            + " Until then, nothing shows whether its bad records are holes that hide many more."
-            * bool(bad)
-        )
     if source.validation_rule and not source.valid:
         yield f"{source.name} has no validation document. Raise `validation`, or ask for a number of `documents`."
 

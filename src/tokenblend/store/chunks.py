@@ -7,7 +7,6 @@
 The index has its own checksum, so that selecting documents never reads tokens.
 """
 
-import contextlib
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +24,6 @@ _PREAMBLE = struct.Struct("<8sIQQ")
 _MAGIC, _VERSION = b"TBCHUNK\0", 1
 _FIRST_READ_BYTES = 32 << 10
 _PLAUSIBLE_INDEX_BYTES = 64 << 20
-INDEX_SUFFIX = ".index"
 _MOST_BAD_KEPT = 1000
 _SHORT_BYTES = 1024
 
@@ -83,20 +81,17 @@ class ChunkIndex(msgspec.Struct):
     packed_hashes: bytes
     content: int
     """A hash of the payload, so that whatever is built from the chunk is keyed by its tokens."""
-    packed_lines: bytes | None = None
-    packed_ids: bytes | None = None
-    """These two are None in a chunk of the first release, until an index is written beside it."""
+    packed_lines: bytes
+    packed_ids: bytes
 
     @property
     def lines(self) -> NDArray[np.uint32]:
         """Each document's line, counted from 0 within the segment."""
-        assert self.packed_lines is not None
         return np.frombuffer(self.packed_lines, "<u4")
 
     @property
     def text_hashes(self) -> NDArray[np.uint64]:
         """Each document's id."""
-        assert self.packed_ids is not None
         return np.frombuffer(self.packed_ids, "<u8")
 
     @property
@@ -160,15 +155,18 @@ def chunk_of_payload(
 ) -> Chunk:
     ends = np.cumsum(sizes := lengths * np.dtype(dtype).itemsize)
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, slices(payload, ends - sizes, ends)), "<u8")
-    content = xxhash.xxh3_64_intdigest(payload)
-    index = ChunkIndex(dtype, engine, masked, tally, lengths.astype("<u4").tobytes(), hashes.tobytes(), content)
-    return Chunk(with_origins(index, lines, ids), payload)
-
-
-def with_origins(index: ChunkIndex, lines: Sequence[int], ids: NDArray[np.uint64]) -> ChunkIndex:
-    return msgspec.structs.replace(
-        index, packed_lines=np.array(lines, "<u4").tobytes(), packed_ids=ids.astype("<u8").tobytes()
+    index = ChunkIndex(
+        dtype=dtype,
+        engine=engine,
+        masked=masked,
+        tally=tally,
+        packed_lengths=lengths.astype("<u4").tobytes(),
+        packed_hashes=hashes.tobytes(),
+        content=xxhash.xxh3_64_intdigest(payload),
+        packed_lines=np.array(lines, "<u4").tobytes(),
+        packed_ids=ids.astype("<u8").tobytes(),
     )
+    return Chunk(index, payload)
 
 
 def chunk_name(key: str) -> str:
@@ -181,20 +179,7 @@ def write_chunk(folder: Folder, key: str, chunk: Chunk) -> None:
     folder.write(chunk_name(key), _PREAMBLE.pack(_MAGIC, _VERSION, *sums), index, chunk.payload, durable=False)
 
 
-def write_index_beside(folder: Folder, key: str, index: ChunkIndex) -> None:
-    """Give a chunk of the first release a fuller index, without copying its tokens."""
-    write_chunk(folder, key + INDEX_SUFFIX, Chunk(index, b""))
-
-
 def read_index(folder: Folder, key: str) -> ChunkIndex:
-    if (index := _read_own_index(folder, key)).packed_ids is None:
-        with contextlib.suppress(DamagedChunk):  # it is made again
-            if (fuller := _read_own_index(folder, key + INDEX_SUFFIX)).content == index.content:
-                return fuller
-    return index
-
-
-def _read_own_index(folder: Folder, key: str) -> ChunkIndex:
     data = _read(folder, key, _FIRST_READ_BYTES)
     if len(data) == _FIRST_READ_BYTES and (end := _PREAMBLE.size + _PREAMBLE.unpack_from(data)[2]) > len(data):
         # A damaged preamble may claim any size.
@@ -221,5 +206,8 @@ def _parse(folder: Folder, key: str, data: bytes) -> tuple[ChunkIndex, memoryvie
         magic, version, index_bytes, index_sum = _PREAMBLE.unpack_from(data)
         body = memoryview(data)[_PREAMBLE.size :]
         if (magic, version, xxhash.xxh3_64_intdigest(body[:index_bytes])) == (_MAGIC, _VERSION, index_sum):
-            return msgspec.msgpack.decode(body[:index_bytes], type=ChunkIndex), body[index_bytes:]
+            try:
+                return msgspec.msgpack.decode(body[:index_bytes], type=ChunkIndex), body[index_bytes:]
+            except msgspec.ValidationError:
+                raise DamagedChunk(f"The chunk {folder.path(chunk_name(key))} has another layout.") from None
     raise DamagedChunk(f"The chunk {folder.path(chunk_name(key))} is damaged.")

@@ -22,6 +22,6 @@ def content_id_of_stages(stages: list[Manifest]) -> str:
 
 
 def part_content(part: Part) -> list[object]:
-    """Give what stands for a part's tokens and its loss mask. A part of the first release has no such hash."""
+    """Give what stands for a part's tokens and its loss mask."""
     mask = part.files[f"{part.name}.mask"].pieces if part.trainable_tokens < part.tokens else []
     return [hash_of(part.name), mask]

@@ -62,8 +62,8 @@ class Exported(msgspec.Struct):
     name: str
     shards: list[Shard]
     counts: dict[str, int]
-    sources: dict[str, list[ExportCounts]] | None = None
-    """By split, in the key's order, since a renamed source finds the same export. None from the first release."""
+    sources: dict[str, list[ExportCounts]] = {}
+    """By split, in the key's order, since a renamed source finds the same export."""
 
     @property
     def files(self) -> dict[str, FileSum]:

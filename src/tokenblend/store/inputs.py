@@ -126,18 +126,17 @@ def _packed_line(texts: Iterable[str]) -> bytes:
     return b"".join([*(member.compress(text.encode()) for text in texts), member.compress(b"\n"), member.flush()])
 
 
-def read_inputs(folder: Folder, manifest: Manifest) -> Inputs | None:
-    """Read a version's record. None means that the release which made it wrote none."""
+def read_inputs(folder: Folder, manifest: Manifest) -> Inputs:
     if INPUTS not in manifest.files:
-        return None
+        raise DataError(f"Version {manifest.version} records no input files. One that a run publishes today does.")
     first, *lines = gzip.decompress(_read_checked(folder, manifest, INPUTS)).splitlines()
     keys = (line.split(b'"', 4)[3].decode() for line in lines)  # each starts {"key":"...
     return Inputs(msgspec.convert(json.loads(first), Header), dict(zip(keys, lines, strict=True)))
 
 
 def read_config(folder: Folder, manifest: Manifest) -> dict[str, Any]:
-    """Read the keys that a version ran with. The first release's config.yaml does not name its sample order."""
-    return {"sampling": manifest.sampling, **yaml.safe_load(_read_checked(folder, manifest, "config.yaml"))}
+    """Read the keys that a version ran with."""
+    return yaml.safe_load(_read_checked(folder, manifest, "config.yaml"))
 
 
 def _read_checked(folder: Folder, manifest: Manifest, name: str) -> bytes:

@@ -52,7 +52,7 @@ def request_key(
     labels: tuple[str, str],
     seed: int,
     cap_tokens: int | None,
-    rules_key: str | None,
+    rules_key: str,
     earlier: tuple[list[list[str]], int | None, int | None] | None = None,
 ) -> str:
     """Key all that a tokenize step is given. A memo leads from it to the step's output.
@@ -68,22 +68,22 @@ def request_key(
         [SELECTION_VERSION, reading_key, engine, listing_key],
         labels,
         [seed, cap_tokens, entry.max_samples, validation, entry.max_bad_fraction],
-        *([later] if later else []),
+        later,
     )
 
 
 def rules_key(
     sampling: str, dedup: str | None, excluded: bytes, benchmarks_key: str | None, after: list[list[str]] | None = None
-) -> str | None:
-    """Key the blend's rules for choosing documents. None stands for those of the first release."""
+) -> str:
+    """Key the blend's rules for choosing documents."""
     rules = _if_used(
-        sampling=None if sampling == "quick" else sampling,
+        sampling=sampling,
         dedup=dedup,
         excluded=checksum(excluded) if excluded else None,
         benchmarks=benchmarks_key,
         after=after,
     )
-    return key_of(rules) if rules else None
+    return key_of(rules)
 
 
 def benchmarks_key(scan_version: int, benchmarks: Iterable[tuple[str, int, str, str, str]]) -> str:

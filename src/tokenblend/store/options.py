@@ -10,8 +10,6 @@ TOKENIZE_VERSION = 1
 """Raise it when the same input and options would give another chunk."""
 READING_VERSION = 1
 """Raise it when the same file would be cut into other segments."""
-RECORDS_VERSION = 2
-"""The rules for reading records. It is in no chunk's key: `documents/old_chunks.py` checks the chunks of version 1."""
 
 
 class Reading(msgspec.Struct, frozen=True):
@@ -95,42 +93,23 @@ def text_key(recipe: Recipe) -> str:
 def chat_key(recipe: Recipe) -> str:
     """The key of the options, for chunks that hold a conversation. Editing a chat template leaves text cached."""
     chat = recipe.chat
-    newer = _in_use(
-        always_inline=chat.reasoning_content == "inline" and not recipe.compat,
-        unrendered=chat.unrendered != ("keep" if recipe.compat else "drop"),
-        system_fields=chat.system_fields is not None and [chat.system_fields],
-        kwargs=chat.kwargs and msgspec.json.encode(chat.kwargs).decode(),  # a template sees the order of keys
+    return key_of(
+        text_key(recipe),
+        [chat.templates, chat.variables, chat.reasoning_content, chat.unrendered, recipe.loss_mask],
+        [chat.tools_field, chat.system_fields],
+        msgspec.json.encode(chat.kwargs).decode(),  # a template sees the order of keys
     )
-    return key_of(*_first_chat_options(recipe), *newer)
-
-
-def first_chat_key(recipe: Recipe) -> str:
-    """The key that these options had under the first rules for reading records."""
-    return key_of(*_first_chat_options(recipe))
-
-
-def _first_chat_options(recipe: Recipe) -> list[object]:
-    chat = recipe.chat
-    reasoning = "inline" if chat.reasoning_content == "auto" else chat.reasoning_content
-    return [text_key(recipe), chat.templates, chat.variables, reasoning, chat.tools_field, recipe.loss_mask]
 
 
 def _in_use(**options: object) -> list[dict[str, object]]:
-    """Give a key one more element only if a newer option is set, so that older stores stay warm."""
+    """Give a key one more element only if an option is set, so that adding one leaves stores warm."""
     used = {name: value for name, value in options.items() if value}
     return [used] if used else []
 
 
 def reading_key(recipe: Recipe, reading: Reading, chunk_bytes: int) -> str:
     """The key of all that decides which chunks a file gives."""
-    newer = _in_use(records_version=not recipe.shard_format and RECORDS_VERSION, records_field=reading.records_field)
-    return key_of(chat_key(recipe), _reading_options(reading), chunk_bytes, READING_VERSION, *newer)
-
-
-def first_reading_key(recipe: Recipe, reading: Reading, chunk_bytes: int) -> str:
-    """Give the `reading_key` that these options had under the first rules for reading records."""
-    newer = _in_use(records_field=reading.records_field)
-    return key_of(first_chat_key(recipe), _reading_options(reading), chunk_bytes, READING_VERSION, *newer)
+    return key_of(chat_key(recipe), _reading_options(reading), chunk_bytes, READING_VERSION)
 
 
 def _reading_options(reading: Reading) -> dict[str, object]:
@@ -143,6 +122,7 @@ def _reading_options(reading: Reading) -> dict[str, object]:
         "delimiter_id": reading.delimiter_id,
         "gpt2_implied": reading.gpt2_implied,
         "quoted": reading.quoted,
+        "records_field": reading.records_field,
     }
 
 

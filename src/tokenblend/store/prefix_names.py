@@ -16,7 +16,7 @@ HASH_PATTERN = "[0-9a-f]{16}"
 
 
 def part_labels(split: str, count: int) -> list[str]:
-    """Name a split's parts without their hashes, as the first release named their files."""
+    """Name a split's parts without their hashes."""
     return [split] if count == 1 else [f"{split}-{number:04d}" for number in range(count)]
 
 
@@ -25,7 +25,7 @@ def label_of(name: str) -> str:
 
 
 def hash_of(name: str) -> str | None:
-    """Give the hash in a prefix's name. The first release's names have none."""
+    """Give the hash in a prefix's name. None means that it has none."""
     return name[len(label_of(name)) + 1 :] or None
 
 

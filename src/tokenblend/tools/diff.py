@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.errors import DataError, redact
-from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.folder import Folder
 from tokenblend.steps.changes import OptionChange, SourceChange, Version, compare
 from tokenblend.store.manifest import Manifest, SourceRecord, open_version
@@ -49,8 +48,6 @@ def diff(url_a: str, url_b: str) -> Diff:
     a, b = Version(*open_version(url_a)), Version(*open_version(url_b))
     found = compare(a, b)
     result = Diff(_side(a), _side(b), found.sources, found.options, found.changes)
-    for side in (one for one in (a, b) if not one.inputs):
-        result.warnings.append(f"{redact(side.folder.url)} is of a release that recorded no list of input files.")
     documents = sum(side.documents + side.valid_documents for side in (result.a, result.b))
     try:
         common = _count_common(_tagged_ids(a, b, [one.name for one in found.sources]), documents)
@@ -73,32 +70,25 @@ def _side(version: Version) -> Side:
 
 
 def _tagged_ids(a: Version, b: Version, names: list[str]) -> Iterator[NDArray[np.void]]:
-    by_text = all(one.origins for side in (a, b) for records in side.records.values() for one in records)
-    if not by_text and a.manifest.tokenizer.key != b.manifest.tokenizer.key:
-        raise DataError("One version has no document ids, and the tokenizers differ. Run its blend again.")
     for is_b, side in enumerate((a, b)):
         for _, manifest in side.stages.values():
             for source in manifest.sources:
                 numbers = {"train": names.index(source.name) + 1}
                 numbers |= {"valid": 0} if source is side.records[source.name][0] else {}  # the same in every stage
                 for split, number in numbers.items():
-                    for ids in _ids(manifest, source, split, by_text):
+                    for ids in _ids(manifest, source, split):
                         tagged = np.empty(len(ids), _TAGGED)
                         tagged["id"], tagged["tag"] = ids, 2 * number + is_b
                         yield tagged
 
 
-def _ids(manifest: Manifest, source: SourceRecord, split: str, by_text: bool) -> Iterator[NDArray[np.uint64]]:
-    """Yield the hashes of the documents' texts, or of their tokens, which is all that the first release can give."""
-    store, parts = Folder(manifest.store), source.train if split == "train" else source.valid
-    if not parts:
+def _ids(manifest: Manifest, source: SourceRecord, split: str) -> Iterator[NDArray[np.uint64]]:
+    store = Folder(manifest.store)
+    if not (source.train if split == "train" else source.valid):
         return
-    if not source.origins:
-        yield from (hashes for part in parts for hashes in Prefix(manifest.prefix(source, part)).document_hashes())
-    elif origins := read_origins(store, source.origins):
-        yield from (block["id" if by_text else "tokens_hash"] for block in documents_of(store, origins, split))
-    else:
+    if not (origins := source.origins and read_origins(store, source.origins)):
         raise DataError(f"The document ids of {source.name} are missing from {redact(store.url)}.")
+    yield from (block["id"] for block in documents_of(store, origins, split))
 
 
 def _count_common(blocks: Iterable[NDArray[np.void]], documents: int) -> Counter[int | None]:

@@ -14,7 +14,6 @@ from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.fs.overlap import ahead, at_once, each
 from tokenblend.fs.pieces import delete_leftover
-from tokenblend.store.chunks import INDEX_SUFFIX
 from tokenblend.store.copies import refuse_copy_as_store
 from tokenblend.store.layout import ENTRY_DEPTH, KINDS, MANIFEST, Store, own_files, source_and_cap_key
 from tokenblend.store.manifest import Manifest
@@ -146,7 +145,7 @@ def _is_used(
     if name.endswith(TEMPORARY_SUFFIX):
         return False
     if kind == "chunks":
-        return chunks is None or parts[-1].removesuffix(INDEX_SUFFIX) in chunks or parts[1] in reserved
+        return chunks is None or parts[-1] in chunks or parts[1] in reserved
     if kind == "memos":  # files and marks speak of chunks, and held-out sets are written anew by each run
         of_chunks = parts[1] in ("files", "marks", "footers")
         return parts[1] != "held-out" and not (of_chunks and policy.drop_chunks and not reserved)
@@ -157,7 +156,7 @@ def _item_of(kind: str, name: str) -> str:
     """Name the entry or the chunk that a file of the store is part of."""
     parts = f"{kind}/{name}".split("/")
     if kind == "chunks":
-        return f"chunks/{parts[-1].removesuffix(INDEX_SUFFIX)}"
+        return f"chunks/{parts[-1]}"
     return "/".join(parts[: ENTRY_DEPTH.get(kind, 2)])
 
 

@@ -13,7 +13,6 @@ from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.estimate import estimate
 from tokenblend.store.keys import filter_key
 from tokenblend.store.manifest import Manifest
-from tokenblend.store.options import first_reading_key
 from tokenblend.store.records import Tokenized
 from tokenblend.store.selections import read_selection
 
@@ -114,8 +113,6 @@ def _why_never_read(request: SourceRequest, has_chunks: bool, published: Manifes
         if before.options_key == resolved.reading_key:
             if not has_chunks:
                 return "its chunks were removed from the store"
-        elif before.options_key == first_reading_key(resolved.recipe, resolved.reading, CHUNK_BYTES):
-            return f"an earlier release read these files, so they are read once more; {_REUSED}"
         else:
             return "an option or the chat template changed"
     if has_chunks:

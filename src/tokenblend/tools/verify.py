@@ -160,14 +160,13 @@ def _check_records(folder: Folder, manifest: Manifest) -> None:
     try:
         inputs = read_inputs(folder, manifest)
     except DataError:
-        return  # it is named as one of the version's files
-    if inputs:
-        pinned, entry = inputs.header.tokenizer.description, store.tokenizer(inputs.header.tokenizer.folder_key)
-        check_record(entry, Tokenizer)
-        # A later run may have pinned it again, with other libraries.
-        if read_record(entry, MANIFEST, Tokenizer) == pinned:
-            for name, expected in pinned.checksums.items():
-                check_file(entry, name, FileSum([(pinned.files[name], expected)]))
+        return  # it has none, or a damaged one that is named as one of the version's files
+    pinned, entry = inputs.header.tokenizer.description, store.tokenizer(inputs.header.tokenizer.folder_key)
+    check_record(entry, Tokenizer)
+    # A later run may have pinned it again, with other libraries.
+    if read_record(entry, MANIFEST, Tokenizer) == pinned:
+        for name, expected in pinned.checksums.items():
+            check_file(entry, name, FileSum([(pinned.files[name], expected)]))
 
 
 def _check_ids(path: str, stretches: Iterable[NDArray[np.integer]], manifest: Manifest) -> None:
