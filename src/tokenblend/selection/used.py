@@ -1,9 +1,9 @@
-"""The documents that earlier stages, or the versions named by `after`, have used, and choosing others."""
+"""The documents that earlier stages, other sources or the versions named by `after` have used, and choosing others."""
 
 import functools
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,7 +18,7 @@ from tokenblend.store.origins import Origins, documents_of
 
 ALREADY_USED = "already_used"
 IN_OTHER_STAGE = "in_other_stage"
-"""The reason of the mask that moves a stage on through the sample order. It drops nothing."""
+"""The reason of the mask that moves a stage or a source on through the sample order. It drops nothing."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def _joined(parts: Iterable[NDArray[np.uint64]]) -> NDArray[np.uint64]:
 
 @dataclass(frozen=True)
 class Used:
-    """Groups of documents: one for each stage. Their hashes are read when a source first has to choose anew."""
+    """Groups of documents: one for each stage or source. Their hashes are read when they are first needed."""
 
     store: Store
     groups: Sequence[Sequence[Recorded]]
@@ -89,20 +89,49 @@ class Earlier:
 def take_next(
     order: SampleOrder,
     masks: Sequence[Mask],
-    max_tokens: int,
+    max_tokens: int | None,
     max_documents: int | None,
     seen: Seen | None,
-    earlier: Earlier,
+    earlier: Earlier | None,
+    shared: Used | None = None,
 ) -> DocumentSelection:
-    """Go on in the sample order where the earlier stages stopped. When it runs out, start again with the least used."""
+    """Go on in the sample order where the earlier stages stopped. When it runs out, start again with the least used.
+
+    `shared` has what other sources have taken of the same input. Those documents come last.
+    """
+
+    def take_any(tokens: int | None, documents: int | None, *more: Mask) -> DocumentSelection:
+        return take(order, [*masks, *more], tokens, documents, seen)
+
+    def take_unshared_first(tokens: int | None, documents: int | None, *more: Mask) -> DocumentSelection:
+        if shared is None:
+            return take_any(tokens, documents, *more)
+        taken = take_any(tokens, documents, *more, shared.unless_used(0))
+        _fill_up(taken, shared, tokens, documents, lambda *limits_and_mask: take_any(*limits_and_mask, *more))
+        taken.repeated = (0, 0)  # they are new to this source
+        return taken
+
+    if earlier is None or max_tokens is None:
+        return take_unshared_first(max_tokens, max_documents)
     taken = DocumentSelection()
     if 0 not in (earlier.new_tokens, earlier.new_documents):
         new_tokens = min(max_tokens, earlier.new_tokens or max_tokens)
-        taken = take(order, [*masks, earlier.used.unless_used(0)], new_tokens, earlier.new_documents, seen)
-    for times in range(1, len(earlier.used.groups) + 1):
-        room_documents = max_documents and max_documents - taken.documents
-        if taken.tokens >= max_tokens or room_documents == 0:
-            break
-        again = [*masks, earlier.used.unless_used(times)]
-        taken.add_repeats(take(order, again, max_tokens - taken.tokens, room_documents, seen))
+        taken = take_unshared_first(new_tokens, earlier.new_documents, earlier.used.unless_used(0))
+    _fill_up(taken, earlier.used, max_tokens, max_documents, take_unshared_first)
     return taken
+
+
+def _fill_up(
+    taken: DocumentSelection,
+    used: Used,
+    max_tokens: int | None,
+    max_documents: int | None,
+    take_more: Callable[[int | None, int | None, Mask], DocumentSelection],
+) -> None:
+    """Add documents that have been used once, then twice and so on, until a limit is met."""
+    for times in range(1, len(used.groups) + 1):
+        room_tokens = max_tokens and max(0, max_tokens - taken.tokens)
+        room_documents = max_documents and max_documents - taken.documents
+        if 0 in (room_tokens, room_documents):
+            return
+        taken.add_repeats(take_more(room_tokens, room_documents, used.unless_used(times)))
