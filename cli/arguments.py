@@ -190,9 +190,7 @@ def build_parser() -> argparse.ArgumentParser:
     serve = add("serve", "run a Prefect server, its UI, and a deployment per blend", json=False)
     serve.add_argument("blends", nargs="+", metavar="BLEND")
     _sweep_arguments(serve)
-    serve.add_argument(
-        "--host", default="127.0.0.1", help="any other than loopback needs PREFECT_SERVER_API_AUTH_STRING"
-    )
+    serve.add_argument("--host", default="127.0.0.1", help="the connection is plain HTTP, so prefer an SSH tunnel")
     serve.add_argument("--port", type=_at_least(0), default=4200)
 
     deploy = add("deploy", "create a deployment per blend on an existing Prefect server", json=False)

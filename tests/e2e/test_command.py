@@ -8,8 +8,8 @@ import pty
 import signal
 import subprocess
 import sys
-import urllib.request
 
+import httpx
 import pytest
 
 import tokenblend
@@ -24,11 +24,9 @@ from tokenblend.steps import tokenize as tokenize_step
 
 
 def ask(api_url, what, **body):
-    request = urllib.request.Request(
-        f"{api_url}/{what}/filter", json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
-    with urllib.request.urlopen(request) as response:
-        return json.load(response)
+    auth = os.environ.get("PREFECT_API_AUTH_STRING", "").partition(":")[::2]
+    answer = httpx.post(f"{api_url}/{what}/filter", json=body, auth=auth, timeout=60, trust_env=False)
+    return answer.raise_for_status().json()
 
 
 def history(api_url, blend):

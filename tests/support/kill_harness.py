@@ -98,6 +98,8 @@ if __name__ == "__main__":
     names = arguments.scene or list(SCENES)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"PREFECT_HOME": f"{scratch}/prefect", "DO_NOT_TRACK": "1"}
+        password = f"kills:{os.urandom(16).hex()}"
+        os.environ |= dict.fromkeys(("PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_AUTH_STRING"), password)
         projects = Project(scratch, Tokenizers(Path(scratch, "tokenizers")))
         with EmbeddedServer() as server:
             for name in names:
