@@ -30,6 +30,18 @@ def has_owner(name: str) -> bool:
     return bool(_OWNER.search(name))
 
 
+def owner_runs_here(name: str) -> bool:
+    """Tell whether the process in `name` is one of this user's that is running on this machine."""
+    match = _OWNER.search(name)
+    if not match or match[1] != _machine():
+        return False
+    try:
+        os.kill(int(match[2]), 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
 def owner_is_dead(name: str) -> bool:
     """Tell whether the process in `name` has certainly ended. One on another machine may still be running."""
     match = _OWNER.search(name)
