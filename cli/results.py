@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from tokenblend.cli.output import optional, print_table, say, say_arguments
+from tokenblend.formats.obstacles import is_withheld
 from tokenblend.formats.trainer_arguments import main_arguments
 from tokenblend.results import BlendResult, ExportResult, SourceResult
 from tokenblend.wording import NOTABLE_EPOCHS, counted
@@ -37,7 +38,8 @@ def print_result(result: BlendResult) -> None:
         for stage in result.stages:
             _print_arguments(stage.trainer_arguments, stage.exports, f" in stage {stage.name}")
         arguments = result.stages[0].trainer_arguments if result.stages else result.trainer_arguments
-        if others := [name for name in arguments if name not in main_arguments(arguments)]:
+        main = main_arguments(arguments)
+        if others := [name for name in arguments if name not in main and not is_withheld(arguments[name])]:
             say(f"\n`tokenblend args {shlex.quote(result.output_dir)}` also gives those for {', '.join(others)}.")
     if result.variants:
         _print_variants(result)

@@ -4,7 +4,9 @@ import ctypes
 import glob
 import re
 import shlex
+from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -45,10 +47,20 @@ def test_llmc_has_arguments_for_each_of_its_trainers(project):
     assert by_flag(arguments["llmc"], c_glob) == {"-i": train, "-j": valid}
     assert by_flag(arguments["llmc_python"], glob.glob) == {"--input_bin": train, "--input_val_bin": valid}
     exec(arguments["modded_nanogpt"], {}, fields := {})
-    assert (glob.glob(fields["train_files"]), glob.glob(fields["val_files"])) == (train, valid)
-    assert "two or more training shards" in arguments["modded_nanogpt"]
+    assert not fields and "two or more training shards" in arguments["modded_nanogpt"]
     assert "Raise `validation`" in arguments["modded_nanogpt"]
     assert "two or more" not in run(project, "llmc", shard_tokens=3000)[0]["modded_nanogpt"]
+
+
+@pytest.mark.slow
+def test_modded_nanogpt_gets_its_fields_once_it_has_enough_shards_and_validation(project):
+    held = project.write("held.jsonl", [f"{n}" + " a" * 10_000 for n in range(1050)])
+    keys = {"outputs": {"llmc": {"shard_tokens": 3000}}, "validation": {"path": held}, "output_dir": AWKWARD}
+    result = project.run(project.write("a.jsonl", texts(200)), **keys)
+    exec(result.trainer_arguments["modded_nanogpt"], {}, fields := {})
+    folder = Path(result.output_dir, "versions", result.version, "llmc")
+    assert glob.glob(fields["val_files"]) == [f"{folder}/blend_val_000000.bin"]
+    assert sorted(glob.glob(fields["train_files"])) == sorted(map(str, folder.glob("*_train_*"))) != []
 
 
 def test_32_bit_llmc_shards_have_only_the_arguments_of_train_llama3(project):

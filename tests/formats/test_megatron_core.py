@@ -53,7 +53,7 @@ def config_from(arguments):
     parser = argparse.ArgumentParser()
     for flag in ("data-path", "train-data-path", "valid-data-path"):
         parser.add_argument(f"--{flag}", nargs="*")
-    for flag in ("split", "per-split-data-args-path"):
+    for flag in ("split", "per-split-data-args-path", "eval-iters"):
         parser.add_argument(f"--{flag}")
     for flag in ("multiple-validation-sets", "full-validation"):
         parser.add_argument(f"--{flag}", action="store_true")
@@ -78,11 +78,35 @@ def test_the_blend_builder_draws_the_sources_in_their_weights(project, small_chu
     monkeypatch.setattr("tokenblend.store.pieces.PART_BYTES", part_bytes)
     result = project.run(*fruit_sources(project))
     assert (len(result.sources[0].train) > 1) == (part_bytes == 5000)
-    _, path, _, split = shlex.split(result.trainer_arguments["megatron"])
+    _, path, _, split, *rest = shlex.split(result.trainer_arguments["megatron"])
     blend = get_blend_from_list(Path(path).read_text().split())
-    train, valid, _ = build([1000, 20, 0], blend=blend, split=split, mid_level_dataset_surplus=0.5)
+    train, valid, _ = build([1000, 0, 0], blend=blend, split=split, mid_level_dataset_surplus=0.5)
     assert drawn_shares(train) == pytest.approx([0.6, 0.3, 0.1], abs=0.01)
-    assert len(valid) >= 20
+    assert (valid, rest) == (None, ["--eval-iters", "0"])
+    assert sum(len(prefix.indices) for prefix in train.datasets) == 1200
+
+
+@pytest.mark.parametrize("store", ["store", "a store"])
+def test_a_split_that_the_blend_states_is_printed(project, store):
+    result = project.run(*fruit_sources(project), trainer={"split": "90,10,0"}, store=store)
+    assert "eval" not in result.trainer_arguments["megatron"] + result.trainer_arguments["megatron_bridge"]
+    flag, *words, _, split = shlex.split(result.trainer_arguments["megatron"])
+    blend = get_blend_from_list(words if flag == "--data-path" else Path(*words).read_text().split())
+    _, valid, _ = build([1000, 20, 0], blend=blend, split=split, mid_level_dataset_surplus=0.5)
+    assert [len(prefix.indices) for prefix in valid.datasets] == [40, 40, 40]
+
+
+def test_the_printed_surplus_keeps_a_heavy_prefix_from_being_overdrawn(project):
+    light = [{"path": project.write(f"{n}.jsonl", texts(9, f"light{n}")), "weight": 1} for n in range(19)]
+    heavy = {"path": project.write("heavy.jsonl", [f" apple {n}" + " apple" * 5 for n in range(1000)]), "weight": 181}
+    result = project.run(heavy, *light, target_tokens=110 * 64, trainer={"seq_length": 64})
+    _, path, _, split, *_, flag, surplus = shlex.split(result.trainer_arguments["megatron"])
+    assert flag == "--mid-level-dataset-surplus"
+    assert f"dataset.mid_level_dataset_surplus={surplus}" in result.trainer_arguments["megatron_bridge"]
+    config = {"blend": get_blend_from_list(Path(path).read_text().split()), "split": split}
+    with pytest.raises(IndexError):
+        build([105, 0, 0], **config)
+    assert len(build([105, 0, 0], **config, mid_level_dataset_surplus=float(surplus))[0]) >= 105
 
 
 def test_per_split_json_builds_training_and_validation(project):
@@ -129,8 +153,9 @@ def test_the_lists_of_a_remote_output_go_on_the_command_line(project, validation
     assert "memory://" not in result.trainer_arguments["megatron"]
     assert ("megatron_loss_per_source" in result.trainer_arguments) == bool(validation)
     config, _ = config_from(result.trainer_arguments["megatron"])
-    train, valid, _ = build([1000, 20, 0], mid_level_dataset_surplus=0.5, **config)
-    assert drawn_shares(train) == pytest.approx([0.6, 0.3, 0.1], abs=0.01) and len(valid) >= 20
+    train, valid, _ = build([1000, 20 if validation else 0, 0], mid_level_dataset_surplus=0.5, **config)
+    assert drawn_shares(train) == pytest.approx([0.6, 0.3, 0.1], abs=0.01)
+    assert len(valid) >= 20 if validation else valid is None
 
 
 @pytest.mark.slow
@@ -157,14 +182,18 @@ def test_the_lines_for_bridge_and_neox_hold_the_same_blend(project, validation):
     assert (flag, preset) == ("--dataset", "megatron-indexed")
     pairs = (word.removeprefix("dataset.").split("=", 1) for word in overrides)
     config = {key: yaml.safe_load(value) for key, value in pairs}  # for these values, Hydra's grammar is YAML's
-    train, valid, _ = build([1000, 20, 0], mid_level_dataset_surplus=0.5, **config)
-    assert drawn_shares(train) == pytest.approx([0.6, 0.3, 0.1], abs=0.01) and len(valid) >= 20
+    assert config.pop("validation.eval_iters", None) == (None if validation else 0)
+    train, valid, _ = build([1000, 20 if validation else 0, 0], mid_level_dataset_surplus=0.5, **config)
+    assert drawn_shares(train) == pytest.approx([0.6, 0.3, 0.1], abs=0.01)
     neox = yaml.safe_load(result.trainer_arguments["gpt_neox"])
+    if not validation:
+        assert (valid, neox) == (None, None) and "Add `validation" in result.trainer_arguments["gpt_neox"]
+        return
+    assert len(valid) >= 20
     for split in ("train", "valid", "test"):
-        held = [one.valid if validation and split != "train" else one.train for one in result.sources]
+        held = [one.train if split == "train" else one.valid for one in result.sources]
         assert neox[f"{split}_data_paths"] == [prefix for [prefix] in held]
         assert neox[f"{split}_data_weights"] == [0.6, 0.3, 0.1]
-    assert ("TRAINING data" in result.trainer_arguments["gpt_neox"]) == (validation is None)
 
 
 def test_documents_of_several_sequences_are_imported_and_merged(project):

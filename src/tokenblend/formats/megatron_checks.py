@@ -1,20 +1,20 @@
-"""Finds what would hang, crash or slow down Megatron, and the --split that is safe for a blend."""
+"""Finds what would hang, crash, mislead or slow down the trainers that read Megatron's pairs."""
 
 import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
-from tokenblend.formats.megatron_arguments import LOSS_PER_SOURCE
-from tokenblend.formats.megatron_order import DEFAULT_SURPLUS
+from tokenblend.formats.megatron_arguments import LOSS_PER_SOURCE, NEOX, has_spaces, has_validation
+from tokenblend.formats.megatron_arguments import advised_split as advised_split
+from tokenblend.formats.obstacles import Obstacle, Problem
 from tokenblend.fs.filesystems import protocol_of
-from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Trainer
-from tokenblend.store.manifest import Manifest, SourceRecord
+from tokenblend.store.manifest import Manifest
 from tokenblend.wording import counted, short_bytes, some_of
 
-_COMMON_SPLIT = "99,1,0"
-_MOST_PREFIXES = 32_766
+_MODELOPT_SPLIT = "99,1,0"
+_MOST_PREFIXES, _MOST_NEOX_PREFIXES = 32_766, 254
 _PREFIXES_PER_1024_FILES = 110
 _S3_READ_BYTES = 256 << 20
 _COPY = "`tokenblend copy DIR DEST`"
@@ -29,89 +29,90 @@ def split_hangs(split: str, sequences: int) -> bool:
     return any(share and start == end for share, (start, end) in zip(shares, itertools.pairwise(ends), strict=True))
 
 
-def _has_validation(manifest: Manifest) -> bool:
-    return any(source.valid for source in manifest.sources)
-
-
-def _hanging(manifest: Manifest, split: str) -> list[SourceRecord]:
-    return [source for source in manifest.sources if any(split_hangs(split, part.sequences) for part in source.train)]
-
-
-def _has_spaces(manifest: Manifest) -> bool:
-    return not manifest.is_copy and len(manifest.store.split()) > 1
-
-
-def advised_split(manifest: Manifest, trainer: Trainer) -> str | None:
-    """Give the --split that goes with data_blend.txt, or None if Megatron should read per_split.json."""
-    if _has_validation(manifest) or _has_spaces(manifest):
-        return None
-    split = trainer.split or _COMMON_SPLIT
-    return "100,0,0" if _hanging(manifest, split) else split
-
-
-def megatron_problems(manifest: Manifest, blend: Blend, separated_by_pad: list[str]) -> Iterator[str]:
-    trainer, prefixes = blend.trainer, len(manifest.weighted_prefixes("train"))
-    split = trainer.split or _COMMON_SPLIT
-    if trainer.split and _has_validation(manifest):
-        yield (
-            "Megatron takes either --split or per_split.json, and `validation` needs the latter. Remove "
-            "`trainer.split`."
+def megatron_problems(manifest: Manifest, trainer: Trainer, separated_by_pad: list[str]) -> Iterator[Problem]:
+    yield from _split_problems(manifest, trainer)
+    yield from _short_prefixes(manifest, trainer)
+    yield from _many_prefixes(manifest)
+    yield from _storage_problems(manifest, trainer)
+    if separated_by_pad:
+        yield Obstacle(
+            f"{some_of(separated_by_pad)} ends documents with the pad token, which Megatron replaces by id 0 and does "
+            "not train on. Change `eod_token`, or use a tokenizer whose EOS is that token."
         )
-    for source in _hanging(manifest, split) if trainer.split or not _has_validation(manifest) else []:
-        yield (
-            f"{source.name} has {counted(source.counts.documents, 'document')}, so Megatron would hang with "
-            f"--split {split}: one split would be empty. Use --split 100,0,0, or add `validation` and use "
-            "per_split.json, or give it more tokens."
+
+
+def _split_problems(manifest: Manifest, trainer: Trainer) -> Iterator[Problem]:
+    if has_validation(manifest):
+        if trainer.split:
+            yield "Megatron takes no --split beside the validation set that `validation` makes. Remove `trainer.split`."
+        return
+    yield Obstacle("GPT-NeoX insists on validation data, and there is none. Add `validation: {tokens: 1M}`.", (NEOX,))
+    split = trainer.split or _MODELOPT_SPLIT
+    hanging = some_of(
+        f"{source.name} has {counted(source.counts.documents, 'document')}"
+        for source in manifest.sources
+        if any(split_hangs(split, part.sequences) for part in source.train)
+    )
+    if hanging and trainer.split:
+        yield Obstacle(
+            f"{hanging}, so Megatron would hang with --split {split}: one split would be empty. Remove "
+            "`trainer.split`, and add `validation` if you want some."
         )
+    elif hanging:
+        yield (
+            f"{hanging}, so ModelOpt's distill.py would hang with --split {split}, which it always uses. It needs "
+            "over 50 of each source. The printed arguments are not affected."
+        )
+
+
+def _short_prefixes(manifest: Manifest, trainer: Trainer) -> Iterator[Problem]:
+    length = trainer.seq_length or 1
     for source in manifest.sources:
         for kind, parts in (("training", source.train), ("validation", source.valid)):
-            if parts and (tokens := min(part.tokens for part in parts)) <= (trainer.seq_length or 1):
-                yield (
-                    f"{source.name} has {counted(tokens, f'{kind} token')}, no more than one sequence, so Megatron "
-                    "would loop its text within a sample, or abort. Give it more tokens, or leave it out."
-                )
-    yield from _short_validation(manifest, trainer)
-    if prefixes > _MOST_PREFIXES:
-        yield (
-            f"Megatron takes at most {_MOST_PREFIXES:,} prefixes, and this blend has {prefixes:,}. Join sources "
-            "with a glob."
+            if not parts or (tokens := min(part.tokens for part in parts)) > length:
+                continue
+            size, fix = f"{source.name} has {counted(tokens, f'{kind} token')}", "Give it more, or leave it out."
+            if tokens == 1:
+                yield Obstacle(f"{size}, on which Megatron aborts. {fix}")
+            else:
+                yield f"{size}, no more than one sequence, so Megatron repeats its text within a sample. {fix}"
+    # Under --full-validation, a process that gets no sample of some validation set raises RuntimeError.
+    needed = trainer.world_size * length + 1
+    if short := [source.name for source in manifest.sources if any(part.tokens < needed for part in source.valid)]:
+        yield Obstacle(
+            f"For a loss per source, Megatron needs {needed:,} validation tokens of each source (a sample for each "
+            f"process). These have fewer: {some_of(short)}. Raise `validation`.",
+            (LOSS_PER_SOURCE,),
         )
-    elif prefixes > _PREFIXES_PER_1024_FILES:
+
+
+def _many_prefixes(manifest: Manifest) -> Iterator[Problem]:
+    prefixes = max(len(manifest.weighted_prefixes(split)) for split in ("train", "valid"))
+    too_many = f"prefixes, and this blend has {prefixes:,}. Join sources with a glob."
+    if prefixes > _MOST_PREFIXES:
+        yield Obstacle(f"Megatron takes at most {_MOST_PREFIXES:,} {too_many}")
+        return
+    if prefixes > _MOST_NEOX_PREFIXES:
+        yield Obstacle(f"GPT-NeoX takes at most {_MOST_NEOX_PREFIXES} {too_many}", (NEOX,))
+    if prefixes > _PREFIXES_PER_1024_FILES:
         yield (
             f"Megatron keeps 9 files open for each of the {prefixes} prefixes. Run `ulimit -n "
             f"{9 * prefixes + 1024}` before it."
         )
-    samples = sum(source.drawn_tokens for source in manifest.sources) // trainer.seq_length if trainer.seq_length else 0
-    if samples and prefixes > 1 and prefixes / samples > DEFAULT_SURPLUS:
+
+
+def _storage_problems(manifest: Manifest, trainer: Trainer) -> Iterator[Problem]:
+    if has_spaces(manifest):
         yield (
-            f"With {prefixes} prefixes and {counted(samples, 'sample')}, Megatron may overdraw one and raise "
-            f"IndexError. Pass --mid-level-dataset-surplus {2 * prefixes / samples:.2g}."
+            "The store's path has a space, and Megatron splits data_blend.txt on spaces. Use the printed arguments, "
+            "which do without that file, or another --store."
         )
-    if _has_spaces(manifest):
-        yield (
-            "The store's path has a space, and Megatron splits data_blend.txt on spaces. Use per_split.json, or "
-            "another --store."
-        )
-    if (protocol := protocol_of(manifest.store)) == "s3":
+    protocol, fix = protocol_of(manifest.store), f"Bring the blend to a disk with {_COPY}."
+    if protocol == "s3":
         yield _s3_reads(manifest, trainer)
+        yield Obstacle(f"GPT-NeoX reads local files only. {fix}", (NEOX,), until_copied=True)
     elif protocol != "file":
-        yield f"Megatron cannot read {protocol}:// prefixes. Bring the blend to a disk with {_COPY}."
-    if separated_by_pad:
-        yield (
-            f"{some_of(separated_by_pad)} ends documents with the pad token, which Megatron masks out. Change "
-            "`eod_token`."
-        )
-
-
-def _short_validation(manifest: Manifest, trainer: Trainer) -> Iterator[str]:
-    """Under --full-validation, a process that gets no sample of some validation set raises RuntimeError."""
-    if length := trainer.seq_length:
-        needed = trainer.world_size * length + 1
-        if short := [one.name for one in manifest.sources if any(length < part.tokens < needed for part in one.valid)]:
-            yield (
-                f"For a loss per source, Megatron needs {needed:,} validation tokens of each source (a sample for each "
-                f"process). These have fewer: {some_of(short)}. Raise `validation` before you use {LOSS_PER_SOURCE}."
-            )
+        yield Obstacle(f"Megatron cannot read {protocol}:// prefixes. {fix}", until_copied=True)
 
 
 def _s3_reads(manifest: Manifest, trainer: Trainer) -> str:

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from tokenblend.formats.megatron_arguments import LOSS_PER_SOURCE
+from tokenblend.formats.megatron_arguments import LOSS_PER_SOURCE, holds_out
+from tokenblend.formats.obstacles import is_withheld
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Trainer
@@ -30,14 +31,14 @@ def with_phases(arguments: dict[str, str], blend: Blend) -> dict[str, str]:
     batch = _batch_size(blend.trainer) or 1
     flags = f"--seq-length {blend.trainer.seq_length} --global-batch-size {batch} --train-samples {ends[-1] * batch}"
     flags += f" --phase-transition-iterations {','.join(map(str, ends[:-1]))}" if ends[:-1] else ""
-    return {
-        name: f"{text} {flags}" if name in ("megatron", LOSS_PER_SOURCE) else text for name, text in arguments.items()
-    }
+    phased = [name for name in ("megatron", LOSS_PER_SOURCE) if name in arguments and not is_withheld(arguments[name])]
+    return arguments | {name: f"{arguments[name]} {flags}" for name in phased}
 
 
 def phase_problems(spec: Spec) -> Iterator[str]:
     blend = spec.blend
-    if spec.stages and blend.outputs.megatron and not any(one.entry.validation for one in spec.sources.values()):
+    has_validation = any(source.entry.validation for source in spec.sources.values())
+    if blend.outputs.megatron and holds_out(blend.trainer.split) and not has_validation:
         yield "Megatron's --split validates each stage on other text. Add `validation` to compare losses across stages."
     step_tokens = (_batch_size(blend.trainer) or 0) * (blend.trainer.seq_length or 0)
     for stage in blend.stages or []:

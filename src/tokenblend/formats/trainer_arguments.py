@@ -4,22 +4,30 @@ from collections.abc import Mapping
 
 from tokenblend.formats.exports import PublishedExport, export_format, export_options
 from tokenblend.formats.megatron_arguments import megatron_arguments
-from tokenblend.formats.megatron_checks import advised_split
+from tokenblend.formats.obstacles import Obstacle, withheld
+from tokenblend.formats.trainer_checks import problems_by_output
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Outputs
 from tokenblend.store.manifest import Manifest
 
 
 def trainer_arguments(manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, str]:
-    """Give the text to paste for each output, and for the other trainers that read the same files."""
+    """Give the text to paste into each trainer of each output or, if that would fail, the reason and the fix."""
     arguments = {}
-    if blend.outputs.megatron and manifest.sources:
-        arguments = megatron_arguments(manifest, version_folder, advised_split(manifest, blend.trainer))
-    for name, record in manifest.exports.items():
-        format, options = export_format(name), export_options(blend, name)
-        export = PublishedExport(version_folder, record, manifest.tokenizer, blend.trainer)
-        arguments |= {name: format.trainer_arguments(options, export), **format.other_arguments(options, export)}
+    for output, problems in problems_by_output(manifest, blend, version_folder).items():
+        obstacles = [problem for problem in problems if isinstance(problem, Obstacle)]
+        for entry, text in _unchecked_arguments(output, manifest, blend, version_folder).items():
+            reasons = [obstacle.reason for obstacle in obstacles if obstacle.rules_out(entry)]
+            arguments[entry] = withheld(*reasons) if reasons else text
     return arguments
+
+
+def _unchecked_arguments(output: str, manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, str]:
+    if output == "megatron":
+        return megatron_arguments(manifest, version_folder, blend.trainer)
+    format, options = export_format(output), export_options(blend, output)
+    export = PublishedExport(version_folder, manifest.exports[output], manifest.tokenizer, blend.trainer)
+    return {output: format.trainer_arguments(options, export), **format.other_arguments(options, export)}
 
 
 def main_arguments(arguments: Mapping[str, str]) -> dict[str, str]:

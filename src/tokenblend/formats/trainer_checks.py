@@ -1,9 +1,11 @@
 """Finds what would stop or mislead the trainers of a version's outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from tokenblend.errors import DataError
 from tokenblend.formats.exports import export_format, export_options
 from tokenblend.formats.megatron_checks import megatron_problems
+from tokenblend.formats.obstacles import Obstacle, Problem
 from tokenblend.fs.filesystems import protocol_of
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Outputs
@@ -11,20 +13,50 @@ from tokenblend.store.manifest import ExportRecord, Manifest
 from tokenblend.wording import some_of
 
 
-def loading_problems(manifest: Manifest, blend: Blend, separated_by_pad: list[str]) -> Iterator[str]:
-    if blend.outputs.megatron:
-        yield from megatron_problems(manifest, blend, separated_by_pad)
+def problems_by_output(
+    manifest: Manifest, blend: Blend, folder: str, separated_by_pad: Sequence[str] = ()
+) -> dict[str, list[Problem]]:
+    """Check each output of a version that lies in, or below, `folder`."""
+    problems, protocol = {}, protocol_of(folder)
+    if blend.outputs.megatron and manifest.sources:
+        problems["megatron"] = list(megatron_problems(manifest, blend.trainer, list(separated_by_pad)))
     for name, export in manifest.exports.items():
-        yield from export_format(name).problems(export_options(blend, name), blend.trainer, export.shards)
-        if export_format(name).needs_validation and not any(source.valid for source in manifest.sources):
-            yield f"The {name} trainer expects a validation file, and there is none. Add `validation`."
+        format = export_format(name)
+        problems[name] = list(format.problems(export_options(blend, name), blend.trainer, export.shards))
+        if protocol not in format.protocols:
+            reason = (
+                f"The trainers of {name} cannot read {protocol}://. Bring the blend to a disk with "
+                "`tokenblend copy DIR DEST`."
+            )
+            problems[name].append(Obstacle(reason, until_copied=True))
+    return problems
+
+
+def refuse_useless_outputs(manifest: Manifest, blend: Blend) -> None:
+    """Stop if no trainer can load an output that the blend asks for. The default `outputs` asks for none."""
+    if "outputs" not in blend.model_fields_set:
+        return
+    part = f" in stage {manifest.stage}" if manifest.stage else ""
+    reasons = [
+        f"No trainer could use the `{name}` output{part}. {problem.reason}"
+        for name, problems in problems_by_output(manifest, blend, blend.output_dir).items()
+        for problem in problems
+        if isinstance(problem, Obstacle) and problem.makes_output_useless
+    ]
+    if reasons:
+        raise DataError("\n".join(reasons))
+
+
+def loading_problems(manifest: Manifest, blend: Blend, separated_by_pad: Sequence[str] = ()) -> Iterator[str]:
+    """Give the warnings. An obstacle is among them if it rules out arguments that every run prints."""
+    for name, problems in problems_by_output(manifest, blend, blend.output_dir, separated_by_pad).items():
+        for problem in problems:
+            if isinstance(problem, str):
+                yield problem
+            elif problem.rules_out(name):
+                yield problem.reason
+    for name, export in manifest.exports.items():
         yield from _losses(name, export)
-    protocol = protocol_of(blend.output_dir)
-    if unreadable := [name for name in manifest.exports if protocol not in export_format(name).protocols]:
-        yield (
-            f"The trainers of {some_of(unreadable)} cannot read {protocol}:// as printed. Bring the blend to a disk "
-            "with `tokenblend copy DIR DEST`."
-        )
     maskless = ["megatron"] * bool(blend.outputs.megatron)
     maskless += [name for name in manifest.exports if not export_format(name).carries_masks]
     if maskless and (masked := [source.name for source in manifest.sources if source.masked]):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import msgspec
 
 from tokenblend.errors import redact
+from tokenblend.formats.trainer_checks import refuse_useless_outputs
 from tokenblend.fs.checksums import all_present, first_damaged, sum_of_bytes
 from tokenblend.fs.folder import SET_ASIDE, Folder
 from tokenblend.fs.overlap import at_once, each
@@ -49,6 +50,8 @@ def write_version(
     `entries` are what it needs of the store. `check_tokens` is called unless the version is current and whole, and
     is told whether exports are about to be taken from the store.
     """
+    if not context.locked:  # that version was published once, and is to come out as it was
+        refuse_useless_outputs(manifest, context.spec.blend)
     store, output = context.store, Folder(context.spec.blend.output_dir)
     manifest.files = {name: sum_of_bytes(data) for name, data in contents.items()}
     manifest.version = keys.version_key(manifest)
