@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from tokenblend.errors import DataError
-from tokenblend.selection.choose import DocumentSelection, Seen, take
+from tokenblend.selection.choose import DocumentSelection, Seen
 from tokenblend.selection.fetch import ChunkFetcher
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.hash_set import HashSet
@@ -16,7 +16,7 @@ from tokenblend.selection.memo import SourceMemo
 from tokenblend.selection.quick import QuickOrder
 from tokenblend.selection.sampling import SampleOrder
 from tokenblend.selection.spread import SpreadOrder
-from tokenblend.selection.used import Earlier, take_next
+from tokenblend.selection.used import Earlier, Used, take_next
 from tokenblend.selection.validation import hold_out
 from tokenblend.sources.files import Listing
 from tokenblend.steps.context import Context
@@ -55,6 +55,8 @@ class Avoided:
 
     masks: list[Mask]
     earlier_ids: HashSet
+    shared: Used | None = None
+    """What they have taken of the same input. It is taken again only when nothing else is left."""
 
 
 def make_order(
@@ -135,6 +137,5 @@ def choose_documents(
             masks += avoided.masks if avoided else []
             masks += rules.after.trained_or_held_out.masks() if rules.after else []
             seen = Seen(avoided.earlier_ids if avoided else HashSet()) if rules.dedup else None
-            if request.earlier and request.cap_tokens:
-                return take_next(order, masks, request.cap_tokens, entry.max_samples, seen, request.earlier), valid
-            return take(order, masks, request.cap_tokens, entry.max_samples, seen), valid
+            shared = avoided.shared if avoided else None
+            return take_next(order, masks, request.cap_tokens, entry.max_samples, seen, request.earlier, shared), valid
