@@ -45,9 +45,18 @@ class FileOrder:
 
 class Catalog:
     def __init__(
-        self, files: Sequence[InputFile], reading: Reading, memo: SourceMemo, seed: int, footers: Folder
+        self,
+        files: Sequence[InputFile],
+        reading: Reading,
+        memo: SourceMemo,
+        seed: int,
+        footers: Folder,
+        heads_only: bool = False,
     ) -> None:
         self.files, self.reading, self.memo, self.seed, self.footers = files, reading, memo, seed, footers
+        self.heads_only = heads_only
+        """`sampling: quick`: the rows are shuffled, so the start of a strand stands for all of it."""
+        self.size_bytes = sum(file.size_bytes for file in files)
         self.passed_over: set[str] = set()
         """Files that count as having no strands, and so are never opened: those of other ranks."""
         self._probers = ThreadPoolExecutor(_PROBES_AT_ONCE)  # its threads end with the catalog
