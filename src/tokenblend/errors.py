@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
-import re
 import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+from tokenblend.redaction import redact as redact
+from tokenblend.redaction import redact_message
 
 if TYPE_CHECKING:
     from tokenblend.results import BlendResult
@@ -53,8 +55,6 @@ class Stopped(TokenblendError):
         super().__init__(message)
 
 
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]*:[^/\s]*@|(?<=http://)[^/\s@]+@|(?<=https://)[^/\s@]+@")
-_URL_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]*[^\s'\":,.)]")
 # Matched by name, so that classifying an error imports none of the storage clients.
 _NETWORK_ERRORS = {
     "ClientConnectionError",
@@ -77,13 +77,6 @@ _DISK_FIXES = {
     errno.EACCES: "Check its permissions, or choose another place with --store or --output-dir. To share a store, "
     "its owner makes it the group's: `chgrp -R GROUP`, `chmod -R g+rwX`, and `chmod g+s` on every folder.",
 }
-
-
-def redact(text: str) -> str:
-    """Remove the passwords and signatures that URLs carry."""
-    if "://" not in text:
-        return text
-    return _URL_QUERY.sub(r"\1?***", _URL_CREDENTIALS.sub("***@", text))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -119,14 +112,14 @@ def explain(error: BaseException) -> TokenblendError:
     if isinstance(error, BlendFailed):
         return error
     if isinstance(error, TokenblendError):
-        explained = type(error)(redact(str(error)))
+        explained = type(error)(redact_message(str(error)))
     elif isinstance(error, OSError) and error.errno in _DISK_FIXES:
-        place = f"{error.filename}: " if error.filename else ""
-        explained = TokenblendError(redact(f"{place}{error.strerror}. {_DISK_FIXES[error.errno]}"))
+        place = f"{redact(str(error.filename))}: " if error.filename else ""
+        explained = TokenblendError(redact_message(f"{place}{error.strerror}. {_DISK_FIXES[error.errno]}"))
     else:
         kind = TransientError if is_transient(error) else TokenblendError
-        explained = kind(redact(f"{type(error).__name__}: {error}"))
-    explained.trace = getattr(error, "trace", None) or redact("".join(traceback.format_exception(error)))
+        explained = kind(redact_message(f"{type(error).__name__}: {error}"))
+    explained.trace = getattr(error, "trace", None) or redact_message("".join(traceback.format_exception(error)))
     return explained.with_traceback(error.__traceback__)
 
 
