@@ -10,7 +10,7 @@ from dataclasses import replace
 from tokenblend.cli.arguments import as_location
 from tokenblend.cli.output import print_json, say, tell
 from tokenblend.errors import BlendFileError
-from tokenblend.formats.megatron_checks import advised_split
+from tokenblend.formats.megatron_arguments import advised_split, advised_surplus
 from tokenblend.formats.megatron_order import DEFAULT_SEED, DEFAULT_SURPLUS, MegatronRun
 from tokenblend.formats.phases import stage_steps
 from tokenblend.spec.model import Blend
@@ -64,7 +64,9 @@ def _megatron_run(arguments: Namespace, version: Version, trainer: Trainer) -> M
     if not (seq_length := arguments.seq_length or trainer.seq_length):
         raise BlendFileError("Give --seq-length: the blend has no `trainer.seq_length`.")
     seed = DEFAULT_SEED if arguments.seed is None else arguments.seed
-    surplus = DEFAULT_SURPLUS if arguments.mid_level_dataset_surplus is None else arguments.mid_level_dataset_surplus
+    surplus = arguments.mid_level_dataset_surplus
+    if surplus is None:
+        surplus = advised_surplus(version.manifest, trainer)
     if seed >= 2**32:
         raise BlendFileError(f"--seed {seed}: Megatron's seeds are below 2^32.")
     if not 0 <= surplus < 1000:

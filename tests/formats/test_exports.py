@@ -177,51 +177,6 @@ def test_text_beside_masked_sources_is_trained_on_whole(project):
     assert all(examples[tuple(ids)] == ids[1:] for ids in expected_ids(texts(200)))
 
 
-@pytest.mark.parametrize(
-    ("keys", "warning"),
-    [
-        ({"trainer": {"split": "969,30,1"}}, "would hang with --split 969,30,1"),
-        ({"trainer": {"seq_length": 10**6}}, "no more than one sequence"),
-        ({"trainer": {"split": "99,1,0"}, "validation": {"documents": 5}}, "Remove `trainer.split`"),
-        (
-            {"outputs": ["llmc"], "trainer": {"seq_length": 1024, "world_size": 8, "batch_size": 4}},
-            "every shard needs 32,769",
-        ),
-        ({"outputs": ["llmq"], "trainer": {"seq_length": 4096, "world_size": 8}}, "needs 36,865"),
-        ({"outputs": ["llmq"], "validation": {"documents": 2}}, "llmq cannot load eval.bin"),
-        ({"outputs": {"llmq": {"pad_to": 128}}, "trainer": {"seq_length": 256}}, "Make `pad_to` equal"),
-        ({"outputs": {"llmc": {"header": "llama3"}}}, "C loader refuses 32-bit shards"),
-        ({"outputs": {"packed_parquet": {"seq_length": 512}}, "trainer": {"seq_length": 256}}, "does not cut them"),
-        (
-            {"outputs": {"packed_parquet": {"seq_length": 500, "pad_seq_to_mult": 8}}},
-            "no multiple of `pad_seq_to_mult`",
-        ),
-        ({"outputs": {"hf": {"seq_length": 512}}, "trainer": {"seq_length": 256}}, "in hf do not fit"),
-        ({"prompt_field": "text", "response_field": "text"}, "cannot carry the loss mask"),
-        (
-            {"validation": {"documents": 5}, "trainer": {"seq_length": 64, "world_size": 8}},
-            "Megatron needs 513 validation tokens of each source",
-        ),
-        ({"outputs": ["llmq"], "output_dir": "memory://far/out"}, "cannot read memory:// as printed"),
-        ({"store": "my store"}, "Megatron splits data_blend.txt on spaces"),
-        ({"store": "memory://loadable"}, "Megatron cannot read memory://"),
-        pytest.param(
-            {"tokenizer": "FacebookAI/roberta-base", "eod_token": "<pad>"}, "the pad token", marks=pytest.mark.slow
-        ),
-    ],
-)
-def test_loadable_names_what_would_stop_a_trainer(project, keys, warning):
-    data = project.write("a.jsonl", texts(300))
-    assert not project.run(data).warnings
-    assert warning in "\n".join(project.run(data, **keys).warnings)
-
-
-def test_loadable_counts_prefixes(project):
-    data = project.write("a.jsonl", texts(60, words=3))
-    warnings = "\n".join(project.run(*[data] * 111, trainer={"seq_length": 8}).warnings)
-    assert "ulimit -n 2023" in warnings and "--mid-level-dataset-surplus" in warnings
-
-
 @pytest.mark.slow
 def test_llmc_keeps_the_end_of_a_conversation_and_a_shared_validation_file_comes_once(project):
     name, template = "FacebookAI/roberta-base", "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"

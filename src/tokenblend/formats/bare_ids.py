@@ -13,6 +13,7 @@ import numpy as np
 from tokenblend.errors import DataError
 from tokenblend.formats.batches import Batch, Integers, Rows, regroup, row_each
 from tokenblend.formats.documents import Document, Export
+from tokenblend.formats.obstacles import Obstacle, Problem
 from tokenblend.formats.sharding import ShardPlace
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.store.exports import Shard
@@ -76,10 +77,15 @@ def whole_samples(shards: list[Shard], sample_tokens: int) -> int:
     return sum(shard.tokens // sample_tokens for shard in shards if shard.split == "train")
 
 
-def unread_ends(trainer: str, shards: list[Shard], sample_tokens: int) -> Iterator[str]:
+def unread_ends(trainer: str, shards: list[Shard], sample_tokens: int) -> Iterator[Problem]:
     """Warn if such a loader skips much of the data."""
     tokens = sum(shard.tokens for shard in shards if shard.split == "train")
-    if (unread := tokens - whole_samples(shards, sample_tokens) * sample_tokens) > _NOTABLE_LOSS * tokens:
+    if not whole_samples(shards, sample_tokens):
+        yield Obstacle(
+            f"{trainer} finds no sample: each file has fewer than {sample_tokens:,} tokens. Raise `target_tokens` or "
+            "`shard_tokens`."
+        )
+    elif (unread := tokens - whole_samples(shards, sample_tokens) * sample_tokens) > _NOTABLE_LOSS * tokens:
         yield (
             f"{trainer} skips the end of each file that does not fill a sample: {unread:,} of {tokens:,} training "
             "tokens. Raise `target_tokens` or `shard_tokens`."

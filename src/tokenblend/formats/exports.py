@@ -7,6 +7,7 @@ from typing import IO, Any, Generic, TypeVar
 
 from tokenblend.formats.batches import Batch, Integers, Rows
 from tokenblend.formats.documents import Document, Export, Vocabulary
+from tokenblend.formats.obstacles import Problem
 from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.model import Blend
@@ -55,8 +56,8 @@ class ExportFormat(Generic[Options]):
     """Give the text to paste into the trainer."""
     other_arguments: Callable[[Options, PublishedExport], dict[str, str]] = lambda *_: {}
     """Give the same for other trainers that read these files, by their names."""
-    problems: Callable[[Options, Trainer, list[Shard]], Iterator[str]]
-    """Say what would stop the trainer from loading these files, and what to change."""
+    problems: Callable[[Options, Trainer, list[Shard]], Iterator[Problem]]
+    """Say what would stop or surprise the trainers of these files, and what to change."""
     longest_document: Callable[[Options], int | None] = lambda _: None
     """Give the most tokens of a document that a row holds. The export step cuts to it, and counts what is lost."""
     closing_tokens: Callable[[Options], int] = lambda _: 0
@@ -66,7 +67,6 @@ class ExportFormat(Generic[Options]):
     carries_masks: bool
     marks_documents: bool
     """Whether `read` yields whole documents, and not arbitrary stretches of tokens."""
-    needs_validation: bool = False
     validation_by_source: bool = False
     """Whether each source's validation documents get shards of their own, and are not mixed."""
     protocols: tuple[str, ...] = ("file",)

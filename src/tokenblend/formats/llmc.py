@@ -19,6 +19,7 @@ from tokenblend.errors import BlendFileError, DataError
 from tokenblend.formats.batches import Batch, Integers, Rows, bounds_of, row_each
 from tokenblend.formats.documents import Document, Export, Vocabulary
 from tokenblend.formats.exports import ExportFormat, PublishedExport
+from tokenblend.formats.obstacles import Obstacle, Problem, withheld
 from tokenblend.formats.quoting import c_glob_text
 from tokenblend.formats.sharding import ShardPlace, ShardRule, own_tokens
 from tokenblend.fs.checksums import sum_of_stream
@@ -150,30 +151,36 @@ def other_arguments(options: LlmcOutput, export: PublishedExport) -> dict[str, s
 
 
 def _for_modded_nanogpt(options: LlmcOutput, export: PublishedExport) -> str:
-    """Give the lines that name the data in its source, since it takes no flags, and say what would stop it."""
+    """Give the lines that name the data in its source, since it takes no flags."""
+    reasons = []
+    if len(export.shards("train")) < 2:
+        reasons.append("It needs two or more training shards, and there is one. Lower `llmc.shard_tokens`.")
+    if (tokens := sum(shard.tokens for shard in export.shards("valid"))) <= _MODDED_NANOGPT_VALID_TOKENS + 1:
+        reasons.append(
+            f"It needs over {_MODDED_NANOGPT_VALID_TOKENS + 1:,} validation tokens, and there are {tokens:,}. "
+            "Raise `validation`."
+        )
+    if reasons:
+        return withheld(*reasons)
     lines = ["# In train_gpt.py, replace these fields of the class Hyperparameters."]
     if export.tokenizer.vocabulary_size != _GPT2_VOCABULARY_SIZE:
         lines.append("# It is written for GPT-2's tokenizer: also change BOS_ID and the model's vocabulary size.")
-    if len(export.shards("train")) < 2:
-        lines.append("# It needs two or more training shards, and there is one. Lower `llmc.shard_tokens`.")
-    if (tokens := sum(shard.tokens for shard in export.shards("valid"))) <= _MODDED_NANOGPT_VALID_TOKENS + 1:
-        lines.append(
-            f"# It needs over {_MODDED_NANOGPT_VALID_TOKENS + 1:,} validation tokens, and there are {tokens:,}. "
-            "Raise `validation`."
-        )
     fields = zip(("train_files", "val_files"), _patterns(options, export, glob.escape), strict=False)
     return "\n".join(lines + [f"{name}: str = {pattern!r}" for name, pattern in fields])
 
 
-def problems(options: LlmcOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[str]:
+def problems(options: LlmcOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[Problem]:
     needed = trainer.world_size * trainer.batch_size * (trainer.seq_length or 1024) + 1
     for split, fix in (("train", "`target_tokens` or `shard_tokens`"), ("valid", "`validation`")):
         if small := next((shard for shard in shards if shard.split == split and shard.tokens < needed), None):
-            yield (
+            reason = (
                 f"llm.c refuses {small.name}: it has {small.tokens:,} tokens, and every shard needs {needed:,} "
                 f"(processes x batch x sequence length + 1). Raise {fix}."
             )
-    if _is_32_bit(shards):
+            yield Obstacle(reason) if trainer.seq_length else f"With sequences of 1,024 tokens, {reason}"
+    if not _is_32_bit(shards) and not any(shard.split == "valid" for shard in shards):
+        yield Obstacle("llm.c's C trainer needs a validation file, and there is none. Add `validation`.", ("llmc",))
+    if _is_32_bit(shards) and not options.header:
         yield (
             "llm.c's C loader refuses 32-bit shards; train_llama3.py reads them, and the printed arguments are "
             "for it. For the C trainer, use a vocabulary of up to 65,536."
@@ -193,5 +200,4 @@ FORMAT = ExportFormat[LlmcOutput](
     problems=problems,
     carries_masks=False,
     marks_documents=False,
-    needs_validation=True,
 )

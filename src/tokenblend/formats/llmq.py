@@ -15,6 +15,7 @@ from tokenblend.errors import DataError
 from tokenblend.formats.batches import Batch, Rows, row_each
 from tokenblend.formats.documents import Document, Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
+from tokenblend.formats.obstacles import Obstacle, Problem
 from tokenblend.formats.quoting import c_glob_text
 from tokenblend.formats.sharding import ShardPlace, ShardRule, own_tokens
 from tokenblend.fs.checksums import sum_of_stream
@@ -100,10 +101,10 @@ def trainer_arguments(options: LlmqOutput, export: PublishedExport) -> str:
     return shlex.join([f"--train-file={folder}/train-*.bin", *valid, *length])
 
 
-def problems(options: LlmqOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[str]:
+def problems(options: LlmqOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[Problem]:
     length = trainer.seq_length or options.pad_to or 1024
     if options.pad_to and options.pad_to != length:
-        yield (
+        yield Obstacle(
             f"llmq would cut rows of {options.pad_to:,} tokens every {length:,}. Make `pad_to` equal "
             "`trainer.seq_length`."
         )
@@ -113,7 +114,11 @@ def problems(options: LlmqOutput, trainer: Trainer, shards: list[Shard]) -> Iter
     ):
         needed = sequences * length + 1
         if small := next((shard for shard in shards if shard.split == split and shard.tokens < needed), None):
-            yield f"llmq cannot load {small.name}: it has {small.tokens:,} tokens, and needs {needed:,}. Raise {fix}."
+            reason = f"llmq cannot load {small.name}: it has {small.tokens:,} tokens and needs {needed:,}. Raise {fix}."
+            is_known = trainer.seq_length or options.pad_to
+            yield Obstacle(reason) if is_known else f"With sequences of 1,024 tokens, {reason}"
+    if not any(shard.split == "valid" for shard in shards):
+        yield Obstacle("llmq needs a validation file, and there is none. Add `validation`.", ("llmq",))
 
 
 FORMAT = ExportFormat[LlmqOutput](
@@ -128,5 +133,4 @@ FORMAT = ExportFormat[LlmqOutput](
     closing_tokens=_closing_tokens,
     carries_masks=True,
     marks_documents=False,
-    needs_validation=True,
 )

@@ -15,6 +15,7 @@ from tokenblend.formats import bare_ids
 from tokenblend.formats.batches import Batch, Integers, Rows
 from tokenblend.formats.documents import Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
+from tokenblend.formats.obstacles import Problem, withheld
 from tokenblend.formats.quoting import yaml_lines
 from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.fs.checksums import sum_of_bytes
@@ -62,6 +63,8 @@ def _tokenizer_and_folder(export: PublishedExport) -> tuple[str, str]:
 
 def trainer_arguments(options: NanotronOutput, export: PublishedExport) -> str:
     (tokenizer, folder), size = _tokenizer_and_folder(export), export.tokenizer.vocabulary_size
+    if re.search(r"[*?\[]", folder):
+        return withheld("nanotron fails on a path with *, ? or [. First `tokenblend copy` the blend to another path.")
     dataset = {
         "dataset_folder": [folder],
         "dataset_weights": [1.0],
@@ -81,10 +84,6 @@ def trainer_arguments(options: NanotronOutput, export: PublishedExport) -> str:
         "# The folder holds the mix and its repeats, so train for no more than one pass.",
         f"# It has {samples}.",
     ]
-    if re.search(r"[*?\[]", folder):
-        comments.append(
-            "# Its loader fails on a path with *, ? or [. First `tokenblend copy` the blend to another path."
-        )
     if export.shards("valid"):
         comments.append("# nanotron does not validate. The held-out documents are in the folder `valid` beside it.")
     return "\n".join(
@@ -92,7 +91,7 @@ def trainer_arguments(options: NanotronOutput, export: PublishedExport) -> str:
     )
 
 
-def problems(options: NanotronOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[str]:
+def problems(options: NanotronOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[Problem]:
     if trainer.seq_length:
         yield from bare_ids.unread_ends("nanotron", shards, trainer.seq_length + 1)
 

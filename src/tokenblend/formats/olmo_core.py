@@ -17,6 +17,7 @@ from tokenblend.formats import bare_ids
 from tokenblend.formats.batches import Batch, Integers, Rows
 from tokenblend.formats.documents import Document, Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
+from tokenblend.formats.obstacles import Problem
 from tokenblend.formats.quoting import safe_names
 from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.fs.folder import Folder
@@ -114,7 +115,7 @@ def _validation_lines(shards: list[Shard]) -> list[str]:
     ]
 
 
-def problems(options: OlmoCoreOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[str]:
+def problems(options: OlmoCoreOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[Problem]:
     if trainer.seq_length and not _is_masked(shards):
         yield from bare_ids.unread_ends("OLMo-core", shards, trainer.seq_length)
 

@@ -19,6 +19,7 @@ from tokenblend.errors import BlendFileError
 from tokenblend.formats.batches import Batch, Rows
 from tokenblend.formats.documents import Document, Export
 from tokenblend.formats.exports import ExportFormat, PublishedExport
+from tokenblend.formats.obstacles import Obstacle, Problem
 from tokenblend.formats.parquet_rows import (
     document_column,
     has_columns,
@@ -97,12 +98,15 @@ def trainer_arguments(options: PackedParquetOutput, export: PublishedExport) -> 
         **{f"offline_packing_specs.{key}": value for key, value in specs.items()},
     }
     words = [f"dataset.{key}={value}" for key, value in overrides.items()]
-    return shlex.join([*words, f"model.seq_length={options.seq_length}"])
+    words.append(f"model.seq_length={options.seq_length}")
+    if not export.shards("valid"):
+        words.append("validation.eval_iters=0")  # or Bridge validates on the recipe's own data
+    return shlex.join(words)
 
 
-def problems(options: PackedParquetOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[str]:
+def problems(options: PackedParquetOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[Problem]:
     if trainer.seq_length and (options.seq_length or 0) > trainer.seq_length:
-        yield (
+        yield Obstacle(
             f"Packs of {options.seq_length:,} do not fit `trainer.seq_length`, and Megatron-Bridge does not cut "
             "them. Make them equal."
         )
@@ -112,7 +116,7 @@ def problems(options: PackedParquetOutput, trainer: Trainer, shards: list[Shard]
             "split the padding at their end. Change one of the two."
         )
     if trainer.batch_size != 1:
-        yield "Megatron-Bridge takes packs only with a micro batch of 1. Set `trainer.batch_size: 1`."
+        yield Obstacle("Megatron-Bridge takes packs only with a micro batch of 1. Set `trainer.batch_size: 1`.")
 
 
 FORMAT = ExportFormat[PackedParquetOutput](
