@@ -11,6 +11,7 @@ from tokenblend.spec.checked import Spec
 from tokenblend.spec.weights import drawn_tokens, shares
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
+from tokenblend.steps.row_cuts import overlong_in_rows
 from tokenblend.store.manifest import InputRecord, SourceRecord
 from tokenblend.store.records import Tokenized
 
@@ -99,4 +100,5 @@ def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
         valid=merged.record.valid,
         origins=merged.tokenized.link.origins,
         benchmark_hits=tokenized.hit_counts,
+        overlong_in_rows=overlong_in_rows(resolved, tokenized.has_chat),
     )

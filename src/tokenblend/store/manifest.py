@@ -1,5 +1,7 @@
 """Defines and opens manifest.json: what a published version holds, and where it came from."""
 
+from typing import Literal
+
 import msgspec
 
 from tokenblend.errors import DataError, redact
@@ -55,6 +57,8 @@ class SourceRecord(msgspec.Struct):
     run_drawn_tokens: int | None = None
     run_distinct_tokens: int | None = None
     """For a stage: what it and the stages before it draw from this source, and how many different tokens that is."""
+    overlong_in_rows: Literal["split", "truncate", "drop", "unstated"] | None = None
+    """What becomes of a document that is longer than a row. Earlier releases did not record it."""
 
     @property
     def epochs(self) -> float:
