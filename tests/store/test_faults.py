@@ -79,7 +79,7 @@ def test_a_damaged_chunk_is_made_again(project, small_chunks, caplog, damage):
     project.run(data)
     shutil.rmtree(project.store / "merged")  # or it would be linked, and no chunk read
     DAMAGE[damage](sorted(project.store.glob("chunks/*/*/*"))[3])
-    source = project.source(data, target_tokens="1M")
+    source = project.source(data, target_tokens="100k")
     assert (source.chunks_tokenized, ids_of(source)) == (1, expected_ids(texts(300)))
     assert ("Making it again" in caplog.text) == (damage != "deleted")  # `gc` deletes chunks on purpose
 
