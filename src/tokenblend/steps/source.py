@@ -45,6 +45,7 @@ class ResolvedSource:
     valid_listing: Listing | None
     places: list[str]
     """The paths and globs under which the files were found."""
+    sampling: str
 
     @cached_property
     def recorded(self) -> RecordedSource:
@@ -85,7 +86,8 @@ class ResolvedSource:
         return SourceMemo(self.store.memos("files") / name, files)
 
     def catalog(self, listing: Listing, memo: SourceMemo) -> Catalog:
-        return Catalog(listing.files, self.reading, memo, self.seed, self.store.memos("footers"))
+        footers = self.store.memos("footers")
+        return Catalog(listing.files, self.reading, memo, self.seed, footers, heads_only=self.sampling == "quick")
 
 
 def resolve_source(
@@ -105,7 +107,8 @@ def resolve_source(
         reading = make_reading(entry, recipe, maker)
     name = pinned.name.removesuffix("/tokenizer.json").removesuffix(".json")
     label = slug(name.rpartition("/")[2] if name.startswith("/") else name)
-    return ResolvedSource(source, store, spec.blend.seed, label, recipe, reading, listing, valid_listing, places)
+    seed, sampling = spec.blend.seed, spec.blend.sampling
+    return ResolvedSource(source, store, seed, label, recipe, reading, listing, valid_listing, places, sampling)
 
 
 def _shard_tokenizer(entry: Entry, spec: Spec, pinned: PinnedTokenizer, store: Store) -> PinnedTokenizer | None:
