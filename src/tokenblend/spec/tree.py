@@ -23,6 +23,8 @@ class Source:
     weight: Decimal | None
     entry: Entry
     """With inherited keys and the `compat` preset filled in."""
+    own_keys: frozenset[str] = frozenset()
+    """Those that stand on the source itself."""
 
     @property
     def label(self) -> str:
@@ -111,7 +113,7 @@ def reweighted(root: Group, weights: Mapping[str, Decimal], locate: Callable[[Pl
     def weigh(node: Group | Source) -> Group | Source:
         unused.discard(node.name)
         if isinstance(node, Source):
-            return Source(node.name, weights.get(node.name, node.entry.weight), node.entry)
+            return replace(node, weight=weights.get(node.name, node.entry.weight))
         return replace(weigh_members(node), weight=weights.get(node.name, node.own_weight))
 
     def weigh_members(group: Group) -> Group:
@@ -197,7 +199,7 @@ class _TreeBuilder:
             return Group(name, weight, entry.temperature, members, weight, place)
         filled = entry.model_copy(update=_preset(options) | options)
         self.check(filled, place)
-        return Source(name, weight, filled)
+        return Source(name, weight, filled, frozenset(entry.model_fields_set))
 
     def claim_name(self, entry: Entry, place: Place) -> str:
         name = entry.name
