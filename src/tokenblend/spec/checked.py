@@ -21,10 +21,8 @@ class Base(NamedTuple):
     file: str
     output_dir: str
     store: str
-    undone: list[str]
-    """The keys that leave documents out, and that the other replaces by something that lacks a part of them."""
-    overruled: list[tuple[str, str]]
-    """Each key of the other that loses to keys of the base, with the places of those."""
+    undone: Sequence[str] = ()
+    overruled: Sequence[tuple[str, str]] = ()
 
 
 class Sweep(NamedTuple):

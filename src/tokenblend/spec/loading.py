@@ -10,13 +10,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokenblend.errors import BlendFileError, redact
+from tokenblend.hashing import checksum
 from tokenblend.spec.checked import Base, Spec, with_stages
+from tokenblend.spec.filters import as_published, with_filters_joined
 from tokenblend.spec.limits import MOST_BASES, check_mapping, check_sources
 from tokenblend.spec.mistakes import describe_mistakes
 from tokenblend.spec.model import Blend
 from tokenblend.spec.paths import normalized
 from tokenblend.spec.tree import build_benchmarks, build_tree
-from tokenblend.spec.variants import extend, overruled_keys
+from tokenblend.spec.variants import as_list, extend
 from tokenblend.spec.yaml_text import MAX_BYTES, Place, parse_yaml
 from tokenblend.wording import did_you_mean
 
@@ -52,7 +54,7 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
         return f"{file}, line {lines[place]}" if place else file or "blend"
 
     try:
-        checked = Blend.model_validate(data)
+        checked = Blend.model_validate(with_filters_joined(data))
     except ValidationError as error:
         raise BlendFileError(redact(describe_mistakes(error, locate))) from None
     check_sources(checked, locate)
@@ -107,14 +109,7 @@ def _read(file: str, chain: tuple[str, ...]) -> tuple[dict[str, Any], dict[Place
         )
     most_bytes = _MAX_CONFIG_BYTES if os.path.basename(file) == "config.yaml" else MAX_BYTES
     try:
-        if "://" in file:
-            import fsspec
-
-            opened = fsspec.open(file, "rb")
-        else:
-            opened = open(file, "rb")  # noqa: SIM115
-        with opened as stream:
-            raw = stream.read(most_bytes + 1)
+        raw = _read_bytes(file, most_bytes + 1)
     except (OSError, ImportError, ValueError) as error:
         raise BlendFileError(redact(f"Cannot read the blend file {file}: {error}")) from None
     if len(raw) > most_bytes:
@@ -124,6 +119,8 @@ def _read(file: str, chain: tuple[str, ...]) -> tuple[dict[str, Any], dict[Place
     data, lines = parse_yaml(raw, file)
     if not isinstance(data, dict):
         raise BlendFileError(f"{file} is not a blend file: it needs the keys `tokenizer`, `output_dir` and `sources`.")
+    if as_published(data) != data and _is_published(file, raw):
+        data = as_published(data)
     if "://" not in file and Path(file).resolve().parent == SHIPPED_BLENDS and "output_dir" in data:
         data["output_dir"] = absolute(data["output_dir"], os.getcwd())  # never into the installed package
     if "extends" in data:  # merged lists no longer line up with this file's
@@ -131,22 +128,35 @@ def _read(file: str, chain: tuple[str, ...]) -> tuple[dict[str, Any], dict[Place
     return _extend(_anchor(data, os.path.dirname(file)), (*chain, file)), lines
 
 
+def _read_bytes(file: str, most_bytes: int = -1) -> bytes:
+    if "://" in file:
+        import fsspec
+
+        opened = fsspec.open(file, "rb")
+    else:
+        opened = open(file, "rb")  # noqa: SIM115
+    with opened as stream:
+        raw: bytes = stream.read(most_bytes)
+    return raw
+
+
+def _is_published(file: str, raw: bytes) -> bool:
+    """Tell a version's config.yaml from a user's file, which may have the same name and place."""
+    folder, name = os.path.split(file)
+    try:
+        return name == "config.yaml" and checksum(raw).encode() in _read_bytes(f"{folder}/manifest.json")
+    except FileNotFoundError:
+        return False
+
+
 def _extend(data: dict[str, Any], chain: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(data.get("extends"), str):
         return data
     base, _ = _read(file := find_blend(data.pop("extends")), chain)
     output_dir, store = base.get("output_dir"), base.get("store")
-    undone = [
-        key
-        for key in ("exclude", "decontaminate")
-        if base.get(key) and data.get(key) and any(one not in _as_list(data[key]) for one in _as_list(base[key]))
-    ]
     is_placed = isinstance(output_dir, str) and isinstance(store, str | None)
     merged = extend(base, data, redact(chain[-1]) if chain else "blend")
-    notes = undone, overruled_keys(merged, data)
-    return merged | {
-        _BASE: Base(file, str(output_dir), _store_of(store, str(output_dir)), *notes) if is_placed else None
-    }
+    return merged | {_BASE: Base(file, str(output_dir), _store_of(store, str(output_dir))) if is_placed else None}
 
 
 def _anchor(data: Any, base: str) -> Any:
@@ -155,14 +165,21 @@ def _anchor(data: Any, base: str) -> Any:
         return data
     for key, value in data.items():
         if key in ("path", "output_dir", "store", "after"):
-            paths = [absolute(p, base) if isinstance(p, str) and p else p for p in _as_list(value)]
+            paths = [absolute(p, base) if isinstance(p, str) and p else p for p in as_list(value)]
             data[key] = paths if isinstance(value, list) else paths[0]
+        elif key == "exclude" and isinstance(value, list):
+            data[key] = [absolute(item, base) if names_ids_file(item) else item for item in value]
         elif key in ("sources", "validation", "decontaminate"):
-            for section in _as_list(value):
+            for section in as_list(value):
                 _anchor(section, base)
         elif isinstance(value, str) and value and _names_a_file(key, value, base):
             data[key] = absolute(value, base)
     return data
+
+
+def names_ids_file(item: Any) -> bool:
+    """Tell whether an item of `exclude` is a file of ids, and not an id."""
+    return isinstance(item, str) and bool(re.match("[^#]*[./]", item))
 
 
 def _names_a_file(key: str, value: str, base: str) -> bool:
@@ -174,10 +191,6 @@ def _names_a_file(key: str, value: str, base: str) -> bool:
         return False
     spelled_as_path = value.startswith((".", "~", "/", "file://")) or value.endswith((".json", ".yaml", ".yml"))
     return spelled_as_path or os.path.exists(absolute(value, base))
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _plain(value: Any) -> Any:

@@ -1,12 +1,14 @@
 """Laying a blend over the one that it `extends`. Both are still plain data, and may hold mistakes."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ValidationError
 
 from tokenblend.errors import BlendFileError
-from tokenblend.spec.model import Entry
+from tokenblend.spec.filters import gives_way, members_of, with_members
+from tokenblend.spec.model import Benchmark, Entry
 from tokenblend.spec.source_options import RIVAL_KEYS, SourceOptions
 from tokenblend.spec.tree import input_label
 from tokenblend.wording import some_of
@@ -29,26 +31,105 @@ _RIVALS = RIVAL_KEYS | {
 
 
 def extend(base: dict[str, Any], data: dict[str, Any], file: str) -> dict[str, Any]:
-    """Keys replace the base's, except that `weights` add up and `sources` merge by name."""
+    """Lay `data` over `base`. What it sets wins, also over what the base sets on a source or a stage."""
+    base = _yielding_weights(_yielding_options(base, data, file), data)
     merged = _laid_over(base, data)
     if isinstance(base.get("weights"), dict) and isinstance(data.get("weights"), dict):
         merged["weights"] = base["weights"] | data["weights"]
+    if base.get("exclude") and data.get("exclude"):
+        inherited = as_list(base["exclude"])
+        merged["exclude"] = inherited + [item for item in as_list(data["exclude"]) if item not in inherited]
+    if members_of(base, "decontaminate") and members_of(data, "decontaminate"):
+        merged["decontaminate"] = _merged_benchmarks(base["decontaminate"], data["decontaminate"])
     if isinstance(base.get("sources"), list) and isinstance(data.get("sources"), list):
-        merged["sources"] = list(base["sources"])
-        names = [_name_of(entry) if isinstance(entry, dict) else None for entry in base["sources"]]
-        by_input = {_input_of(entry): entry for entry in reversed(base["sources"]) if isinstance(entry, dict)}
-        for entry in data["sources"]:
-            if isinstance(entry, dict) and entry.get("name") and entry["name"] in names:
-                position = names.index(entry["name"])
-                merged["sources"][position] = _laid_over(base["sources"][position], entry)
-                for name in _weighted_names(entry):  # or the base's `weights` would overrule this file
-                    if isinstance(merged.get("weights"), dict) and name not in (data.get("weights") or {}):
-                        merged["weights"].pop(name, None)
-            else:
-                _refuse_repeat(entry, by_input, file)
-                _refuse_without_input(entry, names, file)
-                merged["sources"].append(entry)
+        merged["sources"] = _merged_sources(base["sources"], data["sources"], file)
     return merged
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _merged_sources(base: list[Any], own: list[Any], file: str) -> list[Any]:
+    merged = list(base)
+    names = [_name_of(entry) if isinstance(entry, dict) else None for entry in base]
+    by_input = {_input_of(entry): entry for entry in reversed(base) if isinstance(entry, dict)}
+    for entry in own:
+        if isinstance(entry, dict) and entry.get("name") and entry["name"] in names:
+            position = names.index(entry["name"])
+            merged[position] = _laid_over(_yielding_options(base[position], entry, file), entry)
+            if base[position].get("where") and merged[position]["where"] is None:
+                del merged[position]["where"]  # this null lifts the entry's own filter, and not those above it
+        else:
+            _refuse_repeat(entry, by_input, file)
+            _refuse_without_input(entry, names, file)
+            merged.append(entry)
+    return merged
+
+
+def _merged_benchmarks(base: list[Any], own: list[Any]) -> list[Any]:
+    """Keep the base's benchmarks. One that is listed again, by its name or else by its input and text, is changed."""
+
+    def identity(entry: dict[str, Any]) -> list[Any]:
+        return [_input_of(entry), *(entry.get(key) for key in RIVAL_KEYS)]
+
+    merged = list(base)
+    for entry in own:
+        twins = [
+            position
+            for position, other in enumerate(base)
+            if isinstance(entry, dict)
+            and isinstance(other, dict)
+            and (
+                entry["name"] == _name_of(other, Benchmark) if entry.get("name") else identity(entry) == identity(other)
+            )
+        ]
+        if twins:
+            merged[twins[0]] = _laid_over(base[twins[0]], entry)
+        else:
+            merged.append(entry)
+    return merged
+
+
+def _yielding_options(base: dict[str, Any], data: dict[str, Any], file: str) -> dict[str, Any]:
+    """Take the options that `data` sets off the entries within `base`, so that those inherit them."""
+    options = [key for key in data if key in SourceOptions.model_fields and key != "where"]
+    replaced = {*options, *(rival for key in options if data[key] for rival in RIVAL_KEYS.get(key, ()))}
+    if not options and "where" not in data:
+        return base
+    inputs = Counter(_input_of(source) for source in _sources_within(base))
+    restated = {str(entry.get("name")): entry for entry in members_of(data)}
+
+    def yielding(entry: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in entry.items() if key not in replaced}
+        own = restated.get(name := _name_of(entry) or "", {})
+        if "where" in data and "where" in entry and "where" not in own:
+            is_slice = any(inputs[_input_of(source)] > 1 for source in _sources_within(entry))
+            if not is_slice and gives_way(entry, data["where"], f"{file}: `{name}`"):
+                del kept["where"]
+        return kept if "sources" in own else with_members(kept, yielding)
+
+    return with_members(base, yielding)
+
+
+def _sources_within(section: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if not members_of(section):
+        yield section
+    for member in members_of(section):
+        yield from _sources_within(member)
+
+
+def _yielding_weights(base: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
+    """Take the names that `data` gives a weight out of the base's `weights`, and out of its stages'."""
+    names = {name for entry in members_of(data) for name in _weighted_names(entry)}
+    names.update(data["weights"] if isinstance(data.get("weights"), dict) else ())
+
+    def yielding(section: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(section.get("weights"), dict):
+            return section
+        return section | {"weights": {name: weight for name, weight in section["weights"].items() if name not in names}}
+
+    return with_members(yielding(base), yielding, "stages")
 
 
 def _weighted_names(entry: Any) -> Iterator[str]:
@@ -87,9 +168,9 @@ def _refuse_without_input(entry: Any, names: list[str | None], file: str) -> Non
         )
 
 
-def _name_of(entry: dict[str, Any]) -> str | None:
+def _name_of(entry: dict[str, Any], kind: type[Entry] = Entry) -> str | None:
     try:
-        return entry.get("name") or input_label(Entry.model_validate(entry))
+        return entry.get("name") or input_label(kind.model_validate(entry))
     except ValidationError:  # reported once the whole blend is checked
         return None
 
@@ -98,39 +179,3 @@ def _laid_over(base: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
     """Replace the keys of `base`, and put aside those that cannot stand beside a key of `data`."""
     replaced = {rival for key, rivals in _RIVALS.items() if data.get(key) for rival in rivals}
     return {key: value for key, value in base.items() if key not in replaced} | data
-
-
-def overruled_keys(merged: dict[str, Any], data: dict[str, Any]) -> list[tuple[str, str]]:
-    """Find the keys of the variant `data` that lose to keys which the base sets further in. Each comes with where."""
-    found = list(_overruled_options(merged, data))
-    groups = {_name_of(entry): entry for entry in _entries(merged) if "sources" in entry}
-    for entry in _entries(data):
-        if entry.get("name") in list(groups) and "sources" not in entry:
-            found += _overruled_options(groups[entry["name"]], entry)
-    weights = data.get("weights") if isinstance(data.get("weights"), dict) and "stages" not in data else None
-    for name in weights or ():
-        stages = [one for one in _entries(merged, "stages") if isinstance(one.get("weights"), dict)]
-        if names := [str(one.get("name")) for one in stages if name in one["weights"]]:
-            found.append((f"weights.{name}", f"its `stages` ({some_of(names)})"))
-    return found
-
-
-def _overruled_options(merged: dict[str, Any], own: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """An option that reaches some source is a default, as in any blend. One that reaches none is a mistake."""
-
-    def reaches_a_source(key: str, entry: dict[str, Any]) -> bool:
-        if entry.get(key, own[key]) != own[key] or any(
-            entry.get(other) and key in rivals for other, rivals in RIVAL_KEYS.items()
-        ):
-            return False
-        return not _entries(entry) or any(reaches_a_source(key, member) for member in _entries(entry))
-
-    for key in (key for key in own if key in SourceOptions.model_fields):
-        if not any(reaches_a_source(key, entry) for entry in _entries(merged)) and not any(
-            key in one for one in _entries(own)
-        ):
-            yield key, f"every source ({some_of(str(_name_of(entry)) for entry in _entries(merged))})"
-
-
-def _entries(section: dict[str, Any], key: str = "sources") -> list[dict[str, Any]]:
-    return [one for one in section[key] if isinstance(one, dict)] if isinstance(section.get(key), list) else []
