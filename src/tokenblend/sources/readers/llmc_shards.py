@@ -18,8 +18,8 @@ from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile,
 _NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")
 
 
-def link_shards(files: list[InputFile], max_shards: int | None) -> list[InputFile]:
-    """Put shards in numeric order, refuse gaps, and tell each which shards its last document may run into."""
+def link_shards(files: list[InputFile], max_shards: int | None, allows_gaps: bool = False) -> list[InputFile]:
+    """Put shards in numeric order, and tell each which shards its last document may run into: none past a gap."""
     series: dict[tuple[str, str], list[tuple[int, InputFile]]] = defaultdict(list)
     for file in files:
         folder, _, name = file.url.rpartition("/")
@@ -31,18 +31,20 @@ def link_shards(files: list[InputFile], max_shards: int | None) -> list[InputFil
     for numbered in series.values():
         numbered = sorted(numbered, key=lambda pair: pair[0])[: max_shards and max_shards - len(linked)]
         for position, (number, file) in enumerate(numbered):
-            if position and number != (expected := numbered[position - 1][0] + 1):
+            continues = position > 0 and number == numbered[position - 1][0] + 1
+            if position and not continues and not allows_gaps:
                 raise DataError(
-                    f"Shard number {expected} is missing before {file.shown}: documents run from one shard into the "
-                    "next, so a gap would join strangers. Fetch it, or stop before it with `max_shards`."
+                    f"Shard number {numbered[position - 1][0] + 1} is missing before {file.shown}. Fetch it, or stop "
+                    "before it with `max_shards`. To go on with what is there, add to the source:\n  incomplete: allow"
                 )
             following: list[InputFile] = []
             while (
                 position + len(following) + 1 < len(numbered)
+                and numbered[position + len(following) + 1][0] == number + len(following) + 1
                 and sum(f.size_bytes for f in following) < MAX_RECORD_BYTES
             ):
                 following.append(numbered[position + len(following) + 1][1])
-            linked.append(msgspec.structs.replace(file, companions=tuple(following), continues_a_shard=position > 0))
+            linked.append(msgspec.structs.replace(file, companions=tuple(following), continues_a_shard=continues))
     return linked
 
 
