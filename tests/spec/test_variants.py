@@ -1,14 +1,14 @@
-"""A key of a variant wins over the base's keys that exclude it, or the run says that it does not."""
+"""A key of a variant wins over the base's, wherever the base sets them."""
 
 import itertools
 
 import pytest
+import xxhash
 import yaml
 
-from support import run_steps, texts_of
+from support import run_steps, texts, texts_of
 from tokenblend import BlendFileError
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.placement import placement_warnings
 
 TEXTS = [
     {"content_field": "body"},
@@ -35,18 +35,14 @@ def extending(tmp_path):
     return load
 
 
-def test_the_variants_way_to_the_text_wins_or_is_warned_of(extending):
+def test_the_variants_way_to_the_text_wins(extending):
     def at(depth, keys):
         return {"sources": [{"name": "a", "path": "a", **keys}]} if depth else keys
 
     for (old, new), old_depth, new_depth in itertools.product(itertools.permutations(TEXTS, 2), (0, 1), (0, 1)):
-        spec = extending(at(old_depth, old), at(new_depth, new))
-        entry, warnings = spec.sources["a"].entry, " ".join(placement_warnings(spec))
-        if old_depth > new_depth:
-            assert f"`{next(iter(new))}` is overruled by" in warnings and "every source (a)" in warnings
-        else:
-            assert {key: getattr(entry, key) for key in new} == new and not warnings
-            assert not entry.given(*old.keys() - {"content_field"})
+        entry = extending(at(old_depth, old), at(new_depth, new)).sources["a"].entry
+        assert {key: getattr(entry, key) for key in new} == new
+        assert not entry.given(*old.keys() - {"content_field"})
 
 
 def test_a_run_reads_the_variants_field(project):
@@ -75,13 +71,43 @@ def test_the_variants_budget_or_cluster_replaces_the_bases(extending, old, new):
     assert extending(old, new).blend == extending({}, new).blend
 
 
-def test_a_key_that_loses_to_a_member_or_a_stage_is_warned_of(extending):
-    members = [{"name": "a", "path": "a", "weight": 1, "where": "x"}, {"name": "b", "path": "b", "weight": 1}]
-    base = {"sources": [{"name": "g", "sources": members}], "stages": [STAGES[0] | {"weights": {"a": 2}}]}
-    assert not list(placement_warnings(extending(base, {"where": "y", "weights": {"b": 2}})))
-    members[1]["where"] = "x"
-    spec = extending(base, {"sources": [{"name": "g", "where": "y"}], "weights": {"a": 0}})
-    assert spec.base.overruled == [("where", "every source (a, b)"), ("weights.a", "its `stages` (one)")]
+def test_an_option_reaches_every_source_but_those_that_the_variant_sets_it_on(extending):
+    members = [{"name": name, "path": name, "min_document_tokens": 5} for name in "ab"]
+    base = {"sources": [{"name": "g", "sources": members}, {"name": "c", "path": "c", "min_document_tokens": 6}]}
+
+    def least_tokens(variant):
+        return [source.entry.min_document_tokens for source in extending(base, variant).sources.values()]
+
+    assert least_tokens({"min_document_tokens": 9}) == [9, 9, 9]
+    assert least_tokens({"min_document_tokens": None}) == [None] * 3
+    assert least_tokens({"sources": [{"name": "g", "min_document_tokens": 9}]}) == [9, 9, 6]
+    assert least_tokens({"min_document_tokens": 9, "sources": [{"name": "c", "min_document_tokens": 7}]}) == [9, 9, 7]
+
+
+@pytest.mark.parametrize("variant", [{"weights": {"b": 0}}, {"sources": [{"name": "b", "weight": 0}]}])
+def test_the_variants_weight_holds_in_every_stage(extending, variant):
+    sources = [{"name": name, "path": name, "weight": 1} for name in "abc"]
+    stages = [*STAGES, {"name": "two", "target_tokens": 5, "weights": {"a": 3, "b": 2}}]
+    spec = extending({"sources": sources, "stages": stages, "weights": {"b": 4}}, variant)
+    weights = [{source.name: source.weight for source in stage.tree.leaves()} for stage in spec.stages.values()]
+    assert weights == [{"a": 1, "c": 1}, {"a": 3, "c": 1}]
+
+
+def test_the_bases_exclusions_and_benchmarks_stay(project):
+    documents = texts(6)
+    ids = [xxhash.xxh3_64_hexdigest(text.encode()) for text in documents]
+    first, second = (project.write(f"quiz{n}.jsonl", [documents[n]]) for n in (2, 3))
+    project.write("ids.txt", ids[0].encode())
+    base = project.blend(project.write("a.jsonl", documents), exclude="ids.txt", decontaminate=[{"path": first}])
+
+    def kept(**keys):
+        result = run_steps({"extends": base, "output_dir": str(project.root / "variant"), **keys})
+        return [documents.index(text) for text in texts_of(result.sources[0])]
+
+    assert kept(exclude=[ids[1]], decontaminate=[{"path": second}]) == [4, 5]
+    assert texts_of(run_steps(project.root / "variant/config.yaml").sources[0]) == documents[4:]
+    assert kept(decontaminate=[{"path": first, "action": "report"}]) == [1, 2, 3, 4, 5]
+    assert kept(exclude=[], decontaminate=[]) == [0, 1, 2, 3, 4, 5]
 
 
 def test_an_entry_for_a_source_inside_a_group_is_told_the_way(extending):
