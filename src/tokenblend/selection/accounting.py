@@ -29,7 +29,6 @@ class Totals:
     has_chat: bool = False
     has_bad: bool = False
     has_findings: bool = False
-    from_heads: bool = False
 
     def add(self, one: ConsumedChunk) -> None:
         summary, tally = one.chunk.summary, one.chunk.summary.tally
@@ -59,7 +58,6 @@ def add_up(train: DocumentSelection, valid: DocumentSelection, own_validation_fi
         if trained:
             totals.add(trained)
             totals.input_bytes += trained.chunk.memo.input_bytes
-            totals.from_heads |= trained.chunk.from_head
             if trained.pick:
                 totals.train.append(trained.pick)
         if held and held.pick and valid.tokens:

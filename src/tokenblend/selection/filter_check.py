@@ -10,10 +10,7 @@ import msgspec
 from tokenblend.documents.where import Condition, compile_filter, dotted_path, naming_line, value_at, whole_records
 from tokenblend.errors import DataError
 from tokenblend.selection.catalog import Catalog
-from tokenblend.selection.fetch import by_strand
-from tokenblend.sources.opening import open_input
-from tokenblend.sources.readers.detect import probe, reader_for
-from tokenblend.sources.segments import OpenFile, strands_of
+from tokenblend.selection.looks import segments_across
 from tokenblend.wording import some_of
 
 _MOST_CHUNKS = 256
@@ -62,21 +59,8 @@ def _note_types(record: dict[str, Any], prefix: str, types: dict[str, set[str]])
 
 
 def _records(catalog: Catalog, fields: tuple[str, ...] | None) -> Iterator[tuple[str, int | None, int, dict[str, Any]]]:
-    """Yield records in sample order, each after its file's name, its segment's `first_line` and its line there."""
-    places = itertools.islice(catalog.in_sample_order(remembered_counts=False), _MOST_CHUNKS)
-    # The first alone, since listing the others opens their files.
-    for number, strand, segments in itertools.chain.from_iterable(
-        map(by_strand, (itertools.islice(places, 1), places))
-    ):
-        file = catalog.files[number]
-        with open_input(file) as stream:
-            known = catalog.memo.layout(file)
-            layout = known or probe(file, stream, catalog.reading)
-            opened = OpenFile(file, stream, layout, catalog.reading, fields, catalog.footers)
-            for one in [strand] if known else strands_of(file, opened.layout):
-                for segment in itertools.islice(
-                    reader_for(opened.layout).segments(opened, one), segments[0], segments[-1] + 1
-                ):
-                    for line, record in whole_records(segment.filter_lines()):
-                        if record is not None:
-                            yield file.shown, segment.first_line, line, record
+    """Yield records from all over the source, each after its file's name, its segment's `first_line` and its line."""
+    for file, segment in segments_across(catalog, _MOST_CHUNKS, fields):
+        for line, record in whole_records(segment.filter_lines()):
+            if record is not None:
+                yield file.shown, segment.first_line, line, record

@@ -16,7 +16,6 @@ from tokenblend.selection.notable_records import (
     findings,
     notable_bad_bytes,
 )
-from tokenblend.selection.order import WINDOW_CHUNKS
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.store import keys
@@ -39,7 +38,6 @@ def describe_selection(
         raise DataError("\n  ".join([_why_empty(counts), *describe_findings(found, counts.records)]))
     selection = Selection(totals.train, totals.valid, Spool(str, (key for key, _ in itertools.groupby(totals.keys))))
     train_key, valid_key = keys.picks_key(selection.train), keys.picks_key(selection.valid)
-    stopped_early = not train.exhausted and bool(counts.unread_bytes or len(train.consumed) >= WINDOW_CHUNKS)
     record = Tokenized(
         name="",
         chunks=resolved.chunks.url.removeprefix(f"{resolved.store.root.url}/"),
@@ -52,7 +50,7 @@ def describe_selection(
         chunk_count=len(selection.consumed),
         counts=counts,
         exhausted=train.exhausted,
-        from_heads=stopped_early and totals.from_heads,
+        from_heads=False,
         bad=bad,
         bad_bytes=notable_bad_bytes(counts, inputs),
         findings=found,
