@@ -21,6 +21,8 @@ class Base(NamedTuple):
     file: str
     output_dir: str
     store: str
+    lends_output_dir: bool
+    """Whether the other states no `output_dir` of its own."""
     undone: Sequence[str] = ()
     overruled: Sequence[tuple[str, str]] = ()
 

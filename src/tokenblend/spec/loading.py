@@ -42,6 +42,8 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
         file = find_blend(os.fspath(blend))
         data, lines = _read(file, ())
     base = data.pop(_BASE, None)
+    if base and "output_dir" in given:
+        base = base._replace(lends_output_dir=False)
     if "scheduler" in given:
         data.pop("cluster", None)
     data |= _anchor(_plain(given), os.getcwd())
@@ -51,7 +53,7 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
             return "argument"
         while place and place not in lines:
             place = place[:-1]
-        return f"{file}, line {lines[place]}" if place else file or "blend"
+        return redact(file or "blend") + (f", line {lines[place]}" if place else "")
 
     try:
         checked = Blend.model_validate(with_filters_joined(data))
@@ -63,7 +65,7 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
     for name in checked.caps.keys() - names:
         hint = did_you_mean(name, names, "sources")
         raise BlendFileError(f"{locate(('caps', name))}: `caps` names `{name}`, which is no source. {hint}")
-    name = Path(file).stem if file else checked.output_dir.rsplit("/", 1)[-1]
+    name = Path(redact(file).removesuffix("?***")).stem if file else checked.output_dir.rsplit("/", 1)[-1]
     store, benchmarks = _store_of(checked.store, checked.output_dir), build_benchmarks(checked, locate)
     spec = Spec(checked, name, file, tree, {}, store, benchmarks, tree, base).with_tree(checked, tree)
     return with_stages(spec, locate) if checked.stages else spec
@@ -101,24 +103,26 @@ def absolute(path: str, base: str) -> str:
 
 
 def _read(file: str, chain: tuple[str, ...]) -> tuple[dict[str, Any], dict[Place, int]]:
+    shown = redact(file)
     if file in chain:
-        raise BlendFileError(f"`extends` goes in a circle: {' -> '.join([*chain, file])}. Remove one of them.")
+        circle = " -> ".join([*map(redact, chain), shown])
+        raise BlendFileError(f"`extends` goes in a circle: {circle}. Remove one of them.")
     if len(chain) > MOST_BASES:
         raise BlendFileError(
-            redact(f"{chain[0]}: `extends` leads through over {MOST_BASES} files. Extend one nearer to the first base.")
+            f"{redact(chain[0])}: `extends` leads through over {MOST_BASES} files. Extend one nearer to the first base."
         )
     most_bytes = _MAX_CONFIG_BYTES if os.path.basename(file) == "config.yaml" else MAX_BYTES
     try:
         raw = _read_bytes(file, most_bytes + 1)
     except (OSError, ImportError, ValueError) as error:
-        raise BlendFileError(redact(f"Cannot read the blend file {file}: {error}")) from None
+        raise BlendFileError(f"Cannot read the blend file {shown}: {redact(str(error).replace(file, shown))}") from None
     if len(raw) > most_bytes:
         raise BlendFileError(
-            redact(f"{file} is over {most_bytes >> 20} MiB, so it is not a blend file. Data files go under `sources`.")
+            f"{shown} is over {most_bytes >> 20} MiB, so it is not a blend file. Data files go under `sources`."
         )
-    data, lines = parse_yaml(raw, file)
+    data, lines = parse_yaml(raw, shown)
     if not isinstance(data, dict):
-        raise BlendFileError(f"{file} is not a blend file: it needs the keys `tokenizer`, `output_dir` and `sources`.")
+        raise BlendFileError(f"{shown} is not a blend file: it needs the keys `tokenizer`, `output_dir` and `sources`.")
     if as_published(data) != data and _is_published(file, raw):
         data = as_published(data)
     if "://" not in file and Path(file).resolve().parent == SHIPPED_BLENDS and "output_dir" in data:
@@ -156,7 +160,9 @@ def _extend(data: dict[str, Any], chain: tuple[str, ...]) -> dict[str, Any]:
     output_dir, store = base.get("output_dir"), base.get("store")
     is_placed = isinstance(output_dir, str) and isinstance(store, str | None)
     merged = extend(base, data, redact(chain[-1]) if chain else "blend")
-    return merged | {_BASE: Base(file, str(output_dir), _store_of(store, str(output_dir))) if is_placed else None}
+    if not is_placed:
+        return merged | {_BASE: None}
+    return merged | {_BASE: Base(file, str(output_dir), _store_of(store, str(output_dir)), "output_dir" not in data)}
 
 
 def _anchor(data: Any, base: str) -> Any:
