@@ -107,4 +107,4 @@ def test_files_of_one_name_in_two_folders_are_both_read(project):
 def test_a_source_that_would_hang_megatron_is_named(project, count):
     result = project.run(project.write("a.jsonl", texts(count)))
     assert any("hang with --split 99,1,0" in warning for warning in result.warnings) == (count == 50)
-    assert result.trainer_arguments["megatron"].endswith("100,0,0" if count == 50 else "99,1,0")
+    assert result.trainer_arguments["megatron"].endswith("--split 100,0,0 --eval-iters 0")
