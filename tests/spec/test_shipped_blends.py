@@ -150,7 +150,7 @@ def test_fineweb_edu_shards(run, hub):
     shards = {"val_000000": valid_ids, "train_000001": train_ids[:1001], "train_000002": train_ids[1001:]}
     files = {f"edu_fineweb_{name}.bin": shard(ids) for name, ids in shards.items()}
     hub.commit("karpathy/fineweb-edu-100B-gpt2-token-shards", files)
-    [source] = run("fineweb-edu-shards").sources
+    [source] = run("fineweb-edu-shards", target_tokens="10k").sources
     assert (ids_of(source), ids_of(source, "valid")) == (train, valid)
 
 
