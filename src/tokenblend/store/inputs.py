@@ -19,6 +19,7 @@ from tokenblend.fs.checksums import sum_of_bytes
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.spill import batched
 from tokenblend.hashing import key_of, streamed_key_of
+from tokenblend.spec.filters import as_published
 from tokenblend.store.layout import INPUTS
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import FORMAT_VERSION
@@ -136,7 +137,7 @@ def read_inputs(folder: Folder, manifest: Manifest) -> Inputs:
 
 def read_config(folder: Folder, manifest: Manifest) -> dict[str, Any]:
     """Read the keys that a version ran with."""
-    return yaml.safe_load(_read_checked(folder, manifest, "config.yaml"))
+    return as_published(yaml.safe_load(_read_checked(folder, manifest, "config.yaml")))
 
 
 def _read_checked(folder: Folder, manifest: Manifest, name: str) -> bytes:
