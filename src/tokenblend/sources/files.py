@@ -43,7 +43,7 @@ class InputFile(msgspec.Struct, frozen=True):
         if self.on_hub:
             return re.sub(r"@\w+", "", self.url, count=1)
         # A query may be a signature, so it is not shown; but it may also be all that tells two files apart.
-        query = self.url.partition("?")[2] if self.url.startswith("http") else ""
+        query = self.url.partition("?")[2] if self.shown.endswith("?***") else ""
         return f"{self.shown}{key_of(query)}" if query else self.shown
 
     @property

@@ -27,7 +27,8 @@ def is_glob(path: str) -> bool:
 
 
 def _is_web(path: str) -> bool:
-    return protocol_of(path) in ("http", "https")
+    """Tell whether a URL, or a link of a chained one, is on the web, where `?` begins a query."""
+    return any(protocol_of(link) in ("http", "https") for link in path.split("::"))
 
 
 def expand_braces(path: str) -> list[str]:
@@ -129,7 +130,7 @@ def _remote(root: str, glob: Glob, options: dict[str, Any]) -> Iterator[InputFil
     base = root.removesuffix("/")
     listed = {f"{base}/{name}": (name, one) for one in found if (name := one["name"][len(inner) :].lstrip("/"))}
     if info["type"] == "file" and not listed:
-        listed = {root: (root.partition("?")[0].rpartition("/")[2], info)}
+        listed = {root: (redact(root).partition("?")[0].rpartition("/")[2], info)}
     folders = {name.rpartition("/")[0] for name, _ in listed.values()}
     for url, (name, about) in listed.items():
         if name.endswith("/") or not glob.covers(name) or (name in folders and not about["size"]):
