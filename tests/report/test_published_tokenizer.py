@@ -26,8 +26,8 @@ def rendered(project, **arguments):
 
 
 def test_it_has_the_template_of_the_conversations_and_not_that_of_plain_text(project):
-    text = {"path": project.write("text.jsonl", ["words"]), "weight": 9, "chat_template": template("unused")}
-    result = project.run(chat(project, "a", chat_template=template("##")), text)
+    text = {"path": project.write("text.jsonl", ["words"]), "weight": 9, "max_epochs": 100}
+    result = project.run(chat(project, "a", chat_template=template("##")), text, chat_template=template("unused"))
     assert [rendered(project)] == ids_of(result.sources[0])
     assert not [warning for warning in result.warnings if "chat template" in warning]
 
