@@ -1,10 +1,13 @@
 """Measures the scan behind `decontaminate`: its speed per second of CPU, what it finds, and its false hits.
 
-    decontamination.py [--items N] [--megabytes N] INPUT.jsonl...
+    decontamination.py [--items N] [--megabytes N] [--same-text] INPUT.jsonl...
 
-The first part of each input is held out, and gives passages and sentences for the items; the other items are word
-problems from templates. The rest of each input is the clean text. A paragraph that both parts have makes no item.
-They still share runs of words (licences, edited copies), and a hit on one counts as false, as nobody planted it.
+Each input is scanned in turn, as a source. The items are passages and sentences of the other inputs, word problems from
+templates, and one that begins with the paragraph that the scanned input repeats most: in code, a licence header.
+Nothing is screened out, and every hit on a document in which nothing was planted counts as false.
+
+With --same-text the passages come from the first part of the scanned input, and the rest is scanned. Text that repeats
+itself, as editions of a manual and dictionaries do, then holds edited copies of items, which count as false too.
 """
 
 import argparse
@@ -12,20 +15,27 @@ import collections
 import json
 import random
 import re
+import statistics
 import string
 import sys
 import time
 
-from tokenblend.selection.contamination import BenchmarkItem, build_index, find_items
+from tokenblend.selection.common_phrases import find_boilerplate
+from tokenblend.selection.contamination import build_index, find_items
+from tokenblend.selection.items import BenchmarkItem
 
 NGRAM = 13
 CHUNK_BYTES = 2 << 20
 HELD_OUT = 0.3
+SAMPLE_BYTES = 16 << 20
 PLANTED = 2000
+COPIES = 200
+MOST_FALSE = 0.005
 BASELINE_ITEMS = 10_000
-SHOWN = 8
+SHOWN = 3
 TRIALS = 3
 
+TASK = "Complete the function below, so that it returns the longest ladder of words that differ by a single letter."
 INSTRUCTIONS = [
     "Read the following passage with care, and then answer the question that comes after it.\n\n{}",
     "The following are multiple choice questions (with answers) about computing.\n{}\nA. Yes\nB. No\nC. Both\nD. None",
@@ -45,23 +55,24 @@ REWRITES = [
     str.upper,
     lambda text: text.lower().translate(str.maketrans("", "", string.punctuation)),
     lambda text: re.sub(r"\s+", "\n  ", text),
+    json.dumps,
     lambda text: "> **" + text.replace(",", " ;").replace("'", "’") + "**",
 ]
 TO_SPACES = str.maketrans(string.punctuation, " " * len(string.punctuation))
 
 
-def read_corpus(paths, clean_bytes, rng):
-    """Return held-out paragraphs and clean documents. One cut in each input keeps a file's pieces on one side."""
-    held_out, clean = [], []
-    for path in paths:
-        with open(path, "rb") as file:
-            texts = [json.loads(line)["text"] for line in file]
-        cut = int(len(texts) * HELD_OUT)
-        held_out += texts[:cut]
-        clean += texts[cut:]
-    clean = rng.sample(clean, min(len(clean), round(len(clean) * clean_bytes / size_of(clean))))
-    shared = set(paragraphs_of(clean))
-    return [one for one in dict.fromkeys(paragraphs_of(held_out)) if one not in shared], clean
+def read_texts(path):
+    with open(path, "rb") as file:
+        return [json.loads(line)["text"] for line in file]
+
+
+def some_of(texts, size_bytes, rng):
+    return rng.sample(texts, min(len(texts), round(len(texts) * size_bytes / size_of(texts))))
+
+
+def most_repeated_paragraph(texts):
+    counts = collections.Counter(one for one in paragraphs_of(texts) if len(re.findall(r"[a-z]{2,}", one)) >= 20)
+    return counts.most_common(1)[0][0]
 
 
 def paragraphs_of(texts):
@@ -88,15 +99,14 @@ def size_of(texts):
     return sum(len(text.encode()) for text in texts)
 
 
-def scan(index, texts):
-    """Scan chunk by chunk, as a run does. Returns each hit text's items, and MB per second of CPU."""
+def scan(index, texts, ignored):
+    """Scan chunk by chunk, as a run does. Returns each hit text's items, and the seconds of CPU."""
     step = max(1, len(texts) * CHUNK_BYTES // size_of(texts))
     hits, started = collections.defaultdict(list), time.process_time()
     for start in range(0, len(texts), step):
-        for text, item in find_items(index, texts[start : start + step]):
+        for text, item in find_items(index, texts[start : start + step], ignored=ignored):
             hits[start + text].append(item)
-    seconds = time.process_time() - started
-    return hits, size_of(texts) / 1e6 / seconds
+    return hits, time.process_time() - started
 
 
 def plain_ngrams(text):
@@ -125,46 +135,65 @@ def shared_words(item, text):
     return next((ngram for ngram in plain_ngrams(item) if ngram in ngrams), " ".join(item.split()))[:100]
 
 
+def measure(kinds, items, clean, rng):
+    """Print the figures for one source. Returns its false hits, the planted items that it missed, and the CPU time."""
+    started, indexed = time.process_time(), [BenchmarkItem(item, NGRAM) for item in items]
+    index = build_index(indexed)
+    print(f"  items: {dict(collections.Counter(kinds))}, {size_of(items) / 1e6:.0f} MB")
+    print(f"  index: {time.process_time() - started:.1f} s of CPU, {len(index.to_bytes()) / 1e6:.0f} MB")
+
+    # The item with the licence is planted many times, and the sample is taken after the planting, as a run's is.
+    chosen = rng.sample(sorted(set(range(len(items))) - set(index.unmatchable)), min(PLANTED, len(items) // 2))
+    chosen += [kinds.index("licence")] * COPIES
+    planted = [plant(items[item], rng.choice(clean), rng) for item in chosen]
+    sample, started = some_of(clean + planted, SAMPLE_BYTES, rng), time.process_time()
+    ignored = find_boilerplate(index, lambda: indexed, sample)
+    print(f"  boilerplate: {len(ignored):,} runs of words, found in {time.process_time() - started:.1f} s of CPU")
+
+    trials = [scan(index, clean, ignored) for _ in range(TRIALS)]
+    rates = ", ".join(f"{size_of(clean) / 1e6 / seconds:.0f}" for _, seconds in trials)
+    plain = plain_rate(rng.sample(items, min(len(items), BASELINE_ITEMS)), clean[: len(clean) // 10 + 1])
+    print(f"  scan of {size_of(clean) / 1e6:.0f} MB: {rates} MB/s a core; a Python set of n-grams: {plain:.0f}")
+
+    hits, _ = scan(index, planted, ignored)
+    named = sum(items[item] in [items[one] for one in hits.get(number, [])] for number, item in enumerate(chosen))
+    print(f"  planted and reformatted: {len(chosen):,}; found {len(hits):,}, by name {named:,}")
+
+    best = {text: found[0] for text, found in trials[0][0].items()}
+    print(
+        f"  false hits: {len(best):,} of {len(clean):,} documents ({len(best) / len(clean):.2%}); "
+        f"{len(scan(index, clean, None)[0]):,} if nothing were taken for the corpus's boilerplate"
+    )
+    for item, count in collections.Counter(best.values()).most_common(SHOWN):
+        text = next(clean[number] for number in best if best[number] == item)
+        print(f"{count:8} {kinds[item]:9}{shared_words(items[item], text)}")
+    return len(best), len(chosen) - len(hits), statistics.median(seconds for _, seconds in trials)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("inputs", nargs="+", help="JSON Lines with a `text` field")
     parser.add_argument("--items", type=int, default=100_000)
-    parser.add_argument("--megabytes", type=float, default=50, help="of clean text")
+    parser.add_argument("--megabytes", type=float, default=50, help="of each input, at most")
+    parser.add_argument("--same-text", action="store_true", help="cut the items from the input that is scanned")
     options, rng = parser.parse_args(), random.Random(0)
-    paragraphs, clean = read_corpus(options.inputs, options.megabytes * 1e6, rng)
-    kinds, items = zip(*make_items(paragraphs, options.items, rng), strict=True)
-
-    started = time.process_time()
-    index = build_index([BenchmarkItem(item, NGRAM) for item in items])
-    print(f"items: {dict(collections.Counter(kinds))}, {size_of(items) / 1e6:.0f} MB")
+    if len(options.inputs) < 2 and not options.same_text:
+        parser.error("give two inputs or more, or --same-text")
+    inputs, totals = {path: read_texts(path) for path in options.inputs}, []
+    for path, texts in inputs.items():
+        print(path)
+        cut = int(len(texts) * HELD_OUT) if options.same_text else 0
+        held_out = texts[:cut] or [text for other in inputs if other != path for text in inputs[other]]
+        clean = some_of(texts[cut:], options.megabytes * 1e6, rng)
+        drawn = make_items(list(dict.fromkeys(paragraphs_of(held_out))), options.items - 1, rng)
+        drawn.append(("licence", f"{most_repeated_paragraph(clean)}\n\n{TASK}"))
+        totals.append((len(clean), size_of(clean), *measure(*zip(*drawn, strict=True), clean, rng)))
+    documents, size_bytes, false_hits, missed, seconds = map(sum, zip(*totals, strict=True))
     print(
-        f"index: {time.process_time() - started:.1f} s of CPU, {len(index.to_bytes()) / 1e6:.0f} MB, "
-        f"{index.boilerplate_ngrams:,} boilerplate n-grams, {len(index.unmatchable):,} unmatchable items"
+        f"in all: {missed:,} planted items missed, {false_hits:,} of {documents:,} other documents hit "
+        f"({false_hits / documents:.2%}), {size_bytes / 1e6 / seconds:.0f} MB/s a core"
     )
-
-    print(f"scan of {size_of(clean) / 1e6:.0f} MB, in MB/s a core:")
-    some_items = rng.sample(items, min(len(items), BASELINE_ITEMS))
-    for _ in range(TRIALS):
-        false_hits, rate = scan(index, clean)
-        print(f"{rate:6.1f}; a Python set of n-grams: {plain_rate(some_items, clean[: len(clean) // 10 + 1]):.1f}")
-
-    chosen = rng.sample(sorted(set(range(len(items))) - set(index.unmatchable)), min(PLANTED, len(items) // 2))
-    hosts = [text for number, text in enumerate(clean) if number not in false_hits]
-    hits, rate = scan(index, [plant(items[item], rng.choice(hosts), rng) for item in chosen])
-    named = sum(items[item] in [items[one] for one in hits.get(number, [])] for number, item in enumerate(chosen))
-    print(f"planted and reformatted: {len(chosen):,}; found {len(hits):,}, by name {named:,}; {rate:.0f} MB/s a core")
-
-    best = {text: found[0] for text, found in false_hits.items()}
-    by_kind = dict(collections.Counter(kinds[item] for item in best.values()))
-    print(f"false hits: {len(best):,} of {len(clean):,} clean documents ({len(best) / len(clean):.2%}), {by_kind}")
-    verbatim = sum(
-        not set(plain_ngrams(items[item])).isdisjoint(plain_ngrams(clean[text])) for text, item in best.items()
-    )
-    print(f"{verbatim:,} of them share {NGRAM} words with their item by the plain method too. The most frequent:")
-    for item, count in collections.Counter(best.values()).most_common(SHOWN):
-        text = next(clean[number] for number in best if best[number] == item)
-        print(f"{count:6} {kinds[item]:9}{shared_words(items[item], text)}")
-    return 0 if len(hits) == len(chosen) else 1
+    return 1 if missed or (false_hits >= MOST_FALSE * documents and not options.same_text) else 0
 
 
 if __name__ == "__main__":

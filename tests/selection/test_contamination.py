@@ -164,4 +164,4 @@ def test_the_scan_is_that_of_its_version():
     letters = letters_of(["".join(map(chr, range(0x110000)))])
     index = build_index([BenchmarkItem(text, 13) for text in (QUESTION, CHINESE, "Who painted the Mona Lisa?")])
     found = SCAN_VERSION, checksum(letters.codes.astype("<u4").tobytes()), checksum(index.to_bytes())
-    assert found == (1, "65fa27aeb94bfca17ba84d9e6a5b11a2", "860e6dcf2c9d7e457508b633f93b4016")
+    assert found == (2, "65fa27aeb94bfca17ba84d9e6a5b11a2", "860e6dcf2c9d7e457508b633f93b4016")

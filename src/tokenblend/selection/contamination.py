@@ -15,10 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.selection.evidence import LENGTH_BITS, LONGEST_SPAN, find_evidence, starts_group
+from tokenblend.selection.hash_set import among
 from tokenblend.selection.hash_table import HashTable
-from tokenblend.selection.letters import Hashes, Integers, Window, hash_spans, letters_of, windows
+from tokenblend.selection.items import BenchmarkItem, texts_of
+from tokenblend.selection.letters import Hashes, Integers, Window, letters_of, unescaped, windows
 
-SCAN_VERSION = 1
+SCAN_VERSION = 2
 """Raise it when the same items and texts could give other hits, or the index other bytes: both are stored."""
 MOST_ITEMS_PER_TEXT = 4
 
@@ -26,11 +28,6 @@ _HEAD_LETTERS = (8, 16, 32)
 _GROUP_CHARACTERS = 200_000  # most groups of texts then fit one window
 _LENGTH_MASK = np.uint64(LONGEST_SPAN)
 _MOST_ITEMS_PER_SPAN = 2 * MOST_ITEMS_PER_TEXT  # an item may have thousands of copies
-
-
-class BenchmarkItem(NamedTuple):
-    text: str
-    ngram: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +39,7 @@ class BenchmarkIndex:
     spans: HashTable
     """A span that several items have stands several times."""
     owners: NDArray[np.uint32]
-    """For each span, twice the item's number, plus one if the span is the whole item."""
+    """For each span, twice the item's number, plus one if the span is the whole of the item or of a field that asks."""
     longest_span: int
     unmatchable: list[int]
     """Items that can never be found, being too short to be told from ordinary text."""
@@ -77,31 +74,25 @@ def build_index(items: Sequence[BenchmarkItem], preferred: int = 0) -> Benchmark
     """Index the items. Hits name them by their place in this list. No other item hides one of the first `preferred`."""
     if any(item.ngram < 1 for item in items):
         raise ValueError("ngram must be at least 1.")
-    letters = letters_of([item.text for item in items])
-    ngrams = np.array([min(item.ngram, LONGEST_SPAN) for item in items], np.int64)
-    wholes, runs, boilerplate_ngrams = find_evidence(letters, ngrams)
-
-    def hash_all(most_letters: int) -> Hashes:
-        cut = ((spans.starts, np.minimum(spans.lengths, most_letters)) for spans in (wholes, runs))
-        return np.concatenate([hash_spans(letters.codes, *spans) for spans in cut])
-
+    evidence = find_evidence(texts_of(items))
+    wholes, runs = evidence.wholes, evidence.runs
     lengths = np.concatenate([wholes.lengths, runs.lengths])
     sizes = np.searchsorted(_HEAD_LETTERS, lengths, "right") - 1
     heads = {
-        head_letters: _head_table(hash_all(head_letters)[chosen], lengths[chosen])
+        head_letters: _head_table(evidence.hash(head_letters)[chosen], lengths[chosen])
         for size, head_letters in enumerate(_HEAD_LETTERS)
         if (chosen := sizes == size).any()
     }
     owners = np.concatenate([2 * wholes.items + 1, 2 * runs.items]).astype(np.uint32)
     unmatchable = np.flatnonzero(np.bincount(owners // 2, minlength=len(items)) == 0).tolist()
-    hashes = hash_all(LONGEST_SPAN)
+    hashes = evidence.hash()
     is_mixed = 0 < preferred < len(items)
     order = np.lexsort((owners >> 1 >= preferred, hashes)) if is_mixed else np.argsort(hashes, kind="stable")
     order = order[starts_group(hashes[order], owners[order])]
     order = order[_among_first(hashes[order], _MOST_ITEMS_PER_SPAN)]
     longest_span = int(lengths.max(initial=0))
     return BenchmarkIndex(
-        heads, HashTable.of(hashes[order]), owners[order], longest_span, unmatchable, boilerplate_ngrams
+        heads, HashTable.of(hashes[order]), owners[order], longest_span, unmatchable, evidence.boilerplate_ngrams
     )
 
 
@@ -118,8 +109,19 @@ def _candidates(
                 yield starts[ends_word], lengths[ends_word]
 
 
-def _matches(index: BenchmarkIndex, texts: Sequence[str]) -> Iterator[Integers]:
-    """Yield rows of text numbers, places in the index and lengths, for the spans that the texts hold."""
+class Matches(NamedTuple):
+    """Each time that a text holds a span."""
+
+    texts: Integers
+    places: Integers
+    """In the index."""
+    starts: Integers
+    """In letters. Only their differences within a text have a meaning."""
+    lengths: Integers
+
+
+def find_spans(index: BenchmarkIndex, texts: Sequence[str]) -> Matches:
+    texts, found = list(map(unescaped, texts)), [np.empty((4, 0), np.int64)]
     order = np.argsort([text.isascii() for text in texts], kind="stable")  # a group that is all ASCII is faster
     groups = np.cumsum([len(texts[number]) for number in order.tolist()]) // _GROUP_CHARACTERS
     for group in np.split(order, np.flatnonzero(np.diff(groups)) + 1):
@@ -127,17 +129,24 @@ def _matches(index: BenchmarkIndex, texts: Sequence[str]) -> Iterator[Integers]:
         for window in windows(letters.codes, index.longest_span):
             for starts, lengths in _candidates(index, letters.begins_word, window):
                 for asked, held in index.spans.find(window.hash(starts, lengths)):
-                    numbers = group[np.searchsorted(letters.text_ends, window.start + starts[asked])]
-                    yield np.stack([numbers, held, lengths[asked]])
+                    firsts = window.start + starts[asked]
+                    numbers = group[np.searchsorted(letters.text_ends, firsts)]
+                    found.append(np.stack([numbers, held, firsts, lengths[asked]]))
+    return Matches(*np.hstack(found))
 
 
-def find_items(index: BenchmarkIndex, texts: Sequence[str], preferred: int = 0) -> list[tuple[int, int]]:
-    """List the hits as (text number, item number), in the order of the texts.
+def find_items(
+    index: BenchmarkIndex, texts: Sequence[str], preferred: int = 0, ignored: Hashes | None = None
+) -> list[tuple[int, int]]:
+    """List the hits as (text number, item number), in the order of the texts. `ignored` are sorted hashes of spans.
 
     A text has at most MOST_ITEMS_PER_TEXT: first those among the first `preferred` items, then those that it holds
     whole, then those that it shares most with.
     """
-    numbers, places, lengths = np.hstack([np.empty((3, 0), np.int64), *_matches(index, texts)])
+    numbers, places, _, lengths = find_spans(index, texts)
+    if ignored is not None:
+        counts = ~among(index.spans.keys[places], ignored)
+        numbers, places, lengths = numbers[counts], places[counts], lengths[counts]
     _, distinct = np.unique(numbers << 32 | places, return_index=True)
     owners = index.owners[places[distinct]]
     pairs, pair_of_span = np.unique(numbers[distinct] << 32 | owners >> 1, return_inverse=True)

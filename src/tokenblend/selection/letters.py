@@ -6,6 +6,7 @@ begin is kept beside them. In a script without spaces, every character begins a 
 
 import functools
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from unicodedata import ucd_3_2_0 as unicode_data  # frozen, so every Python gives the same letters
@@ -25,6 +26,10 @@ _UNSPACED_BLOCKS = [(0x0E00, 0x10A0), (0x1780, 0x1800)]  # Thai, Lao, Tibetan, M
 _SYMBOL_BLOCKS = [(0x2000, 0x2C00), (0x2E00, 0x2E80), (0xFE00, 0xFE70), (0x1F000, 0x20000), (0x40000, 0x110000)]
 _NEWER_CASED_BLOCKS = [(0x0180, 0x0530), (0x1C90, 0x1CC0), (0x1E00, 0x1F00)]
 
+# JSON within JSON doubles the backslashes. Each pattern takes a whole row of them, and starts with a literal for speed.
+_CODE_ESCAPES = re.compile(r"\\(?<!\\\\)\\*+u[0-9a-fA-F]{4}(?:\\++u[0-9a-fA-F]{4})*+")
+_OTHER_ESCAPE = re.compile(r"\\\\*+[bfnrt]?")
+
 _BASE = 0x9E3779B97F4A7C15
 WINDOW = 1 << 18  # characters at a time, so that the arrays stay in the processor's cache
 
@@ -41,6 +46,17 @@ class Letters(NamedTuple):
 def ranges(starts: Integers, counts: Integers) -> Integers:
     """Join the ranges that begin at `starts` and hold `counts` numbers."""
     return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+
+def unescaped(text: str) -> str:
+    """Undo JSON's escapes, as far as letters go: the n of an escaped line break is no letter."""
+    if "\\" not in text:
+        return text
+    return _OTHER_ESCAPE.sub(" ", _CODE_ESCAPES.sub(_decode_escapes, text))
+
+
+def _decode_escapes(escapes: re.Match[str]) -> str:
+    return bytes.fromhex(escapes[0].replace("\\", "").replace("u", "")).decode("utf-16-be", "surrogatepass")
 
 
 def _is_ignored(character: str) -> bool:
