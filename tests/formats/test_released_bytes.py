@@ -33,7 +33,7 @@ def many_windows(project):
         {"path": project.write("tiny.jsonl", TINY), "weight": 1},
     ]
     outputs = {"llmc": {"shard_tokens": 1_000_003}, "packed_parquet": {"seq_length": 2048}}
-    return sources, {"target_tokens": 4_300_000, "outputs": outputs}
+    return sources, {"target_tokens": 4_300_000, "max_epochs": 100, "outputs": outputs}
 
 
 def masked(project):

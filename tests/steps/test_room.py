@@ -34,11 +34,11 @@ def no_export(monkeypatch):
 
 def test_a_budget_whose_export_cannot_fit_is_refused_before_tokenizing(project, set_free, no_export):
     set_free(50 * 10**9)
-    error = project.error(project.write("a.jsonl", texts(50)), target_tokens="1T", outputs=["llmc"])
+    error = project.error(project.write("a.jsonl", texts(50)), target_tokens="1T", max_epochs=1e9, outputs=["llmc"])
     assert f"The exports (llmc) would take about 2.0 TB, and the disk of {project.store} has 50.0 GB free" in error
     assert not (project.store / "chunks").exists()
     assert tokenblend.plan(project.root / "blend.yaml").error == error
-    assert project.run(project.root / "a.jsonl", target_tokens="1T")  # Megatron repeats without a copy
+    assert project.run(project.root / "a.jsonl", target_tokens="1T", max_epochs=1e9)  # Megatron repeats without a copy
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_budget_whose_export_cannot_fit_is_refused_before_tokenizing(project, 
 def test_what_only_the_documents_tell_is_refused_before_the_export(project, set_free, no_export, keys):
     set_free(10**9)
     data = project.write("a.jsonl", texts(300))
-    assert "The exports" in project.error(data, **keys)
+    assert "The exports" in project.error(data, max_epochs=1e9, **keys)
 
 
 def test_a_sweep_counts_each_variant(project, set_free, no_export):
@@ -85,7 +85,7 @@ def test_tokenizing_is_only_warned_of_and_a_merge_counts_what_is_stored(project,
     project.run(data)
     caplog.clear()
     set_free(0)
-    project.run(data, target_tokens="1M")  # the same tokens, under another name
+    project.run(data, target_tokens="100k")  # the same tokens, under another name
     assert not caplog.text and not tokenblend.plan(project.blend(data)).warnings
 
 

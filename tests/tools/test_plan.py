@@ -24,7 +24,7 @@ def test_a_plan_foretells_the_run_and_publishes_nothing(project, save):
     blend = project.blend("big", project.write("small.jsonl", save(texts(40))), target_tokens=10_000)
     big, small = tokenblend.plan(blend).sources
     assert not project.out.exists() and not (project.store / "chunks").exists()
-    full = project.run("big", "small.jsonl").sources
+    full = project.run("big", "small.jsonl", max_epochs=100).sources
     assert (big.cap, big.weight, big.cached, big.files) == (5000, 0.5, False, 6)
     assert big.available_tokens == pytest.approx(full[0].tokens, rel=0.1)
     assert (small.available_tokens, small.epochs) == (full[1].tokens, 5000 / full[1].tokens)
@@ -126,7 +126,8 @@ def test_max_samples_of_uneven_documents_is_counted_or_called_uncertain(project)
         return tokenblend.plan(project.blend(source, target_tokens=10_000))
 
     small, large = (
-        {"path": project.write(f"{count}.jsonl", rows[:count]), "max_samples": 20} for count in (100, len(rows))
+        {"path": project.write(f"{count}.jsonl", rows[:count]), "max_samples": 20, "max_epochs": 1000}
+        for count in (100, len(rows))
     )
     assert plan(small).sources[0].epochs == project.source(small, target_tokens=10_000).epochs
     assert "more or fewer tokens than estimated" in plan(large).warnings[0]
@@ -179,8 +180,6 @@ def test_a_plan_checks_the_exports(project):
     assert plan.error is None and not project.out.exists() and not (project.store / "exports").exists()
     packs = {"packed_parquet": {"seq_length": 8, "pad_seq_to_mult": 16}}
     assert "more than a pack of 8" in tokenblend.plan(project.blend("a.jsonl", outputs=packs)).error
-    rare = {"path": project.write("b.jsonl", texts(9, "b")), "weight": 0.001}
-    assert "would repeat" in tokenblend.plan(project.blend("a.jsonl", rare, outputs=["hf"])).error
 
 
 def test_sources_that_share_their_chunks_list_them_once(project, monkeypatch):

@@ -11,7 +11,7 @@ from tokenblend.formats.obstacles import Problem
 from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.model import Blend
-from tokenblend.spec.outputs import ExportOptions, Outputs, Trainer
+from tokenblend.spec.outputs import ExportOptions, HfOutput, Outputs, Trainer
 from tokenblend.store.exports import Shard
 from tokenblend.store.manifest import ExportRecord, TokenizerRecord
 
@@ -82,7 +82,7 @@ def export_format(name: str) -> ExportFormat[Any]:
 
 def export_options(blend: Blend, name: str) -> ExportOptions:
     """Give a format's options, with the defaults that come from `trainer` filled in."""
-    options: ExportOptions = getattr(blend.outputs, name)
+    options: ExportOptions = getattr(blend.outputs, name) or HfOutput()  # which a blend may get unasked
     return options.for_trainer(blend.trainer)
 
 
