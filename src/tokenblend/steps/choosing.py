@@ -19,6 +19,7 @@ from tokenblend.selection.spread import SpreadOrder
 from tokenblend.selection.used import Earlier, Used, take_next
 from tokenblend.selection.validation import hold_out
 from tokenblend.sources.files import Listing
+from tokenblend.steps.boilerplate import benchmarks_for
 from tokenblend.steps.context import Context
 from tokenblend.steps.rules import Rules
 from tokenblend.steps.source import ResolvedSource
@@ -77,7 +78,7 @@ def make_order(
         footers=resolved.store.memos("footers"),
         marks=context.store.memos("marks"),
         where=resolved.source.entry.where,
-        benchmarks=request.rules.benchmarks,
+        benchmarks=benchmarks_for(resolved, request.rules.benchmarks),
         trust=trust,
         while_exists=while_exists,
     )

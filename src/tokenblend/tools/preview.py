@@ -32,6 +32,7 @@ from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import OpenFile, strands_of
 from tokenblend.spec.loading import SHIPPED_BLENDS, BlendInput, load_spec
 from tokenblend.spec.model import Blend
+from tokenblend.steps.boilerplate import benchmarks_for
 from tokenblend.steps.choosing import SourceRequest, own_masks
 from tokenblend.steps.context import make_context
 from tokenblend.steps.resolve import ResolvedBlend, resolve
@@ -127,6 +128,7 @@ def _first_chunks(request: SourceRequest) -> Iterator[tuple[InputFile, Chunk]]:
     files, read_bytes, where = source.listing.files, 0, source.source.entry.where
     if where:
         check_filter(where, source.catalog(source.listing, source.load_memo()))
+    benchmarks = benchmarks_for(source, request.rules.benchmarks)
     for file in files[:: -(-len(files) // _MOST_FILES) or 1]:
         with open_input(file) as stream:
             layout, filter_fields = probe(file, stream, source.reading), compile_filter(where).fields if where else ()
@@ -142,7 +144,7 @@ def _first_chunks(request: SourceRequest) -> Iterator[tuple[InputFile, Chunk]]:
         except DataError as error:
             raise DataError(f"{file.shown} {error}") from None
         contaminated = []
-        if (benchmarks := request.rules.benchmarks) and isinstance(data, bytes):
+        if benchmarks and isinstance(data, bytes):
             items, hits = load_benchmarks(benchmarks).items, mark_hits(benchmarks, data, source.recipe)
             contaminated = [line for line, item in hits.hits if items[item].is_dropped]
         facts = ChunkFacts(chunk.index, np.empty(0, np.uint32), np.array(contaminated, np.uint32))

@@ -9,6 +9,7 @@ from tokenblend.selection.order import WINDOW_CHUNKS
 from tokenblend.selection.positions import read_fraction, round_width
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import CHUNK_BYTES
+from tokenblend.steps.boilerplate import benchmarks_for
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.estimate import estimate
 from tokenblend.store.keys import filter_key
@@ -78,7 +79,7 @@ def _marked_chunks(request: SourceRequest, stored: set[str], names_in: NamesIn) 
     marks, where = request.resolved.store.memos("marks"), request.resolved.source.entry.where
     if (key := filter_key(where)) and not names_in(marks / key):
         return set(), "where"
-    if benchmarks := request.rules.benchmarks:
+    if benchmarks := benchmarks_for(request.resolved, request.rules.benchmarks):
         return stored & names_in(marks / benchmarks.key), "decontaminate"
     return stored, None
 
