@@ -175,7 +175,7 @@ def test_a_new_template_redoes_chat_and_leaves_text_alone(project):
     [
         (turns("only a question"), {}, "No document has a trainable token"),
         (turns("a " * 100, "b"), {"max_document_tokens": 50}, "No document has a trainable token"),
-        (turns("a", "b"), {"tokenizer": GPT2}, "no chat template. Add `chat_template`"),
+        (turns("a", "b"), {"tokenizer": GPT2}, "the tokenizer has no chat template"),
         (
             turns("a", "b"),
             {"chat_template": "{{ raise_exception('no way') }}"},

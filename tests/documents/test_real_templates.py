@@ -104,7 +104,8 @@ def problems(name, template, messages, mode):
             yield f"another role's header is trained: {span!r}"
     said = {word[0] for word in WORDS.finditer(json.dumps(messages)) if word[1] != "THOUGHT"}
     said |= {"THOUGHT2"} if mode != "strip" and "THOUGHT2" in json.dumps(messages) else set()
-    if any(word not in text for word in said) != any(kind.startswith("lost_") for kind in tally.findings):
+    is_incomplete = any(word not in text for word in said) or bool(tools and "Weather" not in text)
+    if is_incomplete != any(kind.startswith("lost_") for kind in tally.findings):
         yield f"findings {list(tally.findings)} for {marked[-500:]!r}"
 
 

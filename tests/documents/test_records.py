@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import yaml
 
 from support import SMOL, expected_ids, ids_of, jsonl, reference, texts_of
 from tokenblend.errors import BlendFileError
@@ -20,10 +19,6 @@ from .chat_support import assistant, user
 
 TURNS = [user("Hi"), assistant("Hello.")]
 PAIR = {"prompt_field": "instruction", "response_field": "output"}
-ALPACA = [
-    {"instruction": "Add.", "input": "1 2", "output": "3", "history": []},
-    {"instruction": "More?", "input": "", "output": "No.", "history": [["Hi", "Yo"]]},
-]
 
 
 def chat_ids(messages):
@@ -63,25 +58,13 @@ def test_every_reader_delivers_the_fields_beside_the_content(project, kind):
     )
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
-def test_the_warning_of_unread_prompt_fields_gives_a_template_that_works(project, kind):
-    path = written(project, kind, ALPACA)
-    warning = warned(project, path, **PAIR)
-    assert "`history` and `input`" in warning
-    pasted = yaml.safe_load(warning[warning.index("prompt_template:") :].splitlines()[0])
-    assert texts_of(project.source(path, response_field="output", **pasted)) == [
-        "Add.\n\n1 2\n3",
-        "Hi\nYo\n\nMore?\nNo.",
-    ]
-
-
 def test_record_templates_hide_no_mistake(project):
     path = project.write("a.jsonl", [{"a": "x", "b": None, "c": [1]}])
     assert texts_of(project.source(path, content_template="{{ a ~ b }}{{ b }}")) == ["x"]
     assert "no field `d`; the record has: a, b, c" in project.error(path, content_template="{{ d }}")
     assert "it prints a list" in project.error(path, content_template="{{ c }}")
     assert "`content_template` makes a value of over" in project.error(path, content_template="{{ a * 10**10 }}")
-    assert "No record has the field `d`" in warned(project, path, content_template="{{ a }}{{ 1 if d else 2 }}")
+    assert "there is no field `d`" in warned(project, path, content_template="{{ a }}{{ 1 if d else 2 }}")
     with pytest.raises(BlendFileError, match="`content_field` or `content_template`"):
         project.run(path, content_template="{{ a }}", content_field="a")
 
@@ -117,18 +100,10 @@ def test_records_under_a_key_and_bare_records(project):
 def test_content_type_says_whether_a_field_is_text(project):
     code = [json.dumps(TURNS), '[{"role": broken', "x = 1", "y = 2", "z = 3"]
     path = project.write("a.jsonl", [{"content": text} for text in code])
-    assert ids_of(project.source(path, content_field="content")) == expected_ids(code)
-    assert "`content_type`" in warned(project, path, content_field="content")
+    assert ids_of(project.source(path, content_field="content", content_type="text")) == expected_ids(code)
     path = project.write("b.jsonl", [{"text": code[0], "messages": code[0]}])
     assert texts_of(project.source(path, content_field="messages", content_type="text")) == code[:1]
     assert ids_of(project.source(path, tokenizer=SMOL, content_type="messages")) == [chat_ids(TURNS)]
-
-
-def test_texts_that_look_like_something_else_are_warned_of(project):
-    assert "Python list" in warned(project, project.write("a.jsonl", [repr(TURNS)]))
-    rendered = "<|im_start|>user\nHi<|im_end|>"
-    assert "parse_special_tokens" in warned(project, project.write("b.jsonl", [rendered]), tokenizer=SMOL)
-    assert "parse_special" not in warned(project, project.write("c.jsonl", [rendered, "a", "b"]), tokenizer=SMOL)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tokenblend.errors import DataError
-from tokenblend.store.chunks import Chunk, Finding, Tally, chunk_of_payload
+from tokenblend.store.chunks import Chunk, Finding, Tally, chunk_of_payload, with_prompts
 
 _MOST_PAYLOAD_BYTES = 288 << 20
 
@@ -16,6 +16,7 @@ def join_chunks(chunks: Iterable[Chunk]) -> Chunk:
     """Join the chunks of consecutive blocks. They are taken one at a time, so that their tokens are held only once."""
     payload, tally, tokens = io.BytesIO(), Tally(), 0
     lengths, lines, ids, masks = [], [], [], {}
+    prompts, has_prompts = [], False
     for chunk in chunks:
         index, body = chunk.index, chunk.ids
         if index.masked:
@@ -28,6 +29,8 @@ def join_chunks(chunks: Iterable[Chunk]) -> Chunk:
         lengths.append(index.lengths)
         lines += (index.lines + tally.lines).tolist()
         ids.append(index.text_hashes)
+        prompts.append(index.prompts)
+        has_prompts |= bool(index.packed_prompts)
         _add_tally(tally, index.tally)
     if masks:
         mask = np.ones(tokens, np.uint8)
@@ -35,9 +38,10 @@ def join_chunks(chunks: Iterable[Chunk]) -> Chunk:
             mask[start : start + len(part)] = part
         payload.write(np.packbits(mask, bitorder="little").data)
     origins = (lines, np.concatenate(ids))
-    return chunk_of_payload(
+    joined = chunk_of_payload(
         payload.getvalue(), np.concatenate(lengths), bool(masks), index.dtype, index.engine, tally, *origins
     )
+    return with_prompts(joined, np.concatenate(prompts) if has_prompts else None)
 
 
 def _add_tally(total: Tally, block: Tally) -> None:

@@ -25,8 +25,12 @@ def _parts(*texts: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text} for text in texts]
 
 
+def think_block(reasoning: str) -> str:
+    return f"<think>\n{reasoning}\n</think>\n"
+
+
 def _with_thought(message: Message, reasoning: str) -> Message:
-    thought, content = f"<think>\n{reasoning}\n</think>\n", message.get("content", "")
+    thought, content = think_block(reasoning), message.get("content", "")
     return message | {"content": _parts(thought) + content if isinstance(content, list) else f"{thought}{content}"}
 
 

@@ -1,28 +1,36 @@
 """From a segment's bytes to the texts that get tokenized: plain text, a conversation, or prompt and response."""
 
-import json
+import difflib
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 from tokenblend.documents.bad_bytes import note_zeros
 from tokenblend.documents.chat import Span
-from tokenblend.documents.conversations import SYSTEM_FIELDS, ConversationRenderer
-from tokenblend.documents.lookalikes import (
-    CONVERSATION_FIELDS,
-    JSON_MESSAGES,
-    PYTHON_MESSAGES,
-    holds_conversations,
-    note_lookalikes,
-)
-from tokenblend.documents.messages import Message, parsed_if_json
+from tokenblend.documents.conversations import ConversationRenderer, system_fields
+from tokenblend.documents.dialect import think_block
+from tokenblend.documents.findings import KEPT
+from tokenblend.documents.lookalikes import JSON_MESSAGES, PYTHON_LIST, PYTHON_MESSAGES, lookalikes
+from tokenblend.documents.messages import REASONING_KEYS, Conversation, Message, parsed_if_json
+from tokenblend.documents.prompt_parts import PROMPT_PARTS, SYSTEM_FIELDS, is_left_out, part_shape
 from tokenblend.documents.record_templates import compile_record_template
-from tokenblend.documents.records import BadRecordError, is_message, parse_records, pick, plain_texts, split_lines
+from tokenblend.documents.records import (
+    BadRecordError,
+    is_message,
+    leaves,
+    parse_records,
+    pick,
+    plain_texts,
+    split_lines,
+)
 from tokenblend.errors import DataError
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Recipe
 
-PROMPT_PARTS = (*SYSTEM_FIELDS, "history", "instruction", "context", "input")
-"""Fields that belong to the prompt in the usual layouts of prompt and response."""
+CHOSEN_FIELD = "chosen"
+"""Where preference data keeps the answer that ends its conversation."""
+_MOST_SWITCH_CHARS = 16
+"""A single word so short under `reasoning` is a setting, such as "on" or "high"."""
 _MOST_TURN_CHARS = 8 << 20
 """Of a conversation, or of a pair with a loss mask. Rendering and masking take many times their size."""
 _MOST_RENDERED_CHARS = 96 << 20
@@ -38,8 +46,8 @@ class Draft:
     """The conversation that `text` is the rendering of."""
     trained: list[Span] | None = None
     """The characters that the loss covers; None means all."""
-    record: dict[str, Any] | None = None
-    """What a conversation or a pair was made of."""
+    conversation: Conversation | None = None
+    """What a conversation or a pair says, whatever its layout and its template."""
 
     @property
     def is_chat(self) -> bool:
@@ -56,12 +64,17 @@ def draft_segment(data: bytes, recipe: Recipe, tally: Tally) -> list[Draft]:
 def only_texts(data: bytes, recipe: Recipe, tally: Tally) -> list[str] | None:
     """Read the common case at full speed: a text on every line. Otherwise None, and `tally` is untouched."""
     field, *others = recipe.fields
-    texts = None if others or recipe.record_templates else plain_texts(data, field)
-    if not texts or holds_conversations(recipe, field, texts):
+    holds_text = not (others or recipe.record_templates or recipe.json_fields or recipe.content_type == "messages")
+    texts = plain_texts(data, field) if holds_text else None
+    if not texts:
+        return None
+    found = lookalikes(enumerate(texts), recipe)
+    if any(kind == PYTHON_LIST for kind, _, _ in found):
         return None
     tally.lines, tally.size_bytes = len(texts), len(data)
     note_zeros(data, tally)
-    note_lookalikes(enumerate(texts), recipe, tally)
+    for finding in found:
+        tally.note(*finding)
     return texts
 
 
@@ -73,9 +86,7 @@ def draft_records(data: bytes, recipe: Recipe, tally: Tally) -> list[Draft]:
     records = parse_records(
         lines, data.endswith(b"\n"), required, tally, takes_bare=len(recipe.fields) == len(required) == 1
     )
-    drafts = _Drafter(recipe, tally, records).drafts()
-    note_lookalikes(((draft.line, draft.text) for draft in drafts if not draft.is_chat), recipe, tally)
-    return drafts
+    return _Drafter(recipe, tally, records).drafts()
 
 
 class _Drafter:
@@ -83,14 +94,11 @@ class _Drafter:
         self.recipe, self.tally, self.records = recipe, tally, records
         self.renderer = ConversationRenderer(recipe)
         self.templates = {key: compile_record_template(source, key) for key, source in recipe.record_templates.items()}
-        self.json_fields = set()
-        for field in recipe.fields:
-            texts = [text for record in records.values() if isinstance(text := pick(record, field), str) and text]
-            if holds_conversations(recipe, field, texts):
-                self.json_fields.add(field)
-        is_read = {*recipe.read_fields, *(SYSTEM_FIELDS if recipe.prompt_format == "chat" else ())}
-        watches = len(recipe.fields) == 2 and "prompt_template" not in self.templates
-        self.unread = [field for field in PROMPT_PARTS if watches and field not in is_read]
+        is_read = {field.split(".")[0] for field in recipe.read_fields}
+        unwatched = set(SYSTEM_FIELDS) - set(system_fields(recipe.chat))
+        self.prompt_parts = frozenset(PROMPT_PARTS) - is_read - unwatched
+        takes_reasoning = not recipe.compat and "response_template" not in self.templates
+        self.reasoning_keys = [key for key in REASONING_KEYS if takes_reasoning and key not in is_read]
 
     def drafts(self) -> list[Draft]:
         drafts, chars = [], 0
@@ -105,7 +113,6 @@ class _Drafter:
             if isinstance(draft, str):
                 self.tally.drop(draft)
             else:
-                draft.record = record if draft.is_chat or len(self.recipe.fields) == 2 else None
                 drafts.append(draft)
                 if (chars := chars + len(draft.text)) > _MOST_RENDERED_CHARS + self.tally.size_bytes // 2:
                     raise DataError(
@@ -119,24 +126,37 @@ class _Drafter:
         if template := self.templates.get(field):
             for name in template.fields:
                 if name not in record:
-                    self.tally.note(f"absent_field:{name}", line, field)
+                    close = _close_name(name, tuple(key for key in record if key not in template.fields))
+                    self.tally.note(f"misspelt_field:{name}" if close else f"absent_field:{name}", line, close or field)
         value = template.render(record) if template else pick(record, field)
-        if not value or not isinstance(value, str):
+        if not value or not isinstance(value, str) or self.recipe.content_type == "text":
             return value
-        stated, named = self.recipe.content_type == "messages", field in CONVERSATION_FIELDS
-        if field not in self.json_fields or not (
-            JSON_MESSAGES.match(value)
-            or (stated and len(self.recipe.fields) == 1)
-            or ((stated or named) and value.lstrip().startswith("["))
-        ):
+        recipe, is_stated = self.recipe, self.recipe.content_type == "messages"
+        expects_list = is_stated or field in recipe.json_fields
+        if (expects_list or not recipe.compat) and PYTHON_MESSAGES.match(value):
+            raise BadRecordError(
+                f"`{field}` looks like a Python list of messages, not JSON; write it with json.dumps, or set "
+                "`content_type: text` to train on it as it is"
+            )
+        if not expects_list:
             return value
-        if PYTHON_MESSAGES.match(value):
-            raise BadRecordError(f"`{field}` looks like a Python list of messages, not JSON; write it with json.dumps")
+        if is_stated and len(recipe.fields) == 2 and not JSON_MESSAGES.match(value):
+            return value  # one side of a pair may be a text
+        if not is_stated and not value.lstrip().startswith("["):
+            if recipe.compat:
+                return value
+            raise BadRecordError(
+                f"`{field}` holds text, in a source of conversations; give texts a source of their own, or set "
+                "`content_type: text` to train on every record as text"
+            )
         if not isinstance(messages := parsed_if_json(value), list):
             raise BadRecordError(f"`{field}` should be a list of messages, but is not a valid JSON list")
-        if not stated and not named:
-            self.tally.note("guessed_messages", line, field)
         return messages
+
+    def _note_lookalikes(self, line: int, *texts: str) -> None:
+        found = lookalikes([(line, text) for text in texts], self.recipe)
+        for kind, _, detail in found[:1]:
+            self.tally.note(kind, line, detail)
 
     def _single(self, line: int, record: dict[str, Any]) -> Draft | str:
         """Make the record's draft, or give the reason for dropping it."""
@@ -145,7 +165,9 @@ class _Drafter:
         if value is None or value == [] or (value == "" and not self.recipe.keep_empty):
             return "empty"
         if not isinstance(value, list) or self.recipe.content_type == "text":
-            return Draft(line, _text(field, value))
+            text = _text(field, value)
+            self._note_lookalikes(line, text)
+            return Draft(line, text)
         if all(isinstance(item, str) and not item.lstrip().startswith("{") for item in value):
             if self.recipe.content_type != "messages":
                 raise BadRecordError(
@@ -153,7 +175,11 @@ class _Drafter:
                     f"it, or join them with `content_template: \"{{{{ {field} | join(' ') }}}}\"`"
                 )
             value = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(value)]
-        return self._conversation(line, value, record)
+        draft = self._conversation(line, value, record)
+        is_unanswered = isinstance(draft, Draft) and draft.messages and draft.messages[-1]["role"] != "assistant"
+        if is_unanswered and field not in (CHOSEN_FIELD, *self.templates) and record.get(CHOSEN_FIELD):
+            self.tally.note(f"unread_response:{CHOSEN_FIELD}", line, field)
+        return draft
 
     def _pair(self, line: int, record: dict[str, Any]) -> Draft | str:
         recipe = self.recipe
@@ -165,37 +191,55 @@ class _Drafter:
         if not response:
             return "empty"
         is_chat = recipe.prompt_format == "chat" or not isinstance(prompt, str) or not isinstance(response, str)
-        self._note_unread(line, record, prompt, is_chat)
+        if "prompt_template" not in self.templates:
+            self._note_unread(line, record, prompt, response, is_chat)
+        reasoning = self._reasoning(record, response)
         if is_chat:
-            asked, answered = _as_messages(prompt, "user"), _as_messages(response, "assistant")
-            if (
-                isinstance(prompt, str)
-                and isinstance(answered[0], dict)
-                and answered[0].get("role") in ("system", "user")
-            ):
-                asked = []  # preference data repeats the prompt at the start of each answer
-            elif answered[: len(asked)] == asked:
-                answered = answered[len(asked) :]
-            if isinstance(prompt, str):
-                return self._conversation(line, asked + answered, record)
-            return self._conversation(line, answered, record, asked)
+            for text in (prompt, response):
+                if isinstance(text, str) and recipe.content_type == "auto" and JSON_MESSAGES.match(text):
+                    self.tally.note("json_messages", line)
+                    break
+            return self._chat_pair(line, record, prompt, response, reasoning)
+        self._note_lookalikes(line, prompt, response)
+        answer = {"role": "assistant", "content": response} | ({"reasoning_content": reasoning} if reasoning else {})
+        if reasoning and recipe.chat.reasoning_content != "strip":
+            response = think_block(reasoning) + response
         text = f"{prompt}{recipe.separator}{response}" if prompt else response
-        return Draft(line, text, trained=[(len(text) - len(response), len(text))] if recipe.loss_mask else None)
+        trained = [(len(text) - len(response), len(text))] if recipe.loss_mask else None
+        return Draft(line, text, None, trained, Conversation([{"role": "user", "content": prompt}, answer]))
 
-    def _note_unread(self, line: int, record: dict[str, Any], prompt: Any, is_chat: bool) -> None:
-        for field in self.unread:
-            value = record.get(field)
-            if not value or (is_chat and field in SYSTEM_FIELDS) or not isinstance(value, str | list):
-                continue
-            if not (isinstance(value, str) and value.strip() in str(prompt)):
-                kind = f"unread_field:{field}"
-                self.tally.note(kind, line, "" if kind in self.tally.findings else self._unread_detail(is_chat))
+    def _chat_pair(self, line: int, record: dict[str, Any], prompt: Any, response: Any, reasoning: str) -> Draft | str:
+        asked, answered = _as_messages(prompt, "user"), _as_messages(response, "assistant")
+        if isinstance(prompt, str) and answered[0].get("role", answered[0].get("from")) in ("system", "user", "human"):
+            asked = []  # preference data repeats the prompt at the start of each answer
+        elif answered[: len(asked)] == asked:
+            answered = answered[len(asked) :]
+        last = answered[-1] if answered else None
+        if reasoning and isinstance(last, dict) and not any(map(last.get, REASONING_KEYS)):
+            answered = [*answered[:-1], last | {"reasoning_content": reasoning}]
+        if isinstance(prompt, str):
+            return self._conversation(line, asked + answered, record)
+        return self._conversation(line, answered, record, asked)
 
-    def _unread_detail(self, is_chat: bool) -> str:
-        """List the prompt's field, and then every unread one that this segment uses."""
-        unread = [field for field in self.unread if not (is_chat and field in SYSTEM_FIELDS)]
-        used = [field for field in unread if any(record.get(field) for record in self.records.values())]
-        return json.dumps([self.recipe.fields[0], *used])
+    def _reasoning(self, record: dict[str, Any], response: Any) -> str:
+        """Give the reasoning that lies beside a pair's response, unless the response has some already."""
+        thoughts = [
+            thought
+            for thought in map(record.get, self.reasoning_keys)
+            if isinstance(thought, str) and (len(thought.split()) > 1 or len(thought.strip()) > _MOST_SWITCH_CHARS)
+        ]
+        said = "\n".join(leaves([response])) if thoughts else ""
+        new = (thought for thought in thoughts if thought.strip() not in said and "</think>" not in said)
+        return "\n".join(dict.fromkeys(new))
+
+    def _note_unread(self, line: int, record: dict[str, Any], prompt: Any, response: Any, is_chat: bool) -> None:
+        fields = self.prompt_parts.intersection(record).difference(SYSTEM_FIELDS if is_chat else ())
+        said = "\n".join(leaves([prompt, None if isinstance(response, str) else response])) if fields else ""
+        for field in sorted(fields):
+            if is_left_out(record[field], said):
+                shape = part_shape(field, record[field])
+                kind = f"unread_field:{field}:{shape}" if isinstance(prompt, str) else f"unread_beside_turns:{field}"
+                self.tally.note(kind, line, self.recipe.fields[0])
 
     def _conversation(
         self, line: int, written: list[Any], record: dict[str, Any], context: list[Any] | None = None
@@ -204,13 +248,19 @@ class _Drafter:
         if self.tally.size_bytes > _MOST_TURN_CHARS:
             _check_turns(len(str([written, context])))
         rendering = self.renderer.render(written, record, context)
-        is_dropped = rendering.is_incomplete and self.recipe.chat.unrendered == "drop"
-        for kind, detail in rendering.findings.items():
-            if kind.startswith("lost_"):
-                self.tally.note(kind if is_dropped else f"{kind}:kept", line, detail)
-            elif not is_dropped:
-                self.tally.note(kind, line, detail)
-        return "not_rendered" if is_dropped else Draft(line, rendering.text, rendering.messages, rendering.trained)
+        findings = rendering.conversation.findings
+        if rendering.is_incomplete and self.recipe.chat.unrendered == "drop":
+            kind = next(kind for kind in findings if kind.startswith("lost_"))  # so that the counts add up
+            self.tally.note(kind, line, findings[kind])
+            return "not_rendered"
+        for kind, detail in findings.items():
+            self.tally.note(f"{kind}:{KEPT}" if kind.startswith("lost_") else kind, line, detail)
+        return Draft(line, rendering.text, rendering.messages, rendering.trained, rendering.conversation)
+
+
+@functools.lru_cache(maxsize=256)
+def _close_name(name: str, others: tuple[str, ...]) -> str | None:
+    return next(iter(difflib.get_close_matches(name, others, cutoff=0.8)), None)
 
 
 def _check_turns(chars: int) -> None:

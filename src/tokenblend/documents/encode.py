@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from tokenblend.documents.block_chunks import join_chunks
 from tokenblend.documents.drafts import Draft, draft_records, only_texts
 from tokenblend.documents.framing import Framer
-from tokenblend.documents.identity import ids_of, ids_of_lines
+from tokenblend.documents.identity import hashes_of_lines, ids_of
 from tokenblend.documents.loss_masks import token_mask
 from tokenblend.documents.records import BadRecordError
 from tokenblend.errors import DataError
 from tokenblend.sources.large_lines import SpooledLines, blocks_of, is_large
 from tokenblend.sources.segments import TokenRows
-from tokenblend.store.chunks import Chunk, Tally
+from tokenblend.store.chunks import Chunk, Tally, with_prompts
 from tokenblend.store.options import Recipe
 from tokenblend.tokenizer.cuts import cut_places, most_uncut_bytes, most_whole_chars
 from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, Encoded, TokenizerFiles, load_engine, reference
@@ -36,7 +36,7 @@ def encode_segment(data: bytes | SpooledLines | TokenRows, recipe: Recipe, cross
 
 
 def _encode_block(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) -> Chunk:
-    framer = Framer(recipe, tally := Tally())
+    framer, prompts = Framer(recipe, tally := Tally()), None
     if isinstance(data, TokenRows):
         ids = _add_tokens(data, framer)[framer.lines]
     elif (texts := only_texts(data, recipe, tally)) and max(map(len, texts)) <= most_whole_chars(recipe.engine):
@@ -46,8 +46,8 @@ def _encode_block(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) ->
     else:
         drafts = list(itertools.starmap(Draft, enumerate(texts))) if texts else draft_records(data, recipe, tally)
         _tokenize_drafts(drafts, framer, cross_check)
-        ids = ids_of_lines(drafts, framer.lines, recipe)
-    return framer.chunk(recipe.engine, ids)
+        ids, prompts = hashes_of_lines(drafts, framer.lines)
+    return with_prompts(framer.chunk(recipe.engine, ids), prompts)
 
 
 def _tokenize_drafts(drafts: list[Draft], framer: Framer, cross_check: bool) -> None:
@@ -142,7 +142,7 @@ def _frame_drafts(drafts: list[Draft], bodies: list[bytes], framer: Framer) -> N
 def _prepared(texts: list[str], recipe: Recipe, is_chat: bool) -> list[str]:
     if recipe.flatten_newlines and not is_chat:
         texts = [text.replace("\n", " ") for text in texts]
-    if recipe.compat == "modelopt" and recipe.max_document_tokens:
+    if recipe.compat == "modelopt" and recipe.max_document_tokens and recipe.overlong != "split":
         texts = [text[: recipe.max_document_tokens * _MODELOPT_CHARS_PER_TOKEN] for text in texts]
     return texts
 

@@ -1,111 +1,268 @@
-"""The wording of the warnings about records. Chunks store only each finding's kind, count, line and detail."""
+"""What each finding about records means for a run, and its wording. Chunks store only the kind, lines and a detail.
+
+A finding has one of these effects:
+
+    Stops      the data is doubtful. The message gives the key with which the user says what they mean
+    Drops      the record is left out as `not_rendered`, and counts against `max_bad_fraction` as a bad one does
+    Damages    the record is kept, and may be damaged. The run warns, and stops above `max_bad_fraction`
+    Surprises  the result is right, and the run warns
+
+A kind may have a variant after a colon, such as a field's name, and each variant is counted by itself.
+"""
 
 import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-_LOSSES = {
-    "lost_text": "the chat template left out the text of a `{detail}` message",
-    "lost_call": "the chat template left out a tool call",
-    "lost_reasoning": "the chat template removed the last turn's reasoning",
-    "lost_part": "a message has a part that is not text (`{detail}`)",
-}
-_LOSS_FIXES = {
-    "lost_reasoning": "Use a `chat_template` that keeps it, or set `reasoning_content: strip`",
-    "lost_part": "Only text can be tokenized",
-}
-_OTHERS = {
-    "arguments_ignored": ("the chat template left out a tool call's arguments", "Check `chat_template`."),
-    "tools_ignored": ("the chat template left out the tool definitions", "Use a `chat_template` that takes tools."),
-    "think_in_answer": (
-        "<think> text is trained as part of the answer, though the chat template has its own place for reasoning",
-        "Keep reasoning in each message's `reasoning_content`, and set `reasoning_content: native`.",
+from tokenblend.documents.prompt_parts import prompt_template as _prompt_template
+from tokenblend.documents.prompt_parts import variable
+from tokenblend.spec.source_options import SourceOptions
+from tokenblend.store.records import SourceFinding
+
+UNTRAINED_TURN = "untrained_turn"
+"""A turn is flagged as not to be trained on, and only the loss mask says so. It is counted, and has no wording."""
+KEPT = "kept"
+"""The variant of a kind that drops, when `unrendered: keep` has kept the record."""
+_EVERY_RECORD = 1 - 1e-12
+
+
+@dataclass(frozen=True)
+class _Kind:
+    what: str
+    fix: str
+    """Both may hold {detail} and {variant}."""
+    above_share: float = 0
+    """It has its effect only if more than this share of the records have it."""
+    settled_by: tuple[str, ...] = ()
+    """The keys which, if a source states one, keep it from stopping the run."""
+
+
+class Stops(_Kind):
+    pass
+
+
+class Drops(_Kind):
+    pass
+
+
+class Damages(_Kind):
+    pass
+
+
+class Surprises(_Kind):
+    pass
+
+
+def _not_rendered(what: str, fix: str = "Use a `chat_template` that renders it.") -> Drops:
+    return Drops(what, fix, settled_by=("unrendered",))
+
+
+_SPECIAL_TOKENS_FIX = (
+    "Set `parse_special_tokens: true` to give such tokens their ids, or `parse_special_tokens: false` to train on "
+    "them as ordinary text."
+)
+KINDS: dict[str, _Kind] = {
+    "lost_text": _not_rendered("the chat template left out the text of a `{detail}` message"),
+    "lost_call": _not_rendered("the chat template left out a tool call"),
+    "lost_arguments": _not_rendered(
+        "the chat template left out a tool call's arguments", "Use a `chat_template` that renders them."
     ),
-    "no_last_stop": (
+    "lost_tools": _not_rendered(
+        "the chat template left out the tool definitions", "Use a `chat_template` that takes tools."
+    ),
+    "lost_reasoning": _not_rendered(
+        "the chat template removed the last turn's reasoning",
+        "Use a `chat_template` that keeps it, or set `reasoning_content: strip`.",
+    ),
+    "lost_part": _not_rendered("a message has a part that is not text (`{detail}`)", "Only text can be tokenized."),
+    "lost_key": _not_rendered(
+        "the chat template left out a message's `{detail}`",
+        "Move it into `content`, or use a `chat_template` that renders it.",
+    ),
+    "lost_role": _not_rendered(
+        "a message has the unknown role `{detail}`, which is never trained on",
+        "Rename it to system, user, assistant or tool, or use a `chat_template` that names it.",
+    ),
+    "lost_system": _not_rendered(
+        "`{detail}` is left out, because the messages start with another system prompt",
+        "Merge the two, or set `system_field: []` to use only the one in the messages.",
+    ),
+    "lost_flag": _not_rendered(
+        "a turn's `{detail}` does not say whether to train on it, so it would be trained on",
+        "Write it as `weight`, with 0 or 1.",
+    ),
+    "unread_field": Stops("`{variant}` is filled, and is left out of the prompt", "", settled_by=("compat",)),
+    "unread_beside_turns": Stops(
+        "`{variant}` is filled, and is left out of the prompt's messages",
+        "Move it into a message, or set `system_field: {variant}`. To leave it out, replace `prompt_field` with:\n"
+        '  prompt_template: "{{{{ {field} if {field} is string else {field} | tojson }}}}"\n  content_type: messages',
+        settled_by=("compat",),
+    ),
+    "unread_response": Stops(
+        "the conversation ends before its answer, which is in `{variant}`",
+        "To train on that answer, replace `content_field` with:\n  prompt_field: {detail}\n  response_field: {variant}"
+        "\nTo leave it out, replace it with:\n"
+        '  content_template: "{{{{ {field} if {field} is string else {field} | tojson }}}}"\n  content_type: messages',
+        settled_by=("compat",),
+    ),
+    "misspelt_field": Stops(
+        "a template reads `{variant}`, and the field's name is `{detail}`", "Correct the template.", _EVERY_RECORD
+    ),
+    "json_messages": Stops(
+        "the text is a JSON list of messages, and would be trained on as it is, brackets and all",
+        "Give texts and conversations a source each, and set `content_type: messages` on the latter. To train on the "
+        "JSON, set `content_type: text`.",
+        0.01,
+        ("compat",),
+    ),
+    "rendered_chat": Stops(
+        "the text is chat that is rendered already, with special tokens such as {detail}",
+        _SPECIAL_TOKENS_FIX,
+        0.02,
+        ("parse_special_tokens",),
+    ),
+    "spelled_special": Stops(
+        "the text starts or ends with a special token such as {detail}",
+        _SPECIAL_TOKENS_FIX,
+        0.25,
+        ("parse_special_tokens",),
+    ),
+    "never_stops": Stops(
+        "the chat template puts no stop token after the only answer, so the model would not learn to stop",
+        "Set `chat_template` to a copy that ends in {{{{ {detail!r} if messages[-1].role == 'assistant' }}}}, or set "
+        "`unrendered: keep` to train without a stop token.",
+        0.5,
+        ("unrendered",),
+    ),
+    "no_last_stop": Surprises(
         "the chat template puts no stop token after the last turn, so only earlier turns teach the model to stop",
-        "Use a `chat_template` that closes the last turn.",
+        "To change that, use a `chat_template` that closes the last turn.",
     ),
-    "outside_generation": (
+    "think_in_answer": Surprises(
+        "<think> text is trained as part of the answer, though the chat template has its own place for reasoning",
+        "`reasoning_content: auto` moves it there if it starts the answer.",
+    ),
+    "outside_generation": Surprises(
         "the chat template's {{% generation %}} marks leave out some of the assistant's words, such as its reasoning",
         "To train on whole turns, use the template without those marks.",
     ),
-    "unknown_role": ("a message has the role `{detail}`, which is not trained on", "Rename it if it should be."),
-    "unknown_key": ("a message has the key `{detail}`, which nothing reads", "Move it into `content` if it matters."),
-    "odd_flag": ("a message's `{detail}` is neither 0 nor 1", "A mask has no weights, so such turns count in full."),
-    "flags_ignored": ("a turn is flagged as not to be trained on, but is trained", "Set `loss_mask: true`."),
-    "second_system": (
-        "`{detail}` is left out, because the messages start with another system prompt",
-        "Merge the two, or set `system_field: []`.",
+    "absent_field": Surprises(
+        "there is no field `{variant}`, which `{detail}` tests", "Check its spelling.", _EVERY_RECORD
     ),
-    "python_messages": (
-        "the text looks like a Python list of messages, and is trained as it is, brackets and all",
-        "Write the lists as JSON, or set `content_type: text` if that is meant.",
+    "unknown_key": Surprises(
+        "a message has the key `{detail}`, which is taken for metadata", "Move it into `content` if it is not."
     ),
-    "json_messages": (
-        "the text looks like a JSON list of messages, and is trained as it is, brackets and all",
-        "Set `content_type` to `messages`, or to `text` if that is meant.",
+    "weighted_turn": Surprises(
+        "a turn's `{detail}` is positive and not 1", "A loss mask has no weights, so such turns count in full."
     ),
-    "guessed_messages": (
-        "the text in `{detail}` was read as a conversation, unlike most of the source",
-        "Set `content_type` to `text` or `messages`.",
+    "flags_ignored": Surprises(
+        "a turn is flagged as not to be trained on, and `loss_mask: false` trains on it", "Remove that key to skip it."
     ),
-    "zeros": (
+    "zeros": Damages(
         "there is a run of NUL bytes, as a broken copy leaves in place of the data",
         "Copy or download the file again, unless that is meant.",
     ),
-    "repeated_header": (
+    "repeated_header": Surprises(
         "the row repeats the header, and is dropped",
         "If files were joined, check that none ended in the middle of a row.",
     ),
-    "short_row": (
-        "the row has fewer cells than the header, and is kept",
-        "Check that the file is not cut off, and that cells with line breaks are quoted.",
+    "short_row": Damages(
+        "the row, or the one before it, has fewer cells than the header, so a text may be cut",
+        "Put quotes around cells that hold line breaks, or write the empty cells at the end of each row.",
     ),
-    "spelled_special": (
-        "the text spells out a special token such as {detail}, which is tokenized as ordinary text",
-        "If the texts are rendered already, set `parse_special_tokens: true`.",
+    "undecided": Surprises(
+        "`where` compares `{detail}`, which is missing or of another type, so the record is filtered out",
+        "To say what that means, write as in `{detail} is none or ...` or `{detail} is not none and ...`.",
     ),
 }
-_SHARES = {"spelled_special": (0.5, 1), "guessed_messages": (0, 0.5), "json_messages": (0.01, 1)}
-"""Kinds that matter only when their share of the records is above the first and at most the second."""
+SETTLING_KEYS = frozenset(key for kind in KINDS.values() for key in kind.settled_by)
+
+
+def stated_keys(options: SourceOptions) -> list[str]:
+    """List the keys that settle a finding by being stated, even with their default value."""
+    return sorted(key for key in SETTLING_KEYS & options.model_fields_set if getattr(options, key) is not None)
+
+
+def can_stop(kind: str) -> bool:
+    return isinstance(KINDS.get(kind.partition(":")[0]), Stops | Drops | Damages) and not kind.endswith(f":{KEPT}")
+
+
+def refusal(
+    found: Sequence[SourceFinding], records: int, dropped: Mapping[str, int], options: SourceOptions
+) -> str | None:
+    """Say why the findings among a source's `records` stop the run, if they do."""
+    records, stated = records - dropped.get("filtered", 0), set(stated_keys(options))
+    unread, stops, drops = [], [], []
+    for finding in found:
+        name, _, variant = finding.kind.partition(":")
+        kind = _kind_in_effect(finding.kind, finding.count, records)
+        if kind is None or stated.intersection(kind.settled_by):
+            continue
+        if name == "unread_field":
+            unread.append(finding)
+        elif isinstance(kind, Stops):
+            stops.append(_worded(finding, records))
+        elif isinstance(kind, Damages) and finding.count > options.max_bad_fraction * records:
+            stops.append(f"{_worded(finding, records)} To accept such records, raise `max_bad_fraction`.")
+        elif isinstance(kind, Drops) and variant != KEPT:
+            drops.append(finding)
+    if unread:
+        stops.append(_unread_fields(unread, records))
+    lost = sum(finding.count for finding in drops) + dropped.get("bad", 0)
+    if drops and lost > options.max_bad_fraction * records:
+        stops += [
+            f"{lost:,} of {records:,} records would be lost, which is over the tolerance of "
+            f"{options.max_bad_fraction:g}.",
+            *(_worded(finding, records) for finding in drops),
+            "Or set `unrendered: drop` to leave them out, or `unrendered: keep` to train on what is rendered of them.",
+        ]
+    return "\n".join(stops) or None
 
 
 def describe_finding(kind: str, count: int, records: int, place: str, detail: str) -> str | None:
-    """Word the warning for `count` of a source's `records`, the first at `place`; None if too rare to matter."""
-    kind, _, variant = kind.partition(":")
-    least, most = _SHARES.get(kind, (0, 1))
-    if not least < count / max(records, count) <= most:
+    """Word the warning for `count` of a source's `records`, the first at `place`, if that calls for one."""
+    effect = _kind_in_effect(kind, count, records)
+    if effect is None or isinstance(effect, Stops):
         return None
-    if kind == "absent_field":
-        wording = f"No record has the field `{variant}`, which `{detail}` reads. Check its spelling."
-        return wording if count >= records else None
-    if kind == "unread_field":
-        what, fix = f"`{variant}` holds text that is left out of the prompt", _prompt_template_fix(*json.loads(detail))
-    elif kind in _LOSSES:
-        what, fix = _LOSSES[kind].format(detail=detail), _LOSS_FIXES.get(kind, "Use a `chat_template` that renders it")
-        dropped = "They are dropped as `not_rendered`; `unrendered: keep` keeps them."
-        fix = f"{'They are kept without it.' if variant else dropped} {fix}."
-    elif kind in _OTHERS:
-        what, fix = _OTHERS[kind][0].format(detail=detail), _OTHERS[kind][1]
-    else:  # stored by a later version
-        what, fix = f"`{kind}` was noted", "Upgrade tokenblend to see what it means."
-    return f"In {count:,} of {records:,} records {what} (first: {place}). {fix}"
+    fate = ""
+    if isinstance(effect, Drops):
+        fate = "They are kept all the same. " if kind.endswith(f":{KEPT}") else "They are dropped as `not_rendered`. "
+    return _sentences(kind, count, records, place, detail, fate)
+
+
+def _kind_in_effect(name: str, count: int, records: int) -> _Kind | None:
+    kind = KINDS.get(name.partition(":")[0])
+    return kind if kind and count > kind.above_share * records else None
+
+
+def _worded(finding: SourceFinding, records: int) -> str:
+    first = finding.first
+    return _sentences(finding.kind, finding.count, records, first.place(first.file), first.reason)
+
+
+def _sentences(kind: str, count: int, records: int, place: str, detail: str, fate: str = "") -> str:
+    name, variant, *_ = *kind.split(":"), ""
+    values = {"detail": detail, "variant": variant, "field": variable(detail)}
+    what, fix = KINDS[name].what.format(**values), KINDS[name].fix.format(**values)
+    return f"In {count:,} of {records:,} records {what} (first: {place}). {fate}{fix}".rstrip()
+
+
+def _unread_fields(found: list[SourceFinding], records: int) -> str:
+    """Give one template for all the fields. Their kinds are unread_field:NAME:SHAPE, and the detail is the prompt's."""
+    shapes: dict[str, str] = {}
+    for finding in found:
+        _, name, shape = finding.kind.split(":")
+        shapes[name] = "any" if name in shapes else shape
+    names, them = " and ".join(f"`{name}`" for name in shapes), "them" if len(shapes) > 1 else "it"
+    whole, bare = (json.dumps(_prompt_template(found[0].first.reason, parts)) for parts in (shapes, {}))
+    return "\n".join(
+        [
+            *(_worded(finding, records) for finding in found),
+            f"To include {names}, replace `prompt_field` with:\n  prompt_template: {whole}",
+            f"To leave {them} out, replace it with:\n  prompt_template: {bare}",
+        ]
+    )
 
 
 def prompt_template(prompt_field: str, *unread: str) -> str:
-    """Write a template that puts the usual other parts of a prompt around its field."""
-    template = (
-        f"{{{{ {prompt_field if prompt_field.replace('.', '_').isidentifier() else f'record[{prompt_field!r}]'} }}}}"
-    )
-    for field in reversed(unread):
-        if field == "history":
-            template = "{% for turn in history or [] %}{{ turn[0] }}\n{{ turn[1] }}\n\n{% endfor %}" + template
-        elif field in ("input", "context"):
-            template += f"{{% if {field} %}}\n\n{{{{ {field} }}}}{{% endif %}}"
-        else:
-            template = f"{{% if {field} %}}{{{{ {field} }}}}\n\n{{% endif %}}" + template
-    return template
-
-
-def _prompt_template_fix(prompt_field: str, *unread: str) -> str:
-    template = prompt_template(prompt_field, *unread).replace("\n", r"\n")
-    names = " and ".join(f"`{field}`" for field in unread)
-    return f'To include {names}, replace `prompt_field` with:\n  prompt_template: "{template}"'
+    return _prompt_template(prompt_field, {name: "exchanges" if name == "history" else "text" for name in unread})

@@ -1,4 +1,4 @@
-"""Tells texts from conversations that are stored as text, and notices texts that look like something else."""
+"""Notices texts that are something else: conversations that are stored as text, or rendered already."""
 
 import functools
 import re
@@ -6,14 +6,15 @@ from collections.abc import Iterable
 
 import msgspec
 
-from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Recipe
 from tokenblend.store.tokenizers import BACKEND
 from tokenblend.tokenizer.engines import TokenizerFiles
 
 CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
-JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"')
-PYTHON_MESSAGES = re.compile(r"\s*\[\s*\{\s*'(role|from|content)'")
+_MESSAGES = r"\s*\[\s*\{\s*(?='(?:role|from|content)')(?=.*?'(?:role|from)'\s*:)(?=.*?'(?:content|value)'\s*:)"
+JSON_MESSAGES = re.compile(_MESSAGES.replace("'", '"'), re.DOTALL)
+PYTHON_MESSAGES = re.compile(_MESSAGES, re.DOTALL)
+PYTHON_LIST = "python_messages"
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _EDGE_CHARS = 200
 
@@ -27,28 +28,25 @@ class _Backend(msgspec.Struct):
     added_tokens: list[_AddedToken]
 
 
-def holds_conversations(recipe: Recipe, field: str, texts: list[str]) -> bool:
-    """Say whether a segment's texts are JSON lists of messages: CSV can hold a list in no other way."""
-    if recipe.content_type != "auto":
-        return recipe.content_type == "messages"
-    if field == "text":
-        return False
-    if field in CONVERSATION_FIELDS:
-        return any(text.lstrip().startswith("[") for text in texts)
-    return 2 * sum(1 for text in texts if JSON_MESSAGES.match(text)) > len(texts)
-
-
-def note_lookalikes(texts: Iterable[tuple[int, str]], recipe: Recipe, tally: Tally) -> None:
-    """Note the texts, given by line, that are probably not meant to be trained on as they are."""
-    for line, text in [one for one in texts if one[1][:1] in "<[" or ">" in one[1][-2:]]:
-        if PYTHON_MESSAGES.match(text) and recipe.content_type == "auto":
-            tally.note("python_messages", line)
-        elif JSON_MESSAGES.match(text) and recipe.content_type == "auto":
-            tally.note("json_messages", line)
-        elif not recipe.parse_special_tokens and (tags := _TAG.findall(text[:_EDGE_CHARS] + text[-_EDGE_CHARS:])):
+def lookalikes(texts: Iterable[tuple[int, str]], recipe: Recipe) -> list[tuple[str, int, str]]:
+    """Give the kind, line and detail of the texts that are probably not meant to be trained on as they are."""
+    found = []
+    guesses = recipe.content_type == "auto" and not recipe.compat
+    for line, text in [pair for pair in texts if pair[1][:1] in "<[" or ">" in pair[1][-2:]]:
+        if guesses and PYTHON_MESSAGES.match(text):
+            found.append((PYTHON_LIST, line, ""))
+        elif guesses and JSON_MESSAGES.match(text):
+            found.append(("json_messages", line, ""))
+        elif not recipe.parse_special_tokens:
+            edges = text if len(text) <= 2 * _EDGE_CHARS else f"{text[:_EDGE_CHARS]} {text[-_EDGE_CHARS:]}"
             special = _special_tokens(TokenizerFiles.at(recipe.tokenizer_folder))
-            if token := next((tag for tag in tags if tag in special), None):
-                tally.note("spelled_special", line, token)
+            if tokens := [tag for tag in _TAG.findall(edges) if tag in special]:
+                # A text that merely mentions a token has it in mid-sentence.
+                starts, ends = edges.lstrip().startswith(tokens[0]), edges.rstrip().endswith(tokens[-1])
+                if starts or ends:
+                    is_chat = len(tokens) > 2 or (starts and ends and len(tokens) == 2)
+                    found.append(("rendered_chat" if is_chat else "spelled_special", line, tokens[0]))
+    return found
 
 
 @functools.lru_cache(maxsize=4)

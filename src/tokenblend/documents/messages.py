@@ -6,7 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenblend.documents.records import BadRecordError
+from tokenblend.documents.records import BadRecordError, leaves
 
 Message = dict[str, Any]
 ROLES = ("system", "user", "assistant", "tool")
@@ -23,11 +23,25 @@ _OTHER_SPELLINGS = {
 }
 _UNLESS_KNOWN = {"developer": "system", "ipython": "tool", "environment": "tool"}
 """Roles that some templates have a place of their own for."""
+_RESULT_PARTS = ("tool_result", "tool_response", "function_response")
 _CALL_ROLES = ("function_call", "function-call", "tool_call")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
-_FLAG_KEYS = ("weight", "loss_weight", "training", "train", "trainable", "loss", "loss_mask", "step_loss_mask")
-_TEXT_KEYS = {"content", "value", "tool_calls", "function_call", *_REASONING_KEYS}
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
+_FLAG_KEYS = (
+    *("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "calculate_loss"),
+    *("training", "train", "trainable", "do_train"),
+)
+_INVERSE_FLAG_KEYS = ("masked", "is_masked", "no_loss", "skip_loss", "ignore_loss")
+_AMBIGUOUS_FLAG_KEY = "mask"
+"""A 1 means "train" in some datasets, and "skip" in others."""
+_ALL_FLAG_KEYS = frozenset((*_FLAG_KEYS, *_INVERSE_FLAG_KEYS, _AMBIGUOUS_FLAG_KEY))
+_TEXT_KEYS = {"content", "value", "tool_calls", "function_call", *REASONING_KEYS}
 _UNDERSTOOD_KEYS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "id", "type"}
+_CONTENT_KEYS = {
+    *("context", "contexts", "document", "documents", "passage", "passages", "input", "instruction", "text", "value"),
+    *("refusal", "function_calls", "tool_results", "tool_responses", "attachments", "image", "images", "audio"),
+}
+_LEAST_PROSE_WORDS = 8
+_LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _THOUGHT_THEN_CALL = re.compile(r"\s*(?:<think>(.*?)</think>)?\s*(?:<tool_call>)?(.*?)(?:</tool_call>\s*)?", re.DOTALL)
 
 
@@ -37,6 +51,11 @@ class Conversation:
     """`content` is a text, a list of two or more text parts, a tool's structured result, or absent."""
     untrained: set[int] = field(default_factory=set)
     """The positions of assistant messages that are context only."""
+    flagged: set[int] = field(default_factory=set)
+    """Those of them that a flag marks so."""
+    tools: list[Any] | None = None
+    template_variables: dict[str, Any] | None = None
+    """The record's own."""
     findings: dict[str, str] = field(default_factory=dict)
     """The detail of each kind."""
 
@@ -64,16 +83,20 @@ def _add(conversation: Conversation, written: Any, number: int, known_words: Con
     if role in ROLES or role in _UNLESS_KNOWN:
         message["role"] = role
     elif message["role"] not in known_words:
-        conversation.findings.setdefault("unknown_role", message["role"][:60])
-    if thoughts := [message.pop(key) for key in _REASONING_KEYS if key in message]:
+        conversation.findings.setdefault("lost_role", message["role"][:60])
+    if thoughts := [message.pop(key) for key in REASONING_KEYS if key in message]:
         if not all(isinstance(thought, str) or not thought for thought in thoughts):
             raise BadRecordError(f"the reasoning of message {number} is not text")
         message["reasoning_content"] = "\n".join(dict.fromkeys(filter(None, thoughts)))
     is_trained = _is_trained(message, conversation.findings)
+    for key in ("tools", "functions"):
+        if key in message and key not in known_words:
+            conversation.tools = conversation.tools or read_tools(message.pop(key), wrapped=key == "functions")
     calls = _as_list(message.pop("tool_calls", None)) + _as_list(message.pop("function_call", None))
     if spelled in _CALL_ROLES and not calls:
         calls = _calls_in_content(message, number)
-        if messages and messages[-1]["role"] == "assistant" and "reasoning_content" not in message and is_trained:
+        follows_turn = messages and messages[-1]["role"] == "assistant" and "reasoning_content" not in message
+        if follows_turn and is_trained and len(messages) - 1 not in conversation.flagged:
             before = messages[-1]  # a call that has a message of its own belongs to the turn that it follows
             messages[-1] = before | {"tool_calls": before.get("tool_calls", []) + [_call(one, number) for one in calls]}
             return
@@ -82,11 +105,33 @@ def _add(conversation: Conversation, written: Any, number: int, known_words: Con
         message["tool_calls"] = [_call(one, number) for one in calls]
     for key in sorted(message.keys() - _UNDERSTOOD_KEYS):
         if key not in known_words and message[key] and isinstance(message[key], str | list | dict):
-            conversation.findings.setdefault("unknown_key", key[:60])
+            conversation.findings.setdefault("lost_key" if is_content(message, key) else "unknown_key", key[:60])
     messages += results
     if not results or message.get("content") or calls:
-        conversation.untrained |= set() if is_trained else {len(messages)}
+        if not is_trained:
+            conversation.untrained.add(len(messages))
+            conversation.flagged.add(len(messages))
         messages.append(message)
+
+
+def is_content(message: Message, key: str) -> bool:
+    """Tell whether another key of a message holds something that is said, and not metadata such as a language."""
+    if key in _UNDERSTOOD_KEYS or not isinstance(message[key], str | list | dict):
+        return False
+    texts, content = leaves([message[key]]), message.get("content")
+    if all(text.strip() in content for text in texts) if isinstance(content, str) else not texts:
+        return False
+    is_prose = isinstance(message[key], str) and len(message[key].split()) >= _LEAST_PROSE_WORDS
+    return key in _CONTENT_KEYS or is_prose
+
+
+def with_thought_apart(message: Message) -> Message:
+    """Move the <think> block that starts an answer to `reasoning_content`."""
+    content = message.get("content")
+    match = _LEADING_THOUGHT.match(content) if type(content) is str and message["role"] == "assistant" else None
+    if not match or message.get("reasoning_content"):
+        return message
+    return message | {"content": match.string[match.end() :], "reasoning_content": match[1].strip()}
 
 
 def _with_role_and_content(written: Any, number: int) -> Message:
@@ -108,14 +153,23 @@ def _with_role_and_content(written: Any, number: int) -> Message:
 
 def _is_trained(message: Message, findings: dict[str, str]) -> bool:
     """Take the training flags out of a message, and say what they mean."""
+    flags = {key: message.pop(key) for key in sorted(_ALL_FLAG_KEYS.intersection(message))}
+    if message["role"] != "assistant":
+        return True
     is_trained = True
-    for key in [key for key in _FLAG_KEYS if key in message]:
-        flag = message.pop(key)
-        flag = parsed_if_json(flag.lower()) if isinstance(flag, str) else flag
-        if flag not in (0, 1):
-            findings.setdefault("odd_flag", key)
-        is_trained &= flag != 0
-    return is_trained or message["role"] != "assistant"
+    for key, written in flags.items():
+        flag = parsed_if_json(written.lower()) if isinstance(written, str) else written
+        if flag == "":
+            continue
+        if key == _AMBIGUOUS_FLAG_KEY or not isinstance(flag, int | float):
+            findings.setdefault("lost_flag", key)
+        elif key in _INVERSE_FLAG_KEYS:
+            is_trained &= not flag
+        elif flag <= 0:
+            is_trained = False
+        elif flag != 1:
+            findings.setdefault("weighted_turn", key)
+    return is_trained
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -166,9 +220,14 @@ def _read_content(message: Message, calls: list[Any], findings: dict[str, str], 
         elif kind in ("thinking", "reasoning", "think") and (text := _part_text(part)) is not None:
             message["reasoning_content"] = message.get("reasoning_content", "") + text
         elif kind in ("tool_use", "tool_call", "function_call"):
-            calls.append(part.get("tool_call", part))
-        elif kind == "tool_result":
-            result = {"role": "tool", "tool_call_id": part.get("tool_use_id", ""), "content": part.get("content", "")}
+            is_call = part.get("name") or part.get("function")
+            calls += (
+                [part] if is_call else _as_list(_first(part, kind, "tool_call", "value", "content", "text") or part)
+            )
+        elif kind in _RESULT_PARTS:
+            said = _first(part, "content", "value", "text", "output", "result", kind)
+            call_id = _first(part, "tool_use_id", "tool_call_id")
+            result = {"role": "tool", "tool_call_id": call_id, "content": said}
             results += [result, *_read_content(result, calls, findings, number)]
         elif "type" in part:
             findings.setdefault("lost_part", str(kind)[:60])
@@ -178,13 +237,22 @@ def _read_content(message: Message, calls: list[Any], findings: dict[str, str], 
     return results
 
 
+def _first(part: dict[str, Any], *keys: str) -> Any:
+    return next((part[key] for key in keys if part.get(key) is not None), "")
+
+
 def _is_typed_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in ("text", "output_text", "image", "image_url", "tool_result")
+    return isinstance(part, dict) and part.get("type") in ("text", "output_text", "image", "image_url", *_RESULT_PARTS)
 
 
 def _part_text(part: dict[str, Any]) -> str | None:
     keys = ("text", "value", "content", "thinking", "reasoning", "think")
     return next((part[key] for key in keys if isinstance(part.get(key), str)), None)
+
+
+def usual_role(message: Message) -> str:
+    """Name a message's role as it is under a template that has no roles of its own."""
+    return str(_UNLESS_KNOWN.get(message["role"], message["role"]))
 
 
 def read_as_modelopt(written: list[Any]) -> Conversation:
@@ -198,12 +266,17 @@ def read_as_modelopt(written: list[Any]) -> Conversation:
     return Conversation(messages)
 
 
-def read_tools(tools: Any) -> list[Any] | None:
+def read_tools(tools: Any, wrapped: bool = False) -> list[Any] | None:
     """Read tool definitions. Parquet cannot hold schemas of differing shapes, so datasets keep them as JSON text."""
     tools = [parsed_if_json(tool) for tool in _as_list(tools)]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRecordError("the tools are not a list of JSON objects")
-    return tools or None
+    return (wrapped_tools(tools) if wrapped else tools) or None
+
+
+def wrapped_tools(tools: list[Any]) -> list[Any]:
+    """Bring bare definitions, as in OpenAI's older `functions`, to the form of its `tools`."""
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
 def parsed_if_json(value: Any) -> Any:

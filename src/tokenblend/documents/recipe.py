@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
-from tokenblend.documents.conversations import KWARGS_FIELD, system_fields
-from tokenblend.documents.drafts import PROMPT_PARTS
+from tokenblend.documents.conversations import FUNCTIONS_FIELD, KWARGS_FIELD, system_fields
+from tokenblend.documents.drafts import CHOSEN_FIELD
+from tokenblend.documents.lookalikes import CONVERSATION_FIELDS
+from tokenblend.documents.messages import REASONING_KEYS
+from tokenblend.documents.prompt_parts import PROMPT_PARTS
 from tokenblend.documents.record_templates import compile_record_template
 from tokenblend.errors import BlendFileError
 from tokenblend.formats.megatron import dtype_for
@@ -45,6 +48,7 @@ def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
         record_templates=templates,
         read_fields=tuple(dict.fromkeys(name for names in read for name in names)),
         content_type=entry.content_type,
+        json_fields=tuple(field for field in fields if field in CONVERSATION_FIELDS and entry.content_type == "auto"),
         prompt_format=entry.prompt_format,
         separator=entry.separator,
         prefix_ids=tokenizer.prefix_ids if entry.add_bos else (),
@@ -77,7 +81,8 @@ def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
 def make_reading(entry: Entry, recipe: Recipe, shard_tokenizer: PinnedTokenizer | None) -> Reading:
     maker = shard_tokenizer if entry.format == "llmc" else None
     fields = tuple(field for field in recipe.fields if field not in recipe.record_templates)
-    beside = (*system_fields(recipe.chat), KWARGS_FIELD, *(PROMPT_PARTS if len(recipe.fields) == 2 else ()))
+    by_layout = (*PROMPT_PARTS, *REASONING_KEYS) if len(recipe.fields) == 2 else (CHOSEN_FIELD,)
+    beside = (*system_fields(recipe.chat), KWARGS_FIELD, FUNCTIONS_FIELD, *by_layout)
     is_read = {entry.tools_field, *recipe.read_fields, *(field.split(".")[0] for field in fields)}
     return Reading(
         fields=fields,

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -101,6 +101,22 @@ def _is_bare(value: Any) -> bool:
 
 def is_message(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def leaves(values: Iterable[Any], found: list[str] | None = None) -> list[str]:
+    """List the texts and numbers in values, in an order that no file type changes: tables sort keys, and add nulls."""
+    found = [] if found is None else found
+    for value in values:
+        if type(value) is str:
+            if value:
+                found.append(value)
+        elif isinstance(value, dict):
+            leaves([value[key] for key in sorted(value)], found)
+        elif isinstance(value, list):
+            leaves(value, found)
+        elif value not in (None, "", msgspec.UNSET):
+            found.append(str(value))
+    return found
 
 
 def describe_missing(record: dict[str, Any], field: str) -> str:

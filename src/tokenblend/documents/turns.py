@@ -114,8 +114,10 @@ class Turns:
         shared = _shared_start(self._after(asked, "@argument@") or "", gap)
         return (not self._ending.closes_last and _first_tag(gap[len(shared) :])) or _last_tag(shared)
 
-    def lacks_last_stop(self) -> bool:
-        return bool(self._ending.stop) and not self._ending.closes_last
+    @property
+    def missing_last_stop(self) -> str:
+        """The stop token, if the template puts it after every turn but the last."""
+        return "" if self._ending.closes_last else self._ending.stop
 
     def spans(self, messages: list[Message], untrained: set[int], text: str, trace: Trace) -> list[Span]:
         """Find the characters that are trained on."""

@@ -34,8 +34,8 @@ class BadRecord(msgspec.Struct, array_like=True):
     reason: str
 
 
-class Finding(msgspec.Struct, array_like=True):
-    """Records of one kind that the run should warn of."""
+class Finding(msgspec.Struct):
+    """Records of one kind that stop the run, or that it should warn of."""
 
     count: int
     line: int
@@ -68,7 +68,7 @@ class Tally(msgspec.Struct):
             self.bad.append(BadRecord(line, reason))
 
     def note(self, kind: str, line: int, detail: str = "") -> None:
-        """Count a record for a warning. `documents/findings.py` has the kinds and their wording."""
+        """Count a record under a kind. `documents/findings.py` has the kinds, their effects and their wording."""
         self.findings.setdefault(kind, Finding(0, line, detail)).count += 1
 
 
@@ -83,6 +83,8 @@ class ChunkIndex(msgspec.Struct):
     """A hash of the payload, so that whatever is built from the chunk is keyed by its tokens."""
     packed_lines: bytes
     packed_ids: bytes
+    packed_prompts: bytes = b""
+    """Empty if all documents are texts."""
 
     @property
     def lines(self) -> NDArray[np.uint32]:
@@ -93,6 +95,13 @@ class ChunkIndex(msgspec.Struct):
     def text_hashes(self) -> NDArray[np.uint64]:
         """Each document's id."""
         return np.frombuffer(self.packed_ids, "<u8")
+
+    @property
+    def prompts(self) -> NDArray[np.uint64]:
+        """For each document, the keys of its first question and of its whole prompt. A text has its id for both."""
+        if not self.packed_prompts:
+            return np.repeat(self.text_hashes, 2).reshape(-1, 2)
+        return np.frombuffer(self.packed_prompts, "<u8").reshape(-1, 2)
 
     @property
     def lengths(self) -> NDArray[np.int64]:
@@ -167,6 +176,12 @@ def chunk_of_payload(
         packed_ids=ids.astype("<u8").tobytes(),
     )
     return Chunk(index, payload)
+
+
+def with_prompts(chunk: Chunk, prompts: NDArray[np.uint64] | None) -> Chunk:
+    if prompts is None:
+        return chunk
+    return Chunk(msgspec.structs.replace(chunk.index, packed_prompts=prompts.tobytes()), chunk.payload)
 
 
 def chunk_name(key: str) -> str:

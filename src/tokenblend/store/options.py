@@ -8,7 +8,9 @@ from tokenblend.hashing import key_of
 
 TOKENIZE_VERSION = 1
 """Raise it when the same input and options would give another chunk."""
-READING_VERSION = 1
+TURNS_VERSION = 2
+"""Likewise, but only for conversations and pairs, so that plain text stays cached."""
+READING_VERSION = 2
 """Raise it when the same file would be cut into other segments."""
 
 
@@ -57,6 +59,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     read_fields: tuple[str, ...] = ()
     """The fields that these read. They follow from the two above."""
     content_type: str = "auto"
+    json_fields: tuple[str, ...] = ()
+    """Under `auto`: the fields whose strings are JSON lists of messages, throughout the source."""
     prompt_format: str
     separator: str
     prefix_ids: tuple[int, ...]
@@ -79,14 +83,21 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
 
 def text_key(recipe: Recipe) -> str:
     """The key of the options, for chunks that hold no conversation."""
+    stays_whole = recipe.overlong == "split" and len(recipe.fields) == 1  # it is cut when it is merged
+    pair = [TURNS_VERSION, recipe.prompt_format, recipe.separator, recipe.loss_mask]
+    pair += [recipe.chat.reasoning_content == "strip", recipe.chat.system_fields]
     return key_of(
         TOKENIZE_VERSION,
         [recipe.tokenizer_key, recipe.dtype, recipe.prefix_ids, recipe.suffix_ids, recipe.eod_id],
         [recipe.fields, recipe.shard_format, recipe.compat],
-        [recipe.prompt_format, recipe.separator, recipe.loss_mask] if len(recipe.fields) > 1 else None,
+        pair if len(recipe.fields) > 1 else None,
         [recipe.parse_special_tokens, recipe.flatten_newlines, recipe.keep_empty],
-        [recipe.max_document_tokens, recipe.overlong] if recipe.max_document_tokens else None,
-        *_in_use(templates=recipe.record_templates, content_type=recipe.content_type != "auto" and recipe.content_type),
+        [recipe.max_document_tokens, recipe.overlong] if recipe.max_document_tokens and not stays_whole else None,
+        *_in_use(
+            templates=recipe.record_templates,
+            content_type=recipe.content_type != "auto" and recipe.content_type,
+            json_fields=recipe.json_fields,
+        ),
     )
 
 
@@ -95,8 +106,9 @@ def chat_key(recipe: Recipe) -> str:
     chat = recipe.chat
     return key_of(
         text_key(recipe),
+        TURNS_VERSION,
         [chat.templates, chat.variables, chat.reasoning_content, chat.unrendered, recipe.loss_mask],
-        [chat.tools_field, chat.system_fields],
+        [chat.tools_field, chat.system_fields, recipe.max_document_tokens],
         msgspec.json.encode(chat.kwargs).decode(),  # a template sees the order of keys
     )
 
