@@ -18,6 +18,7 @@ from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Entry
 from tokenblend.spec.tree import Source, input_names, slug
+from tokenblend.steps.content_type import with_json_fields
 from tokenblend.steps.locked import Locked
 from tokenblend.store import keys
 from tokenblend.store.inputs import PackedList, SourceInputs
@@ -105,6 +106,7 @@ def resolve_source(
     else:
         maker = _shard_tokenizer(entry, spec, pinned, store) if recipe.shard_format else None
         reading = make_reading(entry, recipe, maker)
+    recipe = with_json_fields(recipe, reading, entry, listing, store)
     name = pinned.name.removesuffix("/tokenizer.json").removesuffix(".json")
     label = slug(name.rpartition("/")[2] if name.startswith("/") else name)
     seed, sampling = spec.blend.seed, spec.blend.sampling
