@@ -74,7 +74,7 @@ class Base:
         limits = {
             source.name: _share_within(source.entry.max_epochs * self.available_tokens[source.name], budget)
             for source in self.spec.whole_tree.leaves()
-            if source.entry.max_epochs and source.name in self.available_tokens
+            if source.name in self.available_tokens
         }
         if len(limits) == len(self.available_tokens) and (total := sum(limits.values())) < 1:
             raise BlendFileError(
@@ -96,18 +96,20 @@ class Base:
             yield "The proposal is one set of weights for the whole budget, so it replaces the blend's `stages`."
         if not self.budget_tokens:
             yield "The blend has no `target_tokens`, so the proposal was not held to `max_epochs`. Give it a budget."
-        limits = self.limits()
+        limited = {
+            source.name for source in self.spec.whole_tree.leaves() if "max_epochs" in source.entry.model_fields_set
+        }
         if repeated := [
             f"{name} {epochs:.1f} times"
             for name, epochs in self.epochs(shares).items()
-            if epochs > _MANY_EPOCHS and name not in limits
+            if epochs > _MANY_EPOCHS and name not in limited
         ]:
             yield f"At the real budget the proposal repeats {some_of(repeated)}. Set `max_epochs` to limit that."
 
     def proposal_keys(self, shares: Mapping[str, float]) -> dict[str, Any]:
         """Give the keys that turn the base into the real run, at these shares."""
         keys = _at_real_budget(self.spec)
-        if self.budget_tokens and any(one.entry.max_epochs for one in self.spec.whole_tree.leaves()):
+        if self.budget_tokens:
             keys["over_max_epochs"] = "redistribute"  # a source may be smaller than its estimate
         return keys | {"weights": as_weights(self.spec.whole_tree, shares)}
 

@@ -87,14 +87,18 @@ def pool_tokens(spec: Spec, source_tokens: int) -> int:
     return max(1, math.ceil(Fraction(source_tokens * budget, simulated))) if budget and simulated else source_tokens
 
 
+def _most_drawn(spec: Spec, source: str, size_tokens: int) -> int:
+    return math.floor(Fraction(str(spec.sources[source].entry.max_epochs)) * size_tokens)
+
+
 def _allowed_shares(spec: Spec, asked: Shares, supply: Supply) -> Shares:
     """Apply `over_max_epochs: redistribute`, if the blend has it."""
     if not (target := spec.blend.target_tokens) or spec.blend.over_max_epochs == "fail":
         return asked
     room = {
-        name: max(0, math.floor(Fraction(str(limit)) * size) - supply.spent.get(name, Spent()).drawn_tokens)
+        name: max(0, _most_drawn(spec, name, size) - supply.spent.get(name, Spent()).drawn_tokens)
         for name, size in supply.sizes.items()
-        if asked.get(name) and (limit := spec.sources[name].entry.max_epochs)
+        if asked.get(name)
     }
     if shares := within_limits(
         spec.whole_tree, asked, {name: Fraction(tokens, target) for name, tokens in room.items()}

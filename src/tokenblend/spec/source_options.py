@@ -16,6 +16,9 @@ from tokenblend.spec.values import (
     text_as_list,
 )
 
+_USUAL_MAX_EPOCHS = 40.0
+"""More repeats teach a model nothing, and mostly come from a wrong weight or a source that lacks its data."""
+
 
 class Validation(Section):
     tokens: Count | None = None
@@ -121,7 +124,9 @@ class SourceOptions(Section):
     """What happens when shards are missing or empty, or files are gone since the current version."""
     max_samples: Count | None = None
     """Take at most this many documents."""
-    max_epochs: Positive | None = None
+    max_epochs: Annotated[
+        Positive, BeforeValidator(lambda limit: _USUAL_MAX_EPOCHS if limit is None else limit, float | None)
+    ] = _USUAL_MAX_EPOCHS
     """How often the weights may repeat the source; see `over_max_epochs`."""
     validation: Validation | None = None
     """What to hold out of each source."""

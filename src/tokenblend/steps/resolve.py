@@ -130,7 +130,7 @@ def _estimated_supply(spec: Spec, blend: ResolvedBlend) -> Supply:
             continue
         if spec.blend.simulate_tokens:
             pools[name] = sizes[name] = pool_tokens(spec, blend.training_tokens(name, "`simulate_tokens` needs"))
-        elif spec.blend.target_tokens and (source.entry.max_epochs or 1) < 1:
+        elif spec.blend.target_tokens and source.entry.max_epochs < 1:
             sizes[name] = pool_tokens(spec, blend.training_tokens(name, "A `max_epochs` below 1 needs"))
     return Supply(sizes, pools)
 

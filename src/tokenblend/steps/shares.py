@@ -1,5 +1,6 @@
 """What the merged sources give the blend: each one's share, and the tokens that a pass draws from it."""
 
+import math
 from collections.abc import Mapping
 from fractions import Fraction
 
@@ -43,8 +44,9 @@ def spent_so_far(blend: ResolvedBlend, name: str, tokenized: Tokenized) -> Spent
 
 
 def _check_epochs(spec: Spec, blend: ResolvedBlend, record: SourceRecord) -> None:
-    if not record.weight or not (limit := spec.sources[record.name].entry.max_epochs):
+    if not record.weight:
         return
+    limit = spec.sources[record.name].entry.max_epochs
     drawn, size = record.run_drawn_tokens or record.drawn_tokens, record.run_distinct_tokens or record.counts.tokens
     if not record.exhausted:  # there is more than was prepared, which matters to a limit below 1
         size = max(size, blend.budget.supply.sizes.get(record.name, 0))
@@ -60,8 +62,9 @@ def too_many_epochs(spec: Spec, drawn: int, size: int, limit: float) -> str:
     )
     clamp = ", or set `over_max_epochs: redistribute`" if spec.blend.target_tokens else ""
     return (
-        f"{asks} for {drawn:,}: {drawn / size:.3g} epochs, over `max_epochs` of {limit:g}. Lower its weight or "
-        f"`target_tokens`, or add data{clamp}."
+        f"{asks} for {drawn:,}: {drawn / size:,.2f} epochs, over `max_epochs` of {limit:g}. Lower its weight or "
+        f"`target_tokens`, or add data{clamp}. If that is meant, give the source "
+        f"`max_epochs: {math.ceil(drawn / size)}`."
     )
 
 
