@@ -54,8 +54,7 @@ def test_dedup_within_a_source_keeps_one_of_each_and_meets_the_cap(project, samp
 
 
 def test_dedup_across_sources_lets_the_later_one_read_on(project):
-    data = project.write("a.jsonl", texts(1000))
-    sources = [{"name": name, "path": data, "max_samples": 300} for name in "ab"]
+    sources = [{"path": project.write(f"{name}.jsonl", texts(1000)), "max_samples": 300} for name in "ab"]
     plain = project.run(*sources)
     assert any(
         "Duplicates: 300 of the 600 selected documents (300 of b are also in a)" in one for one in plain.warnings
@@ -180,7 +179,7 @@ def test_a_benchmark_item_is_found_in_text_and_chat_and_named_with_its_rows(proj
         project.write("web.jsonl", rows),
         {"path": project.write("chat.jsonl", [{"m": one} for one in chat]), "content_field": "m"},
     )
-    keys = {"tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+    keys = {"tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_epochs": 1000}
     project.run(*sources, **keys)
     result = project.run(
         *sources, decontaminate=[{"path": "evals/ferry.jsonl", "content_field": "question", "action": action}], **keys

@@ -1,11 +1,13 @@
-"""The select step: what needs several sources. No source trains on any validation, nor under `dedup` on an earlier one.
+"""The select step: what needs several sources.
 
-A source whose own choice runs into neither keeps that choice. Any other chooses again, and so still meets its cap.
+No source trains on any validation, nor under `dedup` on an earlier source's documents. Sources that read the same files
+take different documents for as long as there are any. A source whose own choice breaks none of this keeps that choice.
+Any other chooses again, and so still meets its cap.
 """
 
 import functools
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -16,9 +18,11 @@ from tokenblend.selection.duplicates import count_duplicates
 from tokenblend.selection.hash_set import HashSet, among
 from tokenblend.selection.jobs import Trust
 from tokenblend.selection.masks import HashList, Mask
+from tokenblend.selection.used import Recorded, Used
 from tokenblend.selection.validation import IN_VALIDATION
 from tokenblend.steps.choosing import Avoided
 from tokenblend.steps.context import Context
+from tokenblend.steps.estimate import estimate
 from tokenblend.steps.tokenize import OtherSources, TokenizedSource, follow_link, tokenize_source
 from tokenblend.store import keys
 from tokenblend.store.layout import Store
@@ -34,7 +38,9 @@ class SelectedBlend(msgspec.Struct, frozen=True):
 
 
 class _SelectMemo(msgspec.Struct):
+    rivals: list[str]
     chosen_again: dict[str, EntryLink]
+    """In the order in which they chose."""
     duplicates: list[Duplicates]
 
 
@@ -44,32 +50,34 @@ def select(context: Context, tokenized: Mapping[str, TokenizedSource]) -> Select
     if not context.force and (found := find_selected(context, tokenized)):
         return found
     root, validation = context.store.root, _validation_of(tokenized)
-    held_out = _HeldOut(context.store, validation)
-    avoided = Avoided([], HashSet())
-    sources: dict[str, TokenizedSource] = {}
+    held_out, earlier_ids = _HeldOut(context.store, validation), HashSet()
+    sources = _in_blend_order(context, tokenized)
+    rivals = list(sources) if context.spec.blend.dedup else _sharing_documents(root, sources)
     failures: dict[str, TokenblendError] = {}
-    for name, alone in (ordered := _in_blend_order(context, tokenized)).items():
+    links: dict[str, EntryLink] = {}
+    for name in dict.fromkeys([*rivals, *sources]):
         context.raise_if_stopped()
-        sources[name] = alone
-        if _collides(root, alone.origins, held_out, avoided.earlier_ids):
+        alone = sources[name]
+        has_a_choice = name in rivals and (context.spec.blend.dedup or not alone.record.exhausted)
+        if _collides(root, alone.origins, held_out, earlier_ids if has_a_choice else HashSet()):
+            others = OtherSources(validation, _origins_before(name, rivals, sources))
             trust: Trust = "nothing" if context.forces(name) else "index"
             try:
                 with context.progress[name].noting_failure():
-                    again = tokenize_source(context, alone.request, trust, replace(avoided, masks=held_out.masks))
-                sources[name] = _after(alone, again, validation, sources)
+                    avoided = _avoided(context, others, held_out, earlier_ids)
+                    sources[name] = _after(alone, tokenize_source(context, alone.request, trust, avoided), others)
             except DataError as error:
                 failures[name] = explain(DataError(f"Without what other sources hold out or take first: {error}"))
                 del sources[name]
                 continue
-        if alone.request.rules.dedup and name != next(reversed(ordered)):
-            _add_training_ids(root, sources[name].origins, avoided.earlier_ids)
-    recorded = {name: one.origins for name, one in sources.items()}
-    read = root.each(lambda origins: read_block(root, origins, origins.id_sample, IdSample), recorded.values())
-    samples = dict(zip(recorded, read, strict=True))
-    duplicates = count_duplicates(samples)
+            links[name] = sources[name].link
+        if name in rivals[:-1]:
+            _add_training_ids(root, sources[name].origins, earlier_ids)
+    all_origins = [source.origins for source in sources.values()]
+    samples = root.each(lambda origins: read_block(root, origins, origins.id_sample, IdSample), all_origins)
+    duplicates = count_duplicates(dict(zip(sources, samples, strict=True)))
     if not failures:
-        links = {name: one.link for name, one in sources.items() if one.alone}
-        write_record(context.store.memos("selects"), _key(context, tokenized), _SelectMemo(links, duplicates))
+        write_record(context.store.memos("selects"), _key(context, tokenized), _SelectMemo(rivals, links, duplicates))
     return SelectedBlend(sources, failures, duplicates, cached=False)
 
 
@@ -77,25 +85,56 @@ def find_selected(context: Context, tokenized: Mapping[str, TokenizedSource]) ->
     """Find what an earlier run made of these very selections."""
     if (memo := read_record(context.store.memos("selects"), _key(context, tokenized), _SelectMemo)) is None:
         return None
-    sources: dict[str, TokenizedSource] = {}
-    validation = _validation_of(tokenized)
-    for name, alone in _in_blend_order(context, tokenized).items():
-        sources[name] = alone
-        if name in memo.chosen_again:
-            if (again := follow_link(alone.request, memo.chosen_again[name])) is None:
-                return None
-            sources[name] = _after(alone, again, validation, sources)
+    sources, validation = _in_blend_order(context, tokenized), _validation_of(tokenized)
+    for name, link in memo.chosen_again.items():
+        if (again := follow_link(sources[name].request, link)) is None:
+            return None
+        others = OtherSources(validation, _origins_before(name, memo.rivals, sources))
+        sources[name] = _after(sources[name], again, others)
     return SelectedBlend(sources, {}, memo.duplicates, cached=True)
 
 
 def choose_again(context: Context, source: TokenizedSource, trust: Trust) -> TokenizedSource:
     """Repeat a source's choice, as the select step left it, to make its damaged chunks anew."""
-    others = source.others or OtherSources([], [])
-    avoided = Avoided(_HeldOut(context.store, others.validation).masks, HashSet())
+    others, earlier_ids = source.others or OtherSources([], []), HashSet()
     for origins in others.earlier:
-        _add_training_ids(context.store.root, origins, avoided.earlier_ids)
+        _add_training_ids(context.store.root, origins, earlier_ids)
+    avoided = _avoided(context, others, _HeldOut(context.store, others.validation), earlier_ids)
     again = tokenize_source(context, source.request, trust, avoided)
     return msgspec.structs.replace(again, alone=source.alone, others=source.others)
+
+
+def _avoided(context: Context, others: OtherSources, held_out: "_HeldOut", earlier_ids: HashSet) -> Avoided:
+    if context.spec.blend.dedup or not others.earlier:
+        return Avoided(held_out.masks, earlier_ids)
+    groups = [[Recorded(context.store.root, origins, "train")] for origins in others.earlier]
+    return Avoided(held_out.masks, earlier_ids, Used(context.store, groups))
+
+
+def _sharing_documents(root: Folder, sources: Mapping[str, TokenizedSource]) -> list[str]:
+    """List the sources that read a file that another reads too, if any two of them chose the same document.
+
+    They choose in this order. The smallest comes first, since a larger one can make up elsewhere for what it loses.
+    """
+    readers = Counter(file.origin for source in sources.values() for file in source.resolved.listing.files)
+    sharing = [
+        name
+        for name, source in sources.items()
+        if source.record.counts.documents and any(readers[file.origin] > 1 for file in source.resolved.listing.files)
+    ]
+    if all(sources[name].record.exhausted for name in sharing):
+        return []
+    ids = HashSet()
+    for name in sharing:
+        if any(ids.holds(block["id"]).any() for block in documents_of(root, sources[name].origins, "train")):
+            return sorted(sharing, key=lambda name: estimate(sources[name].resolved).tokens)
+        _add_training_ids(root, sources[name].origins, ids)
+    return []
+
+
+def _origins_before(name: str, rivals: list[str], sources: Mapping[str, TokenizedSource]) -> list[Origins]:
+    before = rivals[: rivals.index(name)] if name in rivals else []
+    return [sources[other].origins for other in before if other in sources]
 
 
 def _in_blend_order(context: Context, tokenized: Mapping[str, TokenizedSource]) -> dict[str, TokenizedSource]:
@@ -109,12 +148,8 @@ def _key(context: Context, tokenized: Mapping[str, TokenizedSource]) -> str:
     )
 
 
-def _after(
-    alone: TokenizedSource, again: TokenizedSource, validation: list[Origins], so_far: Mapping[str, TokenizedSource]
-) -> TokenizedSource:
+def _after(alone: TokenizedSource, again: TokenizedSource, others: OtherSources) -> TokenizedSource:
     """Mark a second choice with what it follows from."""
-    earlier = [one.origins for one in so_far.values() if one is not alone and alone.request.rules.dedup]
-    others = OtherSources(validation, earlier)
     return msgspec.structs.replace(again, cached=alone.cached and again.cached, alone=alone, others=others)
 
 

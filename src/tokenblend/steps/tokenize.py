@@ -25,7 +25,7 @@ class OtherSources(msgspec.Struct, frozen=True):
 
     validation: list[Origins]
     earlier: list[Origins]
-    """Under `dedup`: those of the sources before it."""
+    """Those of the sources before it: all under `dedup`, and otherwise those that share their input with another."""
 
 
 class TokenizedSource(msgspec.Struct, frozen=True):
