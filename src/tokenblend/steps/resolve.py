@@ -17,6 +17,7 @@ from tokenblend.steps.benchmarks import index_benchmarks, resolve_benchmarks
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.context import Context
 from tokenblend.steps.estimate import Estimate, estimate, held_out_tokens
+from tokenblend.steps.ignored_keys import refuse_ignored_keys
 from tokenblend.steps.rules import Rules, resolve_rules
 from tokenblend.steps.source import ResolvedSource, resolve_source
 from tokenblend.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
@@ -113,6 +114,7 @@ def resolve(context: Context, prefetched: ResolvedBlend | None = None) -> Resolv
         lost := [f"{name}: {one}" for name in context.wanted if isinstance(one := sources[name], DataError)]
     ):
         raise DataError("\n".join(lost))  # the version cannot come out, so the other sources' hours would be in vain
+    refuse_ignored_keys(spec, {name: one for name, one in sources.items() if isinstance(one, ResolvedSource)}, {})
     found = ResolvedBlend(pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), context.placement_warnings)
     context.raise_if_stopped()
     supply = _estimated_supply(spec, found)

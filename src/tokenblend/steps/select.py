@@ -23,6 +23,7 @@ from tokenblend.selection.validation import IN_VALIDATION
 from tokenblend.steps.choosing import Avoided
 from tokenblend.steps.context import Context
 from tokenblend.steps.estimate import estimate
+from tokenblend.steps.ignored_keys import refuse_ignored_keys
 from tokenblend.steps.tokenize import OtherSources, TokenizedSource, follow_link, tokenize_source
 from tokenblend.store import keys
 from tokenblend.store.layout import Store
@@ -47,6 +48,9 @@ class _SelectMemo(msgspec.Struct):
 @explaining()
 def select(context: Context, tokenized: Mapping[str, TokenizedSource]) -> SelectedBlend:
     context.raise_if_stopped()
+    resolved = {name: source.resolved for name, source in tokenized.items()}
+    has_chat = {name: source.record.has_chat for name, source in tokenized.items() if source.record.counts.records}
+    refuse_ignored_keys(context.spec, resolved, has_chat)
     if not context.force and (found := find_selected(context, tokenized)):
         return found
     root, validation = context.store.root, _validation_of(tokenized)
