@@ -19,6 +19,7 @@ from tokenblend.steps.context import Context
 from tokenblend.steps.export import ExportedBlend, export
 from tokenblend.steps.merge import merge
 from tokenblend.steps.outcome import Outcome
+from tokenblend.steps.outputs import exports_of
 from tokenblend.steps.resolve import ResolvedBlend, resolve
 from tokenblend.steps.reweigh import begin_stage, reweigh
 from tokenblend.steps.room import check_room_to_export, check_room_to_merge, check_room_to_start
@@ -125,7 +126,7 @@ def _assemble_all(context: Context, runner: Runner, blends: list[Outcome]) -> li
                 format,
             )
             for number, one in enumerate(blends)
-            for format in one.spec.blend.outputs.exports
+            for format in exports_of(one.spec, {name: source.tokenized.record for name, source in one.merged.items()})
             if one.blend
         }
     )

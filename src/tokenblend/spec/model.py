@@ -140,7 +140,7 @@ class Blend(SourceOptions):
         Outputs,
         BeforeValidator(outputs_as_mapping, json_schema_input_type=Outputs | list[str | Outputs]),
     ] = Field(default_factory=lambda: Outputs(megatron=MegatronOutput()))
-    """The formats to write, each with its options."""
+    """The formats to write, each with its options. By default `megatron`, and `hf` if all sources have loss masks."""
     trainer: Trainer = Field(default_factory=Trainer)
     """What the blend is checked against."""
     schedule: Cron | None = None

@@ -94,7 +94,7 @@ def _describe(
             pinned.name, pinned.commit, pinned.tokenizer.key, pinned.tokenizer.highest_id + 1, blend.engine
         ),
         sources=records,
-        exports={name: _export_record(exports[name]) for name in spec.blend.outputs.exports},
+        exports={name: _export_record(exported) for name, exported in exports.items()},
         warnings=[],
         files={},
         sampling=blend.rules.sampling,

@@ -114,7 +114,8 @@ def resolve(context: Context, prefetched: ResolvedBlend | None = None) -> Resolv
         lost := [f"{name}: {one}" for name in context.wanted if isinstance(one := sources[name], DataError)]
     ):
         raise DataError("\n".join(lost))  # the version cannot come out, so the other sources' hours would be in vain
-    refuse_ignored_keys(spec, {name: one for name, one in sources.items() if isinstance(one, ResolvedSource)}, {})
+    if not locked:
+        refuse_ignored_keys(spec, {name: one for name, one in sources.items() if isinstance(one, ResolvedSource)}, {})
     found = ResolvedBlend(pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), context.placement_warnings)
     context.raise_if_stopped()
     supply = _estimated_supply(spec, found)

@@ -20,10 +20,12 @@ from tokenblend.selection.jobs import Trust
 from tokenblend.selection.masks import HashList, Mask
 from tokenblend.selection.used import Recorded, Used
 from tokenblend.selection.validation import IN_VALIDATION
+from tokenblend.spec.checked import Spec
 from tokenblend.steps.choosing import Avoided
 from tokenblend.steps.context import Context
 from tokenblend.steps.estimate import estimate
 from tokenblend.steps.ignored_keys import refuse_ignored_keys
+from tokenblend.steps.outputs import refuse_lost_masks
 from tokenblend.steps.tokenize import OtherSources, TokenizedSource, follow_link, tokenize_source
 from tokenblend.store import keys
 from tokenblend.store.layout import Store
@@ -48,9 +50,8 @@ class _SelectMemo(msgspec.Struct):
 @explaining()
 def select(context: Context, tokenized: Mapping[str, TokenizedSource]) -> SelectedBlend:
     context.raise_if_stopped()
-    resolved = {name: source.resolved for name, source in tokenized.items()}
-    has_chat = {name: source.record.has_chat for name, source in tokenized.items() if source.record.counts.records}
-    refuse_ignored_keys(context.spec, resolved, has_chat)
+    if not context.locked:  # that version is to come out as it was published
+        _check_meaning(context.spec, tokenized)
     if not context.force and (found := find_selected(context, tokenized)):
         return found
     root, validation = context.store.root, _validation_of(tokenized)
@@ -83,6 +84,15 @@ def select(context: Context, tokenized: Mapping[str, TokenizedSource]) -> Select
     if not failures:
         write_record(context.store.memos("selects"), _key(context, tokenized), _SelectMemo(rivals, links, duplicates))
     return SelectedBlend(sources, failures, duplicates, cached=False)
+
+
+def _check_meaning(spec: Spec, tokenized: Mapping[str, TokenizedSource]) -> None:
+    """Check what the blend file says against what its sources have turned out to hold."""
+    records = {name: source.record for name, source in tokenized.items()}
+    has_chat = {name: record.has_chat for name, record in records.items() if record.counts.records}
+    refuse_ignored_keys(spec, {name: source.resolved for name, source in tokenized.items()}, has_chat)
+    if len(records) == len(spec.sources):
+        refuse_lost_masks(spec, records)
 
 
 def find_selected(context: Context, tokenized: Mapping[str, TokenizedSource]) -> SelectedBlend | None:
