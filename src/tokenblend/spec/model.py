@@ -129,7 +129,7 @@ class Blend(SourceOptions):
     decontaminate: list[Benchmark] = Field(default_factory=list)
     """Benchmarks whose items no document may hold."""
     exclude: Text | list[str] | None = None
-    """The ids of documents to leave out: a list, or a file with one on each line."""
+    """The ids of documents to leave out, or files with one on each line."""
     temperature: Positive | None = None
     """For sources weighted by size: a weight is tokens ** (1 / temperature)."""
     weights: dict[str, Weight] = Field(default_factory=dict)

@@ -113,7 +113,7 @@ class SourceOptions(Section):
     min_document_tokens: Count | None = None
     """Leave out documents with fewer tokens, special tokens included."""
     where: Text | None = None
-    """A Jinja expression over a record's fields; only records that match are used."""
+    """A Jinja expression over a record's fields. Those of the file, the group and the source must all hold."""
     overlong: Literal["truncate", "drop", "split"] = "truncate"
     """What happens to a document past `max_document_tokens`, or to a conversation that is longer than a row."""
     compat: Literal["megatron", "modelopt"] | None = None
@@ -135,7 +135,7 @@ class SourceOptions(Section):
     encoding: Encoding | None = None
     """The character encoding of text files that are not UTF-8 and have no byte order mark."""
     quoted: bool = True
-    """Whether quotes enclose cells in CSV and TSV, or are ordinary text."""
+    """Whether quotes enclose cells in CSV and TSV. Stating true also accepts a cell whose lines look like rows."""
     text_unit: Literal["file", "paragraph", "line"] = "file"
     """What one document is in a plain text file."""
     tokenized_with: Text | None = None

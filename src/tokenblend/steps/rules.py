@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 
 import msgspec
 import numpy as np
@@ -10,6 +11,7 @@ from tokenblend.errors import BlendFileError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.benchmarks import Benchmarks
 from tokenblend.spec.checked import Spec
+from tokenblend.spec.loading import names_ids_file
 from tokenblend.steps.after import After
 from tokenblend.store import keys
 
@@ -48,16 +50,24 @@ def resolve_rules(spec: Spec, benchmarks: Benchmarks | None, after: After | None
 
 def _excluded_ids(exclude: str | list[str] | None) -> bytes:
     ids = []
-    for number, line in enumerate(_lines_of(exclude) if isinstance(exclude, str) else exclude or [], 1):
+    for place, line in _placed_lines(exclude or []):
         if not (id := line.partition("#")[0].strip().strip(",\"'").lower()):
             continue
         if not _ID.fullmatch(id):
-            place = f"{redact(exclude)}, line {number}" if isinstance(exclude, str) else f"`exclude`, item {number}"
             raise BlendFileError(
                 f"{place}: {id[:40]!r} is no document id. Give 16 hexadecimal digits, as `trace` prints them."
             )
         ids.append(int(id, 16))
     return np.unique(np.array(ids, "<u8")).tobytes()
+
+
+def _placed_lines(exclude: str | list[str]) -> Iterator[tuple[str, str]]:
+    for position, item in enumerate([exclude] if isinstance(exclude, str) else exclude, 1):
+        if names_ids_file(item):
+            shown = redact(item)
+            yield from ((f"{shown}, line {number}", line) for number, line in enumerate(_lines_of(item), 1))
+        else:
+            yield f"`exclude`, item {position}", item
 
 
 def _lines_of(url: str) -> list[str]:

@@ -19,7 +19,7 @@ SELECTION_VERSION = 1
 """Raise it when the same chunks and options would give another selection. Likewise for the steps below."""
 MERGE_VERSION = 1
 ESTIMATE_VERSION = 1
-FILTER_VERSION = 2
+FILTER_VERSION = 3
 """Raise it when the same `where` could match other records."""
 _UNVERSIONED_FILES = ("report.html", "bad_records.jsonl", "contamination.jsonl", INPUTS)
 """They hold messages or files' dates, and say nothing that the other fields do not decide."""
