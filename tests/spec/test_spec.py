@@ -68,7 +68,7 @@ def test_a_file_as_editors_save_it(load, save):
         (f"{HEAD}sources: [{{path: a, each: [x]}}]", "no value holds `{each}`"),
         (f"{HEAD}outputs: [llmcc]\n{ONE}", "Did you mean `llmc`?"),
         (f"{HEAD}outputs: [packed_parquet]\n{ONE}", "needs a pack size"),
-        (f"{HEAD}overlong: cut\n{ONE}", "expected 'truncate' or 'drop'"),
+        (f"{HEAD}overlong: cut\n{ONE}", "expected 'truncate', 'drop' or 'split'"),
         (f"{HEAD}validation: {{fraction: 0.6}}\n{ONE}", "less than or equal to 0.5"),
         (f"{HEAD}validation: {{tokens: 5, documents: 5}}\n{ONE}", "give one of"),
         (f"{HEAD}weights: {{aa: 2}}\n{ONE}", "Did you mean `a`?"),

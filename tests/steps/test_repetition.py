@@ -1,8 +1,10 @@
 """`simulate_tokens` and `over_max_epochs`."""
 
+import re
 from fractions import Fraction
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,7 +25,8 @@ def data(project):
     """Each source's entry, and its size."""
     counts = {"tiny": 20, "small": 100, "large": 2000}
     entries = {name: {"path": project.write(f"{name}.jsonl", texts(count, name))} for name, count in counts.items()}
-    return entries, {one.name: one.tokens for one in project.run(*entries.values(), output_dir="whole").sources}
+    whole = project.run(*entries.values(), output_dir="whole", max_epochs=100)
+    return entries, {one.name: one.tokens for one in whole.sources}
 
 
 def test_a_proxy_repeats_each_source_as_the_large_run_does(project, data):
@@ -137,3 +140,19 @@ def test_a_proxy_is_clamped_to_the_weights_of_the_large_run(project, data):
     large = project.run(*sources, target_tokens=60_000, **keys)
     proxy = project.run(*sources, target_tokens=6000, simulate_tokens=60_000, **keys)
     assert proxy.sources[0].weight == pytest.approx(large.sources[0].weight, rel=0.01)
+
+
+@pytest.mark.parametrize("budget", [{}, {"target_tokens": 50_000}])
+def test_over_40_epochs_stop_the_run_unless_max_epochs_allows_them(project, budget):
+    sources = [{"path": project.write("tiny.jsonl", texts(3, "tiny"))}, project.write("large.jsonl", texts(500))]
+    error = project.error(*sources, **budget)
+    assert "over `max_epochs` of 40" in error and not (project.out / "current").exists()
+    assert "over `max_epochs` of 40" in tokenblend.plan(project.root / "blend.yaml").sources[0].error
+    assert "over `max_epochs` of 40" in project.error(*sources, max_epochs=None, **budget)
+    sources[0] |= yaml.safe_load(re.search(r"`(max_epochs: \d+)`", error)[1])
+    assert 0 <= sources[0]["max_epochs"] - project.run(*sources, **budget).sources[0].epochs < 1
+
+
+def test_redistribute_holds_a_source_to_40_epochs(project):
+    sources = project.write("tiny.jsonl", texts(3, "tiny")), project.write("large.jsonl", texts(500))
+    assert project.run(*sources, target_tokens=50_000, **CLAMP).sources[0].epochs == 40

@@ -82,7 +82,7 @@ def test_changes_behind_the_same_keys(project):
     chat = {"path": project.write("chat.jsonl", chats), "content_field": "messages", "chat_template": "t.jinja"}
     for name, content in {"t.jinja": template.encode(), "ids.txt": b"", "a.jsonl": ["one two"]}.items():
         project.write(name, content)
-    project.run(chat, "a.jsonl", exclude="ids.txt")
+    project.run(chat, "a.jsonl", exclude="ids.txt", max_epochs=1000)
     edits = {"t.jinja": template.replace(";", "!").encode(), "ids.txt": b"0" * 16, "a.jsonl": ["two one"]}
     for name, content in edits.items():
         project.write(name, content)

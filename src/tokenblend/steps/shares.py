@@ -60,11 +60,14 @@ def too_many_epochs(spec: Spec, drawn: int, size: int, limit: float) -> str:
     asks = (
         f"the stages up to {spec.stage} ask" if spec.stage else "the stages ask" if spec.stages else "its weight asks"
     )
-    clamp = ", or set `over_max_epochs: redistribute`" if spec.blend.target_tokens else ""
+    fix = (
+        "Lower `target_tokens`, set `over_max_epochs: redistribute`"
+        if spec.blend.target_tokens
+        else "Set `target_tokens`"
+    )
     return (
-        f"{asks} for {drawn:,}: {drawn / size:,.2f} epochs, over `max_epochs` of {limit:g}. Lower its weight or "
-        f"`target_tokens`, or add data{clamp}. If that is meant, give the source "
-        f"`max_epochs: {math.ceil(drawn / size)}`."
+        f"{asks} for {drawn:,}: {round(drawn / size, 2):,} epochs, over `max_epochs` of {limit:g}. {fix}, lower its "
+        f"weight, or add data. If that is meant, give the source `max_epochs: {math.ceil(drawn / size)}`."
     )
 
 
