@@ -205,7 +205,10 @@ def build_parser() -> argparse.ArgumentParser:
     gc.add_argument("--store", metavar="URL", help="default: that of BLEND or DIR, else $TOKENBLEND_STORE")
     gc.add_argument("--delete", action="store_true", help="without this, nothing is changed")
     gc.add_argument(
-        "--keep-versions", type=_at_least(1), metavar="N", help="forget all but the newest N of each output folder"
+        "--keep-versions",
+        type=_at_least(1),
+        metavar="N",
+        help="forget all but the newest N of the named blend, or else of each",
     )
     gc.add_argument(
         "--forget",

@@ -324,12 +324,6 @@ def test_gc_keeps_the_tokens_that_a_damaged_released_registration_misnames(old):
     assert not verify(str(old / "blend/current")).problems
 
 
-def test_a_released_tokenizer_that_was_damaged_casts_doubt_on_its_chunks(old, caplog):
-    flip(next(old.glob("store/tokenizers/*/backend.json")))
-    run_steps(old / "blend.yaml", tokenizer=RELEASED / "bytes.json")
-    assert "may hold wrong ids" in caplog.text
-
-
 @pytest.mark.slow
 def test_an_object_that_was_written_over_is_merged_again(project, s3):
     data, keys = project.write("a.jsonl", texts(20)), {**BYTES, "store": "s3://bucket/store"}

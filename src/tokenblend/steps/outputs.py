@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
+from tokenblend.documents.findings import UNTRAINED_TURN
 from tokenblend.errors import DataError
 from tokenblend.formats.exports import export_format
 from tokenblend.spec.checked import Spec
 from tokenblend.store.records import Tokenized
-
-UNTRAINED_TURN = "untrained_turn"
 
 
 def exports_of(spec: Spec, sources: Mapping[str, Tokenized]) -> list[str]:

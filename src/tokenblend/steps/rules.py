@@ -41,7 +41,7 @@ class Rules(msgspec.Struct, frozen=True):
 
 def resolve_rules(spec: Spec, benchmarks: Benchmarks | None, after: After | None, excluded: bytes | None) -> Rules:
     """`excluded` are the ids that a version recorded, in place of those that `exclude` names today."""
-    blend, warnings = spec.blend, [warning for one in (benchmarks, after) if one for warning in one.warnings]
+    blend, warnings = spec.blend, list(benchmarks.warnings) if benchmarks else []
     excluded = _excluded_ids(blend.exclude) if excluded is None else excluded
     if isinstance(blend.exclude, str) and not excluded:
         warnings.append(f"`exclude`: {redact(blend.exclude)} lists no id, so nothing is excluded.")

@@ -68,6 +68,7 @@ def request_key(
         [SELECTION_VERSION, reading_key, engine, listing_key],
         labels,
         [seed, cap_tokens, entry.max_samples, validation, entry.max_bad_fraction],
+        sorted(entry.model_fields_set & {"unrendered", "parse_special_tokens"}),  # stating one lets a run go on
         later,
     )
 

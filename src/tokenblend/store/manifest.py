@@ -122,6 +122,10 @@ class Manifest(msgspec.Struct):
     stage: str | None = None
     after: list[str] = []
     """The folders of the versions whose documents it avoids."""
+    after_content_ids: list[str | None] = []
+    """Their content ids, by which they are known after a move."""
+    ends_in_pad: list[str] = []
+    """The sources whose documents end in the tokenizer's pad token."""
 
     def prefix(self, source: SourceRecord, part: Part) -> str:
         return f"{self.store}/{source.merged}/{part.name}"
