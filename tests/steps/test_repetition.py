@@ -50,7 +50,9 @@ def test_a_proxy_repeats_each_source_as_the_large_run_does(project, data):
 
 
 def test_a_source_too_small_to_scale_down_is_warned_of(project, data):
-    result = project.run(data[0]["tiny"], data[0]["large"], target_tokens=2000, simulate_tokens=1_000_000)
+    result = project.run(
+        data[0]["tiny"], data[0]["large"], target_tokens=2000, simulate_tokens=1_000_000, max_epochs=1000
+    )
     assert any("tiny would repeat" in text and "cannot be cut from whole documents" in text for text in result.warnings)
 
 
