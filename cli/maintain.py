@@ -9,7 +9,7 @@ from tokenblend.cli.output import print_json, print_table, say, tell
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
-from tokenblend.store.layout import Store
+from tokenblend.store.layout import CURRENT, Store, version_name
 from tokenblend.store.manifest import open_version, read_current
 from tokenblend.tools.concatenate import join_prefixes
 from tokenblend.tools.gc import Policy, collect
@@ -36,18 +36,19 @@ def merge(arguments: Namespace) -> int:
     return 0
 
 
-def _store_of(target: str) -> str:
-    """Find the store of a blend file, of an output folder or of a version. That version must be safe from `gc`."""
+def _places_of(target: str) -> tuple[str, str]:
+    """Find the store and the output folder of a blend file, an output folder or a version, which must be registered."""
     location = as_location(target)
     is_file = location.endswith((".yaml", ".yml", ".json")) or os.path.isfile(location)
     if is_file or ("://" not in location and not os.path.isdir(location)):
         spec = load_spec(location if is_file else target)  # else a shipped blend, or the message that there is none
-        store, found = spec.store, read_current(Folder(spec.blend.output_dir))
+        store, output, found = spec.store, spec.blend.output_dir, read_current(Folder(spec.blend.output_dir))
     else:
-        store = (found := open_version(location))[1].store
+        found = open_version(location)
+        store, output = found[1].store, re.sub(rf"/({CURRENT}|{version_name(found[1].version)})$", "", found[0].url)
     if found and found[1].store == store and (problem := registration_problem(found[1])):
         raise DataError(problem)
-    return store
+    return store, output
 
 
 def _print_usage(usage: list[Usage]) -> None:
@@ -65,11 +66,12 @@ def _print_usage(usage: list[Usage]) -> None:
 
 
 def gc(arguments: Namespace) -> int:
-    store = arguments.store or (_store_of(arguments.target) if arguments.target else os.environ.get("TOKENBLEND_STORE"))
+    store, output = _places_of(arguments.target) if arguments.target else (os.environ.get("TOKENBLEND_STORE"), None)
+    store = arguments.store or store
     if not store:
         raise BlendFileError("Name a blend file or an output folder, or the store itself with --store.")
     forget = tuple(name if re.fullmatch(r"[0-9a-f]{20}", name) else as_location(name) for name in arguments.forget)
-    policy = Policy(arguments.delete, arguments.keep_versions, forget, arguments.drop_chunks, arguments.wait)
+    policy = Policy(arguments.delete, arguments.keep_versions, forget, arguments.drop_chunks, arguments.wait, output)
     found = collect(Store(Folder(as_location(store))), policy)
     if arguments.json:
         print_json(found)

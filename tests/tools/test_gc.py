@@ -7,7 +7,7 @@ import shutil
 import msgspec
 import pytest
 
-from support import loopback, texts
+from support import loopback, sweep_steps, texts
 from support.disk_faults import LISTING, READING, STATUS, fail_disk
 from support.loopback import ALWAYS
 from tokenblend.cli.main import main
@@ -214,3 +214,34 @@ def test_a_version_that_has_lost_its_record_is_not_collected_unawares(project, c
     assert files(project) == before and "has no intact record" in "".join(verify(str(project.out)).warnings)
     publish(project, "a")
     assert main(["gc", str(project.out), "--delete"]) == 0 and not verify(str(project.out)).warnings
+
+
+def versions_in(folder):
+    return {path.name for path in folder.glob("versions/*")}
+
+
+@pytest.mark.parametrize("target", ["blend.yaml", "out", "out/current", "link"])
+def test_keep_versions_forgets_only_those_of_the_blend_that_is_named(project, target):
+    others = {publish(project, tag, output_dir="out-other", file="other.yaml").version for tag in "ab"}
+    sources = [project.write(f"{name}.jsonl", texts(60, name)) for name in "xy"]
+    for tokens in (1000, 2000):
+        sweep_steps(project.blend(*sources, target_tokens=tokens), variants=2)
+    *_, current = (publish(project, tag).version for tag in "cd")
+    (project.root / "link").symlink_to("out")
+    assert main(["gc", str(project.root / target), "--keep-versions", "1", "--delete"]) == 0
+    assert (versions_in(project.out), versions_in(project.root / "out-other")) == ({current}, others)
+    assert len(versions_in(project.out / "sweep/run-001")) == 1
+    assert not any(verify(f"{project.root}/out-other/versions/{version}").problems for version in others)
+    assert main(["gc", "--store", str(project.store), "--keep-versions", "1", "--delete"]) == 0
+    assert len(versions_in(project.root / "out-other")) == 1
+
+
+def test_keep_versions_spares_what_a_kept_version_came_after(project):
+    data = project.write("a.jsonl", texts(300))
+    project.run(data, stages=[{"name": "main", "target_tokens": 2000}], output_dir="first")
+    needed = versions_in(project.root / "first")
+    project.run(data, target_tokens=2000, after="first", output_dir="second")
+    *_, current = (project.run(data, target_tokens=tokens, output_dir="first").version for tokens in (500, 900))
+    gc(project.store, keep_versions=1)
+    assert versions_in(project.root / "first") == needed | {current}
+    assert project.source(data, target_tokens=2000, after="second").documents

@@ -19,6 +19,7 @@ SELECTION = "selection.msgpack"
 INPUTS = "inputs.jsonl.gz"
 CURRENT = "current"
 """In an output folder: the pointer to one of its versions."""
+VERSIONS, LOCKS, UNANNOUNCED = "versions", ".locks", ".unannounced.json"
 STAGES = "stages"
 """In an output folder: a pointer to each stage of the current version."""
 SWEEP, SWEEP_INDEX = "sweep", "index.json"
@@ -78,15 +79,15 @@ class Store:
         return self.root / "leases"
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Keep `gc` from deleting. Both sides write their lease before they look for the other's."""
+    def in_use(self) -> Iterator[str]:
+        """Keep `gc` from deleting, and give the lease's name. Each side writes its lease before it looks."""
         refuse_copy_as_store(self.root)
-        with lease(self.leases, "run"):
+        with lease(self.leases, "run") as name:
             if live_leases(self.leases, "gc"):
                 logging.getLogger(__name__).warning("Waiting for `tokenblend gc` to finish with the store.")
                 while live_leases(self.leases, "gc"):
                     time.sleep(0.2)
-            yield
+            yield name
 
 
 def entry_name(step: str, source_label: str, tokenizer_label: str, cap_tokens: int | None, key: str) -> str:
@@ -131,4 +132,10 @@ def is_finished_shard(name: str) -> bool:
 
 def version_name(version: str) -> str:
     """Name a version's folder within its output folder."""
-    return f"versions/{version}"
+    return f"{VERSIONS}/{version}"
+
+
+def version_in(path: str) -> str | None:
+    """Give the version that a path or a pointer ends in."""
+    match = re.search(rf"(?:^|/){VERSIONS}/([0-9a-f]{{20}})/?$", path)
+    return match[1] if match else None

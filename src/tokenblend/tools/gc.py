@@ -19,7 +19,7 @@ from tokenblend.store.layout import ENTRY_DEPTH, KINDS, MANIFEST, Store, own_fil
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Tokenized, read_record
 from tokenblend.store.selections import read_selection
-from tokenblend.tools.gc_versions import RegisteredVersion, sort_versions
+from tokenblend.tools.gc_versions import RegisteredVersion, manifest_of, sort_versions
 from tokenblend.tools.store_usage import Usage, usage_by_source
 from tokenblend.wording import some_of
 
@@ -34,6 +34,8 @@ class Policy:
     """Versions, or output folders."""
     drop_chunks: bool = False
     wait_seconds: float = 0
+    blend_output: str | None = None
+    """The output folder of the blend that `keep_versions` is for. Without it, that is for all blends."""
 
 
 @dataclass
@@ -69,7 +71,7 @@ def collect(store: Store, policy: Policy) -> Collected:
 def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
     result = Collected(deleted=policy.delete and not blocked_by_runs, blocked_by_runs=blocked_by_runs)
     result.store = redact(store.root.url)
-    kept, forgotten = sort_versions(store, policy.forget, policy.keep_versions)
+    kept, forgotten = sort_versions(store, policy.forget, policy.keep_versions, policy.blend_output)
     if others := [one for one in kept if one.is_another_users]:
         outputs = some_of(dict.fromkeys(one.registration.output_dir for one in others), 20)
         result.warnings.append(f"Every version is kept in the output folders that you may not write: {outputs}.")
@@ -111,7 +113,7 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
                 result.files[kind] += 1
                 result.size_bytes[kind] += file.size_bytes
     count = at_once(*(one.folder.url for one in kept + forgotten))
-    with ahead(lambda one: (one.registration, _manifest_of(one)), kept + forgotten, count) as versions:
+    with ahead(lambda one: (one.registration, manifest_of(one)), kept + forgotten, count) as versions:
         result.usage = usage_by_source(versions, chunks_of, kept_bytes, unused_bytes)
     if result.deleted:
         # Only files of one rank go at the same time, so that no entry loses a file while it has a manifest.
@@ -160,14 +162,10 @@ def _item_of(kind: str, name: str) -> str:
     return "/".join(parts[: ENTRY_DEPTH.get(kind, 2)])
 
 
-def _manifest_of(version: RegisteredVersion) -> Manifest | None:
-    return read_record(version.folder, MANIFEST, Manifest) if version.files else None
-
-
 def _tokens_if_released(version: RegisteredVersion) -> list[str]:
     """Name a version's merges by its manifest too, if its registration is of the first release and has no checksum."""
     entries = version.registration.entries
-    manifest = None if not entries or any(name.startswith("origins/") for name in entries) else _manifest_of(version)
+    manifest = None if not entries or any(name.startswith("origins/") for name in entries) else manifest_of(version)
     return [source.merged for source in manifest.sources] if manifest else []
 
 

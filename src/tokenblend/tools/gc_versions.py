@@ -2,15 +2,15 @@
 
 import functools
 import os
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 
 from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.folder import Folder, Listed
 from tokenblend.fs.listing import MissingFolder
 from tokenblend.fs.local import exists
-from tokenblend.store.layout import CURRENT, Store, own_files
+from tokenblend.store.layout import CURRENT, MANIFEST, SWEEP, Store, own_files, version_in, version_name
 from tokenblend.store.manifest import Manifest, read_current
 from tokenblend.store.records import Registration, read_record
 
@@ -35,7 +35,7 @@ def _read_version(store: Store, file: Listed) -> RegisteredVersion:
             f"{path} is damaged. It keeps the tokens of version {version} from being deleted. To write it again, run "
             "that version's blend, or `tokenblend run --locked` on its folder. Remove it only to give the version up."
         )
-    folder = Folder(registration.output_dir) / f"versions/{registration.version}"
+    folder = Folder(registration.output_dir) / version_name(registration.version)
     if _is_another_users(folder):
         return RegisteredVersion(registration, file, folder, [], is_another_users=True)
     try:
@@ -71,17 +71,26 @@ def _current_version(output: str) -> str | None:
         return None
     if pointer == CURRENT and (found := read_current(Folder(output))):  # a copy that followed the link
         return found[1].version
-    if match := re.search(r"(?:^|/)versions/([0-9a-f]{20})/?$", pointer):
-        return match[1]
+    if version := version_in(pointer):
+        return version
     raise DataError(
         f"{redact(output)}/{CURRENT} is damaged, so the current version is unknown. Run its blend again, or remove it."
     )
 
 
+def _is_of_blend(output: str, blend_output: str) -> bool:
+    """Tell whether an output folder is the blend's own, or that of a variant in its sweep."""
+    output, blend_output = (os.path.realpath(url) if is_local(url) else redact(url) for url in (output, blend_output))
+    return output == blend_output or output.rpartition("/")[0] == f"{blend_output}/{SWEEP}"
+
+
 def sort_versions(
-    store: Store, forget: tuple[str, ...], keep_versions: int | None
+    store: Store, forget: tuple[str, ...], keep_versions: int | None, blend_output: str | None
 ) -> tuple[list[RegisteredVersion], list[RegisteredVersion]]:
-    """Split the published versions into those to keep and those to forget."""
+    """Split the published versions into those to keep and those to forget.
+
+    `keep_versions` applies to the blend that publishes to `blend_output` or, without that, to every blend.
+    """
     by_output: dict[str, list[RegisteredVersion]] = defaultdict(list)
     files = sorted(own_files(store.published, "published"), key=lambda file: -file.modified)
     for version in store.root.each(functools.partial(_read_version, store), files):
@@ -99,7 +108,8 @@ def sort_versions(
                 raise BlendFileError(f"You may not write {theirs[0].folder.url}. Ask its owner to forget the version.")
             kept += versions
             continue
-        may_forget = forget or keep_versions or any(one.registration.is_stage for one in versions)
+        most = keep_versions if blend_output is None or _is_of_blend(output, blend_output) else None
+        may_forget = forget or most or any(one.registration.is_stage for one in versions)
         current = _current_version(output) if may_forget else None
         versions.sort(key=lambda one: one.registration.version != current)
         # These are kept only if a kept version has them as a stage.
@@ -110,7 +120,7 @@ def sort_versions(
                 raise BlendFileError(
                     f"{current} is the current version of {output}. Delete that folder first, then forget it."
                 )
-            too_old = keep_versions is not None and age >= keep_versions and bool(version.files)
+            too_old = most is not None and age >= most and bool(version.files)
             (doubtful if too_old or named else kept).append(version)
         parents = {
             stage: one.registration.version
@@ -123,4 +133,27 @@ def sort_versions(
             if name in parents and name in forget:
                 raise BlendFileError(f"{name} is a stage of version {parents[name]}, and goes when that is forgotten.")
             (kept if name in parents else forgotten).append(version)
+    return _keep_earlier(store, kept, forgotten, forget)
+
+
+def _keep_earlier(
+    store: Store, kept: list[RegisteredVersion], forgotten: list[RegisteredVersion], forget: tuple[str, ...]
+) -> tuple[list[RegisteredVersion], list[RegisteredVersion]]:
+    """Keep what a kept version came `after`, unless it is forgotten by name: nothing could come after that one."""
+    newly_kept = kept
+    while newly_kept and forgotten:
+        manifests = filter(None, store.root.each(manifest_of, newly_kept))
+        needed = {version_in(url) for manifest in manifests for url in manifest.after}
+        needed |= {stage for version in newly_kept for stage in version.registration.stages}
+        newly_kept = [
+            version
+            for version in forgotten
+            if version.registration.version in needed
+            and not {version.registration.version, version.registration.output_dir} & set(forget)
+        ]
+        kept, forgotten = kept + newly_kept, [version for version in forgotten if version not in newly_kept]
     return kept, forgotten
+
+
+def manifest_of(version: RegisteredVersion) -> Manifest | None:
+    return read_record(version.folder, MANIFEST, Manifest) if version.files else None
