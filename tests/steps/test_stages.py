@@ -1,6 +1,7 @@
 """Stages and `after`: what one part of a run has trained on, no later part does."""
 
 import json
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tokenblend.spec.loading import load_spec
 from tokenblend.steps.context import make_context
 from tokenblend.steps.resolve import resolve
 from tokenblend.store.manifest import open_blend
+from tokenblend.tools.copy import copy
 
 MAIN = {"name": "main", "target_tokens": 6000}
 ANNEAL = {"name": "anneal", "target_tokens": 3000, "weights": {"web": 1, "math": 2}}
@@ -216,5 +218,28 @@ def test_after_follows_stages_and_the_blends_that_came_before(project, sources):
     assert len(everything) == len(set(everything))
     only_main = project.run(sources[0], target_tokens=1000, after="first/stages/main")
     assert texts_of(only_main.sources[0]) == texts_of(first.stages[1].sources[0])
-    (project.root / "first").rename(project.root / "moved")
-    assert "which is gone" in project.run(sources[0], target_tokens=2000, after="second").warnings[0]
+
+
+@pytest.mark.parametrize("first_is", ["a version", "in stages", "a copy", "replaced since", "made again"])
+def test_after_stops_when_an_earlier_blend_has_moved_until_that_is_named(project, sources, first_is):
+    budget = {"stages": [MAIN, ANNEAL]} if first_is == "in stages" else {"target_tokens": 6000}
+    first, place = project.run(*sources, **budget, output_dir="first"), project.root / "first"
+    if first_is == "a copy":
+        copy(str(place), str(place := project.root / "copy"))
+    second = project.run(sources[0], target_tokens=2000, after=str(place), output_dir="second")
+    if first_is == "replaced since":
+        project.run(sources[0], target_tokens=500, output_dir="first")
+    if first_is == "made again":
+        shutil.rmtree(place)
+        assert project.run(*sources, **budget, output_dir="moved").version != first.version
+    else:
+        place.rename(project.root / "moved")
+    project.run(sources[0], target_tokens=900, output_dir="unrelated")
+    for after in ("second", ["second", "unrelated"]):
+        with pytest.raises(BlendFileError, match=f"came after {place}.*, which is no longer there"):
+            project.run(sources[0], target_tokens=2000, after=after)
+    assert not (project.out / "current").exists()
+    third = project.run(sources[0], target_tokens=2000, after=["second", "moved"])
+    fourth = project.run(sources[0], target_tokens=1000, after="out", output_dir="fourth")
+    everything = [text for part in (*(first.stages or [first]), second, third, fourth) for text in trained(part)]
+    assert len(everything) == len(set(everything))

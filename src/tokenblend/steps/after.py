@@ -1,60 +1,94 @@
 """Opening the versions that `after` names, and those that they came after in turn."""
 
-from dataclasses import dataclass, field
+import itertools
+import json
+from dataclasses import dataclass
 
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.checksums import DamagedFile
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.used import Recorded, Used
 from tokenblend.spec.checked import Spec
-from tokenblend.store.layout import CURRENT, STAGES, Store, version_name
+from tokenblend.store.layout import CURRENT, STAGES, Store, version_in, version_name
 from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_version
 from tokenblend.store.origins import read_origins
+
+_Version = tuple[Folder, Manifest]
 
 
 @dataclass(frozen=True)
 class After:
     versions: list[str]
     """The folder of each version that was named."""
+    content_ids: list[str | None]
+    """By which they are known after a move."""
     manifests: list[Manifest]
     trained: Used
     trained_or_held_out: Used
-    warnings: list[str] = field(default_factory=list)
 
 
 def resolve_after(spec: Spec, store: Store) -> After | None:
     if not spec.blend.after:
         return None
     named = [_open(url, spec.blend.output_dir) for url in spec.blend.after]
-    manifests: dict[str, Manifest] = {}
-    waiting, warnings = list(named), []
-    while waiting:
-        for _, manifest in open_stages(*waiting.pop(0)).values():
-            for url in () if manifest.version in manifests else manifest.after:
-                try:
-                    waiting.append(open_version(url))
-                except DamagedFile:
-                    raise
-                except DataError:
-                    warnings.append(
-                        f"`after`: {manifest.name} came after {redact(url)}, which is gone, so its documents may "
-                        "be trained on again. If it has moved, add it to `after`."
-                    )
-            manifests[manifest.version] = manifest
+    manifests = _with_earlier(named)
     splits = {
         split: [
             _documents(manifest, source, split)
-            for manifest in manifests.values()
+            for manifest in manifests
             for source in manifest.sources
             if (source.train if split == "train" else source.valid)
         ]
         for split in ("train", "valid")
     }
     trained, both = Used(store, [splits["train"]]), Used(store, [splits["train"] + splits["valid"]])
-    return After([folder.url for folder, _ in named], list(manifests.values()), trained, both, warnings)
+    content_ids = [manifest.content_id for _, manifest in named]
+    return After([folder.url for folder, _ in named], content_ids, manifests, trained, both)
 
 
-def _open(url: str, output_dir: str) -> tuple[Folder, Manifest]:
+def _with_earlier(named: list[_Version]) -> list[Manifest]:
+    """List the versions that hold tokens: the named ones or their stages, and all that they came after."""
+    found: dict[str, Manifest] = {}
+    known, lost = list(named), []
+    for folder, whole in known:  # which grows meanwhile
+        if whole.version in found:
+            continue
+        found |= {stage.version: stage for _, stage in open_stages(folder, whole).values()} | {whole.version: whole}
+        for url, content_id in itertools.zip_longest(whole.after, whole.after_content_ids):
+            if earlier := _find(url, content_id, known):
+                known.append(earlier)
+            else:
+                lost.append((whole, url, content_id))
+    contents = {manifest.content_id for manifest in found.values()} - {None}
+    for later, url, content_id in lost:
+        if version_in(url) not in found and content_id not in contents:
+            names = ", ".join(json.dumps(redact(folder.url), ensure_ascii=False) for folder, _ in named)
+            raise BlendFileError(
+                f"`after`: {later.name} came after {redact(url)}, which is no longer there, so its documents would be "
+                f"trained on again. Add the place where it is now: `after: [{names}, NEW_PLACE]`. If it was deleted, "
+                "make it again from its blend file, and name that."
+            )
+    return [manifest for manifest in found.values() if not manifest.stages]
+
+
+def _find(url: str, content_id: str | None, known: list[_Version]) -> _Version | None:
+    """Open an earlier version where it was, or in a known output folder, which may have a newer one by now."""
+    places = [url]
+    if version := version_in(url):
+        places += [f"{folder.url.rpartition('/')[0]}/{version}" for folder, _ in known if version_in(folder.url)]
+    for place in places:
+        try:
+            folder, manifest = open_version(place)
+        except DamagedFile:
+            raise
+        except DataError:
+            continue
+        if content_id in (None, manifest.content_id):  # a copy's folder may hold another version by now
+            return folder, manifest
+    return None
+
+
+def _open(url: str, output_dir: str) -> _Version:
     if url in (output_dir, f"{output_dir}/{CURRENT}") or url.startswith(f"{output_dir}/{STAGES}/"):
         raise BlendFileError(
             f"`after` names this blend's own output folder, {redact(url)}, so each run would give other data. "
