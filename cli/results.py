@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from tokenblend.cli.output import optional, print_table, say, say_arguments
 from tokenblend.formats.obstacles import is_withheld
-from tokenblend.formats.trainer_arguments import main_arguments
+from tokenblend.formats.trainer_checks import main_outputs
 from tokenblend.results import BlendResult, ExportResult, SourceResult
+from tokenblend.spec.model import Blend
 from tokenblend.wording import NOTABLE_EPOCHS, counted
 
 _MOST_SHOWN_VARIANTS, _MOST_SHOWN_SOURCES = 16, 8
@@ -17,7 +18,7 @@ def describe_notes(dropped: dict[str, int], truncated: int, repaired: int) -> st
     return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
 
 
-def print_result(result: BlendResult) -> None:
+def print_result(result: BlendResult, blend: Blend | None = None) -> None:
     for stage in result.stages:
         say(f"Stage {stage.name}")
         _print_sources(stage.sources, stage.exports)
@@ -34,11 +35,12 @@ def print_result(result: BlendResult) -> None:
         if any(one.epochs and one.epochs > NOTABLE_EPOCHS for one in result.sources):
             say("Each is counted once. The trainer sees more, since some sources repeat.")
         say(f"Content id: {result.content_id}")
-        _print_arguments(result.trainer_arguments, result.exports, "")
+        first = result.stages[0] if result.stages else result
+        arguments = first.trainer_arguments
+        main = main_outputs(blend, first.exports) if blend else ["megatron", *first.exports]
+        _print_arguments(result.trainer_arguments, main, result.exports, "")
         for stage in result.stages:
-            _print_arguments(stage.trainer_arguments, stage.exports, f" in stage {stage.name}")
-        arguments = result.stages[0].trainer_arguments if result.stages else result.trainer_arguments
-        main = main_arguments(arguments)
+            _print_arguments(stage.trainer_arguments, main, stage.exports, f" in stage {stage.name}")
         if others := [name for name in arguments if name not in main and not is_withheld(arguments[name])]:
             say(f"\n`tokenblend args {shlex.quote(result.output_dir)}` also gives those for {', '.join(others)}.")
     if result.variants:
@@ -100,15 +102,17 @@ def _print_exports(exports: Mapping[str, ExportResult]) -> None:
         print_table(("export", "source", "tokens", "trainable", "tokens cut off", "tokens dropped"), rows, (0, 1))
 
 
-def _print_arguments(arguments: Mapping[str, str], exports: Mapping[str, ExportResult], where: str) -> None:
+def _print_arguments(
+    arguments: Mapping[str, str], main: list[str], exports: Mapping[str, ExportResult], where: str
+) -> None:
     for name, export in exports.items():
         lost = export.truncated_tokens + export.dropped_tokens
         say(
             f"{name}{where} holds {export.tokens:,} training tokens, {export.trainable_tokens:,} of them trainable"
             + (f"; {lost:,} more did not fit its rows." if lost else ".")
         )
-    for name, text in main_arguments(arguments).items():
-        say_arguments(name + where, text)
+    for name in (name for name in main if name in arguments):
+        say_arguments(name + where, arguments[name])
         if name in exports and (note := exports[name].note):
             say(note)
 

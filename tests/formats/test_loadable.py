@@ -1,13 +1,15 @@
 """Loadable: what stops a trainer is not printed, and an output that no trainer can load is not published."""
 
+import copy
 import html
 import json
 import shlex
 
 import pytest
 
-from support import run_steps, sweep_steps, texts
+from support import reference, run_steps, sweep_steps, texts
 from tokenblend.cli.main import main
+from tokenblend.tools.args import arguments_for
 
 WIDE = {"seq_length": 4096, "world_size": 8}
 SOME = {"documents": 5}
@@ -124,3 +126,13 @@ def test_many_prefixes_need_more_open_files_and_are_too_many_for_neox(project):
     result = project.run(*sources, validation={"documents": 1})
     assert "ulimit -n 3319" in "\n".join(result.warnings) and words(result.trainer_arguments["megatron"])
     assert "at most 254 prefixes" in result.trainer_arguments["gpt_neox"]
+
+
+def test_documents_that_end_in_the_pad_token_rule_out_megatron(project, data):
+    tokenizer = copy.deepcopy(reference())
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.save_pretrained(folder := str(project.root / "padded"))
+    result = project.run(data, tokenizer=folder, eod_token="<pad>")
+    for arguments in (result.trainer_arguments, arguments_for(str(project.out)).trainer_arguments):
+        assert "with the pad token" in arguments["megatron"] and not words(arguments["megatron"])
+    assert "with the pad token" in project.error(data, tokenizer=folder, eod_token="<pad>", outputs=["megatron"])

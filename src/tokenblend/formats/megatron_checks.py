@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenblend.formats.megatron_arguments import LOSS_PER_SOURCE, NEOX, has_spaces, has_validation
-from tokenblend.formats.megatron_arguments import advised_split as advised_split
 from tokenblend.formats.obstacles import Obstacle, Problem
 from tokenblend.fs.filesystems import protocol_of
 from tokenblend.spec.outputs import Trainer
@@ -29,15 +28,15 @@ def split_hangs(split: str, sequences: int) -> bool:
     return any(share and start == end for share, (start, end) in zip(shares, itertools.pairwise(ends), strict=True))
 
 
-def megatron_problems(manifest: Manifest, trainer: Trainer, separated_by_pad: list[str]) -> Iterator[Problem]:
+def megatron_problems(manifest: Manifest, trainer: Trainer) -> Iterator[Problem]:
     yield from _split_problems(manifest, trainer)
     yield from _short_prefixes(manifest, trainer)
     yield from _many_prefixes(manifest)
     yield from _storage_problems(manifest, trainer)
-    if separated_by_pad:
+    if manifest.ends_in_pad:
         yield Obstacle(
-            f"{some_of(separated_by_pad)} ends documents with the pad token, which Megatron replaces by id 0 and does "
-            "not train on. Change `eod_token`, or use a tokenizer whose EOS is that token."
+            f"{some_of(manifest.ends_in_pad)} ends documents with the pad token, which Megatron replaces by id 0 and "
+            "does not train on. Change `eod_token`, or use a tokenizer whose EOS is that token."
         )
 
 

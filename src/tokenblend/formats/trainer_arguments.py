@@ -1,13 +1,10 @@
 """Collects the text to paste into each trainer that can read a version."""
 
-from collections.abc import Mapping
-
 from tokenblend.formats.exports import PublishedExport, export_format, export_options
 from tokenblend.formats.megatron_arguments import megatron_arguments
 from tokenblend.formats.obstacles import Obstacle, withheld
 from tokenblend.formats.trainer_checks import problems_by_output
 from tokenblend.spec.model import Blend
-from tokenblend.spec.outputs import Outputs
 from tokenblend.store.manifest import Manifest
 
 
@@ -28,8 +25,3 @@ def _unchecked_arguments(output: str, manifest: Manifest, blend: Blend, version_
     format, options = export_format(output), export_options(blend, output)
     export = PublishedExport(version_folder, manifest.exports[output], manifest.tokenizer, blend.trainer)
     return {output: format.trainer_arguments(options, export), **format.other_arguments(options, export)}
-
-
-def main_arguments(arguments: Mapping[str, str]) -> dict[str, str]:
-    """Keep the entries that every run shows: those of the outputs that the blend names."""
-    return {name: text for name, text in arguments.items() if name in Outputs.model_fields}

@@ -1,6 +1,6 @@
 """Finds what would stop or mislead the trainers of a version's outputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from tokenblend.errors import DataError
 from tokenblend.formats.exports import export_format, export_options
@@ -13,13 +13,11 @@ from tokenblend.store.manifest import ExportRecord, Manifest
 from tokenblend.wording import some_of
 
 
-def problems_by_output(
-    manifest: Manifest, blend: Blend, folder: str, separated_by_pad: Sequence[str] = ()
-) -> dict[str, list[Problem]]:
+def problems_by_output(manifest: Manifest, blend: Blend, folder: str) -> dict[str, list[Problem]]:
     """Check each output of a version that lies in, or below, `folder`."""
     problems, protocol = {}, protocol_of(folder)
     if blend.outputs.megatron and manifest.sources:
-        problems["megatron"] = list(megatron_problems(manifest, blend.trainer, list(separated_by_pad)))
+        problems["megatron"] = list(megatron_problems(manifest, blend.trainer))
     for name, export in manifest.exports.items():
         format = export_format(name)
         problems[name] = list(format.problems(export_options(blend, name), blend.trainer, export.shards))
@@ -47,9 +45,25 @@ def refuse_useless_outputs(manifest: Manifest, blend: Blend) -> None:
         raise DataError("\n".join(reasons))
 
 
-def loading_problems(manifest: Manifest, blend: Blend, separated_by_pad: Sequence[str] = ()) -> Iterator[str]:
-    """Give the warnings. An obstacle is among them if it rules out arguments that every run prints."""
-    for name, problems in problems_by_output(manifest, blend, blend.output_dir, separated_by_pad).items():
+def main_outputs(blend: Blend, exports: Collection[str]) -> list[str]:
+    """Name the outputs that a run speaks of. An export that it adds for the masks' sake takes Megatron's place."""
+    has_added_export = exports and "outputs" not in blend.model_fields_set
+    return list(exports) if has_added_export or not blend.outputs.megatron else ["megatron", *exports]
+
+
+def carries_masks(exports: Collection[str]) -> bool:
+    """Tell whether any trainer gets the loss masks. If none does, every token is trained on."""
+    return any(export_format(name).carries_masks for name in exports)
+
+
+def loading_problems(
+    manifest: Manifest, blend: Blend, separated_by_pad: Sequence[str] = (), *, of_all_outputs: bool = False
+) -> Iterator[str]:
+    """Give the warnings. An obstacle is among them if it rules out an output's first arguments."""
+    by_output = problems_by_output(manifest, blend, blend.output_dir)
+    if not of_all_outputs:
+        by_output = {name: by_output[name] for name in main_outputs(blend, manifest.exports)}
+    for name, problems in by_output.items():
         for problem in problems:
             if isinstance(problem, str):
                 yield problem
@@ -57,8 +71,7 @@ def loading_problems(manifest: Manifest, blend: Blend, separated_by_pad: Sequenc
                 yield problem.reason
     for name, export in manifest.exports.items():
         yield from _losses(name, export)
-    maskless = ["megatron"] * bool(blend.outputs.megatron)
-    maskless += [name for name in manifest.exports if not export_format(name).carries_masks]
+    maskless = [name for name in by_output if name == "megatron" or not carries_masks([name])]
     if maskless and (masked := [source.name for source in manifest.sources if source.masked]):
         with_masks = ", ".join(f"`{name}`" for name in Outputs.export_names() if export_format(name).carries_masks)
         yield (

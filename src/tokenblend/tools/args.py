@@ -91,4 +91,4 @@ def _warnings(folder: Folder, manifest: Manifest, blend: Blend) -> Iterator[str]
             f"This folder was published as {blend.output_dir}, and its tokens did not come with it: Megatron will "
             f"read them from {manifest.store}. `tokenblend copy` makes a folder that holds everything."
         )
-    yield from loading_problems(manifest, blend.model_copy(update={"output_dir": folder.url}))
+    yield from loading_problems(manifest, blend.model_copy(update={"output_dir": folder.url}), of_all_outputs=True)
