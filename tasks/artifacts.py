@@ -3,6 +3,7 @@
 import contextlib
 import re
 import textwrap
+from collections.abc import Sequence
 from typing import cast
 from uuid import UUID
 
@@ -11,8 +12,11 @@ from prefect.artifacts import create_markdown_artifact, create_table_artifact
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.events import emit_event
 
+from tokenblend.errors import TokenblendError
 from tokenblend.hashing import key_of
 from tokenblend.results import BlendResult, SourceResult
+from tokenblend.store.manifest import open_version
+from tokenblend.tools.args import arguments_for
 from tokenblend.wording import counted, short_count
 
 _TRIES_FOR_FIRST_PLACE = 12
@@ -47,8 +51,9 @@ def remove_artifacts(run_id: UUID) -> None:
     delete_artifacts([artifact.id for artifact in found])
 
 
-def publish_outcome(blend: str, result: BlendResult) -> None:
-    _emit_events(blend, result)
+def publish_outcome(blend: str, result: BlendResult, superseded: Sequence[str] = ()) -> None:
+    """Show the result, and send its events. `superseded` are the folders of earlier versions that got no event."""
+    _emit_events(blend, result, superseded)
     rows, summary = _rows(result.sources), _summary(blend, result)
     with contextlib.suppress(Exception):  # the blend's fate does not depend on its picture
         # The UI sorts a run's cards by their random ids, highest first. The summary wins every other time.
@@ -91,7 +96,9 @@ def _headline(result: BlendResult) -> str:
         return f"{counted(failed, 'source')} failed. Nothing was published" if failed else "Nothing was published"
     what = f"version {result.version}" if result.version else counted(len(result.variants), "variant")
     warned = f", {counted(len(result.warnings), 'warning')}" if result.warnings else ""
-    return f"{'Published' if result.changed else 'Unchanged:'} {short_count(result.tokens)} tokens, {what}{warned}"
+    failed = ", and then failed" if result.status == "failed" else ""
+    verb = "Published" if result.changed else "Unchanged:"
+    return f"{verb} {short_count(result.tokens)} tokens, {what}{warned}{failed}"
 
 
 def _summary(blend: str, result: BlendResult) -> str:
@@ -111,13 +118,20 @@ def _summary(blend: str, result: BlendResult) -> str:
     )
 
 
-def _emit_events(blend: str, result: BlendResult) -> None:
+def _emit_events(blend: str, result: BlendResult, superseded: Sequence[str]) -> None:
     resource = {"prefect.resource.id": f"tokenblend.blend.{blend}", "prefect.resource.name": blend}
+
+    def announce(version: str | None, tokens: int, arguments: dict[str, str]) -> None:
+        payload = {"version": version, "output_dir": result.output_dir, "tokens": tokens}
+        emit_event("tokenblend.blend.published", resource, payload=payload | {"trainer_arguments": arguments})
+
     for source in result.sources:
         if source.error:
             emit_event("tokenblend.source.failed", resource, payload={"source": source.name, "error": source.error})
-    if result.changed:
-        payload = {"version": result.version, "output_dir": result.output_dir, "tokens": result.tokens}
-        emit_event(
-            "tokenblend.blend.published", resource, payload=payload | {"trainer_arguments": result.trainer_arguments}
-        )
+    for folder in superseded:
+        with contextlib.suppress(TokenblendError):  # it is gone, so there is nothing to train on
+            manifest = open_version(folder)[1]
+            announce(manifest.version, manifest.tokens, arguments_for(folder).trainer_arguments)
+    # After a failed write the files at the top may be stale. The run that mends them sends the event.
+    if result.changed and result.status == "complete":
+        announce(result.version, result.tokens, result.trainer_arguments)

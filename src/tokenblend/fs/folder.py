@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -16,7 +17,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from tokenblend.errors import TransientError, redact
 from tokenblend.fs.filesystems import filesystem, is_azure, is_local, is_object_store, is_s3, request_to
 from tokenblend.fs.listing import local_files, remote_files
-from tokenblend.fs.local import exists, is_folder, is_link
+from tokenblend.fs.local import is_folder, is_link
 from tokenblend.fs.overlap import at_once, each
 from tokenblend.fs.owners import owner_is_dead, unique_name
 from tokenblend.fs.s3 import call_s3
@@ -26,6 +27,7 @@ from tokenblend.hashing import Bytes
 TEMPORARY_SUFFIX = ".tmp"
 SET_ASIDE = ".set-aside"
 _COPY_SECONDS = 1800
+_POINTER_BYTES = 200
 _UPLOAD_PARTS_AT_ONCE = 10
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -194,7 +196,6 @@ class Folder:
             self.write(name, target.encode())
             return
         with self._staging(name) as temporary:
-            self._set_aside_folder(name)
             try:
                 os.symlink(target, temporary)
             except (PermissionError, NotImplementedError):  # exFAT, and many FUSE mounts
@@ -202,33 +203,32 @@ class Folder:
                     file.write(target)
                 share(temporary)
 
-    def remove_pointer(self, name: str) -> None:
-        if self.is_local:
-            self._set_aside_folder(name)
-        self.delete(name)
-
-    def _set_aside_folder(self, name: str) -> None:
-        """Make room for a pointer where a copy that followed it has left a folder. That may hold the only copy."""
-        if is_link(path := self.path(name)) or not is_folder(path):
-            return
-        places = (self.path(f"{SET_ASIDE}/{name.replace('/', '-')}-{number}") for number in itertools.count(1))
-        place = next(place for place in places if not exists(place))
-        make_folders(self.path(SET_ASIDE))
-        os.rename(path, place)
-        logging.getLogger("tokenblend").warning(
-            "%s was a folder, as after `cp -L`, and not a link. It is kept as %s: delete that if you do not need it.",
-            path,
-            place,
-        )
-
     def pointer(self, name: str) -> str | None:
-        """Read what `point` wrote. None means that there is no pointer."""
+        """Read what `point` wrote. None means that nothing has that name."""
         if self.is_local and is_link(self.path(name)):
             return os.readlink(self.path(name))
         if self.is_local and is_folder(self.path(name)):  # a copy that followed the link
             return name
-        target = self.read_if_there(name)
-        return None if target is None else target.decode()
+        try:
+            target = self.read(name, 0, _POINTER_BYTES if self.is_local else None)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return re.sub(rb"[^ -~]", b"?", target[:_POINTER_BYTES]).decode()  # it may be any file of the user's
+
+    def set_aside(self, name: str) -> str:
+        """Move a file, a link or a folder out of the way, and give its new path."""
+        places = (f"{SET_ASIDE}/{name}-{number}" for number in itertools.count(1))
+        place = next(place for place in places if self.pointer(place) is None)
+        if not self.is_local:
+            self.write(place, self.read(name))
+            self.delete(name)
+        elif is_link(self.path(name)):  # a relative link has to lead to the same place from there
+            self.point(place, os.path.join("..", os.readlink(self.path(name))))
+            self.delete(name)
+        else:
+            make_folders(self.path(SET_ASIDE))
+            os.rename(self.path(name), self.path(place))
+        return self.path(place)
 
     def delete(self, *names: str) -> None:
         """Delete files, in no particular order."""

@@ -14,10 +14,10 @@ from tokenblend.fs.stopping import watching
 from tokenblend.selection.progress import SourceProgress
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.locked import Locked
-from tokenblend.steps.placement import placement_warnings
-from tokenblend.store.copies import refuse_copy_as_output
+from tokenblend.steps.placement import check_placement, placement_warnings
 from tokenblend.store.layout import Store
 from tokenblend.store.read_only import looking_at
+from tokenblend.store.switches import Switches
 from tokenblend.wording import did_you_mean
 
 
@@ -31,6 +31,7 @@ class Context:
     workers: Workers
     progress: Mapping[str, SourceProgress]
     stopped: threading.Event
+    switches: Switches
     locked: Locked | None = None
     """The version to make again, whose recorded inputs take the place of today's."""
     _locks: dict[str, threading.Lock] = field(default_factory=dict)
@@ -61,15 +62,16 @@ class Context:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Keep `gc` away for the block, and end the workers after it."""
-        refuse_copy_as_output(Folder(self.spec.blend.output_dir))
-        with watching(self.stopped), self.store.in_use(), contextlib.closing(self.workers):
+        """Keep `gc` away for the block, and end the workers after it. The block announces what it publishes."""
+        check_placement(self.spec)
+        with watching(self.stopped), self.store.in_use() as self.switches.run, contextlib.closing(self.workers):
             yield
+            self.switches.close()
 
     @contextlib.contextmanager
     def opened_to_look(self) -> Iterator["Context"]:
         """Do as `opened`, for a command that publishes nothing and so can use a read-only store."""
-        refuse_copy_as_output(Folder(self.spec.blend.output_dir))
+        check_placement(self.spec)
         with looking_at(self.store) as store, contextlib.closing(self.workers):
             yield replace(self, store=store)
 
@@ -84,14 +86,16 @@ def make_context(
     named = {name: held for name, held in spec.whole_tree.sources_by_name().items() if spec.sources.keys() & held}
     for name in set(only) - named.keys():
         raise BlendFileError(f"`only` names `{name}`, which is no source. {did_you_mean(name, named, 'sources')}")
+    store = Store(Folder(spec.store))
     return Context(
         spec=spec,
         wanted=tuple(name for name in spec.sources if not only or any(name in named[one] for one in only)),
         force=force,
-        store=Store(Folder(spec.store)),
+        store=store,
         workers=Workers(backend or functools.partial(_start_backend, spec)),
         progress={name: SourceProgress() for name in spec.sources},
         stopped=threading.Event(),
+        switches=Switches(store),
         locked=locked,
     )
 

@@ -4,74 +4,108 @@ import contextlib
 import itertools
 import logging
 import os
-import random
 from collections.abc import Callable, Iterator
 
 from tokenblend.errors import explain, redact
 from tokenblend.fs.folder import Folder
-from tokenblend.fs.leases import lease, live_leases
 from tokenblend.steps.changes import Version, compare
 from tokenblend.steps.context import Context
 from tokenblend.steps.warnings import moved_validation, shrunken_inputs
-from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL, version_name
-from tokenblend.store.manifest import Manifest, StageRecord, open_version, read_current
+from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL, version_in, version_name
+from tokenblend.store.manifest import Manifest, open_version, read_current
 from tokenblend.store.records import read_record
+from tokenblend.store.switches import turn_to_publish
 
 _log = logging.getLogger(__name__)
 
 
 def publish(context: Context, manifest: Manifest, register: Callable[[], None]) -> tuple[bool, list[str], list[str]]:
-    """Make the version current. Tells whether another was, and gives the warnings and the changes between the two."""
+    """Make the version current. Tells whether that is news, and gives the warnings and the changes from the last."""
     output, keep = Folder(context.spec.blend.output_dir), context.spec.file
-    with _turn_to_publish(context, output):
-        before = read_current(output)
-        both = [_first_stage(output, one) for one in (before[1], manifest)] if before else []
-        warnings = [*shrunken_inputs(*both), *moved_validation(*both)] if both else []
-        warnings += [] if output.pointer(CURRENT) else _set_aside(output, keep)
-        changed = not before or before[1].version != manifest.version
-        if changed or output.pointer(CURRENT) == CURRENT:  # or a copy that followed the link left a folder there
+    with turn_to_publish(output, context.stopped):
+        pointer = output.pointer(CURRENT)
+        is_ours = _is_version_pointer(pointer, "")
+        current = read_current(output) if is_ours or pointer == CURRENT else None
+        warnings = [] if is_ours or current else _keep_top_level(output, keep)
+        must_switch = not (is_ours and current and current[1].version == manifest.version)
+        if must_switch:
             register()  # again: `gc` takes the registration's time for when the version became current
             context.raise_if_stopped()
+        switches = context.switches.begin(output, current[1].version if current else None, manifest.version)
+        replaced = [_manifest_of(output, switch.replaced) for switch in switches]
+        if must_switch:
+            _make_way(output, CURRENT, "")
             output.point(CURRENT, version_name(manifest.version))
-        _copy_top_level(output, output / version_name(manifest.version), keep, is_repair=not changed)
-        _point_to_stages(output, before[1].stages if before else [], manifest.stages)
-    return changed, warnings, _changes(before, output, manifest) if before and changed else []
+        if switches:
+            context.switches.made[output] = manifest
+        with _after_switch(output, manifest):
+            _copy_top_level(output, output / version_name(manifest.version), keep, is_repair=not switches)
+            _point_to_stages(output, list(filter(None, replaced)), manifest)
+            before = replaced[-1] if replaced else None
+            if before:
+                both = _first_stage(output, before), _first_stage(output, manifest)
+                warnings += [*shrunken_inputs(*both), *moved_validation(*both)]
+    if switches:
+        context.switches.finished[output] = switches
+    return bool(switches), warnings, _changes(output, before, manifest) if before else []
 
 
-def _changes(before: tuple[Folder, Manifest], output: Folder, manifest: Manifest) -> list[str]:
+@contextlib.contextmanager
+def _after_switch(output: Folder, manifest: Manifest) -> Iterator[None]:
+    """Have an error say how far publishing got. It keeps its kind, so that a transient one is still retried."""
     try:
-        return compare(Version(*before), Version(*open_version(output.path(version_name(manifest.version))))).changes
+        yield
+    except Exception as error:
+        explained = explain(error)
+        explained.args = (
+            f"Version {manifest.version} is current in {redact(output.url)}, but the files beside `current` may still "
+            f"be those of the version before, until the blend is run again. {explained}",
+        )
+        raise explained from None
+
+
+def _manifest_of(output: Folder, version: str | None) -> Manifest | None:
+    return read_record(output / version_name(version), MANIFEST, Manifest) if version else None
+
+
+def _changes(output: Folder, before: Manifest, now: Manifest) -> list[str]:
+    try:
+        old, new = (Version(*open_version(output.path(version_name(one.version)))) for one in (before, now))
+        return compare(old, new).changes
     except Exception as error:  # the version is published, and nothing about the one before may say otherwise
-        return [f"It cannot be compared with version {before[1].version}: {explain(error)}"]
+        return [f"It cannot be compared with version {before.version}: {explain(error)}"]
 
 
 def _first_stage(output: Folder, manifest: Manifest) -> Manifest:
     """Give a manifest that has the version's validation, which is the same in all its stages."""
-    stages = (read_record(output / version_name(stage.version), MANIFEST, Manifest) for stage in manifest.stages)
-    return next(stages, None) or manifest
+    return _manifest_of(output, manifest.stages[0].version if manifest.stages else None) or manifest
 
 
-def _point_to_stages(output: Folder, before: list[StageRecord], now: list[StageRecord]) -> None:
-    pointers = output / STAGES
-    for name in {stage.name for stage in before} - {stage.name for stage in now}:
-        pointers.remove_pointer(name)
-    for stage in now:
-        if pointers.pointer(stage.name) != (target := f"../{version_name(stage.version)}"):
+def _is_version_pointer(target: str | None, way_up: str) -> bool:
+    version = version_in(target or "")
+    return version is not None and target == way_up + version_name(version)
+
+
+def _make_way(folder: Folder, name: str, way_up: str) -> None:
+    """Set aside what has a pointer's name, unless it is one of ours. It may be the user's, and the only copy."""
+    target = folder.pointer(name)
+    if target is not None and not _is_version_pointer(target, way_up):
+        _log.warning(
+            "%s was not a link that tokenblend made. It is kept as %s: delete that if you do not need it.",
+            redact(folder.path(name)),
+            redact(folder.set_aside(name)),
+        )
+
+
+def _point_to_stages(output: Folder, replaced: list[Manifest], now: Manifest) -> None:
+    pointers, way_up = output / STAGES, "../"
+    for name in {stage.name for before in replaced for stage in before.stages} - {stage.name for stage in now.stages}:
+        _make_way(pointers, name, way_up)
+        pointers.delete(name)
+    for stage in now.stages:
+        if pointers.pointer(stage.name) != (target := way_up + version_name(stage.version)):
+            _make_way(pointers, stage.name, way_up)
             pointers.point(stage.name, target)
-
-
-@contextlib.contextmanager
-def _turn_to_publish(context: Context, output: Folder) -> Iterator[None]:
-    """Wait to be the lease's only holder. Each run writes its own before it looks, so two never both go on."""
-    for attempt in itertools.count():
-        context.raise_if_stopped()
-        with lease(output / ".locks", "publish") as mine:
-            if live_leases(output / ".locks", "publish") == [mine]:
-                yield
-                return
-        if not attempt:
-            _log.warning("Waiting for another run to finish publishing to %s.", redact(output.url))
-        context.stopped.wait(random.uniform(0.05, 0.5))
 
 
 def _top_level_names(output: Folder, keep: str | None) -> Iterator[str]:
@@ -83,14 +117,17 @@ def _top_level_names(output: Folder, keep: str | None) -> Iterator[str]:
         yield name
 
 
-def _set_aside(output: Folder, keep: str | None) -> list[str]:
+def _keep_top_level(output: Folder, keep: str | None) -> list[str]:
     """Keep a copy of files that have our names: before a folder's first version, they are someone else's."""
-    names = list(_top_level_names(output, keep))
-    contents = zip(names, output.each(output.read_if_there, names), strict=True)
-    found = {name: data for name, data in contents if data is not None}
-    for name, data in found.items():
-        output.write(f"{name}.before-tokenblend", data)
-    return [f"The output folder had a {name} already. It is kept as {name}.before-tokenblend." for name in found]
+    names, warnings = list(_top_level_names(output, keep)), []
+    for name, data in zip(names, output.each(output.read_if_there, names), strict=True):
+        if data is not None:
+            kept = f"{name}.before-tokenblend"
+            places = itertools.chain([kept], (f"{kept}-{number}" for number in itertools.count(2)))
+            place = next(place for place in places if output.read_if_there(place) in (None, data))
+            output.write(place, data)
+            warnings.append(f"The output folder had a {name} already. It is kept as {place}.")
+    return warnings
 
 
 def _copy_top_level(output: Folder, version: Folder, keep: str | None, is_repair: bool) -> None:

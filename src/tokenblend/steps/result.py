@@ -9,13 +9,16 @@ import msgspec
 from tokenblend.errors import redact
 from tokenblend.formats.phases import with_phases
 from tokenblend.formats.trainer_arguments import trainer_arguments
+from tokenblend.formats.trainer_checks import carries_masks
+from tokenblend.fs.folder import Folder
 from tokenblend.report.exports import export_results
 from tokenblend.results import BlendResult, SourceResult, StageResult, VariantResult
 from tokenblend.steps.context import Context
 from tokenblend.steps.outcome import Outcome
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.steps.stages import named_warnings
-from tokenblend.store.layout import SWEEP
+from tokenblend.steps.versions import Published
+from tokenblend.store.layout import SWEEP, version_name
 from tokenblend.store.manifest import SourceRecord
 from tokenblend.wording import some_of
 
@@ -23,6 +26,7 @@ _MOST_OF_VARIANTS = 5
 
 
 def result_of(context: Context, outcome: Outcome) -> BlendResult:
+    outcome = replace(outcome, published=outcome.published or _half_published(context))
     spec, published = context.spec, outcome.published
     stages = [_stage(context, part) for part in outcome.parts.values()] if spec.stages else []
     sources = _over_stages(context, outcome, stages) if spec.stages else _sources(context, outcome)
@@ -57,6 +61,13 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
         content_id=published.manifest.content_id if published else None,
         changes=published.changes if published else _sweep_changes(variants),
     )
+
+
+def _half_published(context: Context) -> Published | None:
+    """Give the version that became current before a write failed."""
+    output = Folder(context.spec.blend.output_dir)
+    manifest = context.switches.made.get(output)
+    return Published(manifest, output / version_name(manifest.version), True, manifest.warnings) if manifest else None
 
 
 def _arguments(outcome: Outcome) -> dict[str, str]:
@@ -153,6 +164,7 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
     if outcome.spec.stage:
         new_chunks, seen_chunks = outcome.new_chunks[name], 0
     drawn, parts = outcome.blend.budget.drawn_tokens(name), record or merged.record
+    is_masked = not outcome.published or carries_masks(outcome.published.manifest.exports)
     return SourceResult(
         name=name,
         status="cached" if merged.cached and merged.tokenized.cached else "complete",
@@ -161,7 +173,7 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
         epochs=record.epochs if record else drawn / tokenized.counts.tokens if drawn else None,
         chunks_tokenized=new_chunks,
         chunks_reused=max(0, (seen_chunks or tokenized.chunk_count) - new_chunks),
-        trainable_tokens=sum(part.trainable_tokens for part in parts.train),
+        trainable_tokens=sum(part.trainable_tokens if is_masked else part.tokens for part in parts.train),
         train=[f"{folder}/{part.name}" for part in parts.train],
         valid=[f"{folder}/{part.name}" for part in parts.valid],
         **msgspec.structs.asdict(record.counts if record else tokenized.counts),
