@@ -103,10 +103,11 @@ def _launch_and_print(context: "Context", arguments: Namespace) -> BlendResult:
     with showing_progress(context.progress):
         result = launch(context, arguments.verbose, owns_process=True)
     if not arguments.json:
-        print_result(result)
+        print_result(result, context.spec.blend)
     tell("warning", (warning for warning in result.warnings if warning not in told))
     if result.status == "failed":
         what = "The sweep is incomplete" if context.spec.sweep else "Nothing was published"
+        what = "The version was published" if result.version else what
         tell("error", [f"{BlendFailed(result)}\n{what}. Finished work is kept for the next run."])
     return result
 

@@ -104,9 +104,9 @@ class BlendResult:
     sources: list[SourceResult]
     warnings: list[str] = field(default_factory=list)
     version: str | None = None
-    """None when nothing was published: after a failure, or while `only` leaves other sources undone."""
+    """None when nothing was published. A run that failed has one only if a write failed after the switch to it."""
     changed: bool = False
-    """Whether this run switched `output_dir` to another version."""
+    """Whether this run switched `output_dir` to another version, or finished a switch that was interrupted."""
     trainer_arguments: dict[str, str] = field(default_factory=dict)
     """For each output format, what to pass to its trainer."""
     error: str | None = None

@@ -83,6 +83,7 @@ def _describe(
 ) -> Manifest:
     records, pinned = source_records(spec, blend, merged), blend.pinned
     trained_on = {record.name for record in records if record.train}
+    pad_id = pinned.tokenizer.pad_id
     manifest = Manifest(
         version="",
         name=spec.name,
@@ -102,6 +103,14 @@ def _describe(
         shared_validation=spec.blend.shares_validation,
         stage=spec.stage,
         after=list(map(redact, blend.rules.after.versions)) if blend.rules.after else [],
+        after_content_ids=blend.rules.after.content_ids if blend.rules.after else [],
+        ends_in_pad=[
+            name
+            for name in spec.sources
+            if name in trained_on
+            and pad_id not in (None, pinned.tokenizer.eod_id)
+            and merged[name].tokenized.resolved.recipe.eod_id == pad_id
+        ],
     )
     manifest.warnings = blend_warnings(spec, blend, merged, manifest)
     return manifest

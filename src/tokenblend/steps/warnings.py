@@ -23,9 +23,6 @@ _MOST_PAIRS = 5
 def blend_warnings(
     spec: Spec, blend: ResolvedBlend, merged: Mapping[str, MergedSource], manifest: Manifest
 ) -> list[str]:
-    tokenizer = blend.pinned.tokenizer
-    eod_ids = {name: merged[name].tokenized.resolved.recipe.eod_id for name in spec.sources}
-    by_pad = [name for name, id in eod_ids.items() if id is not None and id == tokenizer.pad_id != tokenizer.eod_id]
     records = {name: merged[name].tokenized.record for name in spec.sources}
     return [
         *(warning for record in manifest.sources for warning in _source_warnings(record, manifest.sampling)),
@@ -44,7 +41,7 @@ def blend_warnings(
         ),
         *_duplicate_warnings(manifest),
         *_unmet_exclusions(manifest, blend),
-        *loading_problems(manifest, spec.blend, by_pad),
+        *loading_problems(manifest, spec.blend),
         *slow_engine(spec, blend),
     ]
 
