@@ -63,14 +63,49 @@ class ShorterThan(Mask, frozen=True):
         return chunk.index.lengths < self.tokens
 
 
-class HashRange(Mask, frozen=True):
-    of: Hashed
-    first: int
+class PromptsAbove(Mask, frozen=True):
+    """Covers the documents whose prompt has a key above `last`. A text's key is its id."""
+
     last: int
+    common: tuple[int, ...] = ()
+    """Keys that are passed over: for the whole prompt's, and then for the document's id."""
+    covers_common: bool = False
+    """Whether it also covers every document whose whole prompt is common."""
+
+    def up_to(self, last: int) -> "PromptsAbove":
+        return msgspec.structs.replace(self, last=last)
+
+    def keys_of(self, index: ChunkIndex) -> NDArray[np.uint64]:
+        keys = index.text_hashes
+        for column in index.prompts.T[::-1] if index.packed_prompts else ():
+            keys = np.where(np.isin(column, np.array(self.common, np.uint64)), keys, column)
+        return keys
 
     def covers(self, chunk: ChunkFacts) -> Flags:
-        hashes = chunk.hashes(self.of)
-        return (hashes >= np.uint64(self.first)) & (hashes <= np.uint64(self.last))
+        covered = self.keys_of(chunk.index) > np.uint64(self.last)
+        if self.covers_common:
+            covered |= np.isin(chunk.index.prompts, np.array(self.common, np.uint64)).all(axis=1)
+        return covered
+
+
+class SamePrompt(Mask, frozen=True):
+    """Covers the pairs and conversations that have a prompt whose key is in a file of the store."""
+
+    folder: str
+    name: str
+    common: tuple[int, ...] = ()
+    """Keys that cover nothing."""
+
+    @classmethod
+    def of(cls, reason: str, keys: NDArray[np.uint64], store: Store) -> list[Mask]:
+        return [cls(reason, *save_hashes(np.unique(keys), store))] if len(keys) else []
+
+    def covers(self, chunk: ChunkFacts) -> Flags:
+        if not chunk.index.packed_prompts:
+            return np.zeros(len(chunk.index.hashes), bool)
+        keys = chunk.index.prompts.ravel()
+        is_held = among(keys, _saved_hashes(self.folder, self.name)) & ~np.isin(keys, np.array(self.common, np.uint64))
+        return np.asarray(is_held.reshape(-1, 2).any(axis=1))
 
 
 class HashList(Mask, frozen=True):

@@ -101,7 +101,7 @@ def _blocks(picks: PlacedPicks) -> Iterator[list[tuple[Pick, ChunkOrigin]]]:
 
 def _write_block(job: _BlockJob) -> tuple[BlockRecord, IdSample]:
     documents, start = np.empty(sum(pick.documents for pick, _ in job.picks), DOCUMENT), 0
-    picks = [pick for pick, _ in job.picks]
+    picks, prompts = [pick for pick, _ in job.picks], bytearray()
     with ahead(lambda pick: read_index(job.chunks, pick.key), picks, at_once(job.chunks.url)) as indexes:
         for pick, index in zip(picks, indexes, strict=True):
             own, chosen = documents[start : (start := start + pick.documents)], pick.chosen(len(index.hashes))
@@ -110,7 +110,9 @@ def _write_block(job: _BlockJob) -> tuple[BlockRecord, IdSample]:
                 index.text_hashes[chosen],
                 index.hashes[chosen],
             )
-    block = OriginBlock([origin for _, origin in job.picks], documents.tobytes())
+            if index.packed_prompts:
+                prompts += np.unique(index.prompts[chosen]).tobytes()
+    block = OriginBlock([origin for _, origin in job.picks], documents.tobytes(), bytes(prompts))
     return write_block(job.folder, f"{job.split}-{job.number:05d}", block, len(documents)), sample_ids(documents["id"])
 
 

@@ -1,21 +1,24 @@
 """Choosing a source's validation documents. They depend neither on the token cap nor on other sources."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from tokenblend.errors import DataError
-from tokenblend.fs.spill import batched
-from tokenblend.selection.choose import DocumentSelection, Seen, read_indexes, take
-from tokenblend.selection.masks import Hashed, HashList, HashRange, Mask
+from tokenblend.selection.choose import DocumentSelection, Seen, take
+from tokenblend.selection.masks import HashList, Mask, PromptsAbove, SamePrompt
+from tokenblend.selection.prompts import SAMPLE_DOCUMENTS, SourcePrompts, chosen_documents, joined, prompts_in
 from tokenblend.selection.sampling import SampleOrder
 from tokenblend.spec.source_options import Validation
 from tokenblend.store.layout import Store
 
 IN_VALIDATION = "in_validation"
 LEFT_FOR_TRAINING = "left_for_training"
-"""The reason of the mask that turns a `fraction` into a selection. It drops nothing."""
-_INDEXES_AT_ONCE = 256
+"""The reason of the mask that narrows what validation may take. It drops nothing."""
+_LAST_KEY = 2**64 - 1
+_MOST_LOST_SHARE = 0.02
+"""Of the training documents, to prompts of which validation holds only some of the responses."""
 
 
 def hold_out(
@@ -23,39 +26,86 @@ def hold_out(
     order: SampleOrder,
     masks: Sequence[Mask],
     trained_on: Sequence[Mask],
-    of: Hashed,
+    prompts: SourcePrompts | str,
     dedup: bool,
     own_files: bool,
     store: Store,
 ) -> tuple[DocumentSelection, list[Mask]]:
-    """Choose the validation documents, and give the masks that keep them and their copies out of training.
+    """Choose the validation documents, and give the masks that keep them, their copies and prompts out of training.
 
     `trained_on` covers what an earlier blend has trained on, which would make a false validation.
     """
-
-    def take_up_to(tokens: int | None, documents: int | None, *more: Mask) -> DocumentSelection:
-        return take(order, [*masks, *more], tokens, documents, Seen() if dedup else None)
-
-    if rule.fraction:
-        threshold = max(int(rule.fraction * 2**64), 1)
-        taken = take_up_to(None, None, HashRange(LEFT_FOR_TRAINING, of, threshold, 2**64 - 1), *trained_on)
-        in_range = HashRange(IN_VALIDATION, of, 0, threshold - 1)
-        return taken, [in_range, *(_same_tokens(taken, order, store) if of == "text" else [])]
-    taken = take_up_to(rule.tokens, rule.documents, *trained_on)
-    if taken.tokens and not own_files:
-        twice = take_up_to(rule.tokens and 2 * taken.tokens, rule.documents and 2 * taken.documents)
+    prompts = SourcePrompts(order, masks) if isinstance(prompts, str) else prompts
+    chooser = _Chooser(rule, order, [*masks, *trained_on], dedup)
+    keys = PromptsAbove(LEFT_FOR_TRAINING, max(int(rule.fraction * 2**64), 1) - 1 if rule.fraction else _LAST_KEY)
+    taken = chooser.take(keys)
+    if taken.tokens and not own_files and not rule.fraction:
+        limits = rule.tokens and 2 * taken.tokens, rule.documents and 2 * taken.documents
+        twice = take(order, masks, *limits, Seen() if dedup else None)
         if twice.exhausted:
             raise DataError(
                 f"`validation` would hold out over half of the source, which has {twice.tokens:,} tokens in "
                 f"{twice.documents:,} documents. Ask for less, or set `validation: null` on this source."
             )
-    return taken, _same_tokens(taken, order, store)
+    if not own_files and (rule.fraction or len(prompts_in(taken, order).ids)):
+        if prompts.common:
+            keys = PromptsAbove(keys.reason, keys.last, prompts.common, not prompts.are_mostly_common)
+            taken = chooser.take(keys)
+        if not rule.fraction:
+            taken = chooser.with_whole_prompts(taken, keys, prompts)
+    return taken, _covering(taken, order, store)
 
 
-def _same_tokens(taken: DocumentSelection, order: SampleOrder, store: Store) -> list[Mask]:
-    """Cover the copies of `taken`, and the texts that differ from it only in what the options cut off."""
-    hashes = bytearray()
-    for picks in batched(taken.picks(), _INDEXES_AT_ONCE):
-        for pick, index in zip(picks, read_indexes(order.fetcher, (pick.key for pick in picks)), strict=True):
-            hashes += index.hashes[pick.chosen(len(index.hashes))].tobytes()
-    return [HashList.saved(IN_VALIDATION, "tokens", np.frombuffer(hashes, "<u8"), store)] if hashes else []
+@dataclass(frozen=True)
+class _Chooser:
+    rule: Validation
+    order: SampleOrder
+    masks: Sequence[Mask]
+    dedup: bool
+
+    def take(self, keys: PromptsAbove, whole: bool = False) -> DocumentSelection:
+        limits = (None, None) if whole else (self.rule.tokens, self.rule.documents)
+        return take(self.order, [*self.masks, keys], *limits, Seen() if self.dedup else None)
+
+    def with_whole_prompts(
+        self, taken: DocumentSelection, keys: PromptsAbove, prompts: SourcePrompts
+    ) -> DocumentSelection:
+        """Take the documents from fewer prompts, for as long as their other responses cost training much.
+
+        Responses may lie anywhere, so each halving reads twice as far. It ends soon unless the source is small.
+        """
+        sample = prompts.first(max(SAMPLE_DOCUMENTS, 2 * taken.documents))
+        while True:
+            held = prompts_in(taken, self.order)
+            is_tied = np.isin(sample.keys, np.setdiff1d(held.keys, np.array(keys.common, np.uint64))).any(axis=1)
+            if np.count_nonzero(is_tied & ~np.isin(sample.ids, held.ids)) <= _MOST_LOST_SHARE * len(sample.ids):
+                return taken
+            narrower = self.take(keys.up_to(keys.last // 2))
+            if narrower.exhausted:
+                return self.take(keys.up_to(self._least_key(keys)))
+            taken, keys = narrower, keys.up_to(keys.last // 2)
+
+    def _least_key(self, keys: PromptsAbove) -> int:
+        """Find the lowest bound on the prompts' keys under which the rule's size is still met."""
+        chunks = list(chosen_documents(self.take(keys, whole=True), self.order))
+        found = joined(keys.keys_of(index)[chosen] for index, chosen in chunks)
+        lengths = np.concatenate([index.lengths[chosen] for index, chosen in chunks])
+        order = np.argsort(found)
+        sizes = np.cumsum(lengths[order] if self.rule.tokens else np.ones_like(lengths))
+        enough = int(np.searchsorted(sizes, self.rule.tokens or self.rule.documents or 0))
+        return int(found[order[min(enough, len(order) - 1)]])
+
+
+def _covering(taken: DocumentSelection, order: SampleOrder, store: Store) -> list[Mask]:
+    """Cover `taken`, its copies, the texts that differ only in what the options cut off, and its prompts."""
+    tokens, ids, prompts = [], [], []
+    for index, chosen in chosen_documents(taken, order):
+        tokens.append(index.hashes[chosen])
+        if index.packed_prompts:  # texts of one id have the same tokens, and conversations may not
+            ids.append(index.text_hashes[chosen])
+            prompts.append(index.prompts[chosen])
+    return [
+        *([HashList.saved(IN_VALIDATION, "tokens", joined(tokens), store)] if tokens else []),
+        *([HashList.saved(IN_VALIDATION, "text", joined(ids), store)] if ids else []),
+        *SamePrompt.of(IN_VALIDATION, joined(prompts), store),
+    ]

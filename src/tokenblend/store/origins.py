@@ -41,6 +41,8 @@ class OriginBlock(msgspec.Struct):
 
     chunks: list[ChunkOrigin]
     packed: bytes
+    packed_prompts: bytes = b""
+    """The keys of the prompts of its pairs and conversations, in no order."""
 
     @property
     def documents(self) -> NDArray[np.void]:
@@ -104,6 +106,12 @@ def read_origins(root: Folder, name: str) -> Origins | None:
     sizes = {file.name: file.size_bytes for file in (root / name).files()}
     blocks = [origins.id_sample, *itertools.chain(*origins.blocks.values())]
     return origins if all(sizes.get(block.name) == block.size_bytes for block in blocks) else None
+
+
+def prompts_of(root: Folder, origins: Origins, split: str) -> Iterator[NDArray[np.uint64]]:
+    """Read the keys of a split's prompts, a block at a time."""
+    blocks = (read_block(root, origins, block, OriginBlock) for block in origins.blocks[split])
+    return (np.frombuffer(block.packed_prompts, "<u8") for block in blocks)
 
 
 def documents_of(root: Folder, origins: Origins, split: str) -> Iterator[NDArray[np.void]]:

@@ -1,0 +1,97 @@
+"""Keeps the responses to one prompt on one side of the validation split.
+
+Two documents share a prompt if they have the same first question, or the same system prompt and questions. A prompt
+that very many of a source's documents have, such as "Hi", is common: it ties no documents together.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenblend.fs.spill import batched
+from tokenblend.selection.choose import DocumentSelection, read_indexes, take
+from tokenblend.selection.masks import Flags, Mask, SamePrompt
+from tokenblend.selection.sampling import SampleOrder
+from tokenblend.selection.used import ALREADY_USED, Used
+from tokenblend.store.chunks import ChunkIndex
+from tokenblend.store.origins import prompts_of
+
+SAMPLE_DOCUMENTS = 1000
+_MOST_RARE_DOCUMENTS = 16
+_COMMON_SHARE, _COMMON_TIMES_THE_MEDIAN = 0.25, 10
+_INDEXES_AT_ONCE = 256
+
+
+def chosen_documents(taken: DocumentSelection, order: SampleOrder) -> Iterator[tuple[ChunkIndex, Flags]]:
+    for picks in batched(taken.picks(), _INDEXES_AT_ONCE):
+        for pick, index in zip(picks, read_indexes(order.fetcher, (pick.key for pick in picks)), strict=True):
+            yield index, pick.chosen(len(index.hashes))
+
+
+def joined(parts: Iterable[NDArray[np.uint64]]) -> NDArray[np.uint64]:
+    return np.concatenate([np.empty(0, np.uint64), *(part.ravel() for part in parts)])
+
+
+class Prompted(NamedTuple):
+    """The pairs and conversations among some documents."""
+
+    ids: NDArray[np.uint64]
+    keys: NDArray[np.uint64]
+    """Two for each."""
+
+
+def prompts_in(taken: DocumentSelection, order: SampleOrder) -> Prompted:
+    ids, keys = [], []
+    for index, chosen in chosen_documents(taken, order):
+        if index.packed_prompts:
+            ids.append(index.text_hashes[chosen])
+            keys.append(index.prompts[chosen])
+    return Prompted(joined(ids), joined(keys).reshape(-1, 2))
+
+
+class SourcePrompts:
+    """What the first documents in a source's sample order say about its prompts. No cap moves that."""
+
+    def __init__(self, order: SampleOrder, masks: Sequence[Mask]) -> None:
+        self._order, self._masks = order, list(masks)
+
+    def first(self, documents: int) -> Prompted:
+        return prompts_in(take(self._order, self._masks, None, documents), self._order)
+
+    @cached_property
+    def _sample(self) -> NDArray[np.uint64]:
+        one_document = self.first(1).keys  # plain text is not read any further
+        return self.first(SAMPLE_DOCUMENTS).keys if len(one_document) else one_document
+
+    @cached_property
+    def common(self) -> tuple[int, ...]:
+        found: set[int] = set()
+        for column in self._sample.T if len(self._sample) else ():
+            keys, counts = np.unique(column, return_counts=True)
+            limit = min(_COMMON_SHARE * len(column), _COMMON_TIMES_THE_MEDIAN * float(np.median(counts)))
+            found.update(keys[counts > max(limit, _MOST_RARE_DOCUMENTS)].tolist())
+        return tuple(sorted(found))
+
+    @cached_property
+    def are_mostly_common(self) -> bool:
+        is_common = np.isin(self._sample, np.array(self.common, np.uint64)).all(axis=1)
+        return 2 * int(is_common.sum()) > len(is_common)
+
+    def sparing_common(self, masks: Iterable[Mask]) -> list[Mask]:
+        """Keep the masks from covering documents by a prompt that is common in this source."""
+        return [
+            msgspec.structs.replace(mask, common=self.common) if isinstance(mask, SamePrompt) else mask
+            for mask in masks
+        ]
+
+    def used_in(self, used: Used, split: str) -> list[Mask]:
+        """Cover the documents whose prompt is in that split of an earlier blend."""
+        if not len(self._sample):
+            return []
+        splits = (one for group in used.groups for one in group if one.split == split)
+        keys = joined(block for one in splits for block in prompts_of(one.store, one.origins, split))
+        return self.sparing_common(SamePrompt.of(ALREADY_USED, keys, used.store))
