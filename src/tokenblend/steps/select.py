@@ -17,7 +17,8 @@ from tokenblend.fs.folder import Folder
 from tokenblend.selection.duplicates import count_duplicates
 from tokenblend.selection.hash_set import HashSet, among
 from tokenblend.selection.jobs import Trust
-from tokenblend.selection.masks import HashList, Mask
+from tokenblend.selection.masks import HashList, Mask, SamePrompt
+from tokenblend.selection.prompts import joined
 from tokenblend.selection.used import Recorded, Used
 from tokenblend.selection.validation import IN_VALIDATION
 from tokenblend.spec.checked import Spec
@@ -29,7 +30,7 @@ from tokenblend.steps.outputs import refuse_lost_masks
 from tokenblend.steps.tokenize import OtherSources, TokenizedSource, follow_link, tokenize_source
 from tokenblend.store import keys
 from tokenblend.store.layout import Store
-from tokenblend.store.origins import DOCUMENT, IdSample, Origins, documents_of, read_block
+from tokenblend.store.origins import DOCUMENT, IdSample, Origins, documents_of, prompts_of, read_block
 from tokenblend.store.records import Duplicates, EntryLink, read_record, write_record
 
 
@@ -174,7 +175,7 @@ def _validation_of(tokenized: Mapping[str, TokenizedSource]) -> list[Origins]:
 
 
 class _HeldOut:
-    """Every source's validation documents, by their text and by their tokens."""
+    """Every source's validation documents, by their text, their tokens and their prompts."""
 
     def __init__(self, store: Store, validation: list[Origins]) -> None:
         blocks = [block for origins in validation for block in documents_of(store.root, origins, "valid")]
@@ -184,6 +185,8 @@ class _HeldOut:
             np.unique(documents["id"]),
             np.unique(documents["tokens_hash"]),
         )
+        keys = (block for origins in validation for block in prompts_of(store.root, origins, "valid"))
+        self.prompts = np.unique(joined(keys))
 
     @functools.cached_property
     def masks(self) -> list[Mask]:
@@ -192,12 +195,16 @@ class _HeldOut:
         return [
             HashList.saved(IN_VALIDATION, "text", self.ids, self._store),
             HashList.saved(IN_VALIDATION, "tokens", self.tokens_hashes, self._store),
+            *SamePrompt.of(IN_VALIDATION, self.prompts, self._store),
         ]
 
 
 def _collides(root: Folder, origins: Origins, held_out: _HeldOut, earlier_ids: HashSet) -> bool:
     if not len(held_out.ids) and not earlier_ids:
         return False
+    prompts = prompts_of(root, origins, "train") if len(held_out.prompts) else ()
+    if any(among(block, held_out.prompts).any() for block in prompts):
+        return True
     return any(
         among(block["id"], held_out.ids).any()
         or among(block["tokens_hash"], held_out.tokens_hashes).any()
