@@ -10,5 +10,3 @@ cluster:
     processes: 32 # one thread each: parsing holds Python's global lock
     memory: 64GB
     walltime: "04:00:00"
-    # A run uses no dashboard, so keep it off the network.
-    scheduler_options: {dashboard: false, dashboard_address: "127.0.0.1:0"}

@@ -4,10 +4,13 @@ import contextlib
 import gzip
 import json
 import os
+import shutil
 import signal
+import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 import pytest
 import yaml
@@ -26,6 +29,8 @@ from support import (
 from support.processes import Background, alive, free_port, until, workers_among
 from tokenblend.documents.identity import ids_of
 from tokenblend.executors import dask_cluster
+from tokenblend.executors.dask_startup import running_cluster
+from tokenblend.spec.model import Cluster
 
 DASK = [sys.executable, "-m", "dask"]
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -150,14 +155,14 @@ def test_the_slurm_example_submits_its_jobs_and_cancels_them(project, prefect_se
     example = yaml.safe_load((ROOT / "deploy/slurm/dask.yaml").read_text())
     example["cluster"]["scale"] = 1
     example["cluster"]["options"] |= {"cores": 1, "processes": 1, "nanny": False, "worker_extra_args": LOOPBACK}
-    example["cluster"]["options"]["scheduler_options"]["host"] = "127.0.0.1"
+    example["cluster"]["options"]["scheduler_options"] = {"host": "127.0.0.1"}
     project.blend(project.write("a.jsonl", texts(9)))
     project.write("dask.yaml", yaml.safe_dump(example).encode())
     environment = {"PREFECT_API_URL": prefect_server, "PATH": f"{project.root}/bin:{os.environ['PATH']}"}
     done = project.cli("run", "dask.yaml", "--json", env=environment)
     assert done.returncode == 0, done.stderr
     assert read_prefix(json.loads(done.stdout)["sources"][0]["train"][0]) == expected_ids(texts(9))
-    assert "#SBATCH -p cpu" in (project.root / "job.sh").read_text()
+    assert all(part in (project.root / "job.sh").read_text() for part in ("#SBATCH -p cpu", "tls://", "--tls-key"))
     [job] = set((project.root / "cancelled").read_text().split())
     until(lambda: not psutil.pid_exists(int(job)) or not alive([psutil.Process(int(job))]))
 
@@ -199,9 +204,40 @@ def test_a_cluster_class_that_takes_over_signals_loads_in_any_thread_and_takes_n
     assert signal.getsignal(signal.SIGINT) is before
 
 
-def test_a_worker_with_another_version_refuses():
-    with pytest.raises(Exception, match=r"this run has 0\.0\.0"):
-        dask_cluster._in_worker("0.0.0", print)
+@pytest.mark.parametrize("edit", ["", "# another build\n"])
+def test_a_worker_must_have_the_same_source_wherever_it_is_installed(project, dask, edit):
+    """The copy has folders in place of the checkout's links, as a wheel has. Both have one version number."""
+    package = project.root / "node/tokenblend"
+    shutil.copytree(ROOT / "src/tokenblend", package, ignore=shutil.ignore_patterns("blends"))
+    with open(package / "tasks/logs.py", "a") as module:
+        module.write(edit)
+    dask.scheduler()
+    dask.worker(package.parent)
+    [source] = project.attempt(project.write("a.jsonl", texts(9)), backend=None, scheduler=dask.address).sources
+    if edit:
+        assert "has another build of tokenblend" in source.error and not _chunks(project)
+    else:
+        assert read_prefix(source.train[0]) == expected_ids(texts(9))
+
+
+@pytest.mark.parametrize("kind", ["distributed.LocalCluster", "dask_jobqueue.SLURMCluster"])
+def test_a_cluster_that_a_run_starts_serves_no_one_else(tmp_path, monkeypatch, kind):
+    from distributed import Client, Security
+
+    monkeypatch.chdir(tmp_path)
+    options = {"n_workers": 0, "host": "127.0.0.1"}
+    if "SLURM" in kind:  # it submits no job
+        options = {"cores": 1, "memory": "1GB", "scheduler_options": {"host": "127.0.0.1"}}
+    with running_cluster(Cluster(type=kind, options=options)) as target:
+        with Client(target.address, security=target.security, set_as_default=False) as client:
+            pages = f"http://127.0.0.1:{client.scheduler_info()['services']['dashboard']}"
+        for address, security in [(target.address.replace("tls", "tcp"), None), (target.address, Security.temporary())]:
+            with pytest.raises(OSError):
+                Client(address, security=security, set_as_default=False, timeout=1)
+        for page in ("/info/main/logs.html", "/json/identity.json", "/metrics"):
+            assert httpx.get(pages + page, trust_env=False).status_code == 404
+        assert [stat.S_IMODE(keys.stat().st_mode) for keys in tmp_path.iterdir()] == [0o700] * ("SLURM" in kind)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_three_ranks_at_once_give_them(project, corpus):

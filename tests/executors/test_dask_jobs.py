@@ -25,6 +25,7 @@ def slurm(tmp_path, monkeypatch):
             (tmp_path / name).write_text(f"#!/bin/bash\ncd {tmp_path}\n{script}\n")
             (tmp_path / name).chmod(0o755)
 
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr(dask_cluster, "ASK_EVERY_SECONDS", 0)
     monkeypatch.setattr(dask_cluster, "_RECOUNT_SECONDS", 0)

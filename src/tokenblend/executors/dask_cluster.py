@@ -1,11 +1,12 @@
 """Running jobs on Dask. Its workers need tokenblend installed, and access to the input and the store."""
 
 import contextlib
-import functools
 import importlib.util
 import logging
 import math
 import os
+import pickle
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from typing import Any
 
 from tokenblend.errors import BlendFileError, TokenblendError, TransientError, explain, redact
 from tokenblend.executors.backend import WORKER_ENVIRONMENT, Preload, Result
+from tokenblend.executors.build import source_digest
 from tokenblend.executors.dask_copies import Receipt, confirm, with_receipt
 from tokenblend.executors.dask_startup import Target, running_cluster
 from tokenblend.spec.model import Cluster
@@ -29,18 +31,17 @@ _RECOUNT_SECONDS = 2
 _CONFIRMED_AT_ONCE = 16
 
 
-@functools.cache
-def _version() -> str:
-    return version("tokenblend")
-
-
-def _in_worker(driver_version: str, function: Callable[..., object], *arguments: Any) -> Receipt:
-    if driver_version != _version():  # it could put other tokens under the same keys
+def _in_worker(driver_digest: str, pickled_job: bytes) -> Receipt:
+    """Run a job. It is unpickled only after the check, since another build may lack its classes."""
+    if driver_digest != source_digest():  # it could put other tokens under the same keys
         raise TokenblendError(
-            f"A Dask worker has tokenblend {_version()}, and this run has {driver_version}. Install the same on both."
+            f"The Dask worker on {socket.gethostname()} has another build of tokenblend: {source_digest()} (version "
+            f"{version('tokenblend')}), where this run has {driver_digest}. Install the same code on both, and start "
+            "the workers again."
         )
     for name, value in WORKER_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    function, arguments = pickle.loads(pickled_job)
     return with_receipt(function, *arguments)
 
 
@@ -157,7 +158,8 @@ class DaskWorkers:
     ) -> Future[Result]:
         if not self._client or self._client.status != "running":
             self._connect()
-        return _confirmed(self._executor.submit(_in_worker, _version(), function, *arguments), self._confirming)
+        job = self._executor.submit(_in_worker, source_digest(), pickle.dumps((function, arguments)))
+        return _confirmed(job, self._confirming)
 
     def start_preload(self, preload: Preload) -> None:
         """Each worker loads its own tokenizer, with its first job."""

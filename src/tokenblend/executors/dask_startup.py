@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,8 +11,8 @@ from tokenblend.errors import BlendFileError
 from tokenblend.executors.local import LocalProcesses
 from tokenblend.spec.model import Cluster
 
-_hosted: list[tuple[Any, Any]] = []
-"""A cluster, and its BatchJobs if it has such."""
+_hosted: list[tuple[contextlib.ExitStack, Any]] = []
+"""What stops a cluster, and its BatchJobs if it has such."""
 
 
 class Target(NamedTuple):
@@ -30,7 +32,7 @@ def running_cluster(cluster: Cluster) -> Iterator[Target]:
     import dask.config
 
     if cluster.type.startswith(("distributed.", "dask.")):
-        with _start(cluster)[0] as started:
+        with _started(cluster) as (started, _):
             yield Target(started.scheduler_address, started.security)
         return
     with contextlib.closing(LocalProcesses(1)) as host:
@@ -45,8 +47,9 @@ def _host(cluster: Cluster, settings: dict[str, Any]) -> tuple[str, Any, bool]:
     import dask.config
 
     dask.config.update(dask.config.config, settings)
-    started, jobs = _start(cluster)
-    _hosted.append((started, jobs))
+    stack = contextlib.ExitStack()
+    started, jobs = stack.enter_context(_started(cluster))
+    _hosted.append((stack, jobs))
     return started.scheduler_address, getattr(started, "security", None), jobs is not None
 
 
@@ -60,23 +63,81 @@ def _stop_hosted() -> None:
         _hosted.pop()[0].close()
 
 
-def _start(cluster: Cluster) -> tuple[Any, Any]:
-    from distributed.deploy import Cluster as DaskCluster
-
+@contextlib.contextmanager
+def _started(cluster: Cluster) -> Iterator[tuple[Any, Any]]:
     from tokenblend.executors.dask_jobs import BatchJobs
 
-    module, _, name = cluster.type.rpartition(".")
+    kind = _cluster_class(cluster.type)
+    bases = {base.__name__ for base in kind.__mro__}
+    with contextlib.ExitStack() as stack:
+        options = dict(cluster.options)
+        if "JobQueueCluster" in bases:
+            options = _private_batch_options(kind, options, stack)
+        elif "LocalCluster" in bases:
+            options = {"dashboard_address": None} | _with_tls(options)
+        try:
+            with _without_pages(cluster.options):
+                started = kind(**options)
+        except (TypeError, ValueError) as error:
+            raise BlendFileError(f"`cluster.options` do not suit {cluster.type}: {error}") from None
+        stack.callback(started.close)
+        jobs = BatchJobs(started) if "JobQueueCluster" in bases else None
+        if cluster.scale:
+            started.scale(cluster.scale)
+        yield started, jobs
+
+
+def _cluster_class(path: str) -> Any:
+    from distributed.deploy import Cluster as DaskCluster
+
+    module, _, name = path.rpartition(".")
     try:
         kind = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
-        raise BlendFileError(f"`cluster.type`: cannot import {cluster.type} ({error}). Install its package.") from None
+        raise BlendFileError(f"`cluster.type`: cannot import {path} ({error}). Install its package.") from None
     if not (isinstance(kind, type) and issubclass(kind, DaskCluster)):
-        raise BlendFileError(f"`cluster.type`: {cluster.type} is not a Dask cluster class.")
-    try:
-        started = kind(**cluster.options)
-    except (TypeError, ValueError) as error:
-        raise BlendFileError(f"`cluster.options` do not suit {cluster.type}: {error}") from None
-    jobs = BatchJobs(started) if any(base.__name__ == "JobQueueCluster" for base in kind.__mro__) else None
-    if cluster.scale:
-        started.scale(cluster.scale)
-    return started, jobs
+        raise BlendFileError(f"`cluster.type`: {path} is not a Dask cluster class.")
+    return kind
+
+
+def _with_tls(options: dict[str, Any]) -> dict[str, Any]:
+    """Have Dask make a key for this cluster, unless the user has chosen. Without one, anyone could run code on it."""
+    import dask.config
+
+    has_chosen = options.keys() & {"security", "protocol"} or dask.config.get("distributed.comm.require-encryption")
+    return options if has_chosen else options | {"security": True}
+
+
+def _private_batch_options(kind: Any, options: dict[str, Any], stack: contextlib.ExitStack) -> dict[str, Any]:
+    import dask.config
+
+    configured = dask.config.get(f"jobqueue.{options.get('config_name') or kind.job_cls.config_name}", {})
+    scheduler = options.get("scheduler_options") or configured.get("scheduler-options") or {}
+    if not _asks_for_dashboard(scheduler):
+        scheduler = {"dashboard": False, "dashboard_address": "127.0.0.1:0"} | scheduler
+    options = _with_tls(options) | {"scheduler_options": scheduler}
+    if options.get("security") is True:
+        # The jobs read their key from a file. They start in this folder, so they can see it.
+        shared = options.get("shared_temp_directory") or configured.get("shared-temp-directory") or "."
+        shared = os.path.abspath(os.path.expanduser(os.path.expandvars(shared)))
+        try:
+            keys = tempfile.TemporaryDirectory(prefix=".tokenblend-dask-", dir=shared)
+        except OSError as error:
+            raise BlendFileError(
+                f"Cannot write the Dask workers' key to {shared} ({error.strerror}). In `cluster.options`, set "
+                "`shared_temp_directory` to a folder that all nodes see."
+            ) from None
+        options["shared_temp_directory"] = stack.enter_context(keys)
+    return options
+
+
+def _asks_for_dashboard(options: dict[str, Any]) -> bool:
+    return bool(options.get("dashboard", options.get("dashboard_address")))
+
+
+def _without_pages(options: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """Even without a dashboard, a scheduler shows its logs and its jobs' errors to anyone, over HTTP."""
+    import dask.config
+
+    is_wanted = _asks_for_dashboard(options.get("scheduler_options") or options)
+    return dask.config.set({} if is_wanted else {"distributed.scheduler.http.routes": []})  # type: ignore[no-any-return]
