@@ -1,14 +1,16 @@
 """Carries out `serve` and `deploy`: the commands that make Prefect deployments."""
 
 import contextlib
+import shlex
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
 from tokenblend.cli.output import say, tell
-from tokenblend.errors import BlendFileError
+from tokenblend.errors import BlendFileError, redact
 from tokenblend.flows.server import serve as serving
-from tokenblend.flows.server.discovery import configured_server, server_log
+from tokenblend.flows.server.discovery import find_server, server_log
+from tokenblend.flows.server.embedded import EmbeddedServer
 from tokenblend.flows.server.importing import importing_prefect
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import load_spec
@@ -32,9 +34,11 @@ def _describe(spec: Spec) -> str:
 def serve(arguments: Namespace) -> int:
     specs = _specs(arguments)
 
-    def on_ready(url: str) -> None:
-        say("\n".join([f"Prefect's UI is at {url}. Ctrl-C stops it. Serving:", *map(_describe, specs)]))
+    def on_ready(embedded: EmbeddedServer) -> None:
+        say(f"Prefect's UI is at {embedded.url}. To sign in, paste the whole line that this prints:")
+        say(f"  cat {shlex.quote(str(embedded.password_file))}")
         say(f"The server's log is {server_log()}.")
+        say("\n".join(["Ctrl-C stops it. Serving:", *map(_describe, specs)]))
 
     def make_deployments() -> Sequence[Any]:
         from tokenblend.flows.deployments import deployments_for
@@ -48,7 +52,7 @@ def serve(arguments: Namespace) -> int:
 
 def deploy(arguments: Namespace) -> int:
     specs = _specs(arguments)
-    if not (api_url := configured_server()):
+    if not (server := find_server()):
         raise BlendFileError(
             "Set PREFECT_API_URL to the server to deploy on, and for Prefect Cloud also PREFECT_API_KEY. For a server "
             "on this machine, use `tokenblend serve`."
@@ -56,10 +60,11 @@ def deploy(arguments: Namespace) -> int:
     with importing_prefect():
         from tokenblend.flows import deployments
 
-    pool, registered = None, deployments.deploy(specs, api_url, arguments.pool, arguments.create_pool, arguments.image)
+    pool, registered = None, deployments.deploy(specs, server, arguments.pool, arguments.create_pool, arguments.image)
     for spec, done in zip(specs, registered, strict=True):
         if done.pool != pool:
-            say(f"Deployed to the work pool {(pool := done.pool)}:")
+            say(f"Deployed to the work pool {done.pool} at {redact(server.api_url)}:")
+            pool = done.pool
         say(_describe(spec))
         tell("note", done.notes)
     return 0

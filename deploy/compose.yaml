@@ -1,7 +1,7 @@
 # A Prefect server on PostgreSQL, and one worker. DATA is a folder that holds blend.yaml and that user 1000 may write.
 #
-#   export DATA=/srv/blends PREFECT_AUTH=admin:PASSWORD POSTGRES_PASSWORD=PASSWORD
-#   docker compose -f deploy/compose.yaml up --build
+#   (umask 077; printf 'PREFECT_AUTH=admin:%s\nPOSTGRES_PASSWORD=%s\n' $(openssl rand -hex 16) $(openssl rand -hex 16) >~/tokenblend.env)
+#   DATA=/srv/blends docker compose --env-file ~/tokenblend.env -f deploy/compose.yaml up --build
 name: tokenblend
 
 x-tokenblend: &tokenblend
@@ -56,6 +56,7 @@ services:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect@postgres:5432/prefect
       PGPASSWORD: ${POSTGRES_PASSWORD:?choose one}
       PREFECT_SERVER_API_AUTH_STRING: ${PREFECT_AUTH:?set it to user:password}
+      PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS: "" # by default, any page in a browser may call it
       PREFECT_SERVER_UI_API_URL: /api
       PREFECT_SERVER_UI_STATIC_DIRECTORY: /tmp/prefect-ui
       PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT: "false"

@@ -24,7 +24,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
       initContainers:
         - name: deploy
-          image: registry.example.com/tokenblend:0.1.0
+          image: registry.example.com/tokenblend:0.2.0
           command: [tokenblend, deploy, /data/blend.yaml, --create-pool]
           envFrom:
             - secretRef: {name: tokenblend}
@@ -32,7 +32,7 @@ spec:
             - {name: data, mountPath: /data, readOnly: true}
       containers:
         - name: worker
-          image: registry.example.com/tokenblend:0.1.0
+          image: registry.example.com/tokenblend:0.2.0
           command: [prefect, worker, start, --pool, tokenblend, --type, process, --install-policy, never]
           envFrom:
             - secretRef: {name: tokenblend}

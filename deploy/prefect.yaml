@@ -17,6 +17,8 @@ deployments:
     concurrency_limit: 1
     work_pool:
       name: tokenblend
+      # So that its runs start in order: prefect work-queue create tokenblend-my-blend --pool tokenblend --limit 1
+      work_queue_name: tokenblend-my-blend
       job_variables:
         env:
           DO_NOT_TRACK: "1"

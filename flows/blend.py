@@ -10,17 +10,20 @@ import coolname.data
 from prefect import Flow, flow, get_run_logger
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import FailedRun
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 from prefect.states import Completed, Crashed, Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from tokenblend.errors import BlendFailed, TokenblendError, explain, explaining, redact
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import run_dag
+from tokenblend.flows.server.discovery import Server
 from tokenblend.flows.server.embedded import EmbeddedServer
 from tokenblend.flows.server.liveness import FLOW_NAME, end_tasks, end_with_serve, mark_killed_runs
 from tokenblend.flows.server.session import reporting_to, wait_for_history
-from tokenblend.flows.server.watchdog import stop_watching, update_watchdog, watched
+from tokenblend.flows.server.waiting import skipping_old_ticks
+from tokenblend.flows.server.watchdog import stop_watching, watched
+from tokenblend.fs.folder import Folder
 from tokenblend.report.page import load_templates
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.context import Context, make_context
@@ -88,19 +91,22 @@ def prepare_blend(
     end_with_serve()
     logging.getLogger("prefect.flow_runs").addFilter(_is_first_report)
     run_id = UUID(flow_run.get_id())
-    with explaining(), logging_to_run(), watched(run_id):
+    deployment_id = deployment.get_id()
+    skipping = skipping_old_ticks(UUID(deployment_id)) if deployment_id else contextlib.nullcontext()
+    with explaining(), logging_to_run(), watched(run_id), skipping:
         _tidy_up(run_id)
         spec = load_spec(blend, {"target_tokens": target_tokens or None})
         spec = as_sweep(spec, variants or None, weights or None) if variants or weights else spec
         # The UI's Retry repeats the parameters, and must not force again what the first try finished.
         context = make_context(spec, [name for name in only or [] if name], force and flow_run.get_run_count() <= 1)
-        with context.opened(), showing_progress(spec.name, context.progress):
-            outcome = _run_tasks(context, TaskRunner(), None)
-    return _report(context, outcome)
+        with context.opened():
+            with showing_progress(spec.name, context.progress):
+                outcome = _run_tasks(context, TaskRunner(), None)
+            return _report(context, outcome)
 
 
 def run_flow_here(
-    context: Context, prefetch: Prefetch, api_url: str, embedded: EmbeddedServer | None, verbose: bool
+    context: Context, prefetch: Prefetch, server: Server, embedded: EmbeddedServer | None, verbose: bool
 ) -> Outcome:
     """Run the flow in this process, on a context that is open. Parameters could not carry it: they are plain text."""
     runner = TaskRunner()
@@ -123,7 +129,7 @@ def run_flow_here(
     if embedded:  # it takes longer to start than this process, which can meanwhile load what it needs later
         prepare_blend.serialize_parameters({"only": []})
         load_templates()
-    with reporting_to(api_url, embedded, verbose):
+    with reporting_to(server, embedded, verbose):
         budget, variants = str(target) if target else None, spec.sweep.variants if spec.sweep else None
         state = prepare_blend(redact(spec.file or spec.name), only, context.force, budget, variants, return_state=True)
         if embedded and state.state_details.flow_run_id:
@@ -140,7 +146,6 @@ def _tidy_up(run_id: UUID) -> None:
             remove_artifacts(run_id)
             end_tasks(run_id, Crashed(message="This try was killed, and the run was started again."))
         mark_killed_runs()
-        update_watchdog()
     except Exception as error:  # the blend's fate does not depend on its picture
         logging.getLogger(__name__).info("Could not tidy up earlier runs in the UI: %s", explain(error))
 
@@ -156,7 +161,7 @@ def _run_tasks(context: Context, runner: TaskRunner, prefetched: ResolvedBlend |
 def _report(context: Context, outcome: Outcome) -> State:
     """Show the outcome in the UI, and give the flow run's final state."""
     result = result_of(context, outcome)
-    publish_outcome(context.spec.name, result)
+    publish_outcome(context.spec.name, result, context.switches.superseded(Folder(context.spec.blend.output_dir)))
     for warning in result.warnings:
         get_run_logger().warning("%s", warning)
     if result.status == "failed":

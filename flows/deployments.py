@@ -12,6 +12,7 @@ from prefect.types.entrypoint import EntrypointType
 from tokenblend.errors import BlendFileError, TokenblendError, redact
 from tokenblend.flows.blend import prepare_blend
 from tokenblend.flows.registration import DEFAULT_POOL, Registered, asking_to, register
+from tokenblend.flows.server.discovery import Server
 from tokenblend.flows.server.session import check_server, using_server
 from tokenblend.flows.server.watchdog import install_watchdog
 from tokenblend.spec.checked import Spec
@@ -56,12 +57,12 @@ def _sweep_parameters(spec: Spec) -> dict[str, object]:
 
 
 def deploy(
-    specs: Sequence[Spec], api_url: str, work_pool: str | None, create_pool: bool, image: str | None = None
+    specs: Sequence[Spec], server: Server, work_pool: str | None, create_pool: bool, image: str | None = None
 ) -> Iterator[Registered]:
     """Register each blend in turn."""
     deployments = deployments_for(specs, work_pool or DEFAULT_POOL)
-    with using_server(api_url), get_client(sync_client=True) as client:
-        check_server(api_url)
+    with using_server(server), get_client(sync_client=True) as client:
+        check_server(server.api_url)
         for deployment in deployments:
             yield register(client, deployment, work_pool, create_pool, image)
         try:

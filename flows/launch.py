@@ -10,7 +10,7 @@ from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError, expl
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import has_work, run_dag
 from tokenblend.flows.runners import InLine, overlapping
-from tokenblend.flows.server.discovery import configured_server, database_file, local_server
+from tokenblend.flows.server.discovery import Server, database_file, find_server
 from tokenblend.flows.server.embedded import EmbeddedServer, shared_server
 from tokenblend.flows.server.importing import importing_prefect
 from tokenblend.fs.folder import Folder
@@ -23,6 +23,7 @@ from tokenblend.steps.prefetch import Prefetch, start_loading_engine
 from tokenblend.steps.resolve import ResolvedBlend, resolve
 from tokenblend.steps.result import result_of
 from tokenblend.store.layout import CURRENT, SWEEP, SWEEP_INDEX
+from tokenblend.store.switches import has_unannounced
 
 
 def prepare(
@@ -73,8 +74,8 @@ def launch(context: Context, verbose: bool = False, owns_process: bool = False) 
     """Run the DAG: in line if there is nothing to do and no server to tell, else under Prefect."""
 
     def run() -> Outcome:
-        if api_url := configured_server() or local_server():
-            return _run_under_prefect(context, None, api_url, verbose)
+        if server := find_server():
+            return _run_under_prefect(context, None, server, None, verbose)
         may_be_done, may_fork = _may_be_up_to_date(context), owns_process and _is_worth_forking(context)
         resolved = _resolve_if_possible(context) if may_be_done or may_fork else None
         if resolved and may_be_done and not has_work(context, resolved):
@@ -82,7 +83,8 @@ def launch(context: Context, verbose: bool = False, owns_process: bool = False) 
                 return run_dag(context, runner, resolved)
         if resolved and may_fork:
             start_loading_engine(context, resolved)
-        return _run_under_prefect(context, resolved, shared_server(may_fork), verbose)
+        embedded = shared_server(may_fork)
+        return _run_under_prefect(context, resolved, embedded.server, embedded, verbose)
 
     return run_with(context, run)
 
@@ -103,9 +105,9 @@ def run_with(context: Context, run: Callable[[], Outcome]) -> BlendResult:
 
 def _may_be_up_to_date(context: Context) -> bool:
     output = Folder(context.spec.blend.output_dir)
-    return not context.force and bool(
-        output.size_bytes(f"{SWEEP}/{SWEEP_INDEX}") if context.spec.sweep else output.pointer(CURRENT)
-    )
+    if context.force or has_unannounced(output):  # only a flow can send the event
+        return False
+    return bool(output.size_bytes(f"{SWEEP}/{SWEEP_INDEX}") if context.spec.sweep else output.pointer(CURRENT))
 
 
 def _is_worth_forking(context: Context) -> bool:
@@ -126,13 +128,12 @@ def _resolve_if_possible(context: Context) -> ResolvedBlend | None:
 
 
 def _run_under_prefect(
-    context: Context, resolved: ResolvedBlend | None, server: str | EmbeddedServer, verbose: bool
+    context: Context, resolved: ResolvedBlend | None, server: Server, embedded: EmbeddedServer | None, verbose: bool
 ) -> Outcome:
-    api_url, embedded = (server, None) if isinstance(server, str) else (f"{server.url}/api", server)
     with contextlib.ExitStack() as stack:
         prefetch = Prefetch(context, resolved)
         stack.callback(prefetch.finish)
         stack.callback(context.stop)
         with importing_prefect():
             from tokenblend.flows.blend import run_flow_here
-        return run_flow_here(context, prefetch, api_url, embedded, verbose)
+        return run_flow_here(context, prefetch, server, embedded, verbose)

@@ -82,8 +82,15 @@ def register(
         "job_variables": variables,
         "tags": list(dict.fromkeys([*(there.tags if there else []), *wanted.tags])),
     }
-    if not there or there.work_pool_name != done.pool:  # naming it again would reset the work queue
-        body["work_pool_name"] = done.pool
+    chosen_queue = there.work_queue_name if there and there.work_pool_name == done.pool else None
+    if chosen_queue in (None, "default", _own_queue(wanted)):
+        _make_queue(client, done.pool, _own_queue(wanted))
+        body |= {"work_pool_name": done.pool, "work_queue_name": _own_queue(wanted)}
+    else:
+        done.notes.append(
+            f"{wanted.name} stays in the work queue `{chosen_queue}`. Its runs start in order only if that has a "
+            "concurrency limit of 1."
+        )
     with asking_to(f"take the deployment {wanted.name}"):
         if there:
             client.request("PATCH", "/deployments/{id}", path_params={"id": there.id}, json=body)
@@ -97,6 +104,23 @@ def register(
     if there.paused:
         done.notes.append(f"{wanted.name} is paused, and stays so. Resume it in Prefect's UI.")
     return done
+
+
+def _own_queue(deployment: RunnerDeployment) -> str:
+    return f"tokenblend-{deployment.name}"
+
+
+def _make_queue(client: SyncPrefectClient, pool: str, name: str) -> None:
+    """Make a queue that hands out one run at a time, the oldest first. A deployment's own limit keeps no order."""
+    with asking_to(f"create the work queue `{name}`"):
+        try:
+            body = {"name": name, "concurrency_limit": 1}
+            client.request(
+                "POST", "/work_pools/{work_pool_name}/queues", path_params={"work_pool_name": pool}, json=body
+            )
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code != httpx.codes.CONFLICT:
+                raise
 
 
 def _job_variables(theirs: dict[str, Any] | None, ours: dict[str, Any], image: str | None) -> dict[str, Any]:
@@ -132,9 +156,7 @@ def _open_pool(client: SyncPrefectClient, name: str, create: bool, image: str | 
 def _set_schedule(client: SyncPrefectClient, there: DeploymentResponse, wanted: RunnerDeployment) -> Iterator[str]:
     """Make our schedule that of the blend file, and name the others."""
     schedule = next((one.schedule for one in wanted.schedules or []), None)
-    marked = [one for one in there.schedules if one.slug == _SCHEDULE_SLUG]
-    # Earlier releases did not mark theirs.
-    own = next(iter(marked or [one for one in there.schedules if not one.slug and one.schedule == schedule]), None)
+    own = next((one for one in there.schedules if one.slug == _SCHEDULE_SLUG), None)
     ids = {"id": there.id, "schedule_id": own and own.id}
     body = {"schedule": schedule and schedule.model_dump(mode="json"), "slug": _SCHEDULE_SLUG}
     if own and schedule:

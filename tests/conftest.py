@@ -1,6 +1,8 @@
+import contextlib
 import importlib
 import os
 import pkgutil
+import secrets
 import shutil
 import signal
 import sys
@@ -15,6 +17,7 @@ os.environ |= {
     "PREFECT_HOME": _PREFECT_HOME,
     "TOKENBLEND_CACHE": f"{_PREFECT_HOME}/cache",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_API_AUTH_STRING": "tests:" + secrets.token_hex(16),  # for `prefect_server`
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
@@ -75,7 +78,10 @@ def project(tmp_path, tokenizers):
 @pytest.fixture(scope="session")
 def prefect_server():
     """The API URL of a real server."""
-    with EmbeddedServer() as server:
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:  # the servers of single runs make their own passwords
+            patch.setenv("PREFECT_SERVER_API_AUTH_STRING", os.environ["PREFECT_API_AUTH_STRING"])
+            server = stack.enter_context(EmbeddedServer())
         yield server.wait_until_ready()
 
 

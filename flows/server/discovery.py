@@ -1,21 +1,30 @@
 """Finding a Prefect server without importing Prefect, which takes seconds."""
 
 import contextlib
+import functools
 import json
 import os
-import re
 import sys
 import tempfile
 import tomllib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from tokenblend.errors import TokenblendError
 from tokenblend.fs.folder import Folder
-from tokenblend.fs.owners import owner_is_dead, unique_name
+from tokenblend.fs.owners import owner_runs_here, unique_name
 
 _ANNOUNCEMENT = "server.json"
+
+
+@dataclass(frozen=True)
+class Server:
+    api_url: str
+    password: str | None = field(default=None, repr=False)
+    """Only of a server that tokenblend has started. Any other gets what Prefect's own settings say."""
 
 
 def prefect_home() -> Path:
@@ -38,16 +47,24 @@ def server_log() -> Path:
     return own_home() / "server.log"
 
 
+def password_file(api_url: str) -> Path:
+    return own_home() / f"password-{urlsplit(api_url).port}"
+
+
 def require_own_home() -> None:
-    """Make the folder of a server that is about to start, so that a run does not fail on it after its work."""
+    """Make the folder of a server that is about to start, so that a run does not fail on it after its work.
+
+    It is private: the database holds every run's log, and the commands that `serve` will run.
+    """
     home = own_home()
     try:
-        home.mkdir(parents=True, exist_ok=True)
+        home.mkdir(0o700, parents=True, exist_ok=True)
+        home.chmod(home.stat().st_mode & 0o700)
         tempfile.TemporaryFile(dir=home).close()
     except OSError as error:
         raise TokenblendError(
             f"Prefect's history is kept in {home}, which cannot be written ({error.strerror}). Set PREFECT_HOME to a "
-            "writable folder on a local disk, or PREFECT_API_URL to a server."
+            "folder of your own on a local disk, or PREFECT_API_URL to a server."
         ) from None
 
 
@@ -61,24 +78,37 @@ def _toml(path: Path, *keys: str) -> Any:
     return value
 
 
-def configured_server() -> str | None:
-    """The API URL from the places that Prefect itself reads, in its order."""
-    if url := os.environ.get("PREFECT_API_URL"):
-        return url
-    if "prefect.settings" in sys.modules and (url := sys.modules["prefect.settings"].get_current_settings().api.url):
-        return url
-    with contextlib.suppress(OSError, UnicodeError):
-        if match := re.search(
-            r"(?m)^(?:export )?PREFECT_API_URL\s*=\s*['\"]?([^'\"\s]+)", Path(".env").read_text("utf-8")
-        ):
-            return match[1]
+def prefect_setting(variable: str, *keys: str) -> str | None:
+    """Read a setting from the places that Prefect itself reads, in its order. `keys` lead to it in prefect.toml."""
+    if value := os.environ.get(variable):
+        return value
+    if "prefect.settings" in sys.modules:
+        loaded = functools.reduce(getattr, keys, sys.modules["prefect.settings"].get_current_settings())
+        if loaded:
+            return loaded if isinstance(loaded, str) else loaded.get_secret_value()
+    if os.path.isfile(".env"):
+        from dotenv import dotenv_values
+
+        with contextlib.suppress(OSError, UnicodeError):
+            if value := dotenv_values(".env").get(variable):
+                return value
     profiles = Path(os.environ.get("PREFECT_PROFILES_PATH") or prefect_home() / "profiles.toml")
     profile = os.environ.get("PREFECT_PROFILE") or _toml(profiles, "active") or ""
     return (
-        _toml(Path("prefect.toml"), "api", "url")
-        or _toml(Path("pyproject.toml"), "tool", "prefect", "api", "url")
-        or _toml(profiles, "profiles", profile, "PREFECT_API_URL")
+        _toml(Path("prefect.toml"), *keys)
+        or _toml(Path("pyproject.toml"), "tool", "prefect", *keys)
+        or _toml(profiles, "profiles", profile, variable)
     )
+
+
+def find_server() -> Server | None:
+    """Find the server that Prefect's settings name, or else that of `serve`. Only the latter gets its password."""
+    api_url, served = prefect_setting("PREFECT_API_URL", "api", "url"), local_server()
+    if not api_url:
+        return served
+    if served and api_url.rstrip("/").replace("//localhost:", "//127.0.0.1:") == served.api_url:
+        return served
+    return Server(api_url)
 
 
 @contextlib.contextmanager
@@ -92,15 +122,16 @@ def announcing(api_url: str) -> Iterator[None]:
         home.delete(_ANNOUNCEMENT)
 
 
-def local_server() -> str | None:
-    """The server of a `tokenblend serve` on this machine, if it answers."""
+def local_server() -> Server | None:
+    """The server of this user's `tokenblend serve` on this machine, if it answers."""
     try:
         announced = json.loads((own_home() / _ANNOUNCEMENT).read_bytes())
+        api_url = announced["api_url"]
+        password = password_file(api_url).read_text("utf-8").removesuffix("\n")
     except (OSError, ValueError):
         return None
-    return (
-        announced["api_url"] if not owner_is_dead(announced["owner"]) and is_healthy(announced["api_url"], 2) else None
-    )
+    # After a kill, or on another machine with the same home, the port may be someone else's.
+    return Server(api_url, password) if owner_runs_here(announced["owner"]) and is_healthy(api_url, 2) else None
 
 
 def is_healthy(api_url: str, timeout_seconds: float) -> bool:

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import IO, Self
 
 from tokenblend.errors import BlendFileError, TokenblendError
-from tokenblend.flows.server.discovery import database_file, is_healthy, own_home, require_own_home, server_log
+from tokenblend.flows.server.discovery import Server, database_file, is_healthy, own_home, require_own_home, server_log
 from tokenblend.flows.server.forking import fork_server
+from tokenblend.flows.server.password import choose_password, keeping_password
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 180
@@ -69,13 +70,18 @@ class EmbeddedServer:
             raise BlendFileError(
                 f"Cannot listen on {self._host}:{self._port} ({error}). Choose another --port."
             ) from None
-        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self._host, self._host)
+        host = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}.get(self._host, self._host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        self._log = _open_log()
+        self.password = choose_password()
+        self.server = Server(f"{self.url}/api", self.password)
+        self._resources = contextlib.ExitStack()
+        self.password_file = self._resources.enter_context(keeping_password(self.server))
+        self._log = self._resources.enter_context(_open_log())
         self._log_start = self._log.tell()
         arguments = [str(listener.fileno()), str(database_file()), str(int(self._full))]
         settings = _SETTINGS | ({} if self._full else _FOR_ONE_RUN)
-        environment = settings | dict(os.environ) | {"PREFECT_API_URL": f"{self.url}/api"}
+        environment = settings | dict(os.environ)
+        environment |= {"PREFECT_API_URL": self.server.api_url, "PREFECT_SERVER_API_AUTH_STRING": self.password}
         with listener:
             forked = fork_server(arguments, environment, self._log) if self._may_fork else None
             self._process = forked or subprocess.Popen(
@@ -91,7 +97,7 @@ class EmbeddedServer:
 
     def wait_until_ready(self) -> str:
         deadline = time.monotonic() + _START_SECONDS
-        while not is_healthy(f"{self.url}/api", 1):
+        while not is_healthy(self.server.api_url, 1):
             if not self.is_alive or time.monotonic() > deadline:
                 self._log.seek(self._log_start)
                 said = self._log.read()[-1500:].decode(errors="replace")
@@ -100,7 +106,7 @@ class EmbeddedServer:
                     f"local disk (set PREFECT_HOME) and may be deleted. It said:\n{said}"
                 )
             time.sleep(0.02)
-        return f"{self.url}/api"
+        return self.server.api_url
 
     @property
     def is_alive(self) -> bool:
@@ -111,7 +117,7 @@ class EmbeddedServer:
         self._process.stdin.close()
         self._process.kill()  # it would end as abruptly by itself
         self._process.wait()
-        self._log.close()
+        self._resources.close()
 
 
 _shared: dict[tuple[int, Path], EmbeddedServer] = {}

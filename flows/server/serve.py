@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import os
 import signal
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 from uuid import UUID
 
 from tokenblend.errors import BlendFileError, TokenblendError
@@ -15,6 +14,7 @@ from tokenblend.flows.server.embedded import EmbeddedServer
 from tokenblend.flows.server.importing import importing_prefect
 
 if TYPE_CHECKING:
+    from prefect.client.schemas.objects import FlowRun
     from prefect.deployments.runner import RunnerDeployment
     from prefect.runner import Runner
 
@@ -22,37 +22,26 @@ _POLL_SECONDS = 2
 
 
 def serve(
-    make_deployments: Callable[[], Sequence["RunnerDeployment"]], host: str, port: int, on_ready: Callable[[str], None]
+    make_deployments: Callable[[], Sequence["RunnerDeployment"]],
+    host: str,
+    port: int,
+    on_ready: Callable[[EmbeddedServer], None],
 ) -> None:
     """Serve until a signal comes. Prefect is imported, and the deployments are made, while the server starts."""
-    password = os.environ.get("PREFECT_SERVER_API_AUTH_STRING")
-    if not password and not _is_loopback(host):
-        raise BlendFileError(
-            f"Anyone who reaches {host} could run code as you. Set PREFECT_SERVER_API_AUTH_STRING to user:password, "
-            "or keep 127.0.0.1 and use an SSH tunnel."
-        )
     if running := local_server():
         raise BlendFileError(
-            f"`tokenblend serve` is running already, at {running}. Stop it, and name all blends in one command."
+            f"`tokenblend serve` is running already, at {running.api_url}. Stop it, and name all blends in one command."
         )
-    with EmbeddedServer(host, port, full=True) as server:
+    with EmbeddedServer(host, port, full=True) as embedded:
         # Through the environment, because each run is a process of its own.
-        os.environ |= {"PREFECT_API_URL": f"{server.url}/api"}
-        os.environ |= {"PREFECT_API_AUTH_STRING": password} if password else {}
+        os.environ |= {"PREFECT_API_URL": embedded.server.api_url, "PREFECT_API_AUTH_STRING": embedded.password}
         with importing_prefect():
             deployments = make_deployments()
-        _run_deployments(deployments, server, on_ready)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+        _run_deployments(deployments, embedded, on_ready)
 
 
 def _run_deployments(
-    deployments: Sequence["RunnerDeployment"], server: EmbeddedServer, on_ready: Callable[[str], None]
+    deployments: Sequence["RunnerDeployment"], embedded: EmbeddedServer, on_ready: Callable[[EmbeddedServer], None]
 ) -> None:
     """Start each due run in a process of its own, until a signal comes."""
     from prefect.runner import Runner
@@ -61,21 +50,38 @@ def _run_deployments(
     from tokenblend.flows.server.session import using_server
 
     os.environ[liveness.SERVE_PID] = str(os.getpid())
-    with using_server(api_url := server.wait_until_ready()), announcing(api_url):
+    with using_server(embedded.server), announcing(embedded.wait_until_ready()):
         runner = Runner("tokenblend", query_seconds=_POLL_SECONDS)
         ids = [cast(UUID, runner.add_deployment(deployment)) for deployment in deployments]
         liveness.mark_abandoned_runs(ids)
         watchdog.install_watchdog()
         try:
-            asyncio.run(_run(runner, server, on_ready))
+            asyncio.run(_run_in_order(runner, embedded, on_ready))
         finally:
             with contextlib.suppress(Exception):  # the next start puts it right
-                if server.is_alive:
+                if embedded.is_alive:
                     liveness.mark_abandoned_runs(ids)
                     watchdog.remove_watchdog()
 
 
-async def _run(runner: "Runner", server: EmbeddedServer, on_ready: Callable[[str], None]) -> None:
+async def _run_in_order(runner: "Runner", embedded: EmbeddedServer, on_ready: Callable[[EmbeddedServer], None]) -> None:
+    """A runner starts all that its client lists as due, and takes the client of its context."""
+    from prefect.context import AsyncClientContext
+
+    from tokenblend.flows.server.waiting import next_in_line
+
+    async with AsyncClientContext.get_or_create() as context:
+        list_due = context.client.get_scheduled_flow_runs_for_deployments
+
+        async def list_next(**query: Any) -> list["FlowRun"]:
+            due = await list_due(**query)
+            return await asyncio.to_thread(next_in_line, due) if due else []
+
+        context.client.get_scheduled_flow_runs_for_deployments = list_next  # type: ignore[method-assign, assignment]
+        await _run(runner, embedded, on_ready)
+
+
+async def _run(runner: "Runner", embedded: EmbeddedServer, on_ready: Callable[[EmbeddedServer], None]) -> None:
     from tokenblend.flows.server import liveness
 
     def stop(*_: object) -> None:
@@ -87,9 +93,9 @@ async def _run(runner: "Runner", server: EmbeddedServer, on_ready: Callable[[str
         await asyncio.sleep(0.02)
     signal.signal(signal.SIGINT, stop)
     if runner.started:
-        on_ready(server.url)
+        on_ready(embedded)
     while not (await asyncio.wait([running], timeout=_POLL_SECONDS))[0]:
-        if not server.is_alive:
+        if not embedded.is_alive:
             runner.pause_on_shutdown = False
             raise TokenblendError(f"The Prefect server stopped; see {server_log()}. Start `tokenblend serve` again.")
         with contextlib.suppress(Exception):  # the next round tries again

@@ -15,36 +15,46 @@ from prefect.client.schemas.filters import TaskRunFilter
 from prefect.context import SyncClientContext
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
-from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED, temporary_settings
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED,
+    temporary_settings,
+)
 
 from tokenblend.errors import TokenblendError, redact
+from tokenblend.flows.server.discovery import Server
 from tokenblend.flows.server.embedded import EmbeddedServer
 from tokenblend.flows.server.liveness import mark_killed_runs, owner_tag
 
 _HISTORY_SECONDS = 5
 
 
-def using_server(api_url: str, is_own: bool = False) -> contextlib.AbstractContextManager[Any]:
-    _bypass_proxy(urlsplit(api_url).hostname)
-    settings: dict[Any, Any] = {PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False} if is_own else {}
-    return temporary_settings(settings | {PREFECT_API_URL: api_url})
+def using_server(server: Server) -> contextlib.AbstractContextManager[Any]:
+    settings: dict[Any, Any] = {PREFECT_API_URL: server.api_url}
+    if server.password:
+        settings |= {PREFECT_API_AUTH_STRING: server.password, PREFECT_CLIENT_SERVER_VERSION_CHECK_ENABLED: False}
+    host = urlsplit(server.api_url).hostname or ""
+    if server.password or host in ("127.0.0.1", "localhost"):
+        _bypass_proxy(host)
+    return temporary_settings(settings)
 
 
-def _bypass_proxy(host: str | None) -> None:
-    """Keep requests to loopback away from a proxy. Clusters set one, and it cannot reach this machine."""
+def _bypass_proxy(host: str) -> None:
+    """Keep requests to this machine away from a proxy. Clusters set one, which would get the password and fail."""
     listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-    if host in ("127.0.0.1", "localhost") and not {host, "*"} & set(listed.split(",")):
+    if not {host, "*"} & set(listed.split(",")):
         os.environ["no_proxy"] = f"{listed},{host}".lstrip(",")
 
 
 @contextlib.contextmanager
-def reporting_to(api_url: str, embedded: EmbeddedServer | None, verbose: bool) -> Iterator[None]:
+def reporting_to(server: Server, embedded: EmbeddedServer | None, verbose: bool) -> Iterator[None]:
     """Have the flow runs of the block report to this server, tagged so that their death can be noticed."""
-    with using_server(api_url, is_own=bool(embedded)), tags(owner_tag()), _console_logs(verbose):
+    with using_server(server), tags(owner_tag()), _console_logs(verbose):
         if embedded:  # as late as can be, so that the settings are made while it starts
             embedded.wait_until_ready()
         else:
-            check_server(api_url)
+            check_server(server.api_url)
         with SyncClientContext.get_or_create():  # one client for all, since each takes 40 ms to make
             mark_killed_runs()
             try:

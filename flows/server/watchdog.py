@@ -72,20 +72,9 @@ def _installed(client: SyncPrefectClient) -> list[Automation]:
 
 
 def install_watchdog() -> None:
-    if not update_watchdog():
-        with get_client(sync_client=True) as client:
-            client.create_automation(_automation())
-
-
-def update_watchdog() -> bool:
-    """Give an earlier release's automation today's trigger, and keep its actions. Tells whether there is one."""
     with get_client(sync_client=True) as client:
-        installed = _installed(client)
-        for one in installed:
-            if _ALIVE not in getattr(one.trigger, "after", ()):
-                kept = {key: getattr(one, key) for key in ("actions", "enabled", "description")}
-                client.update_automation(one.id, _automation().model_copy(update=kept))
-    return bool(installed)
+        if not _installed(client):
+            client.create_automation(_automation())
 
 
 def remove_watchdog() -> None:

@@ -25,7 +25,7 @@ class BlendFileError(TokenblendError):
 
 
 class BlendFailed(TokenblendError):
-    """A source or a check failed, so nothing was published. `result` says what each source did."""
+    """A source or a check failed. `result` says what each source did."""
 
     def __init__(self, result: "BlendResult") -> None:
         super().__init__(result)
@@ -111,6 +111,8 @@ def explain(error: BaseException) -> TokenblendError:
     """Turn any exception into one of ours: free of secrets, safe to pickle, and transient if its cause was."""
     if isinstance(error, BlendFailed):
         return error
+    if isinstance(error, ExceptionGroup):  # its own message only counts them
+        return explain(error.exceptions[0])
     if isinstance(error, TokenblendError):
         explained = type(error)(redact_message(str(error)))
     elif isinstance(error, OSError) and error.errno in _DISK_FIXES:

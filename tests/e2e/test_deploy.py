@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import os
 import threading
 import uuid
 
@@ -10,10 +11,12 @@ import pytest
 
 from tokenblend.cli.main import main
 
+AUTH = tuple(os.environ["PREFECT_API_AUTH_STRING"].split(":"))
+
 
 @pytest.fixture
 def api(prefect_server):
-    with httpx.Client(base_url=prefect_server, timeout=60, trust_env=False) as client:
+    with httpx.Client(base_url=prefect_server, auth=AUTH, timeout=60, trust_env=False) as client:
         yield (
             lambda method, path, body=None: (
                 (answer := client.request(method, path, json=body).raise_for_status()).content and answer.json()
@@ -46,7 +49,7 @@ def front(prefect_server, monkeypatch):
 
     with (
         http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server,
-        httpx.Client(timeout=60, trust_env=False) as client,
+        httpx.Client(auth=AUTH, timeout=60, trust_env=False) as client,
     ):
         server.refuse = lambda path, body: None
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -75,6 +78,7 @@ def test_an_image_can_be_named_and_all_that_people_set_is_kept(deploy, api):
     assert deploy("--image", "lab/tokenblend:1", schedule="0 3 * * 1")[0] == 0
     made = api("GET", by_name := f"/deployments/name/tokenblend/{deploy.name}")
     assert (made["job_variables"]["image"], made["global_concurrency_limit"]["limit"]) == ("lab/tokenblend:1", 1)
+    assert api("GET", f"/work_pools/pods/queues/{made['work_queue_name']}")["concurrency_limit"] == 1
 
     by_hand = {
         "job_variables": {"image": "lab/own:2", "cpu": 8, "env": made["job_variables"]["env"] | {"HF_HOME": "/hf"}},
@@ -92,6 +96,7 @@ def test_an_image_can_be_named_and_all_that_people_set_is_kept(deploy, api):
     for keys, own in (({"schedule": "0 4 * * 2"}, {"0 4 * * 2": False}), ({}, {})):
         status, said = deploy(**keys)
         assert status == 0 and "work pool pods" in said and "is paused" in said and "`0 0 1 * *`" in said
+        assert "stays in the work queue `urgent`" in said
         now = api("GET", by_name)
         assert {key: now[key] for key in by_hand} == by_hand and now["global_concurrency_limit"]["limit"] == 2
         assert {one["schedule"]["cron"]: one["active"] for one in now["schedules"]} == own | {"0 0 1 * *": True}

@@ -2,11 +2,15 @@
 
 import contextlib
 import dataclasses
+import datetime
 import json
 import os
 import re
+import shutil
 import signal
+import stat
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -17,7 +21,7 @@ from markdown_it import MarkdownIt
 
 from support import COMMAND, ROOT, Project, digest, jsonl, loopback, loopback_hub, read_prefix, run_steps, texts
 from support.processes import Background, alive, until, workers_among
-from support.service import serving
+from support.service import SOCKETS, open_routes, open_sockets, serving
 from tokenblend import BlendFileError
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.fs.folder import Folder
@@ -25,7 +29,7 @@ from tokenblend.fs.leases import lease
 from tokenblend.spec.loading import load_spec
 from tokenblend.tools.verify import verify
 
-hub, only_loopback = loopback_hub.hub, loopback.only_loopback
+hub, web, only_loopback = loopback_hub.hub, loopback.web, loopback.only_loopback
 
 PREFECT = [sys.executable, "-m", "prefect"]
 
@@ -135,17 +139,34 @@ def test_the_server_has_its_ui_and_wants_its_password_and_serves_no_other_site(s
     assert second.returncode == 2 and "is running already" in second.stderr
 
 
-def test_another_address_than_loopback_is_refused_without_a_password(project, monkeypatch):
-    from tokenblend.flows.server import serve as serving
+def test_no_route_answers_without_the_password(service, served):
+    assert open_routes(service.url, service.get("/openapi.json")) == ["GET /health", "GET /ready"]
+    assert open_sockets(service.url, None) == open_sockets(service.url, "tokenblend:guess") == []
+    assert open_sockets(service.url, service.password) == SOCKETS
 
-    monkeypatch.setattr(serving, "EmbeddedServer", lambda *_, **__: pytest.fail("it went on to listen"))
-    for host in ("0.0.0.0", "::", "", "head-node"):
-        with pytest.raises(BlendFileError, match="PREFECT_SERVER_API_AUTH_STRING"):
-            serving.serve(list, host, 0, print)
+
+def test_the_password_is_in_one_private_file_and_nowhere_else(service, mended, served):
+    home, secret = served.root / "home/tokenblend", service.password.partition(":")[2]
+    assert len(secret) == 32
+    [file] = [file for file in served.root.rglob("*") if file.is_file() and secret.encode() in file.read_bytes()]
+    assert (file.parent, stat.S_IMODE(file.stat().st_mode), stat.S_IMODE(home.stat().st_mode)) == (home, 0o600, 0o700)
+    commands = [part for process in alive(service.process.family()) for part in process.cmdline()]
+    assert secret not in " ".join([service.process.out, service.process.err, *commands])
+
+
+def test_the_password_goes_to_no_other_server_and_through_no_proxy(service, served, web):
+    local = service.same_machine | {"PREFECT_API_AUTH_STRING": "", "PREFECT_CLIENT_MAX_RETRIES": "0"}
+    done = served.cli("deploy", "served.yaml", env=local | {"PREFECT_API_URL": f"{web.url}/api"})
+    assert done.returncode == 1 and {call.authorization for call in web.calls} == {None}
+    web.calls.clear()
+    local |= {"PREFECT_API_URL": f"{service.url}/api/".replace("127.0.0.1", "localhost")}
+    local |= {"http_proxy": web.url, "HTTP_PROXY": web.url, "no_proxy": "", "NO_PROXY": ""}
+    done = served.cli("deploy", "served.yaml", "--pool", "absent", env=local)
+    assert "no work pool `absent`" in done.stderr and web.calls == []
 
 
 def test_deploy_names_what_it_lacks(service, served):
-    for environment, message in ((None, "Set PREFECT_API_URL"), (service.remote, "no work pool `absent`")):
+    for environment, message in ((None, "Set PREFECT_API_URL"), (service.same_machine, "no work pool `absent`")):
         done = served.cli("deploy", "served.yaml", "--pool", "absent", env=environment)
         assert done.returncode == 2 and message in done.stderr
 
@@ -271,17 +292,74 @@ def test_a_schedule_fires_and_picks_up_a_new_commit_and_ctrl_c_leaves_no_process
     assert (len(documents(old)), len(documents(new))) == (200, 205)
 
 
+def _check_the_line(service, project, name, release):
+    """While a tick's run is held, let more ticks come, and ask for runs by hand. Then see which run, and when."""
+
+    def skipped():
+        return [run["id"] for run in service.ticks(name) if run["state_name"] == "Skipped"]
+
+    until(lambda: _have_come_to_publish(project))
+    [held] = [run["id"] for run in service.ticks(name) if run["state_type"] == "RUNNING"]
+    asked = [service.start(name, target_tokens=budget) for budget in ("1k", "2k")]
+    service.retry(retried := until(skipped)[0])
+
+    def waiting():
+        return [run["id"] for run in service.ticks(name) if run["state_type"] == "SCHEDULED" and run["id"] != retried]
+
+    count, most_waiting = len(skipped()), 0
+    while len(skipped()) < count + 3:
+        most_waiting = max(most_waiting, len(waiting()))
+        time.sleep(0.5)
+    assert most_waiting <= 1
+    service.stop_schedule(name)
+    release()
+    assert [service.ended(run)["type"] for run in (held, *asked, retried)] == ["COMPLETED"] * 4
+    until(lambda: all(run["state_type"] in ("COMPLETED", "CANCELLED") for run in service.ticks(name)))
+    completed = [run for run in service.runs(name) if run["state_type"] == "COMPLETED"]
+    print([(run["id"], run["start_time"], run["end_time"], run["run_count"]) for run in completed])
+    begun = [run["id"] for run in sorted(completed, key=lambda run: run["end_time"])]
+    assert begun[:4] == [held, *asked, retried] and len(begun) <= 5
+
+
+def test_serve_runs_one_of_the_ticks_that_it_missed_and_keeps_the_order(project):
+    home, blend = project.root / "home", _blend(project, "busy", "a", schedule="* * * * * */4")
+    with contextlib.ExitStack() as holding:
+        holding.enter_context(_held_before_publishing(project))
+        with serving(home, blend) as service:
+            until(lambda: service.post("/flow_runs/count") > 10)
+        down_since = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=10)  # runs start that early
+        shutil.rmtree(project.out / "versions", ignore_errors=True)
+        time.sleep(15)
+        with serving(home, blend) as service:
+            until(lambda: _have_come_to_publish(project))
+            since = [
+                run["state_name"]
+                for run in service.ticks("busy")
+                if datetime.datetime.fromisoformat(run["expected_start_time"]) > down_since
+            ]
+            assert since[:2] == ["Skipped"] * 2
+            _check_the_line(service, project, "busy", holding.close)
+
+
+def test_behind_a_workers_run_one_tick_waits_and_the_order_is_kept(service, project):
+    _deploy(service, project, _blend(project, "pooled", "a", schedule="* * * * * */4"), "line")
+    until(lambda: len(service.ticks("pooled")) >= 3)  # while there is no worker
+    with contextlib.ExitStack() as holding, _worker(service, "line"):
+        holding.enter_context(_held_before_publishing(project))
+        _check_the_line(service, project, "pooled", holding.close)
+
+
 def test_however_serve_ends_its_run_ends_too_and_frees_its_slot(project):
     home, blend = project.root / "home", _blend(project, "nightly", "a", schedule="0 3 29 2 *")
     with _held_before_publishing(project):
         with serving(home, blend) as service:
-            killed = service.start("nightly")
+            killed, first_password = service.start("nightly"), service.password
             until(lambda: _have_come_to_publish(project))
             family = service.process.family()
             service.process.kill()
             until(lambda: not alive(family))
         with serving(home, _blend(project, "nightly", "a")) as service:
-            assert service.deployment("nightly")["schedules"] == []
+            assert service.deployment("nightly")["schedules"] == [] and service.password != first_password
             assert (service.state(killed)["type"], service.slots_in_use("nightly")) == ("CRASHED", 0)
             stopped = service.start("nightly", target_tokens="1k")
             until(lambda: _have_come_to_publish(project, 2))
@@ -289,7 +367,8 @@ def test_however_serve_ends_its_run_ends_too_and_frees_its_slot(project):
             service.process.terminate()
             service.process.finish()
             until(lambda: not alive(family))
-    with serving(home, blend) as service:
+    with serving(home, blend, PREFECT_SERVER_API_AUTH_STRING="team:open-sesame") as service:
+        assert service.password == "team:open-sesame"
         assert (service.state(stopped)["type"], service.slots_in_use("nightly")) == ("CANCELLED", 0)
         assert not service.deployment("nightly")["paused"]
 
@@ -324,7 +403,7 @@ def test_prefect_yaml_makes_the_deployment_that_deploy_makes(service, mended, pr
         "variants",
         "weights",
     ]
-    assert made["global_concurrency_limit"]["limit"] == 1
+    assert made["global_concurrency_limit"]["limit"] == 1 and made["work_queue_name"] == "tokenblend-my-blend"
     assert str(project.root) not in json.dumps(made)
 
 

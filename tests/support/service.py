@@ -1,38 +1,75 @@
 """A real `tokenblend serve`, and the calls that Prefect's UI makes to it."""
 
 import contextlib
+import datetime
 import json
 import re
 from pathlib import Path
 
 import httpx
+from websockets.exceptions import WebSocketException
+from websockets.sync.client import connect
 
 from support import COMMAND
 from support.processes import Background, until
 
-PASSWORD = "team:open-sesame"
+SOCKETS = [
+    "/events/in",
+    "/events/out",
+    "/logs/out",
+    "/task_runs/subscriptions/scheduled",
+    "/work_pools/x/workers/connect",
+]
 _FINAL = {"COMPLETED", "FAILED", "CANCELLED", "CRASHED"}
 
 
 @contextlib.contextmanager
-def serving(home, *blends):
-    environment = {"PREFECT_HOME": str(home), "PREFECT_SERVER_API_AUTH_STRING": PASSWORD}
+def serving(home, *blends, **variables):
+    environment = {"PREFECT_HOME": str(home), **variables}
     with Background([*COMMAND, "serve", *blends, "--port", 0], Path(blends[0]).parent, environment) as process:
         until(lambda: "Serving:" in process.out or process.poll() is not None)
         assert process.poll() is None
         url = re.search(r"http://127\.0\.0\.1:\d+", process.out)[0]
         # A new connection each time: the server closes idle ones.
         limits = httpx.Limits(max_keepalive_connections=0)
-        auth = tuple(PASSWORD.split(":"))
+        password = Path(re.search(r"cat (\S+)", process.out)[1]).read_text().strip()
+        auth = tuple(password.split(":"))
         with httpx.Client(base_url=f"{url}/api", auth=auth, timeout=60, limits=limits, trust_env=False) as client:
-            yield Service(process, url, home, client)
+            yield Service(process, url, home, client, password)
+
+
+def open_routes(url, description):
+    """Those in a server's OpenAPI description that do not refuse a request without a password."""
+    routes = [(method.upper(), path) for path, methods in description["paths"].items() for method in methods]
+    assert len(routes) > 100
+    with httpx.Client(base_url=f"{url}/api", trust_env=False, timeout=60) as stranger:
+        return sorted(
+            f"{method} {path}"
+            for method, path in routes
+            if stranger.request(method, re.sub("{.*?}", "x", path)).status_code != 401
+        )
+
+
+def open_sockets(url, password):
+    """The websockets that let a client in. Without a password, it also tries to skip the greeting."""
+
+    def lets_in(path, subprotocols):
+        try:
+            address = f"{url.replace('http', 'ws', 1)}/api{path}"
+            with connect(address, subprotocols=subprotocols, proxy=None, open_timeout=60) as socket:
+                socket.send(json.dumps({"type": "auth", "token": password}))
+                return not subprotocols or json.loads(socket.recv(60))["type"] == "auth_success"
+        except WebSocketException:
+            return False
+
+    return [path for path in SOCKETS if lets_in(path, ["prefect"]) or lets_in(path, None)]
 
 
 class Service:
-    def __init__(self, process, url, home, client):
-        self.process, self.url, self._client = process, url, client
-        self.same_machine = {"PREFECT_HOME": str(home), "PREFECT_API_AUTH_STRING": PASSWORD}
-        self.remote = {"PREFECT_API_URL": f"{url}/api", "PREFECT_API_AUTH_STRING": PASSWORD}
+    def __init__(self, process, url, home, client, password):
+        self.process, self.url, self._client, self.password = process, url, client, password
+        self.same_machine = {"PREFECT_HOME": str(home)}
+        self.remote = {"PREFECT_API_URL": f"{url}/api", "PREFECT_API_AUTH_STRING": password}
 
     def get(self, path):
         return self._call("GET", path)
@@ -65,6 +102,18 @@ class Service:
     def runs(self, blend):
         """Those that have begun, oldest first."""
         return self.post("/flow_runs/filter", flow_runs={"name": {"like_": f"{blend} 2"}}, sort="START_TIME_ASC")
+
+    def ticks(self, name):
+        """The runs of a deployment's schedule that are due, oldest first."""
+        due = {"expected_start_time": {"before_": datetime.datetime.now(datetime.UTC).isoformat()}}
+        filters = {"deployments": {"name": {"any_": [name]}}, "flow_runs": due}
+        runs = self.post("/flow_runs/filter", **filters, sort="EXPECTED_START_TIME_ASC")
+        return [run for run in runs if run["auto_scheduled"]]
+
+    def stop_schedule(self, name):
+        deployment = self.deployment(name)
+        path = f"/deployments/{deployment['id']}/schedules/{deployment['schedules'][0]['id']}"
+        self._client.patch(path, json={"active": False}).raise_for_status()
 
     def state(self, run):
         return self.get(f"/flow_runs/{run}")["state"]
