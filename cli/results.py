@@ -18,7 +18,7 @@ def describe_notes(dropped: dict[str, int], truncated: int, repaired: int) -> st
     return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
 
 
-def print_result(result: BlendResult, blend: Blend | None = None) -> None:
+def print_result(result: BlendResult, blend: Blend) -> None:
     for stage in result.stages:
         say(f"Stage {stage.name}")
         _print_sources(stage.sources, stage.exports)
@@ -37,7 +37,7 @@ def print_result(result: BlendResult, blend: Blend | None = None) -> None:
         say(f"Content id: {result.content_id}")
         first = result.stages[0] if result.stages else result
         arguments = first.trainer_arguments
-        main = main_outputs(blend, first.exports) if blend else ["megatron", *first.exports]
+        main = main_outputs(blend, first.exports)
         _print_arguments(result.trainer_arguments, main, result.exports, "")
         for stage in result.stages:
             _print_arguments(stage.trainer_arguments, main, stage.exports, f" in stage {stage.name}")

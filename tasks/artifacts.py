@@ -96,9 +96,9 @@ def _headline(result: BlendResult) -> str:
         return f"{counted(failed, 'source')} failed. Nothing was published" if failed else "Nothing was published"
     what = f"version {result.version}" if result.version else counted(len(result.variants), "variant")
     warned = f", {counted(len(result.warnings), 'warning')}" if result.warnings else ""
-    failed = ", and then failed" if result.status == "failed" else ""
+    ending = ", and then failed" if result.status == "failed" else ""
     verb = "Published" if result.changed else "Unchanged:"
-    return f"{verb} {short_count(result.tokens)} tokens, {what}{warned}{failed}"
+    return f"{verb} {short_count(result.tokens)} tokens, {what}{warned}{ending}"
 
 
 def _summary(blend: str, result: BlendResult) -> str:

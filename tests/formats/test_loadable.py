@@ -3,11 +3,12 @@
 import copy
 import html
 import json
+import re
 import shlex
 
 import pytest
 
-from support import reference, run_steps, sweep_steps, texts
+from support import expected_ids, reference, run_steps, sweep_steps, texts
 from tokenblend.cli.main import main
 from tokenblend.tools.args import arguments_for
 
@@ -136,3 +137,15 @@ def test_documents_that_end_in_the_pad_token_rule_out_megatron(project, data):
     for arguments in (result.trainer_arguments, arguments_for(str(project.out)).trainer_arguments):
         assert "with the pad token" in arguments["megatron"] and not words(arguments["megatron"])
     assert "with the pad token" in project.error(data, tokenizer=folder, eod_token="<pad>", outputs=["megatron"])
+
+
+def test_trainable_tokens_are_all_tokens_where_no_output_carries_the_mask(project, capsys):
+    pairs = {"path": project.write("a.jsonl", [{"q": "Go on.", "a": text} for text in texts(20)])}
+    pairs |= {"prompt_field": "q", "response_field": "a"}
+    source = project.source(pairs, outputs=["megatron"])
+    assert source.trainable_tokens == source.tokens
+    result = project.run(pairs)
+    assert result.sources[0].trainable_tokens == sum(map(len, expected_ids(texts(20)))) < source.tokens
+    assert not result.warnings and main(["run", str(project.root / "blend.yaml")]) == 0
+    assert re.findall("Arguments for (.+):", capsys.readouterr().out) == ["hf"]
+    assert "cannot carry the loss mask" in "".join(arguments_for(str(project.out)).warnings)

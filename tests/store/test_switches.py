@@ -40,6 +40,11 @@ def failing(path, error=errno.ENOSPC, times=1000):
         yield
 
 
+def post(api_url, path, **body):
+    password = tuple(os.environ["PREFECT_API_AUTH_STRING"].split(":", 1))
+    return httpx.post(api_url + path, json=body, auth=password).raise_for_status().json()
+
+
 def current(project):
     return os.readlink(project.out / "current").removeprefix("versions/")
 
@@ -87,8 +92,8 @@ def test_each_versions_event_is_sent_once(project, data, prefect_server, monkeyp
 
     def events():
         wanted = {"event": {"name": ["tokenblend.blend.published"]}, "resource": {"id": ["tokenblend.blend.announced"]}}
-        found = httpx.post(f"{prefect_server}/events/filter", json={"filter": wanted | {"order": "ASC"}})
-        return [event["payload"] for event in found.raise_for_status().json()["events"]]
+        found = post(prefect_server, "/events/filter", filter=wanted | {"order": "ASC"})
+        return [event["payload"] for event in found["events"]]
 
     monkeypatch.setenv("PREFECT_API_URL", prefect_server)
     with failing(project.out / "manifest.json", errno.EIO, times=1):
@@ -100,3 +105,16 @@ def test_each_versions_event_is_sent_once(project, data, prefect_server, monkeyp
     assert [(event["version"], event["tokens"], event["trainer_arguments"]) for event in events()] == [
         (result.version, result.tokens, result.trainer_arguments) for result in results
     ]
+
+
+@pytest.mark.slow
+def test_the_ui_shows_the_reason_in_place_of_arguments_and_a_failure_after_the_switch(
+    project, data, prefect_server, monkeypatch
+):
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server)
+    with failing(project.out / "manifest.json"), pytest.raises(BlendFailed):
+        tokenblend.prepare(project.blend(data, file="shown.yaml", trainer={"split": "969,30,1"}, workers=1))
+    [card] = post(prefect_server, "/artifacts/filter", artifacts={"key": {"any_": ["shown-summary"]}})
+    assert f"version {current(project)}" in card["description"] and card["description"].endswith("and then failed")
+    assert "**megatron:**\n\n    # No arguments: a has 100 documents" in card["data"]
+    assert "--data-args-path" not in card["data"]

@@ -1,6 +1,6 @@
 """Finds what would stop or mislead the trainers of a version's outputs."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 from tokenblend.errors import DataError
 from tokenblend.formats.exports import export_format, export_options
@@ -56,9 +56,7 @@ def carries_masks(exports: Collection[str]) -> bool:
     return any(export_format(name).carries_masks for name in exports)
 
 
-def loading_problems(
-    manifest: Manifest, blend: Blend, separated_by_pad: Sequence[str] = (), *, of_all_outputs: bool = False
-) -> Iterator[str]:
+def loading_problems(manifest: Manifest, blend: Blend, *, of_all_outputs: bool = False) -> Iterator[str]:
     """Give the warnings. An obstacle is among them if it rules out an output's first arguments."""
     by_output = problems_by_output(manifest, blend, blend.output_dir)
     if not of_all_outputs:
