@@ -49,7 +49,7 @@ def test_a_run_reads_the_variants_field(project):
     base = project.blend(
         project.write("a.jsonl", [{"q": "why", "r": "so", "body": "text"}]), file="base.yaml", **TEXTS[2]
     )
-    variant = {"extends": base, "content_field": "body"}
+    variant = {"extends": base, "output_dir": str(project.root / "variant"), "content_field": "body"}
     assert texts_of(run_steps(variant).sources[0]) == ["text"]
 
 

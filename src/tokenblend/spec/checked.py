@@ -23,8 +23,6 @@ class Base(NamedTuple):
     store: str
     lends_output_dir: bool
     """Whether the other states no `output_dir` of its own."""
-    undone: Sequence[str] = ()
-    overruled: Sequence[tuple[str, str]] = ()
 
 
 class Sweep(NamedTuple):
