@@ -1,4 +1,7 @@
-"""Rows of a CSV file that are empty, or repeat the header."""
+"""Rows of a CSV file that are empty, repeat the header, lack cells, or are swallowed by a stray quote."""
+
+import csv
+import io
 
 import pytest
 
@@ -35,10 +38,65 @@ def test_files_that_share_a_chunk_keep_their_own_counts(project):
     assert (blank.chunks_tokenized, joined.chunks_tokenized) == (1, 0)
 
 
-def test_rows_that_lack_cells_are_kept_with_a_warning(project):
-    path = project.write("a.csv", b"id,text,score,\n1,whole,3\n2,broken\nby a line, and a comma,3\n4,cut of")
-    for seed in (1, 2):
-        result = project.run(path, seed=seed)
-        assert result.sources[0].documents == 4
-        [warning] = [one for one in result.warnings if "fewer cells" in one]
-        assert "In 2 of 4 records" in warning and "a.csv, line 3" in warning
+def test_a_second_header_with_other_columns_stops_the_run(project):
+    error = project.error(project.write("a.csv", f"{CLEAN}Text,id\nlast,900\n".encode()))
+    assert "a.csv, line 902: a second header has other columns" in error
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (b"id,text,score\n1,whole,3\n2,broken\nby a line, and a comma,3\n3,whole,1\n", "a.csv, line 4"),
+        (b"text,score\nwhole,3\nbroken\nby a line,3\n", "a.csv, line 3"),
+        (b"id,text,score\n1,whole,3\n2,cut of", "a.csv is cut off"),
+    ],
+)
+def test_a_row_that_is_cut_stops_the_run(project, table, message):
+    error = project.error(project.write("a.csv", table))
+    assert "fewer cells than the header" in error and message in error
+
+
+def test_empty_cells_may_be_left_off_the_end_of_a_row(project):
+    result = project.run(project.write("a.csv", b"id,text,note\n1,one\n2,two\n3,three,x\n4,four"))
+    assert texts_of(result.sources[0]) == ["one", "two", "three", "four"]
+    assert not any("fewer cells" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("between", [0, 1, 300])
+@pytest.mark.parametrize("columns", ["id text", "text label", "id text label"])
+def test_a_stray_quote_that_swallows_rows_stops_the_run(project, separator, between, columns):
+    cells = ["first row", '"An open quote', *(f"good row {n}" for n in range(between)), 'a disk of 5"', "last row"]
+    rows = [{"id": str(number), "text": text, "label": "ok"} for number, text in enumerate(cells)]
+    lines = [columns.split(), *([row[name] for name in columns.split()] for row in rows)]
+    path = project.write("a.tsv", "".join(separator.join(line) + "\n" for line in lines).encode())
+    error = project.error(path)
+    assert "a.tsv, line 3: a quote opens a cell" in error and "`quoted: false`" in error
+    assert texts_of(project.source(path, quoted=False)) == cells
+
+
+def test_a_stray_quote_in_a_table_of_one_column_stops_the_run(project):
+    path = project.write("a.tsv", b'text\n"open\ngood\nshut"\nhe said "no"\n')
+    assert "a.tsv, line 2: a quote opens a cell" in project.error(path)
+
+
+@pytest.mark.parametrize("separator", ",\t")
+@pytest.mark.parametrize("columns", ["text", "id text", "text id", "title text"])
+def test_cells_with_line_breaks_and_separators_are_ordinary(project, separator, columns):
+    cells = [
+        "Dear Bob\nThanks, Al",
+        "Add them\nWe get 1,000",
+        "def f(a,b):\n\treturn g(a,b)",
+        'He said\n"no"',
+        "a\n\nb",
+    ]
+    writer = csv.DictWriter(table := io.StringIO(), columns.split(), extrasaction="ignore", delimiter=separator)
+    writer.writeheader()
+    writer.writerows({"id": number, "title": "A title", "text": text} for number, text in enumerate(cells))
+    assert texts_of(project.source(project.write("a.csv", table.getvalue().encode()))) == cells
+
+
+def test_a_cell_that_holds_a_table_is_read_once_the_blend_says_so(project):
+    path = project.write("a.csv", b'id,text\n1,"a\n2,b\n3,c"\n')
+    assert "`quoted: true`" in project.error(path)
+    assert texts_of(project.source(path, quoted=True)) == ["a\n2,b\n3,c"]

@@ -16,7 +16,9 @@ def bad_line(reason: str) -> bytes:
 
 
 OVERSIZED = bad_line(f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
-_HOLE_LINE = BAD_LINE + b"a run of NUL bytes in a row of "
+HOLE = "\0" * 64
+"""What a broken copy has in place of its data. In CSV or plain text, it would pass for a part of one record."""
+_HOLE_LINE = BAD_LINE + b"a run of NUL bytes in a record of "
 UNDECODABLE = "not valid UTF-8; if the file has another encoding, set `encoding`"
 _NOT_MARKS = bytes(set(range(256)) - set(b'",[{'))
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from tokenblend.errors import DataError
 from tokenblend.sources.readers.fields import missing_field, without_idle_fields
+from tokenblend.sources.readers.stray_quotes import cell_kind, swallows_rows
 from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, gather, with_filter_lines
-from tokenblend.sources.record_lines import bad_line, hole_line, record_line
+from tokenblend.sources.record_lines import HOLE, bad_line, hole_line, record_line
 from tokenblend.sources.segments import (
     MAX_RECORD_BYTES,
     MAX_RECORD_VALUES,
@@ -25,8 +26,6 @@ _TITLE_LINES = 20
 _HEAD_CHARS = 1 << 20
 _MOST_ROW_CHARS = MAX_RECORD_BYTES // 2
 """`csv` holds a row three times, at up to four bytes a character."""
-_HOLE = "\0" * 512
-"""What a lost disk block reads as. In a column that is not wanted, it would swallow rows unseen."""
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...]:
@@ -52,6 +51,10 @@ class _Table:
         self._header_lines: list[int] = []
         self._short_lines: list[int] = []
         self._lines_done = self._lines_read = self._row_chars = self._row_cells = 0
+        self._line = self._first_cell = ""
+        """The last line that was read, and the first cell of the last row."""
+        self._row_has_hole = self._follows_short_row = self._has_short_rows = self._has_bare_quote = False
+        self._line_of_long_cell = 0
 
     def take_odd_rows(self, first_line: int) -> OddRows | None:
         """Count the odd rows since the last call."""
@@ -71,10 +74,9 @@ class _Table:
         yield b"\n" * self._lines_done
         body = map(self._within_limits, itertools.chain(iter(head[self._lines_done :]), lines))
         del head
-        spaced = len(self._header) > 1 and all(cell.startswith(" ") for cell in self._header[1:])  # "a, b, c"
-        quote = '"' if self.opened.reading.quoted else None
+        quote = None if self.opened.reading.quoted is False else '"'
         reader = functools.partial(
-            csv.reader, body, delimiter=self._delimiter, strict=True, skipinitialspace=spaced, quotechar=quote
+            csv.reader, body, delimiter=self._delimiter, strict=True, skipinitialspace=self._is_spaced, quotechar=quote
         )
         rows = map(self._lines_of, reader())
         try:
@@ -95,6 +97,7 @@ class _Table:
         opened = self.opened
         self._lines_done, self._delimiter, self._header = _find_header(opened, head)
         self._lines_read = self._lines_done
+        self._is_spaced = len(self._header) > 1 and all(cell.startswith(" ") for cell in self._header[1:])  # "a, b, c"
         self._names = names = [_column_name(cell) for cell in self._header]
         self._columns, self._beside, self._filtered = (
             {field: names.index(_column_name(field)) for field in fields if _column_name(field) in names}
@@ -105,6 +108,11 @@ class _Table:
             )
         )
         self._wanted, self._last_column = list((self._columns | self._beside).items()), max(self._columns.values())
+        title, *_ = self._columns
+        self._titles = {spell(title) for spell in (str, str.lower, str.upper, str.title)} | {
+            self._header[self._columns[title]]
+        }
+        self._titles |= {f"\ufeff{title}" for title in self._titles}
 
     def _within_limits(self, line: str | None) -> str:
         """Pass on a line of the current row. Quoting makes it unsafe to skip a row and go on from the next line."""
@@ -116,34 +124,78 @@ class _Table:
             self._row_cells += line.count(self._delimiter)
             if self._row_cells > MAX_RECORD_VALUES:
                 raise csv.Error(f"it has over {MAX_RECORD_VALUES:,} separators")
+        self._row_has_hole |= "\0" in line and HOLE in line
+        self._line = line if len(line) <= _HEAD_CHARS else "\n"
         return line
 
     def _lines_of(self, row: list[str]) -> tuple[bytes, bytes]:
         """Give a row's line of content, and its line for the filter."""
         header, beside = self._header, self._beside
-        if self._row_chars >= len(_HOLE) and any(_HOLE in cell for cell in row):
+        if self._row_has_hole:
+            self._row_has_hole = False
             return hole_line(self._row_chars), hole_line(self._row_chars)
+        if self.opened.reading.quoted is None and (len(header) == 1 or self._lines_read > self._lines_done + 1):
+            self._check_quotes(row)
         if not any(row) or (len(row) < len(header) and not "".join(row).strip()):
             self._empty_rows += 1
-        elif row == header:
+        elif self._is_header(row):
             self._header_lines.append(self._lines_done)
         elif row != ["\x1a"]:
             if len(row) <= self._last_column or any(row[len(header) :]):
                 line = bad_line(f"the row has {len(row)} cells and the header {len(header)}; check its quotes")
                 return line, line
-            if any(header[len(row) :]):
-                self._short_lines.append(self._lines_done)
+            if (is_short := any(header[len(row) :])) or self._follows_short_row:
+                self._check_short_row(row, is_short)
+            self._first_cell = row[0][:80]
             record = {field: row[column] for field, column in self._wanted if column < len(row)}
             line = record_line(without_idle_fields(record, self.opened.reading, beside) if beside else record)
-            if row[0].startswith("\ufeff") and list(map(_column_name, row)) == self._names:
-                # The header of a file that was appended. Spaces keep the later segments where they have always been.
-                self._header_lines.append(self._lines_done)
-                return b"\n".rjust(len(line)), b"\n"
             if not self._filtered:
                 return line, b"{}\n"
             cells = {field: row[column] or None for field, column in self._filtered.items() if column < len(row)}
             return line, record_line(cells) if cells else b"{}\n"
         return b"\n", b"\n"
+
+    def _is_header(self, row: list[str]) -> bool:
+        """Recognize the header of a file that was appended, and refuse one whose columns lie elsewhere."""
+        if self._row_chars > _HEAD_CHARS or self._titles.isdisjoint(row):
+            return False
+        names = list(map(_column_name, row))
+        if names == self._names and (len(row) > 1 or row[0].lstrip("\ufeff") == self._header[0]):
+            return True
+        if len(set(filter(None, names)).intersection(self._names)) > max(1, len(self._names) // 2):
+            raise DataError(
+                f"{self.opened.file.shown}, line {self._lines_done + 1}: a second header has other columns than the "
+                f"first ({some_of((ascii(cell[:40]) for cell in row), 30)}). Split the file in two there."
+            )
+        return False
+
+    def _check_short_row(self, row: list[str], is_short: bool) -> None:
+        """Tell a row whose empty last cells are left out from the halves of one that a line break has cut in two."""
+        if is_short and not self._has_short_rows and not self._line.endswith(("\n", "\r")):
+            raise DataError(
+                f"{self.opened.file.shown} is cut off: its last row has fewer cells than the header. Copy or download "
+                "it again. If the row is whole, end it with a line break."
+            )
+        # A whole row starts as the one before it does, with a number or a word. A document may start with anything.
+        kind, earlier = cell_kind(row[0]), cell_kind(self._first_cell or row[0])
+        if is_short if 0 in self._columns.values() else kind != earlier or kind == "prose":
+            self._short_lines.append(self._lines_done)
+        self._follows_short_row, self._has_short_rows = is_short, True
+
+    def _check_quotes(self, row: list[str]) -> None:
+        has_lines, line = self._lines_read > self._lines_done + 1, self._lines_done + 1
+        if len(self._header) > 1:
+            is_stray = swallows_rows(row, self._delimiter, len(self._header), self._is_spaced)
+        else:  # any lines are rows of one column, but a program that quotes cells leaves no bare quote in one
+            self._has_bare_quote |= not has_lines and '"' in self._line and not self._line.startswith('"')
+            line = self._line_of_long_cell = self._line_of_long_cell or (line if has_lines else 0)
+            is_stray = self._has_bare_quote and bool(line)
+        if is_stray:
+            raise DataError(
+                f"{self.opened.file.shown}, line {line}: a quote opens a cell whose next lines look like rows of their "
+                "own. If quotes are ordinary text in this file, set `quoted: false`. If those lines are one cell, set "
+                "`quoted: true`."
+            )
 
 
 def _head(lines: Iterator[str | None]) -> list[str | None]:

@@ -6,7 +6,7 @@ from typing import IO
 
 from tokenblend.errors import DataError
 from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, gather
-from tokenblend.sources.record_lines import OVERSIZED, record_line
+from tokenblend.sources.record_lines import HOLE, OVERSIZED, hole_line, record_line
 from tokenblend.sources.segments import MAX_RECORD_BYTES, OpenFile, Segment, Strand, whole_file
 
 
@@ -23,7 +23,7 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
 
 
 def _record(opened: OpenFile, document: str) -> bytes:
-    return record_line({opened.reading.delivered[0]: document})
+    return hole_line(len(document)) if HOLE in document else record_line({opened.reading.delivered[0]: document})
 
 
 def _whole(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:
