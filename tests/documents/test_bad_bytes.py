@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from support import jsonl, texts
+from support import jsonl, texts, texts_of
 from tokenblend.documents.bad_bytes import weigh_lines
 from tokenblend.tools.plan import plan
 from tokenblend.tools.preview import preview
@@ -22,7 +22,7 @@ def test_a_file_whose_middle_half_is_zeros_fails_in_every_command(project, save)
     path = project.write("a.jsonl", save(with_hole(WHOLE)))
     line = WHOLE[: len(WHOLE) // 4].count(b"\n") + 1
     for error in (project.error(path), plan(project.blend(path)).sources[0].error):
-        assert "(50.0%), which is over the limit of 1.0%" in error and f"a.jsonl, line {line}: " in error
+        assert "(50.0%), which is over the limit" in error and f"a.jsonl, line {line}: " in error
     assert any("(50.0%)" in warning for warning in preview(project.blend(path), 0, (), {})[0].warnings)
     result = project.run(path, max_bad_fraction=0.26)
     assert result.sources[0].dropped == {"bad": 1}
@@ -53,11 +53,32 @@ def test_a_long_record_that_can_be_parsed_is_one_record(project):
     assert project.source(path).dropped == {"bad": 1}
 
 
-@pytest.mark.parametrize(("name", "header"), [("a.csv", b"text\n"), ("a.txt", b"first\n")])
-def test_zeros_that_are_read_as_text_are_named(project, name, header):
-    path = project.write(name, header + b"one\ntw" + bytes(300) + b"o\nthree" + bytes(64))
-    [warning] = [one for one in project.run(path, text_unit="line").warnings if "NUL" in one]
-    assert "In 2 of" in warning and f"{name}, line 3" in warning
+@pytest.mark.parametrize("unit", ["file", "paragraph", "line"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_text_file_that_is_half_a_hole_stops_the_run(project, unit, encoding):
+    whole = "".join(f"Paragraph {number}.\n\n" for number in range(4000))
+    quarter = len(whole) // 4
+    path = project.write("a.txt", (whole[:quarter] + "\0" * 2 * quarter + whole[-quarter:]).encode(encoding))
+    ends = {"file": 0, "paragraph": whole.rindex("\n\n", 0, quarter) + 2, "line": quarter}
+    line = whole[: ends[unit]].count("\n") + 1
+    assert f"a.txt, line {line}: a run of NUL bytes" in project.error(path, text_unit=unit)
+
+
+def test_a_book_with_a_hole_is_never_trained_on(project):
+    project.write("books/a.txt", b"One " + bytes(64) + b"book")
+    project.write("books/b.txt", b"Another\0book")
+    source = project.source("books", max_bad_fraction=0.5)
+    assert (texts_of(source), source.dropped) == (["Another\0book"], {"bad": 1})
+
+
+def test_texts_that_were_converted_with_their_holes_stop_the_run(project):
+    path = project.write("a.jsonl", ["one", "tw" + "\0" * 300 + "o"])
+    assert "In 1 of 2 records there is a run of NUL bytes" in project.error(path)
+
+
+def test_a_small_hole_counts_for_the_records_that_it_swallowed(project):
+    path = project.write("a.jsonl", with_hole(WHOLE, 0.5, 0.508))
+    assert "(0.8%), which is over the limit of 0.2%" in project.error(path)
 
 
 @pytest.mark.parametrize("row", [b"1%b1,text,x", b"1,te%bxt,x", b"1,text,x%bx", b"1,text,%b,text,x"])

@@ -80,7 +80,7 @@ def test_a_csv_file_is_filtered_by_its_numbers(project):
 def test_a_record_of_too_many_values_is_not_built(monkeypatch):
     monkeypatch.setattr("tokenblend.sources.record_lines.MAX_RECORD_VALUES", 50)
     data = jsonl([{"a": 1}, {"a": 1, "b": [[]] * 100}, {"a": 2}]) + b"oops\n"
-    assert compile_filter("a == 1").sort_lines(data) == ([0], [2], [1, 3])
+    assert compile_filter("a == 1").sort_lines(data)[:3] == ([0], [2], [1, 3])
 
 
 def test_a_field_of_too_many_values_is_refused_only_if_it_is_read(monkeypatch):

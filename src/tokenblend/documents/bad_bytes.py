@@ -12,9 +12,9 @@ _SLACK = 2
 _ZEROS = rb"\u0000" * 64
 
 
-def too_many_bad_bytes(bad_bytes: int, read_bytes: int, tolerance: float) -> str | None:
+def too_many_bad_bytes(bad_bytes: int, read_bytes: int, tolerance: float, holds_holes: bool = False) -> str | None:
     """Word the problem, if the lines that cannot be parsed are too large a part of what was read."""
-    limit = max(_SLACK * tolerance, _LEAST_LIMIT)
+    limit = max(_SLACK * tolerance, 0 if holds_holes else _LEAST_LIMIT)
     if bad_bytes <= limit * read_bytes:
         return None
     return (
@@ -36,7 +36,7 @@ def weigh_lines(data: bytes) -> Tally:
 
 
 def note_zeros(data: bytes, tally: Tally) -> None:
-    """Note records with a run of NUL bytes. In plain text, a hole does not even make a record bad."""
+    """Note records with a run of NUL characters, as a file has that was converted from one with a hole."""
     line = end = 0
     while (start := data.find(_ZEROS, end)) >= 0:
         line += data.count(b"\n", end, start)

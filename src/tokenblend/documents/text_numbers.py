@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from tokenblend.documents.text_dates import DATE, ISO_START, moment_of, read_date
 from tokenblend.errors import DataError
 
 _LONGEST = 60
 _NUMBER = re.compile(r"\s*[-+]?(?:(\d+)|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", re.IGNORECASE)
 _ONLY_DIGITS_AND_SIGNS = re.compile(r"\W*\d[\d\W]*")
 _TRUTHS = {"true": True, "false": False}
+_MAYBE_FALSE = {"no", "n", "f", "none", "null", "nan", "na", "n/a", "\\n"}
 Operation = Callable[[Any, Any], Any]
 
 
@@ -22,7 +24,19 @@ def read_text(value: Any) -> Any:
         return SpelledValue(value, int(value) if match[1] else float(value))
     if (truth := _TRUTHS.get(value.strip().lower())) is not None:
         return SpelledValue(value, truth)
-    return SpelledValue(value, None) if _ONLY_DIGITS_AND_SIGNS.fullmatch(value) else value
+    return SpelledValue(value, None) if _ONLY_DIGITS_AND_SIGNS.fullmatch(value) or DATE.fullmatch(value) else value
+
+
+def is_set(value: Any, field: str) -> bool:
+    """Tell whether a flag is true."""
+    if type(value) is not str:
+        return bool(value)
+    if len(value) <= _LONGEST and value.strip().lower() in _MAYBE_FALSE:
+        raise DataError(
+            f"cannot be filtered: `where` needs true or false, and a row has {value!r}. Compare it with a text, as in "
+            f"`{field} != {value!r}`, or write `{field} | length > 0` to ask only whether there is one."
+        )
+    return bool(read_text(value.strip()))
 
 
 def is_number(value: Any) -> bool:
@@ -41,14 +55,23 @@ def _equality(compare: Operation) -> Operation:
     )
 
 
+def _is_date(text: str) -> bool:
+    """An impossible date such as 0000-00-00 is a text, and as such has its place among real ones."""
+    return bool(DATE.fullmatch(text)) and not (ISO_START.match(text) and moment_of(text) is None)
+
+
 def _order(compare: Operation) -> Operation:
-    """Two texts that are both numbers are ordered as numbers. Dates and the like are ordered as texts."""
+    """Two texts that are both numbers are ordered as numbers. Likewise for dates."""
 
     def method(self: "SpelledValue", other: Any) -> Any:
         if isinstance(other := read_text(other), int | float):
             return compare(self.number(), other)
         if not isinstance(other, SpelledValue):
             return compare(str(self), other)
+        if _is_date(self):
+            return compare(read_date(self), str(other))
+        if _is_date(other):
+            return compare(str(self), read_date(other))
         numbers = is_number(self) + is_number(other)
         if numbers == 2 or (numbers and re.search("[,%]", f"{self}{other}")):
             return compare(self.number(), other.number())
@@ -72,7 +95,7 @@ class SpelledValue(str):
     """A text that is a number beside a number, and a text otherwise."""
 
     value: float | None
-    """None for what may be a number in another spelling, such as 3,5 or 40%."""
+    """None for a date, and for what may be a number in another spelling, such as 3,5 or 40%."""
 
     def __new__(cls, text: str, value: float | None) -> "SpelledValue":
         spelled = super().__new__(cls, text)

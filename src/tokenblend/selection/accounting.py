@@ -21,6 +21,7 @@ class Totals:
     dropped: Counter[str] = field(default_factory=Counter)
     records: int = 0
     not_sampled: int = 0
+    unreadable: int = 0
     repaired: int = 0
     truncated: int = 0
     input_bytes: int = 0
@@ -41,6 +42,7 @@ class Totals:
         for reason, records in tally.dropped.items():
             self.dropped[reason] += records
             self.records += records
+        self.unreadable += summary.unreadable
         self.repaired += tally.repaired
         self.truncated += tally.truncated
         self.masked |= summary.masked

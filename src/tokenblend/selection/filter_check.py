@@ -1,17 +1,28 @@
-"""Catching a `where` that cannot work, before anything is tokenized for it."""
+"""Catching a `where` that cannot work, for a source before anything is tokenized, and for a file before it is used."""
 
+import functools
 import itertools
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from tokenblend.documents.where import Condition, compile_filter, dotted_path, naming_line, value_at, whole_records
+from tokenblend.documents.where import (
+    Condition,
+    Gaps,
+    compile_filter,
+    dotted_path,
+    naming_line,
+    value_at,
+    whole_records,
+)
 from tokenblend.errors import DataError
 from tokenblend.selection.catalog import Catalog
+from tokenblend.selection.consumed import Consumed
 from tokenblend.selection.looks import segments_across
-from tokenblend.wording import some_of
+from tokenblend.wording import counted, some_of
 
 _MOST_CHUNKS = 256
 _TYPE_NAMES = {str: "text", int: "number", float: "number", bool: "true or false", list: "list", dict: "object"}
@@ -19,9 +30,11 @@ _TYPE_NAMES = {str: "text", int: "number", float: "number", bool: "true or false
 
 def check_filter(where: str, catalog: Catalog) -> None:
     """Read rows until each field has been seen and each comparison has worked, which mostly takes one row."""
-    row_filter = compile_filter(where)
+    row_filter = compile_filter(where, catalog.reading.fields)
     unseen = {path for condition in row_filter.conditions for path in condition.paths}
-    failing: dict[Condition, str] = dict.fromkeys(row_filter.conditions, "it is null or missing")
+    failing: dict[Condition, str] = {
+        condition: "it is null or missing" for condition in row_filter.conditions if not condition.is_flag
+    }
     rows = 0
     for file, first_line, line, record in _records(catalog, row_filter.fields):
         rows += 1
@@ -47,7 +60,42 @@ def check_filter(where: str, catalog: Catalog) -> None:
     for *_, record in itertools.islice(_records(catalog, None), 100):
         _note_types(record, "", types)
     found = some_of((f"{name} ({' or '.join(sorted(kinds))})" for name, kinds in types.items()), 40)
-    raise DataError(f"`where`: {problem}. The {rows:,} rows looked at have: {found}. Correct the name or the test.")
+    raise DataError(
+        f"`where`: {problem}. The {rows:,} rows looked at have: {found}. Correct the name or the test. If the filter "
+        "is meant for other sources only, give this one `where: null`."
+    )
+
+
+def check_files(where: str, inputs: list[Consumed]) -> None:
+    """Refuse a file that the filter cannot judge, such as one that has another name for its field."""
+    steady_flags: set[str] = set()
+    suspects: dict[tuple[frozenset[str], bool], tuple[str, Gaps]] = {}
+    for file, rows in (pair for consumed in inputs for pair in consumed.by_file()):
+        gaps = functools.reduce(Gaps.then, filter(None, (chunk.summary.gaps for chunk, _, _ in rows)), Gaps())
+        steady_flags |= gaps.steady_flags
+        if gaps.lack_matters or gaps.undecided:
+            suspects.setdefault((gaps.lacking, gaps.undecided == gaps.rows), (file.shown, gaps))
+    # A flag may be written only where it is true, so a file without it is at fault only if others never omit it.
+    compared = set(map(dotted_path, compile_filter(where).required(is_flag=False)))
+    for shown, gaps in suspects.values():
+        lead = f"`where` cannot judge {shown}: in its {counted(gaps.rows, 'row')} read,"
+        for field in sorted(gaps.lacking & (compared | steady_flags)):
+            spelled = _as_expression(field)
+            keep, drop = f"{spelled} is none or ({where})", f"{spelled} is not none and ({where})"
+            raise DataError(
+                f"{lead} `{field}` is always missing. If the file has another name for it, make the file a source of "
+                f"its own. Or keep such rows, or leave them out, with one of:\n  where: {json.dumps(keep)}\n"
+                f"  where: {json.dumps(drop)}"
+            )
+        if gaps.undecided == gaps.rows:
+            raise DataError(
+                f"{lead} `{gaps.first_field}` is never of the type that it is compared with. Make the file a source of "
+                f"its own, or test the type first, as in `{_as_expression(gaps.first_field)} is number and ...`."
+            )
+
+
+def _as_expression(field: str) -> str:
+    return field if field.replace(".", "_").isidentifier() else f"record[{field!r}]"
 
 
 def _note_types(record: dict[str, Any], prefix: str, types: dict[str, set[str]]) -> None:
@@ -63,4 +111,4 @@ def _records(catalog: Catalog, fields: tuple[str, ...] | None) -> Iterator[tuple
     for file, segment in segments_across(catalog, _MOST_CHUNKS, fields):
         for line, record in whole_records(segment.filter_lines()):
             if record is not None:
-                yield file.shown, segment.first_line, line, record
+                yield file.shown, segment.first_line, line, {**(segment.partition_fields or {}), **record}

@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from tokenblend.documents.where import Gaps
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.benchmarks import Benchmarks
 from tokenblend.selection.masks import Mask
@@ -91,6 +92,10 @@ class ChunkSummary(msgspec.Struct, array_like=True):
     covered_tokens: int = 0
     hits: Sequence[Hit] = ()
     is_new: bool = False
+    gaps: Gaps | None = None
+    """What its records lack of the fields that `where` reads."""
+    unreadable: int = 0
+    """The bad records of which `where` cannot tell whether they match."""
 
     @property
     def free_documents(self) -> int:

@@ -3,6 +3,7 @@
 Each finding is a memo of its own, apart from the chunk, so a new filter or benchmark reads again and tokenizes nothing.
 """
 
+import itertools
 from collections import Counter
 from typing import TypeVar
 
@@ -10,8 +11,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.documents.encode import encode_segment
+from tokenblend.documents.findings import can_stop
 from tokenblend.documents.identity import contents_of
-from tokenblend.documents.where import compile_filter
+from tokenblend.documents.where import Gaps, SortedLines, compile_filter
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
 from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks
@@ -33,7 +36,10 @@ class FilterMarks(msgspec.Struct):
     lines: int
     input_bytes: int
     first_line: int | None
-    odd_rows: OddRows | None = None
+    odd_rows: OddRows | None
+    gaps: Gaps
+    matching_tally: Tally | None = None
+    """Of the matching records alone, where the chunk's tally does not say which of its records it speaks of."""
 
     @property
     def unmatched(self) -> NDArray[np.uint32]:
@@ -50,27 +56,36 @@ class HitMarks(msgspec.Struct):
     """Line and item."""
 
 
+def _sort_lines(where: str, data: bytes, segment: Segment, lines_before: int = 0) -> SortedLines:
+    first_line = None if segment.first_line is None else segment.first_line + lines_before
+    return compile_filter(where, segment.content_fields).sort_lines(data, first_line, segment.partition_fields)
+
+
 def mark_filter(where: str, data: bytes, segment: Segment) -> FilterMarks:
     """Mark the records of a segment. `data` is its `filter_lines`."""
-    groups: tuple[list[int], ...] = ([], [], [])
+    matching, unmatched, unreadable, gaps = 0, b"", b"", Gaps()
     for before, block in blocks_of(data):
-        first_line = None if segment.first_line is None else segment.first_line + before
-        for group, lines in zip(groups, compile_filter(where).sort_lines(block, first_line), strict=True):
-            group += [before + line for line in lines] if before else lines
-    matching, *others = groups
-    unmatched, unreadable = (np.array(lines, "<u4").tobytes() for lines in others)
+        lines = _sort_lines(where, block, segment, before)
+        matching += len(lines.matching)
+        unmatched += (np.array(lines.unmatched, "<u4") + before).tobytes()
+        unreadable += (np.array(lines.unreadable, "<u4") + before).tobytes()
+        gaps = gaps.then(lines.gaps, before)
     place = (segment.input_bytes, segment.first_line, segment.odd_rows)
-    return FilterMarks(len(matching), unmatched, unreadable, count_lines(data), *place)
+    return FilterMarks(matching, unmatched, unreadable, count_lines(data), *place, gaps)
 
 
 def matching_lines(segment: Segment, where: str) -> tuple[bytes | TokenRows, int]:
     """Give a segment with the records that do not match left blank, and how many those are."""
-    data, unmatched = segment.load(), compile_filter(where).sort_lines(segment.filter_lines(), segment.first_line)[1]
-    assert isinstance(data, bytes)
-    lines = data.split(b"\n")
-    for line in unmatched:
+    data, unmatched = segment.load(), _sort_lines(where, segment.filter_lines(), segment).unmatched
+    return _blanked(data, unmatched), len(unmatched)
+
+
+def _blanked(data: bytes | SpooledLines | TokenRows, blank_lines: list[int]) -> bytes:
+    assert not isinstance(data, TokenRows)
+    lines = (data if isinstance(data, bytes) else data.whole()).split(b"\n")
+    for line in blank_lines:
         lines[line] = b""
-    return b"\n".join(lines), len(unmatched)
+    return b"\n".join(lines)
 
 
 def mark_hits(benchmarks: Benchmarks, data: bytes | SpooledLines | TokenRows, recipe: Recipe) -> HitMarks:
@@ -93,18 +108,24 @@ def write_marks(folder: Folder, name: str, marks: FilterMarks | HitMarks) -> Non
     folder.write(name, checksum(raw).encode(), raw, durable=False)
 
 
-def with_unmatched_as_filtered(tally: Tally, marks: FilterMarks, document_lines: NDArray[np.uint32]) -> Tally:
-    """Count bad records that do not match `where` as filtered: nobody asked for them."""
-    if not (bad := tally.dropped.get("bad")):
+def needs_recount(tally: Tally, marks: FilterMarks) -> bool:
+    """Tell whether records that could stop the run may be among the unmatched, and the tally does not list them."""
+    is_unlisted = tally.dropped.get("bad", 0) > len(tally.bad) or any(map(can_stop, tally.findings))
+    return is_unlisted and bool(marks.packed_unmatched)
+
+
+def recount(marks: FilterMarks, data: bytes | SpooledLines | TokenRows, recipe: Recipe) -> Tally:
+    return encode_segment(_blanked(data, marks.unmatched.tolist()), recipe, cross_check=False).index.tally
+
+
+def tally_of_matching(tally: Tally, marks: FilterMarks, document_lines: NDArray[np.uint32]) -> Tally:
+    """Count the records that did not become documents as filtered if they do not match: nobody asked for them."""
+    if exact := marks.matching_tally:
+        dropped = Counter(exact.dropped) + Counter(filtered=len(np.setdiff1d(marks.unmatched, document_lines)))
+        return msgspec.structs.replace(tally, dropped=dict(dropped), bad=exact.bad, findings=exact.findings)
+    if not tally.bad:
         return tally
-    unmatched = np.setdiff1d(marks.unmatched, document_lines)
-    listed = [
-        one
-        for one, is_out in zip(tally.bad, np.isin([one.line for one in tally.bad], unmatched), strict=True)
-        if not is_out
-    ]
-    # A chunk lists only so many. The unmatched lines after the last listed stand for the rest.
-    unlisted = min(bad - len(tally.bad), int(np.count_nonzero(unmatched > tally.bad[-1].line)))
-    moved = len(tally.bad) - len(listed) + unlisted
-    dropped = +(Counter(tally.dropped) + Counter(filtered=moved) - Counter(bad=moved))
-    return msgspec.structs.replace(tally, dropped=dict(dropped), bad=listed)
+    is_unmatched = np.isin([record.line for record in tally.bad], marks.unmatched)
+    moved = int(is_unmatched.sum())
+    dropped = Counter(tally.dropped) + Counter(filtered=moved) - Counter(bad=moved)
+    return msgspec.structs.replace(tally, dropped=dict(dropped), bad=list(itertools.compress(tally.bad, ~is_unmatched)))

@@ -22,20 +22,24 @@ _NOTABLE_LENGTHS = 10
 """A bad line as long as so many average records may be a hole."""
 
 
-def check_bad_records(counts: Counts, inputs: list[Consumed], tolerance: float) -> list[BadLine]:
+def check_bad_records(counts: Counts, unreadable: int, inputs: list[Consumed], tolerance: float) -> list[BadLine]:
+    """Hold the records that match `where` to the tolerance. The `unreadable` ones match as often as the rest do."""
+
     def bad_lines(chunk: FetchedChunk, *_: Pick | None) -> list[tuple[int, str]]:
         return [(bad.line, bad.reason) for bad in chunk.summary.tally.bad]
 
     found = ((file, line) for one in inputs for file, _, line in place_lines(one, bad_lines))
-    bad = counts.dropped.get("bad", 0)
-    if bad <= tolerance * counts.records:
-        if bad and (problem := too_many_bad_bytes(*_weigh_bad_records(counts, inputs), tolerance)):
+    bad, filtered = counts.dropped.get("bad", 0), counts.dropped.get("filtered", 0)
+    wanted = counts.records - filtered
+    if bad - unreadable * filtered / counts.records <= tolerance * wanted:
+        holds_holes = bool(notable_bad_bytes(counts, inputs))
+        if problem := too_many_bad_bytes(*_weigh_bad_records(counts, inputs), tolerance, holds_holes):
             raise DataError("\n  ".join([problem, *_worst_places(inputs)]))
         return [line for _, line in itertools.islice(found, MOST_LISTED)]
     first = [(line.place(file.shown), line.reason) for file, line in itertools.islice(found, 3)]
     fix = "Set `content_field`" if first[0][1].startswith("no field") and "set `" not in first[0][1] else "Mend them"
     raise DataError(
-        f"{counted(bad, 'bad record')} in {counts.records:,} is over the tolerance of {tolerance:g}. "
+        f"{counted(bad, 'bad record')} in {wanted:,} is over the tolerance of {tolerance:g}. "
         f"{fix}, or raise `max_bad_fraction` to skip them."
         + "".join(f"\n  {place}: {reason}" for place, reason in first)
     )

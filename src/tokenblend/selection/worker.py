@@ -28,8 +28,10 @@ from tokenblend.selection.marks import (
     HitMarks,
     mark_filter,
     mark_hits,
+    needs_recount,
     read_marks,
-    with_unmatched_as_filtered,
+    recount,
+    tally_of_matching,
     write_marks,
 )
 from tokenblend.selection.masks import ChunkFacts, apply_masks
@@ -173,18 +175,26 @@ class _FileWork:
         index = self.chunks.stored(memo.key) if memo and memo.key and not is_void else None
         stored = (memo.key, index, False) if memo and index else None
         hits = self._stored_hits(stored[0]) if stored else None
-        needs_data = not is_void and (not stored or (job.benchmarks and hits is None))
+        needs_data = not is_void and (
+            not stored or (job.benchmarks and hits is None) or (marks and needs_recount(stored[1].tally, marks))
+        )
         data = (segment.load_bounded or segment.load)() if needs_data else b""
         place = (segment.input_bytes, segment.first_line, segment.odd_rows)
 
+        def save(marks: FilterMarks) -> None:
+            once_confirmed(functools.partial(write_marks, job.marks, self._filter_name(request, number), marks))
+
         def rest() -> Found:
-            if marks:
-                once_confirmed(functools.partial(write_marks, job.marks, self._filter_name(request, number), marks))
-                if is_void:
-                    return _without_chunk(marks)
+            if marks and is_void:
+                save(marks)
+                return _without_chunk(marks)
             if not stored and not (len(data.starts) if isinstance(data, TokenRows) else data):
                 return ChunkMemo("", *place), None
             key, index, is_new = stored or self.chunks.chunk_of(data)
+            if marks:
+                if needs_recount(index.tally, marks):
+                    marks.matching_tally = self.home.call(recount, marks, data, job.recipe)
+                save(marks)
             found = hits if stored else self._stored_hits(key)
             if (benchmarks := job.benchmarks) and found is None:
                 found = self.home.call(mark_hits, benchmarks, data, job.recipe)
@@ -215,8 +225,8 @@ class _FileWork:
         facts = ChunkFacts(index, unmatched, np.array([hit.line for hit in found if hit.is_dropped], np.uint32))
         covered, counts = apply_masks(self.job.masks, facts)
         lengths = index.lengths
-        return ChunkSummary(
-            tally=with_unmatched_as_filtered(index.tally, marks, index.lines) if marks else index.tally,
+        summary = ChunkSummary(
+            tally=tally_of_matching(index.tally, marks, index.lines) if marks else index.tally,
             content=index.content,
             masked=index.masked,
             documents=len(lengths),
@@ -227,11 +237,20 @@ class _FileWork:
             hits=found or (),
             is_new=is_new,
         )
+        return _with_gaps(summary, marks) if marks else summary
+
+
+def _with_gaps(summary: ChunkSummary, marks: FilterMarks) -> ChunkSummary:
+    tally, gaps = summary.tally, marks.gaps
+    if gaps.undecided:
+        finding = Finding(gaps.undecided, gaps.first_line, gaps.first_field)
+        tally = msgspec.structs.replace(tally, findings=tally.findings | {"undecided": finding})
+    return msgspec.structs.replace(summary, tally=tally, gaps=gaps, unreadable=len(marks.packed_unreadable) // 4)
 
 
 def _without_chunk(marks: FilterMarks) -> Found:
     filtered = len(marks.unmatched)
-    summary = ChunkSummary(Tally(marks.lines, {"filtered": filtered})) if filtered else None
+    summary = _with_gaps(ChunkSummary(Tally(marks.lines, {"filtered": filtered})), marks) if filtered else None
     return ChunkMemo("", marks.input_bytes, marks.first_line, marks.odd_rows), summary
 
 

@@ -4,7 +4,7 @@ A file has one *slot* per CHUNK_BYTES of its size. A *strand* covers one or more
 rest of the file. It yields *segments*, from its start only. Each segment becomes one chunk of the store.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Protocol
 
@@ -78,6 +78,9 @@ class Segment:
     odd_rows: OddRows | None = None
     load_bounded: Callable[[], bytes | SpooledLines] | None = None
     """From a reader whose segments can be very large: as `load`, but such a one stays in a temporary file."""
+    content_fields: tuple[str, ...] = ()
+    partition_fields: Mapping[str, str | None] | None = None
+    """These two are for `where`: the fields that hold documents, and those that the file's folders give each record."""
 
     def filter_lines(self) -> bytes:
         data = (self.load_filter_fields or self.load)()

@@ -2,6 +2,7 @@
 
 import itertools
 
+from tokenblend.documents.findings import refusal
 from tokenblend.errors import DataError
 from tokenblend.fs.spill import Spool
 from tokenblend.hashing import checksum_of_blocks
@@ -9,6 +10,7 @@ from tokenblend.selection.accounting import add_up, count
 from tokenblend.selection.benchmarks import load_benchmarks
 from tokenblend.selection.choose import DocumentSelection
 from tokenblend.selection.consumed import Consumed
+from tokenblend.selection.filter_check import check_files
 from tokenblend.selection.notable_records import (
     benchmark_hits,
     check_bad_records,
@@ -30,10 +32,15 @@ def describe_selection(
     """Count and check what was consumed. Gives the entry's manifest and its selection."""
     resolved, benchmarks = request.resolved, request.rules.benchmarks
     inputs = consumed_inputs(resolved, train, valid)
+    if where := resolved.source.entry.where:
+        check_files(where, inputs)
     totals = add_up(train, valid, resolved.valid_listing is not None)
     counts = count(totals, train, valid, resolved.size_bytes)
-    bad = check_bad_records(counts, inputs, resolved.source.entry.max_bad_fraction) if totals.has_bad else []
+    tolerance = resolved.source.entry.max_bad_fraction
+    bad = check_bad_records(counts, totals.unreadable, inputs, tolerance) if totals.has_bad else []
     found = findings(inputs) if totals.has_findings else []
+    if problem := refusal(found, counts.records, counts.dropped, resolved.source.entry):
+        raise DataError(problem)
     if not counts.tokens and request.cap_tokens != 0:
         raise DataError("\n  ".join([_why_empty(counts), *describe_findings(found, counts.records)]))
     selection = Selection(totals.train, totals.valid, Spool(str, (key for key, _ in itertools.groupby(totals.keys))))

@@ -13,7 +13,7 @@ import pyarrow as pa
 from tokenblend.errors import DataError
 from tokenblend.sources.large_lines import SpooledLines, is_large
 from tokenblend.sources.readers.table_sizes import row_bytes
-from tokenblend.sources.readers.tables import as_json_lines, wanted_table
+from tokenblend.sources.readers.tables import as_json_lines, wanted_table, with_floats_as_printed
 from tokenblend.sources.record_lines import OVERSIZED
 from tokenblend.sources.segments import MAX_RECORD_BYTES, OpenFile, Segment
 from tokenblend.store.options import Reading
@@ -78,7 +78,8 @@ class SegmentRows:
         oversized = np.flatnonzero(row_bytes(table.select(columns)) > MAX_RECORD_BYTES)
         if len(oversized) and row_bytes(wanted_table(self.opened, table))[oversized].min() <= MAX_RECORD_BYTES:
             raise self._refusal(f"`where` reads a value of over {MAX_RECORD_BYTES >> 20} MiB. Filter on another field.")
-        self._write(table.select(columns), msgspec.structs.replace(self.opened.reading, beside=()), self._filtered)
+        reading = msgspec.structs.replace(self.opened.reading, beside=())
+        self._write(with_floats_as_printed(table.select(columns)), reading, self._filtered)
 
     def _write(self, table: pa.Table, reading: Reading, lines: SpooledLines) -> None:
         """Convert a few megabytes at a time, and no row that is over the limit."""

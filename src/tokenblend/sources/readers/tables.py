@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from tokenblend.errors import DataError
@@ -74,6 +75,32 @@ def as_json_lines(table: pa.Table, reading: Reading) -> bytes:
     if beside:
         rows = [without_idle_fields(row, reading, beside) for row in rows]
     return msgspec.json.Encoder().encode_lines(rows) if only_texts else b"".join(map(row_line, rows))
+
+
+def with_floats_as_printed(table: pa.Table) -> pa.Table:
+    """Make the float32 that prints as 0.7 into 0.7. Merely widened, it is 0.699999988, and fails `score >= 0.7`."""
+    return pa.table(list(map(_as_printed, table.columns)), table.column_names)
+
+
+def _as_printed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_float16(column.type):  # Arrow would print it with the digits of a float32
+        digits = column.to_numpy().astype(np.float16).astype(str)
+        return pa.chunked_array([pa.array(digits.astype(np.float64), from_pandas=True)])
+    as_text = _replacing_float32(column.type, pa.string())
+    return (
+        column if as_text == column.type else column.cast(as_text).cast(_replacing_float32(column.type, pa.float64()))
+    )
+
+
+def _replacing_float32(kind: pa.DataType, by: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([member.with_type(_replacing_float32(member.type, by)) for member in kind])
+    if pa.types.is_map(kind):
+        item_type = _replacing_float32(kind.item_type, by)
+        return kind if item_type == kind.item_type else pa.map_(kind.key_type, item_type)
+    if hasattr(kind, "value_type") and (item_type := _replacing_float32(kind.value_type, by)) != kind.value_type:
+        return item_type if pa.types.is_dictionary(kind) else pa.large_list(item_type)
+    return by if pa.types.is_float32(kind) else kind
 
 
 def _with_json_decoded(value: Any, kind: pa.DataType) -> Any:
