@@ -21,6 +21,7 @@ from tokenblend.store.layout import MANIFEST, STAGES
 from tokenblend.store.manifest import Manifest, encode_manifest, open_stages, open_version, repair_advice
 from tokenblend.store.records import read_record, write_record
 from tokenblend.store.seals import SEAL
+from tokenblend.tools.copy_benchmarks import without_items
 from tokenblend.tools.copy_rows import count_rows
 from tokenblend.tools.stored_files import token_files, tracing_files
 from tokenblend.wording import some_of
@@ -48,7 +49,7 @@ class _Plan:
     version: str
     transfers: list[Transfer]
     written: dict[str, bytes]
-    """The files that only a copy has. The last is its manifest."""
+    """The files that only a copy has, or that it has otherwise. The last is its manifest."""
 
 
 def copy(url: str, dest: str, all_rows: bool = False, show: Callable[[Copied], None] = lambda _: None) -> Copied:
@@ -103,18 +104,23 @@ def _plan(target: Folder, folder: Folder, manifest: Manifest, all_rows: bool, wa
         records = tracing_files(manifest, warnings)
         size_bytes = sum(file.size_bytes for file in tokens.values())
         counted = count_rows(manifest, target / DATA, None if all_rows else size_bytes, warnings)
-    transfers = [Transfer(folder, target, name, file) for name, file in own.items()]
-    transfers += [Transfer(store, target / DATA, name, file) for name, file in (records | tokens).items()]
-    names = [*(one.name for one in transfers), *(stage.name for stage in manifest.stages)]
+    names = [*own, *records, *tokens, *(stage.name for stage in manifest.stages)]
     if outside := [name for name in names if ".." in name.split("/")]:
         raise DataError(f"{redact(folder.path(MANIFEST))} is damaged: it names {outside[0]}, outside its folder.")
-    added = records | {name: sum_of_bytes(data) for name, data in counted.items()}
-    files = own | {f"{DATA}/{name}": file for name, file in added.items()}
+    own_edits, record_edits = without_items(manifest, folder, own), without_items(manifest, store, records)
+    transfers = [Transfer(folder, target, name, file) for name, file in own.items() if name not in own_edits]
+    transfers += [
+        Transfer(store, target / DATA, name, file)
+        for name, file in (records | tokens).items()
+        if name not in record_edits
+    ]
+    written = own_edits | {f"{DATA}/{name}": data for name, data in (record_edits | counted).items()}
+    files = own | {f"{DATA}/{name}": file for name, file in records.items()}
+    files |= {name: sum_of_bytes(data) for name, data in written.items()}
     # Edited as JSON, so that the fields of a later release survive.
     edited = json.loads(folder.read(MANIFEST)) | {"is_copy": True, "store": DATA, "files": msgspec.to_builtins(files)}
     if edited["version"] != manifest.version:
         raise DataError(f"{redact(folder.url)} was replaced by another version meanwhile. Run the command again.")
-    written = {f"{DATA}/{name}": data for name, data in counted.items()}
     written[MANIFEST] = encode_manifest({name: value for name, value in edited.items() if name != SEAL})
     return _Plan(target, manifest.version, transfers, written)
 
