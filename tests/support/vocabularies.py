@@ -1,6 +1,6 @@
 """Builds each family's tokenizer on its makers' vocabulary: `python vocabularies.py FAMILY` prints its folder.
 
-A vocabulary comes from the Hub, or is a data file in its makers' wheel, which is downloaded once and never installed.
+A vocabulary comes from the Hub, or is a data file in its makers' wheel, which is downloaded once and unpacked.
 Split rules come from `transformers` or the makers' files where those hold them, and never from tokenblend.
 """
 
@@ -77,6 +77,18 @@ def _data_file(ending):
                 archive.extractall(target, _DATA_FILES[wheel])
 
     return str(_made_once(wheel, download) / path)
+
+
+def tekken_file():
+    return _data_file("tekken_240911.json")
+
+
+def mistral_common():
+    """A folder for PYTHONPATH with Mistral's library. It caps NumPy and changes what `transformers` loads."""
+    packages = ["mistral-common==1.13.1", "pydantic-extra-types", "pycountry", "tiktoken", "pillow"]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps", "--target"]
+    name = f"mistral-common-{sys.implementation.cache_tag}"
+    return str(_made_once(name, lambda target: subprocess.run([*pip, target, *packages], check=True)))
 
 
 def _converter(file, **options):
@@ -161,7 +173,7 @@ def _tekken():
     # The file names no special tokens, and the converter would import mistral-common to learn them.
     names = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
     special = [{"rank": rank, "token_str": name, "is_control": True} for rank, name in enumerate(names)]
-    tekken = json.loads(Path(_data_file("tekken_240911.json")).read_bytes()) | {"special_tokens": special}
+    tekken = json.loads(Path(tekken_file()).read_bytes()) | {"special_tokens": special}
     with tempfile.TemporaryDirectory() as scratch:
         (file := Path(scratch, "tekken.json")).write_text(json.dumps(tekken))
         return _wrapped(MistralConverter(str(file)).converted(), "</s>")

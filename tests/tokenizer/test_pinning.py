@@ -5,10 +5,8 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
 from pathlib import Path
 
-import msgspec
 import pytest
 from tokenizers import Tokenizer as Backend
 from tokenizers import models, normalizers, pre_tokenizers
@@ -17,12 +15,11 @@ from transformers import PreTrainedTokenizerFast
 from support import ROOT, loopback, loopback_hub
 from tokenblend.errors import BlendFileError, TokenblendError, TransientError
 from tokenblend.fs.folder import Folder
-from tokenblend.hashing import key_of
 from tokenblend.store.layout import MANIFEST, Store
-from tokenblend.store.records import read_record, write_record
+from tokenblend.store.records import read_record
 from tokenblend.store.tokenizers import Tokenizer, tokenizer_folder_key
 from tokenblend.tokenizer import describe, pinning
-from tokenblend.tokenizer.copies import Copy, Pin, write_pin
+from tokenblend.tokenizer.copies import Copy
 from tokenblend.tokenizer.engines import TokenizerFiles
 
 FILES = ["backend.json", "saved/tokenizer.json", "saved/tokenizer_config.json", MANIFEST]
@@ -182,27 +179,6 @@ def test_a_rate_limit_on_the_tokenizer_is_waited_out_aloud(tmp_path, name, hub, 
     hub.fail("chat_template.jinja", 429, headers={"RateLimit": '"resolvers";r=0;t=9'})
     assert pin("org/tiny", tmp_path / "a").tokenizer.chat_templates == {"default": "{{ messages }}"}
     assert waits == [7, 9] and "Trying again in 7 s" in caplog.text and "Trying again in 9 s" in caplog.text
-
-
-@pytest.mark.parametrize("damaged", [False, True])
-def test_the_first_releases_pin_gets_the_fast_engine_without_the_original(tmp_path, name, monkeypatch, damaged):
-    today, store, commit = pin(name, tmp_path / "a"), Store(Folder(str(tmp_path / "old"))), "1" * 40
-    released = msgspec.structs.replace(today.tokenizer, engine="tokenizers", checksums={})
-    folder = store.tokenizer(old_key := tokenizer_folder_key(released))
-    shutil.copytree(today.folder, folder.url)
-    write_record(folder, MANIFEST, released)
-    libraries = [version(library) for library in ("transformers", "tokenizers", "fastokens", "gigatoken")]
-    for memo in (key_of("org/gone", False), key_of("org/gone", commit, False, libraries, 1)):
-        write_pin(store, memo, Pin(commit, old_key))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    if damaged:
-        file = Path(folder.path("saved/tokenizer.json"))
-        file.write_text(file.read_text().replace('"NFC"', '"NFD"'))
-        with pytest.raises(BlendFileError):
-            pin("org/gone", store.root.url)
-    else:
-        found = pin("org/gone", store.root.url).tokenizer
-        assert (found.engine, found.key) == ("fastokens", released.key)
 
 
 def test_a_cached_tokenizer_needs_no_heavy_import_and_no_thread(tmp_path, name):

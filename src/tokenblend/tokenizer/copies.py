@@ -10,7 +10,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum, key_of
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.records import read_record, write_record
-from tokenblend.store.tokenizers import BACKEND, SAVED, Tokenizer, tokenizer_content_key, tokenizer_folder_key
+from tokenblend.store.tokenizers import SAVED, Tokenizer, tokenizer_content_key, tokenizer_folder_key
 
 _log = logging.getLogger("tokenblend")
 
@@ -92,11 +92,6 @@ def write_copy(store: Store, memo_name: str, copy: Copy, commit: str | None) -> 
             folder.write(name, data)
             if found is not None:
                 _log.warning("Repaired %s.", redact(folder.path(name)))
-                if name == BACKEND and there and not there.checksums:
-                    _log.warning(
-                        "An earlier release used that file unchecked, so chunks that it made may hold wrong ids. "
-                        "`tokenblend run --force` on each blend with this tokenizer makes them again."
-                    )
 
     folder.each(write, copy.contents)
     if there != tokenizer:

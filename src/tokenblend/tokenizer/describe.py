@@ -16,6 +16,7 @@ from tokenblend.store.tokenizers import BACKEND, SAVED, Tokenizer
 from tokenblend.tokenizer.engines import ENGINES, Engine, Fastokens, Gigatoken, TokenizerFiles
 from tokenblend.tokenizer.hub_faults import exit_on_fault
 from tokenblend.tokenizer.structures import fast_engine_for
+from tokenblend.tokenizer.tekken import mend_tekken
 
 _PROBES = [
     "Hello, world! It's 12345.678 o'clock; I'LL go.",
@@ -30,14 +31,25 @@ _PROBES = [
 def load_with_transformers(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    if os.path.isfile(name):
-        folder, file = os.path.split(name)
-        if file != "tokenizer.json" or not {"tokenizer_config.json", "config.json"} & set(os.listdir(folder)):
-            return PreTrainedTokenizerFast(tokenizer_file=name)
-        name = folder
-    elif os.path.isdir(name) and not {"tokenizer_config.json", "config.json"} & set(os.listdir(name)):
-        return PreTrainedTokenizerFast(tokenizer_file=os.path.join(name, "tokenizer.json"))
-    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    folder, file = os.path.split(name) if os.path.isfile(name) else (name, "tokenizer.json")
+    is_configured = any(Path(folder, config).exists() for config in ("tokenizer_config.json", "config.json"))
+    if Path(folder, file).is_file() and file != "tekken.json" and (file != "tokenizer.json" or not is_configured):
+        loaded = PreTrainedTokenizerFast(tokenizer_file=os.path.join(folder, file))
+    else:
+        # With mistral-common installed, a tekken.json would give a wrapper of that library, which has no template.
+        options = {"revision": revision, "trust_remote_code": trust_remote_code, "mistral_format": False}
+        loaded = AutoTokenizer.from_pretrained(folder, **options)
+    mend_tekken(loaded)
+    return loaded
+
+
+def _chat_templates(loaded: Any) -> dict[str, str]:
+    """Give none if the class has its own `apply_chat_template`: its template alone does not render what is served."""
+    from transformers import PreTrainedTokenizerBase
+
+    if not loaded.chat_template or type(loaded).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template:
+        return {}
+    return loaded.chat_template if isinstance(loaded.chat_template, dict) else {"default": loaded.chat_template}
 
 
 def _canonical(structure: dict[str, Any]) -> object:
@@ -105,7 +117,6 @@ def describe(loaded: Any, folder: Folder) -> Tokenizer:
         raise ValueError("it has no vocabulary: the tokenizer's files are missing")
     checksums = {file.name: checksum(folder.read(file.name)) for file in files}
     saved = list(checksums.items()) if engine == "transformers" else None
-    templates = loaded.chat_template or {}
     prefix_ids, suffix_ids = _own_frame(loaded)
     return Tokenizer(
         key=key_of(saved or (structure and _canonical(structure))),
@@ -117,7 +128,7 @@ def describe(loaded: Any, folder: Folder) -> Tokenizer:
         special_tokens={name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
         pad_id=loaded.pad_token_id,
         eod_id=loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id,
-        chat_templates=templates if isinstance(templates, dict) else {"default": templates},
+        chat_templates=_chat_templates(loaded),
         engine=engine,
         files={file.name: file.size_bytes for file in files},
         checksums=checksums,

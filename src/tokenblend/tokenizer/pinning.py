@@ -22,13 +22,12 @@ from tokenblend.sources.hub_client import call_hub
 from tokenblend.sources.hub_errors import is_unanswered
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.records import read_record
-from tokenblend.store.tokenizers import SAVED, Tokenizer
+from tokenblend.store.tokenizers import Tokenizer
 from tokenblend.tokenizer.copies import Copy, Pin, find_intact, read_copy, read_pin, write_copy, write_pin
 from tokenblend.tokenizer.hub_faults import raise_fault
 
-PINNING_VERSION = 2
+PINNING_VERSION = 3
 """Raise it when the same tokenizer would get another description or engine. No chunk's key depends on it."""
-_FIRST_PINNING_VERSION = 1
 _log = logging.getLogger("tokenblend")
 
 
@@ -45,19 +44,14 @@ def pin_tokenizer(name: str, store: Store, trust_remote_code: bool, force: bool 
     commit = None if os.path.isabs(name) else _commit(name, store, last_name)
     state = _local_state(name) if os.path.isabs(name) else commit
     libraries = [version(library) for library in ("transformers", "tokenizers", "fastokens", "gigatoken")]
-    request = (name, state, trust_remote_code, libraries)
-    memo_name, may_reuse = key_of(*request, PINNING_VERSION), state is not None and not force
+    memo_name = key_of(name, state, trust_remote_code, libraries, PINNING_VERSION)
+    may_reuse = state is not None and not force
     if may_reuse and (found := find_intact(store, memo_name)):
         pin, tokenizer = found
     else:
         copy = _read_cached(memo_name) if may_reuse else None
         if copy is None:
-            try:
-                copy = _load(name, commit, trust_remote_code)
-            except TokenblendError:
-                earlier = read_pin(store, key_of(*request, _FIRST_PINNING_VERSION)) if may_reuse else None
-                if not earlier or not (copy := _reload(store.tokenizer(earlier.folder_key), trust_remote_code)):
-                    raise
+            copy = _load(name, commit, trust_remote_code)
             if state is not None:
                 with _user_cache() as cache:
                     _note_commit(cache, last_name, write_copy(cache, memo_name, copy, commit))
@@ -163,9 +157,10 @@ def _load_once(name: str, commit: str | None, trust_remote_code: bool, children:
             kind = BlendFileError if child.returncode == 2 else TokenblendError
             if "PermissionError at" in reason or "Read-only file system" in reason:
                 raise kind(f"`tokenizer`: cannot download {name}. Set HF_HOME to a writable folder.\n{reason}")
+            gated = "" if os.path.isabs(name) else " A gated one needs HF_TOKEN."
             raise kind(
-                f"`tokenizer`: cannot load {name}: {reason}\nGive a Hub id, a folder or a tokenizer.json. A gated one "
-                "needs HF_TOKEN, and one with its own code needs `trust_remote_code: true`."
+                f"`tokenizer`: cannot load {name}: {reason}\nGive a Hub id, a folder or a tokenizer.json.{gated} One "
+                "with its own code needs `trust_remote_code: true`."
             )
         return Copy(tokenizer, {file: made.read(file) for file in tokenizer.files})
 
@@ -176,21 +171,3 @@ def load_saved(folder: str, trust_remote_code: bool) -> Copy | None:
         return _load(folder, None, trust_remote_code)
     except TokenblendError:
         return None
-
-
-def _reload(folder: Folder, trust_remote_code: bool) -> Copy | None:
-    """Load a tokenizer from what the first release saved in a store, for a machine that cannot get the original.
-
-    Those files have no checksums, so they count only if they lead to the description that lies beside them.
-    """
-    if not (earlier := read_record(folder, MANIFEST, Tokenizer)):
-        return None
-    with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
-        for file in (folder / SAVED).files():
-            Folder(scratch).copy_from(folder / SAVED, file.name)
-        if not (copy := load_saved(scratch, trust_remote_code)):
-            return None
-    comparable = msgspec.structs.replace(
-        copy.tokenizer, engine=earlier.engine, files=earlier.files, checksums=earlier.checksums
-    )
-    return copy if comparable == earlier else None
