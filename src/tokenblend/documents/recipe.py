@@ -95,7 +95,7 @@ def make_reading(entry: Entry, recipe: Recipe, shard_tokenizer: PinnedTokenizer 
         text_unit=entry.text_unit,
         delimiter_id=delimiter_id(maker, entry.eod_token) if maker else GPT2_END_ID,
         gpt2_implied=entry.tokenized_with is None,
-        quoted=entry.quoted,
+        quoted=entry.quoted if "quoted" in entry.model_fields_set else None,
     )
 
 

@@ -25,7 +25,8 @@ class Reading(msgspec.Struct, frozen=True):
     text_unit: str
     delimiter_id: int
     gpt2_implied: bool
-    quoted: bool
+    quoted: bool | None
+    """None, where the blend does not say, reads quotes as True does but refuses a stray one."""
     template_fields: tuple[str, ...] = ()
     """What the record templates read. A file may lack some."""
     beside: tuple[str, ...] = ()
