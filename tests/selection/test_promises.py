@@ -84,11 +84,11 @@ def test_never_twice_for_a_new_weight_budget_name_order_or_format(project):
 
 
 @pytest.mark.parametrize("kind", SAVERS)
-@pytest.mark.parametrize(("sampling", "first_chunks"), [("spread", 70), ("quick", 16)])
-def test_never_twice_when_the_budget_grows(project, kind, sampling, first_chunks):
+@pytest.mark.parametrize("sampling", ["spread", "quick"])
+def test_never_twice_when_the_budget_grows(project, kind, sampling):
     data = project.write(f"a.{kind}", SAVERS[kind](texts(4000)))
     costs = [tokenized(project.run(data, target_tokens=target, sampling=sampling)) for target in (2000, 100_000, None)]
-    assert 0 < costs[0] <= first_chunks and costs[2]
+    assert 0 < costs[0] <= 70 and costs[2]
     assert sum(costs) == tokenized(project.another("fresh").run(data))
     assert tokenblend.plan(project.blend(data, target_tokens="1B")).bytes_to_read == 0
 
@@ -168,20 +168,19 @@ def test_nested_and_drawn_from_across_the_source(project, kind, sampling):
     assert set(samples[0]) < set(samples[1]) < set(samples[2]) < set(samples[3])
     assert all(sample == sorted(sample) for sample in samples)
     assert len({number // 1500 for number in samples[1]}) == 4
-    assert project.manifest()["sources"][0]["from_heads"] == (kind.endswith("gz") and sampling == "quick")
 
 
-@pytest.mark.parametrize(("sampling", "unread"), [("spread", 0.6), ("quick", 0.9)])
-def test_nested_sampling_reaches_across_one_plain_file(project, sampling, unread):
+@pytest.mark.parametrize("sampling", ["spread", "quick"])
+def test_nested_sampling_reaches_across_one_plain_file(project, sampling):
     source = project.source(project.write("a.jsonl", texts(6000)), target_tokens=3000, sampling=sampling)
     assert len({number // 1500 for number in numbers(source)}) == 4
-    assert source.unread_bytes > unread * (project.root / "a.jsonl").stat().st_size
+    assert source.unread_bytes > 0.6 * (project.root / "a.jsonl").stat().st_size
 
 
 def test_accounted_for_every_record(project):
     rows = jsonl([*texts(300), "", {"text": None}, "long " * 500, *texts(300)]) + b"{broken}\n\n"
     keys = {"max_document_tokens": 200, "overlong": "drop", "max_bad_fraction": 0.01, "validation": {"documents": 10}}
-    source = project.source(project.write("a.jsonl", rows), sampling="quick", **keys)
+    source = project.source(project.write("a.jsonl", rows), **keys)
     assert (source.records, source.held_out, source.not_sampled, source.unread_bytes) == (604, 10, 0, 0)
     assert source.dropped.pop("in_validation") == 590 - source.documents > 0
     assert source.dropped == {"bad": 1, "empty": 2, "too_long": 1}

@@ -1,6 +1,7 @@
-"""Representative and stable: the `spread` order."""
+"""Representative and stable: the sample order."""
 
 import gzip
+import hashlib
 import io
 import random
 from collections import Counter
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tokenblend
-from support import SMOL, jsonl, texts, texts_of
+from support import SMOL, digest, jsonl, texts, texts_of
 from tokenblend.sources.readers import streams
 from tokenblend.sources.readers.streams import zstd
 
@@ -61,30 +62,44 @@ def test_samples_and_validation_have_the_mix_of_a_sorted_source_and_nest(project
     for documents in (120, 1200, 5000):
         result = project.run(data, max_samples=documents, validation={"documents": 300})
         samples.append(texts_of(result.sources[0]))
-        assert len(samples[-1]) == documents and not any("heads" in warning for warning in result.warnings)
+        assert len(samples[-1]) == documents
     for sample in (*samples, texts_of(result.sources[0], "valid")):
         assert distance(sample) < as_by_chance(len(sample)) + 0.1
     assert set(samples[0]) < set(samples[1]) < set(samples[2]) < set(SORTED)
 
 
-def test_quick_rests_on_the_heads_of_a_compressed_file_and_the_run_says_so(project):
-    result = project.run(write_layout(project, "one zstd file"), max_samples=120, sampling="quick")
-    assert distance(texts_of(result.sources[0])) > 0.8
-    assert any(
-        "sampled from the heads of 1 file," in warning and "sampling: spread" in warning for warning in result.warnings
-    )
+RELEASED = {
+    "jsonl": "c4e5214151b1e7c3",
+    "large row groups": "6e91482ac84f7e88",
+    "one zstd file": "e285e934f14223d6",
+    "three gzip files": "92c45306e2d88cb9",
+    "numbered shards": "908ecba2e87a56b4",
+}
 
 
-def test_streams_too_large_to_read_through_are_sampled_from_their_heads_with_a_warning(project, monkeypatch):
-    monkeypatch.setattr("tokenblend.selection.positions.MOST_READ_THROUGH_BYTES", 1000)
-    data = write_layout(project, "three gzip files")
-    small, large = (project.run(data, max_samples=documents) for documents in (120, 6000))
-    assert any("sampled from the heads of 3 files" in warning for warning in small.warnings)
-    assert set(texts_of(small.sources[0])) < set(texts_of(large.sources[0]))
-    assert texts_of(project.source(data, max_samples=2 * ROWS)) == SORTED
+@pytest.mark.parametrize("layout", RELEASED)
+def test_a_blend_takes_the_documents_that_it_took_in_earlier_releases(project, layout):
+    """Users' validation sets rest on this."""
+    source = project.source(write_layout(project, layout), max_samples=4000, validation={"documents": 300})
+    taken = "".join(texts_of(source) + texts_of(source, "valid"))
+    assert hashlib.sha256(taken.encode()).hexdigest()[:16] == RELEASED[layout]
 
 
-def test_many_streams_give_their_true_share_however_well_they_compress(project, monkeypatch):
+@pytest.mark.parametrize(("layout", "topics"), [("one zstd file", {0}), ("large row groups", {0, 2, 3, 5, 7, 8})])
+def test_quick_reads_the_heads_of_streams_and_row_groups(project, layout, topics):
+    data = write_layout(project, layout)
+    small, large = (texts_of(project.source(data, max_samples=count, sampling="quick")) for count in (20, 6000))
+    assert {int(text[1]) for text in small} <= topics and set(small) < set(large)
+    assert texts_of(project.source(data, max_samples=2 * ROWS, sampling="quick")) == SORTED
+
+
+def test_quick_changes_nothing_where_any_chunk_can_be_read(project):
+    data = write_layout(project, "jsonl")
+    assert digest(project.run(data, max_samples=500, sampling="quick")) == digest(project.run(data, max_samples=500))
+
+
+@pytest.mark.parametrize("sampling", ["spread", "quick"])
+def test_many_streams_give_their_true_share_however_well_they_compress(project, monkeypatch, sampling):
     read = streams._SmallReads.readinto  # a decompressor's reads must shrink with the chunks
     monkeypatch.setattr(streams._SmallReads, "readinto", lambda self, buffer: read(self, memoryview(buffer)[:16]))
     monkeypatch.setattr("tokenblend.selection.positions.PLACES", 8)
@@ -94,8 +109,8 @@ def test_many_streams_give_their_true_share_however_well_they_compress(project, 
         if number % 2:
             rows = [f"code {number} {n} " + "x = f(x) + 1; " * 7 for n in range(600)]
         project.write(f"data/{number:02d}.jsonl.gz", gzip.compress(jsonl(rows), mtime=0))
-    source = project.source("data", max_samples=24 * 300)
-    assert source.unread_bytes > 0 and project.manifest()["sources"][0]["from_heads"]
+    source = project.source("data", max_samples=24 * 300, sampling=sampling)
+    assert source.unread_bytes > 0
     assert np.mean([text.startswith("code") for text in texts_of(source)]) == pytest.approx(0.5, abs=0.03)
 
 
@@ -128,8 +143,8 @@ def test_a_validation_fraction_is_moved_by_no_tokenizer_or_option(project):
     assert held_out(max_document_tokens=8) == held_out(SMOL) == held_out(seed=7, target_tokens=100) == first
 
 
-def test_an_output_folder_does_not_remember_its_sample_order(project):
-    path = project.write("a.jsonl", texts(300))
+def test_an_output_folder_does_not_remember_its_sampling(project):
+    path = project.write("a.jsonl.zst", zstd.compress(jsonl(texts(300))))
     fresh = project.another("fresh").run(path, target_tokens=500)
-    project.run(path, target_tokens=500, sampling="quick")
+    assert project.run(path, target_tokens=500, sampling="quick").content_id != fresh.content_id
     assert project.run(path, target_tokens=500).content_id == fresh.content_id

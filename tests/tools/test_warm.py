@@ -9,7 +9,6 @@ import pytest
 
 from support import InThisProcess, digest, expected_ids, ids_of, jsonl, run_steps, texts
 from tokenblend import BlendFileError
-from tokenblend.selection.order import WINDOW_CHUNKS
 from tokenblend.selection.progress import ChunkCounts
 from tokenblend.sources.readers import streams
 from tokenblend.spec.loading import load_spec
@@ -44,7 +43,7 @@ def test_ranks_one_after_another_share_the_work_and_leave_none(project, small_ch
     shares = [_rank(blend, rank) for rank in range(3)]
     needed, made = alone.sources[0].chunks_tokenized, sum(map(len, shares))
     assert min(map(len, shares)) > made / 5
-    assert needed <= made <= (1.1 * needed + 3 * WINDOW_CHUNKS if cap else needed)
+    assert needed <= made <= (1.1 * needed + 48 if cap else needed)
     result = run_steps(blend)
     assert (digest(result), result.sources[0].chunks_tokenized) == (digest(alone), 0)
 

@@ -1,7 +1,6 @@
-"""A listing's strands and their sample order, opening only the files that the order reaches."""
+"""A listing's strands, opening only the files that are asked for."""
 
 import contextlib
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -10,7 +9,6 @@ from numpy.typing import NDArray
 
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.memo import SourceMemo
-from tokenblend.selection.order import Place, first_touch, sample_order
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe
@@ -95,14 +93,3 @@ class Catalog:
         for _, number in by_size:
             for strand in self.strands(number, by_size.upcoming(number)):
                 yield number, strand
-
-    def in_sample_order(
-        self, remembered_counts: bool = True, until: float = math.inf
-    ) -> Iterator[tuple[Place, Strand]]:
-        touches = FileOrder(first_touch(self.seed, file) for file in self.files)
-
-        def strands(number: int) -> Sequence[Strand]:
-            return self.strands(number, touches.upcoming(number))
-
-        count_of = self.count if remembered_counts else lambda _, strand: strand.segments
-        return sample_order(self.seed, self.files, touches, strands, count_of, until)

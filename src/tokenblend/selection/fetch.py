@@ -2,22 +2,20 @@
 
 import itertools
 import math
-import operator
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
 from tokenblend.errors import Stopped
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.filesystems import is_local
-from tokenblend.fs.spill import Spool
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Job, Request, RequestResult
 from tokenblend.selection.masks import Mask
 from tokenblend.selection.memo import StrandMemo
-from tokenblend.selection.order import Place
 from tokenblend.selection.progress import SourceProgress
 from tokenblend.selection.worker import preload_for, run_job
 from tokenblend.sources.segments import CHUNK_BYTES, Strand
@@ -30,12 +28,18 @@ Wanted = tuple[int, Strand, Sequence[int]]
 """A file's number, one of its strands, and some of that strand's segments in rising order."""
 
 
+class Place(NamedTuple):
+    """Where a chunk comes from. Places sort in input order."""
+
+    file: int
+    slot: int
+    segment: int
+
+
 class FetchedChunk(msgspec.Struct, frozen=True, array_like=True):
     place: Place
     memo: ChunkMemo
     summary: ChunkSummary
-    from_head: bool
-    """Whether its strand has other segments, which a sample cannot reach without reading this one."""
 
 
 @dataclass(frozen=True)
@@ -69,12 +73,10 @@ class ChunkFetcher:
             self.progress.advance(summary.tokens * summary.is_new, min(of_limit, 1 / max(chunks, 1)))
             yield chunk
 
-    def count_segments(self, streams: Sequence[tuple[int, Strand]]) -> None:
-        """Read through the streams whose length the memo does not know, tokenizing nothing."""
-        unknown = [
-            (number, strand, _PAST_THE_END) for number, strand in streams if self.catalog.count(number, strand) is None
-        ]
-        for _ in self._fetch(unknown, len(unknown), ()) if unknown else ():
+    def count_segments(self, streams: Mapping[int, Strand]) -> None:
+        """Read through streams, given by their files' numbers, and tokenize nothing. The memo notes their lengths."""
+        wanted = [(number, strand, _PAST_THE_END) for number, strand in streams.items()]
+        for _ in self._fetch(wanted, len(wanted), ()) if wanted else ():
             pass
 
     def _fetch(self, wanted: Iterable[Wanted], total_chunks: float, masks: Sequence[Mask]) -> Iterator[FetchedChunk]:
@@ -104,9 +106,7 @@ class ChunkFetcher:
             if summary:
                 if memo.key:
                     self.progress.chunks.note(memo.key, summary.is_new)
-                yield FetchedChunk(
-                    Place(request.number, slot, number), memo, summary, request.strand.expected_segments > 2
-                )
+                yield FetchedChunk(Place(request.number, slot, number), memo, summary)
 
     def _trusted_memos(self, memos: dict[int, ChunkMemo]) -> dict[int, ChunkMemo]:
         """Keep the memos that a worker may rely on. Under --force, those are of the chunks that this run has made."""
@@ -142,12 +142,3 @@ class ChunkFetcher:
                     batch, size = [], 0.0
         if batch:
             yield batch
-
-
-def by_strand(places: Iterable[tuple[Place, Strand]]) -> Iterator[Wanted]:
-    """Group places by strand, in input order. All are taken before this returns."""
-    rows = Spool(
-        tuple[int, int, int, Strand], ((*place, strand) for place, strand in places), operator.itemgetter(0, 1, 2)
-    )
-    strands = itertools.groupby(rows, operator.itemgetter(0, 3))
-    return ((file, strand, [row[2] for row in group]) for (file, strand), group in strands)

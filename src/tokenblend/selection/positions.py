@@ -1,10 +1,9 @@
-"""The `spread` sample order: a position in [0, 1) for every document, such that those below t stand for the source.
+"""The sample order: a position in [0, 1) for every document, such that those below t stand for the source.
 
 Within a file, chunk j comes in the order of frac(hash + j x 0.618...), which is even at every prefix and stable when
 the file grows. The chunks go in rounds of as many as the file has lanes, and a round's documents share its stretch of
 [0, 1) by a hash of their text. A source has about PLACES lanes in all, shared among its files by size. Files too small
-for a lane of their own take turns. So every file gives a sample the same share of itself, and nothing depends on a
-document's place in its chunk.
+for a lane of their own take turns. So every document is as likely as any other to be in a sample, wherever it lies.
 """
 
 import functools
@@ -25,12 +24,12 @@ from tokenblend.sources.segments import CHUNK_BYTES, EXPANSION
 PLACES = 64
 _STREAM_PLACES = 256
 """Compressed files take turns only beyond so many: each is sampled at one place, and they may differ in kind."""
-MOST_READ_THROUGH_BYTES = 8 << 30
-"""Streams that are larger than this together are sampled from their heads."""
-_GOLDEN = 0x9E3779B97F4A7C15
+_GOLDEN, _ROOT_TWO = 0x9E3779B97F4A7C15, 0x6A09E667F3BCC909
+"""The fractional parts of two unrelated irrational numbers, in 64 bits."""
 _LEAST_CHUNKS = 1 / 8
 """What a tiny file counts for, so that the smallest sample opens hundreds of files and not all."""
 _PARQUET_EXPANSION = 2.5
+_STREAM_FORMATS = ("csv", "tsv", "text", "arrow")
 _NUMBERED = re.compile(r"(.*?)(\d{1,18})((?:-of-\d+)?\D*)", re.DOTALL)
 
 
@@ -43,8 +42,7 @@ class FileShare:
     groups: int
     group: int
     """In each of `periods` equal stretches of [0, 1), the file has turn number `group` of `groups`."""
-    reads_through: bool
-    """Whether, if it is a stream, it is worth reading to its end to sample all of it."""
+    has_lane: bool
 
     def position(self, within_file: Any) -> Any:
         """Map positions among the file's documents to positions in the source. It keeps their order and density."""
@@ -64,32 +62,47 @@ def round_width(files: Sequence[InputFile]) -> float:
     return PLACES / sum(map(expected_chunks, files))
 
 
-def file_shares(seed: int, files: Sequence[InputFile]) -> list[FileShare]:
-    width, sizes = round_width(files), list(map(expected_chunks, files))
-    has_lane = [chunks * width >= 1 or width >= 1 for chunks in sizes]
-    affordable = (
-        sum(file.size_bytes for file, own in zip(files, has_lane, strict=True) if own) <= MOST_READ_THROUGH_BYTES
-    )
+def looks_like_stream(file: InputFile) -> bool:
+    """Guess from its name whether a file can only be read from its start."""
+    return bool(COMPRESSED_NAME.search(file.name)) or EXTENSIONS.get(extension_of(file.name)) in _STREAM_FORMATS
+
+
+def file_shares(seed: int, files: Sequence[InputFile], heads_only: bool) -> list[FileShare]:
+    width = round_width(files)
     shares, shared = [], functools.cache(FileShare)  # most files are like many others
-    for file, chunks, own in zip(files, sizes, has_lane, strict=True):
-        periods = max(1, round(chunks))
+    for file in files:
+        chunks = expected_chunks(file)
+        has_lane, periods = chunks * width >= 1 or width >= 1, max(1, round(chunks))
         turns = 1 / (periods * width) * (PLACES / _STREAM_PLACES if COMPRESSED_NAME.search(file.name) else 1)
-        groups = 1 if own else max(1, math.ceil(turns - 0.2))
+        groups = 1 if has_lane else max(1, math.ceil(turns - 0.2))
+        if groups > 1 and looks_like_stream(file) and not heads_only:
+            periods = 1  # any chunk of it costs reading all of it, so it gives all of them in its one turn
         lanes = max(1, math.floor(max(chunks, 1) * width + 0.2))
-        shares.append(shared(lanes, periods, groups, int(_turn(seed, file.name) * groups), own and affordable))
+        group = int(_spaced(seed, "turn", file.name, _GOLDEN) * groups)
+        shares.append(shared(lanes, periods, groups, group, has_lane))
     return shares
 
 
-def _turn(seed: int, name: str) -> float:
+def _spaced(seed: int, purpose: str, name: str, step: int) -> float:
     """Place a file in [0, 1). Numbered shards are spaced evenly, since their numbers often follow a topic or a date."""
     numbered = _NUMBERED.fullmatch(name)
-    start = seed_of(seed, "turn", numbered[1]) if numbered else seed_of(seed, "turn", name)
-    return ((start + (int(numbered[2]) if numbered else 0) * _GOLDEN) % 2**64 >> 11) / 2**53
+    start = seed_of(seed, purpose, numbered[1] if numbered else name)
+    return ((start + (int(numbered[2]) if numbered else 0) * step) % 2**64 >> 11) / 2**53
 
 
 def chunk_order(seed: int, file: InputFile, chunks: int) -> NDArray[np.intp]:
-    steps = np.arange(chunks, dtype=np.uint64) * np.uint64(_GOLDEN)
-    return np.argsort(steps + np.uint64(seed_of(seed, "chunks", file.name)))
+    return _golden_order(seed_of(seed, "chunks", file.name), chunks)
+
+
+def stream_order(seed: int, file: InputFile, share: FileShare, chunks: int) -> NDArray[np.intp]:
+    """Order a stream's chunks. Many streams begin at evenly spaced depths, since all may be sorted in the same way."""
+    if share.has_lane or not chunks:
+        return chunk_order(seed, file, chunks)
+    return (_golden_order(0, chunks) + int(_spaced(seed, "depth", file.name, _ROOT_TWO) * chunks)) % chunks
+
+
+def _golden_order(start: int, count: int) -> NDArray[np.intp]:
+    return np.argsort(np.arange(count, dtype=np.uint64) * np.uint64(_GOLDEN) + np.uint64(start))
 
 
 def round_of(number: int, lanes: int, chunks: int) -> tuple[float, float]:
@@ -98,18 +111,16 @@ def round_of(number: int, lanes: int, chunks: int) -> tuple[float, float]:
     return first / chunks, min(first + lanes, chunks) / chunks
 
 
+def chunks_before(share: FileShare, chunks: int, horizon: float, at_least: int = 1) -> int:
+    """Count how many of a file's `chunks` begin before `horizon`. The first round always counts."""
+    count = at_least
+    while count < chunks and (count < share.lanes or share.position(round_of(count, share.lanes, chunks)[0]) < horizon):
+        count += 1
+    return count
+
+
 def document_positions(
     seed: int, share: FileShare, start: float, end: float, ids: NDArray[np.uint64]
 ) -> NDArray[np.float64]:
     ranks = (mix(ids ^ np.uint64(seed_of(seed, "documents"))) >> np.uint64(11)) / 2.0**53
     return share.position(start + ranks * (end - start))
-
-
-def read_fraction(files: Sequence[InputFile], fraction: float) -> float:
-    """Estimate how much of the input a sample of that size reads."""
-    width, read_bytes = round_width(files), 0.0
-    for file, share in zip(files, file_shares(0, files), strict=True):
-        is_whole = share.reads_through and COMPRESSED_NAME.search(file.name)
-        step = max(width, share.lanes / expected_chunks(file) / share.groups if share.lanes == 1 else 0)
-        read_bytes += file.size_bytes * (1 if is_whole else min(1, max(1, math.ceil(fraction / step)) * step))
-    return read_bytes / max(sum(file.size_bytes for file in files), 1)

@@ -11,11 +11,10 @@ from tokenblend.selection.fetch import ChunkFetcher
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.hash_set import HashSet
 from tokenblend.selection.jobs import Job, Trust
-from tokenblend.selection.masks import Contaminated, Hashed, HashList, Mask, ShorterThan, Unmatched
+from tokenblend.selection.masks import Contaminated, HashList, Mask, ShorterThan, Unmatched
 from tokenblend.selection.memo import SourceMemo
-from tokenblend.selection.quick import QuickOrder
+from tokenblend.selection.prompts import SourcePrompts
 from tokenblend.selection.sampling import SampleOrder
-from tokenblend.selection.spread import SpreadOrder
 from tokenblend.selection.used import Earlier, Used, take_next
 from tokenblend.selection.validation import hold_out
 from tokenblend.sources.files import Listing
@@ -85,7 +84,7 @@ def make_order(
     fetcher = ChunkFetcher(
         resolved.catalog(listing, memo), blank_job, context.workers, context.progress[resolved.source.name]
     )
-    return QuickOrder(fetcher) if request.rules.sampling == "quick" else SpreadOrder(fetcher)
+    return SampleOrder(fetcher)
 
 
 def own_masks(request: SourceRequest) -> list[Mask]:
@@ -125,18 +124,21 @@ def choose_documents(
         with memo.saved_afterwards():
             if entry.where:
                 check_filter(entry.where, order.fetcher.catalog)
+            prompts = SourcePrompts(order, masks)
             if entry.validation:
-                of: Hashed = "tokens" if rules.sampling == "quick" else "text"
-                own_files = resolved.valid_listing is not None
+                own_files, dedup = resolved.valid_listing is not None, bool(rules.dedup)
                 trained_on = rules.after.trained.masks() if rules.after else []
+                trained_on += prompts.used_in(rules.after.trained, "train") if rules.after else []
                 valid, held_out = hold_out(
-                    entry.validation, valid_order, masks, trained_on, of, bool(rules.dedup), own_files, context.store
+                    entry.validation, valid_order, masks, trained_on, prompts, dedup, own_files, context.store
                 )
                 masks += held_out
             if request.cap_tokens == 0:
                 return DocumentSelection(exhausted=False), valid
             masks += avoided.masks if avoided else []
             masks += rules.after.trained_or_held_out.masks() if rules.after else []
+            masks += prompts.used_in(rules.after.trained_or_held_out, "valid") if rules.after else []
+            masks = prompts.sparing_common(masks)
             seen = Seen(avoided.earlier_ids if avoided else HashSet()) if rules.dedup else None
             shared = avoided.shared if avoided else None
             return take_next(order, masks, request.cap_tokens, entry.max_samples, seen, request.earlier, shared), valid

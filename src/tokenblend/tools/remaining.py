@@ -1,14 +1,22 @@
 """What a run would still have to read of a source, and why."""
 
+import math
 from collections.abc import Callable
 
 from tokenblend.errors import redact
 from tokenblend.fs.folder import Folder
+from tokenblend.selection.catalog import is_small
 from tokenblend.selection.memo import SourceMemo
-from tokenblend.selection.order import WINDOW_CHUNKS
-from tokenblend.selection.positions import read_fraction, round_width
+from tokenblend.selection.positions import (
+    FileShare,
+    chunks_before,
+    expected_chunks,
+    file_shares,
+    looks_like_stream,
+    round_width,
+    stream_order,
+)
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.steps.boilerplate import benchmarks_for
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.estimate import estimate
@@ -26,7 +34,7 @@ def file_names(folder: Folder) -> set[str]:
 
 
 def needed_fraction(request: SourceRequest) -> float:
-    """Estimate how much of the source's sample order a run needs. Under `quick`, that is in whole windows."""
+    """Estimate how much of the source's sample order a run needs."""
     resolved, entry, rule = request.resolved, request.resolved.source.entry, request.resolved.source.entry.validation
     if (request.cap_tokens is None and not entry.max_samples) or (rule and rule.fraction):
         return 1.0
@@ -34,12 +42,24 @@ def needed_fraction(request: SourceRequest) -> float:
     cap = whole.tokens if request.cap_tokens is None else request.cap_tokens
     passed = ((rule and rule.tokens) or 0) + request.rules.used_tokens(resolved.source.name)
     tokens = min(cap, whole.within(entry.max_samples)) + passed
-    fraction = tokens / whole.tokens if whole.tokens else 1.0
-    if request.rules.sampling == "quick":
-        size = max(resolved.listing.size_bytes, 1)
-        window = WINDOW_CHUNKS * min(CHUNK_BYTES, size / len(resolved.listing.files)) / size
-        fraction = max(window, fraction + window / 2)
-    return min(1.0, fraction)
+    return min(1.0, tokens / whole.tokens) if whole.tokens else 1.0
+
+
+def tokenized_fraction(request: SourceRequest) -> float:
+    """Estimate how much of the source a run tokenizes. Of a stream, it may read far more."""
+    resolved, fraction = request.resolved, needed_fraction(request)
+    files = resolved.listing.files
+    width, shares = round_width(files), file_shares(resolved.seed, files, resolved.sampling == "quick")
+    sizes = (
+        file.size_bytes * _in_rounds(file, share, width, fraction) for file, share in zip(files, shares, strict=True)
+    )
+    return sum(sizes) / max(resolved.size_bytes, 1)
+
+
+def _in_rounds(file: InputFile, share: FileShare, width: float, fraction: float) -> float:
+    """Round a fraction of a file up to whole rounds of its chunks, on average over the seeds."""
+    step = max(width, 1 / expected_chunks(file) / share.groups if share.lanes == 1 else 0)
+    return min(1, max(1, math.ceil(fraction / step)) * step)
 
 
 def remaining_work(
@@ -91,16 +111,40 @@ def _unread_bytes(request: SourceRequest, memo: SourceMemo, usable: set[str]) ->
             return memo.read_bytes(file)
         return min(file.size_bytes, sum(size for key, size in chunks.items() if key in usable))
 
-    listing, valid_listing = request.resolved.listing, request.resolved.valid_listing
-    known, fraction = sum(map(known_bytes, listing.files)), needed_fraction(request)
-    is_spread = request.rules.sampling == "spread"
-    needed = round(listing.size_bytes * (read_fraction(listing.files, fraction) if is_spread else fraction))
-    # A spread sample is read in whole rounds, whose bytes are known only roughly.
-    is_sample = is_spread and needed < listing.size_bytes
-    if is_sample and known and needed - known < listing.size_bytes * round_width(listing.files) / 2:
-        needed = known
-    valid_files = valid_listing.files if valid_listing else []
-    return max(0, needed - known) + sum(file.size_bytes - known_bytes(file) for file in valid_files)
+    resolved, fraction = request.resolved, needed_fraction(request)
+    files, heads_only = resolved.listing.files, resolved.sampling == "quick"
+    width, unread, needed, known, size_bytes = round_width(files), 0, 0.0, 0, 0
+    for file, share in zip(files, file_shares(resolved.seed, files, heads_only), strict=True):
+        if fraction < 1 and not heads_only and _is_stream(memo, file):
+            unread += file.size_bytes * _is_read_through(resolved.seed, memo, file, share, fraction, usable)
+        else:
+            needed += file.size_bytes * _in_rounds(file, share, width, fraction)
+            known, size_bytes = known + known_bytes(file), size_bytes + file.size_bytes
+    # A sample is read in whole rounds, whose bytes are known only roughly.
+    if not (known and needed < size_bytes and needed - known < size_bytes * width / 2):
+        unread += max(0, round(needed) - known)
+    valid_files = resolved.valid_listing.files if resolved.valid_listing else []
+    return unread + sum(file.size_bytes - known_bytes(file) for file in valid_files)
+
+
+def _is_stream(memo: SourceMemo, file: InputFile) -> bool:
+    if layout := memo.layout(file):
+        return any(strand.segments is None for strand in layout.strands or ())
+    return looks_like_stream(file) and not is_small(file)
+
+
+def _is_read_through(
+    seed: int, memo: SourceMemo, file: InputFile, share: FileShare, fraction: float, usable: set[str]
+) -> bool:
+    """Tell whether a sample of that size needs a chunk of the stream that the store lacks."""
+    if share.position(0.0) > fraction:
+        return False
+    known = memo.strand(file, 0)
+    if known.count is None:
+        return True
+    wanted = stream_order(seed, file, share, known.count)[: chunks_before(share, known.count, fraction)]
+    stored = {segment for segment, chunk in known.chunks.items() if not chunk.key or chunk.key in usable}
+    return not stored.issuperset(wanted.tolist())
 
 
 def _why_never_read(request: SourceRequest, has_chunks: bool, published: Manifest | None) -> str:
