@@ -43,7 +43,7 @@ def test_a_proxy_repeats_each_source_as_the_large_run_does(project, data):
     )
     assert [one.cap for one in planned.sources] == [one.cap for one in proxy.sources]
     assert planned.sources[0].epochs == pytest.approx(large.sources[0].epochs, rel=0.01)
-    assert "repeats as it would in the large run" in proxy.warnings[0]
+    assert not any("repeat" in warning for warning in proxy.warnings)
     assert "stands for the large run" in project.error(
         *sources, target_tokens=20_000, simulate_tokens=60_000, max_epochs=4
     )

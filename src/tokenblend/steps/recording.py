@@ -57,7 +57,6 @@ def describe_selection(
         chunk_count=len(selection.consumed),
         counts=counts,
         exhausted=train.exhausted,
-        from_heads=False,
         bad=bad,
         bad_bytes=notable_bad_bytes(counts, inputs),
         findings=found,

@@ -75,7 +75,7 @@ def _validation_only(record: SourceRecord) -> SourceRecord:
     """Leave out the training tokens of a source at weight 0. They were prepared for other variants."""
     counts = record.counts
     counts = msgspec.structs.replace(counts, tokens=0, documents=0, not_sampled=counts.not_sampled + counts.documents)
-    return msgspec.structs.replace(record, counts=counts, train=[], cap=0, from_heads=False)
+    return msgspec.structs.replace(record, counts=counts, train=[], cap=0)
 
 
 def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
@@ -93,7 +93,6 @@ def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
         drawn_tokens=drawn,
         counts=tokenized.counts,
         exhausted=tokenized.exhausted,
-        from_heads=tokenized.from_heads,
         masked=tokenized.masked,
         dtype=tokenized.dtype,
         input=InputRecord([redact(part) for part in location], listing.commit, len(listing.files), resolved.size_bytes),

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 
 from tokenblend.formats.trainer_checks import loading_problems
 from tokenblend.selection.notable_records import describe_findings
-from tokenblend.selection.positions import PLACES
 from tokenblend.spec.budget import Budget
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.merge import MergedSource
@@ -16,7 +15,7 @@ from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, some_of
 
 _NOTABLE_OVERSHOOT = 1.05
 _NOTABLE_LOSS = 0.2
-_ASKED_FOR = ("filtered", "too_short", "excluded", "contaminated", "duplicate", "already_used")
+_ASKED_FOR = ("filtered", "too_short", "too_long", "excluded", "contaminated", "duplicate", "already_used")
 _MOST_PAIRS = 5
 
 
@@ -25,7 +24,7 @@ def blend_warnings(
 ) -> list[str]:
     records = {name: merged[name].tokenized.record for name in spec.sources}
     return [
-        *(warning for record in manifest.sources for warning in _source_warnings(record, manifest.sampling)),
+        *(warning for record in manifest.sources for warning in _source_warnings(record)),
         *(
             f"{name}: its bad records take up {short_bytes(one.bad_bytes)}, so each may stand for many lost ones."
             for name, one in records.items()
@@ -76,8 +75,6 @@ def _repeats(source: SourceRecord, tokenized: Tokenized, blend: ResolvedBlend) -
                 f"times here: its part of {counted(pool, 'token')} cannot be cut from whole documents. Raise the "
                 "budget."
             )
-        elif source.epochs > NOTABLE_EPOCHS:
-            yield f"{source.name} repeats as it would in the large run: {source.epochs:.2f} epochs."
     elif tokenized.repeated:
         yield (
             f"{source.name} has run out, so this stage repeats {counted(tokenized.repeated[1], 'document')} of earlier "
@@ -100,7 +97,7 @@ def _other_validation(manifest: Manifest, blend: ResolvedBlend) -> Iterator[str]
         )
 
 
-def _source_warnings(source: SourceRecord, sampling: str) -> Iterator[str]:
+def _source_warnings(source: SourceRecord) -> Iterator[str]:
     counts = source.counts
     if source.cap and counts.tokens > _NOTABLE_OVERSHOOT * source.cap:
         yield (
@@ -112,14 +109,8 @@ def _source_warnings(source: SourceRecord, sampling: str) -> Iterator[str]:
     lost = {reason: count for reason, count in counts.dropped.items() if reason not in ("bad", *_ASKED_FOR)}
     if source.weight and sum(lost.values()) > _NOTABLE_LOSS * counts.records:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in lost.items())
-        suspect = "`max_document_tokens`" if counts.truncated or "too_long" in lost else "its fields and roles"
+        suspect = "`max_document_tokens`" if counts.truncated else "its fields and roles"
         yield f"{source.name} dropped much of its {counts.records:,} records: {reasons}. Check {suspect}."
-    if source.from_heads and source.input.files < PLACES:
-        fix = "Set `sampling: spread`" if sampling == "quick" else "Split them into more files, or decompress them"
-        yield (
-            f"{source.name} is sampled from the heads of {counted(source.input.files, 'file')}, so if they are sorted, "
-            f"the sample does not stand for them. {fix}."
-        )
     for benchmark, count in source.benchmark_hits.items():
         yield f"{source.name}: {counted(count, 'document')} with an item of {benchmark}; see contamination.jsonl."
     if source.validation_rule and not source.valid:

@@ -15,7 +15,7 @@ from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Part, Pick, Tokenized
 from tokenblend.store.selections import packed_list
 
-SELECTION_VERSION = 1
+SELECTION_VERSION = 2
 """Raise it when the same chunks and options would give another selection. Likewise for the steps below."""
 MERGE_VERSION = 1
 ESTIMATE_VERSION = 1
@@ -132,7 +132,6 @@ def tokenized_key(tokenized: Tokenized) -> str:
             "unread_bytes": counts.unread_bytes,
         },
         "exhausted": tokenized.exhausted,
-        "from_heads": tokenized.from_heads,
         # A reason is as its chunk recorded it, so rewording one moves no key in a store that has the chunk.
         "bad": [
             {"file": bad.file, "line": bad.line, "reason": bad.reason} | _if_used(after_byte=bad.after_byte)

@@ -39,7 +39,6 @@ class SourceRecord(msgspec.Struct):
     drawn_tokens: int
     counts: Counts
     exhausted: bool
-    from_heads: bool
     masked: bool
     dtype: str
     input: InputRecord

@@ -136,7 +136,6 @@ class Tokenized(msgspec.Struct):
     chunk_count: int
     counts: Counts
     exhausted: bool
-    from_heads: bool
     bad: list[BadLine]
     findings: list[SourceFinding] = []
     hits: list[BenchmarkHit] = []
