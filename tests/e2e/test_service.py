@@ -316,7 +316,6 @@ def _check_the_line(service, project, name, release):
     assert [service.ended(run)["type"] for run in (held, *asked, retried)] == ["COMPLETED"] * 4
     until(lambda: all(run["state_type"] in ("COMPLETED", "CANCELLED") for run in service.ticks(name)))
     completed = [run for run in service.runs(name) if run["state_type"] == "COMPLETED"]
-    print([(run["id"], run["start_time"], run["end_time"], run["run_count"]) for run in completed])
     begun = [run["id"] for run in sorted(completed, key=lambda run: run["end_time"])]
     assert begun[:4] == [held, *asked, retried] and len(begun) <= 5
 

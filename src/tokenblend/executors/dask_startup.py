@@ -140,4 +140,4 @@ def _without_pages(options: dict[str, Any]) -> contextlib.AbstractContextManager
     import dask.config
 
     is_wanted = _asks_for_dashboard(options.get("scheduler_options") or options)
-    return dask.config.set({} if is_wanted else {"distributed.scheduler.http.routes": []})  # type: ignore[no-any-return]
+    return dask.config.set({} if is_wanted else {"distributed.scheduler.http.routes": []})
