@@ -12,7 +12,15 @@ from tokenblend.tools.init.found import FoundSource
 from tokenblend.wording import short_bytes, short_count, some_of
 
 _SAMPLE_CHARS = 320
-_READING_KEYS = ("content_field", "prompt_field", "prompt_template", "response_field", "text_unit", "format")
+_READING_KEYS = (
+    "content_field",
+    "prompt_field",
+    "prompt_template",
+    "response_field",
+    "response_template",
+    "text_unit",
+    "format",
+)
 
 
 def init(arguments: Namespace) -> int:
@@ -60,4 +68,6 @@ def _print_sources(sources: list[FoundSource]) -> None:
 
 
 def _reading(key: str, value: str) -> str:
-    return {"prompt_template": "a prompt template", "text_unit": f"each {value}"}.get(key, value)
+    if key.endswith("_template"):
+        return f"a {key.replace('_', ' ')}"
+    return f"each {value}" if key == "text_unit" else value

@@ -55,21 +55,45 @@ def zipped(files):
         ({"config": "en", "split": "train"}, EN_0 + EN_1),
         ({"config": "fr", "split": "train"}, FR),
         ({"split": "test"}, EN_TEST + FR_TEST),
-        ({"config": "en"}, EN_0 + EN_1 + EN_TEST),
-        ({}, EN_0 + EN_1 + EN_TEST + FR + FR_TEST),
+        ({"config": "en"}, EN_0 + EN_1),
+        ({}, EN_0 + EN_1 + FR),
         ({"files": ["fr/test.jsonl", "./en/train-1.parquet"]}, FR_TEST + EN_1),
         ({"files": ["en/train-*.parquet", "en/train-0.parquet"]}, EN_0 + EN_1),
         ({"files": "{fr,en}/test*"}, FR_TEST + EN_TEST),
         ({"files": "**/*.gz"}, FR),
-        ({"files": "fr/"}, FR_TEST + FR),
-        ({"files": "**"}, EN_TEST + EN_0 + EN_1 + FR_TEST + FR),
+        ({"files": "fr/"}, FR),
+        ({"files": "**"}, EN_0 + EN_1 + FR),
     ],
 )
 def test_configs_splits_and_files_choose_the_documents(project, corpus, keys, expected):
     result = project.run({"hf_dataset": REPO, **keys})
     assert texts_of(result.sources[0]) == expected
-    assert any("also takes the test split" in note for note in result.warnings) == (not keys.keys() - {"config"})
+    assert any("Left out the test split" in note for note in result.warnings) == (not keys.keys() - {"config"})
     assert corpus in json.dumps(project.manifest()["sources"])
+
+
+def test_modelopt_trains_on_every_split(project, corpus):
+    result = project.run({"hf_dataset": REPO, "config": "en"}, compat="modelopt", flatten_newlines=False)
+    assert texts_of(result.sources[0]) == EN_0 + EN_1 + EN_TEST
+    assert any("also takes the test split" in note for note in result.warnings)
+
+
+@pytest.mark.parametrize(
+    ("training", "evaluation"),
+    [(["train_sft", "train_gen"], ["test_sft"]), (["train", "devops", "testimonials"], ["validation_matched", "dev"])],
+)
+def test_splits_are_told_from_topics(project, hub, training, evaluation):
+    splits = {name: f"{number}.jsonl" for number, name in enumerate(training + evaluation)}
+    hub.commit(REPO, {"README.md": readme({"default": splits})} | {splits[name]: jsonl([name]) for name in splits})
+    assert texts_of(project.source({"hf_dataset": REPO})) == training
+
+
+def test_a_dataset_with_only_a_test_split_is_trained_on_if_that_is_named(project, hub):
+    hub.commit(REPO, {"test.jsonl": jsonl(FR_TEST)})
+    assert "add:\n  split: test" in project.error({"hf_dataset": REPO})
+    assert texts_of(project.source({"hf_dataset": REPO, "split": "test"})) == FR_TEST
+    data = project.write("a.jsonl", [*EN_0, max(FR_TEST, key=len)])
+    assert texts_of(project.source(data, decontaminate=[{"hf_dataset": REPO}])) == EN_0
 
 
 def test_without_a_card_the_file_names_give_the_splits(project, hub):
@@ -179,7 +203,7 @@ def test_a_local_folder_follows_its_card(project, only_loopback):
         project.write(f"corpus/{name}", content)
     source = project.source({"hf_dataset": "./corpus", "config": "en", "validation": {"split": "test"}})
     assert (texts_of(source), texts_of(source, "valid")) == (EN_0 + EN_1, EN_TEST)
-    assert texts_of(project.source({"hf_dataset": "corpus"})) == EN_0 + EN_1 + EN_TEST + FR + FR_TEST
+    assert texts_of(project.source({"hf_dataset": "corpus"})) == EN_0 + EN_1 + FR
     assert texts_of(project.source({"hf_dataset": "corpus", "files": "en/train-*"})) == EN_0 + EN_1
     project.write("corpus/en/train-2.parquet", parquet(["added"]))
     assert texts_of(project.source({**EN, "hf_dataset": "corpus"})) == [*EN_0, *EN_1, "added"]
@@ -200,6 +224,7 @@ def test_save_to_disk_folders(project, only_loopback):
     project.write("one/cache-1234.arrow", (project.root / "both/test/data-00000-of-00001.arrow").read_bytes())
     source = project.source({"hf_dataset": "./both", "validation": {"split": "test"}})
     assert (texts_of(source), texts_of(source, "valid")) == (EN_0, EN_TEST)
+    assert texts_of(project.source({"hf_dataset": "./both"})) == EN_0
     assert texts_of(project.source({"hf_dataset": "./one"})) == EN_0[::-1]
     assert "has no split `dev`" in project.error({"hf_dataset": "./both", "split": "dev"})
     assert "has no config `en`" in project.error({"hf_dataset": "./both", "config": "en"})

@@ -1,27 +1,21 @@
 """What a path stands for, and that the run names whatever it passes over."""
 
 import glob
-import gzip
 import itertools
 import os
+import re
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-from support import jsonl, locked_steps, loopback, loopback_hub, run_steps, texts, texts_of
-from support.loopback import readme
+from support import jsonl, loopback, loopback_hub, texts, texts_of
 from tokenblend.errors import DataError
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.listing.globs import find_files
 from tokenblend.sources.listing.patterns import Glob
-from tokenblend.sources.listing.shards import shard_warnings
 from tokenblend.sources.listing.source import list_source
 from tokenblend.spec.model import Entry
 from tokenblend.store.layout import Store
 from tokenblend.tools.init.draft import init
-from tokenblend.tools.plan import plan
-from tokenblend.tools.preview import preview
 
 s3, hub, only_loopback = loopback.s3, loopback_hub.hub, loopback.only_loopback
 ROW = jsonl(["a"])
@@ -156,78 +150,6 @@ def test_the_users_data_in_the_output_folder_is_named_or_refused(project):
     assert "is also the output folder" in project.error("in/more")
 
 
-def shards(*numbers, folder=""):
-    return [f"{folder}t-{number:05}-of-00004.jsonl" for number in numbers]
-
-
-def test_a_missing_or_empty_shard_is_named_unless_the_pattern_leaves_it_out(storage):
-    files = {
-        "zero": shards(0, 1, 2, 3),
-        "one": shards(1, 2, 3, 4),
-        "gap": shards(0, 1, 3),
-        "late": shards(1, 2, 4),
-        "end": shards(1, 2, 3),
-        "hashed": [f"t-0000{number}-of-00003-{number}f.jsonl" for number in (0, 1)],
-    }
-    files = {f"{folder}/{name}": ROW for folder, names in files.items() for name in names}
-    empty = {"empty/t-0-of-3.jsonl": b"", "empty/t-1-of-3.jsonl.gz": gzip.compress(b""), "empty/t-2-of-3.jsonl": ROW}
-    listed = storage(files | empty)
-    for pattern in (
-        "zero",
-        "one/*",
-        "gap/t-0000[01]-*",
-        "gap/t-0000{0,3}-*",
-        "end/t-0000[1-9]*",
-        f"gap/{shards(1)[0]}",
-    ):
-        assert listed(f"in/{pattern}")[1] == ""
-    for pattern, warning in {
-        "gap": "1 shard is missing: gap/t-00002-of-00004. ",
-        "gap/t-0000[12]-*": "1 shard is missing: gap/t-00002-of-00004. ",
-        "la*/*.jsonl": "1 shard is missing: late/t-00003-of-00004. ",
-        "end": "end/t-00000-of-00004 (or 00004, if they count from 1)",
-        "hashed": "1 shard is missing: hashed/t-00002-of-00003. ",
-        "empty": "2 shards are empty: empty/t-0-of-3.jsonl, empty/t-1-of-3.jsonl.gz. ",
-    }.items():
-        assert warning in listed(f"in/{pattern}")[1]
-
-
-@pytest.mark.parametrize("is_local", [False, True])
-def test_a_split_that_lacks_a_shard(project, hub, is_local):
-    card = readme({"default": {"train": "a/t-*", "test": "b/t-00000-*"}})
-    files = dict.fromkeys([*shards(0, 1, 3, folder="a/"), *shards(0, 1, 2, 3, folder="b/")], ROW) | {"README.md": card}
-    hub.commit("org/data", files)
-    for name, data in files.items():
-        project.write(f"data/{name}", data)
-    entry = Entry(hf_dataset=f"{project.root}/data" if is_local else "org/data", split="train")
-    store = Store(Folder(str(project.store)))
-    assert "missing: a/t-00002-of-00004" in list_source(entry, store, [])[0].warnings[0]
-    assert list_source(entry.model_copy(update={"split": "test"}), store, [])[0].warnings == []
-
-
-def test_a_shard_that_is_held_out_is_not_missing(project):
-    for number, name in enumerate(shards(0, 1, 2, 3, folder="in/")):
-        project.write(name, texts(3, str(number)))
-    assert project.run({"path": "in", "validation": {"path": "in/t-00000-*"}}).warnings == []
-    assert locked_steps(project.out).warnings == []
-
-
-def test_every_command_reads_the_same_files_and_says_what_is_missing(project):
-    for name in shards(0, 1, 3, folder="in/b.jsonl/"):
-        project.write(name, texts(2, name))
-    blend, tokenizer = project.blend("in/*.jsonl"), project.tokenizers.folder()
-    drafted = init([f"{project.root}/in/*.jsonl"], f"{project.root}/new.yaml", tokenizer)
-    result, planned, [shown] = run_steps(blend), plan(blend), preview(blend, 0, (), {})
-    assert (result.sources[0].documents, shown.documents, planned.sources[0].files, drafted.sources[0].files) == (
-        6,
-        6,
-        3,
-        3,
-    )
-    for one in (result, planned, shown, drafted, locked_steps(project.out)):
-        assert any("missing: b.jsonl/t-00002-of-00004" in warning for warning in one.warnings)
-
-
 def test_init_writes_a_short_path_for_texts_beside_a_readme(project):
     for name in ("README", "first", "second", "third"):
         project.write(f"in/{name}.md", name.encode())
@@ -237,15 +159,82 @@ def test_init_writes_a_short_path_for_texts_beside_a_readme(project):
     assert [os.path.basename(path) for one in drafted.skipped for path in one.paths] == ["README.md"]
 
 
-def test_a_parquet_shard_without_rows_is_empty(project):
-    for number, rows in enumerate([["one"], [], ["two"]]):
-        pq.write_table(pa.table({"text": pa.array(rows, pa.string())}), project.root / f"t-{number}-of-3.parquet")
-    [warning] = [one for one in project.run("t-*.parquet").warnings if "shard" in one]
-    assert "1 shard is empty: " in warning and "t-1-of-3.parquet" in warning
+@pytest.mark.parametrize("folder", ["in", "in/*", "in/**"])
+def test_books_beside_a_catalog_stop_the_run_with_the_lines_to_paste(storage, folder):
+    books = sorted(f"{shelf}book {number}.txt" for number in range(50) for shelf in ("", "more/"))
+    listed = storage([*books, "catalog.jsonl"])
+    with pytest.raises(DataError, match="holds 100 text files") as raised:
+        listed(folder)
+    for_texts, for_records = re.findall(r'\n  (?:path|files): ".*?(in/[^"]*)"', str(raised.value))
+    assert (listed(for_texts), listed(for_records)) == ((books, ""), (["catalog.jsonl"], ""))
 
 
-def test_a_hub_datasets_local_validation_shards_are_checked_for_gaps(project):
-    for number in (0, 2):
-        project.write(f"valid/v-{number}-of-3.jsonl", ["text"])
-    entry = Entry(hf_dataset="org/data").model_copy(update={"path": [folder := str(project.root / "valid")]})
-    assert "1 shard is missing: valid/v-1-of-3" in shard_warnings(find_files(folder, {}), entry)[0]
+def test_one_long_text_beside_a_catalog_stops_the_run_too(storage):
+    listed = storage({"book.txt": b"word " * 12_000, "catalog.jsonl": ROW})
+    with pytest.raises(DataError, match=r"holds 1 text file \(.*book.txt\)"):
+        listed("in")
+
+
+def test_what_is_written_about_the_data_does_not_stop_the_run(storage):
+    about = ["README.md", "README_zh.md", "README.pt-BR.md", "readme-de.txt", "LICENSE-APACHE.txt", "LICENSE-MIT"]
+    notes = {"notes.txt": b"Crawled in May.", "docs/fields.md": b"`text` is the page."}
+    listed = storage({"a.jsonl": ROW, **dict.fromkeys(about, b"word " * 12_000), **notes})
+    names, warnings = listed("in")
+    assert names == ["a.jsonl"] and "Skipped 2 files" in warnings
+
+
+def test_a_name_that_starts_like_a_licence_is_data(storage):
+    names = ["license-plates.txt", "notice_periods.txt", "readme-driven-design.txt"]
+    assert storage(names)("in") == (names, "")
+
+
+@pytest.mark.parametrize(
+    ("training", "evaluation"),
+    [
+        (["data.jsonl"], ["test.jsonl"]),
+        (["web.jsonl"], ["gsm8k_test.jsonl", "dev.jsonl", "Validation-0.jsonl"]),
+        (["train/a.jsonl", "train/unit_test.jsonl"], ["test/a.jsonl", "split=val/part-0.jsonl"]),
+        (["c4-train.00000-of-00001.json"], ["c4-validation.00000-of-00001.json"]),
+        (["train-00000-of-00001-0a1b2c3d4e.jsonl"], ["test_hard.jsonl", "dev_matched.jsonl", "testSet.jsonl"]),
+        (["corpus.jsonl"], ["corpus_dev.jsonl", "corpus_test_1.jsonl"]),
+        (["wiki.train.txt"], ["wiki.valid.txt", "wiki.test.txt"]),
+        (["corpus.txt"], ["test.txt"]),
+        (["dev/train.jsonl", "web-dev-notes.jsonl"], ["dev/test.jsonl"]),
+        (["driving test tips.txt", "history of the train.txt", "blood_test.txt", "dev/guide.md"], []),
+        (["web-dev.jsonl", "unit-test-examples.jsonl", "latest.jsonl", "contest.jsonl", "devops.jsonl"], []),
+    ],
+)
+def test_splits_for_evaluation_are_left_out_and_topics_are_not(storage, training, evaluation):
+    listed = storage(training + evaluation)
+    for pattern in ("in", "in/**/*"):
+        names, warnings = listed(pattern)
+        assert sorted(names) == sorted(training)
+        assert all(name in warnings for name in evaluation) and bool(warnings) == bool(evaluation)
+
+
+def test_a_split_that_the_path_names_is_read(storage):
+    listed = storage(["a/train.jsonl", "a/test.jsonl", "a/val.jsonl", "test/test-0.jsonl", "only/test.jsonl"])
+    assert listed("in/a/test.jsonl") == listed("in/a/test*") == (["a/test.jsonl"], "")
+    assert listed("in/a/{train,val}.jsonl") == (["a/train.jsonl", "a/val.jsonl"], "")
+    assert listed("in/test") == (["test/test-0.jsonl"], "")
+    assert listed("in/*/test.jsonl") == (["a/test.jsonl", "only/test.jsonl"], "")
+    with pytest.raises(DataError, match=r'name them, as in:\n  (path|files): ".*in/only/test.jsonl"'):
+        listed("in/only")
+
+
+def test_validation_benchmarks_and_modelopt_read_the_splits_that_training_leaves_out(project):
+    train, test, valid = (texts(4, name, 60) for name in ("train", "test", "valid"))
+    for name, rows in {"in/train": train, "in/test": test, "held/validation": valid, "held/test": train[:1]}.items():
+        project.write(f"{name}.jsonl", rows)
+    result = project.run({"path": "in", "validation": {"path": "in/test.jsonl"}})
+    assert (texts_of(result.sources[0]), texts_of(result.sources[0], "valid"), result.warnings) == (train, test, [])
+    assert texts_of(project.source({"path": "in", "validation": {"path": "held"}}), "valid") == train[:1] + valid
+    assert texts_of(project.source("in", decontaminate=[{"path": "held"}])) == train[1:]
+    assert project.source("in", compat="modelopt").documents == 8
+
+
+def test_a_file_that_two_links_lead_to_is_read_once(project):
+    project.write("in/v2/a.jsonl", ROW)
+    (project.root / "in/latest").symlink_to("v2")
+    result = project.run("in")
+    assert texts_of(result.sources[0]) == ["a"] and "read once. Left out: v2/a.jsonl" in result.warnings[0]

@@ -25,6 +25,7 @@ from support import (
     run_steps,
     sweep_steps,
     texts,
+    texts_of,
 )
 from support.loopback import parquet, readme
 from tokenblend import BlendFileError
@@ -119,10 +120,61 @@ def test_validation_benchmarks_exclusions_and_templates_are_those_of_then(projec
 def test_files_that_are_gone_or_changed_are_named_and_nothing_is_published(project, data):
     project.run(*data)
     (project.root / "web/0.jsonl").unlink()
-    project.write("web/2.jsonl", texts(41, "web2"))
+    project.write("web/2.jsonl", texts(39, "web2"))
     error = errors_of(result := again(project))
     assert f"{project.root}/web/0.jsonl is gone" in error and f"{project.root}/web/2.jsonl has changed" in error
     assert "1.jsonl" not in error and result.status == "failed" and not (project.root / "again/out").exists()
+
+
+APPENDED = {
+    "a.jsonl": jsonl,
+    "a.jsonl.gz": lambda rows: gzip.compress(jsonl(rows)),
+    "a.txt": lambda rows: "\n\n".join(rows).encode(),
+    "a.csv": lambda rows: "".join(f'"{row}"\n' for row in rows).encode(),
+}
+
+
+@pytest.mark.parametrize("budget", [None, 3000])
+@pytest.mark.parametrize("name", APPENDED)
+def test_a_version_is_made_from_the_old_bytes_of_a_file_that_was_appended_to(project, small_chunks, name, budget):
+    old, new = ([text.replace("\n", "") for text in texts(200, tag)] for tag in ("old", "new"))
+    head = b"text\n" * name.endswith(".csv") + APPENDED[name](old)
+    keys = {"target_tokens": budget} | ({"text_unit": "paragraph"} if name.endswith(".txt") else {})
+    first = project.run(project.write(name, head), **keys)
+    version = project.out / "versions" / first.version
+    project.write(name, head + b"\n\n" * name.endswith(".txt") + APPENDED[name](new))
+    assert_same(again(project, version), first)
+    # What the store remembers of the file's start must not pass for the whole file, nor the other way round.
+    assert locked_steps(version).version == first.version
+    assert texts_of(project.source(name, **keys | {"target_tokens": None})) == old + new
+    assert_same(locked_steps(version), first)
+
+
+def test_an_object_that_was_appended_to(project, s3):
+    s3.put("s3://bucket/a.jsonl", jsonl(texts(30)))
+    first = project.run("s3://bucket/a.jsonl")
+    s3.put("s3://bucket/a.jsonl", jsonl(texts(40)))
+    assert_same(again(project), first)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.jsonl",
+            lambda rows: jsonl([text.replace("river", "rover") if len(rows) > 30 else text for text in rows]),
+            "other content",
+        ),
+        ("a.jsonl", lambda rows: jsonl(rows[::-1]), "has changed"),
+        ("a.json", lambda rows: json.dumps(rows).encode(), "has changed"),
+        ("a.parquet", parquet, "has changed"),
+    ],
+)
+def test_a_file_that_was_rewritten_longer_is_named(project, name, content, message):
+    project.run(project.write(name, content(texts(30))))
+    project.write(name, content(texts(40)))
+    error = errors_of(again(project))
+    assert name in error and message in error and not (project.root / "again/out").exists()
 
 
 def test_a_change_that_keeps_the_size_is_told_from_a_touch(project, data):

@@ -68,9 +68,11 @@ class Hub(Server):
         self.cdn.close()
 
     def commit(self, repo, files, branch="main"):
-        """Add or replace files, and return the new commit."""
+        """Add or replace files, delete those that are None, and return the new commit."""
         revisions, commit = self.revisions.setdefault(repo, {}), uuid.uuid4().hex + "0" * 8
-        revisions[branch] = revisions[commit] = (commit, {**revisions.get("main", ("", {}))[1], **files})
+        files = {**revisions.get("main", ("", {}))[1], **files}
+        kept = {path: content for path, content in files.items() if content is not None}
+        revisions[branch] = revisions[commit] = (commit, kept)
         return commit
 
     def add_tokenizer(self, repo, folder):

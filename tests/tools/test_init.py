@@ -136,7 +136,9 @@ def test_a_mixed_folder_becomes_a_blend_that_runs(project, init):
             [{"prompt": TURNS[:1], "chosen": TURNS[1:], "rejected": TURNS[1:]}],
             {"kind": "chat", "prompt_field": "prompt", "response_field": "chosen"},
         ),
-        ("a.txt", b"One line.\nAnother.\n\n" * 5000, {"text_unit": "paragraph"}),
+        ("a.txt", b"One line.\nAnother.\n\n" * 5000, {"text_unit": "file"}),
+        ("a.txt", b"Chapter 1\nA line that is\nwrapped.\n" * 5000, {"text_unit": "file"}),
+        ("a.txt.gz", gzip.compress(b"One line.\nAnother.\n\n" * 200_000, 0), {"text_unit": "paragraph"}),
         ("a.txt", b"One line.\nAnother.\n" * 5000, {"text_unit": "line"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -178,8 +180,140 @@ def test_files_that_a_shell_names_one_by_one_are_sorted_too(project):
 def test_an_empty_shard_leaves_the_glob_as_it_is(project, init):
     for number, rows in enumerate([PROSE[:1], [], PROSE[1:]]):
         project.write(f"d/part-{number}.jsonl", rows)
-    assert init("d")["sources"][0]["keys"]["path"] == f"{project.root}/d/*.jsonl"
+    found = init("d")
+    assert found["sources"][0]["keys"]["path"] == f"{project.root}/d/*.jsonl"
+    assert "empty: d/part-1.jsonl" in found["warnings"][0] and "`incomplete: allow`" in found["warnings"][1]
     assert texts_of(run()["d"]) == PROSE
+
+
+def test_a_gap_in_the_shards_is_named_and_allowed_in_the_file(project, init):
+    for number in (0, 2):
+        project.write(f"d/train-{number}-of-3.jsonl", texts(2, str(number)))
+    found = init("d")
+    assert found["sources"][0]["keys"]["incomplete"] == "allow"
+    assert any("missing: d/train-1-of-3.jsonl" in warning for warning in found["warnings"])
+    assert run()["d"].documents == 4
+
+
+def trained_on(project, init, name, content):
+    """Give each document of the blend that `init` writes for a file: what is not trained on, and what is."""
+    project.write(f"d/{name}", content)
+    init("d")
+    [source] = run().values()
+    masks = np.fromfile(f"{source.train[0]}.mask", bool)
+    documents, decode = [], reference(SMOL).decode
+    for ids in map(np.array, ids_of(source)):
+        mask, masks = masks[: len(ids)], masks[len(ids) :]
+        documents.append((decode(ids[~mask]), decode(ids[mask]).removesuffix("<|im_end|>")))
+    return documents
+
+
+def turn(role, text):
+    return {"role": role, "content": text}
+
+
+def rated(flag, good, bad):
+    return [{"prompt": "Add 2 and 2.", "completion": text, flag: mark} for text, mark in (("5", bad), ("4", good))]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", rated("kto_tag", True, False)),
+        ("a.jsonl", rated("label", 1, 0)),
+        ("a.jsonl", rated("is_rejected", None, True)),
+        ("a.csv", b"prompt,completion,correct\nAdd 2 and 2.,It is 5,False\nAdd 2 and 2.,4,True\n"),
+        ("a.jsonl", [{"messages": [TURNS[0], turn("assistant", text)], "label": text == "4"} for text in "54"]),
+    ],
+)
+def test_an_answer_that_is_marked_as_bad_is_not_trained_on(project, init, name, content):
+    assert [answer for _, answer in trained_on(project, init, name, content)] == ["4"]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        {"choices": ["chalk", "tin"], "answer": "B"},
+        {"options": ["chalk", "tin"], "answer": 1},
+        {"choices": ["chalk", "tin"], "answer": 2},
+        {"choices": {"text": ["chalk", "tin"], "label": ["A", "B"]}, "answerKey": "B"},
+        {"options": {"A": "chalk", "B": "tin"}, "answer": "B"},
+        {"option_a": "chalk", "option_b": "tin", "option_c": None, "answer": "B"},
+    ],
+)
+def test_the_prompt_shows_the_options_that_the_answer_refers_to(project, init, rest):
+    [(prompt, answer)] = trained_on(project, init, "a.jsonl", [{"question": "Which is a metal?", **rest}])
+    assert "user\nWhich is a metal?\n\nA. chalk\nB. tin<|im_end|>" in prompt and answer == "B"
+
+
+def test_a_part_of_the_prompt_that_is_first_filled_far_into_the_file(project, init):
+    rows = [{"instruction": "Shout.", "input": "", "output": "HEY"}] * 300
+    documents = trained_on(project, init, "a.jsonl", [*rows, rows[0] | {"input": "green door"}])
+    assert "Shout.\n\ngreen door<|im_end|>" in documents[-1][0]
+
+
+def test_a_system_prompt_without_a_chat_template(project, init):
+    project.write("a.jsonl", [{"system": "Be brief.", "question": "Why not?", "answer": "Yes."}])
+    init("a.jsonl", "--tokenizer", draft.TEXT_TOKENIZER)
+    assert texts_of(run()["a"]) == ["Be brief.\n\nWhy not?\nYes."]
+
+
+@pytest.mark.parametrize("key", ["reasoning", "thinking", "rationale", "Complex_CoT"])
+def test_reasoning_is_trained_on_before_the_answer(project, init, key):
+    [(_, answer)] = trained_on(project, init, "a.jsonl", [{"question": "Double 3.", key: "Add 3 to 3.", "answer": "6"}])
+    assert answer == "<think>\nAdd 3 to 3.\n</think>\n6"
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {
+            "conversations": [{"from": "human", "value": "Name a colour."}],
+            "chosen": {"from": "gpt", "value": "Blue."},
+            "rejected": {"from": "gpt", "value": "Seven."},
+        },
+        {"messages": TURNS[:1], "chosen": "Blue.", "rejected": "Seven."},
+        {"messages": [TURNS[0], turn("assistant", "Earlier."), turn("user", "Again.")], "response": "Blue."},
+        {"prompt": "Name a colour.", "chosen": TURNS, "rejected": [TURNS[0], turn("assistant", "Seven.")]},
+        {"chosen": TURNS, "rejected": [TURNS[0], turn("assistant", "Seven.")]},
+    ],
+)
+def test_the_chosen_answer_ends_its_conversation(project, init, record):
+    [(prompt, answer)] = trained_on(project, init, "a.jsonl", [record])
+    assert answer == "Blue." and prompt.count("Name a colour.") == 1 and "Seven" not in prompt
+
+
+def test_texts_are_whole_documents_whatever_their_titles_and_a_readme_is_none(project, init):
+    book = "\n\n".join(texts(400, "paragraph"))
+    books = {"a book": book} | {
+        title: title for title in ("driving test tips", "history of the train", "web-dev-notes")
+    }
+    for title, text in books.items():
+        project.write(f"d/{title}.txt", text.encode())
+    for name in ("README.md", "README_zh.md"):
+        project.write(f"d/{name}", b"About the data.")
+    init("d")
+    [source] = run().values()
+    assert len(book) > 70_000 and (texts_of(source), source.valid) == (list(books.values()), [])
+
+
+def test_books_beside_their_catalog_are_a_source(project):
+    for number in range(30):
+        project.write(f"d/books/{number}.txt", b"Once upon a time.")
+    for name in ("books/catalog", "web/a"):
+        project.write(f"d/{name}.jsonl", PROSE)
+    assert "d/books/*.txt" in [keys["path"] for keys in found_in(project, "d")[0].values()]
+
+
+def test_validation_fits_each_source(project, init):
+    project.write("d/large.jsonl", large := texts(400, "large"))
+    project.write("d/small.jsonl", texts(10, "small"))
+    project.write("d/copies.jsonl", large[:1] * 400)
+    init("d")
+    sources = run()
+    held_out = texts_of(sources["large"], "valid")
+    assert len(held_out) == 20 and sorted(held_out + texts_of(sources["large"])) == sorted(large)
+    assert not sources["small"].valid and not sources["copies"].valid
 
 
 def test_folders_that_are_splits_are_one_source(project):

@@ -28,6 +28,8 @@ class InputFile(msgspec.Struct, frozen=True):
     companions: tuple["InputFile", ...] = ()
     """Other files that reading this one needs: a Megatron index, or the shards that its last document runs into."""
     continues_a_shard: bool = False
+    has_grown: bool = False
+    """Only its first `size_bytes` are read: a version was made from those, and more was appended since."""
 
     @property
     def on_hub(self) -> bool:
@@ -48,13 +50,18 @@ class InputFile(msgspec.Struct, frozen=True):
 
     @property
     def full_stamp(self) -> str:
-        return "|".join([self.stamp, *(file.stamp for file in self.companions), str(self.continues_a_shard)])
+        stamp = f"{self.stamp}<{self.size_bytes}" if self.has_grown else self.stamp
+        return "|".join([stamp, *(file.stamp for file in self.companions), str(self.continues_a_shard)])
 
 
 class Listing(msgspec.Struct):
     files: list[InputFile]
     commit: str | None = None
     warnings: list[str] = []
+    faults: list[str] = []
+    """What shows the files to be incomplete."""
+    evaluation: list[str] = []
+    """The URLs of the test and validation files that a folder or glob holds without naming them."""
     version: int = 0
     """Of the rules that made it, for one that is stored."""
 

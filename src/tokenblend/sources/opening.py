@@ -8,7 +8,7 @@ from typing import IO, Any
 from tokenblend.errors import TransientError
 from tokenblend.executors.dask_copies import open_local
 from tokenblend.fs.filesystems import filesystem, is_local, protocol_of, request_to
-from tokenblend.sources.files import InputFile
+from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.hub_client import stoppable_call
 from tokenblend.sources.hub_downloads import fetch_range, is_in_repository
 from tokenblend.sources.remote_file import RemoteFile, check_whole_answer
@@ -17,7 +17,7 @@ _HTTP_TIMEOUT_SECONDS = 60
 
 
 def open_input(file: InputFile) -> IO[bytes]:
-    if is_local(file.url):
+    if is_local(file.url) and not file.has_grown:
         return open_local(file.url, "" if file.options.get("streamed") else file.stamp)
     if file.options.get("streamed"):
         return io.BytesIO()
@@ -25,7 +25,9 @@ def open_input(file: InputFile) -> IO[bytes]:
 
 
 def _range_reader(file: InputFile) -> Callable[[int, int], bytes]:
-    """Give the function that fetches a range of a remote file, with retries."""
+    """Give the function that fetches a range of a file, with retries if that is remote."""
+    if is_local(file.url):
+        return functools.partial(_local_range, file)
     if is_in_repository(file):
         return lambda start, end: stoppable_call(
             lambda: _whole_range(file, functools.partial(fetch_range, file), start, end)
@@ -34,6 +36,11 @@ def _range_reader(file: InputFile) -> Callable[[int, int], bytes]:
     if protocol_of(file.url) in ("http", "https"):
         return functools.partial(_whole_range, file, functools.partial(_http_range, fs, file))
     return functools.partial(_whole_range, file, lambda start, end: fs.cat_file(path, start=start, end=end))
+
+
+def _local_range(file: InputFile, start: int, end: int) -> bytes:
+    with open_local(file.url, file.stamp) as stream:
+        return read_range(stream, start, end)
 
 
 def _whole_range(file: InputFile, fetch: Callable[[int, int], bytes], start: int, end: int) -> bytes:

@@ -40,7 +40,7 @@ def _causes(locked: Locked, recorded: Manifest, made: Manifest, inputs: Sequence
     written = {one: names for one, names in ((one.source.name, _written_since(locked, one)) for one in inputs) if names}
     changed = [file for name, files in written.items() for file in _with_other_chunks(recorded, made, name, files)]
     if changed:
-        yield f"These files have their size, but other content: {some_of(changed, _MOST_NAMED)}. Restore them."
+        yield f"These files have other content: {some_of(changed, _MOST_NAMED)}. Restore them."
     elif suspects := [file for files in written.values() for file in files.values()]:
         yield (
             "These files have been written or replaced since, and at least one has changed: "

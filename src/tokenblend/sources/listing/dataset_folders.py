@@ -10,11 +10,12 @@ import msgspec
 from tokenblend.errors import DataError
 from tokenblend.fs.local import exists, is_folder, local_stamp
 from tokenblend.hashing import key_of
+from tokenblend.sources.extensions import EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.listing.globs import find_files
-from tokenblend.sources.listing.shards import gap_warnings
-from tokenblend.sources.listing.splits import Split, check_config, choose_splits, keep_splits, listing_of
-from tokenblend.sources.listing.strays import NEVER_DATA, of_other_types, skipped_warnings
+from tokenblend.sources.listing.shards import check_shards
+from tokenblend.sources.listing.splits import Split, check_config, find_splits, keep_splits, listing_of
+from tokenblend.sources.listing.strays import NEVER_DATA, RARELY_DATA, of_other_types, skipped_warnings
 from tokenblend.spec.model import Entry
 from tokenblend.wording import some_of
 
@@ -28,21 +29,26 @@ def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | N
     found: list[InputFile] = []
     if saved := saved_splits(root):
         check_config(str(root), entry.config, ["default"])
-        splits = keep_splits(str(root), saved, entry.split, held_out_split)
+        splits = saved
     elif entry.config or entry.split or held_out_split or (exists(readme) and b"\nconfigs:" in readme.read_bytes()):
         # This raises for a folder that cannot be listed, which `datasets` would skip.
         found = find_files(str(root), {})
-        splits = choose_splits(str(root), None, entry, held_out_split)
+        splits = find_splits(str(root), None, entry.config)
     else:
         return None
+    splits, warnings = keep_splits(splits, entry, held_out_split)
     files = {url: _file(root, url.split("::")[-1].removeprefix("file://")) for split in splits for url in split.urls}
     listing = listing_of(str(root), None, splits, files)
     names, chosen = {file.name for file in found}, {file.name: file for file in files.values()}
     readable = {file.name for file in found if file.stamp}
-    listing.warnings += skipped_warnings(of_other_types(readable, chosen))
-    if broken := sorted(name for name in names - readable if not NEVER_DATA.search(name)):
-        listing.warnings.append(f"Skipped as broken links or not regular files: {some_of(broken)}. Mend them.")
-    listing.warnings += gap_warnings(chosen, lambda name: name not in readable)
+    listing.warnings += warnings + skipped_warnings(of_other_types(readable, chosen))
+    folders = set(map(os.path.dirname, chosen))
+    broken = (name for name in names - readable if not NEVER_DATA.search(name) and not RARELY_DATA.search(name))
+    # `datasets` skips them. One without a data file's extension may have led to a folder.
+    lost = [name for name in broken if os.path.dirname(name) in folders or extension_of(name) not in EXTENSIONS]
+    if lost:
+        listing.faults.append(f"Broken links, or not regular files: {some_of(sorted(lost))}.")
+    check_shards(listing, chosen, lambda name: name not in readable)
     settings = local_stamp(readme.stat()) if exists(readme) else None  # they shape what `datasets` streams
     listing.files = [
         msgspec.structs.replace(file, stamp=key_of(file.stamp, settings)) if file.options else file

@@ -1,5 +1,6 @@
 """Pins a Hub dataset to a commit and lists its files, which are then read by range like any others."""
 
+import itertools
 import posixpath
 import re
 
@@ -13,26 +14,38 @@ from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.hub_client import TIMEOUT_SECONDS, call_hub
 from tokenblend.sources.hub_errors import has_stalled, is_unanswered, naming_faults
 from tokenblend.sources.listing.globs import expand_braces
-from tokenblend.sources.listing.hub_tree import Tree, is_masked, stamp_of
+from tokenblend.sources.listing.hub_tree import Tree, is_masked
 from tokenblend.sources.listing.patterns import MAGIC, Glob
-from tokenblend.sources.listing.shards import gap_warnings
-from tokenblend.sources.listing.splits import Split, choose_splits, listing_of
-from tokenblend.sources.listing.strays import NEVER_DATA, is_ruled_out, like_the_data, of_other_types, skipped_warnings
-from tokenblend.spec.model import Entry
+from tokenblend.sources.listing.shards import check_shards
+from tokenblend.sources.listing.split_names import unnamed_evaluation
+from tokenblend.sources.listing.splits import Split, find_splits, keep_splits, listing_of, takes_evaluation
+from tokenblend.sources.listing.strays import (
+    ABOUT_THE_DATA,
+    NEVER_DATA,
+    is_ruled_out,
+    like_the_data,
+    of_other_types,
+    refuse_to_skip_documents,
+    skipped_warnings,
+)
+from tokenblend.spec.model import Benchmark, Entry
 from tokenblend.store.layout import Store
 from tokenblend.store.records import read_record, write_record
 
-_LISTING_VERSION = 1
+_LISTING_VERSION = 2
 """Raise it when the same commit would give other files or warnings."""
-_NOT_DATA = re.compile(r"(^|/)(\.|dataset_(infos?|dict)\.json$|state\.json$|(readme|licen[cs]e)(\.\w+)?$)", re.I)
+_NOT_DATA = re.compile(
+    rf"{ABOUT_THE_DATA.pattern}|(^|/)(\.|dataset_(infos?|dict)\.json$|state\.json$|(readme|licen[cs]e)\.\w+$)", re.I
+)
 
 
 def list_dataset(entry: Entry, store: Store, held_out_split: str | None) -> Listing:
     from huggingface_hub import is_offline_mode
 
     repo, memos = entry.hf_dataset or "", store.memos("datasets")
-    name = key_of(repo, entry.revision, entry.config, entry.split, entry.files, entry.format, held_out_split)
-    last = _remembered(store, name)
+    choice = [entry.config, entry.split, entry.files, entry.format, held_out_split, takes_evaluation(entry)]
+    name = key_of(repo, entry.revision, choice, isinstance(entry, Benchmark))
+    last = read_record(memos, name, Listing)
     if last and _is_final_for(last, entry.revision):
         return last
     if last and is_offline_mode():
@@ -47,7 +60,7 @@ def list_dataset(entry: Entry, store: Store, held_out_split: str | None) -> List
         return last
 
     def find() -> Listing | None:
-        found = _remembered(store, name)
+        found = read_record(memos, name, Listing)
         return found if found and _is_final_for(found, commit) else None
 
     def make() -> Listing:
@@ -58,16 +71,6 @@ def list_dataset(entry: Entry, store: Store, held_out_split: str | None) -> List
 
     # Ranks start together, and the Hub's limit on API calls is for all of them.
     return made_once(store.leases, f"listing-{name}", find, make, f"Waiting for the listing of {repo} in progress.")
-
-
-def _remembered(store: Store, name: str) -> Listing | None:
-    """Read the last listing. The first release kept masked hashes as stamps."""
-    if last := read_record(store.memos("datasets"), name, Listing):
-        last.files = [
-            msgspec.structs.replace(file, stamp=stamp_of("", last.commit or "")) if "*" in file.stamp else file
-            for file in last.files
-        ]
-    return last
 
 
 def _is_final_for(listing: Listing, commit: str | None) -> bool:
@@ -94,11 +97,8 @@ def commit_of(repo: str, revision: str | None, retry_unreachable: bool) -> str:
 
 def _list_commit(tree: Tree, entry: Entry, held_out_split: str | None) -> Listing:
     if entry.files:
-        matches = [_matching(tree, one, entry.format) for pattern in entry.files for one in _alternatives(pattern)]
-        files = {file.name: file for kept, _ in matches for file in kept}
-        skipped = [name for _, names in matches for name in names if name not in files]
-        return Listing(list(files.values()), tree.commit, skipped_warnings(skipped))
-    splits = hub_splits(tree.repo, tree.commit, entry, held_out_split)
+        return _list_files(tree, entry.files, entry.format)
+    splits, warnings = keep_splits(hub_splits(tree.repo, tree.commit, entry.config), entry, held_out_split)
     paths = {url: url.partition(f"@{tree.commit}/")[2] for split in splits for url in split.urls}
     there = tree.files_in(map(posixpath.dirname, paths.values()))
     for url in (url for url, path in paths.items() if path not in there):
@@ -106,14 +106,31 @@ def _list_commit(tree: Tree, entry: Entry, held_out_split: str | None) -> Listin
             f"The card of {tree.repo} names {redact(url)}, which is not in its commit. Read that with `path`."
         )
     listing = listing_of(tree.repo, tree.commit, splits, {url: there[path] for url, path in paths.items()})
-    listing.warnings += skipped_warnings(of_other_types(there, paths.values()))
-    listing.warnings += gap_warnings({path: there[path] for path in paths.values()}, lambda path: path not in there)
+    listing.warnings += warnings + skipped_warnings(of_other_types(there, paths.values()))
+    check_shards(listing, {path: there[path] for path in paths.values()}, lambda path: path not in there)
     return listing
 
 
-def hub_splits(repo: str, commit: str, entry: Entry, held_out_split: str | None) -> list[Split]:
+def _list_files(tree: Tree, patterns: list[str], format: str | None) -> Listing:
+    files: dict[str, InputFile] = {}
+    skipped: list[str] = []
+    wanted: set[str] = set()
+    for pattern in itertools.chain.from_iterable(map(_alternatives, patterns)):
+        kept, others = _matching(tree, pattern, format)
+        files |= {file.name: file for file in kept}
+        skipped += others
+        root = posixpath.dirname(MAGIC.split(pattern)[0]) if MAGIC.search(pattern) else pattern
+        below = {file.name[len(root) :].lstrip("/"): file.name for file in kept}
+        unnamed = unnamed_evaluation(below, root, pattern[len(root) :])
+        wanted.update(name for path, name in below.items() if path not in unnamed)
+    warnings = skipped_warnings(name for name in skipped if name not in files)
+    evaluation = [file.url for name, file in files.items() if name not in wanted]
+    return Listing(list(files.values()), tree.commit, warnings, evaluation=evaluation)
+
+
+def hub_splits(repo: str, commit: str, config: str | None) -> list[Split]:
     # The client has tried a stalled request six times by then.
-    return call_hub(lambda: choose_splits(repo, commit, entry, held_out_split), gives_up=has_stalled)
+    return call_hub(lambda: find_splits(repo, commit, config), gives_up=has_stalled)
 
 
 def _alternatives(pattern: str) -> list[str]:
@@ -136,7 +153,10 @@ def _matching(tree: Tree, pattern: str, format: str | None) -> tuple[list[InputF
         raise DataError(f"{tree.repo} has no file that matches `{pattern}` at commit {tree.commit[:8]}. Check `files`.")
     passed_over = set(covered).difference(kept)
     named = {path for path in passed_over.intersection(paths) if not NEVER_DATA.search(path)}
-    return [files[path] for path in kept], sorted(named.union(like_the_data(passed_over, kept)))
+    data = [files[path] for path in kept]
+    if format in (None, "text"):
+        refuse_to_skip_documents("files", pattern, [files[path] for path in sorted(named)], data)
+    return data, sorted(named.union(like_the_data(passed_over, kept)))
 
 
 def _without_strays(paths: list[str], format: str | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""Records a listing for a version, and finds its files again, also where they have been touched, renamed or moved.
+"""Records a listing for a version, and finds its files again, also where they have been touched, moved or appended to.
 
 A file is told by its place, name and size. Whether it still has its content shows when the tokens are compared.
 """
@@ -8,11 +8,15 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import msgspec
+
 from tokenblend.errors import DataError, TransientError, redact
-from tokenblend.sources.files import InputFile, Listing
+from tokenblend.sources.extensions import EXTENSIONS, extension_of
+from tokenblend.sources.files import InputFile, Listing, read_range
 from tokenblend.sources.listing.globs import expand_braces
-from tokenblend.sources.listing.shards import shard_warnings
 from tokenblend.sources.listing.source import find_at, list_source
+from tokenblend.sources.opening import open_input
+from tokenblend.sources.readers.signatures import compression_of
 from tokenblend.spec.model import Entry
 from tokenblend.store.inputs import FileList, PackedList, RecordedFile, pack_list
 from tokenblend.store.layout import Store
@@ -56,6 +60,10 @@ def _name(file: AnyFile) -> str:
 def _modified(file: AnyFile) -> str:
     """Give the part of a stamp that `mv` and `cp -p` keep: the mtime, or an ETag."""
     return "".join(file.stamp.split(":")[1:2])
+
+
+def kept_by_a_move(file: AnyFile) -> Hashable:
+    return file.size_bytes, _modified(file)
 
 
 def _base_name(file: AnyFile) -> str:
@@ -107,6 +115,30 @@ class _Search:
             if likeness(file) in known
         }
 
+    def take_grown(self, resized: dict[tuple[str, str], InputFile]) -> None:
+        """Take the start of each file that seems to have been appended to."""
+        for file in self.missing:
+            now = resized.get(_identity(file))
+            if now and now.url in self.unclaimed and _may_continue(now, file.size_bytes):
+                del self.unclaimed[now.url]
+                self.found[_identity(file)] = msgspec.structs.replace(now, size_bytes=file.size_bytes, has_grown=True)
+        self.missing = [file for file in self.missing if _identity(file) not in self.found]
+
+
+def _may_continue(file: InputFile, old_bytes: int) -> bool:
+    """Tell whether a file is longer now, and its old end is still the end of a record or of a compressed frame."""
+    kind = EXTENSIONS.get(extension_of(file.name))
+    is_binary = kind in ("parquet", "arrow") or extension_of(file.name) in ("bin", "idx")
+    if file.size_bytes <= old_bytes or is_binary or file.options.get("streamed"):
+        return False
+    with open_input(file) as stream:
+        head = read_range(stream, 0, 16)
+        before, after = read_range(stream, max(old_bytes - 4, 0), old_bytes), stream.read(16)
+    if compression := compression_of(head):
+        return compression_of(after) == compression
+    last = before.rstrip(b"\0")[-1:]  # UTF-16 and UTF-32 pad it
+    return kind == "text" or last in (b"", b"\n", b"\r", b"}") or after.startswith((b"\n", b"\r"))
+
 
 def find_again(
     lists: Sequence[FileList], places: Sequence[str], entry: Entry, store: Store
@@ -126,13 +158,12 @@ def find_again(
             except DataError as error:
                 failures.append(str(error))
     resized = search.resized() if search.missing else {}
+    search.take_grown(resized)
     for likeness in _LIKELY:
         search.match([file for file in search.missing if _identity(file) not in resized], likeness)
     if search.missing:
         raise DataError("\n  ".join([*_describe_missing(search.missing, resized), *failures]))
     listings = [Listing([_as_listed(file, search.found) for file in one.files], one.commit) for one in lists]
-    shards = [InputFile(file.url, file.name, file.size_bytes, file.stamp) for one in lists for file in one.files]
-    listings[0].warnings += shard_warnings(shards, entry)
     moved = [f"{legible(url)} as {file.shown}" for (url, _), file in search.found.items() if _url(file) != url]
     listings[0].warnings += [f"Found {counted(len(moved), 'file')} elsewhere: {some_of(moved, 2)}."] if moved else []
     return listings, needed
@@ -142,7 +173,7 @@ def _as_listed(file: RecordedFile, found: dict[tuple[str, str], InputFile]) -> I
     """Describe the file where it is now, under the name that it had: the name seeds the sample."""
     now = found.get(_identity(file)) or InputFile(file.url, file.name, file.size_bytes, file.stamp, file.streamed or {})
     companions = tuple(_as_listed(one, found) for one in file.companions)
-    return InputFile(now.url, file.name, now.size_bytes, now.stamp, now.options, companions, file.continues_a_shard)
+    return msgspec.structs.replace(now, name=file.name, companions=companions, continues_a_shard=file.continues_a_shard)
 
 
 def _describe_missing(missing: list[RecordedFile], resized: dict[tuple[str, str], InputFile]) -> Iterator[str]:

@@ -1,83 +1,139 @@
-"""Warns of gaps among files that are numbered like `train-00002-of-00004.parquet`."""
+"""Finds the missing and the empty ones among files that are numbered, like `train-00002-of-00004` or `part-0002`."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from tokenblend.errors import redact
-from tokenblend.fs.filesystems import is_local
-from tokenblend.sources.files import InputFile
+from tokenblend.sources.extensions import COMPRESSED_NAME, EXTENSIONS, extension_of
+from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.listing.globs import covering, expand_braces
 from tokenblend.sources.listing.patterns import Glob
+from tokenblend.sources.opening import open_input
 from tokenblend.spec.model import Entry
 from tokenblend.wording import counted, some_of
 
-_SHARD = re.compile(r"(?<!\d)(\d{1,6})([-_]of[-_](\d{1,6}))(?!\d)")
+_OF_TOTAL = re.compile(r"(?<!\d)(\d{1,6})[-_]of[-_](\d{1,6})(?!\d)")
+_LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,6})\D*$")
+_SHARD_WORD = re.compile(r"(part|shard|chunk|train)[-_.]?$", re.IGNORECASE)
+_START_OF_DATE = re.compile(r"(?<!\d)(19|20)\d\d[-_./]([a-z]+=)?(\d\d?[-_./]([a-z]+=)?)?$")
 _EMPTY_BYTES = {"gz": 20, "zst": 13, "zstd": 13, "bz2": 14, "xz": 32}
 """The size of nothing, compressed."""
 _MOST_EMPTY_PARQUET_BYTES = 32 << 10
 """Such a file is all schema. Larger ones are not opened."""
 
 
-def shard_warnings(files: Sequence[InputFile], entry: Entry) -> list[str]:
-    """Warn of the empty shards among the files of `path` or `files`, and of the absent ones that those ask for."""
+@dataclass(frozen=True)
+class _Run:
+    """Names that differ in their number."""
+
+    names: dict[int, str]
+    start: str
+    digits: int
+    end: str
+    total: int | None
+
+    def name(self, number: int) -> str:
+        return f"{self.start}{number:0{self.digits}}{self.end}"
+
+
+def check_matched_shards(listing: Listing, files: Sequence[InputFile], entry: Entry) -> None:
+    """Check the files of `path` or `files`. A shard that no pattern asks for is not missing."""
+    if not (patterns := entry.path or entry.files):
+        return
     is_on_hub = not entry.path and not (entry.hf_dataset or "/").startswith("/")
     found = {file.name if is_on_hub else file.url: file for file in files}
-    if not any(map(_SHARD.search, found)) or not (patterns := entry.path or entry.files):
-        return []
     patterns = patterns if entry.path or is_on_hub else [f"{entry.hf_dataset}/{one}" for one in patterns]
     patterns = [one.removeprefix("./") for pattern in patterns for one in expand_braces(pattern)]
     if entry.format == "megatron":
         patterns += [f"{one.removesuffix('.idx')}.bin" for one in patterns]
-    # Whoever sets `max_shards` may well have fetched only the first few.
-    patterns = [] if entry.max_shards else [one for one in patterns if one not in found]
-    tests = [Glob(one).covers if is_on_hub else covering(one) for one in patterns]
-    return gap_warnings(found, lambda name: any(test(name) for test in tests))
+    tests = [Glob(one).covers if is_on_hub else covering(one) for one in patterns if one not in found]
+    check_shards(listing, found, lambda name: any(test(name) for test in tests), is_capped=bool(entry.max_shards))
 
 
-def gap_warnings(found: Mapping[str, InputFile], is_wanted: Callable[[str], bool]) -> list[str]:
-    """`found` has the files by name. `is_wanted` says whether another one would have been read."""
-    series: dict[tuple[str, str], dict[int, re.Match[str]]] = defaultdict(dict)
-    empty = []
-    for name, file in found.items():
-        if match := _SHARD.search(name, name.rfind("/") + 1):
+def check_shards(
+    listing: Listing, found: Mapping[str, InputFile], is_wanted: Callable[[str], bool], is_capped: bool = False
+) -> None:
+    """Add what is missing or empty to the listing's faults. `is_wanted` says whether a name would have been read."""
+    missing: list[str] = []
+    empty: list[str] = []
+    for run in _runs(found):
+        largest_bytes = max(found[name].size_bytes for name in run.names.values())
+        empty += [name for name in run.names.values() if _is_empty(found[name], largest_bytes)]
+        before, after = ([name for name in map(run.name, numbers) if is_wanted(name)] for numbers in _absent(run))
+        missing += before
+        if after and not is_capped and len(after) < len(run.names):
+            missing += after
+        elif after and not is_capped:
+            listing.warnings.append(
+                f"Only the first {len(run.names):,} of {run.total:,} shards are there, up to "
+                f"{_shown(run.names[max(run.names)])}."
+            )
+    for state, names in (("missing", missing), ("empty", empty)):
+        if names:
+            verb = "is" if len(names) == 1 else "are"
+            listing.faults.append(f"{counted(len(names), 'shard')} {verb} {state}: {some_of(map(_shown, names))}.")
+
+
+def _runs(found: Mapping[str, InputFile]) -> Iterator[_Run]:
+    groups: dict[tuple[str, str], dict[int, re.Match[str]]] = defaultdict(dict)
+    for name in found:
+        base = name.rfind("/") + 1
+        if match := _OF_TOTAL.search(name, base):
             # What follows the total may be a hash that differs from shard to shard.
-            series[name[: match.start()], match[2]][int(match[1])] = match
-            empty += [_shown(name)] if _is_empty(name, file.size_bytes) or _is_parquet_without_rows(file) else []
-    missing = [name for shards in series.values() for name in _missing(shards, is_wanted)]
-    fix = "If that is not meant, fetch or write the data again."
-    return [
-        f"{counted(len(names), 'shard')} {'is' if len(names) == 1 else 'are'} {state}: {some_of(names)}. {fix}"
-        for state, names in (("missing", missing), ("empty", empty))
-        if names
-    ]
+            groups[name[: match.start()], match[2]][int(match[1])] = match
+        elif match := _LAST_NUMBER.search(name, base, len(COMPRESSED_NAME.sub("", name))):
+            groups[name[: match.start()], extension_of(name)][int(match[1])] = match
+    for (start, _), matches in groups.items():
+        first = matches[min(matches)]
+        names = {number: matches[number].string for number in sorted(matches)}
+        total = int(first[2]) if first.re is _OF_TOTAL else None
+        run = _Run(names, start, len(first[1]), first.string[first.end(1) :], total)
+        if total or _counts_shards(run):
+            yield run
 
 
-def _missing(shards: dict[int, re.Match[str]], is_wanted: Callable[[str], bool]) -> Iterator[str]:
-    model = shards[min(shards)]
-    start, end, total = model.string[: model.start()], model.string[model.end() :], int(model[3])
-    for number in range(total in shards, total):
-        if number not in shards and is_wanted((name := f"{start}{number:0{len(model[1])}}{model[2]}") + end):
-            # With neither the first nor the last, nothing says whether the numbers start at 0 or at 1.
-            yield _shown(name) + ("" if number else f" (or {model[3]}, if they count from 1)")
+def _counts_shards(run: _Run) -> bool:
+    """Tell a count of shards from dates, ids and offsets, in which gaps mean nothing."""
+    numbers = list(run.names)
+    is_dense = numbers[-1] - numbers[0] < 2 * len(numbers) or any(b == a + 1 for a, b in itertools.pairwise(numbers))
+    if len(numbers) < 2 or not is_dense:
+        return False
+    if _SHARD_WORD.search(run.start):
+        return True
+    may_be_documents = extension_of(run.end) == "json" or EXTENSIONS.get(extension_of(run.end)) == "text"
+    starts_with_zero = run.names[numbers[0]][len(run.start)] == "0"
+    return starts_with_zero and not may_be_documents and not _START_OF_DATE.search(run.start)
 
 
-def _is_empty(name: str, size_bytes: int) -> bool:
-    stem, _, extension = name.rpartition("/")[2].rpartition(".")
+def _absent(run: _Run) -> tuple[list[int], list[int]]:
+    """List the absent numbers before the last shard that is there, and those after it."""
+    first, last = min(run.names), max(run.names)
+    if run.total is None:
+        return [number for number in range(first, last) if number not in run.names], []
+    # Without a shard 0, the count may start at 1. Whichever it is, as many are absent.
+    start = int(first == 1 or last == run.total) if first else 0
+    absent = [number for number in range(start, start + run.total) if number not in run.names]
+    return [number for number in absent if number < last], [number for number in absent if number > last]
+
+
+def _is_empty(file: InputFile, largest_bytes: int) -> bool:
+    stem, _, extension = file.name.rpartition("/")[2].rpartition(".")
     with_its_name = _EMPTY_BYTES["gz"] + len(stem) + 1 if extension == "gz" else 0  # gzip's header may hold it
-    return size_bytes <= _EMPTY_BYTES.get(extension, 0) or size_bytes == with_its_name
-
-
-def _is_parquet_without_rows(file: InputFile) -> bool:
-    """Look into a small local file. A remote one would cost a request on every run."""
-    if not (file.name.endswith(".parquet") and is_local(file.url) and file.size_bytes <= _MOST_EMPTY_PARQUET_BYTES):
+    if file.size_bytes <= _EMPTY_BYTES.get(extension, 0) or file.size_bytes == with_its_name:
+        return True
+    # The Hub's files stay closed, since a finished blend reruns offline.
+    if extension != "parquet" or file.on_hub or file.size_bytes >= min(largest_bytes, _MOST_EMPTY_PARQUET_BYTES):
         return False
     import pyarrow.parquet as pq
 
-    try:
-        return not pq.read_metadata(file.url).num_rows
-    except (OSError, ValueError):  # its reader says what is wrong with it
-        return False
+    with open_input(file) as stream:
+        try:
+            return not pq.read_metadata(stream).num_rows
+        except (OSError, ValueError):  # its reader says what is wrong with it
+            return False
 
 
 def _shown(name: str) -> str:

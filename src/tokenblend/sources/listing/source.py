@@ -1,5 +1,6 @@
 """Lists the files that a source consists of."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -7,17 +8,21 @@ from collections.abc import Sequence
 import msgspec
 
 from tokenblend.errors import DataError, redact
+from tokenblend.fs.filesystems import is_local
 from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.listing.dataset_folders import list_dataset_folder
-from tokenblend.sources.listing.globs import expand_braces, find_files, is_glob
+from tokenblend.sources.listing.globs import expand_braces, find_files, is_glob, split_glob
 from tokenblend.sources.listing.hub import list_dataset
 from tokenblend.sources.listing.own_folders import own_warnings, without_own
-from tokenblend.sources.listing.shards import shard_warnings
-from tokenblend.sources.listing.strays import skipped_warnings, warnings_about, without_strays
+from tokenblend.sources.listing.shards import check_matched_shards
+from tokenblend.sources.listing.split_names import unnamed_evaluation
+from tokenblend.sources.listing.splits import takes_evaluation
+from tokenblend.sources.listing.strays import NEVER_DATA, refuse_to_skip_documents, skipped_warnings, without_strays
 from tokenblend.sources.readers.llmc_shards import link_shards
 from tokenblend.sources.readers.megatron_prefixes import pair_prefixes
 from tokenblend.spec.model import Entry
 from tokenblend.store.layout import Store
+from tokenblend.wording import counted, some_of
 
 
 def list_source(entry: Entry, store: Store, own_folders: Sequence[str]) -> tuple[Listing, Listing | None]:
@@ -34,25 +39,61 @@ def list_source(entry: Entry, store: Store, own_folders: Sequence[str]) -> tuple
             "max_shards": None,
             "validation": None,
         }
-        valid = _list(entry.model_copy(update=elsewhere), store, own_folders, set())
+        other = entry.model_copy(update=elsewhere)
+        valid = _finish(_list_input(other, store, own_folders), other, set())
     held_out = {file.url for file in valid.files} if valid else set()
-    train = _list(entry, store, own_folders, held_out | {url.removesuffix(".bin") + ".idx" for url in held_out})
-    # A dataset's own splits have been warned of by name.
-    train.warnings += warnings_about(train.files) if entry.files or not train.commit else []
+    held_out |= {url.removesuffix(".bin") + ".idx" for url in held_out}
+    train = _finish(_without_evaluation(_list_input(entry, store, own_folders), entry, held_out), entry, held_out)
     train.warnings += [warning for warning in valid.warnings if warning not in train.warnings] if valid else []
     return train, valid
 
 
-def _list(entry: Entry, store: Store, own_folders: Sequence[str], held_out: set[str]) -> Listing:
-    listing = _list_input(entry, store, own_folders)
+def settle_faults(faults: list[str], entry: Entry) -> list[str]:
+    """Stop at signs that the input is incomplete. If the entry allows that, give them back as warnings."""
+    if faults and entry.incomplete != "allow":
+        raise DataError(
+            f"{' '.join(faults)} Fetch or write the data again. To go on with what is there, add to the source:\n"
+            "  incomplete: allow"
+        )
+    return faults
+
+
+def _without_evaluation(listing: Listing, entry: Entry, held_out: set[str]) -> Listing:
+    unnamed = set(listing.evaluation) - held_out
+    if not unnamed or takes_evaluation(entry):
+        return listing
+    left_out = [file for file in listing.files if file.url in unnamed]
+    key = "path" if entry.path else "files"
+    what = f"named as a test or validation split: {some_of(file.name for file in left_out)}"
+    if not (kept := [file for file in listing.files if file.url not in unnamed]):
+        first = left_out[0].shown if entry.path else left_out[0].name
+        raise DataError(
+            f"All of its files are {what}. To train on them, name them, as in:\n"
+            f"  {key}: {json.dumps(first, ensure_ascii=False)}"
+        )
+    note = f"Left out {counted(len(left_out), 'file')} {what}. To train on one, name it in `{key}`."
+    return msgspec.structs.replace(listing, files=kept, warnings=[*listing.warnings, note])
+
+
+def _finish(listing: Listing, entry: Entry, held_out: set[str]) -> Listing:
+    """Make the files that are read out of those that were found, and check that none is missing."""
     files = [file for file in listing.files if file.url not in held_out]
     if entry.format == "llmc":
-        files = link_shards([file for file in files if file.name.lower().endswith(".bin")] or files, entry.max_shards)
+        shards = [file for file in files if file.name.lower().endswith(".bin")] or files
+        files = link_shards(shards, entry.max_shards, allows_gaps=entry.incomplete == "allow")
     elif entry.format == "megatron":
         files = pair_prefixes(files)[: entry.max_shards]
     if not files:
         raise DataError("No training file is left once validation has its own. Check `validation` and `format`.")
-    return Listing(_with_unique_names(files), listing.commit, listing.warnings + shard_warnings(listing.files, entry))
+    checked = Listing([], listing.commit, list(listing.warnings), list(listing.faults))
+    check_matched_shards(checked, [*files, *(file for file in listing.files if file.url in held_out)], entry)
+    distinct: dict[str, InputFile] = {}
+    for file in files:
+        distinct.setdefault(file.stamp if is_local(file.url) else file.url, file)  # a local stamp holds the inode
+    if repeats := [file.name for file in files if is_local(file.url) and distinct[file.stamp] is not file]:
+        checked.warnings.append(f"Links lead to the same file, which is read once. Left out: {some_of(repeats)}.")
+    warnings = checked.warnings + settle_faults(checked.faults, entry)
+    return Listing(_with_unique_names(list(distinct.values())), listing.commit, warnings)
 
 
 def _list_input(entry: Entry, store: Store, own_folders: Sequence[str]) -> Listing:
@@ -70,6 +111,7 @@ def _list_paths(paths: list[str], entry: Entry, own_folders: Sequence[str]) -> L
     files: dict[str, InputFile] = {}
     skipped: list[str] = []
     in_output: list[str] = []
+    wanted: set[str] = set()
     for path in (one for pattern in paths for one in expand_braces(pattern)):
         found, left_out = without_own(path, find_at(path, entry), own_folders)
         kept, doubtful = without_strays(path, found, entry.format)
@@ -79,13 +121,36 @@ def _list_paths(paths: list[str], entry: Entry, own_folders: Sequence[str]) -> L
             problem = f"{what} {redact(path)}. Check the path; a relative one starts at the blend file."
             why = [*skipped_warnings(doubtful), *own_warnings([file.name for file in left_out])]
             raise DataError(" ".join([problem, *why]))
+        _refuse_to_skip_documents(path, entry, found, kept, doubtful)
+        is_one_file = [file.url for file in kept] == [path]
+        unnamed = set() if is_one_file else unnamed_evaluation([file.name for file in kept], *split_glob(path))
+        wanted.update(file.url for file in kept if file.name not in unnamed)
         for file in kept:
             if not file.stamp:
                 raise DataError(f"{file.shown} is a broken link or not a regular file. Mend it, or leave it out.")
             files.setdefault(file.url, file)
         skipped += doubtful
         in_output += [file.name for file in left_out]
-    return Listing(list(files.values()), warnings=skipped_warnings(skipped) + own_warnings(in_output))
+    unfinished = [name for name in skipped if "_temporary/" in name]
+    return Listing(
+        list(files.values()),
+        warnings=skipped_warnings(name for name in skipped if "_temporary/" not in name) + own_warnings(in_output),
+        faults=[f"A job has not finished writing: {some_of(unfinished)}."] if unfinished else [],
+        evaluation=[url for url in files if url not in wanted],
+    )
+
+
+def _refuse_to_skip_documents(
+    path: str, entry: Entry, found: list[InputFile], kept: list[InputFile], doubtful: list[str]
+) -> None:
+    if entry.format not in (None, "text"):  # it says which files are meant
+        return
+    names = {name for name in doubtful if not NEVER_DATA.search(name)}
+    skipped = [file for file in found if file.name in names]
+    if entry.path:
+        refuse_to_skip_documents("path", path, skipped, kept)
+    else:
+        refuse_to_skip_documents("files", path.removeprefix(entry.hf_dataset or "").lstrip("/"), skipped, kept)
 
 
 def find_at(path: str, entry: Entry) -> list[InputFile]:

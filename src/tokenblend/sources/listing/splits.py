@@ -10,12 +10,12 @@ from tokenblend.sources.datasets_library import loading_arguments, quiet_dataset
 from tokenblend.sources.extensions import EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.hub_errors import naming_faults
-from tokenblend.spec.model import Entry
+from tokenblend.sources.listing.split_names import for_evaluation
+from tokenblend.spec.model import Benchmark, Entry
 from tokenblend.wording import did_you_mean, some_of
 
 # A card may set these. Any other setting changes what the files mean, and only `datasets` applies it.
 _HARMLESS_SETTINGS = {"name", "version", "description", "data_dir", "data_files", "features", "batch_size", "chunksize"}
-_EVALUATION_SPLITS = ("test", "valid", "eval", "dev")
 _one_at_a_time = threading.Lock()
 
 
@@ -27,7 +27,7 @@ class Split:
     readable: bool
 
 
-def choose_splits(dataset: str, commit: str | None, entry: Entry, held_out_split: str | None) -> list[Split]:
+def find_splits(dataset: str, commit: str | None, wanted_config: str | None) -> list[Split]:
     with (
         _one_at_a_time,
         naming_faults(dataset, f"`datasets` cannot find the splits of {dataset}", "Name its data files with `files`."),
@@ -35,13 +35,13 @@ def choose_splits(dataset: str, commit: str | None, entry: Entry, held_out_split
     ):
         datasets = quiet_datasets()
         configs = datasets.get_dataset_config_names(**arguments)
-        check_config(dataset, entry.config, configs)
+        check_config(dataset, wanted_config, configs)
         splits = []
-        for name in [entry.config] if entry.config else configs:
+        for name in [wanted_config] if wanted_config else configs:
             config = datasets.load_dataset_builder(name=name, **arguments).config
             for split, urls in config.data_files.items():
                 splits.append(Split(name, str(split), list(urls), _is_readable(config, urls)))
-    return keep_splits(dataset, splits, entry.split, held_out_split)
+    return splits
 
 
 def _is_readable(config: Any, urls: list[str]) -> bool:
@@ -57,11 +57,30 @@ def check_config(dataset: str, wanted: str | None, configs: list[str]) -> None:
         raise DataError(f"{dataset} has no config `{wanted}`. {did_you_mean(wanted, configs, 'configs')}")
 
 
-def keep_splits(dataset: str, splits: list[Split], wanted: str | None, held_out: str | None) -> list[Split]:
-    names = list(dict.fromkeys(split.name for split in splits))
-    if wanted and wanted not in names:
-        raise DataError(f"{dataset} has no split `{wanted}`. {did_you_mean(wanted, names, 'splits')}")
-    return [split for split in splits if (split.name == wanted if wanted else split.name != held_out)]
+def takes_evaluation(entry: Entry) -> bool:
+    """Tell whether an entry reads test and validation data that it does not name."""
+    return isinstance(entry, Benchmark) or entry.compat == "modelopt"
+
+
+def keep_splits(splits: list[Split], entry: Entry, held_out: str | None) -> tuple[list[Split], list[str]]:
+    """Give the splits that an entry reads, and the warnings about that choice."""
+    dataset, names = entry.hf_dataset, list(dict.fromkeys(split.name for split in splits))
+    if entry.split:
+        if entry.split not in names:
+            raise DataError(f"{dataset} has no split `{entry.split}`. {did_you_mean(entry.split, names, 'splits')}")
+        return [split for split in splits if split.name == entry.split], []
+    evaluation = sorted(for_evaluation(names) - {held_out})
+    others = [split for split in splits if split.name != held_out]
+    if not evaluation or isinstance(entry, Benchmark):
+        return others, []
+    if takes_evaluation(entry):
+        return others, [f"As in ModelOpt, training also takes the {some_of(evaluation)} split of {dataset}."]
+    if not (kept := [split for split in others if split.name not in evaluation]):
+        raise DataError(
+            f"{dataset} has no split for training, only {some_of(evaluation)}. To train on that, add:\n"
+            f"  split: {evaluation[0]}\nTo read other files of it, name them with `files`."
+        )
+    return kept, [f"Left out the {some_of(evaluation)} split of {dataset}. To train on one, name it with `split`."]
 
 
 def listing_of(dataset: str, commit: str | None, splits: list[Split], files: dict[str, InputFile]) -> Listing:
@@ -70,10 +89,7 @@ def listing_of(dataset: str, commit: str | None, splits: list[Split], files: dic
         own = [files[url] for url in split.urls]
         for file in own if split.readable else [_streamed(dataset, commit, split, own)]:
             chosen.setdefault(file.url, file)
-    names = list(dict.fromkeys(split.name for split in splits))
-    evaluation = [name for name in names if name.startswith(_EVALUATION_SPLITS)] if len(names) > 1 else []
-    note = f"With no `split`, training also takes the {some_of(evaluation)} split of {dataset}."
-    return Listing(list(chosen.values()), commit, [note] if evaluation else [])
+    return Listing(list(chosen.values()), commit)
 
 
 def _streamed(dataset: str, commit: str | None, split: Split, files: list[InputFile]) -> InputFile:

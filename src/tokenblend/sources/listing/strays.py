@@ -1,21 +1,27 @@
-"""Recognizes files that lie among a source's data and are not data, or not for training."""
+"""Recognizes files that lie among a source's data and are not data."""
 
+import json
 import posixpath
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 from tokenblend.errors import DataError, redact
-from tokenblend.fs.filesystems import is_local
 from tokenblend.sources.extensions import EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.listing.globs import split_glob
 from tokenblend.sources.listing.patterns import Glob
 from tokenblend.wording import counted, some_of
 
-_ABOUT_THE_DATA = re.compile(r"(^|/)(readme|licen[cs]e|notice|changelog)(\.(md|txt|rst))?$", re.IGNORECASE)
+ABOUT_THE_DATA = re.compile(
+    r"(^|/)((readme|licen[cs]e|notice|changelog|(?-i:COPYING|CONTRIBUTING|CITATION|CODE_OF_CONDUCT|DATASHEET))"
+    r"|(?-i:README|LICEN[CS]E|NOTICE)[_-][\w-]+"
+    r"|((?-i:README|LICEN[CS]E)[._-][\w.-]+|readme[._-][a-z]{2}([_-][a-z]{2,4})?)(?=\.(md|txt|rst)$))"
+    r"(\.(md|txt|rst))?$",
+    re.IGNORECASE,
+)
+"""Also in translation, as README_zh.md is. Capitals tell LICENSE-MIT from a topic such as license-plates.txt."""
 NEVER_DATA = re.compile(
-    rf"{_ABOUT_THE_DATA.pattern}|(^|/)(\.|__MACOSX/|_temporary/|_SUCCESS|_(common_)?metadata$|_(started|committed)_|~\$"
+    rf"{ABOUT_THE_DATA.pattern}|(^|/)(\.|__MACOSX/|_temporary/|_SUCCESS|_(common_)?metadata$|_(started|committed)_|~\$"
     r"|(md5sums|sha\d*sums|checksums?)(\.(md|txt|rst))?$"
     r"|(thumbs\.db|desktop\.ini|dataset_infos?\.json|dataset_dict\.json|cache-[0-9a-f]{16}\w*\.arrow)$)"
     r"|\.(crc|md5|sha\d*)$",
@@ -30,7 +36,8 @@ RARELY_DATA = re.compile(
     r"|\.(py|sh|ipynb|ya?ml|toml|log|lock|png|jpe?g|svg|pdf|html?|tmp|bak|done)$",
     re.IGNORECASE,
 )
-_FOR_EVALUATION = re.compile(r"(^|[/_.-])(test|val|valid|validation|dev|eval)([/_.-]|$)", re.IGNORECASE)
+_MAY_BE_DOCUMENTS = ("txt", "text", "md", "html", "htm", "py")
+_MANY_DOCUMENTS, _LONGEST_NOTES_BYTES = 20, 32 << 10
 
 
 def without_strays(path: str, found: list[InputFile], format: str | None) -> tuple[list[InputFile], list[str]]:
@@ -61,12 +68,43 @@ def without_strays(path: str, found: list[InputFile], format: str | None) -> tup
     return kept, sorted([*unread, *alike, *strays])
 
 
+def are_more_than_notes(texts: Collection[InputFile], data: Collection[InputFile]) -> bool:
+    """Tell whether the texts beside other data are too many or too large to be notes about it."""
+    text_bytes, data_bytes = (sum(file.size_bytes for file in files) for files in (texts, data))
+    return (
+        len(texts) >= max(_MANY_DOCUMENTS, len(data) + 1)
+        or (len(texts) >= 3 and text_bytes > data_bytes)
+        or text_bytes > max(_LONGEST_NOTES_BYTES, data_bytes / 10)
+    )
+
+
+def refuse_to_skip_documents(key: str, path: str, skipped: list[InputFile], kept: list[InputFile]) -> None:
+    """Raise if what `path`, the value of `key`, would skip may as well be the data as what it would read."""
+    documents = [file for file in skipped if extension_of(file.name) in _MAY_BE_DOCUMENTS]
+    if not kept or not are_more_than_notes(documents, kept):
+        return
+
+    def line(files: list[InputFile]) -> str:
+        endings = {re.sub(r".*?(\.\w+(\.(gz|gzip|zstd?|xz|bz2))?)?$", r"\1", file.name, count=1) for file in files}
+        everything = re.sub(r"(/\*+)*/?$", "", f"/{redact(path)}", count=1)[1:]
+        globs = [f"{everything}/**/*{ending}" if everything else f"**/*{ending}" for ending in sorted(endings)]
+        if everything.endswith("*"):  # it matches files, and not only their folder
+            globs = [f"{everything}{ending}" for ending in sorted(endings)]
+        return f"{key}: {json.dumps(globs if len(globs) > 1 else globs[0], ensure_ascii=False)}"
+
+    raise DataError(
+        f"{redact(path)} holds {counted(len(documents), 'text file')} ({some_of((one.name for one in documents), 2)}) "
+        f"beside other data ({some_of((file.name for file in kept), 2)}). Say which is meant, or give each a source.\n"
+        f"For the texts:\n  {line(documents)}\n  format: text\nFor the other data:\n  {line(kept)}"
+    )
+
+
 def is_ruled_out(name: str, glob: Glob, never_data: re.Pattern[str]) -> bool:
     """Tell whether a file is one of `never_data`, and the pattern does not ask for it as `*.md` does for notice.md."""
     if not never_data.search(name):
         return False
     parts = ["_" if part.startswith(".") and glob.asks_for_hidden(part) else part for part in name.split("/")]
-    is_asked_for = _ABOUT_THE_DATA.search(name) and glob.singles_out(name)
+    is_asked_for = ABOUT_THE_DATA.search(name) and glob.singles_out(name)
     return bool(never_data.search("/".join([*parts[:-1], "_" if is_asked_for else parts[-1]])))
 
 
@@ -97,13 +135,3 @@ def skipped_warnings(names: Iterable[str]) -> list[str]:
     skipped = list(dict.fromkeys(names))
     note = f"Skipped {counted(len(skipped), 'file')} that did not look like data: {some_of(skipped)}."
     return [note] if skipped else []
-
-
-def warnings_about(files: list[InputFile]) -> Iterator[str]:
-    """Warn of training files that were most likely not meant."""
-    evaluation = [file.name for file in files if _FOR_EVALUATION.search(file.name)]
-    if evaluation and any("train" in file.name.lower() and file.name not in evaluation[:100] for file in files):
-        yield f"Trained on, though named like evaluation data: {some_of(evaluation)}. Narrow the path if that is wrong."
-    stamps = Counter(file.stamp for file in files if is_local(file.url))  # a local stamp holds the inode
-    if linked := [file.name for file in files if stamps[file.stamp] > 1]:
-        yield f"Links lead to the same file, so its documents repeat: {some_of(linked)}."

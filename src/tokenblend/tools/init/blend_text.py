@@ -43,9 +43,6 @@ def blend_text(top: dict[str, Any], why: str, sources: list[FoundSource], skippe
         f"# Without a budget, all of the data is taken: about {short_count(total)} tokens.",
         f"# target_tokens: {max(total // 2, 1) if total < 2000 else short_count(float(f'{total / 2:.0e}'))}",
         "",
-        "# To hold out a share of each source that has no validation files of its own:",
-        "# validation: {fraction: 0.01}",
-        "",
         "# Without weights, each source counts by its size. To choose the mix, give every source a `weight`.",
         "sources:",
     ]
@@ -61,6 +58,8 @@ def _source_lines(source: FoundSource, total: int, folder: str) -> Iterator[str]
     yield from _comment(f"{_KINDS[source.kind]}. {size}, about {short_count(source.tokens)} tokens.", "  ")
     for note in source.notes:
         yield from _comment(note, "  ")
+    if "validation" not in source.keys:
+        yield from _comment("It is too small to hold out validation data.", "  ")
     if source.other_fields:
         yield from _comment(f"Fields that are not read: {some_of(source.other_fields, 12)}.", "  ")
     yield f"  - name: {_scalar(source.name)}"

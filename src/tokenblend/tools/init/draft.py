@@ -1,5 +1,6 @@
 """Chooses a tokenizer, tries each source that was found, and writes the blend file."""
 
+import math
 import os
 import tempfile
 from collections.abc import Sequence
@@ -15,10 +16,10 @@ from tokenblend.spec.yaml_text import MAX_BYTES
 from tokenblend.store.layout import Store
 from tokenblend.tokenizer.pinning import pin_tokenizer
 from tokenblend.tools.init.blend_text import blend_text
-from tokenblend.tools.init.found import Findings, FoundSource, Skipped
+from tokenblend.tools.init.found import PLAIN_TEMPLATE, Findings, FoundSource, Skipped
 from tokenblend.tools.init.search import search
 from tokenblend.tools.plan import plan
-from tokenblend.tools.preview import preview
+from tokenblend.tools.preview import SourcePreview, preview
 from tokenblend.wording import some_of
 
 # Both are open to all, and have a fast engine.
@@ -26,6 +27,9 @@ TEXT_TOKENIZER = "openai-community/gpt2"
 CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TOLERANCES = (0.01, 0.1)
 _MASKED = ("chat", "alpaca", "pairs")
+_SAMPLES = 20
+_VALIDATION_SHARE, _MOST_VALIDATION_SHARE = 0.01, 0.05
+_LEAST_VALIDATION_TOKENS, _ENOUGH_VALIDATION_TOKENS, _MOST_VALIDATION_TOKENS = 200, 20_000, 5_000_000
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,17 @@ def _default_tokenizer(findings: Findings) -> tuple[str, str]:
     return TEXT_TOKENIZER, "A stand-in. Replace it with the tokenizer of your model: a Hub id or a folder."
 
 
+def _validation_documents(tokens: int, shown: SourcePreview) -> int:
+    """Choose how many documents a source of so many tokens holds out: none if it cannot spare them."""
+    texts = {"".join(part.text for part in sample.stretches) for sample in shown.samples}
+    if not shown.documents or 2 * len(texts) <= len(shown.samples):  # the copies of a held-out text are dropped too
+        return 0
+    tokens_each = shown.tokens / shown.documents
+    wanted = min(max(_VALIDATION_SHARE * tokens, _ENOUGH_VALIDATION_TOKENS), _MOST_VALIDATION_TOKENS)
+    documents = min(math.ceil(wanted / tokens_each), int(_MOST_VALIDATION_SHARE * tokens / tokens_each))
+    return documents if documents * tokens_each >= _LEAST_VALIDATION_TOKENS else 0
+
+
 @dataclass(frozen=True)
 class _Trial:
     """Puts each source through `plan` and `inspect`, so that the file holds only what runs."""
@@ -127,14 +142,21 @@ class _Trial:
             raise DataError(
                 f"conversations, and {self.top['tokenizer']} has no chat template. Name another with --tokenizer"
             )
+        plain_template = source.keys.pop(PLAIN_TEMPLATE, None)
         if source.kind in ("alpaca", "pairs"):
             source.keys["prompt_format"] = "chat" if has_template else "plain"
+            if plain_template and not has_template:
+                source.set_prompt_template(plain_template)
 
     def _blend(self, source: FoundSource, **keys: Any) -> dict[str, Any]:
         return self.top | {"sources": [{"name": source.name, **source.keys, **keys}]}
 
     def _measure(self, source: FoundSource) -> None:
         found = plan(self._blend(source))
+        if "incomplete: allow" in (found.sources[0].error or ""):
+            source.keys["incomplete"] = "allow"
+            source.notes.append("Files are missing or empty, which `incomplete: allow` accepts. Fetch them if you can.")
+            found = plan(self._blend(source))
         planned: SourcePlan = found.sources[0]
         doubts = [one for one in (planned.error, *found.warnings) if one and "`max_bad_fraction`" in one]
         for tolerance in _TOLERANCES if doubts else ():
@@ -147,6 +169,10 @@ class _Trial:
         if planned.error:
             raise DataError(planned.error)
         source.files, source.input_bytes, source.tokens = planned.files, planned.input_bytes, planned.available_tokens
-        [shown] = preview(self._blend(source), 1, (), {})
+        [shown] = preview(self._blend(source), _SAMPLES, (), {})
+        if shown.error:
+            raise DataError(shown.error)
+        if "validation" not in source.keys and (documents := _validation_documents(source.tokens, shown)):
+            source.keys["validation"] = {"documents": documents}
         source.sample = next(iter(shown.samples), None)
         self.warnings.extend(f"{source.name}: {one}" for one in shown.warnings if not one.startswith("bad record"))

@@ -13,14 +13,14 @@ import msgspec
 from tokenblend.errors import DataError, TokenblendError, explain
 from tokenblend.sources.extensions import COMPRESSED_NAME, EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.listing.strays import NEVER_DATA, RARELY_DATA
+from tokenblend.sources.listing.split_names import SPLIT_WORD, Purpose, purposes_of
+from tokenblend.sources.listing.strays import NEVER_DATA, RARELY_DATA, are_more_than_notes
 from tokenblend.tools.init.found import Findings, FoundSource
 from tokenblend.tools.init.paths import shortest_paths
-from tokenblend.tools.init.shapes import Shape, entry_keys, shape_of
+from tokenblend.tools.init.shapes import Shape, shape_of, source_of
 
 T = TypeVar("T")
 Key = TypeVar("Key")
-_SPLIT = re.compile(r"(?<![a-z0-9])(?:(train(?:ing)?)|(val|valid|validation|dev|eval)|(test))(?![a-z])", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"^\w+=[\d-]+$|-of-\d+|(?<![a-z0-9])(\d+|[0-9a-f]{16,})(?![a-z0-9])|\d{3,}", re.IGNORECASE)
 _FILLER = re.compile(r"(?<![a-z])(part|shard|chunk)s?\d*(?![a-z])", re.IGNORECASE)
 _PROJECT_FILE = re.compile(r"(^|/)((requirements[^/]*|constraints|CMakeLists)\.txt|package(-lock)?\.json)$")
@@ -30,32 +30,25 @@ _ALL_OPENED, _SOME_OPENED = 48, 12
 _MEGATRON = Shape("tokens", (("format", "megatron"), ("tokenized_with", "")))
 
 
-def split_of(name: str) -> str | None:
-    """Tell from a path whether it is for "train", "valid" or "test". Its last such word decides."""
-    words = list(_SPLIT.finditer(name))
-    return ("train", "valid", "test")[(words[-1].lastindex or 1) - 1] if words else None
-
-
 def find_sources(root: str, files: list[InputFile], were_named: bool, findings: Findings) -> None:
     """Add the sources among `files`, whose names are relative to `root`."""
     files = files if were_named else _without_strays(files, findings)
     urls = {file.url for file in files}
     files = [file for file in files if not (file.url.endswith(".idx") and f"{file.url[:-4]}.bin" in urls)]
+    purposes = purposes_of(file.name for file in files)
     sources: list[FoundSource] = []
     for_evaluation = []
-    for name, unit in _units(root, files).items():
+    for name, unit in _units(root, files, purposes).items():
         shapes = _shapes(unit, urls, findings)
-        if not were_named and any(not shape.is_plain_text for shape in shapes.values()):
-            notes = [file for file in unit if file.url in shapes and shapes[file.url].is_plain_text]
-            findings.skip([file.shown for file in notes], "plain text beside structured data. Name it to include it")
-            shapes = {url: shape for url, shape in shapes.items() if not shape.is_plain_text}
+        texts = [file for file in unit if file.url in shapes and shapes[file.url].is_plain_text]
+        structured = [file for file in unit if file.url in shapes and not shapes[file.url].is_plain_text]
+        if structured and not were_named and not are_more_than_notes(texts, structured):
+            findings.skip([file.shown for file in texts], "plain text beside structured data. Name it to include it")
+            shapes = {file.url: shapes[file.url] for file in structured}
         for pairs in _grouped(((shapes[one.url], one) for one in unit if one.url in shapes), itemgetter(0)).values():
             alike, members = [shape for shape, _ in pairs], [file for _, file in pairs]
-            splits = _grouped(members, lambda file: split_of(file.name))
-            # Among texts, "test" is as likely to be a word of a title.
-            if alike[0].is_plain_text and len(members) > 3 and "train" not in splits:
-                splits = {None: members}
-            if train := splits.get("train", []) + splits.get(None, []):
+            splits = _grouped(members, lambda file: purposes.get(file.name, "train"))
+            if train := splits.get("train"):
                 sources.append(_source(name, alike, train, splits.get("valid", [])))
                 findings.skip([file.shown for file in splits.get("test", [])], "test data, to be kept out of training")
             else:
@@ -70,11 +63,11 @@ def find_sources(root: str, files: list[InputFile], were_named: bool, findings: 
 
 
 def _source(name: str, shapes: list[Shape], train: list[InputFile], valid: list[InputFile]) -> FoundSource:
-    keys, other_fields = entry_keys(shapes, train)
-    keys = {"path": shortest_paths(train, keys.get("format")), **keys}
+    format = dict(shapes[0].keys).get("format")
+    source = source_of(name, {"path": shortest_paths(train, format)}, shapes, train)
     if valid:
-        keys["validation"] = {"path": shortest_paths(valid, keys.get("format"))}
-    return FoundSource(name, shapes[0].kind, keys, other_fields, [shapes[0].note] if shapes[0].note else [])
+        source.keys["validation"] = {"path": shortest_paths(valid, format)}
+    return source
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
@@ -91,20 +84,21 @@ def _without_strays(files: list[InputFile], findings: Findings) -> list[InputFil
     return [file for file in files if file.url not in strays]
 
 
-def _plain(part: str) -> str:
+def _plain(part: str, is_split: bool) -> str:
     """Remove from a name what tells a source's shards and splits apart."""
-    part = _FILLER.sub("", _SHARD_NUMBER.sub("", _SPLIT.sub("", part)))
+    part = _FILLER.sub("", _SHARD_NUMBER.sub("", SPLIT_WORD.sub("", part) if is_split else part))
     return re.sub(r"([-_. =])[-_. =]+", r"\1", part).strip("-_. =")
 
 
-def _units(root: str, files: list[InputFile]) -> dict[str, list[InputFile]]:
+def _units(root: str, files: list[InputFile], purposes: dict[str, Purpose]) -> dict[str, list[InputFile]]:
     """Group files by the first folder in which they differ, or by their own name if they lie above those folders."""
 
     def parts(file: InputFile) -> list[str]:
         *folders, name = file.name.split("/")
         stem = posixpath.splitext(COMPRESSED_NAME.sub("", name))[0]
         is_document = EXTENSIONS.get(extension_of(name)) == "text" and len(in_folder[posixpath.dirname(file.name)]) > 1
-        return [*filter(None, map(_plain, folders)), "" if is_document else _plain(stem)]
+        *plain_folders, plain_stem = (_plain(part, file.name in purposes) for part in (*folders, stem))
+        return [*filter(None, plain_folders), "" if is_document else plain_stem]
 
     texts = (file for file in files if EXTENSIONS.get(extension_of(file.name)) == "text")
     in_folder = defaultdict(list, _grouped(texts, lambda file: posixpath.dirname(file.name)))

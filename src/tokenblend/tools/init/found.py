@@ -6,6 +6,8 @@ from typing import Any, Literal
 from tokenblend.report.decoding import Decoded
 
 Kind = Literal["text", "chat", "alpaca", "pairs", "tokens"]
+PLAIN_TEMPLATE = "plain_template"
+"""Among a source's keys until the tokenizer is known: the prompt's template for one without a chat template."""
 
 
 @dataclass
@@ -23,6 +25,11 @@ class FoundSource:
     tokens: int = 0
     """An estimate, unless the source is small."""
     sample: Decoded | None = None
+
+    def set_prompt_template(self, template: str) -> None:
+        """Put it in the place of `prompt_field`."""
+        self.keys = {"prompt_template" if key == "prompt_field" else key: value for key, value in self.keys.items()}
+        self.keys["prompt_template"] = template
 
 
 @dataclass(frozen=True)

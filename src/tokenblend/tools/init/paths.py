@@ -47,7 +47,7 @@ def _patterns(folder: str, urls: list[str]) -> Iterator[str]:
 
 
 def _matches(pattern: str, format: str | None) -> list[str]:
-    """List what a run would read. An empty JSON Lines file does no harm, and jobs often leave some."""
+    """List what a run would read. An empty JSON Lines file stays within the glob, so that the run reports it."""
     try:
         kept = (without_strays(path, find_files(path, {}), format)[0] for path in expand_braces(pattern))
         return sorted(file.url for files in kept for file in files if not _is_empty_jsonl(file))

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.listing.globs import covering, expand_braces, find_files, is_glob
+from tokenblend.sources.listing.split_names import purposes_of
 from tokenblend.sources.listing.strays import OF_OTHER_TOOLS, without_strays
 from tokenblend.spec.loading import absolute
 from tokenblend.store.layout import Store
 from tokenblend.tools.init.datasets import find_in_saved, find_on_hub
-from tokenblend.tools.init.folders import below, find_sources, split_of
+from tokenblend.tools.init.folders import below, find_sources
 from tokenblend.tools.init.found import Findings
 from tokenblend.wording import legible
 
@@ -82,7 +83,8 @@ def _as_a_run_would(patterns: list[str], files: list[InputFile], findings: Findi
 
 def _with_splits_joined(folders: dict[str, list[InputFile]]) -> dict[str, list[InputFile]]:
     """Take neighbours like train/ and val/ for parts of their parent, or the second would be trained on."""
-    splits = [folder for folder in folders if split_of(posixpath.basename(folder))]
+    purposes = purposes_of(map(posixpath.basename, folders))
+    splits = [folder for folder in folders if posixpath.basename(folder) in purposes]
     joined: dict[str, list[InputFile]] = {}
     for folder, files in folders.items():
         parent = posixpath.dirname(folder)

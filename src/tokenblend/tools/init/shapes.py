@@ -5,26 +5,30 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenblend.documents.conversations import KWARGS_FIELD, SYSTEM_FIELDS
-from tokenblend.documents.findings import prompt_template
+from tokenblend.documents.conversations import KWARGS_FIELD
 from tokenblend.documents.lookalikes import CONVERSATION_FIELDS, JSON_MESSAGES, PYTHON_MESSAGES
+from tokenblend.documents.messages import parsed_if_json
+from tokenblend.documents.prompt_parts import SYSTEM_FIELDS, prompt_template
+from tokenblend.documents.records import is_message
 from tokenblend.errors import DataError
 from tokenblend.formats import llmc
-from tokenblend.sources.extensions import extension_of
+from tokenblend.sources.extensions import COMPRESSED_NAME, extension_of
 from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.opening import open_input
-from tokenblend.sources.segments import MAX_RECORD_BYTES
+from tokenblend.sources.segments import EXPANSION, MAX_RECORD_BYTES
+from tokenblend.tools.init import answers
 from tokenblend.tools.init.first_records import first_lines, first_records
-from tokenblend.tools.init.found import Kind
+from tokenblend.tools.init.found import PLAIN_TEMPLATE, FoundSource, Kind
 from tokenblend.wording import some_of
 
 # Each in the order of preference.
 _TEXT_NAMES = ("text", "content", "raw_content", "document", "body", "article", "code", "story")
 _PROMPT_NAMES = ("instruction", "prompt", "question", "problem", "query", "input", "inputs")
-_RESPONSE_NAMES = ("output", "response", "completion", "chosen", "solution", "answer", "target", "targets")
+_RESPONSE_NAMES = ("output", "response", "completion", "chosen", "solution", "answer", "answerkey", "target", "targets")
 _MOST_NAME_WORDS = 5
-_ONE_DOCUMENT_BYTES = 64 << 10
-_MANY_FILES = 50
+_LONGEST_BOOK_BYTES = 8 << 20
+_SHORT_TEXT_BYTES = 64 << 10
+_SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f]\W*$")
 
 Columns = dict[str, list[Any]]
 """Each field's values that are not empty."""
@@ -39,9 +43,10 @@ class Shape:
     is_plain_text: bool = False
     fields: tuple[str, ...] = field(default=(), compare=False)
     """Those that `keys` do not name."""
-    prompt_parts: tuple[str, ...] = field(default=(), compare=False)
-    """The fields that belong to the prompt too. One file may use them and the next not."""
-    note: str | None = field(default=None, compare=False)
+    prompt_parts: dict[str, str] = field(default_factory=dict, compare=False)
+    """The fields that belong to the prompt too, with their shapes. One file may use them and the next not."""
+    option_columns: tuple[str, ...] = ()
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
 
 def shape_of(file: InputFile) -> Shape:
@@ -60,23 +65,40 @@ def shape_of(file: InputFile) -> Shape:
     return _shape_of_records(records, {})
 
 
-def entry_keys(shapes: list[Shape], files: list[InputFile]) -> tuple[dict[str, Any], list[str]]:
-    """Give the keys that read files of equal shape, and the fields that they leave unread."""
-    shape, keys = shapes[0], dict(shapes[0].keys)
+def source_of(name: str, where: dict[str, Any], shapes: list[Shape], files: list[InputFile]) -> FoundSource:
+    """Describe the source that reads files of equal shape. `where` has the keys that name them."""
+    shape, keys, notes = shapes[0], dict(shapes[0].keys), list(shapes[0].notes)
     if shape.is_plain_text:
-        keys["text_unit"] = _text_unit(files)
-    parts = [name for name in ("history", "context", "input") if any(name in one.prompt_parts for one in shapes)]
-    if parts:
-        keys = {"prompt_template": prompt_template(keys.pop("prompt_field"), *parts), **keys}
-    return keys, list(dict.fromkeys(name for one in shapes for name in one.fields if name not in parts))
+        keys["text_unit"] = unit = _text_unit(files)
+        if unit != "file":
+            notes.append(f"Each {unit} was taken for a document. If that cuts its texts apart, change `text_unit`.")
+    parts: dict[str, str] = {}
+    for part, form in (item for one in shapes for item in one.prompt_parts.items() if item[1] != "any"):
+        parts[part] = form if parts.get(part, form) == form else "any"
+    parts = {part: "any" for one in shapes for part in one.prompt_parts} | parts
+    unread = dict.fromkeys(other for one in shapes for other in one.fields if other not in parts)
+    source = FoundSource(name, shape.kind, where | keys, list(unread), notes)
+    if prompt := keys.get("prompt_field"):
+        options = answers.options_template(list(shape.option_columns)) if shape.option_columns else ""
+        # A chat template has its own place for a system prompt.
+        in_chat = {part: form for part, form in parts.items() if part not in SYSTEM_FIELDS}
+        if in_chat or options:
+            source.set_prompt_template(prompt_template(prompt, in_chat) + options)
+        if in_chat != parts:
+            source.keys[PLAIN_TEMPLATE] = prompt_template(prompt, parts) + options
+    return source
 
 
 def _text_unit(files: list[InputFile]) -> str:
-    """Take many files, or short ones, for a document each. A few long ones hold many."""
-    largest = max(files, key=lambda file: file.size_bytes)
-    if largest.size_bytes <= (MAX_RECORD_BYTES // 16 if len(files) >= _MANY_FILES else _ONE_DOCUMENT_BYTES):
+    """Take a file for one document unless it is longer than any book, or a lone list of whole sentences."""
+    sizes = sorted(file.size_bytes * (EXPANSION if COMPRESSED_NAME.search(file.name) else 1) for file in files)
+    could_be_books = sizes[len(sizes) // 2] <= _LONGEST_BOOK_BYTES and sizes[-1] <= MAX_RECORD_BYTES // 2
+    if could_be_books and (len(files) > 1 or sizes[-1] <= _SHORT_TEXT_BYTES):
         return "file"
-    return "line" if all(map(str.strip, first_lines(largest))) else "paragraph"
+    lines = first_lines(max(files, key=lambda file: file.size_bytes))
+    if could_be_books:
+        return "line" if len(lines) > 1 and all(map(_SENTENCE_END.search, lines)) else "file"
+    return "line" if all(map(str.strip, lines)) else "paragraph"
 
 
 def _list_of_records(record: dict[str, Any]) -> str | None:
@@ -92,30 +114,45 @@ def _shape_of_records(records: list[dict[str, Any]], keys: dict[str, str]) -> Sh
     present = _columns(records)
     columns = {name: values for name, values in present.items() if 2 * len(values) >= len(records)} or present
     prompt = _named(columns, _PROMPT_NAMES, lambda values: _is_text(values) or _is_chat(values))
-    response = _named(
-        columns, _RESPONSE_NAMES, lambda values: _is_text(values) or _is_chat(values) or _is_number(values)
-    )
-    kind: Kind
-    parts, note = [], None
-    if content := _named(columns, CONVERSATION_FIELDS, _is_chat):
-        kind = "chat"
-    elif prompt and response:
-        kind = "alpaca" if prompt.lower() == "instruction" else "pairs"
-        kind = "chat" if _is_chat(columns[prompt]) or _is_chat(columns[response]) else kind
-        if kind != "chat":
-            parts = [name for name in ("context", "input") if name != prompt and _is_text(present.get(name, []))]
-            parts += ["history"] if _mostly(present.get("history", []), _is_list_of_pairs) else []
-    elif content := _named(columns, _TEXT_NAMES, _is_text):
+    response = _named(columns, _RESPONSE_NAMES, _is_answer)
+    content = _named(columns, CONVERSATION_FIELDS, _is_chat)
+    if content and response and _mostly(columns[content], _awaits_answer):
+        content, prompt = None, content
+    if not content and response and _mostly(columns[response], _starts_with_question):
+        content = response  # it holds the prompt too
+    kind: Kind = "chat"
+    notes = []
+    if not content and prompt and response:
+        if not (_is_chat(columns[prompt]) or _is_chat(columns[response])):
+            kind = "alpaca" if prompt.lower() == "instruction" else "pairs"
+    elif not content and (content := _named(columns, _TEXT_NAMES, _is_text)):
         kind = "text"
-    elif content := next((name for name, values in columns.items() if _is_chat(values)), None):
-        kind = "chat"
-    else:
+    elif not (content := content or next((name for name, values in columns.items() if _is_chat(values)), None)):
         kind, content = "text", _longest_text(columns)
-        note = f"No field has a usual name, so `{content}` was taken: it holds the longest texts."
-    read = {"content_field": content} if content else {"prompt_field": prompt or "", "response_field": response or ""}
-    beside = (*SYSTEM_FIELDS, "tools", KWARGS_FIELD) if kind != "text" else ()
-    unread = [name for name in present if name not in (*read.values(), *beside)]
-    return Shape(kind, tuple((keys | read).items()), fields=tuple(unread), prompt_parts=tuple(parts), note=note)
+        notes.append(f"No field has a usual name, so `{content}` was taken: it holds the longest texts.")
+    read = [content] if content else [prompt or "", response or ""]
+    keys = keys | dict(zip(("content_field",) if content else ("prompt_field", "response_field"), read, strict=True))
+    parts, options = {}, []
+    if not content and _is_text(columns[read[0]]):
+        parts, options = answers.prompt_parts(records, *read), answers.option_columns(records)
+    if kind in ("alpaca", "pairs"):
+        response = read[1]
+        reasoning = answers.reasoning_field(records)
+        first_number = answers.first_option_number(records, response, parts, options)
+        if template := answers.response_template(response, reasoning, first_number):
+            del keys["response_field"]
+            keys["response_template"] = template
+        if first_number is not None:
+            notes.append(f"`{response}` was taken for the number of an option, counted from {first_number}.")
+        read += filter(None, [reasoning])
+    if kind != "text":
+        if verdict := answers.verdict_filter(records, read):
+            flag, keys["where"] = verdict
+            read.append(flag)
+            notes.append(f"`{flag}` marks answers as good or bad, so `where` keeps the good ones.")
+        read += [*options, *SYSTEM_FIELDS, "tools", KWARGS_FIELD]
+    unread = tuple(name for name in present if name not in read and name.partition(".")[0] not in parts)
+    return Shape(kind, tuple(keys.items()), False, unread, parts, tuple(options), tuple(notes))
 
 
 def _columns(records: list[dict[str, Any]]) -> Columns:
@@ -123,7 +160,8 @@ def _columns(records: list[dict[str, Any]]) -> Columns:
     columns: Columns = {}
     for record in records:
         for outer, value in record.items():
-            inner = {f"{outer}.{key}": one for key, one in value.items()} if isinstance(value, dict) else {outer: value}
+            is_nested = isinstance(value, dict) and not is_message(value)
+            inner = {f"{outer}.{key}": one for key, one in value.items()} if is_nested else {outer: value}
             for name, one in inner.items():
                 if one not in (None, "", []):
                     columns.setdefault(name, []).append(one)
@@ -157,17 +195,28 @@ def _is_text(values: list[Any]) -> bool:
     return _mostly(values, lambda value: isinstance(value, str) and not JSON_MESSAGES.match(value))
 
 
-def _is_number(values: list[Any]) -> bool:
-    return _mostly(values, lambda value: type(value) in (int, float))
+def _is_answer(values: list[Any]) -> bool:
+    is_other = _mostly(values, lambda value: type(value) in (int, float) or is_message(value))
+    return is_other or _is_text(values) or _is_chat(values)
+
+
+def _speakers(value: Any) -> list[str]:
+    turns = parsed_if_json(value)
+    turns = turns if isinstance(turns, list) else []
+    return [str(turn.get("role") or turn.get("from")).lower() for turn in turns if isinstance(turn, dict)]
+
+
+def _awaits_answer(value: Any) -> bool:
+    return _speakers(value)[-1:] in (["user"], ["human"], ["tool"], ["observation"])
+
+
+def _starts_with_question(value: Any) -> bool:
+    return _speakers(value)[:1] in (["system"], ["user"], ["human"])
 
 
 def _has_words(value: Any) -> bool:
     """Tell a text from an id, a URL or a number. Not every script has spaces."""
     return isinstance(value, str) and bool(re.search(r"\S\s+\S|[^\x00-\x7f]", value))
-
-
-def _is_list_of_pairs(value: Any) -> bool:
-    return isinstance(value, list) and isinstance(value[0], list) and len(value[0]) == 2
 
 
 def _is_chat(values: list[Any]) -> bool:
