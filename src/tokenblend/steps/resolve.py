@@ -17,6 +17,7 @@ from tokenblend.steps.benchmarks import index_benchmarks, resolve_benchmarks
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.context import Context
 from tokenblend.steps.estimate import Estimate, estimate, held_out_tokens
+from tokenblend.steps.gone_files import CurrentInputs, current_inputs
 from tokenblend.steps.ignored_keys import refuse_ignored_keys
 from tokenblend.steps.rules import Rules, resolve_rules
 from tokenblend.steps.source import ResolvedSource, resolve_source
@@ -104,11 +105,14 @@ def resolve(context: Context, prefetched: ResolvedBlend | None = None) -> Resolv
         if source.entry.where:
             compile_filter(source.entry.where)
     benchmarks, after = resolve_benchmarks(context, pinned), resolve_after(spec, context.store)
+    current = None if locked else current_inputs(spec)
+    if current:
+        current.check_benchmarks(benchmarks)
     rules = resolve_rules(
         spec, index_benchmarks(context, benchmarks), after, locked.packed_excluded if locked else None
     )
     with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:
-        listed = pool.map(functools.partial(_source_or_error, context, pinned), spec.sources)
+        listed = pool.map(functools.partial(_source_or_error, context, pinned, current), spec.sources)
         sources = dict(zip(spec.sources, listed, strict=True))
     if locked and (
         lost := [f"{name}: {one}" for name in context.wanted if isinstance(one := sources[name], DataError)]
@@ -138,9 +142,14 @@ def _estimated_supply(spec: Spec, blend: ResolvedBlend) -> Supply:
     return Supply(sizes, pools)
 
 
-def _source_or_error(context: Context, pinned: PinnedTokenizer, name: str) -> ResolvedSource | TokenblendError:
+def _source_or_error(
+    context: Context, pinned: PinnedTokenizer, current: CurrentInputs | None, name: str
+) -> ResolvedSource | TokenblendError:
     context.raise_if_stopped()
     try:
-        return resolve_source(context.spec.sources[name], context.spec, pinned, context.store, context.locked)
+        resolved = resolve_source(context.spec.sources[name], context.spec, pinned, context.store, context.locked)
+        if current:
+            current.check(resolved)
+        return resolved
     except Exception as error:
         return explain(error)

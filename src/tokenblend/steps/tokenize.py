@@ -10,6 +10,7 @@ from tokenblend.selection.jobs import Trust
 from tokenblend.selection.origins import record_origins
 from tokenblend.steps.choosing import Avoided, SourceRequest, choose_documents
 from tokenblend.steps.context import Context
+from tokenblend.steps.gone_files import current_inputs
 from tokenblend.steps.recording import consumed_inputs, describe_selection
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.source import ResolvedSource, resolve_source
@@ -60,6 +61,8 @@ def tokenize(context: Context, blend: ResolvedBlend, name: str, is_retry: bool =
             resolved = resolve_source(
                 context.spec.sources[name], context.spec, blend.pinned, context.store, context.locked
             )
+            if not context.locked and (current := current_inputs(context.spec)):
+                current.check(resolved)
         else:
             resolved = blend.source(name)
         request = blend.request(name, resolved)
