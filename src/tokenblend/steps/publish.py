@@ -10,7 +10,7 @@ from tokenblend.errors import explain, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.steps.changes import Version, compare
 from tokenblend.steps.context import Context
-from tokenblend.steps.warnings import moved_validation, shrunken_inputs
+from tokenblend.steps.warnings import moved_validation
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL, version_in, version_name
 from tokenblend.store.manifest import Manifest, open_version, read_current
 from tokenblend.store.records import read_record
@@ -43,8 +43,7 @@ def publish(context: Context, manifest: Manifest, register: Callable[[], None]) 
             _point_to_stages(output, list(filter(None, replaced)), manifest)
             before = replaced[-1] if replaced else None
             if before:
-                both = _first_stage(output, before), _first_stage(output, manifest)
-                warnings += [*shrunken_inputs(*both), *moved_validation(*both)]
+                warnings += moved_validation(_first_stage(output, before), _first_stage(output, manifest))
     if switches:
         context.switches.finished[output] = switches
     return bool(switches), warnings, _changes(output, before, manifest) if before else []
