@@ -157,19 +157,3 @@ def moved_validation(before: Manifest, now: Manifest) -> Iterator[str]:
                 f"The {cause} of {source.name} changed, and with it the validation set: losses are not comparable with "
                 "the last version's, whose validation text may now be trained on. A validation `fraction` avoids that."
             )
-
-
-def shrunken_inputs(before: Manifest, now: Manifest) -> Iterator[str]:
-    earlier = {source.name: source.input for source in before.sources}
-    for source in now.sources:
-        old, new = earlier.get(source.name), source.input
-        if (
-            old
-            and old.location == new.location
-            and new.size_bytes < old.size_bytes * (1 if new.files < old.files else 0.99)
-        ):
-            yield (
-                f"{source.name} has shrunk since the last version: from {counted(old.files, 'file')} and "
-                f"{short_bytes(old.size_bytes)} to {counted(new.files, 'file')} and {short_bytes(new.size_bytes)}. "
-                "If that is not meant, restore its input and run again."
-            )
