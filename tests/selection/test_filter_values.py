@@ -152,6 +152,11 @@ def test_a_csv_files_lists_and_objects_are_read_and_its_documents_stay_texts(pro
         assert texts_of(project.source(path, where=where)) == ["['a nano']"]
 
 
+def test_spaces_around_a_cell_do_not_hide_its_value(project):
+    path = project.write("a.csv", b"text,lang,used_in\none,en  , ['nano']\ntwo,en, ['nano_v2']\n")
+    assert texts_of(project.source(path, where="lang == 'en' and 'nano' in used_in")) == ["one"]
+
+
 @pytest.mark.parametrize("cell", ["nano_v2,super", "nano_v2; super", "super|nano_v2", "{nano_v2}", "[nano_v2, x]"])
 def test_joined_words_that_match_only_as_a_text_stop_with_both_fixes(cell):
     with pytest.raises(DataError, match="as a text but not as a list") as raised:

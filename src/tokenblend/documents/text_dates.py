@@ -53,6 +53,8 @@ def _refusal(text: str) -> DataError:
         rest = ("%Y" if century else "%y") + (" %H:%M" if space else "") + (":%S" if seconds else "")
         formats = [mark.join([*order, rest]) for order in (("%d", "%m"), ("%m", "%d"))]
     ways = " or ".join(f"`date | strptime('{format}')`" for format in formats)
+    if text.strip().isdigit():
+        ways = "`date | strptime('%Y%m%d%H%M')`. If it counts days or seconds, compare it with a number"
     return DataError(
         f"cannot be filtered: `where` needs a date, and a row has {str(text)!r}, which has no one meaning. Say how to "
         f"read it, as in {ways}."
@@ -67,8 +69,9 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[["Date", Any], A
             return NotImplemented
         mine, theirs = self.moment, other.moment if isinstance(other, Date) else moment_of(other)
         if theirs is None:
+            other = str(other)
             if ISO_START.match(other):
-                return compare(str(self), str(other))
+                return compare(str(self), other)
             if _MAY_BE_A_DATE.fullmatch(other):
                 raise _refusal(other)
             if is_order:

@@ -1,5 +1,6 @@
 """Lets `where` use a text such as "3.5" or "False" as what it spells. Every cell of a CSV file is such a text."""
 
+import math
 import operator
 import re
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from tokenblend.errors import DataError
 _LONGEST = 60
 _NUMBER = re.compile(r"\s*[-+]?(?:(\d+)|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", re.IGNORECASE)
 _ONLY_DIGITS_AND_SIGNS = re.compile(r"\W*\d[\d\W]*")
-_TRUTHS = {"true": True, "false": False}
+_WORDS = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
 _MAYBE_FALSE = {"no", "n", "f", "none", "null", "nan", "na", "n/a", "\\n"}
 Operation = Callable[[Any, Any], Any]
 
@@ -22,8 +23,8 @@ def read_text(value: Any) -> Any:
         return value
     if match := _NUMBER.fullmatch(value):
         return SpelledValue(value, int(value) if match[1] else float(value))
-    if (truth := _TRUTHS.get(value.strip().lower())) is not None:
-        return SpelledValue(value, truth)
+    if (spelled := _WORDS.get(value.strip().lower())) is not None:
+        return SpelledValue(value, spelled)
     return SpelledValue(value, None) if _ONLY_DIGITS_AND_SIGNS.fullmatch(value) or DATE.fullmatch(value) else value
 
 
@@ -106,7 +107,8 @@ class SpelledValue(str):
         if self.value is None:
             raise DataError(
                 f"cannot be filtered: `where` needs a number, and a row has {str(self)!r}. Say how to read it, as in "
-                "`score | replace(',', '.') | float >= 3`, or compare it with a text."
+                "`score | replace(',', '.') | float >= 3` for 3,5 or `score | replace(',', '') | float >= 3` for "
+                "1,000. Or compare it with a text."
             )
         return self.value
 

@@ -322,11 +322,11 @@ def _paths(node: nodes.Node, is_minded: bool) -> Iterator[tuple[FieldPath, bool]
 
 def _direct_test(node: nodes.Node, content_fields: tuple[str, ...]) -> Callable[[Record], bool] | None:
     """Do the commonest tests without Jinja: it is quicker, and can refuse to call "n/a" unequal to 3."""
-    if path := path_of(node):
-        field = dotted_path(path)
+    if flag := path_of(node):
+        field = dotted_path(flag)
         if field in content_fields:
-            return lambda record: bool(value_at(record, path))
-        return lambda record: is_set(_read_collection(value_at(record, path)), field)
+            return lambda record: bool(value_at(record, flag))
+        return lambda record: is_set(_read_collection(value_at(record, flag)), field)
     match node:
         case nodes.Compare(expr=nodes.Const(value=item), ops=[nodes.Operand(op="in" | "notin" as op, expr=right)]):
             if path := path_of(right):
@@ -441,7 +441,7 @@ def _with_value_read(value: Any, path: FieldPath, read: Callable[[Any], Any]) ->
     return copied
 
 
-def _rendered_test(node: nodes.Node, readers: dict[FieldPath, Callable[[Any], Any]]) -> Callable[[Record], bool]:
+def _rendered_test(node: nodes.Node, readers: Mapping[FieldPath, Callable[[Any], Any]]) -> Callable[[Record], bool]:
     """Have Jinja print `not` the expression, which is True or False whatever its value."""
     template = _sandbox().metered(nodes.Template([nodes.Output([nodes.Not(_DateReader().visit(node))])]))
 

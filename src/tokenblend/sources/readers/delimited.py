@@ -151,7 +151,11 @@ class _Table:
             line = record_line(without_idle_fields(record, self.opened.reading, beside) if beside else record)
             if not self._filtered:
                 return line, b"{}\n"
-            cells = {field: row[column] or None for field, column in self._filtered.items() if column < len(row)}
+            cells = {
+                field: (row[column] if field in self._columns else row[column].strip()) or None
+                for field, column in self._filtered.items()
+                if column < len(row)
+            }
             return line, record_line(cells) if cells else b"{}\n"
         return b"\n", b"\n"
 

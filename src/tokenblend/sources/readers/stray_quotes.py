@@ -15,23 +15,27 @@ def cell_kind(cell: str) -> str:
 
 def swallows_rows(row: list[str], delimiter: str, columns: int, is_spaced: bool) -> bool:
     """Tell whether the lines of a row would be rows of the table, if its quotes were ordinary text."""
-    quoted = next((number for number, cell in enumerate(row) if "\n" in cell), None)
-    if quoted is None or sum(cell.count(delimiter) for cell in row) + len(row) < 2 * columns - 1:
+    text = delimiter.join(row)
+    as_in_prose = f"{delimiter} " if delimiter != "\t" and not is_spaced else "\0"
+    if text.count(delimiter) - text.count(as_in_prose) < _LEAST_SHARE * (columns - 1) * text.count("\n") / 2 + 1:
+        return False  # the usual case, at a glance: too few separators, even if every other line is blank
+    lines = list(filter(None, text.split("\n", _MOST_LINES)[:_MOST_LINES]))
+    whole = [
+        line.split(delimiter) for line in lines if line.count(delimiter) == columns - 1 and as_in_prose not in line
+    ]
+    if len(whole) < 2 or lines[0].count(delimiter) != columns - 1:
         return False
-    lines = delimiter.join(row).split("\n", _MOST_LINES)[:_MOST_LINES]
-    first, *others = (line.split(delimiter) for line in lines if line.strip())
-    if len(first) != columns:
-        return False
+    first, *others = whole
+    quoted = next(number for number, cell in enumerate(row) if "\n" in cell)
     kinds = {number: cell_kind(cell) for number, cell in enumerate(first) if number != quoted}
-
-    def is_row(cells: list[str]) -> bool:
-        is_prose = delimiter != "\t" and not is_spaced and any(cell.startswith(" ") for cell in cells[1:])
-        if len(cells) != columns or is_prose or (first[0] and not cells[0]):  # the last is indented code
-            return False
-        return all(cell_kind(cells[number]) in (kind, "empty") for number, kind in kinds.items() if kind == "number")
-
-    rows = list(filter(is_row, others))
-    if len(rows) <= _LEAST_SHARE * len(others):
+    numbers = [number for number, kind in kinds.items() if kind == "number"]
+    rows = [
+        cells
+        for cells in others
+        if (cells[0] or not first[0])  # else it is indented code
+        and all(cell_kind(cells[number]) in ("number", "empty") for number in numbers)
+    ]
+    if len(rows) <= _LEAST_SHARE * (len(lines) - 1):
         return False
     # One or two commas prove little: "1,000" and "f(a,b)" have them. A column of ids or labels does.
     has_labels = any(
