@@ -60,7 +60,7 @@ def test_plan_and_inspect_work_on_a_read_only_store(project):
     small, large = project.write("a.jsonl", texts(50)), project.write("b.jsonl", texts(4000, "b", words=300))
     project.run(small, output_dir="first")
     os.rename(project.root / "blend.yaml", project.root / "done.yaml")
-    keys = {"decontaminate": [{"path": project.write("evals.jsonl", texts(2))}], "after": "first"}
+    keys = {"decontaminate": [{"path": project.write("evals.jsonl", texts(2))}], "after": "first", "max_epochs": 1000}
     new = project.blend(project.write("c.jsonl", texts(99)), large, file="new.yaml", **keys)
     project.blend(small, file="bare.yaml", store="bare")
     (project.root / "bare").mkdir()
@@ -134,6 +134,6 @@ def test_a_home_that_cannot_be_written_is_named_before_the_work(project):
     )
     assert planned[0] == 0
     for status, out, err in (run, serve):
-        assert status == 1 and "Set PREFECT_HOME to a writable folder" in out + err
+        assert status == 1 and "Set PREFECT_HOME to a folder of your own" in out + err
     assert hub[0] == 2 and "Set HF_HOME" in hub[2], hub[2]
     assert not (project.store / "chunks").exists()
