@@ -130,4 +130,7 @@ def test_gpt_oss_gets_reasoning_in_its_own_channel_and_inline_is_warned_of():
         "<|channel|>final<|message|>ANSWER1<|end|>",
         "<|channel|>analysis<|message|>THOUGHT2<|end|><|start|>assistant<|channel|>final<|message|>ANSWER2<|return|>",
     ]
+    tagged = [*CONVERSATIONS["reasoning"][:3], assistant("<think>\nTHOUGHT2\n</think>\nANSWER2")]
+    assert drafted(template, tagged)[0][0].text == draft.text
+    assert "THOUGHT" not in drafted(template, tagged, reasoning="strip")[0][0].text
     assert list(drafted(template, CONVERSATIONS["reasoning"], reasoning="inline")[1].findings) == ["think_in_answer"]

@@ -82,7 +82,10 @@ def test_generation_marks_around_a_question_are_not_followed():
     assert trained(template, [user("a"), assistant("b")]) == [f"b{END}"]
 
 
-@pytest.mark.parametrize("flag", [{"weight": 0}, {"loss_weight": 0.0}, {"training": False}, {"loss_mask": "0"}])
+@pytest.mark.parametrize(
+    "flag",
+    [{"weight": 0}, {"loss_weight": 0.0}, {"training": False}, {"loss_mask": "0"}, {"masked": True}, {"weight": -1}],
+)
 @pytest.mark.parametrize(
     "body",
     [
@@ -92,7 +95,9 @@ def test_generation_marks_around_a_question_are_not_followed():
     ],
 )
 def test_a_flagged_turn_is_context_only(flag, body):
-    [span] = trained(chatml(body), [user("a"), assistant("wrong", **flag), user("c"), assistant("right", weight=1)])
+    [span] = trained(
+        chatml(body), [user("a"), assistant("wrong", **flag), user("c"), assistant("right", weight=1, masked=False)]
+    )
     assert span.removesuffix(END) == "right"
 
 
@@ -110,6 +115,10 @@ SPELLINGS = {
     "parts": [
         assistant([{"type": "tool_use", "id": "1", "name": "forecast", "input": {"city": "Oslo"}}]),
         user([{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "dry"}]}]),
+    ],
+    "parts with values": [
+        assistant([{"type": "tool_call", "value": json.dumps(call("Oslo")["function"])}]),
+        {"role": "tool", "content": [{"type": "tool_response", "value": "dry"}]},
     ],
 }
 

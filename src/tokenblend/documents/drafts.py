@@ -95,7 +95,8 @@ class _Drafter:
         self.renderer = ConversationRenderer(recipe)
         self.templates = {key: compile_record_template(source, key) for key, source in recipe.record_templates.items()}
         is_read = {field.split(".")[0] for field in recipe.read_fields}
-        unwatched = set(SYSTEM_FIELDS) - set(system_fields(recipe.chat))
+        self.system_fields = system_fields(recipe.chat)
+        unwatched = set(SYSTEM_FIELDS) - set(self.system_fields)
         self.prompt_parts = frozenset(PROMPT_PARTS) - is_read - unwatched
         takes_reasoning = not recipe.compat and "response_template" not in self.templates
         self.reasoning_keys = [key for key in REASONING_KEYS if takes_reasoning and key not in is_read]
@@ -233,7 +234,7 @@ class _Drafter:
         return "\n".join(dict.fromkeys(new))
 
     def _note_unread(self, line: int, record: dict[str, Any], prompt: Any, response: Any, is_chat: bool) -> None:
-        fields = self.prompt_parts.intersection(record).difference(SYSTEM_FIELDS if is_chat else ())
+        fields = self.prompt_parts.intersection(record).difference(self.system_fields if is_chat else ())
         said = "\n".join(leaves([prompt, None if isinstance(response, str) else response])) if fields else ""
         for field in sorted(fields):
             if is_left_out(record[field], said):

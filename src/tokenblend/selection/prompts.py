@@ -79,7 +79,7 @@ class SourcePrompts:
     @cached_property
     def are_mostly_common(self) -> bool:
         is_common = np.isin(self._sample, np.array(self.common, np.uint64)).all(axis=1)
-        return 2 * int(is_common.sum()) > len(is_common)
+        return 2 * int(is_common.sum()) > len(self._sample)
 
     def sparing_common(self, masks: Iterable[Mask]) -> list[Mask]:
         """Keep the masks from covering documents by a prompt that is common in this source."""

@@ -26,7 +26,7 @@ def hold_out(
     order: SampleOrder,
     masks: Sequence[Mask],
     trained_on: Sequence[Mask],
-    prompts: SourcePrompts | str,
+    prompts: SourcePrompts,
     dedup: bool,
     own_files: bool,
     store: Store,
@@ -35,7 +35,6 @@ def hold_out(
 
     `trained_on` covers what an earlier blend has trained on, which would make a false validation.
     """
-    prompts = SourcePrompts(order, masks) if isinstance(prompts, str) else prompts
     chooser = _Chooser(rule, order, [*masks, *trained_on], dedup)
     keys = PromptsAbove(LEFT_FOR_TRAINING, max(int(rule.fraction * 2**64), 1) - 1 if rule.fraction else _LAST_KEY)
     taken = chooser.take(keys)

@@ -19,7 +19,6 @@ from tokenblend.store.layout import Store
 from tokenblend.store.options import READING_VERSION, Reading, Recipe
 from tokenblend.store.records import read_record, write_record
 
-_DECIDED_BY_NAME = ("text", "messages")
 _RECORDS_OF_A_FILE = 200
 _MIXTURE_SHARE = 0.1
 """Of the sample. A smaller minority is left to the run, which counts every record that it reads."""
@@ -32,7 +31,7 @@ class _Sample(msgspec.Struct):
 
 def with_json_fields(recipe: Recipe, reading: Reading, entry: Entry, listing: Listing, store: Store) -> Recipe:
     """Settle `content_type: auto` by the heads of the first, middle and last file, which no cap or chunk moves."""
-    fields = [field for field in reading.fields if field not in _DECIDED_BY_NAME]
+    fields = [field for field in reading.fields if field != "text"]
     if recipe.content_type != "auto" or recipe.compat or recipe.shard_format or not fields or not listing.files:
         return recipe
     count = len(listing.files)
@@ -67,6 +66,8 @@ def _sample(files: list[InputFile], reading: Reading, store: Store) -> _Sample:
             continue
         for field, counts in kinds.items():
             counts.update(filter(None, (_kind_of(pick(record, field)) for record in records.values())))
+        if any(counts.keys() == {"list"} for counts in kinds.values()):
+            break  # data that has real lists has no need of JSON text
     sample = _Sample({field: dict(counts) for field, counts in kinds.items()})
     if is_whole:
         write_record(memos, key, sample)
