@@ -11,4 +11,5 @@ sources:
     prompt_field: question
     response_field: answer
     max_document_tokens: 512
+    overlong: truncate
     validation: {split: test}

@@ -10,4 +10,5 @@ sources:
     prompt_field: question
     response_field: solution
     max_document_tokens: 16383
+    overlong: truncate
     validation: {documents: 40}

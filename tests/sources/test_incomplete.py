@@ -124,6 +124,15 @@ def test_a_split_that_lacks_a_shard(project, hub, is_local):
     assert len(listing(project, hf_dataset=dataset).files) == 1
 
 
+def test_a_plain_dataset_folder_is_checked_as_a_path_is(project):
+    for name in [*shards(0, 1, 3, folder="data/"), "data/test.jsonl"]:
+        project.write(name, ROW)
+    with pytest.raises(DataError, match="missing: data/t-00002-of-00004"):
+        listing(project, hf_dataset=f"{project.root}/data")
+    found = listing(project, hf_dataset=f"{project.root}/data", incomplete="allow")
+    assert [file.name for file in found.files] == shards(0, 1, 3)
+
+
 def test_a_broken_link_in_a_dataset_folder(project, only_loopback):
     project.write("data/README.md", readme({"default": {"train": "a/*"}}))
     project.write("data/a/x.jsonl", ROW)

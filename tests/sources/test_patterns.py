@@ -169,6 +169,11 @@ def test_books_beside_a_catalog_stop_the_run_with_the_lines_to_paste(storage, fo
     assert (listed(for_texts), listed(for_records)) == ((books, ""), (["catalog.jsonl"], ""))
 
 
+def test_texts_beside_a_file_that_describes_them_are_read(storage):
+    names, warnings = storage(["a.txt", "b.txt", "metadata.json"])("in")
+    assert names == ["a.txt", "b.txt"] and "metadata.json" in warnings
+
+
 def test_one_long_text_beside_a_catalog_stops_the_run_too(storage):
     listed = storage({"book.txt": b"word " * 12_000, "catalog.jsonl": ROW})
     with pytest.raises(DataError, match=r"holds 1 text file \(.*book.txt\)"):

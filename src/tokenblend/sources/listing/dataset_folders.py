@@ -20,8 +20,16 @@ from tokenblend.spec.model import Entry
 from tokenblend.wording import some_of
 
 
-def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | None:
-    """List a folder's splits. None means a plain folder, from which `datasets` would guess splits and drop files."""
+def is_plain_folder(entry: Entry) -> bool:
+    """Tell a local folder that states no splits and is asked for none: `datasets` would guess some, and drop files."""
+    root = Path(entry.hf_dataset or "")
+    asks = entry.files or entry.config or entry.split or (entry.validation and entry.validation.split)
+    if asks or not root.is_absolute() or not is_folder(root) or saved_splits(root):
+        return False
+    return not (exists(root / "README.md") and b"\nconfigs:" in (root / "README.md").read_bytes())
+
+
+def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing:
     root = Path(entry.hf_dataset or "")
     if not is_folder(root):
         raise DataError(f"There is no dataset folder at {root}. Check `hf_dataset`; for single files use `path`.")
@@ -30,12 +38,10 @@ def list_dataset_folder(entry: Entry, held_out_split: str | None) -> Listing | N
     if saved := saved_splits(root):
         check_config(str(root), entry.config, ["default"])
         splits = saved
-    elif entry.config or entry.split or held_out_split or (exists(readme) and b"\nconfigs:" in readme.read_bytes()):
+    else:
         # This raises for a folder that cannot be listed, which `datasets` would skip.
         found = find_files(str(root), {})
         splits = find_splits(str(root), None, entry.config)
-    else:
-        return None
     splits, warnings = keep_splits(splits, entry, held_out_split)
     files = {url: _file(root, url.split("::")[-1].removeprefix("file://")) for split in splits for url in split.urls}
     listing = listing_of(str(root), None, splits, files)

@@ -22,6 +22,7 @@ from tokenblend.sources.listing.splits import Split, find_splits, keep_splits, l
 from tokenblend.sources.listing.strays import (
     ABOUT_THE_DATA,
     NEVER_DATA,
+    RARELY_DATA,
     is_ruled_out,
     like_the_data,
     of_other_types,
@@ -166,4 +167,6 @@ def _without_strays(paths: list[str], format: str | None) -> list[str]:
     kinds = {path: EXTENSIONS.get(extension_of(path)) for path in paths}
     texts = [path for path in paths if kinds[path] == "text"]
     tables = [path for path in paths if kinds[path] not in ("text", None)]
+    if texts and all(map(RARELY_DATA.search, tables)):
+        return texts
     return (texts if format == "text" else tables or texts) or paths

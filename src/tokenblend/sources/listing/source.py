@@ -10,7 +10,7 @@ import msgspec
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.filesystems import is_local
 from tokenblend.sources.files import InputFile, Listing
-from tokenblend.sources.listing.dataset_folders import list_dataset_folder
+from tokenblend.sources.listing.dataset_folders import is_plain_folder, list_dataset_folder
 from tokenblend.sources.listing.globs import expand_braces, find_files, is_glob, split_glob
 from tokenblend.sources.listing.hub import list_dataset
 from tokenblend.sources.listing.own_folders import own_warnings, without_own
@@ -30,6 +30,7 @@ def list_source(entry: Entry, store: Store, own_folders: Sequence[str]) -> tuple
 
     `own_folders` are the store, and then the output folders.
     """
+    entry = entry.model_copy(update={"files": ["**"]}) if is_plain_folder(entry) else entry
     rule, valid = entry.validation, None
     if rule and (rule.path or rule.split or rule.files):
         elsewhere = {
@@ -104,7 +105,7 @@ def _list_input(entry: Entry, store: Store, own_folders: Sequence[str]) -> Listi
         return list_dataset(entry, store, held_out_split)
     if entry.files:
         return _list_paths([f"{dataset}/{file}" for file in entry.files], entry, own_folders)
-    return list_dataset_folder(entry, held_out_split) or _list_paths([dataset], entry, own_folders)
+    return list_dataset_folder(entry, held_out_split)
 
 
 def _list_paths(paths: list[str], entry: Entry, own_folders: Sequence[str]) -> Listing:

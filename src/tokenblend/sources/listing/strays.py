@@ -53,7 +53,8 @@ def without_strays(path: str, found: list[InputFile], format: str | None) -> tup
     passed_over = [file for file in found if is_ruled_out(file.name, glob, NEVER_DATA)]
     found = [file for file in found if not is_ruled_out(file.name, glob, NEVER_DATA)] if passed_over else found
     types = {file.url: EXTENSIONS.get(extension_of(file.name)) for file in found}
-    notes_beside_data = format != "text" and bool(set(types.values()) - {"text", None})
+    has_records = any(types[file.url] not in ("text", None) and not RARELY_DATA.search(file.name) for file in found)
+    notes_beside_data = format != "text" and has_records
 
     def is_stray(file: InputFile) -> bool:
         if chooses_extension and glob.matches(file.name):
