@@ -86,7 +86,7 @@ def test_without_a_budget_every_document_is_exported(project):
     documents = split_after(llmq_file(*files(project, "llmq/*"))[0])
     assert set(map(tuple, documents)) == set(map(tuple, expected_ids(texts(100, "a") + texts(100, "b"))))
     a, b = two_sources(project, (100, 100))
-    assert "Set `target_tokens`" in project.error(a, b | {"weight": 1e-6}, outputs=["llmq"])
+    assert "`max_epochs`" in project.error(a, b | {"weight": 1e-6}, outputs=["llmq"])
 
 
 def test_the_order_depends_on_the_seed_and_not_on_names_or_positions(project):

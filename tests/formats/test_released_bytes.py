@@ -1,6 +1,6 @@
 """Exports keep their bytes, however the work is shared out.
 
-The sums of llmc, llmq and packed_parquet come from the first release, which wrote an export in one pass.
+Where no document is longer than a row, the sums are those of the last release.
 """
 
 import gzip
@@ -16,12 +16,12 @@ TINY = [str(number) for number in range(9000)]
 PAIRS = [{"q": question, "a": "Yes."} for question in texts(400, "pair", words=20)]
 SUMS = {
     "many_windows": {"llmc": "4 d61fff2966fbf459", "packed_parquet": "1 e128879ef24b0d07"},
-    "masked": {"llmc": "31 7eb464467b2edcf1", "llmq": "10 f85cb2bf83017f37", "packed_parquet": "2 b0c9acc6d3f94ae1"},
-    "padded": {"llmq": "4 77e77758c4713682"},
+    "masked": {"llmc": "31 b5b6627cc2b1eeb4", "llmq": "10 097e27c4c298e90b", "packed_parquet": "2 1a97b124b811ec1f"},
+    "padded": {"llmq": "9 040e4c3d12d9778b"},
     "later_formats": {
-        "packed_parquet": "2 b4df40e902cf33a2",
-        "hf": "2 72a2a4c34ff34403",
-        "olmo_core": "27 a1f7f19e988435d8",
+        "packed_parquet": "2 826077d4bdc8fd5e",
+        "hf": "2 222fde3dc5372fb3",
+        "olmo_core": "27 1db1b4b83daf268e",
     },
 }
 
@@ -38,8 +38,9 @@ def many_windows(project):
 
 def masked(project):
     """Some pairs are dropped, one source has no end token, and documents span several shards."""
+    pairs = {"prompt_field": "q", "response_field": "a", "overlong": "truncate"}
     sources = [
-        {"path": project.write("pairs.jsonl", PAIRS), "weight": 2, "prompt_field": "q", "response_field": "a"},
+        {"path": project.write("pairs.jsonl", PAIRS), "weight": 2, **pairs},
         {"path": project.write("bare.jsonl", LONG[:20]), "weight": 1, "append_eod": False},
     ]
     outputs = {
@@ -102,7 +103,7 @@ def test_the_bytes_are_the_released_ones_whatever_the_size_of_jobs(project, monk
             monkeypatch.setattr(f"tokenblend.{name}", value)
         for manifest in project.store.glob("exports/*/manifest.json"):
             manifest.unlink()
-        project.run(*sources, sampling="quick", output_dir=f"out{len(limits)}", **keys)
+        project.run(*sources, output_dir=f"out{len(limits)}", **keys)
         version = project.root / f"out{len(limits)}/current"
         assert {name: sum_of(version / name) for name in keys["outputs"]} == SUMS[blend.__name__]
         records.append([path.read_bytes() for path in sorted(project.store.glob("exports/*/manifest.json"))])

@@ -17,7 +17,7 @@ import tokenblend
 from support import ROOT, SMOL, Project, ids_of, reference, sweep_steps, texts
 from tokenblend import TokenblendError
 
-LENGTH = 32
+LENGTH = 128
 CHAT = [
     {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
     for question, answer in zip(texts(40, "ask", 9), texts(40, "say", 9), strict=True)
@@ -39,12 +39,30 @@ def blend(tmp_path_factory, tokenizers):
     return project.out, result.sources
 
 
-def tokens_of(source, split="train"):
-    """A source's ids and labels."""
-    ids = np.concatenate(ids_of(source, split))
+def pieces_of(source, split="train", length=LENGTH):
+    """A source's documents as ids and labels, in pieces if they are text."""
+    documents = ids_of(source, split)
     masks = [Path(f"{prefix}.mask") for prefix in getattr(source, split)]
-    mask = np.concatenate([np.fromfile(one, np.uint8) for one in masks]) if masks[0].exists() else 1
-    return ids, np.where(mask, ids, -100)
+    if not masks[0].exists():
+        cuts = (np.minimum(range(length, len(ids), length), len(ids) - 2).astype(int) for ids in documents)
+        pieces = (piece for ids, own in zip(documents, cuts, strict=True) for piece in np.split(np.array(ids), own))
+        return [(tuple(ids.tolist()),) * 2 for ids in pieces]
+    mask = iter(np.concatenate([np.fromfile(one, np.uint8) for one in masks]))
+    return [(tuple(ids), tuple(id if next(mask) else -100 for id in ids)) for ids in documents]
+
+
+def pieces_in(samples, source_id=None):
+    """The documents and pieces that samples hold, without the padding."""
+    pieces = []
+    for sample in (one for one in samples if source_id in (None, one["source_id"])):
+        ids, labels, positions = (sample[name].tolist() for name in ("input_ids", "labels", "position_ids"))
+        end = max(place for place, label in enumerate(labels) if label != -100) + 1
+        end += ids[end : end + 1] == reference(SMOL).encode("\n")  # it follows a conversation's last turn
+        assert set(ids[end - 1 :]) == {ids[end - 1]}
+        starts = [place for place, position in enumerate(positions) if position == 0]
+        assert positions == [at for a, b in itertools.pairwise([*starts, len(ids)]) for at in range(b - a)]
+        pieces += [(tuple(ids[a:b]), tuple(labels[a:b])) for a, b in itertools.pairwise([*starts, end])]
+    return pieces
 
 
 def rows(samples, source_id=None):
@@ -55,28 +73,22 @@ def rows(samples, source_id=None):
     ]
 
 
-def cut(ids, labels, count):
-    """The first samples of a source that repeats without end."""
-    columns = (np.resize(column, (count, LENGTH)).tolist() for column in (ids, labels))
-    return [(tuple(one), tuple(other)) for one, other in zip(*columns, strict=True)]
-
-
 def test_training_has_the_weights_and_repeats_nothing_early(blend):
     out, sources = blend
     dataset = tokenblend.load(out, seq_length=LENGTH)
     samples = list(dataset)
-    assert len(samples) == 500 and dataset.samples_by_source == {"web": 300, "small": 150, "chat": 50}
-    assert {one["input_ids"].dtype for one in samples} == {one["labels"].dtype for one in samples} == {np.dtype("i8")}
-    for start in range(0, 500, 50):
-        names = Counter(dataset.sources[one["source_id"]] for one in samples[start : start + 50])
-        assert names == {"web": 30, "small": 15, "chat": 5}
+    assert {one[name].dtype for one in samples for name in ("input_ids", "labels", "position_ids")} == {np.dtype("i8")}
+    assert Counter(dataset.sources[one["source_id"]] for one in samples) == dataset.samples_by_source
+    for stretch in np.array_split([one["source_id"] for one in samples], 4):
+        expected = np.array(list(dataset.samples_by_source.values())) / 4
+        assert abs(np.bincount(stretch) - expected).max() < 3
     assert sources[1].epochs > 2
-    for number, source in enumerate(sources):
-        served, in_order = rows(samples, number), cut(*tokens_of(source), 1000)
-        ends = [epoch * source.tokens // LENGTH for epoch in range(6)]
-        for start, stop in itertools.pairwise(ends):
-            assert not Counter(served[start:stop]) - Counter(in_order[start:stop])
-        assert served[:20] != in_order[:20]
+    for number, (source, share) in enumerate(zip(sources, (9600, 4800, 1600), strict=True)):
+        served, in_order = pieces_in(samples, number), pieces_of(source)
+        assert sum(len(ids) for ids, _ in served) == pytest.approx(share, abs=LENGTH)
+        for start in range(0, len(served), len(in_order)):
+            assert not Counter(served[start : start + len(in_order)]) - Counter(in_order)
+        assert served[:10] != in_order[:10]
     trained = reference(SMOL).decode([id for _, labels in rows(samples, 2) for id in labels if id != -100])
     assert "say" in trained and "ask" not in trained
 
@@ -85,10 +97,39 @@ def test_validation_gives_each_token_once(blend):
     out, sources = blend
     samples = list(tokenblend.load(out, "valid", seq_length=LENGTH))
     for number, source in enumerate(sources):
-        ids, labels = tokens_of(source, "valid")
-        padding = (0, -len(ids) % LENGTH)
-        padded = np.pad(ids, padding, "edge"), np.pad(labels, padding, constant_values=-100)
-        assert sorted(rows(samples, number)) == sorted(cut(*padded, len(padded[0]) // LENGTH))
+        assert sorted(pieces_in(samples, number)) == sorted(pieces_of(source, "valid"))
+
+
+@pytest.mark.parametrize("weights", [(1, 1), (3, 1), (2, 1, 1)])
+def test_every_rank_sees_the_mix(project, weights):
+    sources = [{"path": project.write(f"{n}.jsonl", texts(400, f"{n}")), "weight": w} for n, w in enumerate(weights)]
+    project.run(*sources, target_tokens=32_000)
+    served = np.array([one["source_id"] for one in tokenblend.load(project.out, seq_length=8)])
+    for ranks in (2, 3, 4, 6, 8, 16):
+        for rank in range(ranks):
+            shares = np.bincount(served[rank::ranks]) / len(served[rank::ranks])
+            assert shares == pytest.approx(np.array(weights) / sum(weights), abs=0.1)
+
+
+@pytest.mark.parametrize("split", ["train", "valid"])
+def test_every_sample_has_a_label_even_if_prompts_fill_a_sample(project, caplog, split):
+    pairs = [{"q": f"{n}" + " why" * 200, "a": f"It is {n}."} for n in range(12)]
+    data = {"path": project.write("a.jsonl", pairs), "prompt_field": "q", "response_field": "a"}
+    source = project.source(data, validation={"documents": 6})
+    samples = list(tokenblend.load(project.out, split, seq_length=64))
+    assert sorted(rows(samples)) == sorted((ids[-64:], labels[-64:]) for ids, labels in pieces_of(source, split))
+    assert all((one["labels"][1:] != -100).sum() == 5 for one in samples)
+    assert "only the end of 6 conversations" in caplog.text and "do not fit" not in caplog.text
+    project.run(data, validation={"documents": 6}, overlong="truncate")
+    with pytest.raises(TokenblendError, match="trainable token within 64 tokens"):
+        tokenblend.load(project.out, split, seq_length=64)
+
+
+def test_cutting_much_of_the_responses_is_named(project, caplog):
+    pairs = [{"q": f"{n}", "a": "so" + " so" * 98} for n in range(12)]
+    project.run({"path": project.write("a.jsonl", pairs), "prompt_field": "q", "response_field": "a"})
+    assert len(tokenblend.load(project.out, seq_length=62)) == 12
+    assert "a: 40% of its trainable tokens do not fit samples of 62 tokens" in caplog.text
 
 
 def test_a_validation_file_that_sources_share_is_served_once(project):
@@ -100,7 +141,7 @@ def test_a_validation_file_that_sources_share_is_served_once(project):
 
 def test_the_seed_alone_decides_the_order(blend):
     first, again, other = (tokenblend.load(blend[0], seq_length=LENGTH, seed=seed) for seed in (1, 1, np.int64(2)))
-    assert rows(again[index] for index in np.arange(-1, -501, -1)) == rows(first)[::-1]
+    assert rows(again[index] for index in np.arange(-1, -len(first) - 1, -1)) == rows(first)[::-1]
     assert rows(first) != rows(other)
     assert len(pickled := pickle.dumps(first)) < 4000 and rows(pickle.loads(pickled)) == rows(first)
 
@@ -110,9 +151,11 @@ def test_stages_share_their_validation_and_no_training_text(project):
     stages = [{"name": name, "target_tokens": 3200, "weights": {"math": n}} for n, name in enumerate(("main", "end"))]
     result = project.run(web, math, stages=stages, validation={"documents": 3})
     main, end = (tokenblend.load(project.out, seq_length=LENGTH, stage=name) for name in ("main", "end"))
-    assert (main.samples_by_source, end.samples_by_source) == ({"web": 100}, {"web": 50, "math": 50})
-    assert not set(rows(main)) & set(rows(end))
-    assert set(rows(end, 0)) <= set(cut(*tokens_of(result.stages[1].sources[0]), 60))
+    assert (list(main.samples_by_source), list(end.samples_by_source)) == (["web"], ["web", "math"])
+    assert not set(pieces_in(main)) & set(pieces_in(end))
+    for dataset, stage in zip((main, end), result.stages, strict=True):
+        for number, source in enumerate(one for one in stage.sources if one.train):
+            assert sorted(pieces_in(dataset, number)) == sorted(pieces_of(source))
     valid = [tokenblend.load(project.out, "valid", seq_length=LENGTH, stage=name) for name in ("main", "end")]
     assert rows(valid[0]) == rows(valid[1]) and rows(valid[0], 1)
     for stage, message in ((None, "stage='main'"), ("mian", "Did you mean `main`")):
@@ -124,17 +167,17 @@ def test_a_variant_draws_its_own_share_of_the_tokens_that_a_sweep_shares(project
     paths = [project.write(f"{name}.jsonl", texts(300, name)) for name in ("web", "math")]
     for variant in sweep_steps(project.blend(*paths, target_tokens=6400), 3).variants:
         dataset = tokenblend.load(variant.output_dir, seq_length=LENGTH)
-        served = Counter(dataset.sources[one["source_id"]] for one in dataset)
-        assert len(set(rows(dataset))) == len(dataset) == 200
-        assert all(abs(served[name] - 200 * weight) < 1 for name, weight in variant.weights.items())
+        assert len(set(pieces_in(dataset))) == len(pieces_in(dataset))
+        for number, name in enumerate(dataset.sources):
+            tokens = sum(len(ids) for ids, _ in pieces_in(dataset, number))
+            assert tokens == pytest.approx(6400 * variant.weights[name], abs=LENGTH)
 
 
-def test_samples_run_across_a_sources_parts(project, small_chunks, monkeypatch):
+def test_samples_come_from_all_of_a_sources_parts(project, small_chunks, monkeypatch):
     monkeypatch.setattr("tokenblend.store.pieces.PART_BYTES", 4000)
     source = project.source(project.write("a.jsonl", texts(150)))
     assert len(source.train) > 2
-    expected = cut(*tokens_of(source), source.tokens // LENGTH)
-    assert sorted(rows(tokenblend.load(project.out, seq_length=LENGTH))) == sorted(expected)
+    assert sorted(pieces_in(tokenblend.load(project.out, seq_length=LENGTH))) == sorted(pieces_of(source))
 
 
 @pytest.mark.slow
@@ -149,14 +192,15 @@ def test_torch_gives_the_same_batches_for_any_workers_and_ranks(blend, ranks, wo
         DataLoader(
             dataset,
             batch_size=20 // ranks,
-            sampler=DistributedSampler(dataset, ranks, rank, shuffle=False),
+            sampler=DistributedSampler(dataset, ranks, rank, shuffle=False, drop_last=True),
             num_workers=workers,
             multiprocessing_context=start,
         )
         for rank in range(ranks)
     ]
     steps = list(zip(*loaders, strict=True))
-    assert len(steps) == 25 and {column.dtype for column in steps[0][0].values()} == {torch.int64}
+    expected = expected[: len(expected) // ranks * ranks]
+    assert len(steps) == -(-len(expected) // 20) and {column.dtype for column in steps[0][0].values()} == {torch.int64}
     for step, batches in enumerate(steps):
         served = [dict(zip(one, row, strict=True)) for one in batches for row in zip(*one.values(), strict=True)]
         assert sorted(rows(served)) == sorted(expected[20 * step : 20 * step + 20])
@@ -175,9 +219,12 @@ def test_a_released_version_loads_and_a_cut_off_file_does_not(tmp_path):
     file.write_text(file.read_text().replace("/tmp/tokenblend-fixture", str(root)))
     sources = json.loads(file.read_text())["sources"]
     dataset = tokenblend.load(root / "blend", seq_length=8)
-    assert len(dataset) == sum(source["drawn_tokens"] for source in sources) // 8
+    assert len(dataset) > 20 and all((one["labels"][1:] != -100).any() for one in dataset)
     files = [root / "store" / source["merged"] / "train.bin" for source in sources]
-    assert all(one["input_ids"].astype("<u2").tobytes() in 2 * files[one["source_id"]].read_bytes() for one in dataset)
+    for sample in dataset:
+        trained = sample["input_ids"][: np.flatnonzero(sample["labels"] != -100)[-1] + 1].astype("<u2")
+        pieces = np.split(trained, np.flatnonzero(sample["position_ids"] == 0)[1:])
+        assert all(ids.tobytes() in files[sample["source_id"]].read_bytes() for ids in pieces)
     os.truncate(files[0], 10)
     with pytest.raises(TokenblendError, match=r"train\.bin has 10 bytes"):
         tokenblend.load(root / "blend", seq_length=8)
@@ -186,7 +233,7 @@ def test_a_released_version_loads_and_a_cut_off_file_does_not(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"seq_length": 0}, "seq_length=0"),
+        ({"seq_length": 1}, "seq_length=1"),
         ({"seq_length": "32"}, "seq_length='32'"),
         ({"seq_length": 10**12}, "draws 16,000 tokens"),
         ({"seq_length": 8, "split": "test"}, "split='test'"),
@@ -198,6 +245,8 @@ def test_wrong_arguments_are_named(blend, arguments, message):
         tokenblend.load(blend[0], **arguments)
 
 
-def test_a_source_that_gets_no_sample_is_named(blend, caplog):
-    assert len(tokenblend.load(blend[0], seq_length=8000)) == 2
-    assert "No sample comes from chat" in caplog.text
+def test_a_source_that_gets_no_sample_is_named(project, caplog):
+    web, rare = (project.write(f"{name}.jsonl", texts(99, name)) for name in ("web", "rare"))
+    project.run({"path": web, "weight": 99}, rare, target_tokens=2000, caps={"rare": 2000})
+    assert tokenblend.load(project.out, seq_length=LENGTH).samples_by_source["rare"] == 0
+    assert "No sample comes from rare" in caplog.text

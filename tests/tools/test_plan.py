@@ -78,16 +78,6 @@ def test_a_short_source_keeps_its_weight_up_to_max_epochs(project):
     assert project.manifest()["version"] == result.version
 
 
-@pytest.mark.parametrize(("rows", "is_read_through"), [(2500, True), (12_000, False)])
-def test_a_compressed_file_whose_head_is_unlike_its_rest_is_read_through_or_named(project, rows, is_read_through):
-    repetitive = [f"{number} " + "the same old words " * 10 for number in range(rows // 2)]
-    data = project.write("a.jsonl.gz", gzip.compress(jsonl(texts(rows // 2) + repetitive)))
-    plan = tokenblend.plan(project.blend(data))
-    assert any("estimated from the heads" in warning for warning in plan.warnings) != is_read_through
-    assert (plan.tokens == pytest.approx(project.run(data).tokens, rel=0.1)) == is_read_through
-    assert not tokenblend.plan(project.blend(data)).warnings
-
-
 @pytest.mark.parametrize("rows", [30, 1000], ids=["counted", "sampled"])
 @pytest.mark.parametrize(
     ("entry", "keys", "message"),

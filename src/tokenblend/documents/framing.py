@@ -10,6 +10,11 @@ from tokenblend.store.chunks import Chunk, Tally, build_chunk, chunk_of_payload,
 from tokenblend.store.options import Recipe
 
 
+def split_tokens(recipe: Recipe) -> int | None:
+    """Give the length at which plain texts are split. They stay whole in their chunks, and the merge splits them."""
+    return recipe.max_document_tokens if recipe.overlong == "split" and len(recipe.fields) == 1 else None
+
+
 class Framer:
     def __init__(self, recipe: Recipe, tally: Tally) -> None:
         self.recipe, self.tally = recipe, tally
@@ -18,6 +23,7 @@ class Framer:
         self.eod = self._packed(() if recipe.eod_id is None else (recipe.eod_id,))
         # A text may spell out the BOS or EOS that its tokenizer adds. The other tools then write two.
         self.avoids_doubles = recipe.parse_special_tokens and not recipe.compat and bool(self.prefix or self.suffix)
+        self.text_limit = None if split_tokens(recipe) else recipe.max_document_tokens
         self.documents: list[bytes] = []
         self.lines: list[int] = []
         self.masks: dict[int, bytes] = {}
@@ -38,7 +44,7 @@ class Framer:
             bodies
             and (ends > starts).all()
             and not (self.suffix or self.avoids_doubles)
-            and lengths.max() <= (recipe.max_document_tokens or math.inf)
+            and lengths.max() <= (self.text_limit or math.inf)
             and (recipe.compat or recipe.eod_id is None or (ids[ends - 1] != recipe.eod_id).all())
         )
         if not is_usual:
@@ -75,15 +81,21 @@ class Framer:
         elif len(recipe.fields) > 1:
             self.add(line, framed + eod)
         elif recipe.compat == "modelopt":
-            self.add(line, framed, after=eod)
+            self.add(line, framed, after=eod, is_text=True)
         else:
-            self.add(line, framed + eod, kept_ending=self.suffix + eod or self.eod)
+            self.add(line, framed + eod, kept_ending=self.suffix + eod or self.eod, is_text=True)
 
     def add(
-        self, line: int, document: bytes, mask: bytes | None = None, kept_ending: bytes = b"", after: bytes = b""
+        self,
+        line: int,
+        document: bytes,
+        mask: bytes | None = None,
+        kept_ending: bytes = b"",
+        after: bytes = b"",
+        is_text: bool = False,
     ) -> None:
         """Add a document. A cut text keeps its ending; a cut response gets none, or it would teach stopping early."""
-        limit = self.recipe.max_document_tokens
+        limit = self.text_limit if is_text or self.recipe.shard_format else self.recipe.max_document_tokens
         overlong = limit is not None and len(document) > limit * self.width
         if limit and overlong:
             if self.recipe.overlong == "drop":

@@ -5,5 +5,5 @@
     survey      checks the merged files, and lists their `blocks` of neighbouring documents
     interleave  shuffles each source's blocks, and mixes the sources into one stream
     sharding    decides where that stream's shards begin and end
-    stream      reads one shard's documents as `batches`, after `truncation` to the format's rows
+    stream      reads one shard's documents as `batches`, in the pieces that `rows` makes of them
 """

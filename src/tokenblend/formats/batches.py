@@ -21,6 +21,8 @@ class Batch:
     """Each document's place in `Export.sources`."""
     numbers: Integers
     """Each document's place in its source's split, from 0. Empty documents are not counted."""
+    starts: Integers
+    """Where each starts in that document, of which it may be one piece."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -34,14 +36,19 @@ class Batch:
         first, stop, _ = documents.indices(len(self))
         tokens = slice(self.bounds[first], self.bounds[stop])
         mask = None if self.mask is None else self.mask[tokens]
-        return Batch(self.ids[tokens], mask, self.lengths[documents], self.sources[documents], self.numbers[documents])
+        return self._with(self.ids[tokens], mask, documents)
 
     def take(self, order: NDArray[np.integer]) -> "Batch":
         """Give the documents at these places, of which there is at least one."""
         spans = list(map(slice, self.bounds[order].tolist(), self.bounds[order + 1].tolist()))
         ids = np.concatenate([self.ids[span] for span in spans])
         mask = None if self.mask is None else np.concatenate([self.mask[span] for span in spans])
-        return Batch(ids, mask, self.lengths[order], self.sources[order], self.numbers[order])
+        return self._with(ids, mask, order)
+
+    def _with(
+        self, ids: NDArray[np.integer], mask: NDArray[np.uint8] | None, at: slice | NDArray[np.integer]
+    ) -> "Batch":
+        return Batch(ids, mask, self.lengths[at], self.sources[at], self.numbers[at], self.starts[at])
 
     def padded(self, lengths: Integers, pad_id: int) -> "Batch":
         """Lengthen the documents with tokens that are not trained on."""
@@ -75,7 +82,7 @@ def row_each(batch: Batch) -> Rows:
     return Rows(batch, np.arange(len(batch) + 1))
 
 
-def bounds_of(sizes: NDArray[np.integer]) -> Integers:
+def bounds_of(sizes: NDArray[np.integer] | NDArray[np.bool_]) -> Integers:
     bounds = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=bounds[1:])
     return bounds
@@ -89,6 +96,7 @@ def _joined(batches: Sequence[Batch]) -> Batch:
         np.concatenate([one.lengths for one in batches]),
         np.concatenate([one.sources for one in batches]),
         np.concatenate([one.numbers for one in batches]),
+        np.concatenate([one.starts for one in batches]),
     )
 
 

@@ -14,6 +14,8 @@ _BLOCK_TOKENS = 32 << 10
 _BLOCK_DOCUMENTS = 256
 _SORTED_AT_ONCE = 1 << 20
 
+SHORTER, PLAIN, LONGER = 1, 2, 4
+ANY_KIND = SHORTER | PLAIN | LONGER
 Table = NDArray[np.void]
 """An array with named fields."""
 BLOCK = np.dtype(
@@ -22,14 +24,14 @@ BLOCK = np.dtype(
         ("first", "<u4"),  # the first document's number within the part
         ("offset_tokens", "<i8"),
         ("documents", "<u2"),
-        ("tokens", "<u4"),
+        ("tokens", "<u4"),  # those that the format's rows keep
         ("kinds", "u1"),  # the union of its documents' kinds; see `Stream.kinds`
     ]
 )
 
 
 def blocks_of(
-    part: int, first: int, bounds: Integers, previous_start: int, kinds: NDArray[np.uint8]
+    part: int, first: int, bounds: Integers, previous_start: int, kept: Integers, kinds: NDArray[np.uint8]
 ) -> tuple[Table, bool]:
     """Group the documents from `first` on, and tell whether the first block goes on with the one before them.
 
@@ -41,7 +43,7 @@ def blocks_of(
     blocks = np.empty(len(firsts), BLOCK)
     blocks["part"], blocks["first"], blocks["offset_tokens"] = part, first + firsts, bounds[firsts]
     blocks["documents"] = np.diff(firsts, append=len(is_new))
-    blocks["tokens"] = np.diff(bounds[firsts], append=bounds[-1])
+    blocks["tokens"] = np.add.reduceat(kept, firsts)
     blocks["kinds"] = np.bitwise_or.reduceat(kinds, firsts)
     return blocks, not is_new[0]
 

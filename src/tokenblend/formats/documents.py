@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.formats.rows import RowRule
 from tokenblend.fs.folder import Folder
 
 
@@ -17,7 +18,9 @@ class Document(NamedTuple):
     """1 where the token is trained on; None means everywhere."""
     source: str = ""
     number: int = 0
-    """Its place in that source's split, from 0. Empty documents are not counted."""
+    """Its sequence's place in that source's split, from 0."""
+    start: int = 0
+    """Where in that sequence it starts, if it is a piece of one."""
 
 
 class Vocabulary(msgspec.Struct, frozen=True):
@@ -35,7 +38,7 @@ class MergedPart(msgspec.Struct, frozen=True):
     dtype: str
     masked: bool
     documents: int
-    """Those that have tokens."""
+    """Its sequences, which an export takes for documents: an empty document has none, and a split one several."""
 
 
 class SourceTokens(msgspec.Struct, frozen=True):
@@ -48,6 +51,12 @@ class SourceTokens(msgspec.Struct, frozen=True):
     identity: str
     """A hash of its tokens. It seeds the shuffle, so that names and paths do not."""
     name: str
+    share_tokens: int
+    """What its weight asks for. `drawn_tokens` may be more, so that its last document is kept."""
+    rows: RowRule | None
+    """None if the format has no rows."""
+    most_overshoot: int | None = None
+    """If its last text would pass `drawn_tokens` by more than this, the text is cut there."""
 
 
 @dataclass
@@ -58,6 +67,7 @@ class Export:
     vocabulary: Vocabulary
     masked: bool
     seed: int
+    has_budget: bool
     split: str
     split_sources: list[str]
     """The names of all the split's sources."""

@@ -8,6 +8,7 @@ from typing import IO, Any, Generic, TypeVar
 from tokenblend.formats.batches import Batch, Integers, Rows
 from tokenblend.formats.documents import Document, Export, Vocabulary
 from tokenblend.formats.obstacles import Problem
+from tokenblend.formats.rows import Overlong, RowRule
 from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.model import Blend
@@ -59,7 +60,9 @@ class ExportFormat(Generic[Options]):
     problems: Callable[[Options, Trainer, list[Shard]], Iterator[Problem]]
     """Say what would stop or surprise the trainers of these files, and what to change."""
     longest_document: Callable[[Options], int | None] = lambda _: None
-    """Give the most tokens of a document that a row holds. The export step cuts to it, and counts what is lost."""
+    """Give the most tokens of a document that a row holds. The export step lays documents into such rows."""
+    spare_tokens: int = 0
+    """How many of those take no position in the row."""
     closing_tokens: Callable[[Options], int] = lambda _: 0
     """Give the number of tokens at the end of each file that belong to no document."""
     key_parts: Callable[[Options, Vocabulary, dict[str, list[str]]], object] = lambda *_: None
@@ -73,6 +76,12 @@ class ExportFormat(Generic[Options]):
     """The kinds of storage that its trainer reads."""
     note: str | None = None
     """A caution that is shown beside the trainer's arguments."""
+
+    def row_rule(self, options: Options, overlong: Overlong) -> RowRule | None:
+        if (longest := self.longest_document(options)) is None:
+            return None
+        length = max(longest - self.spare_tokens, 2)
+        return RowRule(length, overlong, longest - length)
 
 
 def export_format(name: str) -> ExportFormat[Any]:

@@ -27,12 +27,12 @@ from tokenblend.formats.parquet_rows import (
     window_shard_rule,
     write_tables,
 )
+from tokenblend.formats.rows import UNLIMITED
 from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.spec.outputs import HfOutput, Trainer
 from tokenblend.store.exports import Shard
 
 _IGNORED_LABEL = -100
-_LONGEST_ROW = 2**30  # Arrow's lists have 32-bit offsets
 _TOKENS = {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "attention_mask": pa.list_(pa.int8())}
 _SCHEMA = pa.schema(_TOKENS | {"source": pa.string()})
 _PACKED_SCHEMA = pa.schema(_TOKENS | {"source": pa.list_(pa.string()), "seq_lengths": pa.list_(pa.int32())})
@@ -162,7 +162,7 @@ FORMAT = ExportFormat[HfOutput](
     read=read,
     trainer_arguments=trainer_arguments,
     problems=problems,
-    longest_document=lambda options: options.seq_length or _LONGEST_ROW,
+    longest_document=lambda options: options.seq_length or UNLIMITED,
     key_parts=lambda _, __, sources: sources,
     carries_masks=True,
     marks_documents=True,

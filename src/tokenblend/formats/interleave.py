@@ -2,7 +2,8 @@
 
 A source is shuffled in two steps: its blocks of neighbouring documents, then the documents within a window of
 blocks. A document's time is the tokens before its middle, over all that its source supplies. Merging by time
-keeps every source within one document of its share.
+keeps every source within one document of its share. In a format with rows, the pieces of a document take its place,
+in order, and only the tokens that the rows keep count.
 
 So the stream can be cut at any time. The driver deals out the windows that reach into each span of time, and a worker
 finds a span's documents from those alone.
@@ -15,12 +16,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tokenblend.formats.batches import bounds_of
-from tokenblend.formats.blocks import BLOCK, Spilled, Table, shuffled
+from tokenblend.formats.batches import Integers, bounds_of
+from tokenblend.formats.blocks import ANY_KIND, BLOCK, Spilled, Table, shuffled
 from tokenblend.formats.documents import SourceTokens
 from tokenblend.formats.gathering import gather
 from tokenblend.formats.megatron import LENGTHS_OFFSET_BYTES
+from tokenblend.formats.rows import Pieces, kept_lengths, pieces_of
 from tokenblend.hashing import scramble, seed_of
 
 _WINDOW_BLOCKS = 1024
@@ -32,7 +35,10 @@ _SPAN_BYTES = 128 << 20
 _SPAN_DOCUMENTS = 1 << 19
 _SPAN_WINDOWS = 1 << 10
 
-_DOCUMENT = np.dtype([(name, "<i8") for name in ("source", "part", "number", "offset_tokens", "length", "kinds")])
+_PIECE = np.dtype(
+    [(name, "<i8") for name in ("source", "part", "number", "offset_tokens", "start", "length", "cut_off", "kinds")]
+)
+"""`start` is within the document. A dropped document has length 0. Its first piece counts what it has `cut_off`."""
 
 
 class _Window(NamedTuple):
@@ -68,11 +74,12 @@ def spans(sources: Sequence[SourceTokens], blocks: Sequence[Spilled], seed: int)
 
 
 def _span_count(sources: Sequence[SourceTokens], windows_per_pass: Sequence[int]) -> int:
-    passes = np.array([source.drawn_tokens / source.tokens for source in sources])
+    passes = np.array([source.drawn_tokens / max(source.tokens, 1) for source in sources])
     parts = [part for source in sources for part in source.parts]
     token_bytes = np.dtype(parts[0].dtype).itemsize + any(part.masked for part in parts)
     size_bytes = token_bytes * sum(source.drawn_tokens for source in sources)
     documents = passes @ [sum(part.documents for part in source.parts) for source in sources]
+    documents += sum(source.drawn_tokens // source.rows.length for source in sources if source.rows)
     windows = passes @ windows_per_pass
     return math.ceil(max(size_bytes / _SPAN_BYTES, documents / _SPAN_DOCUMENTS, windows / _SPAN_WINDOWS))
 
@@ -86,6 +93,8 @@ def _windows(source: SourceTokens, blocks: Spilled, size: int, seed: int, scratc
             yield _Window(seed_of(seed, source.identity, epoch, number * size), start, drawn, own.tobytes())
             if drawn >= source.drawn_tokens:
                 return
+        if not drawn:  # the rows keep nothing of a validation set
+            return
 
 
 def _in_groups(tables: Iterable[Table], size: int) -> Iterator[Table]:
@@ -98,7 +107,7 @@ def _in_groups(tables: Iterable[Table], size: int) -> Iterator[Table]:
 
 
 def documents_in(span: Span, sources: Sequence[SourceTokens]) -> Table:
-    """List a span's documents in the stream's order. It reads their lengths, and no tokens."""
+    """List a span's pieces in the stream's order. It reads lengths, the masks of what is cut, and no tokens."""
     tables, times = zip(*(_timed(span, number, source) for number, source in enumerate(sources)), strict=True)
     return np.concatenate(tables).take(np.argsort(np.concatenate(times), kind="stable"))
 
@@ -117,15 +126,36 @@ def _timed(span: Span, source_number: int, source: SourceTokens) -> tuple[Table,
             for window, (start, stop) in zip(windows, itertools.pairwise(window_starts), strict=True)
         ]
     )
-    drawn = windows[0].start_tokens + bounds_of(lengths[order])[:-1]
-    times = (drawn + lengths[order] / 2) / source.drawn_tokens
-    is_own = (drawn < source.drawn_tokens) & (span.start_time <= times) & (times < span.end_time)
-    order = order[is_own]
-    block = np.repeat(np.arange(len(blocks)), counts)[order]
+    blocks_of = np.repeat(np.arange(len(blocks)), counts)[order]
+    offsets = blocks["offset_tokens"][blocks_of] + bounds[order] - bounds[block_starts[blocks_of]]
+    lengths = lengths[order]
+    kept, pieces = _in_rows(source, parts[blocks_of], offsets, lengths)
+    drawn = windows[0].start_tokens + bounds_of(pieces.lengths)[:-1]
+    is_clipped = drawn + pieces.lengths - source.drawn_tokens > (source.most_overshoot or math.inf)
+    pieces = pieces._replace(lengths=np.where(is_clipped, np.maximum(source.drawn_tokens - drawn, 2), pieces.lengths))
+    times = (drawn + pieces.lengths / 2) / source.drawn_tokens
+    is_drawn = drawn + (pieces.lengths > 0) <= source.drawn_tokens
+    is_own = is_drawn & (span.start_time <= times) & (times < span.end_time)
+    own, starts = pieces.documents[is_own], pieces.starts[is_own]
+    block = blocks_of[own]
     before = bounds_of(np.array([part.documents for part in source.parts]))
-    table = np.empty(len(order), _DOCUMENT)
+    table = np.empty(len(own), _PIECE)
     table["source"], table["part"], table["kinds"] = source_number, parts[block], blocks["kinds"][block]
-    table["number"] = before[parts[block]] + firsts[block] + order - block_starts[block]
-    table["offset_tokens"] = blocks["offset_tokens"][block] + bounds[order] - bounds[block_starts[block]]
-    table["length"] = lengths[order]
+    table["number"] = before[parts[block]] + firsts[block] + order[own] - block_starts[block]
+    table["offset_tokens"], table["start"], table["length"] = offsets[own] + starts, starts, pieces.lengths[is_own]
+    table["cut_off"] = (lengths - kept)[own] * (starts == 0)
+    table["kinds"][is_clipped[is_own]] = ANY_KIND
     return table, times[is_own]
+
+
+def _in_rows(source: SourceTokens, parts: Integers, offsets: Integers, lengths: Integers) -> tuple[Integers, Pieces]:
+    """Give what the format keeps of each document, and in which pieces."""
+    if source.rows is None:
+        return lengths, Pieces(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
+
+    def read_masks(documents: Integers, starts: Integers, counts: Integers) -> NDArray[np.integer]:
+        paths = [f"{part.prefix}.mask" for part in source.parts]
+        return gather(paths, "u1", parts[documents], offsets[documents] + starts, counts)
+
+    kept = kept_lengths(lengths, source.rows, read_masks if source.parts[0].masked else None)
+    return kept, pieces_of(kept, source.rows)

@@ -9,12 +9,13 @@ import bisect
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.errors import DataError
+from tokenblend.formats.rows import split
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
@@ -35,8 +36,8 @@ def dtype_for(highest_id: int) -> str:
 
 def write_index(
     file: IO[bytes], dtype: str, lengths: Blocks, boundaries: Iterable[NDArray[np.integer]], documents: int
-) -> None:
-    """Write a .idx file. `boundaries` come in blocks, and leave out the leading 0."""
+) -> int:
+    """Write a .idx file, and count its sequences. `boundaries` come in blocks, and leave out the leading 0."""
     if (sequences := sum(map(len, lengths()))) > MAX_SEQUENCES:
         raise DataError(f"{sequences:,} sequences are more than the {MAX_SEQUENCES:,} that Megatron can index.")
     code = next(code for code, known in _DTYPES.items() if known == dtype)
@@ -52,23 +53,38 @@ def write_index(
     file.write(bytes(8))
     for block in boundaries:
         file.write(block.astype("<i8").data)
+    return sequences
 
 
-def write_document_index(file: IO[bytes], dtype: str, lengths: Blocks) -> None:
-    """Write a .idx file with one sequence per document. An empty document gets none, as in Megatron's builder."""
+def write_document_index(file: IO[bytes], dtype: str, lengths: Blocks, split_tokens: int | None = None) -> int:
+    """Write a .idx file, and count its sequences.
+
+    A document is one sequence, or several of up to `split_tokens`. An empty one gets none, as in Megatron's builder.
+    """
+
+    def sequences() -> Iterator[NDArray[np.integer]]:
+        blocks = (block[block > 0] for block in lengths())
+        return (split(block.astype(np.int64), split_tokens).lengths for block in blocks) if split_tokens else blocks
 
     def boundaries() -> Iterator[NDArray[np.integer]]:
         before = 0
         for block in lengths():
-            ends = np.cumsum(block > 0) + before
+            ends = np.cumsum(-(-block.astype(np.int64) // split_tokens) if split_tokens else block > 0) + before
             before = int(ends[-1])
             yield ends
 
-    write_index(file, dtype, lambda: (block[block > 0] for block in lengths()), boundaries(), sum(map(len, lengths())))
+    return write_index(file, dtype, sequences, boundaries(), sum(map(len, lengths())))
 
 
 def in_blocks(array: NDArray[np.integer]) -> Blocks:
     return lambda: (array[start : start + _BLOCK] for start in range(0, len(array), _BLOCK))
+
+
+class SequencePlace(NamedTuple):
+    document: int
+    document_tokens: int
+    start: int
+    """Where the sequence starts in its document."""
 
 
 @dataclass(frozen=True)
@@ -128,9 +144,15 @@ class Index:
             raise self._inconsistent("sequence starts do not follow from the lengths")
         return offsets[boundaries - first]
 
-    def document_of(self, sequence: int) -> int:
-        """Give the number of the document that has a sequence. It is higher if empty documents come before it."""
-        return bisect.bisect_right(range(self.documents), sequence, key=lambda n: self.boundaries(n, n + 1)[0]) - 1
+    def place_of(self, sequence: int) -> SequencePlace:
+        """Find a sequence's document. An empty document has no sequence, and a split one has several."""
+        document, bounds = sequence, self.boundaries(sequence, sequence + 2) if sequence < self.documents else []
+        if list(bounds) != [sequence, sequence + 1]:
+            numbers = range(self.documents)
+            document = bisect.bisect_right(numbers, sequence, key=lambda n: self.boundaries(n, n + 1)[0]) - 1
+            bounds = self.boundaries(document, document + 2)
+        lengths = self.lengths(*bounds)
+        return SequencePlace(document, int(lengths.sum()), int(lengths[: sequence - bounds[0]].sum()))
 
     def _end_tokens(self, sequences: int) -> int:
         if sequences == 0:

@@ -8,25 +8,19 @@ import xxhash
 _ROUNDS = 8
 
 
-def apportion(total: int, amounts: Sequence[int]) -> list[int]:
-    """Share out `total` in proportion to `amounts`. What rounding down leaves goes to the largest remainders."""
-    whole = sum(amounts)
-    counts = [total * amount // whole for amount in amounts]
-    by_remainder = sorted(range(len(amounts)), key=lambda number: -(total * amounts[number] % whole))
-    for number in by_remainder[: total - sum(counts)]:
-        counts[number] += 1
-    return counts
+def _noise(number: int, seed: int) -> int:
+    return xxhash.xxh3_64_intdigest(number.to_bytes(8, "little"), seed)
 
 
 class Mixture:
-    """Interleaves sources of `counts` samples, so that every stretch of positions has their mix.
+    """Interleaves sources of `counts` samples, so that every stretch of positions has their mix, and so has every rank.
 
-    The sources are halved until one is left. If the first half has a of n samples, it gets round(p a / n) of the
-    first p positions. So position p is the first half's exactly if that number grows at p + 1.
+    The sources are halved until one is left. If the smaller half has a of n samples, the positions are cut into a
+    strata, and it gets one position of each, by chance. A fixed place would give some ranks one source for ever.
     """
 
-    def __init__(self, counts: Sequence[int]) -> None:
-        self._before = list(itertools.accumulate(counts, initial=0))
+    def __init__(self, counts: Sequence[int], seed: int) -> None:
+        self._before, self._seed = list(itertools.accumulate(counts, initial=0)), seed
 
     def __len__(self) -> int:
         return self._before[-1]
@@ -36,13 +30,37 @@ class Mixture:
         low, high = 0, len(self._before) - 1
         while high - low > 1:
             middle = (low + high) // 2
-            first, both = self._before[middle] - self._before[low], self._before[high] - self._before[low]
-            taken = (position * first + both // 2) // both
-            if ((position + 1) * first + both // 2) // both > taken:
-                position, high = taken, middle
-            else:
-                position, low = position - taken, middle
+            first, second = self._before[middle] - self._before[low], self._before[high] - self._before[middle]
+            is_smaller, taken = _stratified(position, min(first, second), first + second, _noise(middle, self._seed))
+            position = taken if is_smaller else position - taken
+            low, high = (low, middle) if is_smaller == (first <= second) else (middle, high)
         return low, position
+
+
+def _stratified(position: int, a: int, n: int, seed: int) -> tuple[bool, int]:
+    """Choose a of n positions, at most half. Tell whether this one is chosen, and how many before it are.
+
+    Stratum k reaches from k n / a to (k + 1) n / a. Every position is chosen with a chance of exactly a / n, so no
+    stride sees another mix: one that lies across two strata joins either, by how much of it lies there, and is then
+    chosen with that chance. The rest of a stratum's chance is shared by the positions that lie wholly within it.
+    """
+    if not a:
+        return False, 0
+
+    def start_of(stratum: int) -> int:
+        return (stratum * n + _noise(3 * stratum, seed) % a) // a
+
+    k = position * a // n
+    k += position >= start_of(k + 1)
+    inner_start, inner_stop = -(-k * n // a), (k + 1) * n // a
+    chance = _noise(3 * k + 1, seed) % n
+    if chance < a and start_of(k) < inner_start:
+        chosen = inner_start - 1
+    elif chance >= n - a and start_of(k + 1) > inner_stop:
+        chosen = inner_stop
+    else:
+        chosen = inner_start + _noise(3 * k + 2, seed) % (inner_stop - inner_start)
+    return position == chosen, k + (chosen < position)
 
 
 def permuted(number: int, count: int, seed: int) -> int:
@@ -55,21 +73,12 @@ def permuted(number: int, count: int, seed: int) -> int:
     while True:
         left, right = number >> bits, number & mask
         for step in range(_ROUNDS):
-            noise = xxhash.xxh3_64_intdigest((right * _ROUNDS + step).to_bytes(8, "little"), seed)
-            left, right = right, left ^ (noise & mask)
+            left, right = right, left ^ (_noise(right * _ROUNDS + step, seed) & mask)
         if (number := left << bits | right) < count:
             return number
 
 
-def sample_start(sample: int, seq_length: int, tokens: int, seed: int) -> int:
-    """Give the token at which a source's sample begins. The sample may run over the end, and on from the start.
-
-    The source, repeated without end, is cut every `seq_length` tokens. The samples that lie within one pass are
-    shuffled, and one that spans two passes stays between them. So no token comes again before all have come.
-    """
-    epoch = sample * seq_length // tokens
-    first, stop = -(-epoch * tokens // seq_length), (epoch + 1) * tokens // seq_length
-    if sample < stop:
-        epoch_seed = xxhash.xxh3_64_intdigest(epoch.to_bytes(8, "little"), seed)
-        sample = first + permuted(sample - first, stop - first, epoch_seed)
-    return sample * seq_length % tokens
+def row_of(sample: int, rows: int, seed: int) -> int:
+    """Give the row that is a source's sample. Each pass is shuffled anew, and no row comes again within one."""
+    epoch, number = divmod(sample, rows)
+    return permuted(number, rows, _noise(epoch, seed))

@@ -128,6 +128,7 @@ FORMAT = ExportFormat[PackedParquetOutput](
     trainer_arguments=trainer_arguments,
     problems=problems,
     longest_document=longest_document,
+    spare_tokens=1,
     key_parts=lambda options, vocabulary, _: vocabulary.eos_id if options.pad_seq_to_mult > 1 else None,
     carries_masks=True,
     marks_documents=True,

@@ -1,6 +1,5 @@
 """Groups documents into rows, and writes and opens the Parquet files that hold them."""
 
-import bisect
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import IO
@@ -11,8 +10,9 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from tokenblend.errors import DataError
-from tokenblend.formats.batches import Batch, Integers, Rows, bounds_of, regroup
+from tokenblend.formats.batches import Batch, Rows, bounds_of, regroup
 from tokenblend.formats.documents import Export
+from tokenblend.formats.rows import best_fit
 from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.hashing import scramble, seed_of
@@ -28,18 +28,6 @@ def window_shard_rule(seq_length: int = 0) -> ShardRule:
     return ShardRule(max(_WINDOW_TOKENS, 64 * seq_length), splits_documents=False, repeats=_WINDOWS_PER_FILE)
 
 
-def best_fit(costs: list[int], seq_length: int) -> Integers:
-    """Put each document into the fullest row with room, and give the number of its row."""
-    rows: list[int] = []
-    rooms: list[tuple[int, int]] = []
-    for cost in costs:
-        place = bisect.bisect_left(rooms, (cost, 0))
-        room, number = (seq_length, len(rooms)) if place == len(rooms) else rooms.pop(place)
-        rows.append(number)
-        bisect.insort(rooms, (room - cost, number))
-    return np.array(rows)
-
-
 def packed_windows(
     export: Export, place: ShardPlace, batches: Iterable[Batch], seq_length: int, unused: int = 0, multiple: int = 1
 ) -> Iterator[Rows]:
@@ -49,11 +37,9 @@ def packed_windows(
     """
     rule = window_shard_rule(seq_length)
     for number, window in enumerate(regroup(batches, rule.tokens), place.number * rule.repeats):
-        longest_first = np.argsort(-window.lengths, kind="stable")
-        positions = window.lengths[longest_first] - unused
-        rows = best_fit((-(-positions // multiple) * multiple).tolist(), seq_length)
+        longest_first, rows = best_fit(window.lengths, lambda n: -(-(n - unused) // multiple) * multiple, seq_length)
         count = int(rows.max()) + 1
-        export.counts.update(positions=count * seq_length, filled_positions=int(positions.sum()))
+        export.counts.update(positions=count * seq_length, filled_positions=len(window.ids) - unused * len(window))
         # Packing sorted them by length, and with it often by source.
         rows = np.argsort(np.argsort(scramble(seed_of(export.seed, export.split, number), count)))[rows]
         yield Rows(window.take(longest_first[np.argsort(rows, kind="stable")]), bounds_of(np.bincount(rows)))

@@ -15,15 +15,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.formats.batches import Integers, bounds_of
+from tokenblend.store.manifest import SourceRecord
 
 Overlong = Literal["split", "truncate", "drop", "unstated"]
 """What becomes of a source's documents that are longer than a row. Only plain text is split."""
-ReadMasks = Callable[[Integers, Integers], NDArray[np.uint8]]
-"""Gives stretches of some documents' loss masks end to end, from their starts among all tokens and their lengths."""
+ReadMasks = Callable[[Integers, Integers, Integers], NDArray[np.integer]]
+"""Gives stretches of loss masks end to end, from each one's document, its start within that, and its length."""
 
+UNLIMITED = 2**30
+"""The length of rows that have none: Arrow's lists have 32-bit offsets."""
 MOST_LOST_SHARE = 0.1
 """Of a source's trainable tokens, if its `overlong` is not stated."""
+OVERLONG_CHOICES = (
+    "or add one of these to the source:\n"
+    "  overlong: drop      # leave out the conversations that do not fit\n"
+    "  overlong: truncate  # keep the start of each"
+)
 _MOST_OVERSHOOT = 0.05
+_HARMLESS_OVERSHOOT_TOKENS = 1024
+
+
+def overlong_of(source: SourceRecord) -> Overlong:
+    """A version that does not say what a source holds has only its loss mask to tell conversations by."""
+    return source.overlong_in_rows or ("unstated" if source.masked else "split")
 
 
 class RowRule(NamedTuple):
@@ -59,20 +73,23 @@ def split(lengths: Integers, most_tokens: int) -> Pieces:
     return Pieces(documents, starts, ends - starts)
 
 
-def trainable_in(read_masks: ReadMasks, starts: Integers, lengths: Integers) -> Integers:
-    """Count the trainable tokens in stretches, none of which is empty."""
-    if not len(starts):
+def trainable_in(read_masks: ReadMasks, documents: Integers, starts: Integers, lengths: Integers) -> Integers:
+    """Count the trainable tokens in stretches of documents. No stretch is empty."""
+    if not len(documents):
         return lengths
-    return np.add.reduceat(read_masks(starts, lengths), bounds_of(lengths)[:-1], dtype=np.int64)
+    return np.add.reduceat(read_masks(documents, starts, lengths), bounds_of(lengths)[:-1], dtype=np.int64)
 
 
-def masks_in(mask: NDArray[np.uint8] | None) -> ReadMasks | None:
-    """Read stretches of a mask that is in memory."""
+def masks_in(mask: NDArray[np.integer] | None, document_lengths: Integers) -> ReadMasks | None:
+    """Read stretches of the mask of consecutive documents."""
     if mask is None:
         return None
-    return lambda starts, lengths: np.concatenate(
-        [mask[start:end] for start, end in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)]
-    )
+
+    def read_masks(documents: Integers, starts: Integers, lengths: Integers) -> NDArray[np.integer]:
+        firsts = bounds_of(document_lengths)[documents] + starts
+        return np.concatenate([mask[span] for span in map(slice, firsts.tolist(), (firsts + lengths).tolist())])
+
+    return read_masks
 
 
 def kept_lengths(lengths: Integers, rule: RowRule, read_masks: ReadMasks | None) -> Integers:
@@ -86,13 +103,21 @@ def kept_lengths(lengths: Integers, rule: RowRule, read_masks: ReadMasks | None)
     long = np.flatnonzero(lengths > rule.longest)
     kept[long] = 0 if rule.overlong == "drop" else rule.longest
     if read_masks and rule.overlong != "drop":
-        kept[long] *= trainable_in(read_masks, bounds_of(lengths)[long] + 1, kept[long] - 1) > 0
+        kept[long] *= trainable_in(read_masks, long, np.ones_like(long), kept[long] - 1) > 0
     return kept
 
 
 def pieces_of(kept: Integers, rule: RowRule) -> Pieces:
     """Give the pieces of documents, from their `kept_lengths`."""
     return split(kept, rule.length if rule.overlong == "split" else rule.longest)
+
+
+def endings(lengths: Integers, kept: Integers, rule: RowRule, read_masks: ReadMasks) -> Pieces:
+    """Give the last row's worth of each conversation whose prompt fills a row, if that has something to predict."""
+    long = np.flatnonzero((kept == 0) & (lengths > rule.longest))
+    starts, row_lengths = lengths[long] - rule.longest, np.full(len(long), rule.longest)
+    has_label = trainable_in(read_masks, long, starts + 1, row_lengths - 1) > 0
+    return Pieces(long[has_label], starts[has_label], row_lengths[has_label])
 
 
 class Cuts(msgspec.Struct):
@@ -104,14 +129,18 @@ class Cuts(msgspec.Struct):
     lost_trainable_tokens: int = 0
     longest_tokens: int = 0
 
-    def add(self, lengths: Integers, kept: Integers, mask: NDArray[np.uint8] | None) -> None:
+    def add(self, lengths: Integers, mask: NDArray[np.integer] | None, rule: RowRule) -> Integers:
+        """Count consecutive documents, and give their `kept_lengths`."""
+        read_masks = masks_in(mask, lengths)
+        kept = kept_lengths(lengths, rule, read_masks)
         cut = np.flatnonzero(kept < lengths)
         lost = (lengths - kept)[cut]
-        if read_masks := masks_in(mask):
-            lost = trainable_in(read_masks, bounds_of(lengths)[cut] + kept[cut], lost)
+        if read_masks:
+            lost = trainable_in(read_masks, cut, kept[cut], lost)
         tokens = int(lengths.sum())
         trainable = tokens if mask is None else int(np.count_nonzero(mask))
         self.merge(Cuts(tokens, int(kept.sum()), trainable, int(lost.sum()), int(lengths.max(initial=0))))
+        return kept
 
     def merge(self, other: "Cuts") -> None:
         self.tokens += other.tokens
@@ -124,20 +153,26 @@ class Cuts(msgspec.Struct):
     def lost_share(self) -> float:
         return self.lost_trainable_tokens / max(self.trainable_tokens, 1)
 
-    def refusal(self, format: str, rule: RowRule) -> str | None:
-        """Say why a run stops at these cuts, if it does."""
+    def stops_run(self, rule: RowRule) -> bool:
+        return self.tokens > self.kept_tokens == 0 or (
+            rule.overlong == "unstated" and self.lost_share > MOST_LOST_SHARE
+        )
+
+    def refusal(self, format: str, rule: RowRule) -> str:
         rows = f"the {format} rows of {rule.length:,} tokens"
         longer = f"Make the rows longer (its longest document has {self.longest_tokens:,} tokens)"
-        if self.tokens and not self.kept_tokens:
+        if not self.kept_tokens:
             return f"no document has a trainable token within {rows}. {longer}, or set `weight: 0`."
-        if rule.overlong != "unstated" or self.lost_share <= MOST_LOST_SHARE:
-            return None
         return (
             f"{self.lost_share:.0%} of its trainable tokens do not fit {rows}, and a conversation is never split. "
-            f"{longer}, or add one of these to the source:\n"
-            "  overlong: drop      # leave out the conversations that do not fit\n"
-            "  overlong: truncate  # keep the start of each"
+            f"{longer}, {OVERLONG_CHOICES}"
         )
+
+
+def allowed_overshoot(share_tokens: int, rule: RowRule | None) -> int:
+    """Give how far a source may pass its share in order to keep its last document."""
+    harmless = min(rule.length, _HARMLESS_OVERSHOOT_TOKENS) if rule else _HARMLESS_OVERSHOOT_TOKENS
+    return max(int(_MOST_OVERSHOOT * share_tokens), harmless)
 
 
 class Draw(NamedTuple):
@@ -146,28 +181,28 @@ class Draw(NamedTuple):
     tokens: int
     share_tokens: int
     supplied_tokens: int
-    """More than its share, if that is for its last document."""
+    """All that was prepared for its share, unless a long last document would move the mix."""
+
+    @classmethod
+    def of(cls, source: SourceRecord, rule: RowRule | None) -> "Draw":
+        share, supplied = source.drawn_tokens, source.supplied_tokens
+        return cls(
+            source.counts.tokens, share, supplied if supplied - share <= allowed_overshoot(share, rule) else share
+        )
 
 
-def drawn_after_cuts(draws: Sequence[Draw], kept: Sequence[int], has_budget: bool, row_length: int) -> list[int]:
+def drawn_after_cuts(draws: Sequence[Draw], kept: Sequence[int], has_budget: bool) -> list[int]:
     """Give the tokens that rows hold of each source, so that the shares and the budget hold after the cuts.
 
     `kept` are the tokens that they hold of one pass over each.
     """
     pairs = list(zip(draws, kept, strict=True))
     if has_budget:
-        return [_within_budget(draw, kept_tokens, row_length) for draw, kept_tokens in pairs]
+        return [max(draw.share_tokens, min(kept_tokens, draw.supplied_tokens)) for draw, kept_tokens in pairs]
     if all(draw.share_tokens == draw.tokens for draw in draws):  # the weights are the sizes: everything once
         return list(kept)
-    passes = max(Fraction(kept_tokens, draw.share_tokens) for draw, kept_tokens in pairs)
-    return [math.ceil(draw.share_tokens * passes) for draw in draws]
-
-
-def _within_budget(draw: Draw, kept_tokens: int, row_length: int) -> int:
-    """Take all that was prepared, unless a long last document would move the mix."""
-    prepared = max(draw.share_tokens, min(kept_tokens, draw.supplied_tokens))
-    is_near = prepared - draw.share_tokens <= max(_MOST_OVERSHOOT * draw.share_tokens, row_length)
-    return prepared if is_near else draw.share_tokens
+    scale = max(Fraction(kept_tokens, draw.share_tokens) for draw, kept_tokens in pairs)
+    return [math.ceil(draw.share_tokens * scale) for draw in draws]
 
 
 class Packing(NamedTuple):

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenblend.formats.batches import Batch, Integers
-from tokenblend.formats.blocks import Table, blocks_of
+from tokenblend.formats.blocks import ANY_KIND, PLAIN, Table, blocks_of
 from tokenblend.formats.documents import MergedPart
 from tokenblend.formats.gathering import read_exactly
 from tokenblend.formats.megatron import Index
-from tokenblend.formats.stream import ANY_KIND, PLAIN, Stream
+from tokenblend.formats.rows import Cuts
+from tokenblend.formats.stream import Stream
 from tokenblend.fs.checksums import FileSum, check_piece
 
 _JOB_PIECES = 16
@@ -75,8 +76,15 @@ def survey_jobs(stream: Stream, source: int, sums: Mapping[str, FileSum], reads_
             yield SurveyJob(alone, number, ids[start : start + step], masks[start : start + step], reads_tokens)
 
 
-def survey(job: SurveyJob) -> tuple[Table, bool]:
-    """List the blocks in some pieces, as `blocks_of` does. With `reads_tokens`, also check the pieces."""
+class Survey(NamedTuple):
+    blocks: Table
+    goes_on: bool
+    """These two are as `blocks_of` gives them."""
+    cuts: Cuts
+
+
+def survey(job: SurveyJob) -> Survey:
+    """List the blocks in some pieces, and count what rows cut. Whatever it reads of the pieces, it checks."""
     path, end_bytes = f"{job.part.prefix}.idx", job.ids[-1].start_bytes + job.ids[-1].size_bytes
     index = Index(path, functools.partial(read_exactly, path), job.part.dtype, job.part.documents, job.part.documents)
 
@@ -86,19 +94,23 @@ def survey(job: SurveyJob) -> tuple[Table, bool]:
     first = document_at(job.ids[0].start_bytes) if job.ids[0].start_bytes else 0
     starts = index.starts_bytes(max(first - 1, 0), document_at(end_bytes)) // index.token_bytes
     bounds = np.append(starts[1:] if first else starts, end_bytes // index.token_bytes)
-    if job.reads_tokens:
-        kinds = np.concatenate([job.stream.kinds(batch) for batch in _checked_batches(job, bounds)])
-    else:
-        is_plain = job.stream.longest is None and job.stream.format.added_tokens is None
-        kinds = np.full(len(bounds) - 1, PLAIN if is_plain else ANY_KIND, np.uint8)
-    return blocks_of(job.part_number, first, bounds, int(starts[0]), kinds)
+    rule, cuts, kept = job.stream.export.sources[0].rows, Cuts(), np.diff(bounds)
+    kinds = np.full(len(kept), ANY_KIND if job.stream.format.added_tokens else PLAIN, np.uint8)
+    if job.reads_tokens or (rule and job.masks):
+        for documents, batch in _checked_batches(job, bounds):
+            kinds[documents] = job.stream.kinds(batch)
+            if rule:
+                kept[documents] = cuts.add(batch.lengths, batch.mask, rule)
+    elif rule:
+        kept = cuts.add(kept, None, rule)
+    return Survey(*blocks_of(job.part_number, first, bounds, int(starts[0]), kept, kinds), cuts)
 
 
-def _checked_batches(job: SurveyJob, bounds: Integers) -> Iterator[Batch]:
+def _checked_batches(job: SurveyJob, bounds: Integers) -> Iterator[tuple[slice, Batch]]:
     for number, piece in enumerate(job.ids):
         ids = np.frombuffer(_read_checked(piece), job.part.dtype)
         mask = np.frombuffer(_read_checked(job.masks[number]), np.uint8) if job.masks else None
         start = piece.start_bytes // ids.itemsize
         first, stop = np.searchsorted(bounds, [start, start + len(ids)])
         zeros = np.zeros(stop - first, np.int64)
-        yield Batch(ids, mask, np.diff(bounds[first : stop + 1]), zeros, zeros)
+        yield slice(first, stop), Batch(ids, mask, np.diff(bounds[first : stop + 1]), zeros, zeros, zeros)

@@ -59,6 +59,6 @@ def count_truncation(documents: Sequence[Document], longest: int | None) -> Expo
     lengths, zeros = truncated_lengths(whole_lengths, longest), np.zeros(len(documents), np.int64)
     masks = (np.ones(len(one.ids), np.uint8) if one.mask is None else one.mask for one in documents)
     mask = np.concatenate([one[:longest] for one in masks])
-    batch = Batch(np.zeros(bounds_of(lengths)[-1], np.uint8), mask, lengths, zeros, zeros)
+    batch = Batch(np.zeros(bounds_of(lengths)[-1], np.uint8), mask, lengths, zeros, zeros, zeros)
     add_counts([counts], batch, whole_lengths, is_dropped(batch, longest))
     return counts

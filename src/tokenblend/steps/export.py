@@ -10,6 +10,7 @@ from tokenblend.errors import DataError, explaining
 from tokenblend.executors.workers import Workers
 from tokenblend.formats.documents import Export, MergedPart, SourceTokens, Vocabulary
 from tokenblend.formats.exports import export_format, export_options
+from tokenblend.formats.rows import Draw, allowed_overshoot, overlong_of
 from tokenblend.formats.stream import Stream
 from tokenblend.fs.checksums import DamagedFile, FileSum, all_present
 from tokenblend.fs.folder import Folder
@@ -20,6 +21,7 @@ from tokenblend.steps.export_shards import Totals, finished_earlier, forget_fini
 from tokenblend.steps.merge import MergedSource
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.reuse import repair_merges
+from tokenblend.steps.row_cuts import too_many_epochs_after_cuts
 from tokenblend.steps.shares import source_records
 from tokenblend.store import keys
 from tokenblend.store.exports import ExportCounts, Exported, export_key
@@ -27,8 +29,6 @@ from tokenblend.store.layout import MANIFEST, Store, export_name
 from tokenblend.store.manifest import SourceRecord
 from tokenblend.store.records import read_record, write_record
 from tokenblend.tokenizer.pinning import PinnedTokenizer
-
-_MOST_UNASKED_GROWTH = 100
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class ExportJob:
     vocabulary: Vocabulary
     masked: bool
     seed: int
+    has_budget: bool
     splits: dict[str, list[SourceTokens]]
     """The sources of "train" and of "valid"."""
     sums: dict[str, FileSum]
@@ -49,7 +50,10 @@ class ExportJob:
         supplies = [[(one.identity, one.drawn_tokens, one.eod_id) for one in split] for split in self.splits.values()]
         vocabulary = (self.vocabulary.size, self.vocabulary.delimiter_id, self.vocabulary.pad_id)
         format_parts = export_format(self.format).key_parts(self.options, self.vocabulary, self._names)
-        key = export_key(self.options, vocabulary, self.masked, self.seed, supplies, format_parts)
+        sources = [*self.splits["train"], *self.splits["valid"]]
+        rules = [(source.share_tokens, source.rows, source.most_overshoot) for source in sources]
+        rows = [self.has_budget, rules] if any(source.rows or source.most_overshoot for source in sources) else None
+        key = export_key(self.options, vocabulary, self.masked, self.seed, supplies, format_parts, rows)
         return export_name(self.format, key)
 
     @property
@@ -70,7 +74,8 @@ class ExportJob:
         valid_mixes = [[one] for one in valid] if export_format(self.format).validation_by_source else [valid]
         mixes = [("train", self.splits["train"]), *(("valid", mix) for mix in valid_mixes if mix)]
         exports = (
-            Export(folder, self.vocabulary, self.masked, self.seed, split, names[split], mix) for split, mix in mixes
+            Export(folder, self.vocabulary, self.masked, self.seed, self.has_budget, split, names[split], mix)
+            for split, mix in mixes
         )
         return [Stream(self.format, self.options, export) for export in exports]
 
@@ -95,6 +100,7 @@ def export(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSo
     job = export_job(context, blend, merged, format)
     found = None if context.force else find_exported(job)
     record = found or _repairing(context, merged, lambda: _write(job, context.workers, context.force))
+    _check_epochs(context.spec, job, record)
     named = {
         split: dict(sorted(zip((one.name for one in job.splits[split]), counts, strict=True)))
         for split, counts in record.sources.items()
@@ -102,10 +108,16 @@ def export(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSo
     return ExportedBlend(record, named, found is not None, (job.eos_id, job.vocabulary.pad_id))
 
 
+def _check_epochs(spec: Spec, job: ExportJob, record: Exported) -> None:
+    """A source that has nothing more to give makes up for its cuts by repeating."""
+    for source, passes in zip(job.splits["train"], record.passes, strict=False):
+        limit = spec.sources[source.name].entry.max_epochs
+        if passes and passes > max(limit, 1):
+            raise DataError(f"{source.name}: {too_many_epochs_after_cuts(job.format, passes, limit)}")
+
+
 def export_job(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], format: str) -> ExportJob:
     records = source_records(context.spec, blend, merged)
-    unique, drawn = sum(one.counts.tokens for one in records), sum(one.drawn_tokens for one in records)
-    refuse_unasked_growth(context.spec, unique, drawn, format)
     with_chat = {name for name, source in merged.items() if source.tokenized.record.has_chat}
     return describe_export(context.store, context.spec, blend.pinned, records, with_chat, format)
 
@@ -120,19 +132,20 @@ def describe_export(
     vocabulary = Vocabulary(pinned.tokenizer.highest_id + 1, delimiter, pad, eos, pinned.name)
     supplies: dict[str, list[SourceTokens]] = {"train": [], "valid": []}
     sums: dict[str, FileSum] = {}
+    options = export_options(spec.blend, format)
     for record in records:
         entry = spec.sources[record.name].entry
         end_id = eod_id(pinned, entry.eod_token) if entry.append_eod else None
         # A conversation's last token came from its template, and teaches the model to stop.
         end_id = None if record.name in with_chat and end_id != delimiter else end_id
-        for split, parts, wanted in (("train", record.train, record.supplied_tokens), ("valid", record.valid, 0)):
+        rows = export_format(format).row_rule(options, overlong_of(record))
+        for split, parts in (("train", record.train), ("valid", record.valid)):
             if tokens := sum(part.tokens for part in parts):
                 folder = store.root / record.merged
                 own = [MergedPart(folder.path(one.name), record.dtype, record.masked, one.sequences) for one in parts]
                 sums |= {folder.path(name): file for part in parts for name, file in part.files.items()}
-                supplies[split].append(
-                    SourceTokens(own, tokens, wanted or tokens, end_id, keys.parts_key(parts), record.name)
-                )
+                once = SourceTokens(own, tokens, tokens, end_id, keys.parts_key(parts), record.name, tokens, rows)
+                supplies[split].append(_for_training(once, record) if split == "train" else once)
     valid_once = {supply.identity: supply for supply in supplies["valid"]}  # sources may share one validation file
     # Sorted by content, so that the order of the sources in the file changes nothing.
     train, valid = (
@@ -140,19 +153,20 @@ def describe_export(
         for split in (supplies["train"], valid_once.values())
     )
     masked = any(record.masked for record in records)
-    options = export_options(spec.blend, format)
-    return ExportJob(
-        store, format, options, vocabulary, masked, spec.blend.seed, {"train": train, "valid": valid}, sums
+    splits, has_budget = {"train": train, "valid": valid}, bool(spec.blend.target_tokens)
+    return ExportJob(store, format, options, vocabulary, masked, spec.blend.seed, has_budget, splits, sums)
+
+
+def _for_training(source: SourceTokens, record: SourceRecord) -> SourceTokens:
+    draw, allowed = Draw.of(record, source.rows), allowed_overshoot(record.drawn_tokens, source.rows)
+    longest = 2 ** max(len(part.length_histogram) for part in record.train)
+    may_overshoot = overlong_of(record) == "split" and longest > allowed and draw.supplied_tokens != draw.tokens
+    return msgspec.structs.replace(
+        source,
+        drawn_tokens=draw.supplied_tokens,
+        share_tokens=draw.share_tokens,
+        most_overshoot=allowed if may_overshoot else None,
     )
-
-
-def refuse_unasked_growth(spec: Spec, unique: int, drawn: int, format: str) -> None:
-    limited = spec.blend.target_tokens or any(source.entry.max_epochs for source in spec.sources.values())
-    if not limited and drawn > _MOST_UNASKED_GROWTH * unique:
-        raise DataError(
-            f"To hold every document at these weights, {format} would repeat {unique:,} tokens to {drawn:,}. "
-            "Set `target_tokens`, or allow it with `max_epochs`."
-        )
 
 
 def find_exported(job: ExportJob) -> Exported | None:
@@ -179,7 +193,8 @@ def _write(job: ExportJob, workers: Workers, force: bool) -> Exported:
     for finished in finished_earlier(workers, folder):
         totals.add(finished)
     write_missing(workers, streams, job.sums, totals)
-    exported = Exported(job.name, totals.shards, dict(sorted((+totals.counts).items())), totals.sources)
+    counts = dict(sorted((+totals.counts).items()))
+    exported = Exported(job.name, totals.shards, counts, totals.sources, totals.passes)
     write_record(folder, MANIFEST, exported)
     forget_finished(folder)
     folder.sweep()  # a worker may have died in this run

@@ -5,13 +5,17 @@ import itertools
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import IO, Any, TypeVar
 
-from tokenblend.formats.blocks import BLOCK, Spilled, whole_blocks
+import msgspec
+
+from tokenblend.formats.blocks import BLOCK, Spilled, Table, whole_blocks
 from tokenblend.formats.interleave import Span, spans
+from tokenblend.formats.rows import Cuts, Draw, drawn_after_cuts
 from tokenblend.formats.sharding import ShardPlace, shard_places
 from tokenblend.formats.stream import Stream
-from tokenblend.formats.survey import check, pieces_of, survey, survey_jobs
+from tokenblend.formats.survey import Survey, check, pieces_of, survey, survey_jobs
 from tokenblend.fs.checksums import FileSum
 
 Job = TypeVar("Job")
@@ -43,11 +47,25 @@ def _in_order(run: Run, function: Callable[[Job], Result], jobs: Iterable[Job], 
                 due += 1
 
 
+def _after_cuts(stream: Stream, cuts: Sequence[Cuts]) -> Stream:
+    """Measure the sources of a stream in the tokens that its rows keep."""
+    export, kept = stream.export, [source.kept_tokens for source in cuts]
+    if not export.sources[0].rows:
+        return stream
+    draws = [Draw(source.tokens, source.share_tokens, source.drawn_tokens) for source in export.sources]
+    drawn = drawn_after_cuts(draws, kept, export.has_budget) if export.split == "train" else kept
+    sources = [
+        msgspec.structs.replace(source, tokens=tokens, drawn_tokens=max(drawn_tokens, 1))
+        for source, tokens, drawn_tokens in zip(export.sources, kept, drawn, strict=True)
+    ]
+    return replace(stream, export=replace(export, sources=sources))
+
+
 class Plan:
     """The layout of one stream."""
 
-    def __init__(self, run: Run, stream: Stream, blocks: list[Spilled]) -> None:
-        self.stream, self._run, self._blocks = stream, run, blocks
+    def __init__(self, run: Run, stream: Stream, blocks: list[Spilled], cuts: list[Cuts]) -> None:
+        self.stream, self.cuts, self._run, self._blocks = _after_cuts(stream, cuts), cuts, run, blocks
         self._span_bounds = [0]
 
     def _spans(self) -> Iterator[Span]:
@@ -88,8 +106,20 @@ def planning(run: Run, streams: Sequence[Stream], sums: Mapping[str, FileSum], c
     ]
     surveys = _in_order(run, survey, (job for stream in jobs for source in stream for job in source), _SURVEYS_AT_ONCE)
     with tempfile.TemporaryFile(prefix="tokenblend-") as file:
-        blocks = [
-            [Spilled.of(file, BLOCK, whole_blocks(itertools.islice(surveys, len(source)))) for source in stream]
-            for stream in jobs
-        ]
-        yield [Plan(run, *one) for one in zip(streams, blocks, strict=True)]
+        plans = []
+        for stream, sources in zip(streams, jobs, strict=True):
+            spilled = [_spill(file, itertools.islice(surveys, len(source))) for source in sources]
+            plans.append(Plan(run, stream, [blocks for blocks, _ in spilled], [cuts for _, cuts in spilled]))
+        yield plans
+
+
+def _spill(file: IO[bytes], surveys: Iterable[Survey]) -> tuple[Spilled, Cuts]:
+    """Put one source's blocks into the file, and add up its cuts."""
+    total = Cuts()
+
+    def groups() -> Iterator[tuple[Table, bool]]:
+        for blocks, goes_on, cuts in surveys:
+            total.merge(cuts)
+            yield blocks, goes_on
+
+    return Spilled.of(file, BLOCK, whole_blocks(groups())), total

@@ -33,6 +33,7 @@ class Totals:
         self._sources = [[ExportCounts() for _ in stream.export.sources] for stream in streams]
         self.finished: dict[tuple[int, int], Shard | None] = {}
         self.counts = Counter[str]()
+        self.passes: list[float | None] = []
 
     def add(self, finished: FinishedShard) -> None:
         self.finished[finished.stream, finished.number] = finished.shard
@@ -71,12 +72,9 @@ def write_missing(workers: Workers, streams: Sequence[Stream], sums: Mapping[str
     """Write the shards that `totals` lacks, and add them to it. `sums` has the merged files' checksums, by path."""
     try:
         with planning(workers.run, streams, sums, checked=True) as plans:
+            _refuse_losses(plans[0])
+            totals.passes = _passes_after_cuts(plans[0])
             places = [list(plan.places()) for plan in plans]
-            if not any(place.tokens for place in places[0]):
-                raise DataError(
-                    f"`outputs.{streams[0].format_name}`: no document has a trainable token within a row. "
-                    "Make the rows longer."
-                )
             name, told_at = streams[0].format_name, time.monotonic()
             planned = counted(sum(place.tokens > 0 for own in places for place in own), "shard")
             if totals.finished:
@@ -94,6 +92,23 @@ def write_missing(workers: Workers, streams: Sequence[Stream], sums: Mapping[str
                     told_at = time.monotonic()
     except DamagedFile as damage:
         raise DamagedFile(f"{damage} Delete it and run again, which merges it anew from the chunks.") from None
+
+
+def _refuse_losses(plan: Plan) -> None:
+    refusals = [
+        f"{source.name}: {cuts.refusal(plan.stream.format_name, source.rows)}"
+        for source, cuts in zip(plan.stream.export.sources, plan.cuts, strict=True)
+        if source.rows and cuts.stops_run(source.rows)
+    ]
+    if refusals:
+        raise DataError("\n".join(refusals))
+
+
+def _passes_after_cuts(plan: Plan) -> list[float | None]:
+    return [
+        source.drawn_tokens / source.tokens if cuts.kept_tokens < cuts.tokens else None
+        for source, cuts in zip(plan.stream.export.sources, plan.cuts, strict=True)
+    ]
 
 
 def _jobs(stream_number: int, plan: Plan, places: list[ShardPlace]) -> Iterator[ShardJob]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tokenblend.formats.rows import overlong_of
 from tokenblend.spec.outputs import ExportOptions, HfOutput, LlmcOutput, LlmqOutput, PackedParquetOutput
 from tokenblend.store.manifest import SourceRecord
 
@@ -10,7 +11,7 @@ _PARQUET_BYTES_PER_TOKEN = 2
 _LEAST_PARQUET_SHARE = 0.25
 """Of the usual size. Text made of only 25 different words still took 0.6 bytes a token."""
 _LEAST_KEPT_SHARE = 0.05
-"""Of documents with a loss mask. Those that have nothing to train on within a row are dropped."""
+"""Of conversations. Those that are longer than a row are cut or dropped."""
 _LEAST_VARIED_TOKENS = 100_000
 """A smaller source repeats within a page of Parquet, and so compresses far better."""
 
@@ -50,13 +51,13 @@ def size_of_source(options: ExportOptions, vocabulary_size: int, source: SourceR
     epochs = source.supplied_tokens / source.counts.tokens
     # Bin k counts the lengths from 2**k. Rows take no document of one token.
     bins = [(2**k, count) for part in source.train for k, count in enumerate(part.length_histogram) if k]
-    least_kept = _LEAST_KEPT_SHARE if source.masked else 1
+    least_kept = 1 if overlong_of(source) == "split" else _LEAST_KEPT_SHARE
     match options:
         case LlmqOutput(pad_to=int(row_tokens)):
-            once = 4 * row_tokens * sum(count for _, count in bins)
+            once = 4 * max(row_tokens * sum(count for _, count in bins), source.counts.tokens)
             return Size(once * int(epochs) * least_kept, once * epochs)
-        case HfOutput(seq_length=longest) | PackedParquetOutput(seq_length=longest):
-            kept = sum(count * min(1.5 * length, longest or 2 * length) for length, count in bins)
-            usual = min(kept, source.counts.tokens) * epochs * _PARQUET_BYTES_PER_TOKEN
-            return Size(usual * least_kept * _LEAST_PARQUET_SHARE * min(1, kept / _LEAST_VARIED_TOKENS) ** 2, usual)
+        case HfOutput() | PackedParquetOutput():
+            usual = source.supplied_tokens * _PARQUET_BYTES_PER_TOKEN
+            variety = min(1, source.counts.tokens / _LEAST_VARIED_TOKENS) ** 2
+            return Size(usual * least_kept * _LEAST_PARQUET_SHARE * variety, usual)
     return size_of_tokens(options, vocabulary_size, source.supplied_tokens)

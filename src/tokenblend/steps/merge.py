@@ -11,9 +11,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.documents.framing import split_tokens
 from tokenblend.errors import DamagedChunk, DataError, explaining, redact
+from tokenblend.formats.rows import MOST_LOST_SHARE, OVERLONG_CHOICES
 from tokenblend.fs.checksums import all_present, first_damaged
 from tokenblend.fs.folder import Folder
+from tokenblend.hashing import key_of
 from tokenblend.steps.context import Context
 from tokenblend.steps.merge_part import write_part
 from tokenblend.steps.select import SelectedBlend, choose_again
@@ -23,7 +26,7 @@ from tokenblend.store.layout import MANIFEST, Store, merged_name
 from tokenblend.store.origins import documents_of
 from tokenblend.store.pieces import split_into_parts
 from tokenblend.store.prefix_names import hash_of, label_of, part_names
-from tokenblend.store.records import EntryLink, Merged, Part, Tokenized, read_record, write_record
+from tokenblend.store.records import EntryLink, Merged, Part, read_record, write_record
 from tokenblend.store.selections import read_selection
 
 _log = logging.getLogger(__name__)
@@ -40,6 +43,7 @@ def merge(context: Context, selected: SelectedBlend, name: str) -> MergedSource:
     context.raise_if_stopped()
     tokenized, progress = selected.sources[name], context.progress[name]
     with progress.noting_failure():
+        _refuse_cut_conversations(tokenized)
         merged = (None if context.forces(name) else find_merged(tokenized)) or _make_or_repair(context, tokenized)
     progress.finish("cached" if merged.cached and tokenized.cached else "complete", tokenized.record.counts.tokens)
     return merged
@@ -56,7 +60,7 @@ def _make_or_repair(context: Context, tokenized: TokenizedSource) -> MergedSourc
 
 
 def find_merged(tokenized: TokenizedSource) -> MergedSource | None:
-    record = _read_intact(tokenized.resolved.store, _entry_name(tokenized.record))
+    record = _read_intact(tokenized.resolved.store, _entry_name(tokenized))
     return MergedSource(tokenized, record, cached=True) if record else None
 
 
@@ -66,14 +70,33 @@ def _read_intact(store: Store, name: str) -> Merged | None:
     return merged if merged and is_named and all_present(store.root / name, merged.files) else None
 
 
-def _entry_name(tokenized: Tokenized) -> str:
-    return merged_name(tokenized.name, keys.merged_key(tokenized))
+def merged_key(tokenized: TokenizedSource) -> str:
+    key, most_tokens = keys.merged_key(tokenized.record), split_tokens(tokenized.resolved.recipe)
+    return key_of(key, most_tokens) if most_tokens else key
+
+
+def _entry_name(tokenized: TokenizedSource) -> str:
+    return merged_name(tokenized.record.name, merged_key(tokenized))
+
+
+def _refuse_cut_conversations(tokenized: TokenizedSource) -> None:
+    """`overlong: split` asks that nothing be lost, and cannot say what to do with a conversation."""
+    recipe, counts = tokenized.resolved.recipe, tokenized.record.counts
+    if recipe.overlong != "split" or not recipe.max_document_tokens:
+        return
+    lost = counts.dropped.get("no_trainable_tokens", 0)
+    read = counts.documents + counts.held_out + counts.not_sampled + lost
+    if counts.truncated + lost > MOST_LOST_SHARE * read:
+        raise DataError(
+            f"`max_document_tokens` of {recipe.max_document_tokens:,} cuts {counts.truncated + lost:,} of {read:,} "
+            f"conversations, and `overlong: split` splits only plain text. Raise it, {OVERLONG_CHOICES}"
+        )
 
 
 def _make(context: Context, tokenized: TokenizedSource) -> Merged:
     context.progress[tokenized.resolved.source.name].stage = "merging"
-    store, key = context.store, keys.merged_key(tokenized.record)
-    name, memos = _entry_name(tokenized.record), store.memos("merges")
+    store, key = context.store, merged_key(tokenized)
+    name, memos = _entry_name(tokenized), store.memos("merges")
     (store.root / name).sweep()
     latest = read_record(memos, key, EntryLink) if store.root.is_local and not context.force else None
     # A source smaller than its cap has the same tokens at every weight.
@@ -117,12 +140,12 @@ def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
     selection = read_selection(root, tokenized)
     if selection is None:
         raise DamagedChunk(f"The selection in {root.path(tokenized.name)} is missing or damaged.")
-    folder = root / name
+    folder, chunks, most_tokens = root / name, root / tokenized.chunks, split_tokens(source.resolved.recipe)
     parts: dict[str, list[Part]] = {"train": [], "valid": []}
     for split, picks in (("train", selection.train), ("valid", selection.valid)):
         sizes, rest = split_into_parts(picks, np.dtype(tokenized.dtype).itemsize), iter(picks)
         # An upload to S3 needs its name before the first byte, so the hashes cannot come from the workers.
-        names = part_names(split, [size.documents for size in sizes], _recorded_hashes(source, split))
+        names = part_names(split, [size.documents for size in sizes], _recorded_hashes(source, split), most_tokens)
         for size, part_name in zip(sizes, names, strict=True):
             group = itertools.islice(rest, size.picks)
             record_name = f"{label_of(part_name)}.json"
@@ -133,7 +156,7 @@ def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
                 or not all_present(folder, part.files)
                 or first_damaged(folder, part.files)
             ):
-                part = write_part(folder, part_name, group, size, root / tokenized.chunks, tokenized, context.workers)
+                part = write_part(folder, part_name, group, size, chunks, tokenized, most_tokens, context.workers)
             for _ in group:  # the picks of a part that was there already
                 pass
             write_record(folder, record_name, part)

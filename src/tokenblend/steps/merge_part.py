@@ -45,6 +45,7 @@ def write_part(
     size: PartSize,
     chunks: Folder,
     tokenized: Tokenized,
+    split_tokens: int | None,
     workers: Workers,
 ) -> Part:
     tokens, lengths = size.tokens, _Lengths()
@@ -62,13 +63,13 @@ def write_part(
         on_failure.pop_all()
     sums = {name + suffix: FileSum([piece.sums[suffix] for piece in pieces]) for suffix in targets}
     with folder.writing(f"{name}.idx") as index:
-        write_document_index(index, tokenized.dtype, lengths.blocks)
+        sequences = write_document_index(index, tokenized.dtype, lengths.blocks, split_tokens)
         sums[f"{name}.idx"] = sum_of_stream(index)
     return Part(
         name=name,
         tokens=tokens,
         documents=size.documents,
-        sequences=int(lengths.histogram.sum()),
+        sequences=sequences,
         trainable_tokens=sum(piece.trainable_tokens for piece in pieces),
         length_histogram=np.trim_zeros(lengths.histogram, "b").tolist(),
         files=sums,

@@ -14,13 +14,13 @@ from tokenblend.steps.context import Context
 from tokenblend.steps.estimate import estimate
 from tokenblend.steps.export import export_job
 from tokenblend.steps.export_sizes import Size, size_of_source, size_of_tokens, total
+from tokenblend.steps.merge import merged_key
 from tokenblend.steps.outcome import Outcome
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.select import SelectedBlend
 from tokenblend.steps.shares import source_records
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.steps.tokenize import find_tokenized
-from tokenblend.store import keys
 from tokenblend.store.layout import SWEEP, export_name, merged_name
 from tokenblend.store.records import EntryLink, read_record
 from tokenblend.wording import some_of
@@ -120,7 +120,7 @@ def check_room_to_merge(context: Context, selected: SelectedBlend) -> None:
         record, counts = source.record, source.record.counts
         width = np.dtype(record.dtype).itemsize + record.masked
         size_bytes = (counts.tokens + counts.valid_tokens) * width + counts.documents * _INDEX_BYTES_PER_DOCUMENT
-        needed[keys.merged_key(record)] = record.name, size_bytes  # merges of the same tokens are hard links
+        needed[merged_key(source)] = record.name, size_bytes  # merges of the same tokens are hard links
     if not _may_fill(root, sum(size_bytes for _, size_bytes in needed.values())):
         return
     left = 0

@@ -64,6 +64,8 @@ class Exported(msgspec.Struct):
     counts: dict[str, int]
     sources: dict[str, list[ExportCounts]] = {}
     """By split, in the key's order, since a renamed source finds the same export."""
+    passes: list[float | None] = []
+    """For each training source that rows cut: how often the export holds what is left of it."""
 
     @property
     def files(self) -> dict[str, FileSum]:
@@ -77,12 +79,15 @@ def export_key(
     seed: int,
     splits: Sequence[Sequence[tuple[str, int, int | None]]],
     format_parts: object = None,
+    rows: object = None,
 ) -> str:
     """Key an export.
 
     `vocabulary` is its size, delimiter and pad id. A split has each source's `parts_key`, drawn tokens and end token.
-    `format_parts` is whatever else a format writes; it is part of the key only if there is any.
+    `format_parts` is whatever else a format writes; it is part of the key only if there is any. So is
+    `rows`, which is what decides where documents are split or cut, if any can be.
     """
     in_use = options.model_dump(include=_FIRST_EXPORT_OPTIONS) | options.model_dump(exclude_defaults=True)
     parts = [] if format_parts is None else [format_parts]
+    parts += [] if rows is None else [{"rows": rows}]
     return key_of(EXPORT_VERSION, in_use, vocabulary, masked, seed, splits, *parts)

@@ -29,9 +29,14 @@ def hash_of(name: str) -> str | None:
     return name[len(label_of(name)) + 1 :] or None
 
 
-def part_names(split: str, part_documents: list[int], document_hashes: Iterable[NDArray[np.uint64]]) -> list[str]:
-    """Name a split's parts, given how many documents each has, and the hashes of all documents in blocks."""
-    digests = [xxhash.xxh3_64() for _ in part_documents]
+def part_names(
+    split: str, part_documents: list[int], document_hashes: Iterable[NDArray[np.uint64]], split_tokens: int | None
+) -> list[str]:
+    """Name a split's parts, given how many documents each has, and the hashes of all documents in blocks.
+
+    Megatron shuffles sequences, so the same documents in other pieces are other data.
+    """
+    digests = [xxhash.xxh3_64(seed=split_tokens or 0) for _ in part_documents]
     bounds, seen = list(itertools.accumulate(part_documents, initial=0)), 0
     for block in document_hashes:
         for digest, hashes in zip(digests, _cut(block, [bound - seen for bound in bounds]), strict=True):

@@ -98,7 +98,9 @@ def _placed(manifest: Manifest, spec: Spec, file: ExportedFile, start_tokens: in
         for one in np.flatnonzero(offset + batch.bounds[1:] > start_tokens).tolist():
             (start, end), source = batch.bounds[one : one + 2].tolist(), export.sources[batch.sources[one]]
             row = earlier_rows + int(np.searchsorted(row_bounds, one, "right")) - 1
-            document = Document(batch.ids[start:end].copy(), None, source.name, int(batch.numbers[one]))
+            document = Document(
+                batch.ids[start:end].copy(), None, source.name, int(batch.numbers[one]), int(batch.starts[one])
+            )
             yield Placed(document, row, offset + start)
         offset, earlier_rows = offset + len(batch.ids), earlier_rows + len(row_bounds) - 1
 

@@ -6,19 +6,24 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tokenblend.documents.bad_bytes import too_many_bad_bytes
 from tokenblend.errors import DataError
 from tokenblend.executors.workers import Workers
+from tokenblend.formats.rows import Cuts, RowRule
 from tokenblend.fs.folder import Folder
+from tokenblend.hashing import key_of
 from tokenblend.selection.positions import expected_chunks
 from tokenblend.steps.choosing import SourceRequest, choose_documents
 from tokenblend.steps.context import Context
-from tokenblend.steps.estimate import Estimate, estimate, held_out_tokens
+from tokenblend.steps.estimate import Estimate, Sampled, estimate, held_out_tokens
 from tokenblend.steps.recording import describe_selection
+from tokenblend.steps.row_cuts import cuts_of_picks, cutting_rules
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.store.layout import Store
 from tokenblend.store.records import Tokenized, read_record, write_record
@@ -35,13 +40,29 @@ class Forecast(msgspec.Struct):
     margin: float = 0.0
     """The fraction by which `tokens` may be off. It is 0 for a count."""
     warnings: list[str] = []
+    cuts: list[tuple[str, RowRule, Cuts]] = []
+    """For each export whose rows can cut its conversations: what they cut, of all or of a sample."""
+    masked: bool = False
+
+    @property
+    def kept_share(self) -> Fraction:
+        shares = (Fraction(cuts.kept_tokens, cuts.tokens) for _, _, cuts in self.cuts if cuts.kept_tokens)
+        return min(shares, default=Fraction(1))
+
+
+def _rules(context: Context, source: ResolvedSource, has_chat: bool) -> dict[str, RowRule]:
+    """Without `outputs`, a blend may get `hf`."""
+    blend = context.spec.blend
+    formats = blend.outputs.exports if "outputs" in blend.model_fields_set else ["hf"]
+    return cutting_rules(context.spec, formats, source, has_chat)
 
 
 def forecast(context: Context, request: SourceRequest, tokenized: Tokenized | None) -> Forecast:
     """Count or estimate a source's training tokens without its cap. Raises the DataError that a run would."""
     resolved, entry = request.resolved, request.resolved.source.entry
-    if tokenized and (tokenized.exhausted or tokenized.counts.documents == entry.max_samples):
-        return Forecast(tokenized.counts.tokens)
+    is_counted = tokenized and (tokenized.exhausted or tokenized.counts.documents == entry.max_samples)
+    if tokenized and is_counted and not _rules(context, resolved, tokenized.has_chat):
+        return Forecast(tokenized.counts.tokens, masked=tokenized.masked)
     files = [file for listing in (resolved.listing, resolved.valid_listing) if listing for file in listing.files]
     if sum(map(expected_chunks, files)) <= _MOST_REHEARSED_CHUNKS:
         return _rehearse(context, request)
@@ -49,13 +70,26 @@ def forecast(context: Context, request: SourceRequest, tokenized: Tokenized | No
         raise DataError("`decontaminate` needs text, and token shards hold none. Use their text, or remove the key.")
     whole = estimate(resolved)
     found = _from_estimate(resolved, whole, request.rules.used_tokens(resolved.source.name))
+    found.cuts, found.masked = _cuts_in_sample(context, resolved, whole.sampled)
     if tokenized:  # a run has passed the checks below
-        found.tokens = max(found.tokens, tokenized.counts.tokens)
+        found.tokens = tokenized.counts.tokens if is_counted else max(found.tokens, tokenized.counts.tokens)
         return found
     valid = resolved.valid_listing and estimate(replace(resolved, listing=resolved.valid_listing, valid_listing=None))
     found.warnings += _check_bad_records(resolved, [whole, valid] if valid else [whole])
     found.warnings += _check_tokens(resolved, whole) or _check_validation(resolved, whole)
     return found
+
+
+def _cuts_in_sample(
+    context: Context, source: ResolvedSource, sample: Sampled
+) -> tuple[list[tuple[str, RowRule, Cuts]], bool]:
+    """Count the cuts in an estimate's sample, and tell whether it has a loss mask."""
+    lengths = np.frombuffer(sample.packed_lengths, "<u4").astype(np.int64)
+    mask = np.unpackbits(np.frombuffer(sample.packed_mask, np.uint8), count=int(lengths.sum()))
+    found = [(format, rule, Cuts()) for format, rule in _rules(context, source, sample.has_chat).items()]
+    for _, rule, cuts in found:
+        cuts.add(lengths, mask, rule)
+    return found, not mask.all()
 
 
 class _InThisThread:
@@ -81,27 +115,27 @@ class _InThisThread:
 def _rehearse(context: Context, request: SourceRequest) -> Forecast:
     """Choose a small source's documents just as a run does, in a scratch store."""
     uncapped = msgspec.structs.replace(request, cap_tokens=None)
-    memos, name = context.store.memos("estimates"), f"counted-{uncapped.key()}"
+    rules = _rules(context, request.resolved, has_chat=True)
+    memos, name = context.store.memos("estimates"), f"counted-{key_of(uncapped.key(), rules)}"
     if known := read_record(memos, name, Forecast):
         return known
     with tempfile.TemporaryDirectory(prefix="tokenblend-plan-") as folder:
         scratch = Store(Folder(folder))
         context = replace(context, store=scratch, workers=Workers(_InThisThread))
         uncapped = msgspec.structs.replace(uncapped, resolved=replace(request.resolved, store=scratch))
-        record, _ = describe_selection(uncapped, *choose_documents(context, uncapped, "index"))
-    write_record(memos, name, found := Forecast(record.counts.tokens))
+        record, selection = describe_selection(uncapped, *choose_documents(context, uncapped, "index"))
+        cuts = [
+            (format, rule, cuts_of_picks(scratch.root / record.chunks, selection.train, rule))
+            for format, rule in _rules(context, request.resolved, record.has_chat).items()
+        ]
+    write_record(memos, name, found := Forecast(record.counts.tokens, cuts=cuts, masked=record.masked))
     return found
 
 
 def _from_estimate(resolved: ResolvedSource, whole: Estimate, used_tokens: int) -> Forecast:
     name, entry, documents = resolved.source.name, resolved.source.entry, max(whole.sampled.documents, 1)
     left = whole.tokens - held_out_tokens(resolved, whole) - used_tokens
-    found = Forecast(max(0, left), math.inf if whole.from_heads else _USUAL_MARGIN)
-    if whole.from_heads:
-        found.warnings.append(
-            f"{name} is estimated from the heads of a few files that can only be read from their start. "
-            "If their rest is of another kind, the estimate is off."
-        )
+    found = Forecast(max(0, left), _USUAL_MARGIN)
     if entry.max_samples and (limited := whole.tokens * entry.max_samples // documents) < found.tokens:
         # Two standard errors: of the documents that the run will draw, and of those that the estimate drew.
         chance = 2 * whole.sampled.length_variation * math.sqrt(1 / entry.max_samples + 1 / whole.sampled.kept)
@@ -165,6 +199,6 @@ def _check_validation(resolved: ResolvedSource, whole: Estimate) -> list[str]:
     )
     is_counted = whole.sampled.is_everywhere and whole.sampled.kept == whole.sampled.documents
     margin = 0 if is_counted else _USUAL_MARGIN
-    if asked > 0.5 * (1 + margin) and not whole.from_heads:
+    if asked > 0.5 * (1 + margin):
         raise DataError(problem)
     return [f"{resolved.source.name}: the run may fail. {problem}"] if asked > 0.5 * (1 - margin) else []

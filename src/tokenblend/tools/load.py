@@ -1,18 +1,22 @@
 """`tokenblend.load`: a version as a map-style dataset. It imports neither torch, Prefect nor transformers."""
 
-import bisect
-import itertools
+import functools
 import logging
 import numbers
 import operator
 import os
+from collections.abc import Iterator
 from typing import Any, SupportsIndex, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.errors import BlendFileError, DataError, explaining, redact
-from tokenblend.formats.mixing import Mixture, apportion, sample_start
+from tokenblend.formats.batches import Integers
+from tokenblend.formats.megatron import LENGTHS_OFFSET_BYTES
+from tokenblend.formats.mixing import Mixture, row_of
+from tokenblend.formats.rows import MOST_LOST_SHARE, Draw, RowRule, drawn_after_cuts, overlong_of
+from tokenblend.formats.source_rows import RowIndex, index_rows
 from tokenblend.fs.checksums import FileSum, check_files
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import seed_of
@@ -20,19 +24,31 @@ from tokenblend.spec.loading import absolute
 from tokenblend.store.keys import parts_key
 from tokenblend.store.layout import STAGES
 from tokenblend.store.manifest import Manifest, SourceRecord, open_blend, open_version, repair_advice
+from tokenblend.store.records import Part
 from tokenblend.wording import counted, some_of
 
 _IGNORED_LABEL = -100
 _MOST_HASHED_BYTES = 1 << 30
+_LENGTHS_AT_ONCE = 1 << 20
 _SPLITS = {"train": "train", "valid": "valid", "validation": "valid"}
+_log = logging.getLogger(__name__)
 
 
 class Sample(TypedDict):
     input_ids: NDArray[np.int64]
     labels: NDArray[np.int64]
     """The id where the token is trained on, else -100. They are not shifted."""
+    position_ids: NDArray[np.int64]
+    """They start at 0 with each document, or piece of one."""
     source_id: int
     """Its source's place in the dataset's `sources`."""
+
+
+def _unreadable(folder: Folder, name: str, fault: str) -> DataError:
+    return DataError(
+        f"{redact(folder.path(name))} {fault}. Run the blend again, or take the version from where it was made with "
+        "`tokenblend copy`."
+    )
 
 
 class _ArrayFile:
@@ -44,10 +60,7 @@ class _ArrayFile:
         size, expected = folder.size_bytes(name), length * self._dtype.itemsize
         if size != expected:
             fault = "is missing" if size is None else f"has {size:,} bytes, and should have {expected:,}"
-            raise DataError(
-                f"{redact(folder.path(name))} {fault}. Run the blend again, or take the version from where it was "
-                "made with `tokenblend copy`."
-            )
+            raise _unreadable(folder, name, fault)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_mapped": None}
@@ -61,35 +74,83 @@ class _ArrayFile:
         return self._mapped[start:stop]
 
 
-class _SourceTokens:
-    """One split of a source, its parts joined."""
+class _PartFiles:
+    def __init__(self, manifest: Manifest, source: SourceRecord, part: Part) -> None:
+        parent, _, name = manifest.prefix(source, part).rpartition("/")
+        self._folder, self._part = Folder(parent), part
+        self.ids = _ArrayFile(self._folder, f"{name}.bin", source.dtype, part.tokens)
+        self.mask = _ArrayFile(self._folder, f"{name}.mask", "u1", part.tokens) if source.masked else None
+        self._index = _ArrayFile(self._folder, f"{name}.idx", "u1", part.files[f"{name}.idx"].size_bytes)
 
-    def __init__(self, manifest: Manifest, number: int, source: SourceRecord, split: str, seed: int) -> None:
-        parts = source.train if split == "train" else source.valid
-        self.number, self.key = number, parts_key(parts)
+    def lengths(self) -> Iterator[Integers]:
+        """Yield the lengths of the sequences, in blocks."""
+        tokens, sequences = 0, self._part.sequences
+        for first in range(0, sequences, _LENGTHS_AT_ONCE):
+            span = (LENGTHS_OFFSET_BYTES + 4 * min(at, sequences) for at in (first, first + _LENGTHS_AT_ONCE))
+            lengths = np.frombuffer(self._index.read(*span).data, "<u4").astype(np.int64)
+            tokens += int(lengths.sum())
+            if tokens > self._part.tokens or (first + len(lengths) == sequences and tokens < self._part.tokens):
+                raise _unreadable(self._folder, f"{self._part.name}.idx", "is damaged")
+            yield lengths
+
+
+class _SourceRows:
+    """One split of a source, laid into rows."""
+
+    def __init__(self, manifest: Manifest, number: int, split: str, seq_length: int, seed: int) -> None:
+        record = manifest.sources[number]
+        parts = record.train if split == "train" else record.valid
+        self.number, self.name = number, record.name
+        self.key, self.trainable_tokens = parts_key(parts), sum(part.trainable_tokens for part in parts)
         # Stages that hold the same tokens, of a source that has run out, must not all begin with the same ones.
         self.seed = seed_of(seed, self.key, *([manifest.stage] if manifest.stage and split == "train" else []))
-        self._starts = list(itertools.accumulate((part.tokens for part in parts), initial=0))
-        self.tokens = self._starts[-1]
-        self._ids, self._masks = [], []
-        for part in parts:
-            parent, _, name = manifest.prefix(source, part).rpartition("/")
-            self._ids.append(_ArrayFile(Folder(parent), f"{name}.bin", source.dtype, part.tokens))
-            if source.masked:
-                self._masks.append(_ArrayFile(Folder(parent), f"{name}.mask", "u1", part.tokens))
+        self.rule = RowRule(seq_length, overlong_of(record))
+        self._parts = [_PartFiles(manifest, record, part) for part in parts]
 
-    def read_into(self, ids: NDArray[np.int64], labels: NDArray[np.int64], start: int) -> None:
-        """Fill the arrays with the tokens from `start` on. After the last token comes the first."""
-        done = 0
-        while done < len(ids):
-            position = (start + done) % self.tokens
-            part = bisect.bisect_right(self._starts, position) - 1
-            count, offset = min(len(ids) - done, self._starts[part + 1] - position), position - self._starts[part]
-            place = slice(done, done + count)
-            labels[place] = ids[place] = self._ids[part].read(offset, offset + count)
-            if self._masks:
-                labels[place][self._masks[part].read(offset, offset + count) == 0] = _IGNORED_LABEL
-            done += count
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "index"}
+
+    @functools.cached_property
+    def index(self) -> RowIndex:
+        return index_rows([(part.lengths(), part.mask.read if part.mask else None) for part in self._parts], self.rule)
+
+    def sample(self, row: int) -> Sample:
+        """Join a row's pieces, and fill it up with its last token."""
+        part_number, pieces = self.index.row(row)
+        part, positions = self._parts[part_number], np.arange(self.rule.length)
+        ids, position_ids, end = np.empty_like(positions), np.empty_like(positions), 0
+        for start, length in pieces:
+            first, end = end, end + length
+            ids[first:end] = part.ids.read(start, start + length)
+            position_ids[first:end] = positions[:length]
+        ids[end:], position_ids[end:] = ids[end - 1], positions[end:] - first
+        labels = ids.copy()
+        labels[end:] = _IGNORED_LABEL
+        if part.mask:
+            mask = np.concatenate([part.mask.read(start, start + length) for start, length in pieces])
+            labels[:end][mask == 0] = _IGNORED_LABEL
+        return {"input_ids": ids, "labels": labels, "position_ids": position_ids, "source_id": self.number}
+
+    def losses(self) -> Iterator[str]:
+        """Describe what the rows cut from its conversations, unless the blend says what to do with them."""
+        index, rows = self.index, f"samples of {self.rule.length:,} tokens"
+        if self.rule.overlong != "unstated":
+            return
+        if index.lost_trainable_tokens > MOST_LOST_SHARE * self.trainable_tokens:
+            yield f"{index.lost_trainable_tokens / self.trainable_tokens:.0%} of its trainable tokens do not fit {rows}"
+        if index.endings:
+            yield f"{rows} hold only the end of {counted(index.endings, 'conversation')}, whose prompt alone fills one"
+
+
+def _sample_counts(manifest: Manifest, sources: list[_SourceRows]) -> list[int]:
+    """Give each source the rows that hold its share of the tokens. Padding does not count."""
+    if empty := next((source for source in sources if not len(source.index)), None):
+        raise DataError(
+            f"{empty.name}: no document has a trainable token within {empty.rule.length:,} tokens. Raise seq_length."
+        )
+    draws = [Draw.of(manifest.sources[source.number], source.rule) for source in sources]
+    drawn = drawn_after_cuts(draws, [source.index.tokens for source in sources], bool(manifest.target_tokens))
+    return [round(tokens * len(one.index) / one.index.tokens) for one, tokens in zip(sources, drawn, strict=True)]
 
 
 class BlendDataset:
@@ -101,19 +162,22 @@ class BlendDataset:
         self.vocabulary_size = manifest.tokenizer.vocabulary_size
         self.tokenizer_folder = folder.path("tokenizer")
         held = [
-            _SourceTokens(manifest, number, source, split, seed)
+            _SourceRows(manifest, number, split, seq_length, seed)
             for number, source in enumerate(manifest.sources)
             if (source.train if split == "train" else source.valid)
         ]
+        _check_tokens(folder, manifest, split)
         if split == "train":
-            drawn = [manifest.sources[one.number].drawn_tokens for one in held]
-            counts = apportion(sum(drawn) // seq_length, drawn)
+            counts = _sample_counts(manifest, held)
         else:
             first = {one.key: one for one in reversed(held)}  # sources may share one validation file
             held = [one for one in held if first[one.key] is one]
-            counts = [-(-one.tokens // seq_length) for one in held]
+            counts = [len(one.index) for one in held]
+        for source in held:
+            if losses := ", and ".join(source.losses()):
+                _log.warning("%s: %s. Raise seq_length, or set `overlong` in the blend.", source.name, losses)
         self.samples_by_source = {self.sources[one.number]: count for one, count in zip(held, counts, strict=True)}
-        self._held, self._mixture = held, Mixture(counts)
+        self._held, self._mixture = held, Mixture(counts, seed_of(seed, "mixture"))
 
     def __len__(self) -> int:
         return len(self._mixture)
@@ -124,12 +188,7 @@ class BlendDataset:
             raise IndexError(f"Sample {position:,} was asked for, and the dataset has {len(self):,}.")
         number, sample = self._mixture.locate(position % len(self))
         source = self._held[number]
-        start = sample_start(sample, self.seq_length, source.tokens, source.seed)
-        real = self.seq_length if self.split == "train" else min(self.seq_length, source.tokens - start)
-        ids, labels = np.empty(self.seq_length, np.int64), np.empty(self.seq_length, np.int64)
-        source.read_into(ids[:real], labels[:real], start)
-        ids[real:], labels[real:] = ids[real - 1], _IGNORED_LABEL
-        return {"input_ids": ids, "labels": labels, "source_id": source.number}
+        return source.sample(row_of(sample, len(source.index), source.seed))
 
     def __repr__(self) -> str:
         return f"<version {self.version}, {self.split}: {counted(len(self), 'sample')} of {self.seq_length:,} tokens>"
@@ -150,7 +209,7 @@ def _check_tokens(folder: Folder, manifest: Manifest, split: str) -> None:
     store, files = Folder(manifest.store), dict[str, FileSum]()
     for source in manifest.sources:
         for part in source.train if split == "train" else source.valid:
-            files |= {f"{source.merged}/{name}": file for name, file in part.files.items() if not name.endswith(".idx")}
+            files |= {f"{source.merged}/{name}": file for name, file in part.files.items()}
     if store.is_local and sum(file.size_bytes for file in files.values()) <= _MOST_HASHED_BYTES:
         check_files(store, files, repair_advice(folder))
 
@@ -164,32 +223,34 @@ def load(
     stage: str | None = None,
     seed: int | None = None,
 ) -> BlendDataset:
-    """Open a blend as a map-style dataset of `input_ids`, `labels` and `source_id`.
+    """Open a blend as a map-style dataset of `input_ids`, `labels`, `position_ids` and `source_id`.
 
     `dir` is an output folder, a version or a copy. Training data is mixed by weight and shuffled by `seed`, by default
-    the blend's. The split "valid" gives each validation token once, and pads each source's last sample.
+    the blend's. The split "valid" gives each validation document once. A sample holds whole documents of one source,
+    or pieces of long texts, and then padding.
     """
     if split not in _SPLITS:
         raise BlendFileError(f'split={split!r}: expected "train" or "valid".')
-    if not isinstance(seq_length, numbers.Integral) or seq_length < 1:
-        raise BlendFileError(f"seq_length={seq_length!r}: expected a whole number of 1 or more.")
+    if not isinstance(seq_length, numbers.Integral) or seq_length < 2:
+        raise BlendFileError(f"seq_length={seq_length!r}: expected a whole number of 2 or more.")
     if seed is not None and not isinstance(seed, numbers.Integral):
         raise BlendFileError(f"seed={seed!r}: expected a whole number.")
     url = absolute(os.fspath(dir), os.getcwd())
     folder, manifest = _open(url, stage)
     if _SPLITS[split] == "valid" and not any(source.valid for source in manifest.sources):
         raise DataError(f"{redact(url)} has no validation data. Add `validation` to the blend, and run it again.")
+    drawn = sum(source.drawn_tokens for source in manifest.sources)
+    too_few = f"{redact(url)} draws {counted(drawn, 'token')}, too few for samples of {seq_length:,}. Lower seq_length."
+    if _SPLITS[split] == "train" and drawn < seq_length:
+        raise DataError(too_few)
     dataset = BlendDataset(
         folder, manifest, _SPLITS[split], int(seq_length), manifest.seed if seed is None else int(seed)
     )
-    _check_tokens(folder, manifest, _SPLITS[split])
     if not len(dataset):
-        drawn = counted(sum(source.drawn_tokens for source in manifest.sources), "token")
-        raise DataError(f"{redact(url)} draws {drawn}, less than one sample of {seq_length:,}. Lower seq_length.")
+        no_label = f"No validation document has a trainable token within {seq_length:,} tokens. Raise seq_length."
+        raise DataError(too_few if dataset.split == "train" else no_label)
     if unused := [name for name, count in dataset.samples_by_source.items() if not count]:
-        logging.getLogger(__name__).warning(
-            "No sample comes from %s: the blend draws less than %s from each. Lower seq_length, or raise the weight.",
-            some_of(unused),
-            counted(dataset.seq_length, "token"),
-        )
+        why = "the blend draws under half a sample from each. Lower seq_length, or raise the weight"
+        why = why if dataset.split == "train" else "no validation document has a label within one. Raise seq_length"
+        _log.warning("No sample comes from %s: %s.", some_of(unused), why)
     return dataset

@@ -18,7 +18,7 @@ from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.spec.weights import drawn_tokens, shares
 from tokenblend.steps.choosing import SourceRequest
 from tokenblend.steps.context import Context, make_context
-from tokenblend.steps.export import describe_export, refuse_unasked_growth
+from tokenblend.steps.export import describe_export
 from tokenblend.steps.merge import MergedSource, find_merged
 from tokenblend.steps.resolve import ResolvedBlend, resolve
 from tokenblend.steps.reweigh import begin_stage, reweigh
@@ -93,7 +93,7 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
         sources.append(source)
         warnings += _warnings(spec, survey, source)
     warnings += named_warnings({f"stage {one.stage}": list(clamped_weights(one, own)) for one, own in stages})
-    error = error or _export_error(context, blend, sum(sizes.values()), sum(drawn.values()))
+    error = error or _export_error(context, blend)
     try:
         warnings += foresee_room(context, blend, _store_bytes(blend, sources), sum(drawn.values()))
     except DataError as too_little:
@@ -210,11 +210,10 @@ def _epochs_error(spec: Spec, survey: _Survey, drawn: int, size: int) -> str | N
     return f"It {has} {'about ' * bool(found.margin)}{size:,} tokens and {too_many_epochs(spec, drawn, size, limit)}"
 
 
-def _export_error(context: Context, blend: ResolvedBlend, tokens: int, drawn: int) -> str | None:
+def _export_error(context: Context, blend: ResolvedBlend) -> str | None:
     """Say why an export would be refused, as far as its options and the sources' sizes tell."""
     try:
         for format in context.spec.blend.outputs.exports:
-            refuse_unasked_growth(context.spec, tokens, drawn, format)
             describe_export(context.store, context.spec, blend.pinned, [], set(), format).check_options()
     except TokenblendError as error:
         return str(error)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.errors import BlendFileError
+from tokenblend.formats.megatron import SequencePlace
 from tokenblend.formats.megatron_order import Excerpt, MegatronRun, training_samples
 from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.folder import Folder
@@ -39,7 +40,7 @@ class TracedDocument:
     stop: int
     """Its tokens from `start` up to `stop` are those that were asked for."""
     text: str
-    """For a step, the text of those tokens; else the whole document's."""
+    """For a step, the text of those tokens; else that of the document, or of the piece of it that the export holds."""
 
 
 @dataclass(frozen=True)
@@ -119,11 +120,10 @@ def trace_samples(version: Version, run: MegatronRun, samples: range) -> Trace:
 
     def read(part: int, excerpt: Excerpt) -> _Found:
         (source, _, numbers), prefix = parts[part], prefixes[part]
-        has_empty = prefix.index.sequences < prefix.index.documents
-        document = prefix.index.document_of(excerpt.document) if has_empty else excerpt.document
-        first, end = prefix.index.document_offsets(document, document + 1).tolist()
+        document, tokens, skipped = prefix.index.place_of(excerpt.document)
+        first = int(prefix.index.starts_bytes(excerpt.document, excerpt.document + 1)[0]) // prefix.index.token_bytes
         ids = prefix.read(first + excerpt.start, first + excerpt.stop).ids
-        return _Found(source, excerpt._replace(document=numbers[document]), end - first, ids)
+        return _Found(source, Excerpt(numbers[document], skipped + excerpt.start, skipped + excerpt.stop), tokens, ids)
 
     with ThreadPoolExecutor(1 if prefixes[0].folder.is_local else _READS_AT_ONCE) as pool:
         found = list(pool.map(lambda sample: [read(sample.prefix, one) for one in sample.excerpts], served))
@@ -149,24 +149,27 @@ def trace_document(version: Version, name: str, split: str, number: int) -> Trac
     raise BlendFileError(f"--document {number}: {name} has {held}, which count from 0.")
 
 
-def _with_empty_counted(manifest: Manifest, name: str, split: str, number: int) -> int:
-    """Turn a document's number in an export, which counts only those that have tokens, into that in its source."""
+def _place_in_source(manifest: Manifest, name: str, split: str, sequence: int) -> SequencePlace:
+    """Find the document that has one of a source's sequences, which is what an export counts."""
     source, before = next(one for one in manifest.sources if one.name == name), 0
     for part in source.train if split == "train" else source.valid:
-        if number < part.sequences:
-            has_empty = part.sequences < part.documents
-            return before + (Prefix(manifest.prefix(source, part)).index.document_of(number) if has_empty else number)
-        number, before = number - part.sequences, before + part.documents
+        if sequence < part.sequences:
+            place = Prefix(manifest.prefix(source, part)).index.place_of(sequence)
+            return place._replace(document=before + place.document)
+        sequence, before = sequence - part.sequences, before + part.documents
     raise AssertionError("an export holds only its sources' documents")
 
 
 def _trace_placed(version: Version, split: str, documents: list[Placed], tokens: range) -> Trace:
     found = []
     for placed in documents:
-        document, offset = placed.document, placed.offset_tokens
-        number = _with_empty_counted(version.manifest, document.source, split, document.number)
-        excerpt = Excerpt(number, max(tokens.start - offset, 0), min(tokens.stop, placed.end_tokens) - offset)
-        found.append(_Found(document.source, excerpt, len(document.ids), document.ids))
+        piece, offset = placed.document, placed.offset_tokens
+        number, whole_tokens, skipped = _place_in_source(version.manifest, piece.source, split, piece.number)
+        start, stop = max(tokens.start - offset, 0), min(tokens.stop, placed.end_tokens) - offset
+        skipped += piece.start
+        excerpt = Excerpt(number, skipped + start, skipped + stop)
+        # A format may add padding or a delimiter.
+        found.append(_Found(piece.source, excerpt, max(whole_tokens, skipped + len(piece.ids)), piece.ids))
     return _one_sample(version, split, found)
 
 
