@@ -36,7 +36,9 @@ def dropped(project, documents, items, **keys):
     return missing
 
 
-@pytest.mark.parametrize("keys", [PAIR, TEMPLATE, {"content_field": "messages"}, {}], ids=str)
+@pytest.mark.parametrize(
+    "keys", [PAIR, TEMPLATE, {"content_field": "messages"}, {"content_field": "as_json"}, {}], ids=str
+)
 def test_a_question_on_five_rows_is_found(project, keys):
     items = [
         {
@@ -47,6 +49,7 @@ def test_a_question_on_five_rows_is_found(project, keys):
         }
         for answer in (f"{number} knots" for number in ("two", "three", "four", "five", "six"))
     ]
+    items = [item | {"as_json": json.dumps(item["messages"], indent=1)} for item in items]
     leak = f"From a forum: {FERRY} Any ideas?"
     assert dropped(project, [leak, prose(1, 40)], items, **keys) == [leak]
 
@@ -207,6 +210,13 @@ def test_hits_are_found_anew_when_a_new_file_makes_a_phrase_common(project):
     assert project.source("code", **keys).dropped == {"contaminated": 3}
     project.write("code/b.jsonl", licensed_files(150)[9:])
     assert project.source("code", **keys).dropped == {}
+
+
+def test_a_benchmarks_test_split_is_looked_for(project):
+    for split in ("train", "test"):
+        project.write(f"evals/{split}.jsonl", [prose(split, 20)])
+    data = project.write("a.jsonl", [prose(split, 20) for split in ("train", "test", "clean")])
+    assert project.source(data, decontaminate=[{"path": "evals"}]).dropped == {"contaminated": 2}
 
 
 def test_a_benchmark_that_is_mostly_too_short_to_look_for_stops_the_run(project):

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from support import SMOL, ids_of, reference, vocabularies
+from tokenblend.tokenizer.pinning import load_saved
 
 pytestmark = pytest.mark.slow
 TEXTS = ["'The' eBay's pH isn't 12345; see a/b//\nNaOH 'Two' x", "It's 'Only' McDonald's"]
@@ -60,6 +61,13 @@ def test_tekken_with_a_wrong_split_rule_gets_mistrals_ids_and_is_published_so(pr
     folder, expected = checkpoint(project, "tekken", rule, config), [ids[1:] for ids in mistrals_ids]
     assert ids_by_transformers(folder) != expected
     assert prepared(project, folder) == expected == ids_by_transformers(project.out / "current/tokenizer")
+
+
+def test_a_versions_own_tokenizer_is_restored_as_it_was_saved(project):
+    """`--locked` makes a version's very bytes again, also those of a release that kept the wrong rule."""
+    restored = load_saved(checkpoint(project, "tekken", CONVERTERS_RULE, config=False), False)
+    steps = json.loads(restored.contents["backend.json"])["pre_tokenizer"]["pretokenizers"]
+    assert steps[0]["pattern"]["Regex"] == CONVERTERS_RULE
 
 
 def test_another_vocabulary_in_a_mistral_model_keeps_its_rule(project):

@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from tokenblend.formats.trainer_checks import carries_masks
 from tokenblend.fs.folder import Folder
 from tokenblend.report.decoding import Decode, Decoded, decode_document, load_decoder
 from tokenblend.report.engine import describe_engine
@@ -57,6 +58,7 @@ def render_report(
         manifest=manifest,
         warnings=grouped_warnings(manifest.warnings, spec.sources),
         exports=exports,
+        carries_masks=carries_masks(manifest.exports),
         export_shares={
             f"In {name}": {one.name: one.tokens / export.tokens for one in export.sources}
             for name, export in exports.items()

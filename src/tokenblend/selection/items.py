@@ -4,12 +4,12 @@ A field is judged among the same field of its benchmark's other items, as if not
 further field only adds to what is looked for.
 """
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tokenblend.documents.messages import parsed_if_json
 from tokenblend.documents.record_templates import RecordTemplate, compile_record_template
 from tokenblend.documents.records import is_message, pick
 from tokenblend.selection.evidence import LONGEST_SPAN, MOST_SHARING, Text
@@ -56,7 +56,8 @@ def read_item(record: dict[str, Any], recipe: Recipe) -> tuple[str, tuple[Part, 
             parts += _template_parts(template, record, value, is_answer)
         else:
             value = pick(record, field)
-        parsed = _as_messages(value)
+        is_json = field in recipe.json_fields or recipe.content_type == "messages"
+        parsed = parsed_if_json(value) if is_json else value
         texts += _strings(parsed)
         if len(recipe.fields) == 2 or not isinstance(parsed, str):
             parts += _parts(field, parsed, is_answer)
@@ -72,17 +73,6 @@ def _template_parts(template: RecordTemplate, record: dict[str, Any], text: str,
     if ends and any(map(_ANSWER_NAME.search, template.fields)):
         parts.append(Part(f"{template.key} before its answers", text[: max(ends)], False))
     return parts
-
-
-def _as_messages(value: Any) -> Any:
-    """Parse a conversation that a table holds as JSON text."""
-    if not isinstance(value, str) or not value.lstrip().startswith("[{"):
-        return value
-    try:
-        parsed = json.loads(value)
-    except (ValueError, RecursionError):
-        return value
-    return parsed if is_message(parsed[0]) else value
 
 
 def _strings(value: Any) -> Iterator[str]:

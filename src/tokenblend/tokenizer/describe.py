@@ -28,7 +28,7 @@ _PROBES = [
 ]
 
 
-def load_with_transformers(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+def load_with_transformers(name: str, revision: str | None, trust_remote_code: bool, mends: bool = True) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     folder, file = os.path.split(name) if os.path.isfile(name) else (name, "tokenizer.json")
@@ -39,7 +39,8 @@ def load_with_transformers(name: str, revision: str | None, trust_remote_code: b
         # With mistral-common installed, a tekken.json would give a wrapper of that library, which has no template.
         options = {"revision": revision, "trust_remote_code": trust_remote_code, "mistral_format": False}
         loaded = AutoTokenizer.from_pretrained(folder, **options)
-    mend_tekken(loaded)
+    if mends:
+        mend_tekken(loaded)
     return loaded
 
 
@@ -135,14 +136,14 @@ def describe(loaded: Any, folder: Folder) -> Tokenizer:
     )
 
 
-def main(name: str, revision: str, trust_remote_code: str, scratch: str) -> int:
+def main(name: str, revision: str, trust_remote_code: str, mends: str, scratch: str) -> int:
     gc.disable()  # a short life, most of it imports
     if trust_remote_code != "1":
         sys.modules["torch"] = None  # type: ignore[assignment]  # or `transformers` imports it: seconds, for nothing
     if not os.path.isabs(name):
         exit_on_fault(scratch)
     try:
-        loaded = load_with_transformers(name, revision or None, trust_remote_code == "1")
+        loaded = load_with_transformers(name, revision or None, trust_remote_code == "1", mends == "1")
         write_record(Folder(scratch), MANIFEST, describe(loaded, Folder(scratch)))
     except Exception as error:
         Path(scratch, "error").write_text(str(error) or type(error).__name__)

@@ -127,10 +127,10 @@ def _note_commit(store: Store, last_name: str, pin: Pin) -> None:
         write_pin(store, last_name, pin)
 
 
-def _load(name: str, commit: str | None, trust_remote_code: bool) -> Copy:
+def _load(name: str, commit: str | None, trust_remote_code: bool, mends: bool = True) -> Copy:
     """Load a tokenizer in a child process, which takes the memory of `transformers` with it when it ends."""
     children: list[subprocess.Popen[str]] = []
-    attempt = functools.partial(_load_once, name, commit, trust_remote_code, children)
+    attempt = functools.partial(_load_once, name, commit, trust_remote_code, mends, children)
     try:
         return attempt() if os.path.isabs(name) else call_hub(attempt)
     finally:
@@ -138,11 +138,13 @@ def _load(name: str, commit: str | None, trust_remote_code: bool) -> Copy:
             child.kill()
 
 
-def _load_once(name: str, commit: str | None, trust_remote_code: bool, children: list[subprocess.Popen[str]]) -> Copy:
+def _load_once(
+    name: str, commit: str | None, trust_remote_code: bool, mends: bool, children: list[subprocess.Popen[str]]
+) -> Copy:
     raise_if_left()
     repo, _, revision = (name, "", "") if os.path.isabs(name) else name.partition("@")
     with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
-        arguments = [repo, commit or revision, str(int(trust_remote_code)), scratch]
+        arguments = [repo, commit or revision, str(int(trust_remote_code)), str(int(mends)), scratch]
         command = [sys.executable, "-P", "-m", "tokenblend.tokenizer.describe", *arguments]
         child = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace"
@@ -166,8 +168,8 @@ def _load_once(name: str, commit: str | None, trust_remote_code: bool, children:
 
 
 def load_saved(folder: str, trust_remote_code: bool) -> Copy | None:
-    """Load the files that `save_pretrained` wrote. None means that they do not load."""
+    """Load the files that `save_pretrained` wrote, as they are. None means that they do not load."""
     try:
-        return _load(folder, None, trust_remote_code)
+        return _load(folder, None, trust_remote_code, mends=False)
     except TokenblendError:
         return None
