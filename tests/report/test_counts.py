@@ -8,6 +8,7 @@ import pytest
 from support import expected_ids, texts
 from tokenblend.cli.results import print_result
 from tokenblend.fs.folder import Folder
+from tokenblend.spec.loading import load_spec
 from tokenblend.spec.outputs import Outputs
 from tokenblend.store.layout import own_files
 
@@ -56,7 +57,7 @@ def test_every_place_gives_what_an_export_cut_of_each_source(project, capsys, fo
 
     lost = expected["truncated_tokens"] + expected["dropped_tokens"]
     assert f"{format} leaves out {lost:,} of {result.tokens:,} training tokens" in "\n".join(result.warnings)
-    print_result(result)
+    print_result(result, load_spec(project.root / "blend.yaml").blend)
     shown = capsys.readouterr().out
     assert f"{format} holds {result.tokens - lost:,} training tokens" in shown
     assert re.search(
