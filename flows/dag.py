@@ -21,7 +21,7 @@ from tokenblend.steps.merge import merge
 from tokenblend.steps.outcome import Outcome
 from tokenblend.steps.outputs import exports_of
 from tokenblend.steps.resolve import ResolvedBlend, resolve
-from tokenblend.steps.reweigh import begin_stage, reweigh
+from tokenblend.steps.reweigh import begin_stage, needs_reweigh, reweigh
 from tokenblend.steps.room import check_room_to_export, check_room_to_merge, check_room_to_start
 from tokenblend.steps.select import select
 from tokenblend.steps.stages import assemble_stages
@@ -84,7 +84,7 @@ def _prepare_sources(context: Context, runner: Runner, blend: ResolvedBlend, out
         if not tokenized:
             return False
         outcome.selected = selected = runner.submit(label, select, context, tokenized).result()
-        if spec.blend.over_max_epochs == "fail" or len(selected.sources) < len(spec.sources):
+        if len(selected.sources) < len(spec.sources) or not needs_reweigh(spec, selected):
             break
         # What a source cannot give goes to the others, which may then need more tokens, and run out in turn.
         caps, blend = blend.caps, runner.submit(label, reweigh, context, blend, selected).result()

@@ -32,6 +32,8 @@ class Supply:
     pools: Mapping[str, int] = field(default_factory=dict)
     """Under `simulate_tokens`: the part of a source that stands for all of it."""
     spent: Mapping[str, Spent] = field(default_factory=dict)
+    kept: Mapping[str, Fraction] = field(default_factory=dict)
+    """The share of a source's tokens that the exports' rows can be counted on to keep, if it is not all."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ def make_budget(spec: Spec, asked: dict[str, Shares], supply: Supply) -> Budget:
     allowed = {name: _allowed_shares(spec, mix, supply) for name, mix in asked.items()}
     budget = Budget(spec.blend.target_tokens, asked, allowed, {}, supply)
     if spec.blend.target_tokens:
-        caps = {name: budget.drawn_tokens(name) for name in spec.sources}
+        caps = {
+            name: math.ceil(budget.drawn_tokens(name) / supply.kept.get(name, Fraction(1))) for name in spec.sources
+        }
     else:
         caps = dict.fromkeys(spec.sources.keys() - {source.name for source in spec.tree.leaves()}, 0)
     return replace(budget, caps=_within_pools(caps | spec.blend.caps, supply))

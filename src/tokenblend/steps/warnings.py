@@ -99,11 +99,6 @@ def _other_validation(manifest: Manifest, blend: ResolvedBlend) -> Iterator[str]
 
 def _source_warnings(source: SourceRecord) -> Iterator[str]:
     counts = source.counts
-    if source.cap and counts.tokens > _NOTABLE_OVERSHOOT * source.cap:
-        yield (
-            f"{source.name} has {counts.tokens:,} tokens for a cap of {source.cap:,}, because its last document is "
-            "kept whole."
-        )
     if bad := counts.dropped.get("bad"):
         yield f"{source.name}: skipped {counted(bad, 'bad record')}; see bad_records.jsonl."
     lost = {reason: count for reason, count in counts.dropped.items() if reason not in ("bad", *_ASKED_FOR)}
