@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import operator
+import zipfile
 from datetime import date, datetime, timedelta
 
 import numpy as np
@@ -184,6 +185,14 @@ def test_a_narrow_float_on_the_threshold_matches_as_in_pandas(project, name, wri
     for field, sign in itertools.product(("score", "half", "meta.score", "scores[0]"), (">=", "<=")):
         expected = list(frame.text[ORDERS[sign](frame.score, 0.7)])
         assert texts_of(project.source(path, where=f"{field} {sign} 0.7")) == expected and len(expected) == 2
+
+
+def test_a_narrow_float_of_a_streamed_dataset_matches_too(project):
+    features = [{"name": "text", "dtype": "string"}, {"name": "score", "dtype": "float32"}]
+    project.write("folder/README.md", f"---\n{yaml.safe_dump({'dataset_info': {'features': features}})}---\n".encode())
+    with zipfile.ZipFile(project.root / "folder/train.zip", "w") as archive:
+        archive.writestr("a.jsonl", jsonl([{"text": "low", "score": 0.1}, {"text": "edge", "score": 0.7}]))
+    assert texts_of(project.source({"hf_dataset": "./folder"}, where="score >= 0.7")) == ["edge"]
 
 
 def test_the_columns_of_a_partitioned_table_are_in_its_folders(project):
