@@ -84,7 +84,6 @@ def main(options):
     blend = {
         "tokenizer": "openai-community/gpt2",
         "output_dir": f"{folder}/out",
-        "sampling": options.sampling,
         "sources": [{"name": "a", "path": f"{folder}/in/*.jsonl"}],
     }
     if options.cap:
@@ -119,5 +118,4 @@ if __name__ == "__main__":
     parser.add_argument("chunks", type=int)
     parser.add_argument("folder")
     parser.add_argument("--cap", type=float, help="the part of the tokens to take; all by default")
-    parser.add_argument("--sampling", default="spread")
     main(parser.parse_args())

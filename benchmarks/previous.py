@@ -52,18 +52,17 @@ def previous(bench, checkout):
         once = functools.partial(_from_nothing, path=path)
         last = _compare(f"{case}, empty store, tokenizer not cached", bench, other, once)
     _compare("nothing changed", bench, other, lambda one, turn: one.tokenblend([large]))
-    order = {bench: {"sampling": "quick"}, other: {}}  # the first release has no other, and no such key
     cap_tokens = last.result["tokens"] * 9 // 10
     _compare(
         "a new cap (90%), chunks cached",
         bench,
         other,
-        lambda one, turn: one.tokenblend([large], target_tokens=cap_tokens + turn * 10**5, **order[one]),
+        lambda one, turn: one.tokenblend([large], target_tokens=cap_tokens + turn * 10**5),
     )
 
     def reweighted(one, turn):
         sources = [{"path": str(path), "weight": 1 + turn * number} for number, path in enumerate(small)]
-        return one.tokenblend(sources, target_tokens=20_000, **order[one])
+        return one.tokenblend(sources, target_tokens=20_000)
 
     small = [bench.head(corpus.kind(kind)) for kind in ("prose", "code")]
     for one in (bench, other):

@@ -1,15 +1,19 @@
 """Shows how well samples stand for a sorted source, beside truly random ones, and what `where` and `dedup` cost."""
 
+import io
 import itertools
 import json
 import random
 import tracemalloc
+from concurrent.futures import Future
+from unittest import mock
 
 import numpy as np
 import pyarrow.json
 import pyarrow.parquet
 from isal import igzip
 
+import tokenblend
 from bench import GPT2, row, size
 from tokenblend.flows.dag import run_dag
 from tokenblend.flows.launch import run_with
@@ -24,6 +28,7 @@ from tokenblend.store.manifest import open_blend
 
 TOPICS, COPIES, SHARDS = 20, 4, 120
 BYTES_PER_TOKEN = 2.7
+BUDGETS = (0.001, 0.01, 0.1)
 
 
 def _lines(corpus, kinds=None):
@@ -41,43 +46,98 @@ def _sorted_source(corpus, by):
     )
 
 
-def _layouts(corpus, plain):
-    """Give each way of saving the source, with the rows before each of its files."""
+def _layouts(corpus, by):
+    """Give the rows' sizes, and each way of saving the source, with the rows that each of its files holds."""
 
     def parquet(path):
         table = pyarrow.json.read_json(plain, pyarrow.json.ReadOptions(block_size=16 << 20))
-        ends = np.searchsorted(np.cumsum(sizes), np.arange(0, sum(sizes) + 10**8, 10**8))
+        ends = np.searchsorted(np.cumsum(sizes), np.arange(0, sizes.sum() + 10**8, 10**8))
         with pyarrow.parquet.ParquetWriter(path, table.schema) as writer:
             for start, end in itertools.pairwise(ends):
                 writer.write_table(table[start:end], row_group_size=len(table))
 
-    def thirds(folder):
-        folder.mkdir(exist_ok=True)
-        for name, start, end in zip(firsts, cuts, cuts[1:], strict=False):
-            (folder / name).write_bytes(igzip.compress(b"".join(lines[start:end])))
+    def shards(name, extension, parts):
+        def make(folder):
+            folder.mkdir(exist_ok=True)
+            for file, part in files.items():
+                (folder / file).write_bytes(compress(b"".join(lines[number] for number in part), 1))
 
+        compress = {"gz": igzip.compress, "zst": zstd.compress}[extension]
+        files = {f"{number}.jsonl.{extension}": part for number, part in enumerate(parts)}
+        return corpus.once(f"{plain.stem}-{name}", make), files
+
+    def stretches(count):
+        return np.split(rows, np.searchsorted(np.cumsum(sizes), sizes.sum() * np.arange(1, count) // count))
+
+    def dealt(count):
+        return [rows[first::count] for first in range(count)]
+
+    plain = _sorted_source(corpus, by)
     with plain.open("rb") as file:
         lines = file.readlines()
-    sizes = list(map(len, lines))
-    cuts = [0, *np.searchsorted(np.cumsum(sizes), [sum(sizes) // 3, 2 * sum(sizes) // 3]).tolist(), len(lines)]
-    firsts = {f"{number}.jsonl.gz": cuts[number] for number in range(3)}
-    return np.array(sizes), {
-        "JSON Lines": (plain, {}),
-        "Parquet, 100 MB row groups": (corpus.once(f"{plain.stem}.parquet", parquet), {}),
-        "one zstd file": (corpus.from_lines(f"{plain.name}.zst", lambda: [zstd.compress(b"".join(lines), 1)]), {}),
-        "three gzip files": (corpus.once(f"{plain.stem}-thirds", thirds), firsts),
+    sizes, rows = np.array(list(map(len, lines))), np.arange(len(lines))
+    table = corpus.once(f"{plain.stem}.parquet", parquet)
+    stream = corpus.from_lines(f"{plain.name}.zst", lambda: [zstd.compress(b"".join(lines), 1)])
+    layouts = {
+        "JSON Lines": (plain, {plain.name: rows}),
+        "Parquet, 100 MB row groups": (table, {table.name: rows}),
+        "one zstd file": (stream, {stream.name: rows}),
+        "three gzip files": shards("thirds", "gz", stretches(3)),
+        "200 gzip shards, each sorted": shards("200-sorted", "gz", dealt(200)),
     }
+    if by == "topic":
+        mixed = random.Random(0).sample(stretches(400), 400)
+        layouts["500 zstd shards, each sorted"] = shards("500-sorted", "zst", dealt(500))
+        layouts["400 gzip shards, in order"] = shards("400-in-order", "gz", stretches(400))
+        layouts["400 gzip shards, out of order"] = shards("400-shuffled", "gz", mixed)
+    return sizes, layouts
+
+
+class _CountedFile(io.FileIO):
+    read_bytes = 0
+
+    def readinto(self, buffer):
+        count = super().readinto(buffer)
+        _CountedFile.read_bytes += count
+        return count
+
+
+class _OneWorkerHere:
+    """Runs jobs in this process, where the bytes that they read can be counted."""
+
+    count = 1
+
+    def submit(self, function, *arguments, preload=None):
+        with mock.patch("tokenblend.selection.worker.open_input", _open_counted):
+            (future := Future()).set_result(function(*arguments))
+        return future
+
+    def close(self):
+        pass
+
+
+def _open_counted(file):
+    return io.BufferedReader(_CountedFile(file.url))
+
+
+def _blend(bench, path, **keys):
+    return {"tokenizer": GPT2, "output_dir": bench.work / "out", "sources": [{"path": path}], **keys}
+
+
+def _run(bench, path, **keys):
+    """Prepare a blend without Prefect."""
+    context = make_context(load_spec(_blend(bench, path, **keys)), backend=_OneWorkerHere)
+    if (result := run_with(context, lambda: run_dag(context, InLine()))).status == "failed":
+        raise SystemExit(result.error or result.sources[0].error)
+    return result
 
 
 def _sample(bench, path, **keys):
-    """Prepare a blend without Prefect, and give the origins of its training and validation documents."""
-    blend = {"tokenizer": GPT2, "output_dir": bench.work / "out", "workers": 2, "sources": [{"path": path}], **keys}
-    context = make_context(load_spec(blend))
-    if (result := run_with(context, lambda: run_dag(context, InLine()))).status == "failed":
-        raise SystemExit(result.error or result.sources[0].error)
-    [source] = open_blend(result.output_dir)[1].sources
+    """Give the origins of a blend's training and validation documents."""
+    manifest = open_blend(_run(bench, path, **keys).output_dir)[1]
+    [source] = manifest.sources
     counts = {"train": source.counts.documents, "valid": source.counts.held_out}
-    return [locate(Folder(context.spec.store), source, split, range(count)) for split, count in counts.items()]
+    return [locate(Folder(manifest.store), source, split, range(count)) for split, count in counts.items()]
 
 
 def _distance(rows, sizes):
@@ -87,8 +147,8 @@ def _distance(rows, sizes):
     return np.abs(shares / shares.sum() - true / true.sum()).sum() / 2
 
 
-def _beside_chance(origins, firsts, sizes):
-    rows, rng = np.array([firsts.get(one.file, 0) + one.row - 1 for one in origins]), np.random.default_rng(0)
+def _beside_chance(origins, files, sizes):
+    rows, rng = np.array([files[origin.file][origin.row - 1] for origin in origins]), np.random.default_rng(0)
     orders = (rng.permutation(len(sizes)) for _ in range(20))
     chance = [
         _distance(order[: np.searchsorted(np.cumsum(sizes[order]), sizes[rows].sum()) + 1], sizes) for order in orders
@@ -96,20 +156,35 @@ def _beside_chance(origins, firsts, sizes):
     return f"{_distance(rows, sizes):.2f} / {np.mean(chance):.2f}"
 
 
+def _measure(bench, path, files, sizes, tokens):
+    """Give a layout's cells: its samples' distances, and then what was read and how far off its estimate is."""
+    budgets = [round(sizes.sum() / BYTES_PER_TOKEN * share) for share in BUDGETS]
+    keys = {"validation": {"tokens": "1M"}}
+    bench.empty()
+    _CountedFile.read_bytes = 0
+    with mock.patch("tokenblend.selection.looks.open_input", _open_counted):
+        [whole] = tokenblend.plan(_blend(bench, path)).sources
+    estimate_bytes, _CountedFile.read_bytes = _CountedFile.read_bytes, 0
+    planned_bytes = tokenblend.plan(_blend(bench, path, target_tokens=budgets[-1], **keys)).bytes_to_read
+    largest = _sample(bench, path, target_tokens=budgets[-1], **keys)
+    read = [f"{count / whole.input_bytes:.0%}" for count in (planned_bytes, _CountedFile.read_bytes, estimate_bytes)]
+    drawn = [*(_sample(bench, path, target_tokens=budget, **keys)[0] for budget in budgets[:-1]), *largest]
+    assert set(drawn[0]) < set(drawn[1]) < set(drawn[2]), "the samples are not nested"
+    drawn.append(_sample(bench, path, target_tokens=budgets[1], sampling="quick")[0])
+    distances = [_beside_chance(origins, files, sizes) for origins in drawn]
+    return [*distances, *read, f"{whole.available_tokens / tokens - 1:+.1%}"]
+
+
 def samples(bench):
-    print("\n| Distance: ours / by chance | 0.1% | 1% | 10% | Validation | 1%, `quick` |\n|---|--:|--:|--:|--:|--:|")
+    columns = ["0.1%", "1%", "10%", "Validation", "1%, `quick`", "10%: to read, by `plan`", "10%: read"]
+    columns += ["Estimate: read", "Estimate: off by"]
+    print(f"\n| Distance: ours / by chance | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    bench.empty()
+    tokens = _run(bench, _sorted_source(bench.corpus, "topic")).tokens
     for by in ("topic", "length"):
-        sizes, layouts = _layouts(bench.corpus, _sorted_source(bench.corpus, by))
-        budgets = [round(sizes.sum() / BYTES_PER_TOKEN * share) for share in (0.001, 0.01, 0.1)]
-        for name, (path, firsts) in layouts.items():
-            bench.empty()
-            runs = [_sample(bench, path, target_tokens=one, validation={"tokens": "1M"}) for one in budgets]
-            drawn = [train for train, _ in runs]
-            assert set(drawn[0]) < set(drawn[1]) < set(drawn[2]), "the samples are not nested"
-            drawn += [runs[0][1], _sample(bench, path, target_tokens=budgets[1], sampling="quick")[0]]
-            print(
-                f"| By {by}: {name} | {' | '.join(_beside_chance(one, firsts, sizes) for one in drawn)} |", flush=True
-            )
+        sizes, layouts = _layouts(bench.corpus, by)
+        for name, (path, files) in layouts.items():
+            print(f"| By {by}: {name} | {' | '.join(_measure(bench, path, files, sizes, tokens))} |", flush=True)
     _compressible(bench)
     _stable(bench)
     print("\n| Case | Time | Memory: largest process / all | |\n|---|--:|--:|---|")
