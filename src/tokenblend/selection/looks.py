@@ -8,12 +8,13 @@ import contextlib
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.fs.stopping import raise_if_stopping
 from tokenblend.hashing import scramble, seed_of
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.positions import expected_chunks
@@ -81,8 +82,15 @@ def opened_strand(catalog: Catalog, look: Look, filter_fields: tuple[str, ...] |
         layout = known or probe(file, stream, catalog.reading)
         opened = OpenFile(file, stream, layout, catalog.reading, filter_fields, catalog.footers)
         strands = [look.strand] if known else strands_of(file, layout)  # a small file counts as one strand
-        read = (strand for strand in strands if strand.segments != 0)
-        yield (segment for strand in read for segment in reader_for(layout).segments(opened, strand))
+        with contextlib.closing(_segments(opened, strands)) as segments:
+            yield segments
+
+
+def _segments(opened: OpenFile, strands: Iterable[Strand]) -> Generator[Segment, None, None]:
+    for strand in strands:
+        for segment in reader_for(opened.layout).segments(opened, strand) if strand.segments != 0 else ():
+            raise_if_stopping()  # reading a stream through can take minutes
+            yield segment
 
 
 def segments_across(

@@ -23,7 +23,7 @@ from tokenblend.sources.segments import CHUNK_BYTES, EXPANSION
 
 PLACES = 64
 _STREAM_PLACES = 256
-"""Compressed files take turns only beyond so many: each is sampled at one place, and they may differ in kind."""
+"""Streams take turns only beyond so many: even a large sample may hold no more, and they may differ in kind."""
 _GOLDEN, _ROOT_TWO = 0x9E3779B97F4A7C15, 0x6A09E667F3BCC909
 """The fractional parts of two unrelated irrational numbers, in 64 bits."""
 _LEAST_CHUNKS = 1 / 8
@@ -73,9 +73,10 @@ def file_shares(seed: int, files: Sequence[InputFile], heads_only: bool) -> list
     for file in files:
         chunks = expected_chunks(file)
         has_lane, periods = chunks * width >= 1 or width >= 1, max(1, round(chunks))
-        turns = 1 / (periods * width) * (PLACES / _STREAM_PLACES if COMPRESSED_NAME.search(file.name) else 1)
+        is_stream = looks_like_stream(file) if periods > 1 else COMPRESSED_NAME.search(file.name)
+        turns = 1 / (periods * width) * (PLACES / _STREAM_PLACES if is_stream else 1)
         groups = 1 if has_lane else max(1, math.ceil(turns - 0.2))
-        if groups > 1 and looks_like_stream(file) and not heads_only:
+        if groups > 1 and is_stream and not heads_only:
             periods = 1  # any chunk of it costs reading all of it, so it gives all of them in its one turn
         lanes = max(1, math.floor(max(chunks, 1) * width + 0.2))
         group = int(_spaced(seed, "turn", file.name, _GOLDEN) * groups)

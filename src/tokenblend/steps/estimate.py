@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from tokenblend.documents.bad_bytes import weigh_lines
 from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.where import compile_filter
+from tokenblend.fs.once import made_once
 from tokenblend.hashing import key_of, seed_of
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.filter_check import check_filter
@@ -69,7 +70,6 @@ class Sampled(msgspec.Struct):
 class Estimate(msgspec.Struct):
     tokens: int
     sampled: Sampled
-    from_heads: bool = False
 
     def within(self, max_samples: int | None) -> int:
         """Count the tokens that `max_samples` leaves."""
@@ -113,8 +113,19 @@ def _memo_name(resolved: ResolvedSource) -> str:
     return key_of(key, resolved.sampling)
 
 
+def _stored(resolved: ResolvedSource) -> Estimate | None:
+    return read_record(resolved.store.memos("estimates"), _memo_name(resolved), Estimate)
+
+
+def estimate_once(resolved: ResolvedSource) -> Estimate:
+    """Estimate in just one of many processes that start together."""
+    find, make = functools.partial(_stored, resolved), functools.partial(estimate, resolved)
+    waiting = f"Waiting for another process to estimate the size of {resolved.source.name}."
+    return find() or made_once(resolved.store.leases, f"estimate-{_memo_name(resolved)}", find, make, waiting)
+
+
 def estimate(resolved: ResolvedSource) -> Estimate:
-    if known := read_record(resolved.store.memos("estimates"), _memo_name(resolved), Estimate):
+    if known := _stored(resolved):
         return known
     catalog, where = resolved.catalog(resolved.listing, resolved.load_memo()), resolved.source.entry.where
     if where:

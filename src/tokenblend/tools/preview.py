@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from tokenblend.documents.bad_bytes import too_many_bad_bytes
 from tokenblend.documents.encode import encode_segment
+from tokenblend.documents.findings import refusal
 from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError, explain, explaining
 from tokenblend.formats.documents import Document
-from tokenblend.formats.exports import export_format, export_options
-from tokenblend.formats.truncation import count_truncation
+from tokenblend.formats.rows import Cuts
 from tokenblend.fs.folder import Folder
 from tokenblend.report.decoding import Decode, Decoded, decode_document, load_decoder
 from tokenblend.selection.benchmarks import load_benchmarks
@@ -30,12 +30,13 @@ from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import OpenFile, strands_of
+from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import SHIPPED_BLENDS, BlendInput, load_spec
-from tokenblend.spec.model import Blend
 from tokenblend.steps.boilerplate import benchmarks_for
 from tokenblend.steps.choosing import SourceRequest, own_masks
 from tokenblend.steps.context import make_context
 from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.row_cuts import cutting_rules, describe_cuts
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.store.chunks import Chunk, Tally, build_chunk
 from tokenblend.store.layout import MANIFEST
@@ -87,10 +88,10 @@ def preview(blend: BlendInput, samples: int, only: Sequence[str], overrides: Map
     with explaining(), context.opened_to_look() as context:
         resolved = resolve(context)
         decode = load_decoder(Folder(resolved.pinned.folder) / SAVED)
-        return [_preview(spec.blend, resolved, name, samples, decode) for name in context.wanted]
+        return [_preview(spec, resolved, name, samples, decode) for name in context.wanted]
 
 
-def _preview(blend: Blend, resolved: ResolvedBlend, name: str, samples: int, decode: Decode) -> SourcePreview:
+def _preview(spec: Spec, resolved: ResolvedBlend, name: str, samples: int, decode: Decode) -> SourcePreview:
     try:
         source = resolved.source(name)
         chunks = list(_first_chunks(SourceRequest(source, resolved.rules, None)))
@@ -105,7 +106,7 @@ def _preview(blend: Blend, resolved: ResolvedBlend, name: str, samples: int, dec
         *describe_findings(_findings(chunks), records),
         *_bad_records(chunks),
         *_bad_bytes(source, tallies),
-        *_export_losses(blend, documents),
+        *_export_losses(spec, source, [chunk for _, chunk in chunks]),
     ]
     return SourcePreview(
         name,
@@ -118,7 +119,8 @@ def _preview(blend: Blend, resolved: ResolvedBlend, name: str, samples: int, dec
         repaired=sum(tally.repaired for tally in tallies),
         samples=[decode_document(document, decode, _SHOWN_TOKENS) for document in documents[:samples]],
         warnings=warnings,
-        error=_refusal(source, records, len(documents), dropped["bad"]),
+        error=refusal(_findings(chunks), records, dropped, source.source.entry)
+        or _refusal(source, records, len(documents), dropped["bad"]),
     )
 
 
@@ -189,14 +191,13 @@ def _bad_bytes(source: ResolvedSource, tallies: list[Tally]) -> list[str]:
     return [f"If the rest is alike, a run will fail. {problem}"] if problem else []
 
 
-def _export_losses(blend: Blend, documents: list[Document]) -> Iterator[str]:
-    for name in blend.outputs.exports:
-        counts = count_truncation(documents, export_format(name).longest_document(export_options(blend, name)))
-        if counts.lost_tokens:
-            yield (
-                f"{name} would leave out {counts.lost_tokens:,} of the {counts.tokens + counts.lost_tokens:,} tokens "
-                f"read: {counts.truncated:,} truncated and {counts.dropped:,} dropped documents. Longer rows keep more."
-            )
+def _export_losses(spec: Spec, source: ResolvedSource, chunks: list[Chunk]) -> Iterator[str]:
+    has_chat = any(chunk.index.tally.has_chat for chunk in chunks)
+    for format, rule in cutting_rules(spec, spec.blend.outputs.exports, source, has_chat).items():
+        cuts = Cuts()
+        for chunk in chunks:
+            cuts.add(chunk.index.lengths, chunk.mask, rule)
+        yield from describe_cuts(format, rule, cuts)
 
 
 def _refusal(source: ResolvedSource, records: int, documents: int, bad: int) -> str | None:

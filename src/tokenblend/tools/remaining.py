@@ -19,7 +19,8 @@ from tokenblend.selection.positions import (
 from tokenblend.sources.files import InputFile
 from tokenblend.steps.boilerplate import benchmarks_for
 from tokenblend.steps.choosing import SourceRequest
-from tokenblend.steps.estimate import estimate
+from tokenblend.steps.estimate import Estimate, estimate
+from tokenblend.steps.source import ResolvedSource
 from tokenblend.store.keys import filter_key
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Tokenized
@@ -33,7 +34,7 @@ def file_names(folder: Folder) -> set[str]:
     return {file.name.rpartition("/")[2] for file in folder.files()}
 
 
-def needed_fraction(request: SourceRequest) -> float:
+def needed_fraction(request: SourceRequest, estimate: Callable[[ResolvedSource], Estimate] = estimate) -> float:
     """Estimate how much of the source's sample order a run needs."""
     resolved, entry, rule = request.resolved, request.resolved.source.entry, request.resolved.source.entry.validation
     if (request.cap_tokens is None and not entry.max_samples) or (rule and rule.fraction):

@@ -10,6 +10,7 @@ from tokenblend.selection.fetch import EVERY_SEGMENT
 from tokenblend.sources.files import Listing
 from tokenblend.steps.choosing import SourceRequest, make_order
 from tokenblend.steps.context import Context
+from tokenblend.steps.estimate import estimate_once
 from tokenblend.steps.resolve import resolve
 from tokenblend.store.layout import entry_name, reservation_name
 from tokenblend.tools.remaining import needed_fraction
@@ -91,7 +92,7 @@ def _warm_source(context: Context, request: SourceRequest, rank: int, world_size
     context.progress[name].restart()
     with memo.saved_afterwards():
         for listing, fraction in (
-            (resolved.listing, needed_fraction(request) * _MARGIN),
+            (resolved.listing, needed_fraction(request, estimate_once) * _MARGIN),
             (resolved.valid_listing, 1.0),
         ):
             if listing:
