@@ -145,7 +145,9 @@ def _for_axolotl(options: HfOutput, version: str, has_validation: bool) -> list[
         f"tokenizer_config: {tokenizer}",
         f"datasets: [{{path: {path}, split: train, type: null}}]",
         *([f"test_datasets: [{{path: {path}, split: validation, type: null}}]"] if has_validation else []),
-        *([f"sequence_len: {options.seq_length}"] if options.seq_length else []),
+        f"sequence_len: {options.seq_length}"
+        if options.seq_length
+        else "# Give the blend that length as `trainer.seq_length`, so that long texts are split and not lost.",
     ]
 
 

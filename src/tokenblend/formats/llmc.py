@@ -162,7 +162,10 @@ def _for_modded_nanogpt(options: LlmcOutput, export: PublishedExport) -> str:
         )
     if reasons:
         return withheld(*reasons)
-    lines = ["# In train_gpt.py, replace these fields of the class Hyperparameters."]
+    lines = [
+        "# In train_gpt.py, replace these fields of the class Hyperparameters.",
+        "# It reads only the start of a long text, unless the blend has `max_document_tokens: 895`, `overlong: split`.",
+    ]
     if export.tokenizer.vocabulary_size != _GPT2_VOCABULARY_SIZE:
         lines.append("# It is written for GPT-2's tokenizer: also change BOS_ID and the model's vocabulary size.")
     fields = zip(("train_files", "val_files"), _patterns(options, export, glob.escape), strict=False)

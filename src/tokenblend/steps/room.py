@@ -16,6 +16,7 @@ from tokenblend.steps.export import export_job
 from tokenblend.steps.export_sizes import Size, size_of_source, size_of_tokens, total
 from tokenblend.steps.merge import merged_key
 from tokenblend.steps.outcome import Outcome
+from tokenblend.steps.outputs import exports_of
 from tokenblend.steps.resolve import ResolvedBlend
 from tokenblend.steps.select import SelectedBlend
 from tokenblend.steps.shares import source_records
@@ -136,7 +137,7 @@ def check_room_to_export(context: Context, blends: Sequence[Outcome]) -> None:
     exports = {}
     for one in blends:
         assert one.blend
-        for format in one.spec.blend.outputs.exports:
+        for format in exports_of(one.spec, {name: source.tokenized.record for name, source in one.merged.items()}):
             with contextlib.suppress(DataError):  # the export's own step reports it
                 job = export_job(context.within(one.spec), one.blend, one.merged, format)
                 records = source_records(one.spec, one.blend, one.merged)

@@ -4,12 +4,14 @@ import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 import msgspec
 
 from tokenblend.errors import DataError, TokenblendError, explain, explaining, redact
 from tokenblend.formats.phases import phase_problems
+from tokenblend.formats.rows import MOST_LOST_SHARE
 from tokenblend.fs.folder import Folder
 from tokenblend.results import BlendPlan, SourcePlan, StagePlan
 from tokenblend.spec.budget import Budget, Spent, budget_of_run, make_budget
@@ -21,8 +23,9 @@ from tokenblend.steps.context import Context, make_context
 from tokenblend.steps.export import describe_export
 from tokenblend.steps.merge import MergedSource, find_merged
 from tokenblend.steps.resolve import ResolvedBlend, resolve
-from tokenblend.steps.reweigh import begin_stage, reweigh
+from tokenblend.steps.reweigh import begin_stage, needs_reweigh, reweigh
 from tokenblend.steps.room import foresee_room, token_bytes
+from tokenblend.steps.row_cuts import describe_cuts, find_cuts, rules_under_budget, too_many_epochs_after_cuts
 from tokenblend.steps.select import find_selected
 from tokenblend.steps.shares import too_many_epochs
 from tokenblend.steps.stages import named_warnings
@@ -31,8 +34,10 @@ from tokenblend.steps.warnings import clamped_weights, slow_engine
 from tokenblend.store.manifest import Manifest, open_stages, read_current
 from tokenblend.store.read_only import ReadOnlyStore
 from tokenblend.tools.forecast import Forecast, forecast
-from tokenblend.tools.remaining import NamesIn, file_names, remaining_work
+from tokenblend.tools.remaining import NamesIn, file_names, remaining_work, tokenized_fraction
 from tokenblend.wording import NOTABLE_EPOCHS
+
+_CERTAIN_LOST_SHARE = 1.5 * MOST_LOST_SHARE
 
 
 def plan(blend: BlendInput, /, **overrides: Any) -> BlendPlan:
@@ -59,12 +64,15 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
     with ThreadPoolExecutor(4) as pool:
         found = dict(zip(spec.sources, pool.map(lambda name: _survey(context, blend, name), spec.sources), strict=True))
     surveys = {name: one for name, one in found.items() if isinstance(one, _Survey)}
+    if "outputs" not in spec.blend.model_fields_set and not all(one.forecast.masked for one in surveys.values()):
+        for survey in surveys.values():  # it gets no export
+            survey.forecast.cuts = []
     pools = blend.budget.supply.pools
     sizes = {
         name: max(1, min(one.forecast.tokens, pools.get(name, one.forecast.tokens))) for name, one in surveys.items()
     }
     try:
-        stages = _foresee_stages(spec, blend, sizes)
+        stages = _foresee_stages(spec, blend, sizes, {name: one.forecast.kept_share for name, one in surveys.items()})
     except DataError as too_few:
         stages, error = [], str(too_few)
     budget = stages[0][1] if stages else blend.budget
@@ -90,12 +98,14 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
             epochs=drawn[name] / sizes[name] if drawn.get(name) and survey.forecast.tokens else None,
             error=None if error else _epochs_error(spec, survey, drawn.get(name, 0), sizes[name]),
         )
+        if not (source.error or error):
+            source = replace(source, error=_cuts_error(spec, survey, source))
         sources.append(source)
         warnings += _warnings(spec, survey, source)
     warnings += named_warnings({f"stage {one.stage}": list(clamped_weights(one, own)) for one, own in stages})
     error = error or _export_error(context, blend)
     try:
-        warnings += foresee_room(context, blend, _store_bytes(blend, sources), sum(drawn.values()))
+        warnings += foresee_room(context, blend, _store_bytes(sources, surveys), sum(drawn.values()))
     except DataError as too_little:
         error = error or str(too_little)
     return BlendPlan(
@@ -115,14 +125,15 @@ def _prepared_tokens(source: SourcePlan) -> int:
     return source.available_tokens if source.cap is None else min(source.cap, source.available_tokens)
 
 
-def _store_bytes(blend: ResolvedBlend, sources: list[SourcePlan]) -> float:
+def _store_bytes(sources: list[SourcePlan], surveys: dict[str, _Survey]) -> float:
     """Estimate the chunks and the merged files that a run would add."""
-    return sum(
-        token_bytes(blend.source(one.name))
-        * (one.available_tokens * one.bytes_to_read / one.input_bytes + _prepared_tokens(one))
-        for one in sources
-        if one.input_bytes and not one.cached
-    )
+
+    def new_bytes(source: SourcePlan) -> float:
+        request = msgspec.structs.replace(surveys[source.name].request, cap_tokens=source.cap)
+        fraction = min(source.bytes_to_read / source.input_bytes, tokenized_fraction(request))
+        return token_bytes(request.resolved) * (source.available_tokens * fraction + _prepared_tokens(source))
+
+    return sum(new_bytes(source) for source in sources if source.input_bytes and not source.cached)
 
 
 def _survey(context: Context, blend: ResolvedBlend, name: str) -> _Survey | TokenblendError:
@@ -134,9 +145,15 @@ def _survey(context: Context, blend: ResolvedBlend, name: str) -> _Survey | Toke
         return explain(error)
 
 
-def _foresee_stages(spec: Spec, blend: ResolvedBlend, sizes: dict[str, int]) -> list[tuple[Spec, Budget]]:
-    """Give each stage's budget, for sources of these sizes. A blend without stages counts as one."""
-    stages, supply = [], replace(blend.budget.supply, sizes=sizes)
+def _foresee_stages(
+    spec: Spec, blend: ResolvedBlend, sizes: dict[str, int], kept: dict[str, Fraction]
+) -> list[tuple[Spec, Budget]]:
+    """Give each stage's budget, for sources of these sizes of which rows keep these shares.
+
+    A blend without stages counts as one.
+    """
+    kept_sizes = {name: int(size * kept[name]) for name, size in sizes.items()}
+    stages, supply = [], replace(blend.budget.supply, sizes=kept_sizes, kept=kept)
     for stage in spec.stages.values() or [spec]:
         stages.append((stage, budget := make_budget(stage, {"": blend.asked_shares(stage)}, supply)))
         before = {name: supply.spent.get(name, Spent()).drawn_tokens for name in spec.sources}
@@ -178,7 +195,10 @@ def _stored(context: Context, blend: ResolvedBlend) -> tuple[ResolvedBlend, dict
     tokenized = find_all_tokenized(blend, context.spec.sources)
     if selected := find_selected(context, tokenized):
         tokenized = selected.sources
-        if context.spec.blend.over_max_epochs == "redistribute":
+        rules = rules_under_budget(context.spec, selected)
+        if not all(find_cuts(tokenized[name], rule) for name in rules for rule in rules[name]):
+            tokenized = {name: source for name, source in tokenized.items() if not rules.get(name)}
+        elif needs_reweigh(context.spec, selected):
             caps, blend = blend.caps, reweigh(context, blend, selected)
             if blend.caps != caps:
                 return _stored(context, blend)
@@ -210,8 +230,22 @@ def _epochs_error(spec: Spec, survey: _Survey, drawn: int, size: int) -> str | N
     return f"It {has} {'about ' * bool(found.margin)}{size:,} tokens and {too_many_epochs(spec, drawn, size, limit)}"
 
 
+def _cuts_error(spec: Spec, survey: _Survey, source: SourcePlan) -> str | None:
+    """Say why an export would refuse what its rows cut, unless a run's own documents may well come out otherwise."""
+    found, limit = survey.forecast, survey.request.resolved.source.entry.max_epochs
+    is_exact = not found.margin and (source.cap is None or source.cap >= found.tokens)
+    for format, rule, cuts in found.cuts if source.weight != 0 else []:
+        if cuts.stops_run(rule) and (is_exact or cuts.lost_share > _CERTAIN_LOST_SHARE):
+            return cuts.refusal(format, rule)
+        if spec.blend.target_tokens and source.epochs and 0 < cuts.kept_tokens < cuts.tokens:
+            epochs = source.epochs * cuts.tokens / cuts.kept_tokens
+            if epochs > max(limit, 1) * (1 + found.margin):
+                return too_many_epochs_after_cuts(format, epochs, limit)
+    return None
+
+
 def _export_error(context: Context, blend: ResolvedBlend) -> str | None:
-    """Say why an export would be refused, as far as its options and the sources' sizes tell."""
+    """Say why an export would be refused, as far as its options tell."""
     try:
         for format in context.spec.blend.outputs.exports:
             describe_export(context.store, context.spec, blend.pinned, [], set(), format).check_options()
@@ -225,6 +259,8 @@ def _warnings(spec: Spec, survey: _Survey, source: SourcePlan) -> Iterator[str]:
     name, limit = resolved.source.name, resolved.source.entry.max_epochs
     yield from (f"{name}: {warning}" for warning in resolved.listing.warnings)
     yield from survey.forecast.warnings
+    for cuts in survey.forecast.cuts if source.weight != 0 and not source.error else []:
+        yield from (f"{name}: {warning}" for warning in describe_cuts(*cuts))
     if epochs and not source.error and epochs > min(limit or NOTABLE_EPOCHS, NOTABLE_EPOCHS):
         verdict = ", as in the large run" if spec.blend.simulate_tokens else ""
         verdict += f", over `max_epochs` of {limit:g}: the run may fail" if limit and epochs > limit else ""
