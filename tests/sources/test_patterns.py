@@ -223,6 +223,10 @@ def test_a_split_that_the_path_names_is_read(storage):
     assert listed("in/a/{train,val}.jsonl") == (["a/train.jsonl", "a/val.jsonl"], "")
     assert listed("in/test") == (["test/test-0.jsonl"], "")
     assert listed("in/*/test.jsonl") == (["a/test.jsonl", "only/test.jsonl"], "")
+    assert storage(["train/a.jsonl", "train/unit_test.jsonl"])("in/train") == (
+        ["train/a.jsonl", "train/unit_test.jsonl"],
+        "",
+    )
     with pytest.raises(DataError, match=r'name them, as in:\n  (path|files): ".*in/only/test.jsonl"'):
         listed("in/only")
 

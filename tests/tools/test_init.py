@@ -160,6 +160,8 @@ def test_fields_and_kinds(project, name, content, expected):
         (["year=2020/part-0.jsonl", "year=2021/part-0.jsonl"], {"d": "d/**/*.jsonl"}),
         (["web.jsonl", "gsm8k_test.jsonl"], {"web": "d/web.jsonl"}),
         (["test.jsonl"], {"d": "d/test.jsonl"}),
+        (["test-0.jsonl", "test-1.jsonl"], {"d": "d/test-*.jsonl"}),
+        (["web-dev.jsonl", "web-design.jsonl"], {"web-dev": "d/web-dev.jsonl", "web-design": "d/web-design.jsonl"}),
         ([f"{a}{b}.jsonl" for a in "abcdefgh" for b in "abcdefgh"], {"d": "d/*.jsonl"}),
     ],
 )

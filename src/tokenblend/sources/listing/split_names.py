@@ -14,7 +14,7 @@ _PURPOSES: dict[str, Purpose] = {
     **dict.fromkeys(("test", "testing", "testset", "devtest", "holdout", "heldout"), "test"),
 }
 SPLIT_WORD = re.compile(rf"(?<![a-z0-9])({'|'.join(_PURPOSES)})(?![a-z])", re.IGNORECASE)
-_ANY_SPLIT_WORD = re.compile("train|val|dev|test|holdout|heldout", re.IGNORECASE)
+_MAY_BE_EVALUATION = re.compile("val|dev|test|holdout|heldout", re.IGNORECASE)
 _OFTEN_TOPICS = {"dev", "eval", "evaluation", "testing", "training"}
 _FILLERS = {"of", "part", "shard", "chunk", "set", "split", "data"}
 _HASH = re.compile(r"(?<![a-z0-9])(?=[a-f]*\d)[0-9a-f]{8,}(?![a-z0-9])")
@@ -28,13 +28,10 @@ def purposes_of(paths: Iterable[str]) -> dict[str, Purpose]:
     in `web-dev-notes`, so that takes more evidence: see `_in_longer_name`.
     """
     stems = {path: _stems(path) for path in paths}
-    candidates = {path: parts for path, parts in stems.items() if _ANY_SPLIT_WORD.search(path)}
-    if not candidates:
-        return {}
     words = {stem: _words(stem) for stem in {stem for parts in stems.values() for stem in parts}}
     known = set(words.values())
     purposes = {}
-    for path, parts in candidates.items():
+    for path, parts in stems.items():
         is_text = EXTENSIONS.get(extension_of(path)) == "text"
         bare = (_of_bare_name(words[stem], known, is_text) for stem in reversed(parts))
         longer = (_in_longer_name(stem, words[stem], known, is_text) for stem in reversed(parts))
@@ -49,11 +46,16 @@ def for_evaluation(paths: Iterable[str]) -> set[str]:
 
 def unnamed_evaluation(paths: Collection[str], root: str, pattern: str) -> set[str]:
     """Pick the test and validation files among those that `pattern` finds below `root`, unless the two name them."""
-    purposes = purposes_of(paths)
-    named = {_PURPOSES.get(word) for word in _words(pattern)} | {"train"}
-    if "train" not in purposes.values() and for_evaluation([root.rstrip("/").rpartition("/")[2]]):
+    if not any(map(_MAY_BE_EVALUATION.search, paths)):
         return set()
-    return {path for path, purpose in purposes.items() if purpose not in named}
+    folder = root.rstrip("/").rpartition("/")[2]
+    of_folder = purposes_of([folder]).get(folder)
+    start = "train/" if of_folder == "train" else ""  # so that the folder's files count as they do from above it
+    purposes = purposes_of(start + path for path in paths)
+    if of_folder in ("valid", "test") and "train" not in purposes.values():
+        return set()
+    named = {_PURPOSES.get(word) for word in _words(pattern)} | {"train"}
+    return {path.removeprefix(start) for path, purpose in purposes.items() if purpose not in named}
 
 
 def _stems(path: str) -> list[str]:

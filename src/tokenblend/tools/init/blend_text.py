@@ -59,7 +59,7 @@ def _source_lines(source: FoundSource, total: int, folder: str) -> Iterator[str]
     for note in source.notes:
         yield from _comment(note, "  ")
     if "validation" not in source.keys:
-        yield from _comment("It is too small to hold out validation data.", "  ")
+        yield from _comment("It has too few different documents to hold some out for validation.", "  ")
     if source.other_fields:
         yield from _comment(f"Fields that are not read: {some_of(source.other_fields, 12)}.", "  ")
     yield f"  - name: {_scalar(source.name)}"

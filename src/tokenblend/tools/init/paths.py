@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from tokenblend.errors import DataError
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.listing.globs import expand_braces, find_files
+from tokenblend.sources.listing.globs import expand_braces, find_files, split_glob
+from tokenblend.sources.listing.split_names import unnamed_evaluation
 from tokenblend.sources.listing.strays import without_strays
 
 _SPECIAL = re.compile(r"[*?\[\]{}]")
@@ -48,11 +49,16 @@ def _patterns(folder: str, urls: list[str]) -> Iterator[str]:
 
 def _matches(pattern: str, format: str | None) -> list[str]:
     """List what a run would read. An empty JSON Lines file stays within the glob, so that the run reports it."""
-    try:
-        kept = (without_strays(path, find_files(path, {}), format)[0] for path in expand_braces(pattern))
-        return sorted(file.url for files in kept for file in files if not _is_empty_jsonl(file))
-    except DataError:
-        return []
+    urls = []
+    for path in expand_braces(pattern):
+        try:
+            kept = without_strays(path, find_files(path, {}), format)[0]
+        except DataError:
+            return []
+        if unnamed_evaluation([file.name for file in kept], *split_glob(path)):
+            return []
+        urls += [file.url for file in kept if not _is_empty_jsonl(file)]
+    return sorted(urls)
 
 
 def _is_empty_jsonl(file: InputFile) -> bool:
