@@ -36,7 +36,12 @@ OPTIONS = {
 
 def run(project, format, attempt=False, **keys):
     rows = [{"q": text, "a": "Yes."} for text in texts(200, "pair", words=12)]
-    pairs = {"path": str(project.root / "pairs.jsonl"), "prompt_field": "q", "response_field": "a"}
+    pairs = {
+        "path": str(project.root / "pairs.jsonl"),
+        "prompt_field": "q",
+        "response_field": "a",
+        "overlong": "truncate",
+    }
     if not Path(pairs["path"]).exists():
         project.write("pairs.jsonl", rows)
         project.write("a.jsonl", texts(200))

@@ -38,7 +38,7 @@ def test_the_command_marks_masks_and_tells_of_bad_records_and_cuts(project, caps
     blend = project.blend(pairs(project, rows, max_bad_fraction=0.1), outputs={"hf": {"seq_length": 32}})
     status, shown, told = command(capsys, blend)
     assert status == 0 and "\u27e6Ask 0\n  \u27e7Reply 0<|endoftext|>" in shown and "1 bad" in shown
-    assert "pairs.jsonl, line 21" in told and "hf would leave out" in told and "1 truncated" in told
+    assert "pairs.jsonl, line 21" in told and "of its trainable tokens do not fit the hf rows of 32 tokens" in told
 
 
 def test_a_source_that_would_fail_is_an_error_and_the_others_are_shown(project, capsys):

@@ -106,6 +106,7 @@ def assert_serves(dataset, first, samples):
         (["web", "code"], {"trainer": {"split": "8,2,0"}}),
         (["tiny"], {"validation": {"documents": 4}}),
         (["tiny"], {}),
+        (["web", "code"], {"max_document_tokens": 20, "overlong": "split"}),
     ],
 )
 def test_a_step_names_the_rows_that_megatron_serves(project, small_parts, trace, names, keys):
