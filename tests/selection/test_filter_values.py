@@ -192,7 +192,7 @@ def test_a_narrow_float_of_a_streamed_dataset_matches_too(project):
     project.write("folder/README.md", f"---\n{yaml.safe_dump({'dataset_info': {'features': features}})}---\n".encode())
     with zipfile.ZipFile(project.root / "folder/train.zip", "w") as archive:
         archive.writestr("a.jsonl", jsonl([{"text": "low", "score": 0.1}, {"text": "edge", "score": 0.7}]))
-    assert texts_of(project.source({"hf_dataset": "./folder"}, where="score >= 0.7")) == ["edge"]
+    assert texts_of(project.source({"hf_dataset": "./folder", "split": "train"}, where="score >= 0.7")) == ["edge"]
 
 
 def test_the_columns_of_a_partitioned_table_are_in_its_folders(project):
