@@ -1,4 +1,4 @@
-"""What each finding about records means for a run, and its wording. Chunks store only the kind, lines and a detail.
+"""What each finding about records means for a run, and its wording. Chunks store only its kind, count, line and detail.
 
 A finding has one of these effects:
 
@@ -14,8 +14,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tokenblend.documents.prompt_parts import prompt_template as _prompt_template
-from tokenblend.documents.prompt_parts import variable
+from tokenblend.documents.prompt_parts import prompt_template, variable
 from tokenblend.spec.source_options import SourceOptions
 from tokenblend.store.records import SourceFinding
 
@@ -34,7 +33,7 @@ class _Kind:
     above_share: float = 0
     """It has its effect only if more than this share of the records have it."""
     settled_by: tuple[str, ...] = ()
-    """The keys which, if a source states one, keep it from stopping the run."""
+    """The keys which, if a source states one, keep it from stopping the run. `request_key` must list them."""
 
 
 class Stops(_Kind):
@@ -175,12 +174,6 @@ KINDS: dict[str, _Kind] = {
         "To say what that means, write as in `{detail} is none or ...` or `{detail} is not none and ...`.",
     ),
 }
-SETTLING_KEYS = frozenset(key for kind in KINDS.values() for key in kind.settled_by)
-
-
-def stated_keys(options: SourceOptions) -> list[str]:
-    """List the keys that settle a finding by being stated, even with their default value."""
-    return sorted(key for key in SETTLING_KEYS & options.model_fields_set if getattr(options, key) is not None)
 
 
 def can_stop(kind: str) -> bool:
@@ -191,7 +184,8 @@ def refusal(
     found: Sequence[SourceFinding], records: int, dropped: Mapping[str, int], options: SourceOptions
 ) -> str | None:
     """Say why the findings among a source's `records` stop the run, if they do."""
-    records, stated = records - dropped.get("filtered", 0), set(stated_keys(options))
+    records -= dropped.get("filtered", 0)
+    stated = {key for key in options.model_fields_set if getattr(options, key) is not None}
     unread, stops, drops = [], [], []
     for finding in found:
         name, _, variant = finding.kind.partition(":")
@@ -254,7 +248,7 @@ def _unread_fields(found: list[SourceFinding], records: int) -> str:
         _, name, shape = finding.kind.split(":")
         shapes[name] = "any" if name in shapes else shape
     names, them = " and ".join(f"`{name}`" for name in shapes), "them" if len(shapes) > 1 else "it"
-    whole, bare = (json.dumps(_prompt_template(found[0].first.reason, parts)) for parts in (shapes, {}))
+    whole, bare = (json.dumps(prompt_template(found[0].first.reason, parts)) for parts in (shapes, {}))
     return "\n".join(
         [
             *(_worded(finding, records) for finding in found),
@@ -262,7 +256,3 @@ def _unread_fields(found: list[SourceFinding], records: int) -> str:
             f"To leave {them} out, replace it with:\n  prompt_template: {bare}",
         ]
     )
-
-
-def prompt_template(prompt_field: str, *unread: str) -> str:
-    return _prompt_template(prompt_field, {name: "exchanges" if name == "history" else "text" for name in unread})
