@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from support import jsonl
-from tokenblend.documents.drafts import draft_segment
+from tokenblend.documents.drafts import draft_records
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import ChatRecipe, Recipe
 
@@ -49,7 +49,7 @@ def drafted(template, *records, reasoning="auto", unrendered="drop"):
     )
     tally = Tally()
     rows = [record if isinstance(record, dict) else {"messages": record} for record in records]
-    return draft_segment(jsonl(rows), recipe, tally), tally
+    return draft_records(jsonl(rows), recipe, tally), tally
 
 
 def shown(draft):

@@ -6,8 +6,9 @@ import io
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xxhash
 
-from support import jsonl, texts, texts_of
+from support import SMOL, jsonl, texts, texts_of
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.origins import locate
 from tokenblend.store.manifest import open_blend
@@ -36,6 +37,21 @@ def test_every_document_leads_to_the_row_that_holds_its_text(project, monkeypatc
     )
     for split in ("train", "valid"):
         assert [files[one.file][one.row - 1] for one in origins_of(project, split)] == texts_of(source, split)
+
+
+@pytest.mark.parametrize(
+    ("keys", "hashed"),
+    [
+        ({"content_field": "q"}, "Hi"),
+        ({"prompt_field": "q", "response_field": "a"}, "Hi\nYo"),
+        ({"content_field": "messages"}, "Hi\nuser\nYo\nassistant"),
+        ({"prompt_field": "q", "response_field": "a", "prompt_format": "chat"}, "Hi\nuser\nYo\nassistant"),
+    ],
+)
+def test_the_ids_that_users_keep_in_exclude_lists(project, keys, hashed):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
+    project.run(project.write("a.jsonl", [{"q": "Hi", "a": "Yo", "messages": messages}]), tokenizer=SMOL, **keys)
+    assert [origin.id for origin in origins_of(project)] == [xxhash.xxh3_64_hexdigest(hashed.encode())]
 
 
 def test_a_row_is_not_guessed_once_its_file_has_changed(project, caplog):

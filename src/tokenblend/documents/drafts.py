@@ -54,13 +54,6 @@ class Draft:
         return self.messages is not None
 
 
-def draft_segment(data: bytes, recipe: Recipe, tally: Tally) -> list[Draft]:
-    """Give each record's line and its text or conversation, without tokenizing. The other lines go into `tally`."""
-    if (texts := only_texts(data, recipe, tally)) is not None:
-        return [Draft(line, text) for line, text in enumerate(texts)]
-    return draft_records(data, recipe, tally)
-
-
 def only_texts(data: bytes, recipe: Recipe, tally: Tally) -> list[str] | None:
     """Read the common case at full speed: a text on every line. Otherwise None, and `tally` is untouched."""
     field, *others = recipe.fields
