@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 import tokenblend
 from support import SMOL, InThisProcess, Project, digest, expected_ids, ids_of, jsonl, texts, texts_of
 from tokenblend.fs.folder import Folder
+from tokenblend.sources.readers import streams
 from tokenblend.store.chunks import read_chunk
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -85,7 +86,9 @@ def test_never_twice_for_a_new_weight_budget_name_order_or_format(project):
 
 @pytest.mark.parametrize("kind", SAVERS)
 @pytest.mark.parametrize("sampling", ["spread", "quick"])
-def test_never_twice_when_the_budget_grows(project, kind, sampling):
+def test_never_twice_when_the_budget_grows(project, monkeypatch, kind, sampling):
+    read = streams._SmallReads.readinto  # a decompressor's reads must shrink with the chunks
+    monkeypatch.setattr(streams._SmallReads, "readinto", lambda self, buffer: read(self, memoryview(buffer)[:64]))
     data = project.write(f"a.{kind}", SAVERS[kind](texts(4000)))
     costs = [tokenized(project.run(data, target_tokens=target, sampling=sampling)) for target in (2000, 100_000, None)]
     assert 0 < costs[0] <= 70 and costs[2]
@@ -179,10 +182,10 @@ def test_nested_sampling_reaches_across_one_plain_file(project, sampling):
 
 def test_accounted_for_every_record(project):
     rows = jsonl([*texts(300), "", {"text": None}, "long " * 500, *texts(300)]) + b"{broken}\n\n"
-    keys = {"max_document_tokens": 200, "overlong": "drop", "max_bad_fraction": 0.01, "validation": {"documents": 10}}
+    keys = {"max_document_tokens": 200, "overlong": "drop", "max_bad_fraction": 0.01, "validation": {"documents": 11}}
     source = project.source(project.write("a.jsonl", rows), **keys)
-    assert (source.records, source.held_out, source.not_sampled, source.unread_bytes) == (604, 10, 0, 0)
-    assert source.dropped.pop("in_validation") == 590 - source.documents > 0
+    assert (source.records, source.held_out, source.not_sampled, source.unread_bytes) == (604, 11, 0, 0)
+    assert source.dropped.pop("in_validation") == 589 - source.documents == 1  # the copy of the eleventh
     assert source.dropped == {"bad": 1, "empty": 2, "too_long": 1}
     capped = project.source(project.write("b.jsonl", texts(4000)), target_tokens=2000, **keys)
     assert_accounted(project, capped, texts(4000))

@@ -268,7 +268,7 @@ class _Walk:
             if self._order.is_stream(file) and not self._is_stored(file, before[file], reach):
                 reach = self._order.reach(turn, self._horizon * self._margin)
                 if self._catalog.heads_only:  # there `reach` is a guess, which may fall short time and again
-                    reach = max(reach, 2 * before[file])
+                    reach = max(reach, 3 * before[file] // 2)
             chunks += self._order.count_wanted(file, before[file], reach)
             self._asked[file] = reach
         files = (file for file in latest if self._asked[file] > before[file])
