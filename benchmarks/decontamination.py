@@ -6,8 +6,9 @@ Each input is scanned in turn, as a source. The items are passages and sentences
 templates, and one that begins with the paragraph that the scanned input repeats most: in code, a licence header.
 Nothing is screened out, and every hit on a document in which nothing was planted counts as false.
 
-With --same-text the passages come from the first part of the scanned input, and the rest is scanned. Text that repeats
-itself, as editions of a manual and dictionaries do, then holds edited copies of items, which count as false too.
+With --same-text the passages come from the first part of the scanned input, and the rest is scanned. A paragraph that
+both parts have makes no item. Text that repeats itself, as editions of a manual and dictionaries do, still holds edited
+copies of items, which count as false too.
 """
 
 import argparse
@@ -185,7 +186,9 @@ def main():
         cut = int(len(texts) * HELD_OUT) if options.same_text else 0
         held_out = texts[:cut] or [text for other in inputs if other != path for text in inputs[other]]
         clean = some_of(texts[cut:], options.megabytes * 1e6, rng)
-        drawn = make_items(list(dict.fromkeys(paragraphs_of(held_out))), options.items - 1, rng)
+        shared = set(paragraphs_of(clean)) if options.same_text else set()
+        paragraphs = [one for one in dict.fromkeys(paragraphs_of(held_out)) if one not in shared]
+        drawn = make_items(paragraphs, options.items - 1, rng)
         drawn.append(("licence", f"{most_repeated_paragraph(clean)}\n\n{TASK}"))
         totals.append((len(clean), size_of(clean), *measure(*zip(*drawn, strict=True), clean, rng)))
     documents, size_bytes, false_hits, missed, seconds = map(sum, zip(*totals, strict=True))
