@@ -198,6 +198,12 @@ def test_a_streamed_split_is_capped_and_names_its_faults(project, hub, small_chu
     assert f"`datasets` cannot read {REPO}" in project.error({"hf_dataset": REPO})
 
 
+def test_a_streamed_split_is_sampled_to_its_end(project, hub, small_chunks):
+    hub.commit(REPO, {"train.zip": zipped({"a.jsonl": jsonl(texts(450, "first") + texts(450, "second"))})})
+    sample = texts_of(project.source({"hf_dataset": REPO}, target_tokens=10_000))
+    assert 0.3 < sum(text.startswith("second") for text in sample) / len(sample) < 0.7
+
+
 def test_a_local_folder_follows_its_card(project, only_loopback):
     for name, content in FILES.items():
         project.write(f"corpus/{name}", content)
@@ -349,18 +355,17 @@ def large_file(extension):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sampling", "most"), [("quick", 0.035), ("spread", 0.06)])
 @pytest.mark.parametrize("extension", ["jsonl", "parquet"])
-def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, hub, extension, sampling, most):
+def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, hub, extension):
     content, copies = large_file(extension), 100
     all_tokens = copies * project.source(project.write(f"one.{extension}", content)).tokens
     hub.commit(REPO, {f"data/train-{n:03}.{extension}": content for n in range(copies)})
-    run = functools.partial(project.source, {"hf_dataset": REPO}, sampling=sampling)
+    run = functools.partial(project.source, {"hf_dataset": REPO})
     source = run(target_tokens=all_tokens // 100)
     share, resolved = hub.cdn.sent_bytes() / (copies * len(content)), [call.line for call in hub.matching(DATA)]
-    print(f"{extension}, {sampling}: {share:.2%} of {copies * len(content):,} bytes")
+    print(f"{extension}: {share:.2%} of {copies * len(content):,} bytes")
     print(f"{len(resolved)} resolves, {len(hub.cdn.calls)} data requests")
-    assert source.tokens >= all_tokens // 100 and 0.01 <= share < most and len(resolved) == len(set(resolved))
+    assert source.tokens >= all_tokens // 100 and 0.01 <= share < 0.06 and len(resolved) == len(set(resolved))
     hub.calls.clear()
     hub.cdn.calls.clear()
     assert run(target_tokens=all_tokens // 100).status == "cached"
