@@ -48,7 +48,11 @@ def expected_counts(longest):
     ],
 )
 def test_every_place_gives_what_an_export_cut_of_each_source(project, capsys, format, options, longest):
-    result, expected = project.run(*sources(project), outputs={format: options}), expected_counts(longest)
+    pairs, short = sources(project)
+    result, expected = (
+        project.run(pairs | {"overlong": "truncate"}, short, outputs={format: options}),
+        expected_counts(longest),
+    )
     assert all(expected.values())
     pairs, short = result.exports[format].sources
     assert asdict(pairs) == expected
