@@ -68,7 +68,7 @@ def loading_problems(manifest: Manifest, blend: Blend, *, of_all_outputs: bool =
             elif problem.rules_out(name):
                 yield problem.reason
     for name, export in manifest.exports.items():
-        yield from _losses(name, export)
+        yield from _losses(name, export, manifest)
     maskless = [name for name in by_output if name == "megatron" or not carries_masks([name])]
     if maskless and (masked := [source.name for source in manifest.sources if source.masked]):
         with_masks = ", ".join(f"`{name}`" for name in Outputs.export_names() if export_format(name).carries_masks)
@@ -79,21 +79,17 @@ def loading_problems(manifest: Manifest, blend: Blend, *, of_all_outputs: bool =
         )
 
 
-def _losses(name: str, export: ExportRecord) -> Iterator[str]:
-    """Warn of the tokens that did not fit the export's rows, naming first the sources that lost most."""
+def _losses(name: str, export: ExportRecord, manifest: Manifest) -> Iterator[str]:
+    """Warn of the conversations that did not fit the export's rows, unless `overlong` says what to do with them."""
+    unstated = {source.name for source in manifest.sources if source.overlong_in_rows == "unstated"}
     for split, sources in export.sources.items():
-        if not (lost := sum(one.lost_tokens for one in sources.values())):
-            continue
-        offered = lost + sum(one.tokens for one in sources.values())
-        losers = some_of(
-            f"{source} {one.lost_tokens:,} ({one.truncated:,} truncated and {one.dropped:,} dropped documents)"
-            for source, one in sorted(sources.items(), key=lambda pair: -pair[1].lost_tokens)
-            if one.lost_tokens
-        )
-        kind, effect = (
-            ("training", " These sources get less than their share.") if split == "train" else ("validation", "")
-        )
-        yield (
-            f"{name} leaves out {lost:,} of {offered:,} {kind} tokens ({lost / offered:.1%}): {losers}.{effect} "
-            "A document is cut to fit a row, and dropped if nothing to train on is left. Longer rows keep more."
-        )
+        losses = [
+            f"{source} ({counts.truncated:,} truncated and {counts.dropped:,} dropped)"
+            for source, counts in sources.items()
+            if counts.lost_tokens and source in unstated
+        ]
+        if losses:
+            yield (
+                f"Some {'training' if split == 'train' else 'validation'} conversations are longer than the {name} "
+                f"rows: {some_of(losses)}. Make the rows longer, or set `overlong` to `truncate` or `drop`."
+            )
