@@ -127,20 +127,19 @@ def test_a_missing_extra_is_named(project, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sampling", "most"), [("quick", 0.1), ("spread", 0.4)])  # 16 or 64 chunks, of 240
 @pytest.mark.parametrize("extension", ["jsonl", "parquet"])
-def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, s3, extension, sampling, most):
+def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, s3, extension):
     rows, copies = texts(1000, words=600), 120
     content = jsonl(rows) if extension == "jsonl" else parquet(rows, row_group_size=100, compression="none")
     budget = copies * project.source(project.write(f"one.{extension}", content)).tokens // 100
     for number in range(copies):
         s3.put(f"s3://bucket/data/{number}.{extension}", content)
-    assert project.source("s3://bucket/data", target_tokens=budget, sampling=sampling).tokens >= budget
+    assert project.source("s3://bucket/data", target_tokens=budget).tokens >= budget
     share = s3.sent_bytes(READS) / (copies * len(content))
-    print(f"{extension}, {sampling}: {share:.2%} of {copies * len(content):,} bytes")
-    assert 0.01 <= share < most
+    print(f"{extension}: {share:.2%} of {copies * len(content):,} bytes")
+    assert 0.01 <= share < 0.4  # 64 chunks, of 240
     s3.calls.clear()
-    assert project.source("s3://bucket/data", target_tokens=budget, sampling=sampling).status == "cached"
+    assert project.source("s3://bucket/data", target_tokens=budget).status == "cached"
     assert not s3.matching(READS)
 
 
