@@ -30,7 +30,8 @@ def test_a_file_whose_middle_half_is_zeros_fails_in_every_command(project, save)
 
 
 def test_the_plan_of_a_large_source_sees_a_hole(project, small_chunks, monkeypatch):
-    monkeypatch.setattr("tokenblend.steps.estimate._TOKENIZED_BYTES_PER_CHUNK", 256)
+    for name in ("_TOKENIZED_BYTES", "_LEAST_TOKENIZED_BYTES"):
+        monkeypatch.setattr(f"tokenblend.steps.estimate.{name}", 256)
     monkeypatch.setattr("tokenblend.tools.forecast._MOST_REHEARSED_CHUNKS", 0)
     path = project.write("a.jsonl", with_hole(WHOLE[: WHOLE.index(b"\n", 100_000) + 1], 0.41, 0.43))
     assert "over the limit of 1.0%" in plan(project.blend(path, max_bad_fraction=0.005)).sources[0].error
