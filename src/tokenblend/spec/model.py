@@ -29,7 +29,7 @@ class Entry(SourceOptions):
     config: Text | None = None
     """The dataset's configuration; all of them when omitted."""
     split: Text | None = None
-    """The dataset's split; all of them when omitted."""
+    """The dataset's split; when omitted, all but those for testing and validation."""
     revision: Text | None = None
     """A branch, tag or commit of the dataset."""
     files: Texts | None = None

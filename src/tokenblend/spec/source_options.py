@@ -93,7 +93,7 @@ class SourceOptions(Section):
     reasoning_content: Literal["auto", "inline", "strip", "native"] = "auto"
     """Put reasoning inline in <think> tags, strip it, or leave it to the template. `auto` prefers the last."""
     unrendered: Literal["drop", "keep"] = "drop"
-    """What happens to a conversation when the chat template leaves out a text, a call or the last reasoning."""
+    """For conversations that the template renders only in part. Unstated, they count against `max_bad_fraction`."""
     loss_mask: bool = True
     """Record which tokens of a conversation or a response are trained on."""
     add_bos: bool = True
@@ -119,7 +119,7 @@ class SourceOptions(Section):
     compat: Literal["megatron", "modelopt"] | None = None
     """Preset the options so that the bytes equal that tool's."""
     max_bad_fraction: Annotated[float, Field(ge=0, le=1)] = 0.001
-    """The share of consumed records that may be bad before the source fails."""
+    """The share of consumed records that may be bad, or not rendered, before the source fails."""
     incomplete: Literal["fail", "allow"] = "fail"
     """What happens when shards are missing or empty, or files are gone since the current version."""
     max_samples: Count | None = None
