@@ -24,14 +24,13 @@ def publish(context: Context, manifest: Manifest, register: Callable[[], None]) 
     output, keep = Folder(context.spec.blend.output_dir), context.spec.file
     with turn_to_publish(output, context.stopped):
         pointer = output.pointer(CURRENT)
-        is_ours = _is_version_pointer(pointer, "")
-        current = read_current(output) if is_ours or pointer == CURRENT else None
-        warnings = [] if is_ours or current else _keep_top_level(output, keep)
-        must_switch = not (is_ours and current and current[1].version == manifest.version)
+        current = _current_version(output, pointer)
+        warnings = [] if current else _keep_top_level(output, keep)
+        must_switch = pointer != version_name(manifest.version)
         if must_switch:
             register()  # again: `gc` takes the registration's time for when the version became current
             context.raise_if_stopped()
-        switches = context.switches.begin(output, current[1].version if current else None, manifest.version)
+        switches = context.switches.begin(output, current, manifest.version)
         replaced = [_manifest_of(output, switch.replaced) for switch in switches]
         if must_switch:
             _make_way(output, CURRENT, "")
@@ -47,6 +46,13 @@ def publish(context: Context, manifest: Manifest, register: Callable[[], None]) 
     if switches:
         context.switches.finished[output] = switches
     return bool(switches), warnings, _changes(output, before, manifest) if before else []
+
+
+def _current_version(output: Folder, pointer: str | None) -> str | None:
+    if pointer == CURRENT:  # a folder, as a copy that followed the link leaves
+        found = read_current(output)
+        return found[1].version if found else None
+    return version_in(pointer) if pointer and _is_version_pointer(pointer, "") else None
 
 
 @contextlib.contextmanager
