@@ -376,7 +376,7 @@ def test_dataset_folders_and_splits_that_are_streamed(project, hub):
     for folder, name, content in (("tables", "a.parquet", parquet(texts(9))), ("zips", "a.zip", zipped(["a", "b"]))):
         project.write(f"{folder}/README.md", card)
         project.write(f"{folder}/data/{name}", content)
-    first = project.run(*({"hf_dataset": name} for name in ("org/zipped", "./tables", "./zips")))
+    first = project.run(*({"hf_dataset": name} for name in ("org/zipped", "./tables", "./zips")), max_epochs=200)
     hub.commit("org/zipped", {"data/b.zip": zipped(["new"])})
     project.write("tables/data/0.parquet", parquet(["new"]))
     assert_same(again(project), first)
