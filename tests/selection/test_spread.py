@@ -121,6 +121,13 @@ def test_a_small_sample_tokenizes_64_chunks_and_plan_foretells_it(project):
     assert source.chunks_tokenized == 64 and planned == pytest.approx(64 * 4096, rel=0.01)
 
 
+def test_plan_counts_what_is_read_on_the_way_to_the_chosen_chunks(project):
+    for layout in ("large row groups", "one zstd file"):
+        own = project.another(layout)
+        [source] = tokenblend.plan(own.blend(write_layout(own, layout), target_tokens=500)).sources
+        assert source.bytes_to_read > 0.9 * source.input_bytes
+
+
 @pytest.mark.parametrize("layout", ["jsonl", "one zstd file"])
 def test_deleting_a_row_changes_few_documents_of_a_sample(project, layout):
     """Each cut moves by a row. A real chunk has hundreds of rows, and one of these about 35."""

@@ -29,6 +29,7 @@ from tokenblend.selection.positions import (
     document_positions,
     file_shares,
     round_of,
+    round_width,
     stream_order,
 )
 from tokenblend.sources.segments import Strand
@@ -38,6 +39,8 @@ _STEP_CHUNKS = 16
 _MOST_GROWTH, _LEAST_GROWTH = 64, 1.25
 _STREAM_MARGIN, _MOST_STREAM_MARGIN = 1.1, 3.0
 """How far past the horizon a stream is tokenized when it has to be read, so that it need not be read again."""
+_HEAD_ROUNDS = 0.25
+"""How much of a round is read from heads before the first guess. The decompressor reads ahead of a single chunk."""
 _JUST_BEFORE = 1 - 1e-12
 _SEGMENTS = 1 << 32
 """Packs a slot and a segment into one number: slot x this + segment."""
@@ -204,7 +207,8 @@ class _Walk:
         """For each chunk not yet passed: its first and last position, and the part of the limit that it could meet."""
         self._met = 0.0
         """The part of the limit that the chunks before those could meet."""
-        self._horizon = math.inf if tokens == documents == math.inf else 0.0
+        first = _HEAD_ROUNDS * round_width(self._catalog.files) if self._catalog.heads_only else 0.0
+        self._horizon = math.inf if tokens == documents == math.inf else first
         """The position at which the limits are expected to be met."""
         self._margin = _STREAM_MARGIN
 

@@ -7,6 +7,7 @@ end are tokenized. The mean of their tokens per byte, times the source's bytes, 
 import functools
 import itertools
 import math
+import statistics
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -27,7 +28,7 @@ from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.looks import Look, every_look, looks_at, opened_strand, share_of, spread_points
 from tokenblend.selection.marks import matching_lines
 from tokenblend.sources.files import InputFile, naming_file
-from tokenblend.sources.segments import CHUNK_BYTES, Segment, TokenRows
+from tokenblend.sources.segments import CHUNK_BYTES, Segment, Strand, TokenRows
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.store import keys
 from tokenblend.store.records import BadLine, read_record, write_record
@@ -70,6 +71,8 @@ class Sampled(msgspec.Struct):
 class Estimate(msgspec.Struct):
     tokens: int
     sampled: Sampled
+    strand_chunks: float
+    """The mean chunks of a strand that is no stream, such as a row group."""
 
     def within(self, max_samples: int | None) -> int:
         """Count the tokens that `max_samples` leaves."""
@@ -97,6 +100,7 @@ class _StrandSample:
     segments: int
     input_bytes: int
     """These two are of all that was read, for which the samples stand."""
+    strand: Strand
 
     @property
     def totals(self) -> NDArray[np.float64]:
@@ -140,7 +144,8 @@ def estimate(resolved: ResolvedSource) -> Estimate:
             strands, totals = _sample_at_points(catalog, functools.partial(pool.map, sample_strand))
     is_everywhere = bool(everything) and all(len(strand.samples) == strand.segments for strand in strands)
     samples = [sample for strand in strands for sample in strand.samples]
-    found = Estimate(round(totals[0]), _sampled(resolved, samples, round(totals[1]), is_everywhere))
+    strand_chunks = statistics.fmean([read.strand.segments for read in strands if read.strand.segments] or [1])
+    found = Estimate(round(totals[0]), _sampled(resolved, samples, round(totals[1]), is_everywhere), strand_chunks)
     write_record(resolved.store.memos("estimates"), _memo_name(resolved), found)
     return found
 
@@ -180,7 +185,7 @@ def _sample_strand(resolved: ResolvedSource, catalog: Catalog, head_only: bool, 
                 samples = {number: sample for number, sample in samples.items() if number % spacing == 0}
             count, input_bytes = count + 1, input_bytes + segment.input_bytes
     is_whole_file = count != limit and look.strand.slots * CHUNK_BYTES >= file.size_bytes
-    return _StrandSample(list(samples.values()), count, file.size_bytes if is_whole_file else input_bytes)
+    return _StrandSample(list(samples.values()), count, file.size_bytes if is_whole_file else input_bytes, look.strand)
 
 
 def _sample_segment(

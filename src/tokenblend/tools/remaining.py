@@ -123,9 +123,17 @@ def _unread_bytes(request: SourceRequest, memo: SourceMemo, usable: set[str]) ->
             known, size_bytes = known + known_bytes(file), size_bytes + file.size_bytes
     # A sample is read in whole rounds, whose bytes are known only roughly.
     if not (known and needed < size_bytes and needed - known < size_bytes * width / 2):
-        unread += max(0, round(needed) - known)
+        missing = max(0.0, needed - known) / max(size_bytes, 1)
+        strand_chunks = estimate(resolved).strand_chunks if fraction < 1 and not heads_only else 1
+        unread += round(size_bytes * _with_skipped(missing, strand_chunks))
     valid_files = resolved.valid_listing.files if resolved.valid_listing else []
     return unread + sum(file.size_bytes - known_bytes(file) for file in valid_files)
+
+
+def _with_skipped(fraction: float, strand_chunks: float) -> float:
+    """Give the part of the input that is read for an evenly spread part of its chunks: each strand up to its last."""
+    wanted = fraction * strand_chunks
+    return fraction * (strand_chunks + 1) / 2 if wanted < 1 else 1 - (1 - fraction) / (2 * wanted)
 
 
 def _is_stream(memo: SourceMemo, file: InputFile) -> bool:
