@@ -28,9 +28,9 @@ def test_it_shows_what_a_run_then_makes_and_stores_no_tokens(project):
     assert not project.out.exists() and not [*project.store.glob("chunks"), *project.store.glob("tokenized")]
     fields = ("name", "records", "documents", "tokens", "trainable_tokens", "dropped", "truncated")
     assert [[getattr(one, name) for name in fields] for one in found] == [
-        [getattr(one, name) for name in fields] for one in project.run(*sources).sources
+        [getattr(one, name) for name in fields] for one in project.run(*sources, outputs=["hf"]).sources
     ]
-    assert [one.samples for one in found] == [one.samples for one in inspect(str(project.out), 50, None)]
+    assert [one.samples for one in found] == [one.samples for one in inspect(str(project.out), 50, None)[:2]]
 
 
 def test_the_command_marks_masks_and_tells_of_bad_records_and_cuts(project, capsys):

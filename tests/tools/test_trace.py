@@ -137,8 +137,10 @@ def test_a_document_is_found_by_its_number_over_the_parts(project, small_parts, 
             assert document["text"] == row_text(document) + "<|endoftext|>"
 
 
-def padded_to(length):
-    return lambda ids: (ids + [EOS] * length)[:length]
+def with_padding(documents, stored, length_of):
+    """The tokens of whole pieces. One that ends before its document does is padded too."""
+    pieces = (tokens_from_rows([one], stored) for one in documents)
+    return [id for ids in pieces for id in ids + [EOS] * (length_of(len(ids)) - len(ids))]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +148,7 @@ def padded_to(length):
     [
         ("llmc", {}, lambda ids: [EOS, *ids[:-1]]),
         ("llmq", {}, lambda ids: ids),
-        ("llmq", {"pad_to": 50}, padded_to(50)),
+        ("llmq", {"pad_to": 50}, lambda ids: ids + [EOS] * 50),
     ],
 )
 def test_tokens_of_a_stream_lead_to_their_rows(project, small_parts, trace, format, options, stored):
@@ -158,13 +160,14 @@ def test_tokens_of_a_stream_lead_to_their_rows(project, small_parts, trace, form
         tokens = llmc_tokens(file) if format == "llmc" else llmq_file(file)[0][: -1 if options else None]
         for offset, length in ((0, len(tokens)), (len(tokens) - 77, 1)):
             [documents] = trace(project.out, "--export", file, "--offset", offset, "--length", length)
-            assert tokens_from_rows(documents, stored) == tokens[offset : offset + length]
+            row_tokens = options.get("pad_to", 0) if length > 1 else 0
+            assert with_padding(documents, stored, lambda _, n=row_tokens: n) == tokens[offset : offset + length]
 
 
 @pytest.mark.parametrize(
     ("format", "options", "stored"),
     [
-        ("packed_parquet", {"seq_length": 128, "pad_seq_to_mult": 8}, lambda ids: ids + [EOS] * 7),
+        ("packed_parquet", {"seq_length": 64, "pad_seq_to_mult": 8}, lambda ids: ids + [EOS] * 7),
         ("hf", {"seq_length": 100, "pack": True}, lambda ids: ids),
         ("hf", {}, lambda ids: ids),
     ],
@@ -179,7 +182,8 @@ def test_rows_of_parquet_lead_to_their_rows(project, monkeypatch, trace, format,
         rows = pq.read_table(file)["input_ids"].to_pylist()
         for row in (0, len(rows) - 1):
             [documents] = trace(project.out, "--export", f"{format}/{file.name}", "--row", row)
-            assert tokens_from_rows(documents, stored) == rows[row]
+            multiple = options.get("pad_seq_to_mult", 1)
+            assert with_padding(documents, stored, lambda n, m=multiple: n + -(n - 1) % m) == rows[row]
         [[document]] = trace(project.out, "--export", file.name, "--offset", len(rows[0]))
         assert tokens_from_rows([document]) == rows[1][:1]
 

@@ -69,7 +69,8 @@ def write_document_index(file: IO[bytes], dtype: str, lengths: Blocks, split_tok
     def boundaries() -> Iterator[NDArray[np.integer]]:
         before = 0
         for block in lengths():
-            ends = np.cumsum(-(-block.astype(np.int64) // split_tokens) if split_tokens else block > 0) + before
+            counts = -(-block.astype(np.int64) // split_tokens) if split_tokens else np.minimum(block, 1)
+            ends = np.cumsum(counts, dtype=np.int64) + before
             before = int(ends[-1])
             yield ends
 
@@ -146,8 +147,9 @@ class Index:
 
     def place_of(self, sequence: int) -> SequencePlace:
         """Find a sequence's document. An empty document has no sequence, and a split one has several."""
-        document, bounds = sequence, self.boundaries(sequence, sequence + 2) if sequence < self.documents else []
-        if list(bounds) != [sequence, sequence + 1]:
+        document = min(sequence, self.documents - 1)
+        bounds = self.boundaries(document, document + 2)
+        if not bounds[0] <= sequence < bounds[1]:
             numbers = range(self.documents)
             document = bisect.bisect_right(numbers, sequence, key=lambda n: self.boundaries(n, n + 1)[0]) - 1
             bounds = self.boundaries(document, document + 2)

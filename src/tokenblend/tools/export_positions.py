@@ -42,6 +42,8 @@ class Placed(NamedTuple):
     row: int
     offset_tokens: int
     """Negative if it began in an earlier file."""
+    padding_tokens: int
+    """Those that follow it, if it is plain text."""
 
     @property
     def end_tokens(self) -> int:
@@ -98,10 +100,11 @@ def _placed(manifest: Manifest, spec: Spec, file: ExportedFile, start_tokens: in
         for one in np.flatnonzero(offset + batch.bounds[1:] > start_tokens).tolist():
             (start, end), source = batch.bounds[one : one + 2].tolist(), export.sources[batch.sources[one]]
             row = earlier_rows + int(np.searchsorted(row_bounds, one, "right")) - 1
-            document = Document(
-                batch.ids[start:end].copy(), None, source.name, int(batch.numbers[one]), int(batch.starts[one])
-            )
-            yield Placed(document, row, offset + start)
+            sequence, skipped = int(batch.numbers[one]), int(batch.starts[one])
+            document = Document(batch.ids[start:end].copy(), None, source.name, sequence, skipped)
+            is_text = source.rows and source.rows.overlong == "split"
+            padding = int((batch.mask[start:end] == 0).sum()) if is_text and batch.mask is not None else 0
+            yield Placed(document, row, offset + start, padding)
         offset, earlier_rows = offset + len(batch.ids), earlier_rows + len(row_bounds) - 1
 
 

@@ -65,8 +65,8 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
         found = dict(zip(spec.sources, pool.map(lambda name: _survey(context, blend, name), spec.sources), strict=True))
     surveys = {name: one for name, one in found.items() if isinstance(one, _Survey)}
     if "outputs" not in spec.blend.model_fields_set and not all(one.forecast.masked for one in surveys.values()):
-        for survey in surveys.values():  # it gets no export
-            survey.forecast.cuts = []
+        for surveyed in surveys.values():  # it gets no export
+            surveyed.forecast.cuts = []
     pools = blend.budget.supply.pools
     sizes = {
         name: max(1, min(one.forecast.tokens, pools.get(name, one.forecast.tokens))) for name, one in surveys.items()

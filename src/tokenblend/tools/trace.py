@@ -166,10 +166,12 @@ def _trace_placed(version: Version, split: str, documents: list[Placed], tokens:
         piece, offset = placed.document, placed.offset_tokens
         number, whole_tokens, skipped = _place_in_source(version.manifest, piece.source, split, piece.number)
         start, stop = max(tokens.start - offset, 0), min(tokens.stop, placed.end_tokens) - offset
-        skipped += piece.start
-        excerpt = Excerpt(number, skipped + start, skipped + stop)
-        # A format may add padding or a delimiter.
-        found.append(_Found(piece.source, excerpt, max(whole_tokens, skipped + len(piece.ids)), piece.ids))
+        skipped, own = skipped + piece.start, len(piece.ids) - placed.padding_tokens
+        if skipped + own < whole_tokens:  # the document goes on elsewhere, and padding is no part of it
+            start, stop = min(start, own - 1), min(stop, own)
+        else:  # a format may add padding or a delimiter
+            whole_tokens = skipped + len(piece.ids)
+        found.append(_Found(piece.source, Excerpt(number, skipped + start, skipped + stop), whole_tokens, piece.ids))
     return _one_sample(version, split, found)
 
 
