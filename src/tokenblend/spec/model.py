@@ -123,7 +123,7 @@ class Blend(SourceOptions):
     seed: int = 42
     """Decides which documents a cap selects, and the order of the exports."""
     sampling: Literal["spread", "quick"] = "spread"
-    """`quick` says that compressed files are shuffled, so that a sample may come from their heads."""
+    """`quick` says that the rows in each file are shuffled, so that a sample reads only the files' heads."""
     dedup: Literal["exact"] | None = None
     """Keep one document of each text, within and across sources."""
     decontaminate: list[Benchmark] = Field(default_factory=list)
