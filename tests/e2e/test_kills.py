@@ -40,5 +40,5 @@ def test_a_signal_that_a_library_turns_into_an_error_still_stops_the_command(pro
         except BaseException as error:  # as pydantic does, while Prefect is imported
             raise ValueError("cannot serialize") from error
 
-    monkeypatch.setattr("tokenblend.flows.launch.configured_server", interrupted)
+    monkeypatch.setattr("tokenblend.flows.launch.find_server", interrupted)
     assert main(["run", project.blend(project.write("a.jsonl", texts(5)))]) == status

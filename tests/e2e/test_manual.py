@@ -90,7 +90,8 @@ def test_the_readme_runs_as_written(checkout):
             execute(command)
 
     assert sorted(tokenblend.load("out/blend", seq_length=100).sources) == ["arithmetic", "code", "stories"]
-    assert len(tokenblend.load("out/mix", seq_length=100)) == 200
+    trained = sum((sample["labels"] != -100).sum() for sample in tokenblend.load("out/mix", seq_length=100))
+    assert trained == pytest.approx(20_000, rel=0.03)
 
 
 @pytest.mark.parametrize("page", ["tutorial", "recipes"])

@@ -60,7 +60,7 @@ def test_every_place_gives_what_an_export_cut_of_each_source(project, capsys, fo
     assert [one.trainable_tokens for one in result.sources] == [sum(RESPONSES), short.tokens]
 
     lost = expected["truncated_tokens"] + expected["dropped_tokens"]
-    assert f"{format} leaves out {lost:,} of {result.tokens:,} training tokens" in "\n".join(result.warnings)
+    assert not any("longer than" in warning for warning in result.warnings)  # `overlong` asked for the cuts
     print_result(result, load_spec(project.root / "blend.yaml").blend)
     shown = capsys.readouterr().out
     assert f"{format} holds {result.tokens - lost:,} training tokens" in shown

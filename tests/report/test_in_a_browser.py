@@ -50,6 +50,7 @@ def pages(tmp_path_factory, tokenizers):
     project.run(
         *sources,
         stages=[{"name": "main", "target_tokens": "12B"}, {"name": "anneal", "target_tokens": "1B"}],
+        max_epochs=10**9,  # for the widest numbers
         where="score < 3",
         max_bad_fraction=0.1,
         decontaminate=[{"path": project.write("quiz.jsonl", [question])}],

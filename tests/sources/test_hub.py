@@ -377,7 +377,9 @@ def test_a_small_budget_transfers_a_small_part_and_a_rerun_nothing(project, hub,
 def test_the_command_retries_a_task_and_a_finished_blend_reruns_offline(project, hub, corpus, prefect_server):
     hub.add_tokenizer("org/tokenizer", project.tokenizers.folder())
     hub.commit("org/zipped", STREAMED["zip"])
-    blend = project.blend({**EN, "validation": {"split": "test"}}, ONE_FILE, {"hf_dataset": "org/zipped"})
+    blend = project.blend(
+        {**EN, "validation": {"split": "test"}}, ONE_FILE, {"hf_dataset": "org/zipped", "max_epochs": 1000}
+    )
 
     def run(**env):
         flags = ("--json", "--workers", 1, "--tokenizer", "org/tokenizer")

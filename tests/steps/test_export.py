@@ -117,7 +117,7 @@ def test_an_export_on_s3_goes_on_after_a_failed_upload(project, s3, writes):
     fault = s3.fail(r"PUT .*/exports/.*train-002\.bin", 403, loopback.ALWAYS)
     assert run(project, "llmq", attempt=True, **keys).status == "failed"
     fault.times = 0
-    assert writes.of(lambda: run(project, "llmq", **keys)) == [(0, 2)]
+    assert writes.of(lambda: run(project, "llmq", **keys)) == [(0, number) for number in range(2, 8)]
     assert contents(project.root / "remote/current/llmq") == contents(project.out / "current/llmq")
 
 

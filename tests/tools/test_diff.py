@@ -50,11 +50,13 @@ def test_a_run_says_what_changed_in_the_words_of_diff(project, sources, capsys):
     project.write("web/c.jsonl", texts(5, "new"))
     project.write("web/a.jsonl", texts(90, "web"))
     (project.root / "web/b.jsonl").unlink()
-    b = project.run(sources[0] | {"weight": 3}, sources[1], target_tokens=4000, min_document_tokens=3)
+    changed = sources[0] | {"weight": 3, "incomplete": "allow"}
+    b = project.run(changed, sources[1], target_tokens=4000, min_document_tokens=3)
     web = [result.sources[0] for result in (a, b)]
     assert b.changes == [
         "`target_tokens` 2,000 -> 4,000.",
         "web, code: `min_document_tokens` none -> 3.",
+        'web: `incomplete` "fail" -> "allow".',
         f"web: weight 50.00% -> 75.00%, tokens {web[0].tokens:,} -> {web[1].tokens:,}, "
         f"documents {web[0].documents} -> {web[1].documents}.",
         "web: 1 input file added: c.jsonl.",

@@ -119,7 +119,8 @@ def measure_base(spec: Spec, sources: list[str]) -> Base:
     if not _real_budget(spec):
         return Base(spec, {})
     equal = {"weights": as_weights(spec.whole_tree, dict.fromkeys(sources, 1)), "over_max_epochs": "fail"}
-    planned = plan({"extends": spec.file} | _at_real_budget(spec) | equal).sources
+    base = {"extends": spec.file, "output_dir": spec.blend.output_dir}  # a plan publishes nothing
+    planned = plan(base | _at_real_budget(spec) | equal).sources
     # A source that has a size may still have an error: that these made-up weights repeat it too often.
     if failed := next((source for source in planned if source.error and not source.available_tokens), None):
         raise DataError(f"The proposal's limits need the size of {failed.name}: {failed.error}")

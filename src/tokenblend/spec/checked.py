@@ -11,7 +11,7 @@ from tokenblend.spec.model import Blend
 from tokenblend.spec.tree import Group, Source, reweighted
 from tokenblend.spec.yaml_text import Place
 
-_HOW_IT_RUNS = {"workers", "scheduler", "cluster"}
+HOW_IT_RUNS = {"workers", "scheduler", "cluster"}
 _PUBLIC_STORAGE_OPTIONS = {"anon", "endpoint_url", "profile", "project", "account_name", "requester_pays"}
 
 
@@ -82,7 +82,7 @@ class Spec:
 
         It names the sample order that was used, and the very versions that `after` stood for.
         """
-        left_out = _HOW_IT_RUNS | ({"target_tokens"} if self.blend.stages else set())
+        left_out = HOW_IT_RUNS | ({"target_tokens"} if self.blend.stages else set())
         data = self.blend.model_dump(mode="json", exclude_unset=True, exclude=left_out)
         first = {key: data[key] for key in ("tokenizer", "output_dir")} | {"sampling": sampling}
         data.pop("sampling", None)

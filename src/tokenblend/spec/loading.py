@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.hashing import checksum
-from tokenblend.spec.checked import Base, Spec, with_stages
+from tokenblend.spec.checked import HOW_IT_RUNS, Base, Spec, with_stages
 from tokenblend.spec.filters import as_published, with_filters_joined
 from tokenblend.spec.limits import MOST_BASES, check_mapping, check_sources
 from tokenblend.spec.mistakes import describe_mistakes
@@ -162,6 +162,8 @@ def _extend(data: dict[str, Any], chain: tuple[str, ...]) -> dict[str, Any]:
     merged = extend(base, data, redact(chain[-1]) if chain else "blend")
     if not is_placed:
         return merged | {_BASE: None}
+    if set(data) <= HOW_IT_RUNS:  # the same blend, run elsewhere
+        return merged | {_BASE: base.get(_BASE)}
     return merged | {_BASE: Base(file, str(output_dir), _store_of(store, str(output_dir)), "output_dir" not in data)}
 
 
