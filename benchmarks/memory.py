@@ -154,7 +154,7 @@ def memory(bench, checkout=None, only=None):
             continue
         write(path := bench.scratch / name)
         peak, seconds, note = _tokenize(bench, path, keys)
-        if other and not {"content_template", "decontaminate"} & keys.keys():  # the first release has neither
+        if other:
             note += ". The other checkout: {:,.0f} MB, {:.1f} s, {}".format(*_tokenize(other, path, keys))
         print(f"| {case} | {seconds:.1f} s of CPU | {peak:,.0f} MB | {note} |", flush=True)
         path.unlink()

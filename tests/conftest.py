@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "e2e":
             item.add_marker("slow")
-    longest = ("test_exactness.py", "test_real_templates.py")
+    longest = ("test_exactness.py", "test_real_templates.py", "test_makers_quirks.py")
     items.sort(
         key=lambda item: (
             item.path.name != "test_service.py",
