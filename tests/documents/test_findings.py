@@ -33,6 +33,10 @@ def pasted(error):
         ({"choices": ["chalk", "tin"]}, "Which?\n\nA. chalk\nB. tin"),
         ({"choices": {"text": ["chalk", "tin"], "label": ["1", "2"]}}, "Which?\n\n1. chalk\n2. tin"),
         ({"options": {"a": "chalk", "b": "tin"}}, "Which?\n\na. chalk\nb. tin"),
+        ({"input": 7}, "Which?\n\n7"),
+        ({"sql_context": "CREATE TABLE x"}, "CREATE TABLE x\n\nWhich?"),
+        ({"A": "chalk", "B": "tin"}, "Which?\n\nA. chalk\nB. tin"),
+        ({"option1": "chalk", "option2": "tin"}, "Which?\n\nA. chalk\nB. tin"),
         ({"history": [["Hi", "Yo"]], "system": "Be kind."}, "Be kind.\n\nHi\nYo\n\nWhich?"),
         ({"documents": [{"title": "T"}]}, '[{"title": "T"}]\n\nWhich?'),
     ],
@@ -43,6 +47,47 @@ def test_a_part_of_the_prompt_that_is_left_out_stops_the_run_and_both_lines_work
     with_it, without = pasted(project.error(path, **PAIR))
     assert texts_of(project.source(path, response_field="output", **with_it)) == [f"{prompt}\nB", "More?\nNo."]
     assert texts_of(project.source(path, response_field="output", **without)) == ["Which?\nB", "More?\nNo."]
+
+
+@pytest.mark.parametrize(
+    ("kind", "beside", "shown"),
+    [
+        ("csv", {"input": "x y"}, "x y"),
+        ("csv", {"Context": "x y"}, "x y"),
+        ("csv", {"Option A": "x", "Option B": "y"}, "A. x\nB. y"),
+        ("jsonl", {"input": 0}, "0"),
+        ("jsonl", {"choices": ["Sun", "Moon"]}, "A. Sun\nB. Moon"),
+        ("jsonl", {"option1": "Moon", "option2": "Sun"}, "1. Moon\n2. Sun"),
+    ],
+)
+def test_the_pasted_line_shows_a_part_once(project, kind, beside, shown):
+    path = written(project, kind, [{"ask": "Sun or Moon?", "output": "1", **beside}])
+    with_it, _ = pasted(project.error(path, **PAIR))
+    assert texts_of(project.source(path, response_field="output", **with_it)) == [f"Sun or Moon?\n\n{shown}\n1"]
+
+
+def test_options_that_the_prompt_shows_and_ids_stop_nothing(project):
+    rows = [
+        {"ask": "Sun or Moon? (A) Moon (B) Sun", "choices": ["Moon", "Sun"], "output": "B"},
+        {"ask": "Sun or Moon?", "A": "Moon", "B": "Sun", "output": "The Sun."},
+        {"ask": "5-3?", "a": 5, "b": 3, "output": "2", "document": 17},
+    ]
+    assert project.source(project.write("a.jsonl", rows), **PAIR).documents == 3
+    assert "`choices`" in project.error(project.write("b.jsonl", [rows[0] | {"choices": ["Sun", "Moon"]}]), **PAIR)
+
+
+def test_messages_in_a_json_object_are_a_conversation(project):
+    wrapped = json.dumps({"id": 1, "system": "Be kind.", "messages": TURNS})
+    path = project.write("a.jsonl", [{"content": wrapped, "text": wrapped}])
+    source = project.source(path, tokenizer=SMOL, content_field="content")
+    assert ids_of(source) == [by_transformers([{"role": "system", "content": "Be kind."}, *TURNS])]
+    assert "`content_type: messages`" in project.error(path, tokenizer=SMOL)
+    assert texts_of(project.source(path, content_field="content", content_type="text")) == [wrapped]
+
+
+def test_an_unknown_flag_is_named(project):
+    path = project.write("a.jsonl", [{"messages": [user("Hi"), assistant("Yes.", keep=False)]}])
+    assert "the flag `keep`" in str(project.run({"path": path, "content_field": "messages"}, tokenizer=SMOL).warnings)
 
 
 def test_the_lines_work_for_any_name_and_for_a_field_of_two_shapes(project):
@@ -96,6 +141,7 @@ def test_an_answer_beside_the_conversation(project):
         ({"messages": TURNS, "tools": TOOLS}, "tool definitions"),
         ({"messages": TURNS, "functions": [TOOLS[0]["function"]]}, "tool definitions"),
         ({"messages": [{"role": "system", "content": "One."}, *TURNS], "system": "Two."}, "another system prompt"),
+        ({"messages": [user("Hi"), assistant("Yes.", use_in_loss=False)]}, "`use_in_loss` does not say"),
         ({"messages": [user("Hi"), assistant("Yes.", mask=1)]}, "`mask` does not say"),
         ({"messages": [user("Hi"), assistant("Yes.", tool_calls=[call("Oslo")])]}, "a tool call"),
     ],

@@ -84,7 +84,17 @@ def test_generation_marks_around_a_question_are_not_followed():
 
 @pytest.mark.parametrize(
     "flag",
-    [{"weight": 0}, {"loss_weight": 0.0}, {"training": False}, {"loss_mask": "0"}, {"masked": True}, {"weight": -1}],
+    [
+        {"weight": 0},
+        {"loss_weight": 0.0},
+        {"training": False},
+        {"loss_mask": "0"},
+        {"masked": True},
+        {"weight": -1},
+        {"label": False},
+        {"has_loss": False},
+        {"learn": False},
+    ],
 )
 @pytest.mark.parametrize(
     "body",

@@ -78,6 +78,13 @@ def test_a_csv_file_is_filtered_by_its_numbers(project):
         assert f"The row is on line {line}." in error
 
 
+@pytest.mark.parametrize("where", ["d >= '2024-01-01'", "'2024-01-01' <= d"])
+def test_a_number_beside_a_date_gives_the_seconds(project, where):
+    data = project.write("a.jsonl", [{"text": "new", "d": 1709625600}])
+    error = project.error(data, where=where)
+    assert "a number with a date" in error and "write 1704067200" in error
+
+
 def test_a_record_of_too_many_values_is_not_built(monkeypatch):
     monkeypatch.setattr("tokenblend.sources.record_lines.MAX_RECORD_VALUES", 50)
     data = jsonl([{"a": 1}, {"a": 1, "b": [[]] * 100}, {"a": 2}]) + b"oops\n"

@@ -136,6 +136,8 @@ def test_a_mixed_folder_becomes_a_blend_that_runs(project, init):
             [{"prompt": TURNS[:1], "chosen": TURNS[1:], "rejected": TURNS[1:]}],
             {"kind": "chat", "prompt_field": "prompt", "response_field": "chosen"},
         ),
+        ("a.jsonl", [{"rejected": PROSE[1], "chosen": PROSE[0]}], {"content_field": "chosen"}),
+        ("a.jsonl", [{"text_rejected": PROSE[1], "text_chosen": PROSE[0]}], {"content_field": "text_chosen"}),
         ("a.txt", b"One line.\nAnother.\n\n" * 5000, {"text_unit": "file"}),
         ("a.txt", b"Chapter 1\nA line that is\nwrapped.\n" * 5000, {"text_unit": "file"}),
         ("a.txt.gz", gzip.compress(b"One line.\nAnother.\n\n" * 200_000, 0), {"text_unit": "paragraph"}),
@@ -240,12 +242,18 @@ def test_an_answer_that_is_marked_as_bad_is_not_trained_on(project, init, name, 
         {"choices": ["chalk", "tin"], "answer": 2},
         {"choices": {"text": ["chalk", "tin"], "label": ["A", "B"]}, "answerKey": "B"},
         {"options": {"A": "chalk", "B": "tin"}, "answer": "B"},
+        {"option1": "chalk", "option2": "tin", "answer": "2"},
         {"option_a": "chalk", "option_b": "tin", "option_c": None, "answer": "B"},
     ],
 )
 def test_the_prompt_shows_the_options_that_the_answer_refers_to(project, init, rest):
     [(prompt, answer)] = trained_on(project, init, "a.jsonl", [{"question": "Which is a metal?", **rest}])
     assert "user\nWhich is a metal?\n\nA. chalk\nB. tin<|im_end|>" in prompt and answer == "B"
+
+
+def test_a_text_beside_a_pair_that_is_not_read_is_named(project, init):
+    project.write("a.jsonl", [{"question": "When?", "timetable": PROSE[0], "answer": "At six."}])
+    assert "The text in `timetable` is left out" in json.dumps(init("a.jsonl"))
 
 
 def test_a_part_of_the_prompt_that_is_first_filled_far_into_the_file(project, init):

@@ -7,12 +7,13 @@ from typing import Any
 
 from tokenblend.documents.bad_bytes import note_zeros
 from tokenblend.documents.chat import Span
-from tokenblend.documents.conversations import ConversationRenderer, system_fields
+from tokenblend.documents.conversations import FUNCTIONS_FIELD, KWARGS_FIELD, ConversationRenderer, system_fields
 from tokenblend.documents.dialect import think_block
 from tokenblend.documents.findings import KEPT
-from tokenblend.documents.lookalikes import JSON_MESSAGES, PYTHON_LIST, PYTHON_MESSAGES, lookalikes
+from tokenblend.documents.lookalikes import CONVERSATION_FIELDS, JSON_MESSAGES, PYTHON_LIST, PYTHON_MESSAGES, lookalikes
 from tokenblend.documents.messages import REASONING_KEYS, Conversation, Message, parsed_if_json
-from tokenblend.documents.prompt_parts import PROMPT_PARTS, SYSTEM_FIELDS, is_left_out, part_shape
+from tokenblend.documents.option_columns import OPTION_FIELDS, option_columns
+from tokenblend.documents.prompt_parts import PROMPT_PARTS, SYSTEM_FIELDS, are_options_left_out, is_left_out, part_shape
 from tokenblend.documents.record_templates import compile_record_template
 from tokenblend.documents.records import (
     BadRecordError,
@@ -29,6 +30,7 @@ from tokenblend.store.options import Recipe
 
 CHOSEN_FIELD = "chosen"
 """Where preference data keeps the answer that ends its conversation."""
+_OPTION_FIELDS = frozenset(OPTION_FIELDS)
 _MOST_SWITCH_CHARS = 16
 """A single word so short under `reasoning` is a setting, such as "on" or "high"."""
 _MOST_TURN_CHARS = 8 << 20
@@ -136,16 +138,27 @@ class _Drafter:
             return value
         if is_stated and len(recipe.fields) == 2 and not JSON_MESSAGES.match(value):
             return value  # one side of a pair may be a text
-        if not is_stated and not value.lstrip().startswith("["):
+        is_wrapped = not recipe.compat and value.lstrip().startswith("{") and JSON_MESSAGES.match(value)
+        if not is_stated and not is_wrapped and not value.lstrip().startswith("["):
             if recipe.compat:
                 return value
             raise BadRecordError(
                 f"`{field}` holds text, in a source of conversations; give texts a source of their own, or set "
                 "`content_type: text` to train on every record as text"
             )
-        if not isinstance(messages := parsed_if_json(value), list):
+        messages = parsed_if_json(value)
+        if is_wrapped and isinstance(messages, dict):
+            messages = self._unwrapped(messages, record)
+        if not isinstance(messages, list):
             raise BadRecordError(f"`{field}` should be a list of messages, but is not a valid JSON list")
         return messages
+
+    def _unwrapped(self, wrapper: dict[str, Any], record: dict[str, Any]) -> Any:
+        """Take the messages out of {"messages": [...]}. Their tools and system prompt become the record's."""
+        for field in (*self.system_fields, self.recipe.chat.tools_field, FUNCTIONS_FIELD, KWARGS_FIELD):
+            if wrapper.get(field):
+                record[field] = wrapper[field]
+        return next(filter(None, map(wrapper.get, CONVERSATION_FIELDS)), None)
 
     def _note_lookalikes(self, line: int, *texts: str) -> None:
         found = lookalikes([(line, text) for text in texts], self.recipe)
@@ -228,12 +241,21 @@ class _Drafter:
 
     def _note_unread(self, line: int, record: dict[str, Any], prompt: Any, response: Any, is_chat: bool) -> None:
         fields = self.prompt_parts.intersection(record).difference(self.system_fields if is_chat else ())
-        said = "\n".join(leaves([prompt, None if isinstance(response, str) else response])) if fields else ""
+        options = [] if _OPTION_FIELDS.isdisjoint(record) else option_columns(record, self.recipe.read_fields)
+        if not fields and not options:
+            return
+        said = "\n".join(leaves([prompt, None if isinstance(response, str) else response]))
+        shapes = {}
         for field in sorted(fields):
-            if is_left_out(record[field], said):
-                shape = part_shape(field, record[field])
-                kind = f"unread_field:{field}:{shape}" if isinstance(prompt, str) else f"unread_beside_turns:{field}"
-                self.tally.note(kind, line, self.recipe.fields[0])
+            # A CSV column matches in any case, so it comes under both spellings.
+            is_copy = field != field.lower() and record.get(field.lower()) == record[field]
+            if not is_copy and is_left_out(field, record[field], said, response):
+                shapes[field] = part_shape(field, record[field])
+        if options and are_options_left_out([record[field] for field in options], said, response):
+            shapes |= dict.fromkeys(options, "numbered" if str(response).isdigit() else "lettered")
+        for field, shape in shapes.items():
+            kind = f"unread_field:{field}:{shape}" if isinstance(prompt, str) else f"unread_beside_turns:{field}"
+            self.tally.note(kind, line, self.recipe.fields[0])
 
     def _conversation(
         self, line: int, written: list[Any], record: dict[str, Any], context: list[Any] | None = None

@@ -151,6 +151,10 @@ KINDS: dict[str, _Kind] = {
     "unknown_key": Surprises(
         "a message has the key `{detail}`, which is taken for metadata", "Move it into `content` if it is not."
     ),
+    "unknown_flag": Surprises(
+        "an assistant turn has the flag `{detail}`, which is taken for metadata",
+        "If it says whether to train on the turn, write it as `weight`, with 0 or 1.",
+    ),
     "weighted_turn": Surprises(
         "a turn's `{detail}` is positive and not 1", "A loss mask has no weights, so such turns count in full."
     ),

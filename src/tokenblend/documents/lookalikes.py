@@ -11,7 +11,9 @@ from tokenblend.store.tokenizers import BACKEND
 from tokenblend.tokenizer.engines import TokenizerFiles
 
 CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
-_MESSAGES = r"\s*\[\s*\{\s*(?='(?:role|from|content)')(?=.*?'(?:role|from)'\s*:)(?=.*?'(?:content|value)'\s*:)"
+_WRAPPER = rf"\s*\{{\s*(?=').{{0,20000}}?'(?:{'|'.join(CONVERSATION_FIELDS)})'\s*:"
+_LIST = r"\s*\[\s*\{\s*(?='(?:role|from|content)')(?=.*?'(?:role|from)'\s*:)(?=.*?'(?:content|value)'\s*:)"
+_MESSAGES = f"(?:{_WRAPPER})?{_LIST}"
 JSON_MESSAGES = re.compile(_MESSAGES.replace("'", '"'), re.DOTALL)
 PYTHON_MESSAGES = re.compile(_MESSAGES, re.DOTALL)
 PYTHON_LIST = "python_messages"
@@ -32,7 +34,7 @@ def lookalikes(texts: Iterable[tuple[int, str]], recipe: Recipe) -> list[tuple[s
     """Give the kind, line and detail of the texts that are probably not meant to be trained on as they are."""
     found = []
     guesses = recipe.content_type == "auto" and not recipe.compat
-    for line, text in [pair for pair in texts if pair[1][:1] in "<[" or ">" in pair[1][-2:]]:
+    for line, text in [pair for pair in texts if pair[1][:1] in "<[{" or ">" in pair[1][-2:]]:
         if guesses and PYTHON_MESSAGES.match(text):
             found.append((PYTHON_LIST, line, ""))
         elif guesses and JSON_MESSAGES.match(text):

@@ -28,12 +28,16 @@ _CALL_ROLES = ("function_call", "function-call", "tool_call")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 _FLAG_KEYS = (
     *("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "calculate_loss"),
+    *("has_loss", "compute_loss", "learn"),
     *("training", "train", "trainable", "do_train"),
 )
 _INVERSE_FLAG_KEYS = ("masked", "is_masked", "no_loss", "skip_loss", "ignore_loss")
 _AMBIGUOUS_FLAG_KEY = "mask"
 """A 1 means "train" in some datasets, and "skip" in others."""
 _ALL_FLAG_KEYS = frozenset((*_FLAG_KEYS, *_INVERSE_FLAG_KEYS, _AMBIGUOUS_FLAG_KEY))
+_VERDICT_KEY = "label"
+"""A flag only if it is true or false: it may also name a class."""
+_ABOUT_TRAINING = re.compile(r"(?<![a-z])(?:train(?:ed|ing|able)?|loss|learn(?:able)?|mask(?:ed)?)(?![a-z])")
 _TEXT_KEYS = {"content", "value", "tool_calls", "function_call", *REASONING_KEYS}
 _UNDERSTOOD_KEYS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "id", "type"}
 _CONTENT_KEYS = {
@@ -104,8 +108,13 @@ def _add(conversation: Conversation, written: Any, number: int, known_words: Con
     if calls:
         message["tool_calls"] = [_call(one, number) for one in calls]
     for key in sorted(message.keys() - _UNDERSTOOD_KEYS):
-        if key not in known_words and message[key] and isinstance(message[key], str | list | dict):
+        if key in known_words:
+            continue
+        if message[key] and isinstance(message[key], str | list | dict):
             conversation.findings.setdefault("lost_key" if is_content(message, key) else "unknown_key", key[:60])
+        elif role == "assistant" and message[key] in (0, 1):
+            kind = "lost_flag" if _ABOUT_TRAINING.search(key.lower()) else "unknown_flag"
+            conversation.findings.setdefault(kind, key[:60])
     messages += results
     if not results or message.get("content") or calls:
         if not is_trained:
@@ -156,6 +165,8 @@ def _is_trained(message: Message, findings: dict[str, str]) -> bool:
     flags = {key: message.pop(key) for key in sorted(_ALL_FLAG_KEYS.intersection(message))}
     if message["role"] != "assistant":
         return True
+    if isinstance(message.get(_VERDICT_KEY), bool):
+        flags[_VERDICT_KEY] = message.pop(_VERDICT_KEY)
     is_trained = True
     for key, written in flags.items():
         flag = parsed_if_json(written.lower()) if isinstance(written, str) else written

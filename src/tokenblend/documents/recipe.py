@@ -6,6 +6,7 @@ from tokenblend.documents.conversations import FUNCTIONS_FIELD, KWARGS_FIELD, sy
 from tokenblend.documents.drafts import CHOSEN_FIELD
 from tokenblend.documents.lookalikes import CONVERSATION_FIELDS
 from tokenblend.documents.messages import REASONING_KEYS
+from tokenblend.documents.option_columns import OPTION_FIELDS
 from tokenblend.documents.prompt_parts import PROMPT_PARTS
 from tokenblend.documents.record_templates import compile_record_template
 from tokenblend.errors import BlendFileError
@@ -81,7 +82,7 @@ def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
 def make_reading(entry: Entry, recipe: Recipe, shard_tokenizer: PinnedTokenizer | None) -> Reading:
     maker = shard_tokenizer if entry.format == "llmc" else None
     fields = tuple(field for field in recipe.fields if field not in recipe.record_templates)
-    by_layout = (*PROMPT_PARTS, *REASONING_KEYS) if len(recipe.fields) == 2 else (CHOSEN_FIELD,)
+    by_layout = (*PROMPT_PARTS, *OPTION_FIELDS, *REASONING_KEYS) if len(recipe.fields) == 2 else (CHOSEN_FIELD,)
     beside = (*system_fields(recipe.chat), KWARGS_FIELD, FUNCTIONS_FIELD, *by_layout)
     is_read = {entry.tools_field, *recipe.read_fields, *(field.split(".")[0] for field in fields)}
     return Reading(

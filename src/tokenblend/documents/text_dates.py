@@ -5,7 +5,7 @@ import functools
 import operator
 import re
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from dateutil import parser
@@ -65,6 +65,8 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[["Date", Any], A
     is_order = compare not in (operator.eq, operator.ne)
 
     def method(self: "Date", other: Any) -> Any:
+        if is_order and type(other) in (int, float):
+            raise self.beside_number()
         if not isinstance(other, str | Date):
             return NotImplemented
         mine, theirs = self.moment, other.moment if isinstance(other, Date) else moment_of(other)
@@ -92,6 +94,15 @@ class Date:
 
     def __str__(self) -> str:
         return self.moment.isoformat()
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def beside_number(self) -> TypeError:
+        seconds = self.moment.replace(tzinfo=self.moment.tzinfo or UTC).timestamp()
+        return TypeError(
+            f"it compares a number with a date; if that counts seconds since 1970, write {seconds:.0f} for the date"
+        )
 
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(
         _comparison, (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)

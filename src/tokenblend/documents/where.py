@@ -367,6 +367,8 @@ def _comparison(path: FieldPath, op: str, constant: Any) -> Callable[[Record], b
             return bool(compare(value, constant))
         if is_quoted_number and isinstance(value, int | float):
             return bool(compare(value, read_text(constant)))
+        if isinstance(constant, Date) and type(value) in (int, float):
+            raise constant.beside_number()
         # Beside '2020', a text such as 2021-W09 has its place, and "n/a" has none.
         if (isinstance(value, str) not in kinds and kinds) or (is_quoted_number and not value[:1].isdigit()):
             raise TypeError(f"it compares {type(value).__name__} with {constant!r}")

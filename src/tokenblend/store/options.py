@@ -8,9 +8,9 @@ from tokenblend.hashing import key_of
 
 TOKENIZE_VERSION = 1
 """Raise it when the same input and options would give another chunk."""
-TURNS_VERSION = 2
+TURNS_VERSION = 3
 """Likewise, but only for conversations and pairs, so that plain text stays cached."""
-READING_VERSION = 2
+READING_VERSION = 3
 """Raise it when the same file would be cut into other segments."""
 
 

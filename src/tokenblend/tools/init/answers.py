@@ -4,7 +4,8 @@ from typing import Any
 
 from tokenblend.documents.dialect import think_block
 from tokenblend.documents.messages import REASONING_KEYS
-from tokenblend.documents.prompt_parts import PROMPT_PARTS, is_left_out, part_shape, variable
+from tokenblend.documents.option_columns import LETTERS, option_columns
+from tokenblend.documents.prompt_parts import PROMPT_PARTS, are_options_left_out, is_left_out, part_shape, variable
 from tokenblend.documents.records import leaves, pick
 from tokenblend.documents.text_numbers import read_text
 
@@ -12,7 +13,6 @@ Record = dict[str, Any]
 _GOOD = ("kto_tag", "label", "correct", "is_correct", "desirable", "accepted", "is_accepted", "chosen", "is_chosen")
 _BAD = ("rejected", "is_rejected", "incorrect", "is_incorrect", "wrong", "is_wrong")
 _REASONING = (*REASONING_KEYS, "thoughts", "rationale", "reasoning_trace", "cot", "complex_cot", "chain_of_thought")
-_LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
 
 def _filled(records: list[Record], name: str) -> list[Any]:
@@ -43,33 +43,25 @@ def prompt_parts(records: list[Record], prompt: str, response: str) -> dict[str,
         if name not in PROMPT_PARTS or name in (prompt, response):
             continue
         values = _filled(records, name)
-        prompts = ("\n".join(leaves([pick(record, prompt)])) for record in records)
-        if not values or any(is_left_out(one.get(name), text) for one, text in zip(records, prompts, strict=True)):
-            found = {part_shape(name, value) for value in values if isinstance(value, str | list | dict)}
+        if not values or any(
+            is_left_out(name, record.get(name), *_pair(record, prompt, response)) for record in records
+        ):
+            found = {part_shape(name, value) for value in values}
             shapes[name] = found.pop() if len(found) == 1 else "any"
     return shapes
 
 
-def option_columns(records: list[Record]) -> list[str]:
-    """List the options that have a field each, as A, B, C or option_a, option_b."""
-    by_lower_case = {name.lower(): name for name in _names(records)}
-    for start in ("", "option_", "option", "choice_", "answer_", "op"):
-        columns = []
-        for letter in _LETTERS.lower():
-            if start + letter not in by_lower_case:
-                break
-            columns.append(by_lower_case[start + letter])
-        if len(columns) > 1:
-            return columns
-    return []
+def _pair(record: Record, prompt: str, response: str) -> tuple[str, Any]:
+    return "\n".join(leaves([pick(record, prompt)])), pick(record, response)
 
 
-def options_template(columns: list[str]) -> str:
-    names = map(variable, columns)
-    return "\n" + "".join(
-        f"{{% if {name} or {name} == 0 %}}{{{{ '\\n' }}}}{letter}. {{{{ {name} }}}}{{% endif %}}"
-        for letter, name in zip(_LETTERS, names, strict=False)
+def unread_options(records: list[Record], prompt: str, response: str) -> list[str]:
+    """List the options that have a field each, unless the prompts show them already."""
+    columns = option_columns(_names(records), (prompt, response))
+    lacking = (
+        are_options_left_out(list(map(record.get, columns)), *_pair(record, prompt, response)) for record in records
     )
+    return columns if any(lacking) else []
 
 
 def reasoning_field(records: list[Record]) -> str | None:
@@ -84,14 +76,16 @@ def first_option_number(records: list[Record], response: str, shapes: dict[str, 
     """If the response is the number of a lettered option, tell whether they count from 0 or from 1."""
     listed = next((name for name, shape in shapes.items() if shape == "choices"), None)
     answered = [record for record in records if pick(record, response) not in (None, "")]
-    numbers = [read_text(pick(record, response)) for record in answered]
-    if not (listed or columns) or any(type(number) is not int for number in numbers):
+    written = [str(pick(record, response)).strip() for record in answered]
+    if not (listed or columns) or not all(text.isdecimal() and len(text) < 3 for text in written):
         return None
+    numbers = list(map(int, written))
     options = [(one.get(listed) or []) if listed else [one.get(name) for name in columns] for one in answered]
     pairs = list(zip(numbers, options, strict=True))
     if all(str(number) in map(str, own) for number, own in pairs):  # it is the option itself
         return None
-    return next((first for first in (0, 1) if all(0 <= number - first < len(own) for number, own in pairs)), None)
+    firsts = (1, 0) if columns and columns[0].endswith("1") else (0, 1)
+    return next((first for first in firsts if all(0 <= number - first < len(own) for number, own in pairs)), None)
 
 
 def response_template(response: str, reasoning: str | None, first_number: int | None) -> str | None:
@@ -100,7 +94,7 @@ def response_template(response: str, reasoning: str | None, first_number: int | 
         return None
     answer = variable(response)
     if first_number is not None:
-        answer = f"'{'?' * first_number}{_LETTERS}'[{answer} | int]"
+        answer = f"'{'?' * first_number}{LETTERS}'[{answer} | int]"
     thoughts = ""
     if reasoning:
         thoughts = f"{{% if {variable(reasoning)} %}}{think_block(f'{{{{ {variable(reasoning)} }}}}')}{{% endif %}}"

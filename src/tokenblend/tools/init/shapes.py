@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenblend.documents.conversations import KWARGS_FIELD
+from tokenblend.documents.drafts import CHOSEN_FIELD
 from tokenblend.documents.lookalikes import CONVERSATION_FIELDS, JSON_MESSAGES, PYTHON_MESSAGES
 from tokenblend.documents.messages import parsed_if_json
 from tokenblend.documents.prompt_parts import SYSTEM_FIELDS, prompt_template
@@ -25,6 +26,8 @@ from tokenblend.wording import some_of
 _TEXT_NAMES = ("text", "content", "raw_content", "document", "body", "article", "code", "story")
 _PROMPT_NAMES = ("instruction", "prompt", "question", "problem", "query", "input", "inputs")
 _RESPONSE_NAMES = ("output", "response", "completion", "chosen", "solution", "answer", "answerkey", "target", "targets")
+_REJECTED = re.compile(r"rejected|dispreferred", re.IGNORECASE)
+_LEAST_PASSAGE_WORDS = 3
 _MOST_NAME_WORDS = 5
 _LONGEST_BOOK_BYTES = 8 << 20
 _SHORT_TEXT_BYTES = 64 << 10
@@ -79,13 +82,13 @@ def source_of(name: str, where: dict[str, Any], shapes: list[Shape], files: list
     unread = dict.fromkeys(other for one in shapes for other in one.fields if other not in parts)
     source = FoundSource(name, shape.kind, where | keys, list(unread), notes)
     if prompt := keys.get("prompt_field"):
-        options = answers.options_template(list(shape.option_columns)) if shape.option_columns else ""
+        options = dict.fromkeys(shape.option_columns, "lettered")
         # A chat template has its own place for a system prompt.
         in_chat = {part: form for part, form in parts.items() if part not in SYSTEM_FIELDS}
         if in_chat or options:
-            source.set_prompt_template(prompt_template(prompt, in_chat) + options)
+            source.set_prompt_template(prompt_template(prompt, in_chat | options))
         if in_chat != parts:
-            source.keys[PLAIN_TEMPLATE] = prompt_template(prompt, parts) + options
+            source.keys[PLAIN_TEMPLATE] = prompt_template(prompt, parts | options)
     return source
 
 
@@ -113,6 +116,7 @@ def _list_of_records(record: dict[str, Any]) -> str | None:
 def _shape_of_records(records: list[dict[str, Any]], keys: dict[str, str]) -> Shape:
     present = _columns(records)
     columns = {name: values for name, values in present.items() if 2 * len(values) >= len(records)} or present
+    columns = {name: values for name, values in columns.items() if not _REJECTED.search(name)}
     prompt = _named(columns, _PROMPT_NAMES, lambda values: _is_text(values) or _is_chat(values))
     response = _named(columns, _RESPONSE_NAMES, _is_answer)
     content = _named(columns, CONVERSATION_FIELDS, _is_chat)
@@ -127,6 +131,9 @@ def _shape_of_records(records: list[dict[str, Any]], keys: dict[str, str]) -> Sh
             kind = "alpaca" if prompt.lower() == "instruction" else "pairs"
     elif not content and (content := _named(columns, _TEXT_NAMES, _is_text)):
         kind = "text"
+    elif not content and response and response.lower() == CHOSEN_FIELD and _is_prose(columns[response]):
+        kind, content = "text", response
+        notes.append(f"No field has a prompt's usual name, so `{content}` was taken for the whole text.")
     elif not (content := content or next((name for name, values in columns.items() if _is_chat(values)), None)):
         kind, content = "text", _longest_text(columns)
         notes.append(f"No field has a usual name, so `{content}` was taken: it holds the longest texts.")
@@ -134,7 +141,7 @@ def _shape_of_records(records: list[dict[str, Any]], keys: dict[str, str]) -> Sh
     keys = keys | dict(zip(("content_field",) if content else ("prompt_field", "response_field"), read, strict=True))
     parts, options = {}, []
     if not content and _is_text(columns[read[0]]):
-        parts, options = answers.prompt_parts(records, *read), answers.option_columns(records)
+        parts, options = answers.prompt_parts(records, *read), answers.unread_options(records, *read)
     if kind in ("alpaca", "pairs"):
         response = read[1]
         reasoning = answers.reasoning_field(records)
@@ -152,6 +159,11 @@ def _shape_of_records(records: list[dict[str, Any]], keys: dict[str, str]) -> Sh
             notes.append(f"`{flag}` marks answers as good or bad, so `where` keeps the good ones.")
         read += [*options, *SYSTEM_FIELDS, "tools", KWARGS_FIELD]
     unread = tuple(name for name in present if name not in read and name.partition(".")[0] not in parts)
+    # `text` usually is the pair once more, in some template.
+    texts = [name for name in unread if name != "text" and name in columns and _is_prose(columns[name])]
+    if kind in ("alpaca", "pairs") and texts:
+        names = some_of([f"`{name}`" for name in texts], 6)
+        notes.append(f"The text in {names} is left out. If the prompt needs it, put it in a `prompt_template`.")
     return Shape(kind, tuple(keys.items()), False, unread, parts, tuple(options), tuple(notes))
 
 
@@ -193,6 +205,10 @@ def _mostly(values: list[Any], fits: Callable[[Any], bool]) -> bool:
 
 def _is_text(values: list[Any]) -> bool:
     return _mostly(values, lambda value: isinstance(value, str) and not JSON_MESSAGES.match(value))
+
+
+def _is_prose(values: list[Any]) -> bool:
+    return _is_text(values) and _mostly(values, lambda value: len(str(value).split()) >= _LEAST_PASSAGE_WORDS)
 
 
 def _is_answer(values: list[Any]) -> bool:
