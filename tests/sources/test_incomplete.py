@@ -57,7 +57,9 @@ def test_a_missing_or_empty_shard_is_refused_unless_the_pattern_leaves_it_out(pr
         "late": shards(1, 2, 4),
         "last": shards(0, 1, 2),
         "first": shards(2, 3, total=100),
-        "hashed": [f"t-0000{number}-of-00003-{number}f.jsonl" for number in (0, 2)],
+        "hashed": [f"t-0000{number}-of-00003-{number}f11bb22cc33dd45.jsonl" for number in (0, 2)],
+        "dclm": [f"shard_{number:08}_processed.jsonl" for number in (0, 1, 3)],
+        "versioned": [f"part-{number}-v1.5.jsonl" for number in (0, 1, 3)],
         "plain": [f"part-{number}.jsonl" for number in (8, 9, 11)],
         "padded": [f"web_{number:03}.jsonl.bz2" for number in (1, 3)],
     }
@@ -72,7 +74,9 @@ def test_a_missing_or_empty_shard_is_refused_unless_the_pattern_leaves_it_out(pr
         "lat*/*.jsonl": "1 shard is missing: late/t-00003-of-00004.jsonl.",
         "last": "1 shard is missing: last/t-00003-of-00004.jsonl.",
         "first": "2 shards are missing: first/t-00000-of-00100.jsonl, first/t-00001-of-00100.jsonl.",
-        "hashed": "1 shard is missing: hashed/t-00001-of-00003",
+        "hashed": "1 shard is missing: hashed/t-00001-of-00003-*.",
+        "dclm": "1 shard is missing: dclm/shard_00000002_processed.jsonl.",
+        "versioned": "1 shard is missing: versioned/part-2-v1.5.jsonl.",
         "plain": "1 shard is missing: plain/part-10.jsonl.",
         "padded": "1 shard is missing: padded/web_002.jsonl.bz2.",
         "empty": "2 shards are empty: empty/t-0-of-3.jsonl, empty/t-1-of-3.jsonl.gz.",
@@ -100,6 +104,12 @@ def test_the_first_few_shards_of_many_are_read(project, put, numbers):
         ["grade_1.jsonl", "grade_2.jsonl", "grade_4.jsonl"],
         ["chunk_0.jsonl", "chunk_1000.jsonl", "chunk_2000.jsonl"],
         [f"part-0000{number}-3f2a9c1e-77b0-c000.json" for number in (0, 1, 3)],  # Spark skips empty partitions
+        ["train_2019.jsonl", "train_2021.jsonl", "train_2022.jsonl"],
+        ["train_202401.jsonl", "train_202402.jsonl", "train_202404.jsonl"],
+        ["train_20240101.jsonl", "train_20240102.jsonl", "train_20240104.jsonl"],
+        ["train_01_2024.jsonl", "train_02_2024.jsonl", "train_04_2024.jsonl"],
+        ["train_1k.jsonl", "train_2k.jsonl", "train_4k.jsonl"],
+        ["0.jsonl", "1.ndjson", "2.jsonl"],
         ["000_00000.jsonl", "000_00001.jsonl", "002_00000.jsonl"],
     ],
 )
@@ -167,6 +177,29 @@ def test_a_parquet_shard_without_rows_is_empty(project, s3, root):
     for number, content in enumerate([parquet(["one"]), (project.root / "none").read_bytes(), parquet(texts(9))]):
         (s3.put if root else project.write)(f"{root}in/t-{number}-of-3.parquet", content)
     assert "1 shard is empty: in/t-1-of-3.parquet" in project.error(f"{root}in")
+
+
+@pytest.mark.parametrize(
+    ("ending", "full", "empty"),
+    [
+        (".csv", b"text\none\n", b"text\r\n"),
+        (".tsv.gz", gzip.compress(b"text\none or two\n"), gzip.compress(b"text\n")),
+        (".json", ROW, b"[]\n"),
+        ("-3f2a9c1e-7b44-4c1d-9e55-0a1b2c3d4e5f-c000.json", ROW, b""),
+    ],
+    ids=["csv", "compressed", "array", "spark"],
+)
+def test_a_shard_without_rows_is_empty(project, ending, full, empty):
+    for number, content in enumerate([full, empty, full * 2]):
+        project.write(f"in/part-0000{number}{ending}", content)
+    with pytest.raises(DataError, match=f"1 shard is empty: in/part-00001{ending}"):
+        listing(project, path=f"{project.root}/in")
+
+
+def test_sparks_first_part_may_be_empty(project):
+    for number, content in {0: b"", 1: ROW, 4: ROW}.items():
+        project.write(f"in/part-0000{number}-3f2a9c1e-7b44-4c1d-9e55-0a1b2c3d4e5f-c000.json", content)
+    assert texts_of(project.source("in")) == ["a", "a"]
 
 
 def test_no_document_runs_across_a_gap_in_token_shards(project):

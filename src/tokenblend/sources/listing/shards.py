@@ -1,10 +1,13 @@
 """Finds the missing and the empty ones among files that are numbered, like `train-00002-of-00004` or `part-0002`."""
 
 import itertools
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+from xopen import xopen
 
 from tokenblend.errors import redact
 from tokenblend.sources.extensions import COMPRESSED_NAME, EXTENSIONS, extension_of
@@ -12,17 +15,23 @@ from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.listing.globs import covering, expand_braces
 from tokenblend.sources.listing.patterns import Glob
 from tokenblend.sources.opening import open_input
+from tokenblend.sources.readers.streams import DAMAGE
 from tokenblend.spec.model import Entry
 from tokenblend.wording import counted, some_of
 
 _OF_TOTAL = re.compile(r"(?<!\d)(\d{1,6})[-_]of[-_](\d{1,6})(?!\d)")
-_LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,6})\D*$")
+_LAST_NUMBER = re.compile(r"(?<!\d)(0*\d{1,6})\D*$")
+_AFTER_SHARD_WORD = re.compile(r"(?:part|shard|chunk|train)[-_.]?(0*\d{1,6})(?=[-_.]\D*\d)", re.IGNORECASE)
+_OF_SPARK = re.compile(r"(?<![^/])part-(?:r-)?(\d{5,})-(?:[^/]*[-.]c\d{3}|[0-9a-f]{8}-[0-9a-f-]{27})[^/]*$")
+_HASH_AFTER_TOTAL = re.compile(r"(of[-_]\d+[-_])[0-9a-f]{8,}[^/]*$")
+_YEAR_OR_MONTH = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])?")
+_UNIT_OR_YEAR = re.compile(r"[a-z]|[-_.](\d\d[-_.])?(19|20)\d\d(?!\d)", re.IGNORECASE)
 _SHARD_WORD = re.compile(r"(part|shard|chunk|train)[-_.]?$", re.IGNORECASE)
 _START_OF_DATE = re.compile(r"(?<!\d)(19|20)\d\d[-_./]([a-z]+=)?(\d\d?[-_./]([a-z]+=)?)?$")
 _EMPTY_BYTES = {"gz": 20, "zst": 13, "zstd": 13, "bz2": 14, "xz": 32}
 """The size of nothing, compressed."""
-_MOST_EMPTY_PARQUET_BYTES = 32 << 10
-"""Such a file is all schema. Larger ones are not opened."""
+_MOST_EMPTY_BYTES = {"parquet": 32 << 10, "csv": 2 << 10, "tsv": 2 << 10, "jsonl": 8}
+"""Such a file is all schema, header or brackets. Larger ones are not opened."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +67,17 @@ def check_shards(
 ) -> None:
     """Add what is missing or empty to the listing's faults. `is_wanted` says whether a name would have been read."""
     missing: list[str] = []
-    empty: list[str] = []
+    empty = _empty_of_spark(found)
+    stems = set(map(_without_extension, found))  # a shard may be there in another format
+
+    def is_missing(name: str) -> bool:
+        return _without_extension(name) not in stems and is_wanted(name)
+
     for run in _runs(found):
         largest_bytes = max(found[name].size_bytes for name in run.names.values())
         empty += [name for name in run.names.values() if _is_empty(found[name], largest_bytes)]
-        before, after = ([name for name in map(run.name, numbers) if is_wanted(name)] for numbers in _absent(run))
+        before, after = ([name for name in map(run.name, numbers) if is_missing(name)] for numbers in _absent(run))
+        before, after = ([_HASH_AFTER_TOTAL.sub(r"\1*", name) for name in names] for names in (before, after))
         missing += before
         if after and not is_capped and len(after) < len(run.names):
             missing += after
@@ -71,10 +86,28 @@ def check_shards(
                 f"Only the first {len(run.names):,} of {run.total:,} shards are there, up to "
                 f"{_shown(run.names[max(run.names)])}."
             )
-    for state, names in (("missing", missing), ("empty", empty)):
+    for state, names in (("missing", dict.fromkeys(missing)), ("empty", dict.fromkeys(empty))):
         if names:
             verb = "is" if len(names) == 1 else "are"
             listing.faults.append(f"{counted(len(names), 'shard')} {verb} {state}: {some_of(map(_shown, names))}.")
+
+
+def _empty_of_spark(found: Mapping[str, InputFile]) -> list[str]:
+    """Spark writes no file for an empty partition but the first. So a gap is normal, and an empty file is damage."""
+    parts = {name: int(match[1]) for name in found if (match := _OF_SPARK.search(name))}
+    largest_bytes = max((found[name].size_bytes for name in parts), default=0)
+    return [name for name, number in parts.items() if number and _is_empty(found[name], largest_bytes)]
+
+
+def _numbered_before_one_ending(found: Mapping[str, InputFile]) -> list[list[re.Match[str]]]:
+    """Group names like `part-0002-v1.5`, whose later numbers are all the same and so count nothing."""
+    groups: dict[tuple[str, str], list[re.Match[str]]] = defaultdict(list)
+    for name in found:
+        base = name.rfind("/") + 1
+        match = _AFTER_SHARD_WORD.search(name, base, len(COMPRESSED_NAME.sub("", name)))
+        if match and not _OF_TOTAL.search(name, base) and not _OF_SPARK.search(name):
+            groups[name[: match.start(1)], extension_of(name)].append(match)
+    return [group for group in groups.values() if len({match.string[match.end(1) :] for match in group}) == 1]
 
 
 def _runs(found: Mapping[str, InputFile]) -> Iterator[_Run]:
@@ -84,10 +117,14 @@ def _runs(found: Mapping[str, InputFile]) -> Iterator[_Run]:
         if match := _OF_TOTAL.search(name, base):
             # What follows the total may be a hash that differs from shard to shard.
             groups[name[: match.start()], match[2]][int(match[1])] = match
-        elif match := _LAST_NUMBER.search(name, base, len(COMPRESSED_NAME.sub("", name))):
+        elif not _OF_SPARK.search(name) and (
+            match := _LAST_NUMBER.search(name, base, len(COMPRESSED_NAME.sub("", name)))
+        ):
             groups[name[: match.start()], extension_of(name)][int(match[1])] = match
-    for (start, _), matches in groups.items():
+    others = [{int(match[1]): match for match in group} for group in _numbered_before_one_ending(found)]
+    for matches in [*groups.values(), *others]:
         first = matches[min(matches)]
+        start = first.string[: first.start(1)]
         names = {number: matches[number].string for number in sorted(matches)}
         total = int(first[2]) if first.re is _OF_TOTAL else None
         run = _Run(names, start, len(first[1]), first.string[first.end(1) :], total)
@@ -100,6 +137,8 @@ def _counts_shards(run: _Run) -> bool:
     numbers = list(run.names)
     is_dense = numbers[-1] - numbers[0] < 2 * len(numbers) or any(b == a + 1 for a, b in itertools.pairwise(numbers))
     if len(numbers) < 2 or not is_dense:
+        return False
+    if all(_YEAR_OR_MONTH.fullmatch(f"{number:0{run.digits}}") for number in numbers) or _UNIT_OR_YEAR.match(run.end):
         return False
     if _SHARD_WORD.search(run.start):
         return True
@@ -124,9 +163,12 @@ def _is_empty(file: InputFile, largest_bytes: int) -> bool:
     with_its_name = _EMPTY_BYTES["gz"] + len(stem) + 1 if extension == "gz" else 0  # gzip's header may hold it
     if file.size_bytes <= _EMPTY_BYTES.get(extension, 0) or file.size_bytes == with_its_name:
         return True
+    kind = EXTENSIONS.get(extension_of(file.name), "")
     # The Hub's files stay closed, since a finished blend reruns offline.
-    if extension != "parquet" or file.on_hub or file.size_bytes >= min(largest_bytes, _MOST_EMPTY_PARQUET_BYTES):
+    if file.on_hub or file.size_bytes >= min(largest_bytes, _MOST_EMPTY_BYTES.get(kind, 0)):
         return False
+    if kind != "parquet":
+        return _has_no_rows(file, has_header=kind != "jsonl")
     import pyarrow.parquet as pq
 
     with open_input(file) as stream:
@@ -134,6 +176,19 @@ def _is_empty(file: InputFile, largest_bytes: int) -> bool:
             return not pq.read_metadata(stream).num_rows
         except (OSError, ValueError):  # its reader says what is wrong with it
             return False
+
+
+def _has_no_rows(file: InputFile, has_header: bool) -> bool:
+    with open_input(file) as stream:
+        try:
+            lines = xopen(stream, "rb", threads=0).read(1 << 20).strip().splitlines()
+        except (OSError, EOFError, *DAMAGE):  # its reader says what is wrong with it
+            return False
+    return len(lines) <= 1 if has_header else lines in ([], [b"[]"])
+
+
+def _without_extension(name: str) -> str:
+    return posixpath.splitext(COMPRESSED_NAME.sub("", name))[0] if extension_of(name) in EXTENSIONS else name
 
 
 def _shown(name: str) -> str:

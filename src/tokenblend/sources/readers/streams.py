@@ -25,7 +25,7 @@ else:
 
 
 _XOPEN_FORMATS = {"gzip": "gz", "zstd": "zst", "xz": "xz", "bz2": "bz2"}
-_DAMAGE: tuple[Any, ...] = (zlib.error, isal_zlib.error, igzip.BadGzipFile, zstd.ZstdError, lzma.LZMAError)
+DAMAGE: tuple[Any, ...] = (zlib.error, isal_zlib.error, igzip.BadGzipFile, zstd.ZstdError, lzma.LZMAError)
 
 
 class _SmallReads(io.RawIOBase):
@@ -57,8 +57,8 @@ def decompressed(opened: OpenFile) -> Iterator[IO[bytes]]:
         yield xopen(cast(IO[bytes], _SmallReads(opened.stream)), "rb", threads=0, format=_XOPEN_FORMATS[compression])
     except EOFError:
         raise DataError(f"{shown} is cut off: its {compression} data ends early. Copy or download it again.") from None
-    except (*_DAMAGE, OSError) as error:
-        if not isinstance(error, _DAMAGE) and "Invalid data stream" not in str(error):  # bz2 has no class of its own
+    except (*DAMAGE, OSError) as error:
+        if not isinstance(error, DAMAGE) and "Invalid data stream" not in str(error):  # bz2 has no class of its own
             raise
         raise DataError(f"{shown} is damaged or cut off ({compression}: {error}). Copy or download it again.") from None
 
