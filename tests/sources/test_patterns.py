@@ -204,6 +204,7 @@ def test_a_name_that_starts_like_a_licence_is_data(storage):
         (["corpus.jsonl"], ["corpus_dev.jsonl", "corpus_test_1.jsonl"]),
         (["wiki.train.txt"], ["wiki.valid.txt", "wiki.test.txt"]),
         (["corpus.txt"], ["test.txt"]),
+        (["train_sft.jsonl", "web-dev.jsonl"], ["test_gen-00000-of-00001.jsonl", "validation_fr.jsonl"]),
         (["dev/train.jsonl", "web-dev-notes.jsonl"], ["dev/test.jsonl"]),
         (["driving test tips.txt", "history of the train.txt", "blood_test.txt", "dev/guide.md"], []),
         (["web-dev.jsonl", "unit-test-examples.jsonl", "latest.jsonl", "contest.jsonl", "devops.jsonl"], []),
@@ -215,6 +216,21 @@ def test_splits_for_evaluation_are_left_out_and_topics_are_not(storage, training
         names, warnings = listed(pattern)
         assert sorted(names) == sorted(training)
         assert all(name in warnings for name in evaluation) and bool(warnings) == bool(evaluation)
+
+
+@pytest.mark.parametrize(
+    ("training", "evaluation"),
+    [
+        (["src/train/a.py", "test/b.py", "dev/c.py", "train.py", "test.py", "train_a.py", "test_b.py"], []),
+        (["train/a.py", "train/test/b.py"], ["test/c.py"]),
+        (["train.cs"], ["test.cs"]),  # Czech
+    ],
+)
+def test_a_source_tree_keeps_its_tests(project, training, evaluation):
+    for name in training + evaluation:
+        project.write(f"repo/{name}", name.encode())
+    source = project.source(f"repo/**/*.{training[0][-2:]}", format="text")
+    assert sorted(texts_of(source)) == sorted(training)
 
 
 def test_a_split_that_the_path_names_is_read(storage):

@@ -16,6 +16,12 @@ _PURPOSES: dict[str, Purpose] = {
 SPLIT_WORD = re.compile(rf"(?<![a-z0-9])({'|'.join(_PURPOSES)})(?![a-z])", re.IGNORECASE)
 _MAY_BE_EVALUATION = re.compile("val|dev|test|holdout|heldout", re.IGNORECASE)
 _OFTEN_TOPICS = {"dev", "eval", "evaluation", "testing", "training"}
+_OF_PROJECTS = re.compile(
+    r"pyi?|ipynb|[ch](pp|xx)?|cc|cuh?|cs|java|kt|scala|go|rs|[jt]sx?|mjs|vue|rb|php|pl|lua|r|jl|swift|dart|hs|exs?|zig"
+    r"|sh|sql|s?css|html?|rst|tex|ya?ml|toml"
+)
+"""The extensions in a source tree, whose `test/` folder and `test.py` are no split."""
+_ALSO_LANGUAGES = ("cs", "pl")
 _FILLERS = {"of", "part", "shard", "chunk", "set", "split", "data"}
 _HASH = re.compile(r"(?<![a-z0-9])(?=[a-f]*\d)[0-9a-f]{8,}(?![a-z0-9])")
 _LAST_WORD = re.compile(r"[_.-](test|val|valid|validation)([_.-]\d+[_-]of[_-]\d+.*)?$", re.IGNORECASE)
@@ -30,8 +36,17 @@ def purposes_of(paths: Iterable[str]) -> dict[str, Purpose]:
     stems = {path: _stems(path) for path in paths}
     words = {stem: _words(stem) for stem in {stem for parts in stems.values() for stem in parts}}
     known = set(words.values())
+    languages = {name[-1] for name in known if "train" in name and name[-1] in _ALSO_LANGUAGES}  # as in `train.cs`
+    beside_train = {
+        tuple(parts[:depth])
+        for parts in stems.values()
+        for depth, folder in enumerate(parts[:-1])
+        if words[folder] == ("train",)
+    }
     purposes = {}
     for path, parts in stems.items():
+        if _OF_PROJECTS.fullmatch(extension_of(path)) and extension_of(path) not in languages:
+            parts = [folder for depth, folder in enumerate(parts[:-1]) if tuple(parts[:depth]) in beside_train]
         is_text = EXTENSIONS.get(extension_of(path)) == "text"
         bare = (_of_bare_name(words[stem], known, is_text) for stem in reversed(parts))
         longer = (_in_longer_name(stem, words[stem], known, is_text) for stem in reversed(parts))
@@ -80,7 +95,7 @@ def _in_longer_name(stem: str, words: Words, known: set[Words], is_text: bool) -
     """Take a word for a split if the name has a twin of another split, as `wiki.test` has in `wiki.train`.
 
     A plain text's name is a title, so nothing else counts for it. For records, so do the same name without the word, a
-    neighbour named `train`, and an ending as in `gsm8k_test`.
+    neighbour named `train`, a start as in `test_gen` beside `train_sft`, and an ending as in `gsm8k_test`.
     """
     for position in reversed(range(len(words))):
         word = words[position]
@@ -93,6 +108,8 @@ def _in_longer_name(stem: str, words: Words, known: set[Words], is_text: bool) -
         rest = words[:position] + words[position + 1 :]
         is_beside_train = ("train",) in known and (position == 0 or word not in _OFTEN_TOPICS)
         if rest in known or is_beside_train or (position == len(words) - 1 and _LAST_WORD.search(stem)):
+            return _PURPOSES[word]
+        if position == 0 and _PURPOSES[word] != "train" and any(name[:1] == ("train",) for name in known):
             return _PURPOSES[word]
     return None
 
