@@ -104,6 +104,29 @@ def test_a_variants_filter_that_may_replace_a_part_of_another_stops(project):
         variant_of(project, [source], {"where": "score >= 1"})
 
 
+@pytest.mark.parametrize("kind", ["each", "slices"])
+def test_a_variants_filter_does_not_lose_to_a_threshold_beside_a_slice(project, kind):
+    source = {"name": "a", "path": project.write("a.jsonl", ROWS)}
+    sources = {
+        "each": [source | {"each": ["en", "de"], "where": "score >= 3 and lang == '{each}'"}],
+        "slices": [source | {"name": lang, "where": f"score >= 3 and lang == '{lang}'"} for lang in ("en", "de")],
+    }[kind]
+    for where in ("score >= 1", None):
+        with pytest.raises(BlendFileError, match="divides an input among sources and also tests `score`"):
+            variant_of(project, sources, {"where": where})
+    assert variant_of(project, sources, {"where": "year == 2024"}) == [["en 3 2024"], ["de 3 2024"]]
+    restated = [{"name": own["name"], "where": own["where"].partition(" and ")[2]} for own in sources]
+    assert list(map(len, variant_of(project, sources, {"where": "score >= 1", "sources": restated}))) == [6, 6]
+
+
+def test_a_variants_filter_replaces_that_of_a_group_of_slices(project):
+    slices = [
+        {"name": lang, "path": project.write("a.jsonl", ROWS), "where": f"lang == '{lang}'"} for lang in ("en", "de")
+    ]
+    group = {"name": "both", "sources": slices, "where": "score >= 3"}
+    assert list(map(len, variant_of(project, [group], {"where": "score >= 1"}))) == [6, 6]
+
+
 def test_token_shards_must_be_exempt_from_the_files_filter(project):
     with pytest.raises(BlendFileError, match="Set `where: null` on this source"):
         project.run({"path": "shards", "format": "llmc"}, where="score >= 2")

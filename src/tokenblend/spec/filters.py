@@ -9,6 +9,8 @@ from jinja2 import nodes
 from tokenblend.errors import BlendFileError
 
 Section = dict[str, Any]
+_EACH = "__each__"
+"""Stands for `{each}`, which does not parse outside quotes."""
 
 
 def members_of(section: Section, key: str = "sources") -> list[Section]:
@@ -55,12 +57,24 @@ def _has_filter_within(section: Section) -> bool:
     return any(_is_filter(member.get("where")) or _has_filter_within(member) for member in members_of(section))
 
 
-def gives_way(entry: Section, where: Any, place: str) -> bool:
-    """Tell whether a variant's `where` replaces that of an entry further in. If not, both hold."""
+def gives_way(entry: Section, where: Any, place: str, other_slices: list[list[nodes.Node]]) -> bool:
+    """Tell whether a variant's `where` replaces that of an entry further in. If not, both hold.
+
+    `other_slices` has the conditions of each other source with the entry's input.
+    """
     own = entry["where"]
     if not _is_filter(own):
-        return own is None and entry.get("format") not in ("llmc", "megatron")
-    if "{each}" in own:
+        return own is None and not other_slices and entry.get("format") not in ("llmc", "megatron")
+    conditions = conditions_of(own)
+    shared = [part for part in conditions if _EACH not in repr(part) and all(part in other for other in other_slices)]
+    if len(shared) < len(conditions):  # the rest divides an input among sources, and must stay
+        fields = {name for part in shared for name in _field_names(part)}
+        if contested := fields & _fields_of(where) if _is_filter(where) else fields:
+            raise BlendFileError(
+                f"{place} has `where: {own}` in the blend that this one extends. That divides an input among sources "
+                f"and also tests `{min(contested)}`, which this one's `where` may be meant to replace or to add to. "
+                "List that entry under `sources` by its `name`, with the rest of its `where` or with all of it."
+            )
         return False
     if not _is_filter(where):
         return True
@@ -74,11 +88,23 @@ def gives_way(entry: Section, where: Any, place: str) -> bool:
     return bool(old & new)
 
 
-def _fields_of(where: str) -> set[str]:
+def conditions_of(where: Any) -> list[nodes.Node]:
+    """Split a filter at its outermost `and`s."""
+    if not _is_filter(where):
+        return []
     try:
-        return set(_field_names(jinja2.Environment().parse(f"{{{{ {where} }}}}")))
+        template = jinja2.Environment().parse(f"{{{{ {where.replace('{each}', _EACH)} }}}}")
+        return [part for output in template.body for node in output.iter_child_nodes() for part in _joined_by_and(node)]
     except (jinja2.TemplateError, RecursionError):  # reported when the filter is compiled
-        return set()
+        return []
+
+
+def _joined_by_and(node: nodes.Node) -> list[nodes.Node]:
+    return [*_joined_by_and(node.left), *_joined_by_and(node.right)] if isinstance(node, nodes.And) else [node]
+
+
+def _fields_of(where: str) -> set[str]:
+    return {name for part in conditions_of(where) for name in _field_names(part)}
 
 
 def _field_names(node: nodes.Node) -> Iterator[str]:

@@ -1,13 +1,14 @@
 """Laying a blend over the one that it `extends`. Both are still plain data, and may hold mistakes."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from jinja2 import nodes
 from pydantic import ValidationError
 
 from tokenblend.errors import BlendFileError
-from tokenblend.spec.filters import gives_way, members_of, with_members
+from tokenblend.spec.filters import conditions_of, gives_way, members_of, with_members
 from tokenblend.spec.model import Benchmark, Entry
 from tokenblend.spec.source_options import RIVAL_KEYS, SourceOptions
 from tokenblend.spec.tree import input_label
@@ -97,26 +98,34 @@ def _yielding_options(base: dict[str, Any], data: dict[str, Any], file: str) -> 
     replaced = {*options, *(rival for key in options if data[key] for rival in RIVAL_KEYS.get(key, ()))}
     if not options and "where" not in data:
         return base
-    inputs = Counter(_input_of(source) for source in _sources_within(base))
+    by_input = defaultdict(list)
+    for source, conditions in _sources_within(base, []):
+        by_input[_input_of(source)].append((source, conditions))
     restated = {str(entry.get("name")): entry for entry in members_of(data)}
 
     def yielding(entry: dict[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in entry.items() if key not in replaced}
         own = restated.get(name := _name_of(entry) or "", {})
         if "where" in data and "where" in entry and "where" not in own:
-            is_slice = any(inputs[_input_of(source)] > 1 for source in _sources_within(entry))
-            if not is_slice and gives_way(entry, data["where"], f"{file}: `{name}`"):
+            within = {id(source): _input_of(source) for source, _ in _sources_within(entry, [])}
+            same_input = (pair for key in set(within.values()) for pair in by_input[key])
+            other_slices = [conditions for source, conditions in same_input if id(source) not in within]
+            if gives_way(entry, data["where"], f"{file}: `{name}`", other_slices):
                 del kept["where"]
         return kept if "sources" in own else with_members(kept, yielding)
 
     return with_members(base, yielding)
 
 
-def _sources_within(section: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _sources_within(
+    section: dict[str, Any], above: list[nodes.Node]
+) -> Iterator[tuple[dict[str, Any], list[nodes.Node]]]:
+    """Give each source with the conditions of its `where` and of those above it."""
+    conditions = above + conditions_of(section.get("where"))
     if not members_of(section):
-        yield section
+        yield section, conditions
     for member in members_of(section):
-        yield from _sources_within(member)
+        yield from _sources_within(member, conditions)
 
 
 def _yielding_weights(base: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
