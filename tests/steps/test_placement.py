@@ -73,6 +73,14 @@ def test_what_is_in_the_way_of_a_folder_is_found_before_any_work(project, capsys
     assert path.read_text() == "mine" if kind == "file" else os.readlink(path) == "unmounted"
 
 
+@pytest.mark.parametrize("name", ["report.html", "manifest.json"])
+def test_a_folder_in_the_way_of_a_file_is_found_before_any_work(project, capsys, name):
+    project.write(f"out/{name}/mine", b"notes")
+    assert main(["run", project.blend(project.write("a.jsonl", texts(20)))]) == 2
+    assert re.search(f"{project.out}/{name} is a folder, .* Move the folder away", capsys.readouterr().err)
+    assert not list(project.root.rglob("chunks"))
+
+
 def test_a_link_to_a_folder_serves_as_one(project):
     (project.root / "disk").mkdir()
     project.out.symlink_to("disk")

@@ -9,7 +9,7 @@ from tokenblend.fs.local import exists, is_broken_link, is_folder
 from tokenblend.spec.checked import Base, Spec
 from tokenblend.spec.loading import SHIPPED_BLENDS
 from tokenblend.store.copies import refuse_copy_as_output
-from tokenblend.store.layout import STAGES, SWEEP, VERSIONS, Store
+from tokenblend.store.layout import STAGES, SWEEP, TOP_LEVEL, VERSIONS, Store
 from tokenblend.store.manifest import read_current
 
 
@@ -19,6 +19,12 @@ def check_placement(spec: Spec) -> None:
     for name in inner:
         _refuse_non_folder(output / name, "`output_dir`")
     _refuse_non_folder(Folder(spec.store), "`store`")
+    for name in TOP_LEVEL if output.is_local and not spec.sweep else ():
+        if is_folder(output.path(name)):
+            raise BlendFileError(
+                f"{output.path(name)} is a folder, and the `output_dir` needs a file there. Move the folder away, or "
+                "choose another `output_dir`."
+            )
     refuse_copy_as_output(output)
     if spec.base and _replaces_its_base(spec, spec.base) and not _is_shipped(spec.base):
         raise BlendFileError(
