@@ -185,6 +185,11 @@ def test_an_item_that_the_corpus_copies_many_times_is_found(project, copy):
     assert dropped(project, leaks + licensed_files(100), items, **PAIR) == leaks
 
 
+def test_a_licence_that_a_third_of_a_small_source_has_is_no_hit(project):
+    leak = f"x {FERRY} y"
+    assert dropped(project, [*licensed_files(45), leak], [f"{LICENCE}\n{FERRY}"]) == [leak]
+
+
 def test_what_is_boilerplate_depends_on_the_source_alone(project):
     """Not on the cap, the workers, the store or the other sources, nor on how the files are laid out."""
     files, leak = licensed_files(300), f"So: {FERRY}"

@@ -76,6 +76,14 @@ def test_a_prompt_that_much_of_the_source_has_does_not_swallow_it(project, rule,
     assert any("greeting" in text for text in decoded(source, "valid")) == (not others)
 
 
+@pytest.mark.parametrize("rule", [{"documents": 20}, {"fraction": 0.2}])
+def test_prompts_with_many_responses_that_make_up_the_source_stay_on_one_side(project, rule):
+    rows = responses(8, 64) + [record(f"question {n}?", f"rare {k}") for n in range(8, 40) for k in range(2)]
+    source = project.source(project.write("a.jsonl", rows), tokenizer=SMOL, validation=rule, **LAYOUTS["pairs"])
+    held = questions(source, "valid")
+    assert held and not held & questions(source) and source.documents > len(rows) / 2
+
+
 def test_no_source_trains_on_a_prompt_that_another_holds_out(project):
     project.write("held.jsonl", [*responses(10, 1, "held"), record("Hi", "Hello!")])
     holder = {"path": project.write("a.jsonl", responses(50, 1)), "validation": {"path": "held.jsonl"}}

@@ -15,6 +15,8 @@ from tokenblend.selection.items import BenchmarkItem, texts_of
 from tokenblend.selection.letters import Hashes, Integers, letters_of, unescaped
 
 _LEAST_DOCUMENTS, _LEAST_SHARE = 20, 0.005
+_LEAST_IN_SMALL_SAMPLE, _SHARE_OF_SMALL_SAMPLE = 8, 0.25
+"""Fewer documents will do if they are much of the sample."""
 _FEW_LETTERS = 32
 
 
@@ -23,7 +25,8 @@ def find_boilerplate(
 ) -> Hashes:
     """Give the sorted hashes of the index's spans that are no evidence in the corpus that `sample` stands for."""
     sample = list(dict.fromkeys(sample))
-    least = max(_LEAST_DOCUMENTS, _LEAST_SHARE * len(sample))
+    floor = min(_LEAST_DOCUMENTS, max(_LEAST_IN_SMALL_SAMPLE, _SHARE_OF_SMALL_SAMPLE * len(sample)))
+    least = max(floor, _LEAST_SHARE * len(sample))
     matches = find_spans(index, sample)
     if not len(_held_by(matches.texts, matches.places, least)):
         return np.empty(0, np.uint64)

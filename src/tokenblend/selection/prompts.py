@@ -69,17 +69,25 @@ class SourcePrompts:
 
     @cached_property
     def common(self) -> tuple[int, ...]:
+        frequent = self._more_frequent_than(_COMMON_TIMES_THE_MEDIAN)
+        # If they make up the source, they are its usual prompts, each with many responses.
+        return self._more_frequent_than(np.inf) if self._are_most(frequent) else frequent
+
+    def _more_frequent_than(self, times_the_median: float) -> tuple[int, ...]:
         found: set[int] = set()
         for column in self._sample.T if len(self._sample) else ():
             keys, counts = np.unique(column, return_counts=True)
-            limit = min(_COMMON_SHARE * len(column), _COMMON_TIMES_THE_MEDIAN * float(np.median(counts)))
+            limit = min(_COMMON_SHARE * len(column), times_the_median * float(np.median(counts)))
             found.update(keys[counts > max(limit, _MOST_RARE_DOCUMENTS)].tolist())
         return tuple(sorted(found))
 
     @cached_property
     def are_mostly_common(self) -> bool:
-        is_common = np.isin(self._sample, np.array(self.common, np.uint64)).all(axis=1)
-        return 2 * int(is_common.sum()) > len(self._sample)
+        return self._are_most(self.common)
+
+    def _are_most(self, keys: tuple[int, ...]) -> bool:
+        has_them = np.isin(self._sample, np.array(keys, np.uint64)).all(axis=1)
+        return 2 * int(has_them.sum()) > len(self._sample)
 
     def sparing_common(self, masks: Iterable[Mask]) -> list[Mask]:
         """Keep the masks from covering documents by a prompt that is common in this source."""

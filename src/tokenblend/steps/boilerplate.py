@@ -27,6 +27,7 @@ from tokenblend.store.chunks import Tally
 from tokenblend.store.records import read_record, write_record
 from tokenblend.wording import counted
 
+_RULE_VERSION = 2
 _SAMPLE_BYTES = 16 << 20
 _LEAST_POINTS, _MOST_POINTS = 32, 1024
 """The places of the input that are sampled: the more, the smaller its files are."""
@@ -45,7 +46,9 @@ def benchmarks_for(resolved: ResolvedSource, benchmarks: Benchmarks | None) -> B
     if benchmarks is None or resolved.recipe.shard_format:
         return benchmarks
     folder, where = resolved.store.memos("boilerplate"), resolved.source.entry.where
-    name = key_of(benchmarks.index_key, resolved.reading_key, resolved.listing_key(), keys.filter_key(where))
+    name = key_of(
+        _RULE_VERSION, benchmarks.index_key, resolved.reading_key, resolved.listing_key(), keys.filter_key(where)
+    )
     known = read_record(folder, name, _Ignored)
     if known is None:
         loaded = load_benchmarks(benchmarks)

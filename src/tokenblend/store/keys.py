@@ -15,7 +15,7 @@ from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Part, Pick, Tokenized
 from tokenblend.store.selections import packed_list
 
-SELECTION_VERSION = 2
+SELECTION_VERSION = 3
 """Raise it when the same chunks and options would give another selection. Likewise for the steps below."""
 MERGE_VERSION = 1
 ESTIMATE_VERSION = 1
