@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenblend.store.options import Reading
 
-_JSON_LIST_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
+_MAY_BE_MESSAGES = re.compile(r'\s*\[\s*\{\s*"|\s*\{.{0,20000}?"(?:messages|conversations?)"\s*:\s*\[', re.DOTALL)
 
 
 def missing_field(reading: Reading, has: Callable[[str], bool]) -> str | None:
@@ -19,6 +19,10 @@ def missing_field(reading: Reading, has: Callable[[str], bool]) -> str | None:
 def without_idle_fields(record: dict[str, Any], reading: Reading, beside: Collection[str]) -> dict[str, Any]:
     """Leave out the fields in `beside` that are empty, and all of them if the record is a plain text."""
     content = record.get(reading.fields[0]) if len(reading.fields) == 1 and not reading.template_fields else []
-    is_text = isinstance(content, str) and not _JSON_LIST_OF_OBJECTS.match(content)
+    is_text = isinstance(content, str) and not _MAY_BE_MESSAGES.match(content)
     is_idle = is_text or (content is None and reading.fields[0] in record)
-    return {name: value for name, value in record.items() if name not in beside or (value and not is_idle)}
+    return {name: value for name, value in record.items() if name not in beside or (_is_filled(value) and not is_idle)}
+
+
+def _is_filled(value: Any) -> bool:
+    return bool(value) or type(value) in (int, float)
