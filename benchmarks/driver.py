@@ -18,9 +18,10 @@ import numpy as np
 from tokenblend.flows.dag import run_dag
 from tokenblend.flows.runners import InLine
 from tokenblend.hashing import key_of, scramble
+from tokenblend.limits import LIMITS
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, RequestResult
 from tokenblend.sources.files import InputFile, Listing
-from tokenblend.sources.segments import CHUNK_BYTES, Layout
+from tokenblend.sources.segments import Layout
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.context import make_context
 from tokenblend.steps.merge_worker import Piece
@@ -41,7 +42,7 @@ def read_index(folder, key):
 
 def run_job(job):
     def answer(request):
-        memo = request.memos.get(0) or ChunkMemo(key_of(request.number, request.strand.slot), CHUNK_BYTES, None)
+        memo = request.memos.get(0) or ChunkMemo(key_of(request.number, request.strand.slot), LIMITS.chunk_bytes, None)
         content = int(memo.key[:16], 16)
         summary = ChunkSummary(Tally(DOCUMENTS), content, False, DOCUMENTS, CHUNK_TOKENS, is_new=not request.memos)
         return RequestResult({0: (memo, summary)}, 1)
@@ -77,7 +78,7 @@ class InstantWorkers:
 def main(options):
     def list_source(*_):
         names = (f"shard-{number:07d}.jsonl" for number in range(options.files))
-        size = options.chunks // options.files * CHUNK_BYTES
+        size = options.chunks // options.files * LIMITS.chunk_bytes
         return Listing([InputFile(f"{folder}/in/{name}", name, size, f"{size}:{0:040d}") for name in names]), None
 
     folder = Path(options.folder).absolute()

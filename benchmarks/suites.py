@@ -7,7 +7,7 @@ import sys
 from bench import GPT2, HEADLINE, HERE, SMOL, bins, row, size
 from corpus import KINDS
 from measure import measure
-from tokenblend.sources.segments import CHUNK_BYTES
+from tokenblend.limits import LIMITS
 
 _AS_MEGATRON = {"tokenizer": HEADLINE, "compat": "megatron"}
 
@@ -59,7 +59,7 @@ def large(bench):
         f"{note}; {new.result['sources'][0]['chunks_tokenized']} chunks tokenized",
     )
     sample = bench.cold(text, tokenizer=HEADLINE, target_tokens=tokens // 100)
-    read = sample.result["sources"][0]["chunks_tokenized"] * CHUNK_BYTES
+    read = sample.result["sources"][0]["chunks_tokenized"] * LIMITS.chunk_bytes
     row("1% budget, empty store, tokenizer cached", sample, f"reads {read / text.stat().st_size:.1%} of the input")
     with bench.serving(HEADLINE):
         served = bench.cold(text, **_AS_MEGATRON)

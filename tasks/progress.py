@@ -9,11 +9,10 @@ from uuid import UUID
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
 from tokenblend.background import alongside
+from tokenblend.limits import LIMITS
 from tokenblend.selection.progress import BUSY_STAGES, SourceProgress
 from tokenblend.tasks.artifacts import artifact_key, as_text, delete_artifacts
 
-SECONDS_PER_REQUEST = 0.5
-"""120 requests a minute, however many sources there are. Prefect Cloud allows 400 in all."""
 _MOST_CARDS = 16
 
 
@@ -52,7 +51,7 @@ def showing_progress(blend: str, sources: Mapping[str, SourceProgress]) -> conte
     cards = _Cards(blend, sources)
 
     def keep_up(done: threading.Event) -> None:
-        while not done.wait(SECONDS_PER_REQUEST):
+        while not done.wait(LIMITS.progress_request_seconds):
             with contextlib.suppress(Exception):
                 cards.send_one()
         with contextlib.suppress(Exception):

@@ -1,11 +1,8 @@
 import contextlib
-import importlib
 import os
-import pkgutil
 import secrets
 import shutil
 import signal
-import sys
 import tempfile
 
 # Before anything imports a client: no call may leave this machine, except for the tokenizers.
@@ -36,8 +33,8 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 import support  # noqa: E402
-import tokenblend  # noqa: E402
 from tokenblend.flows.server.embedded import EmbeddedServer  # noqa: E402
+from tokenblend.limits import LIMITS  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -87,13 +84,8 @@ def prefect_server():
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """4 KiB chunks, so that a small file has many windows. It holds for work done in this process."""
-    for module in pkgutil.walk_packages(tokenblend.__path__, "tokenblend."):
-        if module.name.split(".")[1] not in ("cli", "flows", "tasks"):
-            importlib.import_module(module.name)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("tokenblend") and hasattr(module, "CHUNK_BYTES"):
-            monkeypatch.setattr(module, "CHUNK_BYTES", 4096)
-    monkeypatch.setattr("tokenblend.selection.catalog._SMALL_FILE_BYTES", 512)
-    monkeypatch.setattr("tokenblend.sources.readers.parquet._ONE_SEGMENT_BYTES", 4 * 4096)
-    monkeypatch.setattr("tokenblend.store.pieces.PIECE_TOKENS", 5000)
+    """4 KiB chunks, so that a small file has many. It holds for work done in this process."""
+    monkeypatch.setattr(LIMITS, "chunk_bytes", 4096)
+    monkeypatch.setattr(LIMITS, "small_file_bytes", 512)
+    monkeypatch.setattr(LIMITS, "one_parquet_segment_bytes", 4 * 4096)
+    monkeypatch.setattr(LIMITS, "piece_tokens", 5000)

@@ -6,6 +6,7 @@ import pytest
 
 from support import jsonl, texts, texts_of
 from tokenblend.documents.bad_bytes import weigh_lines
+from tokenblend.limits import LIMITS
 from tokenblend.tools.plan import plan
 from tokenblend.tools.preview import preview
 
@@ -30,21 +31,15 @@ def test_a_file_whose_middle_half_is_zeros_fails_in_every_command(project, save)
 
 
 def test_the_plan_of_a_large_source_sees_a_hole(project, small_chunks, monkeypatch):
-    for name in ("_TOKENIZED_BYTES", "_LEAST_TOKENIZED_BYTES"):
-        monkeypatch.setattr(f"tokenblend.steps.estimate.{name}", 256)
-    monkeypatch.setattr("tokenblend.tools.forecast._MOST_REHEARSED_CHUNKS", 0)
+    for name in ("estimate_bytes", "least_estimate_bytes"):
+        monkeypatch.setattr(LIMITS, name, 256)
+    monkeypatch.setattr(LIMITS, "rehearsed_chunks", 0)
     path = project.write("a.jsonl", with_hole(WHOLE[: WHOLE.index(b"\n", 100_000) + 1], 0.41, 0.43))
     assert "over the limit of 1.0%" in plan(project.blend(path, max_bad_fraction=0.005)).sources[0].error
 
 
 def test_a_record_past_the_limit_counts_with_all_its_bytes(project, small_chunks, monkeypatch):
-    for module in (
-        "documents.records",
-        "sources.record_lines",
-        "sources.readers.jsonl",
-        "selection.notable_records",
-    ):
-        monkeypatch.setattr(f"tokenblend.{module}.MAX_RECORD_BYTES", 8192)
+    monkeypatch.setattr(LIMITS, "record_bytes", 8192)
     error = project.error(project.write("a.jsonl", with_hole(WHOLE)), max_bad_fraction=0.1)
     assert 46 < float(error.split("(")[1].split("%")[0]) < 51
 
@@ -91,7 +86,7 @@ def test_a_hole_in_any_column_of_a_csv_counts_with_its_size(project, row):
 
 
 def test_the_plan_of_a_file_of_bare_texts_with_a_broken_line(project, monkeypatch):
-    monkeypatch.setattr("tokenblend.tools.forecast._MOST_REHEARSED_CHUNKS", 0)
+    monkeypatch.setattr(LIMITS, "rehearsed_chunks", 0)
     path = project.write("a.jsonl", b'"one"\n"two"\noops\n"three"\n')
     assert [one.line for one in weigh_lines((project.root / "a.jsonl").read_bytes()).bad] == [2]
     assert "a.jsonl, line 3" in plan(project.blend(path)).sources[0].error

@@ -7,6 +7,7 @@ import pytest
 from support import jsonl, texts_of
 from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 
 NUMBERS = [-1, 0, 2, 2.5, 3, 3.0, 9, 10, 11, 100, 1e-05]
 ROWS = [{"a": a, "b": b, "flag": a > b, "m": {"a": a}} for a, b in itertools.product(NUMBERS, repeat=2)]
@@ -86,14 +87,13 @@ def test_a_number_beside_a_date_gives_the_seconds(project, where):
 
 
 def test_a_record_of_too_many_values_is_not_built(monkeypatch):
-    monkeypatch.setattr("tokenblend.sources.record_lines.MAX_RECORD_VALUES", 50)
+    monkeypatch.setattr(LIMITS, "record_values", 50)
     data = jsonl([{"a": 1}, {"a": 1, "b": [[]] * 100}, {"a": 2}]) + b"oops\n"
     assert compile_filter("a == 1").sort_lines(data)[:3] == ([0], [2], [1, 3])
 
 
 def test_a_field_of_too_many_values_is_refused_only_if_it_is_read(monkeypatch):
-    for module in ("sources.record_lines", "documents.where"):
-        monkeypatch.setattr(f"tokenblend.{module}.MAX_RECORD_VALUES", 50)
+    monkeypatch.setattr(LIMITS, "record_values", 50)
     rows = [{"a": 2}, {"a": 1, "b": [[]] * 100}]
     assert matching("a == 1", rows) == [1]
     with pytest.raises(DataError, match="`b` has over 50 values"):

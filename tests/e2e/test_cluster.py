@@ -28,8 +28,8 @@ from support import (
 )
 from support.processes import Background, alive, free_port, until, workers_among
 from tokenblend.documents.identity import ids_of
-from tokenblend.executors import dask_cluster
 from tokenblend.executors.dask_startup import running_cluster
+from tokenblend.limits import LIMITS
 from tokenblend.spec.model import Cluster
 
 DASK = [sys.executable, "-m", "dask"]
@@ -168,7 +168,7 @@ def test_the_slurm_example_submits_its_jobs_and_cancels_them(project, prefect_se
 
 
 def test_a_run_waits_for_workers_and_says_so_and_fails_when_the_scheduler_goes(project, dask, monkeypatch, caplog):
-    monkeypatch.setattr(dask_cluster, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(LIMITS, "dask_patience_seconds", 0)
     scheduler = dask.scheduler()
     blend = project.blend(project.write("a.jsonl", texts(9)), scheduler=dask.address)
     with ThreadPoolExecutor(1) as pool:
@@ -176,7 +176,7 @@ def test_a_run_waits_for_workers_and_says_so_and_fails_when_the_scheduler_goes(p
         try:
             until(lambda: "has no worker" in caplog.text)
         finally:
-            monkeypatch.setattr(dask_cluster, "CONNECT_SECONDS", 1)
+            monkeypatch.setattr(LIMITS, "dask_connect_seconds", 1)
             scheduler.kill()
         assert f"Cannot reach the Dask scheduler at {dask.address}" in running.result(120).sources[0].error
 

@@ -14,6 +14,7 @@ from pyarrow import feather
 
 from support import InThisProcess, digest, jsonl, texts
 from tokenblend.executors.dask_copies import confirm, with_receipt
+from tokenblend.limits import LIMITS
 
 ROWS = [{"text": text, "score": 10 + number % 9} for number, text in enumerate(texts(200))]
 
@@ -73,7 +74,7 @@ def test_one_other_byte_under_the_same_size_and_mtime_is_caught_and_leaves_no_tr
 
 
 def test_a_wrong_copys_parquet_footer_is_not_remembered(project, on_node, monkeypatch):
-    monkeypatch.setattr("tokenblend.selection.catalog._SMALL_FILE_BYTES", 1 << 20)  # so the driver reads no footer
+    monkeypatch.setattr(LIMITS, "small_file_bytes", 1 << 20)  # so the driver reads no footer
     file = project.write("data/c.parquet", _parquet(ROWS[:40]))
     project.write("node/c.parquet", _parquet(ROWS[:20]))
     assert "is not the same on the Dask worker" in project.error(file, backend=on_node)
@@ -97,7 +98,7 @@ def test_a_file_that_changes_on_the_driver_is_still_caught(project, on_node):
 
 
 def test_a_large_arrow_batch_is_read_from_a_copy(project, on_node, monkeypatch):
-    monkeypatch.setattr("tokenblend.sources.readers.arrow_batches.LARGE_BATCH_BYTES", 100)
+    monkeypatch.setattr(LIMITS, "large_arrow_batch_bytes", 100)
     for folder in ("data", "node"):
         feather.write_feather(pa.Table.from_pylist(ROWS), project.root / folder / "b.arrow", compression="uncompressed")
     assert project.source(project.root / "data/b.arrow", backend=on_node).documents == len(ROWS)

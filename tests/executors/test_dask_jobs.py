@@ -13,6 +13,7 @@ from tokenblend.errors import TokenblendError
 from tokenblend.executors import dask_cluster
 from tokenblend.executors.dask_jobs import BatchJobs
 from tokenblend.executors.workers import Workers
+from tokenblend.limits import LIMITS
 from tokenblend.spec.model import Cluster
 
 
@@ -27,8 +28,8 @@ def slurm(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(dask_cluster, "ASK_EVERY_SECONDS", 0)
-    monkeypatch.setattr(dask_cluster, "_RECOUNT_SECONDS", 0)
+    monkeypatch.setattr(LIMITS, "dask_ask_seconds", 0)
+    monkeypatch.setattr(LIMITS, "dask_recount_seconds", 0)
     return install
 
 
@@ -107,8 +108,8 @@ def test_on_someone_elses_scheduler_only_workers_that_have_left_end_the_wait(mon
         self._start_waiting()
 
     monkeypatch.setattr(dask_cluster.DaskWorkers, "_connect", connect)
-    for name in ("GIVE_UP_SECONDS", "_RECOUNT_SECONDS"):
-        monkeypatch.setattr(dask_cluster, name, -1)
+    for name in ("dask_give_up_seconds", "dask_recount_seconds"):
+        monkeypatch.setattr(LIMITS, name, -1)
     backend = dask_cluster.DaskWorkers("tcp://head", None)
     assert [backend.count for _ in range(4)] == [1] * 4
     with pytest.raises(TokenblendError, match="All workers of the Dask scheduler at tcp://head have ended"):

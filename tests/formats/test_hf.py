@@ -10,6 +10,7 @@ import yaml
 from support import EOS, expected_ids, texts
 from support.trainers import hf_documents
 from tokenblend.errors import BlendFileError
+from tokenblend.limits import LIMITS
 
 PAIRS = [{"q": f"Question {n}?", "a": text.strip()} for n, text in enumerate(texts(120, "answer", words=12))]
 PAIR_IDS = expected_ids(f"{pair['q']}\n{pair['a']}" for pair in PAIRS)
@@ -51,7 +52,7 @@ def test_both_splits_hold_each_document_with_its_labels_and_source(project, opti
 
 
 def test_rows_are_mixed_by_weight_across_files(project, monkeypatch):
-    monkeypatch.setattr("tokenblend.formats.parquet_rows._WINDOW_TOKENS", 300)
+    monkeypatch.setattr(LIMITS, "packing_tokens", 300)
     a, b = (project.write(f"{tag}.jsonl", texts(1000, tag)) for tag in "ab")
     project.run({"path": a, "weight": 3}, b, outputs=["hf"], target_tokens=50_000)
     data = load(project)

@@ -20,6 +20,7 @@ from megatron.core.datasets.utils import get_blend_from_list
 from support import EOS, GPT2, expected_ids, ids_of, loopback, reference, texts
 from tokenblend.formats import megatron
 from tokenblend.formats.prefix import Prefix
+from tokenblend.limits import LIMITS
 
 s3, only_loopback = loopback.s3, loopback.only_loopback
 
@@ -75,7 +76,7 @@ def test_indexed_dataset_reads_every_document(project):
 
 @pytest.mark.parametrize("part_bytes", [128 << 30, 5000])
 def test_the_blend_builder_draws_the_sources_in_their_weights(project, small_chunks, monkeypatch, part_bytes):
-    monkeypatch.setattr("tokenblend.store.pieces.PART_BYTES", part_bytes)
+    monkeypatch.setattr(LIMITS, "part_bytes", part_bytes)
     result = project.run(*fruit_sources(project))
     assert (len(result.sources[0].train) > 1) == (part_bytes == 5000)
     _, path, _, split, *rest = shlex.split(result.trainer_arguments["megatron"])
@@ -134,7 +135,7 @@ def test_each_named_validation_set_is_its_sources(project):
 
 
 def test_a_validation_set_in_several_pairs_has_a_name_for_each(project, small_chunks, monkeypatch):
-    monkeypatch.setattr("tokenblend.store.pieces.PART_BYTES", 5000)
+    monkeypatch.setattr(LIMITS, "part_bytes", 5000)
     result = project.run(project.write("a.jsonl", texts(600)), validation={"documents": 300})
     config, names = config_from(result.trainer_arguments["megatron_loss_per_source"])
     assert len(set(names)) == len(names) == len(build([10, None, 0], **config)[1]) > 1
@@ -160,7 +161,7 @@ def test_the_lists_of_a_remote_output_go_on_the_command_line(project, validation
 
 @pytest.mark.slow
 def test_a_store_on_s3_is_read_with_the_printed_flags_and_a_warning(project, s3, monkeypatch):
-    monkeypatch.setattr("tokenblend.formats.megatron_checks._S3_READ_BYTES", 1000)
+    monkeypatch.setattr(LIMITS, "megatron_s3_read_bytes", 1000)
     store = loopback.seeded(project, "s3://bucket/store")
     result = project.run(
         fruit_sources(project)[0], store=store, output_dir="s3://bucket/out", trainer={"seq_length": 44}

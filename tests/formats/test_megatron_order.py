@@ -13,6 +13,7 @@ from megatron.core.datasets.utils import normalize
 from tokenblend.errors import BlendFileError
 from tokenblend.formats.megatron_order import MegatronRun, blend_order, training_samples, training_share
 from tokenblend.formats.prefix import Prefix
+from tokenblend.limits import LIMITS
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def served(prefixes, weights, run):
 @pytest.mark.parametrize("split", [None, "90,10,0", "100,0,0"])
 @pytest.mark.parametrize(("sizes", "weights"), [([50], [1.0]), ([300, 45, 20], [0.5, 0.3, 0.2])])
 def test_samples_hold_the_tokens_that_megatron_serves(tmp_path, monkeypatch, sizes, weights, split):
-    monkeypatch.setattr("tokenblend.formats.megatron_order._BLOCK_DOCUMENTS", 32)
+    monkeypatch.setattr(LIMITS, "traced_at_once_documents", 32)
     prefixes = write_prefixes(tmp_path, sizes)
     indexes = [Prefix(prefix).index for prefix in prefixes]
     for seed, train_samples in enumerate([10, 37, 60, 75, 88, 121, 400]):  # to 9 epochs, the last one apart or not

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from support import texts
+from tokenblend.limits import LIMITS
 
 LONG = texts(150, "long", words=400)
 TINY = [str(number) for number in range(9000)]
@@ -90,17 +91,17 @@ def sum_of(folder):
 def test_the_bytes_are_the_released_ones_whatever_the_size_of_jobs(project, monkeypatch, blend):
     sources, keys = blend(project)
     small_jobs = {
-        "formats.interleave._SPAN_BYTES": keys["target_tokens"] // 7,
-        "formats.interleave._HELD_WINDOWS": 1,
-        "formats.blocks._SORTED_AT_ONCE": 11,
-        "formats.stream._BATCH_TOKENS": keys["target_tokens"] // 53,
-        "steps.export_plan._SPANS_AT_ONCE": 2,
-        "steps.export_shards._JOB_TOKENS": 1,
+        "span_bytes": keys["target_tokens"] // 7,
+        "held_windows": 1,
+        "blocks_sorted_at_once": 11,
+        "batch_tokens": keys["target_tokens"] // 53,
+        "spans_at_once": 2,
+        "export_job_tokens": 1,
     }
     records = []
     for limits in ({}, small_jobs):
         for name, value in limits.items():
-            monkeypatch.setattr(f"tokenblend.{name}", value)
+            monkeypatch.setattr(LIMITS, name, value)
         for manifest in project.store.glob("exports/*/manifest.json"):
             manifest.unlink()
         project.run(*sources, output_dir=f"out{len(limits)}", **keys)

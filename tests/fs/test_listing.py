@@ -12,7 +12,8 @@ from support.disk_faults import LISTING, READING, STATUS, fail_disk
 from support.loopback import ALWAYS
 from tokenblend.errors import DataError, TokenblendError, TransientError
 from tokenblend.fs.folder import Folder
-from tokenblend.fs.leases import LEASE_SECONDS, live_leases, reserve
+from tokenblend.fs.leases import live_leases, reserve
+from tokenblend.limits import LIMITS
 
 s3, web, only_loopback = loopback.s3, loopback.web, loopback.only_loopback
 
@@ -57,7 +58,7 @@ def test_a_pointer_that_cannot_be_read_is_not_an_absent_one(tmp_path, monkeypatc
 @pytest.mark.parametrize("error", [OSError(errno.EIO, "I/O"), PermissionError("no"), FileNotFoundError("550")])
 @pytest.mark.parametrize("place", ["top", "er"])
 def test_a_file_system_whose_walk_skips_failures(monkeypatch, error, place):
-    monkeypatch.setattr("tokenblend.fs.filesystems._RETRY_DELAYS_SECONDS", (0,))
+    monkeypatch.setattr(LIMITS, "request_retry_seconds", (0,))
     folder, ls = filled(f"memory://{uuid.uuid4().hex}/top"), MemoryFileSystem.ls
 
     def failing(self, path, **options):
@@ -106,7 +107,7 @@ def test_a_damaged_lease_holds_until_its_holder_would_have_renewed_it(tmp_path, 
         folder.write(name, content)
     assert live_leases(folder, "run") == [ELSEWHERE] and "is damaged" in caplog.text
     for file in folder.files():
-        os.utime(folder.path(file.name), (0, file.modified - LEASE_SECONDS - 1))
+        os.utime(folder.path(file.name), (0, file.modified - LIMITS.lease_seconds - 1))
     assert (live_leases(folder, "run"), live_leases(folder, "reserved")) == ([], ["reserved-a-b"])
     assert [file.name for file in folder.files()] == ["reserved-a-b"]
 

@@ -18,8 +18,8 @@ from tokenblend.cli.main import main
 from tokenblend.errors import TransientError
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.pieces import begin_pieces
+from tokenblend.limits import LIMITS
 from tokenblend.store.layout import Store
-from tokenblend.store.pieces import PIECE_TOKENS
 from tokenblend.tools.gc import Policy, collect
 from tokenblend.tools.verify import verify
 
@@ -51,7 +51,7 @@ def token_files(result):
 @pytest.fixture
 def in_parts(monkeypatch):
     """Upload even a small .bin in parts."""
-    monkeypatch.setattr("tokenblend.fs.pieces._ONE_REQUEST_BYTES", 0)
+    monkeypatch.setattr(LIMITS, "one_request_bytes", 0)
 
 
 @pytest.fixture
@@ -256,7 +256,7 @@ def test_gc_aborts_the_upload_of_a_run_that_died_elsewhere(s3):
 
 @pytest.mark.slow
 def test_the_command_merges_several_pieces_through_worker_processes(project, s3, prefect_server):
-    ids = np.random.default_rng(0).integers(0, EOS, 2 * PIECE_TOKENS + (3 << 20), dtype="<u2")
+    ids = np.random.default_rng(0).integers(0, EOS, 2 * LIMITS.piece_tokens + (3 << 20), dtype="<u2")
     ids[::1000] = EOS
     shard = np.array([20240520, 1, len(ids), *[0] * 253], "<i4").tobytes() + ids.tobytes()
     local = project.run({"path": project.write("data/a.bin", shard), "format": "llmc"})

@@ -13,8 +13,8 @@ from tokenblend.fs import pieces
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.s3 import call_s3, part_bytes
 from tokenblend.hashing import checksum
+from tokenblend.limits import LIMITS
 from tokenblend.store.manifest import open_version
-from tokenblend.store.pieces import PART_BYTES
 
 s3, only_loopback = loopback.s3, loopback.only_loopback
 CHAT = [
@@ -73,9 +73,9 @@ def test_machines_whose_clients_write_whole_pages(project, small_chunks, monkeyp
 def test_an_upload_has_equal_parts_and_the_checksums_of_a_local_merge(
     project, s3, small_chunks, monkeypatch, least_bytes
 ):
-    monkeypatch.setattr("tokenblend.fs.s3._LEAST_PART_BYTES", least_bytes)
+    monkeypatch.setattr(LIMITS, "least_upload_part_bytes", least_bytes)
     monkeypatch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", least_bytes)
-    monkeypatch.setattr(pieces, "_ONE_REQUEST_BYTES", least_bytes)
+    monkeypatch.setattr(LIMITS, "one_request_bytes", least_bytes)
     rows = CHAT[: 60 if least_bytes < 5000 else 180]
     local = merged(project, rows)
     assert merged(project, rows, store=seeded(project, "s3://bucket/store")) == local
@@ -98,6 +98,6 @@ def test_the_mock_refuses_unequal_parts(s3, monkeypatch):
         file.commit(sent)
 
 
-@pytest.mark.parametrize("size_bytes", [1, 50_000 << 20, (50_000 << 20) + 1, 2 * PART_BYTES, 5 << 40])
+@pytest.mark.parametrize("size_bytes", [1, 50_000 << 20, (50_000 << 20) + 1, 2 * LIMITS.part_bytes, 5 << 40])
 def test_parts_are_within_the_limits_of_s3(size_bytes):
     assert 5 << 20 <= part_bytes(size_bytes) <= 5 << 30 and size_bytes <= 10_000 * part_bytes(size_bytes)

@@ -14,6 +14,7 @@ from tokenblend.errors import DataError, TransientError
 from tokenblend.fs import checksums
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.transfer import Transfer
+from tokenblend.limits import LIMITS
 
 s3, only_loopback = loopback.s3, loopback.only_loopback
 MIB = 1 << 20
@@ -23,7 +24,7 @@ DATA = random.Random(0).randbytes(11 * MIB)
 @pytest.fixture
 def send(tmp_path, monkeypatch):
     """Copy DATA, whose blocks have 5, 5 and 1 MiB, and give the MiB that had to be sent."""
-    monkeypatch.setattr(checksums, "_PIECE_BYTES", MIB)
+    monkeypatch.setattr(LIMITS, "checksum_bytes", MIB)
     (tmp_path / "a.bin").write_bytes(DATA)
     expected = checksums.sum_of_stream(io.BytesIO(DATA))
 

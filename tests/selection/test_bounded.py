@@ -8,17 +8,18 @@ import pytest
 from support import jsonl, texts
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
+from tokenblend.limits import LIMITS
 from tokenblend.selection import worker
 from tokenblend.selection.jobs import ChunkMemo
 from tokenblend.selection.memo import SourceMemo, StrandMemo
 from tokenblend.selection.place_table import PlaceTable
 from tokenblend.selection.progress import ChunkCounts
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.segments import CHUNK_BYTES, Layout
+from tokenblend.sources.segments import Layout
 
 
 def input_file(name, stamp="1"):
-    return InputFile(f"/data/{name}", name, 3 * CHUNK_BYTES, stamp)
+    return InputFile(f"/data/{name}", name, 3 * LIMITS.chunk_bytes, stamp)
 
 
 @pytest.mark.usefixtures("small_chunks")

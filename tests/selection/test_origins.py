@@ -10,6 +10,7 @@ import xxhash
 
 from support import SMOL, jsonl, texts, texts_of
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 from tokenblend.selection.origins import locate
 from tokenblend.store.manifest import open_blend
 
@@ -24,7 +25,7 @@ def origins_of(project, split="train"):
 
 @pytest.mark.parametrize("cap", [None, 300])
 def test_every_document_leads_to_the_row_that_holds_its_text(project, monkeypatch, cap):
-    monkeypatch.setattr("tokenblend.selection.origins._BLOCK_CHUNKS", 5)
+    monkeypatch.setattr(LIMITS, "origins_file_chunks", 5)
     files = {name: texts(1500, name) for name in ("a.jsonl", "b.jsonl.gz", "c.parquet")}
     for rows in files.values():
         rows[3::7] = [""] * len(rows[3::7])

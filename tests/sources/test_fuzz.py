@@ -13,9 +13,8 @@ from support import jsonl
 from support.fuzzing import bounded, mangled, may_refuse
 from tokenblend.documents.records import parse_records, plain_texts, split_lines
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.readers import json_values
-from tokenblend.sources.readers import jsonl as jsonl_reader
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.readers.streams import zstd
 from tokenblend.sources.record_lines import OVERSIZED
@@ -39,8 +38,7 @@ def segments(data, name="a.jsonl", format=None):
 @given(st.lists(st.integers(0, 40), max_size=20), st.booleans())
 def test_line_splitting_loses_and_repeats_nothing(lengths, final_newline):
     lines = [b"x" * length + b"\n" for length in lengths] + [b"" if final_newline else b"last"]
-    small = {"CHUNK_BYTES": 8, "MAX_RECORD_BYTES": 30}
-    with mock.patch.multiple(jsonl_reader, **small), mock.patch.multiple("tokenblend.sources.segments", **small):
+    with mock.patch.multiple(LIMITS, chunk_bytes=8, record_bytes=30):
         plain, compressed = (list(filter(None, segments(save(b"".join(lines))))) for save in (bytes, zstd.compress))
     assert b"".join(plain) == b"".join(OVERSIZED if len(line) > 30 else line for line in lines)
     assert plain == compressed
@@ -52,7 +50,7 @@ def test_line_splitting_loses_and_repeats_nothing(lengths, final_newline):
     st.sampled_from([None, 1]),
 )
 def test_a_json_array_gives_its_records_wherever_the_buffer_ends(rows, indent):
-    with mock.patch.object(json_values, "CHUNK_BYTES", 24):
+    with mock.patch.object(LIMITS, "chunk_bytes", 24):
         data = b"".join(segments(json.dumps(rows, indent=indent).encode(), "a.json"))
     assert [json.loads(line) for line in split_lines(data)] == rows
 

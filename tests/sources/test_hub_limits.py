@@ -16,6 +16,7 @@ from support import COMMAND, InThisProcess, jsonl, loopback, loopback_hub, texts
 from support.loopback import ALWAYS, parquet
 from tokenblend.errors import Stopped
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 from tokenblend.sources import hub_downloads
 from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.listing.hub import list_dataset
@@ -214,7 +215,7 @@ def test_many_folders_are_listed_together_and_the_clients_wait_is_shown(hub, tmp
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"target_tokens": 3000}, {"target_tokens": 3000, "sampling": "quick"}])
 def test_ranks_list_once_and_each_opens_only_its_own_files(project, hub, small_chunks, monkeypatch, keys):
-    monkeypatch.setattr("tokenblend.fs.once._POLL_SECONDS", 0.01)
+    monkeypatch.setattr(LIMITS, "lease_poll_seconds", 0.01)
     monkeypatch.setattr(hub, "PAGE", 10)
     hub.commit(REPO, {f"data/{n:02}.parquet": parquet(texts(10, f"f{n}")) for n in range(20)})
     spec, ranks = load_spec(project.blend(FOLDER, **keys), {}), 4
@@ -245,7 +246,7 @@ STALLS = [FOLDER, {"hf_dataset": REPO}, {"path": f"hf://datasets/{REPO}/data/*.j
 @pytest.mark.slow
 @pytest.mark.parametrize("entry", STALLS)
 def test_a_stalled_listing_times_out(project, hub, monkeypatch, entry):
-    monkeypatch.setattr("tokenblend.sources.hub_client.TIMEOUT_SECONDS", 0.02)
+    monkeypatch.setattr(LIMITS, "hub_timeout_seconds", 0.02)
     monkeypatch.setattr("time.sleep", lambda _: None)
     hub.commit(REPO, {"data/train.jsonl": jsonl(["one"])})
     hub.stalled = "/tree/"

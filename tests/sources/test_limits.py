@@ -11,9 +11,8 @@ import pytest
 from pyarrow import feather
 
 from support import SMOL, expected_ids, ids_of, jsonl, texts, texts_of
-from tokenblend.documents import drafts, encode, records
-from tokenblend.sources import large_lines, record_lines
-from tokenblend.sources.readers import arrow, arrow_batches, delimited, json_values, table_segments
+from tokenblend.limits import LIMITS
+from tokenblend.sources.readers import table_segments
 from tokenblend.sources.readers.table_sizes import row_bytes
 
 BY_LENGTH = sorted([*texts(300, words=3), *texts(40, "long", words=900)], key=len)
@@ -39,20 +38,18 @@ def test_a_large_segment_gives_the_same_chunk_in_blocks(project, monkeypatch, wr
     keys = {"prompt_field": "n", "response_field": "text", "where": "n != 305"}
     whole, in_blocks = project.another("whole"), project.another("blocks")
     whole.source({"path": table_file(whole, "a.bin", pairs, write), **keys})
-    for module, name in [(table_segments, "_MOST_HELD_BYTES"), (table_segments, "_SLICE_BYTES")]:
-        monkeypatch.setattr(module, name, 3000)
-    for module, name in [(large_lines, "BLOCK_BYTES"), (large_lines, "_ONE_BLOCK_BYTES"), (encode, "_BATCH_CHARS")]:
-        monkeypatch.setattr(module, name, 5000)
-    for module in (arrow, arrow_batches):
-        monkeypatch.setattr(module, "LARGE_BATCH_BYTES", 5000)
+    for name in ("held_table_bytes", "table_slice_bytes"):
+        monkeypatch.setattr(LIMITS, name, 3000)
+    for name in ("line_group_bytes", "large_segment_bytes", "tokenized_at_once_chars", "large_arrow_batch_bytes"):
+        monkeypatch.setattr(LIMITS, name, 5000)
     source = in_blocks.source({"path": table_file(in_blocks, "a.bin", pairs, write), **keys})
     assert source.dropped == {"empty": 7, "filtered": 1}
     assert chunks(in_blocks) == chunks(whole) != {}
 
 
 def test_bad_records_keep_their_lines_across_blocks(project, monkeypatch):
-    for name in ("BLOCK_BYTES", "_ONE_BLOCK_BYTES"):
-        monkeypatch.setattr(large_lines, name, 2000)
+    for name in ("line_group_bytes", "large_segment_bytes"):
+        monkeypatch.setattr(LIMITS, name, 2000)
     documents = texts(100)
     path = project.write("a.jsonl", jsonl(documents[:80]) + b"oops\n" + jsonl(documents[80:]))
     assert ids_of(project.source(path, max_bad_fraction=0.1)) == expected_ids(documents)
@@ -62,15 +59,15 @@ def test_bad_records_keep_their_lines_across_blocks(project, monkeypatch):
 def test_a_dictionary_is_decoded_a_few_rows_at_a_time_and_refused_past_the_limit(project, monkeypatch):
     column = pa.DictionaryArray.from_arrays(pa.array([0] * 300 + [1] * 60_000), ["a", "word " * 1_000_000])
     path, sizes, add = table_file(project, "a.parquet", column, store_schema=False), [], table_segments.SegmentRows.add
-    monkeypatch.setattr("tokenblend.sources.readers.parquet._MOST_BATCH_BYTES", 16 << 20)
-    monkeypatch.setattr(table_segments, "MAX_SEGMENT_BYTES", 10 << 20)
+    monkeypatch.setattr(LIMITS, "parquet_batch_bytes", 16 << 20)
+    monkeypatch.setattr(LIMITS, "table_segment_bytes", 10 << 20)
     monkeypatch.setattr(table_segments.SegmentRows, "add", lambda rows, one: sizes.append(one.nbytes) or add(rows, one))
     assert "they hold over 10 MiB" in (error := project.error(path)) and "use_dictionary=False" in error
     assert max(sizes) < 16 << 20 and sum(sizes) < 32 << 20
 
 
 def test_an_arrow_segment_ends_early_at_the_limit(project, monkeypatch):
-    monkeypatch.setattr(arrow, "_MOST_SEGMENT_BYTES", 50_000)
+    monkeypatch.setattr(LIMITS, "arrow_segment_bytes", 50_000)
     column = pa.array(BY_LENGTH).dictionary_encode()
     source = project.source(table_file(project, "a.arrow", column, feather.write_feather, chunksize=100))
     assert texts_of(source) == BY_LENGTH and source.chunks_tokenized >= sum(map(len, BY_LENGTH)) // 60_000 > 2
@@ -78,8 +75,8 @@ def test_an_arrow_segment_ends_early_at_the_limit(project, monkeypatch):
 
 @pytest.mark.parametrize("compression", ["lz4", "zstd", "uncompressed"])
 def test_a_large_arrow_batch_is_mapped_or_refused(project, monkeypatch, compression):
-    monkeypatch.setattr(arrow_batches, "LARGE_BATCH_BYTES", 100)
-    monkeypatch.setattr(arrow_batches, "MAX_BATCH_BYTES", 100_000)
+    monkeypatch.setattr(LIMITS, "large_arrow_batch_bytes", 100)
+    monkeypatch.setattr(LIMITS, "arrow_batch_bytes", 100_000)
     path = table_file(project, "a.arrow", ["word " * 1000] * 21, feather.write_feather, compression=compression)
     if compression == "uncompressed":
         assert texts_of(project.source(path)) == ["word " * 1000] * 21
@@ -88,8 +85,8 @@ def test_a_large_arrow_batch_is_mapped_or_refused(project, monkeypatch, compress
 
 
 def test_a_row_of_a_table_past_the_limit_is_bad(project, monkeypatch):
-    monkeypatch.setattr(table_segments, "_SLICE_BYTES", 500)
-    monkeypatch.setattr(table_segments, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(LIMITS, "table_slice_bytes", 500)
+    monkeypatch.setattr(LIMITS, "record_bytes", 1000)
     path = table_file(project, "a.parquet", ["a", "b" * 2000, "c"])
     assert texts_of(project.source(path, max_bad_fraction=0.9)) == ["a", "c"]
     assert list(bad_records(project)) == [2]
@@ -121,52 +118,51 @@ def test_a_row_is_measured_whatever_its_type(column):
     ("row", "reason"), [('2,"open\n' + "3,more\n" * 900, "over the limit"), ("2" + "," * 200 + "\n", "separators")]
 )
 def test_a_csv_row_past_a_limit_fails_at_its_first_line(project, monkeypatch, row, reason):
-    monkeypatch.setattr(delimited, "_MOST_ROW_CHARS", 1000)
-    monkeypatch.setattr(delimited, "MAX_RECORD_VALUES", 100 if reason == "separators" else 1000)
+    monkeypatch.setattr(LIMITS, "csv_row_chars", 1000)
+    monkeypatch.setattr(LIMITS, "record_values", 100 if reason == "separators" else 1000)
     error = project.error(project.write("a.csv", f"id,text\n1,a\n{row}".encode()))
     assert "a.csv, line 3" in error and reason in error and "`quoted: false`" in error
 
 
 def test_the_rows_after_a_long_csv_row_are_read(project, monkeypatch):
-    monkeypatch.setattr(delimited, "_HEAD_CHARS", 50)
+    monkeypatch.setattr(LIMITS, "csv_head_chars", 50)
     path = project.write("a.csv", b'id,text\n1,"' + b"long\n" * 20 + b'"\n2,b\n3\n4,' + b"c" * 60 + b"\n")
     assert texts_of(project.source(path, max_bad_fraction=0.5)) == ["long\n" * 20, "b", "c" * 60]
     assert list(bad_records(project)) == [24]
 
 
 def test_values_are_counted_outside_texts(project, monkeypatch):
-    for module in (record_lines, records, json_values):
-        monkeypatch.setattr(module, "MAX_RECORD_VALUES", 50)
+    monkeypatch.setattr(LIMITS, "record_values", 50)
     text, many = 'a,"[{\\' * 100, {"text": [[]] * 1000}
     assert texts_of(project.source(project.write("a.jsonl", [text, many]), max_bad_fraction=0.9)) == [text]
     assert "over 50 values" in bad_records(project)[2]
-    monkeypatch.setattr(json_values, "CHUNK_BYTES", 800)
+    monkeypatch.setattr(LIMITS, "chunk_bytes", 800)
     assert "records_field" in project.error(project.write("a.json", msgspec.json.encode([many])))
 
 
 def test_a_conversation_past_the_limit_is_bad(project, monkeypatch):
-    monkeypatch.setattr(drafts, "_MOST_TURN_CHARS", 2000)
+    monkeypatch.setattr(LIMITS, "conversation_chars", 2000)
     rows = [{"m": [{"role": role, "content": "Hi"} for role in ("user", "assistant") * n]} for n in (1, 50)]
     source = project.source(project.write("a.jsonl", rows), content_field="m", tokenizer=SMOL, max_bad_fraction=0.5)
     assert source.documents == 1 and "over 2,000 characters" in bad_records(project)[2]
 
 
 def test_a_template_that_multiplies_its_records_fails(project, monkeypatch):
-    monkeypatch.setattr(drafts, "_MOST_RENDERED_CHARS", 50_000)
+    monkeypatch.setattr(LIMITS, "rendered_chars", 50_000)
     source = {"path": project.write("a.jsonl", texts(50)), "content_template": "{{ text * 100 }}"}
     assert "the template makes over 50,000 characters" in project.error(source)
 
 
 def test_a_text_of_too_many_tokens_is_bad(project, monkeypatch):
-    monkeypatch.setattr("tokenblend.tokenizer.cuts._FAST_UNCUT_BYTES", 800)
-    monkeypatch.setattr(encode, "_MOST_DOCUMENT_TOKENS", 500)
+    monkeypatch.setattr(LIMITS, "fast_uncut_bytes", 800)
+    monkeypatch.setattr(LIMITS, "document_tokens", 500)
     source = project.source(project.write("a.jsonl", ["a" + " a" * 499, "a" + " a" * 500]), max_bad_fraction=0.5)
     assert source.tokens == 501 and "over 500 tokens" in bad_records(project)[2]
 
 
 def test_an_element_of_a_json_array_past_the_limit_fails(project, monkeypatch):
-    monkeypatch.setattr(json_values, "CHUNK_BYTES", 800)
-    monkeypatch.setattr(json_values, "_MOST_RECORD_CHARS", 1000)
+    monkeypatch.setattr(LIMITS, "chunk_bytes", 800)
+    monkeypatch.setattr(LIMITS, "json_record_chars", 1000)
     fits, too_long = (project.write(f"{n}.json", msgspec.json.encode([{"text": "a" * n}])) for n in (980, 1200))
     assert texts_of(project.source(fits)) == ["a" * 980]
     assert "a record over 1,000 characters" in project.error(too_long)

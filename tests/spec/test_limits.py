@@ -5,6 +5,7 @@ import yaml
 
 from tokenblend import BlendFileError
 from tokenblend.experiments.variants import as_sweep
+from tokenblend.limits import LIMITS
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.weights import shares
 
@@ -96,7 +97,7 @@ def test_mappings_and_overrides_have_limits_too():
 
 
 def test_a_version_whose_aliases_are_spelled_out_can_be_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenblend.spec.loading.MAX_BYTES", 1000)
+    monkeypatch.setattr(LIMITS, "blend_file_bytes", 1000)
     sources = f"sources: [{{path: a, separator: &s {'x' * 400}}}, {{path: b, separator: *s}}, "
     config = load(tmp_path, HEAD + sources + "{path: c, separator: *s}]").as_yaml("spread")
     assert len(config) > 1000

@@ -17,6 +17,7 @@ from tokenblend.formats.blocks import BLOCK, Spilled, shuffled
 from tokenblend.formats.sharding import ShardRule, shard_places
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import scramble
+from tokenblend.limits import LIMITS
 from tokenblend.steps import export_worker
 from tokenblend.store.layout import Store
 from tokenblend.tools.gc import Policy, collect
@@ -66,8 +67,8 @@ class Writes:
             return real(job, reader, place)
 
         monkeypatch.setattr(export_worker, "_write_shard", write)
-        monkeypatch.setattr("tokenblend.formats.parquet_rows._WINDOW_TOKENS", 1)
-        monkeypatch.setattr("tokenblend.formats.parquet_rows._WINDOWS_PER_FILE", 1)
+        monkeypatch.setattr(LIMITS, "packing_tokens", 1)
+        monkeypatch.setattr(LIMITS, "packings_per_file", 1)
 
     def of(self, call, failing=None):
         self.begun, self.failing = [], failing
@@ -137,10 +138,10 @@ def test_a_damaged_merged_file_is_named_and_not_exported(project, caplog, patter
 
 
 def test_blocks_that_lie_across_pieces_and_parts_keep_the_order(project, small_chunks, monkeypatch):
-    monkeypatch.setattr("tokenblend.store.pieces.PART_BYTES", 60_000)
+    monkeypatch.setattr(LIMITS, "part_bytes", 60_000)
     data, found = project.write("a.jsonl", texts(2000)), []
     for pieces in (1000, 1):
-        monkeypatch.setattr("tokenblend.formats.survey._JOB_PIECES", pieces)
+        monkeypatch.setattr(LIMITS, "survey_job_pieces", pieces)
         [source] = project.run(data, outputs=["llmc"], output_dir=f"out{pieces}").sources
         found.append(llmc_tokens(project.root / f"out{pieces}/current/llmc/blend_train_000001.bin"))
         shutil.rmtree(project.store / "exports")
@@ -156,7 +157,7 @@ def test_the_shards_are_shared_among_jobs(project, monkeypatch):
             return super().submit(function, *arguments)
 
     jobs = []
-    monkeypatch.setattr("tokenblend.steps.export_shards._JOB_TOKENS", 6000)
+    monkeypatch.setattr(LIMITS, "export_job_tokens", 6000)
     run(project, "llmc", backend=Counting)
     assert [[place.number for place in job.places] for job in jobs] == [[0, 1], [2, 3], [4, 5], [6], [0]]
 
@@ -166,7 +167,7 @@ def test_blocks_that_do_not_fit_in_memory_get_the_same_order(count, held, seed):
     blocks = np.zeros(count, BLOCK)
     blocks["first"] = range(count)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenblend.formats.blocks._SORTED_AT_ONCE", 70)
+        patch.setattr(LIMITS, "blocks_sorted_at_once", 70)
         found = np.concatenate(list(shuffled(Spilled.of(io.BytesIO(), BLOCK, [blocks]), seed, held, io.BytesIO())))
     assert found["first"].tolist() == np.argsort(scramble(seed, count)).tolist()
 

@@ -11,6 +11,7 @@ import pytest
 import tokenblend
 from support import InThisProcess, digest, jsonl, texts, texts_of
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 from tokenblend.selection.hash_set import HashSet
 from tokenblend.selection.origins import locate
 from tokenblend.store.layout import Store
@@ -86,8 +87,8 @@ def test_conversations_are_duplicates_only_if_all_of_them_is_equal(project):
 
 
 def test_the_duplicates_of_a_large_blend_are_estimated_from_a_bounded_sample(project, monkeypatch):
-    monkeypatch.setattr("tokenblend.selection.duplicates.SAMPLED_IDS", 400)
-    monkeypatch.setattr("tokenblend.selection.origins._BLOCK_CHUNKS", 7)
+    monkeypatch.setattr(LIMITS, "sampled_ids", 400)
+    monkeypatch.setattr(LIMITS, "origins_file_chunks", 7)
     rows = texts(3000, words=6)
     project.run(project.write("a.jsonl", rows + rows[:1000]), project.write("b.jsonl", rows[1500:]))
     found = {

@@ -11,6 +11,7 @@ import pytest
 
 from support import digest, expected_ids, ids_of, read_prefix, run_steps, texts
 from support.scenes import SCENES
+from tokenblend.limits import LIMITS
 from tokenblend.selection import chunk_maker as jobs
 from tokenblend.tools.verify import verify
 
@@ -109,9 +110,9 @@ def test_an_input_that_changes_while_it_is_read_publishes_nothing(project, small
     assert ids_of(project.source(data)) == expected_ids(texts(290, "new"))
 
 
-@pytest.mark.parametrize(("limit", "value"), [("PART_BYTES", 20_000), ("PART_DOCUMENTS", 250)])
+@pytest.mark.parametrize(("limit", "value"), [("part_bytes", 20_000), ("part_documents", 250)])
 def test_a_large_source_is_merged_into_even_parts(project, small_chunks, monkeypatch, limit, value):
-    monkeypatch.setattr(f"tokenblend.store.pieces.{limit}", value)
+    monkeypatch.setattr(LIMITS, limit, value)
     source = project.source(project.write("a.jsonl", texts(1030)), outputs=["megatron", "llmq"])
     tokens = [sum(map(len, read_prefix(prefix))) for prefix in source.train]
     assert len(tokens) >= 4 and min(tokens) > 0.8 * max(tokens) and ids_of(source) == expected_ids(texts(1030))

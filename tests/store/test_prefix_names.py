@@ -5,6 +5,7 @@ import os
 import re
 
 from support import ids_of, jsonl, loopback, texts
+from tokenblend.limits import LIMITS
 
 s3, only_loopback = loopback.s3, loopback.only_loopback
 
@@ -30,11 +31,11 @@ def test_the_name_follows_the_tokens_and_nothing_else(project, small_chunks):
 
 
 def test_each_part_is_named_after_its_own_documents(project, small_chunks, monkeypatch):
-    monkeypatch.setattr("tokenblend.store.pieces.PART_DOCUMENTS", 150)
-    monkeypatch.setattr("tokenblend.selection.origins._BLOCK_CHUNKS", 3)
+    monkeypatch.setattr(LIMITS, "part_documents", 150)
+    monkeypatch.setattr(LIMITS, "origins_file_chunks", 3)
     rows = texts(400)
     parts = names(project.run(project.write("a.jsonl", rows)))
     assert [name[:11] for name in parts] == ["train-0000-", "train-0001-", "train-0002-"]
     first, second, _ = (part["documents"] for part in project.manifest()["sources"][0]["train"])
-    monkeypatch.setattr("tokenblend.store.pieces.PART_DOCUMENTS", 1000)
+    monkeypatch.setattr(LIMITS, "part_documents", 1000)
     assert names(project.run(project.write("b.jsonl", rows[first : first + second]))) == [f"train-{parts[1][11:]}"]

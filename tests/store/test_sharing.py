@@ -17,6 +17,7 @@ from support.processes import Background, until
 from tokenblend import BlendFileError
 from tokenblend.fs import leases
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 from tokenblend.spec.loading import load_spec
 from tokenblend.steps.context import make_context
 from tokenblend.store.layout import Store
@@ -228,7 +229,7 @@ def test_a_lease_holds_until_it_expires_or_its_process_dies(project):
 
 
 def test_a_long_run_renews_its_lease(project, monkeypatch):
-    monkeypatch.setattr(leases, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(LIMITS, "lease_seconds", 0.5)
     folder = Folder(str(project.store / "leases"))
     with leases.lease(folder, "run") as name:
         first = json.loads(folder.read(name))["expires"]
@@ -253,7 +254,7 @@ def test_ranks_chunks_are_reserved_until_their_blend_is_published(project, small
 
 
 def test_a_reservation_that_no_run_follows_expires(project, monkeypatch):
-    monkeypatch.setattr("tokenblend.tools.warm._RESERVED_SECONDS", -1)
+    monkeypatch.setattr(LIMITS, "reserved_chunks_seconds", -1)
     _warm(project.blend(project.write("a.jsonl", texts(9))))
     assert gc(project, delete=True).files["chunks"] == 1
 

@@ -22,6 +22,7 @@ from werkzeug.serving import make_server
 
 from support import GPT2, SMOL
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 
 CUT = "cut"
 """The fault that sends half of the answer and hangs up."""
@@ -230,7 +231,7 @@ def only_loopback(tokenizers, monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("tokenblend.fs.filesystems._RETRY_DELAYS_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(LIMITS, "request_retry_seconds", (0, 0, 0))
     yield
     assert not refused
 

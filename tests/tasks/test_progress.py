@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from tokenblend.limits import LIMITS
 from tokenblend.selection.progress import SourceProgress
 
 pytestmark = pytest.mark.slow  # for importing Prefect
@@ -25,7 +26,7 @@ def test_the_rate_of_requests_does_not_grow_with_the_sources(monkeypatch):
         monkeypatch.setattr(cards, name, lambda *arguments: requests.append(arguments) or len(requests))
     monkeypatch.setattr(cards, "delete_artifacts", lambda ids: None)
     assert 60 / cards.SECONDS_PER_REQUEST <= 400 / 3
-    monkeypatch.setattr(cards, "SECONDS_PER_REQUEST", 0.01)
+    monkeypatch.setattr(LIMITS, "progress_request_seconds", 0.01)
     started = time.monotonic()
     with cards.showing_progress("blend", sources):
         while len(requests) < 48:

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 from transformers import AutoTokenizer
 
 from support import SMOL, expected_ids, ids_of, reference, texts, vocabularies
+from tokenblend.limits import LIMITS
 from tokenblend.store.tokenizers import BACKEND
 from tokenblend.tokenizer import cuts
 from tokenblend.tokenizer.engines import TokenizerFiles
@@ -26,8 +27,8 @@ ON_THE_HUB = ["google-t5/t5-small", "google-bert/bert-base-uncased", "FacebookAI
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    for name, value in {"_PART_CHARS": 50, "_FAST_UNCUT_BYTES": 800, "_SLOW_UNCUT_BYTES": 800}.items():
-        monkeypatch.setattr(cuts, name, value)
+    for name, value in {"text_part_chars": 50, "fast_uncut_bytes": 800, "slow_uncut_bytes": 800}.items():
+        monkeypatch.setattr(LIMITS, name, value)
 
 
 def made_up(alphabet, pairs, normalizer, pre_tokenizer, **model):
@@ -85,8 +86,8 @@ def files_of(backend, tmp_path):
 @pytest.mark.parametrize("make", [*(pytest.param(make, id=name) for name, make in STRUCTURES.items()), *REAL])
 def test_every_cut_keeps_the_ids(tmp_path, monkeypatch, make):
     tokenizer, files = Tokenizer.from_str(backend := make()), files_of(backend, tmp_path)
-    monkeypatch.setattr(cuts, "_PART_CHARS", 1)
-    monkeypatch.setattr(cuts, "_SLOW_UNCUT_BYTES", 8000)
+    monkeypatch.setattr(LIMITS, "text_part_chars", 1)
+    monkeypatch.setattr(LIMITS, "slow_uncut_bytes", 8000)
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
     text = "".join(random.Random(0).choices([*BITS, *added[:4], *added[-4:]], k=6000))
     places = cuts.cut_places(text, "tokenizers", files)

@@ -12,6 +12,7 @@ from support import ROOT, SMOL, Project, ids_of, loopback, read_prefix, run_step
 from support.loopback import ALWAYS
 from tokenblend import BlendFileError
 from tokenblend.cli.main import main
+from tokenblend.limits import LIMITS
 from tokenblend.tools.verify import verify
 
 s3, only_loopback = loopback.s3, loopback.only_loopback
@@ -95,7 +96,7 @@ def test_a_moved_copy_works_alone_and_can_be_copied_again(project, command, tmp_
 def test_rows_that_the_run_skipped_are_counted_for_the_copy(project, command, small_chunks, tmp_path, monkeypatch):
     source = project.source(path := project.write("a.jsonl", texts(1500)), target_tokens=1500, sampling="quick")
     command("copy", project.out, tmp_path / "counted")
-    monkeypatch.setattr("tokenblend.tools.copy_rows._LEAST_INPUT_BYTES", 0)
+    monkeypatch.setattr(LIMITS, "counted_input_bytes", 0)
     assert "add --count-rows" in command("copy", project.out, tmp_path / "later")["warnings"][0]
     assert not command("copy", project.out, tmp_path / "later", "--count-rows")["warnings"]
     assert contents(tmp_path / "later") == contents(tmp_path / "counted")

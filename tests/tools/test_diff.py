@@ -8,6 +8,7 @@ import pytest
 
 from support import run_steps, texts, texts_of
 from tokenblend.cli.main import main
+from tokenblend.limits import LIMITS
 from tokenblend.tasks.artifacts import _summary
 from tokenblend.tools.copy import copy
 from tokenblend.tools.diff import diff
@@ -32,7 +33,7 @@ def in_common(a, b, split="train"):
 
 @pytest.mark.parametrize("in_memory", [1 << 21, 16])
 def test_documents_in_common_are_those_that_the_files_share(project, sources, monkeypatch, in_memory):
-    monkeypatch.setattr("tokenblend.tools.diff._IN_MEMORY_DOCUMENTS", in_memory)
+    monkeypatch.setattr(LIMITS, "compared_at_once_documents", in_memory)
     a = project.run(*sources, target_tokens=8000, validation={"documents": 30})
     renamed = sources[1] | {"name": "programs"}
     b = project.run(sources[0], renamed, target_tokens=12000, seed=1, validation={"documents": 30})

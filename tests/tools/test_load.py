@@ -16,6 +16,7 @@ import pytest
 import tokenblend
 from support import ROOT, SMOL, Project, ids_of, reference, sweep_steps, texts
 from tokenblend import TokenblendError
+from tokenblend.limits import LIMITS
 
 LENGTH = 128
 CHAT = [
@@ -174,7 +175,7 @@ def test_a_variant_draws_its_own_share_of_the_tokens_that_a_sweep_shares(project
 
 
 def test_samples_come_from_all_of_a_sources_parts(project, small_chunks, monkeypatch):
-    monkeypatch.setattr("tokenblend.store.pieces.PART_BYTES", 4000)
+    monkeypatch.setattr(LIMITS, "part_bytes", 4000)
     source = project.source(project.write("a.jsonl", texts(150)))
     assert len(source.train) > 2
     assert sorted(pieces_in(tokenblend.load(project.out, seq_length=LENGTH))) == sorted(pieces_of(source))

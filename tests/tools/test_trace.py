@@ -13,6 +13,7 @@ import pytest
 from support import EOS, SMOL, Project, expected_ids, reference, texts, texts_of
 from support.trainers import llmc_tokens, llmq_file
 from tokenblend.cli.main import main
+from tokenblend.limits import LIMITS
 
 ROWS = {"web": texts(300, "web"), "code": texts(60, "code", words=60), "tiny": texts(25, "tiny", words=9)}
 STEP = ["--seq-length", 32, "--global-batch-size", 100, "--train-samples", 1200]
@@ -30,7 +31,7 @@ def blend(tmp_path_factory, tokenizers):
 
 @pytest.fixture
 def small_parts(small_chunks, monkeypatch):
-    monkeypatch.setattr("tokenblend.store.pieces.PART_BYTES", 10_000)
+    monkeypatch.setattr(LIMITS, "part_bytes", 10_000)
 
 
 @pytest.fixture
@@ -173,8 +174,8 @@ def test_tokens_of_a_stream_lead_to_their_rows(project, small_parts, trace, form
     ],
 )
 def test_rows_of_parquet_lead_to_their_rows(project, monkeypatch, trace, format, options, stored):
-    monkeypatch.setattr("tokenblend.formats.parquet_rows._WINDOW_TOKENS", 4000)
-    monkeypatch.setattr("tokenblend.formats.parquet_rows._WINDOWS_PER_FILE", 2)
+    monkeypatch.setattr(LIMITS, "packing_tokens", 4000)
+    monkeypatch.setattr(LIMITS, "packings_per_file", 2)
     project.run(*sources(project), validation={"documents": 4}, outputs={format: options})
     files = sorted((project.out / "current" / format).glob("*.parquet"))
     assert len(files) > 2

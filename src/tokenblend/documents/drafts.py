@@ -25,6 +25,7 @@ from tokenblend.documents.records import (
     split_lines,
 )
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Recipe
 
@@ -33,10 +34,6 @@ CHOSEN_FIELD = "chosen"
 _OPTION_FIELDS = frozenset(OPTION_FIELDS)
 _MOST_SWITCH_CHARS = 16
 """A single word so short under `reasoning` is a setting, such as "on" or "high"."""
-_MOST_TURN_CHARS = 8 << 20
-"""Of a conversation, or of a pair with a loss mask. Rendering and masking take many times their size."""
-_MOST_RENDERED_CHARS = 96 << 20
-"""Of all the records of a segment, or of a block of a large one."""
 
 
 @dataclass(slots=True)
@@ -110,9 +107,9 @@ class _Drafter:
                 self.tally.drop(draft)
             else:
                 drafts.append(draft)
-                if (chars := chars + len(draft.text)) > _MOST_RENDERED_CHARS + self.tally.size_bytes // 2:
+                if (chars := chars + len(draft.text)) > LIMITS.rendered_chars + self.tally.size_bytes // 2:
                     raise DataError(
-                        f"cannot be rendered: the template makes over {_MOST_RENDERED_CHARS:,} characters of the "
+                        f"cannot be rendered: the template makes over {LIMITS.rendered_chars:,} characters of the "
                         "records of one chunk. Look for a loop in it, or shorten the text that it adds to each."
                     )
         self.tally.bad.sort(key=lambda bad: bad.line)
@@ -261,7 +258,7 @@ class _Drafter:
         self, line: int, written: list[Any], record: dict[str, Any], context: list[Any] | None = None
     ) -> Draft | str:
         self.tally.has_chat = True
-        if self.tally.size_bytes > _MOST_TURN_CHARS:
+        if self.tally.size_bytes > LIMITS.conversation_chars:
             _check_turns(len(str([written, context])))
         rendering = self.renderer.render(written, record, context)
         findings = rendering.conversation.findings
@@ -280,8 +277,10 @@ def _close_name(name: str, others: tuple[str, ...]) -> str | None:
 
 
 def _check_turns(chars: int) -> None:
-    if chars > _MOST_TURN_CHARS:
-        raise BadRecordError(f"its turns have over {_MOST_TURN_CHARS:,} characters; split it into shorter records")
+    if chars > LIMITS.conversation_chars:
+        raise BadRecordError(
+            f"its turns have over {LIMITS.conversation_chars:,} characters; split it into shorter records"
+        )
 
 
 def _is_messages(value: Any) -> bool:

@@ -15,6 +15,7 @@ from tokenblend.documents.identity import hashes_of_lines, ids_of
 from tokenblend.documents.loss_masks import token_mask
 from tokenblend.documents.records import BadRecordError
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 from tokenblend.sources.large_lines import SpooledLines, blocks_of, is_large
 from tokenblend.sources.segments import TokenRows
 from tokenblend.store.chunks import Chunk, Tally, with_prompts
@@ -24,8 +25,6 @@ from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, Encoded, Tokenizer
 
 _CROSS_CHECK_CHARS = 4096
 _MODELOPT_CHARS_PER_TOKEN = 8
-_BATCH_CHARS = 4 << 20
-_MOST_DOCUMENT_TOKENS = 40_000_000
 
 
 def encode_segment(data: bytes | SpooledLines | TokenRows, recipe: Recipe, cross_check: bool) -> Chunk:
@@ -69,7 +68,7 @@ def _batches(drafts: Iterator[Draft]) -> Iterator[list[Draft]]:
     batch, chars = [], 0
     for draft in drafts:
         batch.append(draft)
-        if (chars := chars + len(draft.text)) > _BATCH_CHARS:
+        if (chars := chars + len(draft.text)) > LIMITS.tokenized_at_once_chars:
             yield batch
             batch, chars = [], 0
     if batch:
@@ -96,8 +95,8 @@ def _in_parts(draft: Draft, recipe: Recipe, cross_check: bool) -> bytes:
         lead = text[start - 1 : start] if start else ""
         [part] = _tokenize([lead + text[start:end]], recipe, draft.is_chat, cross_check and not start)
         body.write(part[len(_tokenize([lead], recipe, draft.is_chat, False)[0]) if lead else 0 :])
-        if body.tell() > _MOST_DOCUMENT_TOKENS * np.dtype(recipe.dtype).itemsize:
-            raise BadRecordError(f"the text has over {_MOST_DOCUMENT_TOKENS:,} tokens; split it into shorter records")
+        if body.tell() > LIMITS.document_tokens * np.dtype(recipe.dtype).itemsize:
+            raise BadRecordError(f"the text has over {LIMITS.document_tokens:,} tokens; split it into shorter records")
     return body.getvalue()
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 from tokenblend.sources.record_lines import (
     BAD_LINE,
     OVERSIZED,
@@ -17,7 +18,6 @@ from tokenblend.sources.record_lines import (
     has_too_many_values,
     replaced_bytes,
 )
-from tokenblend.sources.segments import MAX_RECORD_BYTES, MAX_RECORD_VALUES
 from tokenblend.store.chunks import Tally
 from tokenblend.wording import some_of
 
@@ -146,12 +146,14 @@ def _field_names(record: dict[str, Any]) -> list[str]:
 
 
 def _parse(line: bytes, tally: Tally) -> Any:
-    if len(line) > MAX_RECORD_BYTES:
+    if len(line) > LIMITS.record_bytes:
         line = OVERSIZED.strip()
     if line.startswith(BAD_LINE):
         raise BadRecordError(line[len(BAD_LINE) :].decode(errors="replace")[:200])
     if has_too_many_values(line):
-        raise BadRecordError(f"the record has over {MAX_RECORD_VALUES:,} values; split it, or leave out unused fields")
+        raise BadRecordError(
+            f"the record has over {LIMITS.record_values:,} values; split it, or leave out unused fields"
+        )
     try:
         return msgspec.json.decode(line)
     except (ValueError, RecursionError):

@@ -25,8 +25,8 @@ from tokenblend.documents.text_dates import DATE, ISO_START, Date, moment_of, re
 from tokenblend.documents.text_lists import holds, read_collection
 from tokenblend.documents.text_numbers import SpelledValue, is_number, is_set, on_spelled_value, read_text
 from tokenblend.errors import BlendFileError, DataError
+from tokenblend.limits import LIMITS
 from tokenblend.sources.record_lines import count_lines, has_too_many_values
-from tokenblend.sources.segments import MAX_RECORD_VALUES
 from tokenblend.spec.filters import operands_of, path_of
 
 FieldPath = tuple[str | int, ...]
@@ -202,12 +202,12 @@ class RowFilter:
         ]
 
     def _refuse_huge_fields(self, data: bytes) -> None:
-        if len(data) <= MAX_RECORD_VALUES:
+        if len(data) <= LIMITS.record_values:
             return
         for name, raw in (item for record in _decoder(self.fields, msgspec.Raw)(data) for item in record.items()):
             if has_too_many_values(bytes(raw)):
                 raise DataError(
-                    f"cannot be filtered: a row's `{name}` has over {MAX_RECORD_VALUES:,} values. Use another field."
+                    f"cannot be filtered: a row's `{name}` has over {LIMITS.record_values:,} values. Use another field."
                 )
 
 

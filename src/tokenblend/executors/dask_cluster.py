@@ -19,15 +19,9 @@ from tokenblend.executors.backend import WORKER_ENVIRONMENT, Preload, Result
 from tokenblend.executors.build import source_digest
 from tokenblend.executors.dask_copies import Receipt, confirm, with_receipt
 from tokenblend.executors.dask_startup import Target, running_cluster
+from tokenblend.limits import LIMITS
 from tokenblend.spec.model import Cluster
 
-CONNECT_SECONDS = 15
-PATIENCE_SECONDS = 60
-ASK_EVERY_SECONDS = 30
-"""While there is no worker: how often the batch system is asked. It is also the time that a worker has to restart."""
-GIVE_UP_SECONDS = 600
-"""How long to wait after the last worker has left, where there is no batch system to ask."""
-_RECOUNT_SECONDS = 2
 _CONFIRMED_AT_ONCE = 16
 
 
@@ -103,28 +97,34 @@ class DaskWorkers:
             )
             self._start_waiting()
             try:
-                self._client = Client(target, security=security, set_as_default=False, timeout=CONNECT_SECONDS)
+                self._client = Client(
+                    target, security=security, set_as_default=False, timeout=LIMITS.dask_connect_seconds
+                )
             except OSError:
                 raise TransientError(f"Cannot reach the Dask scheduler at {target}. Check that it runs.") from None
             except (ValueError, TypeError) as error:
                 raise BlendFileError(f"`scheduler`: cannot use {target} ({error}). Give tcp://HOST:PORT.") from None
         except Exception as error:
             self.close()
-            self._failure = (explain(error), time.monotonic() + CONNECT_SECONDS)
+            self._failure = (explain(error), time.monotonic() + LIMITS.dask_connect_seconds)
             raise self._failure[0] from None
         self._resources.callback(self._client.close)
         self._executor = self._client.get_executor(pure=False)
 
     def _start_waiting(self) -> None:
         self._none_since = self._asked_at = time.monotonic()
-        self._warn_at = self._none_since + PATIENCE_SECONDS
+        self._warn_at = self._none_since + LIMITS.dask_patience_seconds
 
     @property
     def count(self) -> int:
         """Count the threads, or raise if there are none and none will come. Whoever waits for a job polls this."""
         with self._counting:
             client = self._client
-            if client and client.status == "running" and time.monotonic() - self._counted_at > _RECOUNT_SECONDS:
+            if (
+                client
+                and client.status == "running"
+                and time.monotonic() - self._counted_at > LIMITS.dask_recount_seconds
+            ):
                 with contextlib.suppress(OSError, TimeoutError):  # a lost scheduler shows in the jobs
                     self._recount(client)
                 self._counted_at = time.monotonic()
@@ -133,19 +133,20 @@ class DaskWorkers:
         return max(self._count, self._expected)
 
     def _recount(self, client: Any) -> None:
-        before, self._count = self._count, sum(client.nthreads(callback_timeout=CONNECT_SECONDS).values())
+        before, self._count = self._count, sum(client.nthreads(callback_timeout=LIMITS.dask_connect_seconds).values())
         self._had_workers |= bool(self._count)
         if before or self._count:
             self._start_waiting()
             return
         now, address = time.monotonic(), redact(client.scheduler.address)
         if self._why_none_will_come:
-            if now - self._asked_at > ASK_EVERY_SECONDS and not self._gone_for_good:
+            if now - self._asked_at > LIMITS.dask_ask_seconds and not self._gone_for_good:
                 self._asked_at, self._gone_for_good = now, self._why_none_will_come()
-        elif self._had_workers and now - self._none_since > GIVE_UP_SECONDS:
+        elif self._had_workers and now - self._none_since > LIMITS.dask_give_up_seconds:
             self._gone_for_good = (
                 f"All workers of the Dask scheduler at {address} have ended, and none has come for "
-                f"{GIVE_UP_SECONDS // 60} minutes. Their walltime may have run out. Finished chunks are kept: start "
+                f"{LIMITS.dask_give_up_seconds // 60} minutes. Their walltime may have run out. "
+                "Finished chunks are kept: start "
                 "workers, and run again to go on."
             )
         if now > self._warn_at and not self._gone_for_good:

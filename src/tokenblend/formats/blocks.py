@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from tokenblend.formats.batches import Integers
 from tokenblend.hashing import scramble
+from tokenblend.limits import LIMITS
 
 _BLOCK_TOKENS = 32 << 10
 _BLOCK_DOCUMENTS = 256
-_SORTED_AT_ONCE = 1 << 20
 
 SHORTER, PLAIN, LONGER = 1, 2, 4
 ANY_KIND = SHORTER | PLAIN | LONGER
@@ -93,7 +93,7 @@ def shuffled(blocks: Spilled, seed: int, held: int, scratch: IO[bytes]) -> Itera
     limits = np.arange(count, dtype=np.uint64) * np.uint64(2**64 // count)
 
     def sorted_run(start: int) -> tuple[Spilled, Spilled, Integers]:
-        run = blocks.read(start, start + _SORTED_AT_ONCE)
+        run = blocks.read(start, start + LIMITS.blocks_sorted_at_once)
         order = np.argsort(keys := scramble(seed, len(run), start))
         keys = keys[order]
         bounds = np.append(np.searchsorted(keys, limits), len(keys))
@@ -104,5 +104,5 @@ def shuffled(blocks: Spilled, seed: int, held: int, scratch: IO[bytes]) -> Itera
         rows = np.concatenate([run.read(*bounds[number : number + 2]) for run, _, bounds in runs])
         return rows.take(np.argsort(keys))
 
-    runs = [sorted_run(start) for start in range(0, blocks.length, _SORTED_AT_ONCE)]
+    runs = [sorted_run(start) for start in range(0, blocks.length, LIMITS.blocks_sorted_at_once)]
     yield from map(merged, range(count))

@@ -25,13 +25,12 @@ from tokenblend.formats.gathering import gather
 from tokenblend.formats.megatron import LENGTHS_OFFSET_BYTES
 from tokenblend.formats.rows import Pieces, kept_lengths, pieces_of
 from tokenblend.hashing import scramble, seed_of
+from tokenblend.limits import LIMITS
 
 _WINDOW_BLOCKS = 1024
 """Shared among the sources."""
 _LEAST_WINDOW_BLOCKS = 16
-_HELD_WINDOWS = 256
 # These bound what a worker holds at once. They have no effect on the order.
-_SPAN_BYTES = 128 << 20
 _SPAN_DOCUMENTS = 1 << 19
 _SPAN_WINDOWS = 1 << 10
 
@@ -81,13 +80,13 @@ def _span_count(sources: Sequence[SourceTokens], windows_per_pass: Sequence[int]
     documents = passes @ [sum(part.documents for part in source.parts) for source in sources]
     documents += sum(source.drawn_tokens // source.rows.length for source in sources if source.rows)
     windows = passes @ windows_per_pass
-    return math.ceil(max(size_bytes / _SPAN_BYTES, documents / _SPAN_DOCUMENTS, windows / _SPAN_WINDOWS))
+    return math.ceil(max(size_bytes / LIMITS.span_bytes, documents / _SPAN_DOCUMENTS, windows / _SPAN_WINDOWS))
 
 
 def _windows(source: SourceTokens, blocks: Spilled, size: int, seed: int, scratch: IO[bytes]) -> Iterator[_Window]:
     drawn = 0
     for epoch in itertools.count():
-        order = shuffled(blocks, seed_of(seed, source.identity, epoch), _HELD_WINDOWS * size, scratch)
+        order = shuffled(blocks, seed_of(seed, source.identity, epoch), LIMITS.held_windows * size, scratch)
         for number, own in enumerate(_in_groups(order, size)):
             start, drawn = drawn, drawn + int(own["tokens"].sum())
             yield _Window(seed_of(seed, source.identity, epoch, number * size), start, drawn, own.tobytes())

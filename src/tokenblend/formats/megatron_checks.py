@@ -8,6 +8,7 @@ import numpy as np
 from tokenblend.formats.megatron_arguments import LOSS_PER_SOURCE, NEOX, has_spaces, has_validation
 from tokenblend.formats.obstacles import Obstacle, Problem
 from tokenblend.fs.filesystems import protocol_of
+from tokenblend.limits import LIMITS
 from tokenblend.spec.outputs import Trainer
 from tokenblend.store.manifest import Manifest
 from tokenblend.wording import counted, short_bytes, some_of
@@ -15,7 +16,6 @@ from tokenblend.wording import counted, short_bytes, some_of
 _MODELOPT_SPLIT = "99,1,0"
 _MOST_PREFIXES, _MOST_NEOX_PREFIXES = 32_766, 254
 _PREFIXES_PER_1024_FILES = 110
-_S3_READ_BYTES = 256 << 20
 _COPY = "`tokenblend copy DIR DEST`"
 
 
@@ -118,9 +118,9 @@ def _s3_reads(manifest: Manifest, trainer: Trainer) -> str:
     """Warn of Megatron's S3 reader. It keeps one block of each .bin, and a sample's documents lie all over the file."""
     length, fetched_bytes = trainer.seq_length or 4096, 0.0
     for weight, source, part in manifest.weighted_parts("train"):
-        share_missed = max(0.0, 1 - _S3_READ_BYTES / (part.tokens * np.dtype(source.dtype).itemsize))
+        share_missed = max(0.0, 1 - LIMITS.megatron_s3_read_bytes / (part.tokens * np.dtype(source.dtype).itemsize))
         documents = 1 + length * part.sequences / part.tokens
-        fetched_bytes += weight * documents * share_missed * _S3_READ_BYTES
+        fetched_bytes += weight * documents * share_missed * LIMITS.megatron_s3_read_bytes
     cost = (
         f"would fetch about {short_bytes(fetched_bytes)} for each sample of {length:,} tokens"
         if fetched_bytes

@@ -18,12 +18,12 @@ from numpy.typing import NDArray
 
 from tokenblend.errors import BlendFileError
 from tokenblend.formats.megatron import Index
+from tokenblend.limits import LIMITS
 
 DEFAULT_SEED = 1234
 DEFAULT_SURPLUS = 0.005
 _LAST_EPOCH_SHARE = 0.8
 """A last epoch of which less than this is needed is shuffled apart from the others."""
-_BLOCK_DOCUMENTS = 1 << 20
 _LANE_CELLS = 1 << 14
 
 Floats = NDArray[np.float64]
@@ -132,8 +132,8 @@ def _find_tokens(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Find tokens of the documents in this order: each one's place in `order`, and its offset in that document."""
     places, offsets, before = np.empty_like(tokens), np.empty_like(tokens), 0
-    for start in range(0, len(order), _BLOCK_DOCUMENTS):
-        sizes = lengths[order[start : start + _BLOCK_DOCUMENTS]]
+    for start in range(0, len(order), LIMITS.traced_at_once_documents):
+        sizes = lengths[order[start : start + LIMITS.traced_at_once_documents]]
         ends = np.cumsum(sizes, dtype=np.int64) + before
         here = (before <= tokens) & (tokens < ends[-1])
         found = np.searchsorted(ends, tokens[here], "right")
@@ -144,8 +144,10 @@ def _find_tokens(
 
 def _read_lengths(index: Index, documents: int) -> NDArray[np.int32]:
     lengths = np.empty(documents, np.int32)
-    for start in range(0, documents, _BLOCK_DOCUMENTS):
-        lengths[start : start + _BLOCK_DOCUMENTS] = index.lengths(start, min(start + _BLOCK_DOCUMENTS, documents))
+    for start in range(0, documents, LIMITS.traced_at_once_documents):
+        lengths[start : start + LIMITS.traced_at_once_documents] = index.lengths(
+            start, min(start + LIMITS.traced_at_once_documents, documents)
+        )
     return lengths
 
 

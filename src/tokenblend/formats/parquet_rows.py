@@ -16,16 +16,17 @@ from tokenblend.formats.rows import best_fit
 from tokenblend.formats.sharding import ShardPlace, ShardRule
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.hashing import scramble, seed_of
+from tokenblend.limits import LIMITS
 from tokenblend.store.exports import Shard
 
-_WINDOW_TOKENS = 4 << 20
-_WINDOWS_PER_FILE = 64
 _ROW_GROUP_ROWS = 500
 
 
 def window_shard_rule(seq_length: int = 0) -> ShardRule:
     """A file has 64 windows of documents. A window fits in memory, and fills at least 64 rows of `seq_length`."""
-    return ShardRule(max(_WINDOW_TOKENS, 64 * seq_length), splits_documents=False, repeats=_WINDOWS_PER_FILE)
+    return ShardRule(
+        max(LIMITS.packing_tokens, 64 * seq_length), splits_documents=False, repeats=LIMITS.packings_per_file
+    )
 
 
 def packed_windows(

@@ -17,10 +17,9 @@ from tokenblend.formats.exports import ExportFormat, export_format
 from tokenblend.formats.gathering import gather
 from tokenblend.formats.interleave import Span, documents_in
 from tokenblend.formats.sharding import ShardPlace, ShardRule
+from tokenblend.limits import LIMITS
 from tokenblend.spec.outputs import ExportOptions
 from tokenblend.store.exports import ExportCounts
-
-_BATCH_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ class ShardReader:
         while first < stop:
             numbers, documents, batch, places = self._span_with(first)
             own = slice(first - numbers.start, min(stop, numbers.stop) - numbers.start)
-            starts = bounds_of(self._stream.row_lengths(documents[own]))[:-1] // _BATCH_TOKENS
+            starts = bounds_of(self._stream.row_lengths(documents[own]))[:-1] // LIMITS.batch_tokens
             cuts = own.start + np.flatnonzero(np.diff(starts, prepend=-1, append=-1))
             for start, end in itertools.pairwise(cuts.tolist()):
                 yield documents[start:end], batch[places[start] : places[end]]

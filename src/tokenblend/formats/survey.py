@@ -16,8 +16,8 @@ from tokenblend.formats.megatron import Index
 from tokenblend.formats.rows import Cuts
 from tokenblend.formats.stream import Stream
 from tokenblend.fs.checksums import FileSum, check_piece
+from tokenblend.limits import LIMITS
 
-_JOB_PIECES = 16
 _JOB_DOCUMENTS = 1 << 21
 
 
@@ -71,7 +71,7 @@ def survey_jobs(stream: Stream, source: int, sums: Mapping[str, FileSum], reads_
         ids = list(pieces_of(path := f"{part.prefix}.bin", sums[path]))
         has_mask = part.masked and stream.format.carries_masks
         masks = list(pieces_of(path := f"{part.prefix}.mask", sums[path])) if has_mask else []
-        step = max(1, min(_JOB_PIECES, _JOB_DOCUMENTS * len(ids) // max(part.documents, 1)))
+        step = max(1, min(LIMITS.survey_job_pieces, _JOB_DOCUMENTS * len(ids) // max(part.documents, 1)))
         for start in range(0, len(ids), step):
             yield SurveyJob(alone, number, ids[start : start + step], masks[start : start + step], reads_tokens)
 

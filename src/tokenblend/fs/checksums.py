@@ -12,8 +12,8 @@ from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.fs.stopping import raise_if_stopping
 from tokenblend.hashing import Bytes, checksum
+from tokenblend.limits import LIMITS
 
-_PIECE_BYTES = 16 << 20
 _PIECES_AT_ONCE = 4
 
 
@@ -28,7 +28,7 @@ class FileSum(msgspec.Struct):
 
 def sum_of_stream(stream: IO[bytes]) -> FileSum:
     stream.seek(0)
-    return FileSum([(len(data), checksum(data)) for data in iter(lambda: stream.read(_PIECE_BYTES), b"")])
+    return FileSum([(len(data), checksum(data)) for data in iter(lambda: stream.read(LIMITS.checksum_bytes), b"")])
 
 
 def sum_of_bytes(data: bytes) -> FileSum:

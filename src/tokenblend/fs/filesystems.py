@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tokenblend.errors import DataError, TokenblendError, TransientError, http_status, is_transient, redact
+from tokenblend.limits import LIMITS
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
-_RETRY_DELAYS_SECONDS = (0.2, 1.0, 3.0)
 _LONGEST_WAIT_SECONDS = 300
 _ANONYMOUS = {"s3": "{anon: true}", "gcs": "{token: anon}", "azure": "{account_name: NAME, anon: true}"}
 CONNECTIONS = 64
@@ -67,7 +67,7 @@ def with_retries(request: Callable[[], T], place: str = "the storage") -> T:
     import tenacity
 
     def wait_seconds(state: Any) -> float:
-        usual = tenacity.wait_chain(*map(tenacity.wait_fixed, _RETRY_DELAYS_SECONDS))(state)
+        usual = tenacity.wait_chain(*map(tenacity.wait_fixed, LIMITS.request_retry_seconds))(state)
         return max(usual, min(_asked_wait_seconds(state.outcome.exception()), _LONGEST_WAIT_SECONDS))
 
     def log(state: Any) -> None:
@@ -76,7 +76,7 @@ def with_retries(request: Callable[[], T], place: str = "the storage") -> T:
 
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_transient),
-        stop=tenacity.stop_after_attempt(len(_RETRY_DELAYS_SECONDS) + 1),
+        stop=tenacity.stop_after_attempt(len(LIMITS.request_retry_seconds) + 1),
         wait=wait_seconds,
         before_sleep=log,
         reraise=True,

@@ -13,9 +13,7 @@ from tokenblend.background import alongside
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.fs.owners import has_owner, owner_is_dead, unique_name
-
-LEASE_SECONDS = 300
-"""Long enough to outlast clock differences between machines and a stalled renewal."""
+from tokenblend.limits import LIMITS
 
 
 def _write(folder: Folder, name: str, seconds: float) -> None:
@@ -28,13 +26,13 @@ def lease(folder: Folder, kind: str) -> Iterator[str]:
     name = f"{kind}-{unique_name()}"
 
     def renew(released: threading.Event) -> None:
-        while not released.wait(LEASE_SECONDS / 5):
+        while not released.wait(LIMITS.lease_seconds / 5):
             try:
-                _write(folder, name, LEASE_SECONDS)
+                _write(folder, name, LIMITS.lease_seconds)
             except Exception as error:  # four more tries follow before it expires
                 logging.getLogger("tokenblend").warning(redact(f"Cannot renew {folder.path(name)}: {error}"))
 
-    _write(folder, name, LEASE_SECONDS)
+    _write(folder, name, LIMITS.lease_seconds)
     try:
         with alongside(renew):
             yield name
@@ -57,7 +55,7 @@ def _expiry(folder: Folder, file: Listed) -> float | None:
     except (ValueError, KeyError, TypeError):
         _warn_of_damage(folder.path(file.name))
         # A holder would have rewritten it by then. Nobody renews a reservation, so its age says nothing.
-        return file.modified + LEASE_SECONDS if file.modified and has_owner(file.name) else math.inf
+        return file.modified + LIMITS.lease_seconds if file.modified and has_owner(file.name) else math.inf
 
 
 @functools.cache  # callers poll

@@ -8,8 +8,8 @@ from typing import TypeVar
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.fs.stopping import raise_if_stopping
+from tokenblend.limits import LIMITS
 
-_POLL_SECONDS = 0.5
 T = TypeVar("T")
 
 
@@ -40,4 +40,4 @@ def _is_first(leases: Folder, kind: str, own: str) -> bool:
 
 def _pause() -> None:
     raise_if_stopping()
-    time.sleep(_POLL_SECONDS)
+    time.sleep(LIMITS.lease_poll_seconds)

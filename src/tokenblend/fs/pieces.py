@@ -14,10 +14,10 @@ from tokenblend.fs.owners import owner_is_dead, unique_name
 from tokenblend.fs.s3 import call_s3, part_bytes
 from tokenblend.fs.sharing import make_folders, share
 from tokenblend.hashing import Bytes
+from tokenblend.limits import LIMITS
 
 _UPLOAD_NOTE = f".upload{TEMPORARY_SUFFIX}"
 _LARGEST_PAGE_BYTES = 64 << 10
-_ONE_REQUEST_BYTES = 5 << 20
 _STAGED_AT_ONCE = 4
 
 
@@ -37,7 +37,7 @@ class PiecedFile(Protocol):
 def begin_pieces(folder: Folder, name: str, size_bytes: int) -> PiecedFile:
     if folder.is_local:
         return _AtOffsets.begin(folder.path(name))
-    if 0 < size_bytes <= _ONE_REQUEST_BYTES:
+    if 0 < size_bytes <= LIMITS.one_request_bytes:
         return _Whole(folder, name, size_bytes)
     _clear_abandoned(folder)
     if is_s3(folder.url):

@@ -3,15 +3,15 @@
 from typing import Any
 
 from tokenblend.fs.filesystems import filesystem, request_to
+from tokenblend.limits import LIMITS
 
-_LEAST_PART_BYTES = 5 << 20
 _MOST_PARTS = 10_000
 _MAY_FIND_NOTHING = ("head_object", "abort_multipart_upload", "list_parts")
 
 
 def part_bytes(size_bytes: int) -> int:
     """Give the size of every part of an upload but the last. Cloudflare R2 refuses parts that differ."""
-    return max(_LEAST_PART_BYTES, -(-size_bytes // _MOST_PARTS))
+    return max(LIMITS.least_upload_part_bytes, -(-size_bytes // _MOST_PARTS))
 
 
 def call_s3(url: str, method: str, **arguments: object) -> dict[str, Any]:

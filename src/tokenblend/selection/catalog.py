@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 from tokenblend.selection.memo import SourceMemo
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
@@ -15,13 +16,12 @@ from tokenblend.sources.readers.detect import probe
 from tokenblend.sources.segments import Layout, Strand, strands_of
 from tokenblend.store.options import Reading
 
-_SMALL_FILE_BYTES = 256 << 10
 _SMALL_FILE = (Strand(0, segments=None),)
 _PROBES_AT_ONCE = 8
 
 
 def is_small(file: InputFile) -> bool:
-    return file.size_bytes <= _SMALL_FILE_BYTES
+    return file.size_bytes <= LIMITS.small_file_bytes
 
 
 class FileOrder:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.spill import Spool
+from tokenblend.limits import LIMITS
 from tokenblend.selection.choose import DocumentSelection
 from tokenblend.selection.fetch import FetchedChunk
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.readers.jsonl import count_lines_between
-from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.store.chunks import Tally
 from tokenblend.store.origins import ChunkOrigin, OriginFile
 from tokenblend.store.records import BadLine, Pick
@@ -58,7 +58,7 @@ def place_picks(inputs: list[Consumed]) -> dict[str, PlacedPicks]:
                     first = lines_before
                 for split, pick in (("train", has_train and train), ("valid", has_valid and valid)):
                     if pick:
-                        origin = ChunkOrigin(file, slot * CHUNK_BYTES, first, pick.key, pick.documents)
+                        origin = ChunkOrigin(file, slot * LIMITS.chunk_bytes, first, pick.key, pick.documents)
                         found[split].append((pick, origin))
                 if first is not None:
                     lines_before, next_slot = first + chunk.summary.tally.lines, slot + 1
@@ -77,9 +77,11 @@ def place_lines(
             if first is None and place.slot == next_slot:
                 first = lines_before
             if first is None and lines:
-                first = _count_lines(file, next_slot * CHUNK_BYTES, lines_before, place.slot * CHUNK_BYTES)
+                first = _count_lines(
+                    file, next_slot * LIMITS.chunk_bytes, lines_before, place.slot * LIMITS.chunk_bytes
+                )
             for line, reason in lines:
-                after_byte = place.slot * CHUNK_BYTES if first is None else None
+                after_byte = place.slot * LIMITS.chunk_bytes if first is None else None
                 yield file, tally, BadLine(legible(file.name), (first or 0) + line + 1, reason, after_byte)
             if first is not None:
                 lines_before, next_slot = first + tally.lines, place.slot + 1

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.limits import LIMITS
 from tokenblend.selection.hash_set import among
 from tokenblend.store.origins import IdSample
 from tokenblend.store.records import Duplicates
 
-SAMPLED_IDS = 1 << 15
-"""A source with no more distinct documents than this is counted exactly."""
 _ALL = 2**64 - 1
 
 
@@ -31,8 +30,8 @@ def join_samples(one: IdSample, other: IdSample) -> IdSample:
 
 def _lowest(ids: NDArray[np.uint64], counts: NDArray[np.int64], limit: int) -> IdSample:
     kept = int(np.searchsorted(ids, np.uint64(limit), "right"))
-    if kept > SAMPLED_IDS:
-        kept, limit = SAMPLED_IDS, int(ids[SAMPLED_IDS - 1])
+    if kept > LIMITS.sampled_ids:
+        kept, limit = LIMITS.sampled_ids, int(ids[LIMITS.sampled_ids - 1])
     return IdSample(limit, ids[:kept].astype("<u8").tobytes(), counts[:kept].astype("<i8").tobytes())
 
 

@@ -12,13 +12,14 @@ import msgspec
 from tokenblend.errors import Stopped
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.filesystems import is_local
+from tokenblend.limits import LIMITS
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Job, Request, RequestResult
 from tokenblend.selection.masks import Mask
 from tokenblend.selection.memo import StrandMemo
 from tokenblend.selection.progress import SourceProgress
 from tokenblend.selection.worker import preload_for, run_job
-from tokenblend.sources.segments import CHUNK_BYTES, Strand
+from tokenblend.sources.segments import Strand
 
 EVERY_SEGMENT = range(sys.maxsize)
 _PAST_THE_END = EVERY_SEGMENT[-1:]
@@ -56,7 +57,7 @@ class ChunkFetcher:
     def share(self, masks: Sequence[Mask], wanted: Iterable[Wanted]) -> Iterator[FetchedChunk]:
         """Fetch the wanted chunks, counting progress by the source's bytes."""
         total_bytes = sum(file.size_bytes for file in self.catalog.files)
-        for chunk in self._fetch(wanted, total_bytes / CHUNK_BYTES, masks):
+        for chunk in self._fetch(wanted, total_bytes / LIMITS.chunk_bytes, masks):
             self.progress.advance(
                 chunk.summary.tokens * chunk.summary.is_new, chunk.memo.input_bytes / max(total_bytes, 1)
             )
@@ -125,7 +126,7 @@ class ChunkFetcher:
         for number, strand, segments in wanted:
             file = self.catalog.files[number]
             layout, known = self.catalog.memo.layout(file), self.catalog.memo.strand(file, strand.slot)
-            chunks = min(len(segments), strand.expected_segments, max(4 * file.size_bytes / CHUNK_BYTES, 1 / 32))
+            chunks = min(len(segments), strand.expected_segments, max(4 * file.size_bytes / LIMITS.chunk_bytes, 1 / 32))
             lanes = 1
             if chunks >= 4 and is_local(file.url) and segments[-1] < 4 * len(segments) + segments[0]:
                 # Decompressing is several times faster than tokenizing, so workers that would idle can each

@@ -7,10 +7,10 @@ import msgspec
 from tokenblend.errors import DataError
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
+from tokenblend.limits import LIMITS
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.jsonl import count_lines_between, lines_starting_in
-from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.store.options import chunk_key
 from tokenblend.store.origins import ChunkOrigin, OriginFile
 from tokenblend.store.records import read_record
@@ -35,7 +35,7 @@ def count_first_lines(
     url, lines, position = file.url.replace("hf://datasets/", "hub://"), 0, 0
     with open_input(InputFile(url, file.name, file.size_bytes, "")) as stream:
         for chunk in sorted(chunks, key=lambda chunk: chunk.start_bytes):
-            end = min(chunk.start_bytes + CHUNK_BYTES, file.size_bytes)
+            end = min(chunk.start_bytes + LIMITS.chunk_bytes, file.size_bytes)
             content = [checksum(lines_starting_in(stream, chunk.start_bytes, end))]
             if chunk.key not in (chunk_key(key, content) for key in options_keys):
                 raise DataError("it has changed")

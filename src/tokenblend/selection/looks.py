@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 
 from tokenblend.fs.stopping import raise_if_stopping
 from tokenblend.hashing import scramble, seed_of
+from tokenblend.limits import LIMITS
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.positions import expected_chunks
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
-from tokenblend.sources.segments import CHUNK_BYTES, OpenFile, Segment, Strand, strands_of
+from tokenblend.sources.segments import OpenFile, Segment, Strand, strands_of
 
 _MOST_READ_THROUGH = 8
 _PROBES_AHEAD = 7
@@ -55,7 +56,7 @@ def looks_at(catalog: Catalog, points: NDArray[np.float64]) -> Iterator[Look]:
     numbers = np.minimum(ends.searchsorted(offsets, "right"), len(ends) - 1).tolist()
     for turn, number in enumerate(numbers):
         strands = catalog.strands(number, set(numbers[turn + 1 : turn + 1 + _PROBES_AHEAD]) - {number})
-        slot = (offsets[turn] - ends[number] + catalog.files[number].size_bytes) // CHUNK_BYTES
+        slot = (offsets[turn] - ends[number] + catalog.files[number].size_bytes) // LIMITS.chunk_bytes
         after = bisect.bisect_right(strands, slot, key=operator.attrgetter("slot"))
         yield Look(number, strands[after - 1] if after else Strand(0, segments=0))
 
@@ -69,7 +70,7 @@ def every_look(catalog: Catalog, most_chunks: int) -> Iterator[Look] | None:
 
 def share_of(catalog: Catalog, look: Look) -> float:
     """Give the strand's part of the source's bytes."""
-    size_bytes = min(catalog.files[look.file].size_bytes, look.strand.slots * CHUNK_BYTES)
+    size_bytes = min(catalog.files[look.file].size_bytes, look.strand.slots * LIMITS.chunk_bytes)
     return size_bytes / max(catalog.size_bytes, 1)
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from tokenblend.documents.bad_bytes import too_many_bad_bytes
 from tokenblend.documents.findings import describe_finding
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 from tokenblend.selection.benchmarks import Item
 from tokenblend.selection.consumed import Consumed, place_lines
 from tokenblend.selection.fetch import FetchedChunk
 from tokenblend.selection.jobs import Hit
-from tokenblend.sources.segments import MAX_RECORD_BYTES
 from tokenblend.store.records import BadLine, BenchmarkHit, Counts, Pick, SourceFinding
 from tokenblend.wording import counted
 
@@ -62,7 +62,7 @@ def _weigh_bad_records(counts: Counts, inputs: list[Consumed]) -> tuple[int, int
                 known, left = known + chunk.summary.tally.bad_bytes, left - chunk.memo.input_bytes
                 read_bytes += chunk.summary.tally.size_bytes or chunk.memo.input_bytes
             # No chunk has the rest of a record that is too large to load. If all was read, it is what the chunks leave.
-            rest = max(0, left - known) if known >= MAX_RECORD_BYTES and not counts.unread_bytes else 0
+            rest = max(0, left - known) if known >= LIMITS.record_bytes and not counts.unread_bytes else 0
             bad_bytes += known + rest
             read_bytes += rest
     return bad_bytes, read_bytes

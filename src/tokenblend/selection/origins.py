@@ -15,6 +15,7 @@ from tokenblend.errors import DataError, TokenblendError, explain
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
+from tokenblend.limits import LIMITS
 from tokenblend.selection.consumed import PlacedPicks
 from tokenblend.selection.duplicates import join_samples, sample_ids
 from tokenblend.selection.first_lines import count_first_lines, read_first_lines
@@ -36,7 +37,7 @@ from tokenblend.store.origins import (
 )
 from tokenblend.store.records import Pick, read_record, write_record
 
-_BLOCK_CHUNKS, _BLOCK_DOCUMENTS = 512, 1 << 18
+_BLOCK_DOCUMENTS = 1 << 18
 
 
 class Origin(NamedTuple):
@@ -92,7 +93,7 @@ def _blocks(picks: PlacedPicks) -> Iterator[list[tuple[Pick, ChunkOrigin]]]:
     for one in picks:
         block.append(one)
         documents += one[0].documents
-        if len(block) == _BLOCK_CHUNKS or documents >= _BLOCK_DOCUMENTS:
+        if len(block) == LIMITS.origins_file_chunks or documents >= _BLOCK_DOCUMENTS:
             yield block
             block, documents = [], 0
     if block:

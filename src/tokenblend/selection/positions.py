@@ -2,7 +2,7 @@
 
 Within a file, chunk j comes in the order of frac(hash + j x 0.618...), which is even at every prefix and stable when
 the file grows. The chunks go in rounds of as many as the file has lanes, and a round's documents share its stretch of
-[0, 1) by a hash of their text. A source has about PLACES lanes in all, shared among its files by size. Files too small
+[0, 1) by a hash of their text. A source has about 64 lanes in all, shared among its files by size. Files too small
 for a lane of their own take turns. So every document is as likely as any other to be in a sample, wherever it lies.
 """
 
@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.hashing import mix, seed_of
+from tokenblend.limits import LIMITS
 from tokenblend.sources.extensions import COMPRESSED_NAME, EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.segments import CHUNK_BYTES, EXPANSION
+from tokenblend.sources.segments import EXPANSION
 
-PLACES = 64
 _STREAM_PLACES = 256
 """Streams take turns only beyond so many: even a large sample may hold no more, and they may differ in kind."""
 _GOLDEN, _ROOT_TWO = 0x9E3779B97F4A7C15, 0x6A09E667F3BCC909
@@ -54,12 +54,12 @@ def expected_chunks(file: InputFile) -> float:
     """Guess a file's chunks from its name and size. A wrong guess costs some reading, and skews no share."""
     is_parquet = EXTENSIONS.get(extension_of(file.name)) == "parquet"
     expansion = EXPANSION if COMPRESSED_NAME.search(file.name) else _PARQUET_EXPANSION if is_parquet else 1.0
-    return max(file.size_bytes * expansion / CHUNK_BYTES, _LEAST_CHUNKS)
+    return max(file.size_bytes * expansion / LIMITS.chunk_bytes, _LEAST_CHUNKS)
 
 
 def round_width(files: Sequence[InputFile]) -> float:
     """Give the part of the source that a round of chunks covers, and so the smallest sample reads."""
-    return PLACES / sum(map(expected_chunks, files))
+    return LIMITS.sample_places / sum(map(expected_chunks, files))
 
 
 def looks_like_stream(file: InputFile) -> bool:
@@ -74,7 +74,7 @@ def file_shares(seed: int, files: Sequence[InputFile], heads_only: bool) -> list
         chunks = expected_chunks(file)
         has_lane, periods = chunks * width >= 1 or width >= 1, max(1, round(chunks))
         is_stream = looks_like_stream(file) if periods > 1 else COMPRESSED_NAME.search(file.name)
-        turns = 1 / (periods * width) * (PLACES / _STREAM_PLACES if is_stream else 1)
+        turns = 1 / (periods * width) * (LIMITS.sample_places / _STREAM_PLACES if is_stream else 1)
         groups = 1 if has_lane else max(1, math.ceil(turns - 0.2))
         if groups > 1 and is_stream and not heads_only:
             periods = 1  # any chunk of it costs reading all of it, so it gives all of them in its one turn

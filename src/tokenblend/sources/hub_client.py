@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 from tokenblend.errors import redact
 from tokenblend.fs.filesystems import with_retries
 from tokenblend.fs.stopping import in_stoppable_call, raise_if_left, stoppable
+from tokenblend.limits import LIMITS
 
-TIMEOUT_SECONDS = 30.0
-"""The longest silence of the Hub. An answer that keeps coming may take any time."""
 ONE_THREAD: dict[str, Any] = {"max_workers": 1}
 """For `HfFileSystem`. Listing in parallel costs more API calls, in threads that keep a stopped process from ending."""
 _LOGGERS_OF_URLS = ("httpx", "httpcore.http11", "httpx2", "httpcore2.http11")  # of `huggingface_hub` 1 and 2
@@ -56,7 +55,7 @@ def _before_request(request: Any) -> None:
     # The client lists a tree with no timeout, and has no setting for one.
     timeouts = request.extensions.get("timeout", {})
     request.extensions["timeout"] = timeouts | {
-        kind: timeouts.get(kind) or TIMEOUT_SECONDS for kind in ("connect", "read")
+        kind: timeouts.get(kind) or LIMITS.hub_timeout_seconds for kind in ("connect", "read")
     }
 
 

@@ -6,15 +6,14 @@ from collections.abc import Iterator
 
 import xxhash
 
-BLOCK_BYTES = 4 << 20
-_ONE_BLOCK_BYTES = 16 << 20
+from tokenblend.limits import LIMITS
 
 
 class SpooledLines(tempfile.SpooledTemporaryFile[bytes]):
     """JSON Lines that move to a temporary file once they are more than one block."""
 
     def __init__(self) -> None:
-        super().__init__(_ONE_BLOCK_BYTES, prefix="tokenblend-")
+        super().__init__(LIMITS.large_segment_bytes, prefix="tokenblend-")
 
     def __del__(self) -> None:
         self.close()
@@ -32,7 +31,7 @@ class SpooledLines(tempfile.SpooledTemporaryFile[bytes]):
 
 
 def is_large(data: bytes | SpooledLines) -> bool:
-    return (len(data) if isinstance(data, bytes) else data.seek(0, io.SEEK_END)) > _ONE_BLOCK_BYTES
+    return (len(data) if isinstance(data, bytes) else data.seek(0, io.SEEK_END)) > LIMITS.large_segment_bytes
 
 
 def blocks_of(data: bytes | SpooledLines) -> Iterator[tuple[int, bytes]]:
@@ -42,6 +41,6 @@ def blocks_of(data: bytes | SpooledLines) -> Iterator[tuple[int, bytes]]:
         return
     stream, lines = io.BytesIO(data) if isinstance(data, bytes) else data, 0
     stream.seek(0)
-    while block := stream.read(BLOCK_BYTES) + stream.readline():
+    while block := stream.read(LIMITS.line_group_bytes) + stream.readline():
         yield lines, block
         lines += block.count(b"\n")

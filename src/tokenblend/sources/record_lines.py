@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokenblend.sources.segments import MAX_RECORD_BYTES, MAX_RECORD_VALUES
+from tokenblend.limits import LIMITS, Limits
 
 BAD_LINE = b"\0tokenblend:"
 """Starts a line that stands in for a record the reader could not deliver; the reason follows."""
@@ -15,7 +15,7 @@ def bad_line(reason: str) -> bytes:
     return BAD_LINE + reason.encode() + b"\n"
 
 
-OVERSIZED = bad_line(f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB")
+OVERSIZED = bad_line(f"the record is over the limit of {Limits().record_bytes >> 20} MiB")
 HOLE = "\0" * 64
 """What a broken copy has in place of its data. In CSV or plain text, it would pass for a part of one record."""
 _HOLE_LINE = BAD_LINE + b"a run of NUL bytes in a record of "
@@ -31,7 +31,7 @@ def replaced_bytes(line: bytes) -> int:
     """Give the least size of the record that a line stands in for, where that is known."""
     if line.startswith(_HOLE_LINE) and (size := line[len(_HOLE_LINE) :].partition(b" ")[0][:20]).isdigit():
         return int(size)
-    return MAX_RECORD_BYTES if line == OVERSIZED.strip() else 0
+    return LIMITS.record_bytes if line == OVERSIZED.strip() else 0
 
 
 def record_line(record: dict[str, Any]) -> bytes:
@@ -39,17 +39,17 @@ def record_line(record: dict[str, Any]) -> bytes:
         line = msgspec.json.encode(record, enc_hook=str)
     except UnicodeEncodeError:
         return bad_line(UNDECODABLE)
-    return line + b"\n" if len(line) < MAX_RECORD_BYTES else OVERSIZED
+    return line + b"\n" if len(line) < LIMITS.record_bytes else OVERSIZED
 
 
 def has_too_many_values(json_text: bytes) -> bool:
     """Count the commas and opening brackets outside strings, since parsing is what would run out of memory."""
-    if len(json_text) <= MAX_RECORD_VALUES:
+    if len(json_text) <= LIMITS.record_values:
         return False
     marks = json_text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
     is_quote = np.frombuffer(marks, np.uint8) == ord('"')
     is_text = np.logical_xor.accumulate(is_quote) | is_quote
-    return len(marks) - int(np.count_nonzero(is_text)) > MAX_RECORD_VALUES
+    return len(marks) - int(np.count_nonzero(is_text)) > LIMITS.record_values
 
 
 def raw_line(line: str) -> bytes:

@@ -1,6 +1,6 @@
 """Defines how a file is cut, by a rule that depends on that file alone.
 
-A file has one *slot* per CHUNK_BYTES of its size. A *strand* covers one or more slots and can be read without the
+A file has one *slot* per 2 MiB of its size. A *strand* covers one or more slots and can be read without the
 rest of the file. It yields *segments*, from its start only. Each segment becomes one chunk of the store.
 """
 
@@ -13,14 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.large_lines import SpooledLines
 from tokenblend.store.options import Reading
 
-CHUNK_BYTES = 2 << 20
-MAX_RECORD_BYTES = 64 << 20
-MAX_RECORD_VALUES = 4_000_000
-"""Cells of a row, or items of a record's lists and objects. As Python objects they take up to 30 times their text."""
 EXPANSION = 3.5
 """How much text usually grows when it is decompressed."""
 
@@ -112,7 +109,7 @@ class Reader(Protocol):
 
 
 def slot_count(file: InputFile) -> int:
-    return max(1, -(-file.size_bytes // CHUNK_BYTES))
+    return max(1, -(-file.size_bytes // LIMITS.chunk_bytes))
 
 
 @dataclass(frozen=True)
@@ -138,7 +135,9 @@ def strands_of(file: InputFile, layout: Layout) -> Sequence[Strand]:
 def whole_file(opened: OpenFile) -> tuple[Strand, ...]:
     """Make the one strand of a file that can only be read from its start."""
     expansion = EXPANSION if opened.layout.compression else 1.0
-    return (Strand(0, slot_count(opened.file), None, max(1.0, opened.file.size_bytes * expansion / CHUNK_BYTES)),)
+    return (
+        Strand(0, slot_count(opened.file), None, max(1.0, opened.file.size_bytes * expansion / LIMITS.chunk_bytes)),
+    )
 
 
 def loaded(data: bytes | TokenRows, input_bytes: int, first_line: int | None) -> Segment:

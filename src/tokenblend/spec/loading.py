@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.hashing import checksum
+from tokenblend.limits import LIMITS
 from tokenblend.spec.checked import HOW_IT_RUNS, Base, Spec, with_stages
 from tokenblend.spec.filters import as_published, with_filters_joined
 from tokenblend.spec.limits import MOST_BASES, check_mapping, check_sources
@@ -19,7 +20,7 @@ from tokenblend.spec.model import Blend
 from tokenblend.spec.paths import normalized
 from tokenblend.spec.tree import build_benchmarks, build_tree
 from tokenblend.spec.variants import as_list, extend
-from tokenblend.spec.yaml_text import MAX_BYTES, Place, parse_yaml
+from tokenblend.spec.yaml_text import Place, parse_yaml
 from tokenblend.wording import did_you_mean
 
 SHIPPED_BLENDS = (Path(__file__).parent.parent / "blends").resolve()
@@ -111,7 +112,7 @@ def _read(file: str, chain: tuple[str, ...]) -> tuple[dict[str, Any], dict[Place
         raise BlendFileError(
             f"{redact(chain[0])}: `extends` leads through over {MOST_BASES} files. Extend one nearer to the first base."
         )
-    most_bytes = _MAX_CONFIG_BYTES if os.path.basename(file) == "config.yaml" else MAX_BYTES
+    most_bytes = _MAX_CONFIG_BYTES if os.path.basename(file) == "config.yaml" else LIMITS.blend_file_bytes
     try:
         raw = _read_bytes(file, most_bytes + 1)
     except (OSError, ImportError, ValueError) as error:

@@ -8,7 +8,6 @@ import yaml
 from tokenblend.errors import BlendFileError
 from tokenblend.spec.values import BareScalar
 
-MAX_BYTES = 1 << 20
 MOST_DEPTH = 64
 _MOST_ALIASED_VALUES = 200_000
 _MOST_ALIASED_CHARACTERS = 32_000_000

@@ -13,6 +13,7 @@ from tokenblend.documents.identity import contents_of
 from tokenblend.documents.where import compile_filter
 from tokenblend.fs.overlap import at_once, each
 from tokenblend.hashing import key_of
+from tokenblend.limits import LIMITS
 from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks, load_items
 from tokenblend.selection.common_phrases import find_boilerplate
 from tokenblend.selection.hash_set import among
@@ -20,7 +21,7 @@ from tokenblend.selection.looks import Look, looks_at, opened_strand, spread_poi
 from tokenblend.selection.marks import matching_lines
 from tokenblend.sources.files import naming_file
 from tokenblend.sources.large_lines import blocks_of
-from tokenblend.sources.segments import CHUNK_BYTES, Segment, TokenRows
+from tokenblend.sources.segments import Segment, TokenRows
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.store import keys
 from tokenblend.store.chunks import Tally
@@ -71,8 +72,8 @@ def _sample(resolved: ResolvedSource) -> list[str]:
     sizes = np.fromiter((file.size_bytes for file in files), np.int64)
     if not sizes.any():
         return []
-    bytes_per_read = np.average(np.minimum(sizes, CHUNK_BYTES), weights=sizes)
-    count = int(min(_LEAST_POINTS * CHUNK_BYTES / bytes_per_read, _MOST_POINTS))
+    bytes_per_read = np.average(np.minimum(sizes, LIMITS.chunk_bytes), weights=sizes)
+    count = int(min(_LEAST_POINTS * LIMITS.chunk_bytes / bytes_per_read, _MOST_POINTS))
     catalog = resolved.catalog(resolved.listing, resolved.load_memo())
     points = Counter(looks_at(catalog, spread_points(0, count)))
     deep_looks = list(points)[:_DEEP_LOOKS]

@@ -23,12 +23,13 @@ from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.where import compile_filter
 from tokenblend.fs.once import made_once
 from tokenblend.hashing import key_of, seed_of
+from tokenblend.limits import LIMITS
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.looks import Look, every_look, looks_at, opened_strand, share_of, spread_points
 from tokenblend.selection.marks import matching_lines
 from tokenblend.sources.files import InputFile, naming_file
-from tokenblend.sources.segments import CHUNK_BYTES, Segment, Strand, TokenRows
+from tokenblend.sources.segments import Segment, Strand, TokenRows
 from tokenblend.steps.source import ResolvedSource
 from tokenblend.store import keys
 from tokenblend.store.records import BadLine, read_record, write_record
@@ -39,8 +40,6 @@ _MOST_ERROR = 0.03
 _WHOLE_CHUNKS, _WHOLE_FILTERED_CHUNKS = 32, 256
 """A source of up to so many chunks is looked at everywhere. The matches of a `where` may lie together."""
 _SEGMENTS, _LEAST_SEGMENTS = 64, 8
-_TOKENIZED_BYTES, _LEAST_TOKENIZED_BYTES = 3 << 20, 96 << 10
-"""A strand gets its share of the first of each pair, and at least the second."""
 _MOST_BAD_LISTED = 3
 _THREADS = 4
 
@@ -161,7 +160,7 @@ def _sample_at_points(catalog: Catalog, sample: _SampleStrands) -> tuple[list[_S
         # Each stretch has a point, so only the differences between neighbours are left to chance.
         error = math.sqrt(np.mean(np.diff(per_byte[:, 0]) ** 2) / 2 / count)
         read_bytes = sum(strand.input_bytes for strand in strands.values())
-        if error < _MOST_ERROR * per_byte[:, 0].mean() and read_bytes >= enough_chunks * CHUNK_BYTES:
+        if error < _MOST_ERROR * per_byte[:, 0].mean() and read_bytes >= enough_chunks * LIMITS.chunk_bytes:
             break
     return list(strands.values()), per_byte.mean(axis=0) * catalog.size_bytes
 
@@ -170,7 +169,7 @@ def _sample_strand(resolved: ResolvedSource, catalog: Catalog, head_only: bool, 
     """Sample evenly spaced segments. Their number is unknown, so the spacing doubles whenever there are too many."""
     file, where, share = catalog.files[look.file], resolved.source.entry.where, share_of(catalog, look)
     wanted = max(_LEAST_SEGMENTS, round(_SEGMENTS * share))
-    strand_bytes = max(_LEAST_TOKENIZED_BYTES, _TOKENIZED_BYTES * share)
+    strand_bytes = max(LIMITS.least_estimate_bytes, LIMITS.estimate_bytes * share)
     segment_bytes = round(strand_bytes / min(wanted, look.strand.expected_segments))
     samples: dict[int, _SegmentSample] = {}
     phase, spacing, count, input_bytes = seed_of(catalog.seed, file.name, look.strand.slot), 1, 0, 0
@@ -184,7 +183,7 @@ def _sample_strand(resolved: ResolvedSource, catalog: Catalog, head_only: bool, 
                 spacing *= 2
                 samples = {number: sample for number, sample in samples.items() if number % spacing == 0}
             count, input_bytes = count + 1, input_bytes + segment.input_bytes
-    is_whole_file = count != limit and look.strand.slots * CHUNK_BYTES >= file.size_bytes
+    is_whole_file = count != limit and look.strand.slots * LIMITS.chunk_bytes >= file.size_bytes
     return _StrandSample(list(samples.values()), count, file.size_bytes if is_whole_file else input_bytes, look.strand)
 
 
@@ -201,7 +200,7 @@ def _sample_segment(
     left_out = Counter(filtered=round(filtered / thin.row_scale), too_short=len(is_kept) - len(lengths))
     reasons = {record.line: record.reason for record in whole.bad if whole.bad_bytes}
     reasons |= {thin.lines[record.line]: record.reason for record in index.tally.bad}
-    after_byte = slot * CHUNK_BYTES if segment.first_line is None and slot else None
+    after_byte = slot * LIMITS.chunk_bytes if segment.first_line is None and slot else None
     return _SegmentSample(
         tokens=thin.byte_scale * int(lengths.sum()),
         documents=thin.row_scale * len(lengths),

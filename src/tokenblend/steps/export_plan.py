@@ -17,6 +17,7 @@ from tokenblend.formats.sharding import ShardPlace, shard_places
 from tokenblend.formats.stream import Stream
 from tokenblend.formats.survey import Survey, check, pieces_of, survey, survey_jobs
 from tokenblend.fs.checksums import FileSum
+from tokenblend.limits import LIMITS
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -25,7 +26,6 @@ Run = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[tuple[Any, Any]]]
 
 # A slow job makes the results of those after it wait in the driver. These bound how many.
 _SURVEYS_AT_ONCE = 1024
-_SPANS_AT_ONCE = 64
 
 
 def run_here(function: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[tuple[Job, Result]]:
@@ -75,7 +75,7 @@ class Plan:
         """Yield the shards. It is called once."""
 
         def sizes() -> Iterator[Any]:
-            for one in _in_order(self._run, self.stream.sizes, self._spans(), _SPANS_AT_ONCE):
+            for one in _in_order(self._run, self.stream.sizes, self._spans(), LIMITS.spans_at_once):
                 self._span_bounds.append(self._span_bounds[-1] + len(one))
                 yield one
 

@@ -13,13 +13,13 @@ from tokenblend.formats.sharding import ShardPlace
 from tokenblend.formats.stream import Stream
 from tokenblend.fs.checksums import DamagedFile, FileSum
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 from tokenblend.steps.export_plan import Plan, planning
 from tokenblend.steps.export_worker import ShardJob, read_if_whole, write_shards
 from tokenblend.store.exports import ExportCounts, FinishedShard, Shard
 from tokenblend.store.layout import is_finished_shard
 from tokenblend.wording import counted
 
-_JOB_TOKENS = 32 << 20
 _JOB_SHARDS = 64
 _PROGRESS_SECONDS = 10
 _log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ def _jobs(stream_number: int, plan: Plan, places: list[ShardPlace]) -> Iterator[
     groups: list[list[ShardPlace]] = []
     for place in places:
         last = groups[-1] if groups else []
-        is_full = len(last) >= _JOB_SHARDS or sum(one.tokens for one in last) >= _JOB_TOKENS
+        is_full = len(last) >= _JOB_SHARDS or sum(one.tokens for one in last) >= LIMITS.export_job_tokens
         if not last or is_full or last[-1].number + 1 != place.number:
             groups.append([])
         groups[-1].append(place)

@@ -9,12 +9,12 @@ import msgspec
 from tokenblend.documents.recipe import GPT2_END_ID, make_reading, make_recipe
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.memo import SourceMemo
 from tokenblend.sources.files import Listing
 from tokenblend.sources.listing.recorded import places_of, record_listing
 from tokenblend.sources.listing.source import list_source
-from tokenblend.sources.segments import CHUNK_BYTES
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Entry
 from tokenblend.spec.tree import Source, input_names, slug
@@ -67,7 +67,7 @@ class ResolvedSource:
 
     @property
     def reading_key(self) -> str:
-        return reading_key(self.recipe, self.reading, CHUNK_BYTES)
+        return reading_key(self.recipe, self.reading, LIMITS.chunk_bytes)
 
     @cached_property
     def size_bytes(self) -> int:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 
 from tokenblend.fs.spill import Spool
 from tokenblend.hashing import checksum, checksum_of_blocks, key_of, streamed_key_of
+from tokenblend.limits import LIMITS
 from tokenblend.spec.model import Entry
-from tokenblend.store import pieces
 from tokenblend.store.layout import INPUTS
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Part, Pick, Tokenized
@@ -148,7 +148,7 @@ def tokenized_key(tokenized: Tokenized) -> str:
 
 def merged_key(tokenized: Tokenized) -> str:
     return key_of(
-        MERGE_VERSION, tokenized.tokens_key, tokenized.dtype, tokenized.masked, pieces.PART_BYTES, pieces.PART_DOCUMENTS
+        MERGE_VERSION, tokenized.tokens_key, tokenized.dtype, tokenized.masked, LIMITS.part_bytes, LIMITS.part_documents
     )
 
 

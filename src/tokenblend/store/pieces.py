@@ -9,11 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tokenblend.fs.spill import Spool
+from tokenblend.limits import LIMITS
 from tokenblend.store.records import Pick
-
-PART_BYTES = 128 << 30
-PART_DOCUMENTS = 1 << 30
-PIECE_TOKENS = 8 << 20
 
 
 @dataclass
@@ -27,7 +24,7 @@ def split_into_parts(picks: Spool[Pick], token_bytes: int) -> list[PartSize]:
     """Group the picks into parts of about equal size: a short last one could hang Megatron's split."""
 
     def load_of(pick: Pick) -> float:
-        return max(pick.tokens * token_bytes / PART_BYTES, pick.documents / PART_DOCUMENTS)
+        return max(pick.tokens * token_bytes / LIMITS.part_bytes, pick.documents / LIMITS.part_documents)
 
     total, end = sum(map(load_of, picks)), 0.0
     parts: list[PartSize] = []
@@ -44,12 +41,12 @@ def split_into_parts(picks: Spool[Pick], token_bytes: int) -> list[PartSize]:
 
 
 def split_into_pieces(picks: Iterable[Pick]) -> Iterator[list[Pick]]:
-    """Group a part's picks into pieces. A piece ends with the pick that brings it to PIECE_TOKENS."""
+    """Group a part's picks into pieces. A piece ends with the pick that brings it to LIMITS.piece_tokens."""
     piece: list[Pick] = []
     tokens = 0
     for pick in picks:
         piece.append(pick)
-        if (tokens := tokens + pick.tokens) >= PIECE_TOKENS:
+        if (tokens := tokens + pick.tokens) >= LIMITS.piece_tokens:
             yield piece
             piece, tokens = [], 0
     if piece:

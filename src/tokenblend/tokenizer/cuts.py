@@ -11,12 +11,9 @@ from collections.abc import Iterable
 
 import msgspec
 
+from tokenblend.limits import LIMITS
 from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, PYTHON_ENGINES, TokenizerFiles, backend_parts
 from tokenblend.tokenizer.structures import BYTE_LEVEL_NORMALIZERS, BYTE_LEVEL_SPLITS, Json, fast_engine_for
-
-_PART_CHARS = 1 << 16
-_FAST_UNCUT_BYTES = 8 << 20  # the fast engines need 50 bytes for each byte of one word
-_SLOW_UNCUT_BYTES = 2 << 20  # `tokenizers` needs 80 to 470 for each byte of a text
 
 _LETTER = (
     "[0-9A-Za-z\u03b1-\u03c9\u0410-\u044f\u05d0-\u05ea\u0621-\u063a\u0641-\u064a\u0905-\u0939\u0e01-\u0e2e"
@@ -30,7 +27,7 @@ _TAG = re.compile(r"[!-~]*[>\]]")
 
 
 def most_uncut_bytes(engine: str) -> int:
-    return _SLOW_UNCUT_BYTES if engine in EXACT_BY_DEFINITION else _FAST_UNCUT_BYTES
+    return LIMITS.slow_uncut_bytes if engine in EXACT_BY_DEFINITION else LIMITS.fast_uncut_bytes
 
 
 def most_whole_chars(engine: str) -> int:
@@ -45,7 +42,7 @@ def cut_places(text: str, engine: str, files: TokenizerFiles) -> list[int] | Non
     pattern, limit = None if engine in PYTHON_ENGINES else _pattern_of(files), most_uncut_bytes(engine)
     places = [0]
     while places[-1] < len(text):
-        start = places[-1] + (_PART_CHARS if pattern else 0)
+        start = places[-1] + (LIMITS.text_part_chars if pattern else 0)
         found = pattern.search(text, start, start + limit + 2) if pattern else None
         end = found.start() + 1 if found else len(text)
         if end - start > limit or len(text[start:end].encode()) > limit:

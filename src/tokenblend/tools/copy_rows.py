@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from tokenblend.errors import TokenblendError, explain
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 from tokenblend.selection.first_lines import FIRST_LINES, count_first_lines, read_first_lines
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.origins import ChunkOrigin, OriginBlock, OriginFile, Origins, read_block
@@ -12,7 +13,6 @@ from tokenblend.store.records import encode_record
 from tokenblend.tools.stored_files import all_origins
 from tokenblend.wording import counted, short_bytes
 
-_LEAST_INPUT_BYTES = 4 << 30
 _INPUT_BYTES_PER_COPIED_BYTE = 10
 """To count rows, `copy` reads the larger of these two amounts without being asked."""
 
@@ -29,7 +29,9 @@ def count_rows(manifest: Manifest, target: Folder, copied_bytes: int | None, war
     ]
     input_bytes = sum(max(one.start_bytes for one in chunks) for _, _, chunks in waiting)
     effect = "`trace` on the copy will name some rows by their distance from a byte of the file"
-    if copied_bytes is not None and input_bytes > max(_LEAST_INPUT_BYTES, _INPUT_BYTES_PER_COPIED_BYTE * copied_bytes):
+    if copied_bytes is not None and input_bytes > max(
+        LIMITS.counted_input_bytes, _INPUT_BYTES_PER_COPIED_BYTE * copied_bytes
+    ):
         warnings.append(f"{effect}. To number all rows, add --count-rows, which reads {short_bytes(input_bytes)}.")
         waiting = []
     elif input_bytes > 1 << 30:

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 from tokenblend.steps.changes import OptionChange, SourceChange, Version, compare
 from tokenblend.store.manifest import Manifest, SourceRecord, open_version
 from tokenblend.store.origins import documents_of, read_origins
 
-_IN_MEMORY_DOCUMENTS = 1 << 21
 _TAGGED = np.dtype([("id", "<u8"), ("tag", "<u4")])
 """A tag is 2 * the number of the source, plus 1 in B. Validation counts as source 0."""
 
@@ -94,7 +94,7 @@ def _ids(manifest: Manifest, source: SourceRecord, split: str) -> Iterator[NDArr
 def _count_common(blocks: Iterable[NDArray[np.void]], documents: int) -> Counter[int | None]:
     """Count by source, and under None over all training sources."""
     common: Counter[int | None] = Counter()
-    with contextlib.closing(_buckets(blocks, 1 + documents // _IN_MEMORY_DOCUMENTS)) as buckets:
+    with contextlib.closing(_buckets(blocks, 1 + documents // LIMITS.compared_at_once_documents)) as buckets:
         for bucket in buckets:
             bucket = bucket[np.argsort(bucket["tag"], kind="stable")]
             ids, tags = np.ascontiguousarray(bucket["id"]), np.ascontiguousarray(bucket["tag"])

@@ -18,6 +18,7 @@ from tokenblend.executors.workers import Workers
 from tokenblend.formats.rows import Cuts, RowRule
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
+from tokenblend.limits import LIMITS
 from tokenblend.selection.positions import expected_chunks
 from tokenblend.steps.choosing import SourceRequest, choose_documents
 from tokenblend.steps.context import Context
@@ -29,8 +30,6 @@ from tokenblend.store.layout import Store
 from tokenblend.store.records import Tokenized, read_record, write_record
 from tokenblend.wording import counted
 
-_MOST_REHEARSED_CHUNKS = 3
-"""Tokenizing a source of this size costs about as much as sampling a large one."""
 _USUAL_MARGIN = 0.1
 _NOTABLE_MARGIN = 0.25
 
@@ -64,7 +63,7 @@ def forecast(context: Context, request: SourceRequest, tokenized: Tokenized | No
     if tokenized and is_counted and not _rules(context, resolved, tokenized.has_chat):
         return Forecast(tokenized.counts.tokens, masked=tokenized.masked)
     files = [file for listing in (resolved.listing, resolved.valid_listing) if listing for file in listing.files]
-    if sum(map(expected_chunks, files)) <= _MOST_REHEARSED_CHUNKS:
+    if sum(map(expected_chunks, files)) <= LIMITS.rehearsed_chunks:
         return _rehearse(context, request)
     if request.rules.benchmarks and resolved.recipe.shard_format:
         raise DataError("`decontaminate` needs text, and token shards hold none. Use their text, or remove the key.")

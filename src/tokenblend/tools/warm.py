@@ -6,6 +6,7 @@ import os
 
 from tokenblend.errors import BlendFileError, TokenblendError, explaining
 from tokenblend.fs.leases import reserve
+from tokenblend.limits import LIMITS
 from tokenblend.selection.fetch import EVERY_SEGMENT
 from tokenblend.sources.files import Listing
 from tokenblend.steps.choosing import SourceRequest, make_order
@@ -17,7 +18,6 @@ from tokenblend.tools.remaining import needed_fraction
 
 _MARGIN = 1.1
 _LEAST_FILES_A_RANK = 4
-_RESERVED_SECONDS = 3 * 24 * 3600
 _LAUNCHERS = [
     ("RANK", "WORLD_SIZE"),  # torchrun
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -82,7 +82,7 @@ def _warm_source(context: Context, request: SourceRequest, rank: int, world_size
     resolved, name = request.resolved, request.resolved.source.name
     # No blend uses these chunks until `run` has published one, so tell `gc` to wait for it.
     entry = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, request.cap_tokens, "")
-    reserve(context.store.leases, reservation_name(resolved.chunks, entry), _RESERVED_SECONDS)
+    reserve(context.store.leases, reservation_name(resolved.chunks, entry), LIMITS.reserved_chunks_seconds)
     memo = resolved.load_memo()
     turns = itertools.count(list(context.spec.sources).index(name))  # or every one-file source would go to rank 0
 

@@ -9,9 +9,10 @@ import msgspec
 from tokenblend.errors import DataError, TransientError, redact
 from tokenblend.fs.once import made_once
 from tokenblend.hashing import key_of
+from tokenblend.limits import LIMITS
 from tokenblend.sources.extensions import EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile, Listing
-from tokenblend.sources.hub_client import TIMEOUT_SECONDS, call_hub
+from tokenblend.sources.hub_client import call_hub
 from tokenblend.sources.hub_errors import has_stalled, is_unanswered, naming_faults
 from tokenblend.sources.listing.globs import expand_braces
 from tokenblend.sources.listing.hub_tree import Tree, is_masked
@@ -88,7 +89,7 @@ def commit_of(repo: str, revision: str | None, retry_unreachable: bool) -> str:
     from huggingface_hub import HfApi
 
     def request() -> str:
-        timeout = TIMEOUT_SECONDS if retry_unreachable else 10
+        timeout = LIMITS.hub_timeout_seconds if retry_unreachable else 10
         with naming_faults(repo, f"Cannot list {repo}", "Check HF_ENDPOINT and any proxy."):
             return HfApi().dataset_info(repo, revision=revision, timeout=timeout, expand=["sha"]).sha or ""
 

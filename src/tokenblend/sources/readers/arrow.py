@@ -6,17 +6,16 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 from tokenblend.sources.files import read_range
-from tokenblend.sources.readers.arrow_batches import LARGE_BATCH_BYTES, BatchStream
+from tokenblend.sources.readers.arrow_batches import BatchStream
 from tokenblend.sources.readers.table_segments import SegmentRows
 from tokenblend.sources.readers.table_sizes import own_bytes, row_bytes
 from tokenblend.sources.readers.tables import naming_damage, read_columns, wanted_columns
 from tokenblend.sources.remote_file import will_read
-from tokenblend.sources.segments import CHUNK_BYTES, OpenFile, Segment, Strand, whole_file
+from tokenblend.sources.segments import OpenFile, Segment, Strand, whole_file
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-_MOST_SEGMENT_BYTES = 192 << 20
-"""A segment ends early with the row that reaches this. The segments after it stay where they are."""
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...]:
@@ -34,14 +33,14 @@ def _batches(opened: OpenFile, bounded: BatchStream) -> Iterator[pa.RecordBatch]
             raise DataError(f"{opened.file.shown} is cut off: it has no end marker. Copy or save it again.")
         stream.seek(0)
         batches = reader = pa.ipc.open_stream(pa.PythonFile(bounded, "r"))
-    will_read(stream, [range(size)], CHUNK_BYTES)
+    will_read(stream, [range(size)], LIMITS.chunk_bytes)
     columns = read_columns(opened, reader.schema)
     return filter(len, map(operator.methodcaller("select", columns), batches))  # a generator would hold its batch
 
 
 def _copies(part: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """Copy rows a few at a time, or they would keep their large batch alive beside the next."""
-    step = max(1, len(part) * CHUNK_BYTES // (own_bytes(part) + 1))
+    step = max(1, len(part) * LIMITS.chunk_bytes // (own_bytes(part) + 1))
     return (pa.concat_batches([part.slice(start, step)]) for start in range(0, len(part), step))
 
 
@@ -52,12 +51,12 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
             return
         # The cut decides the chunks' keys, so it does not depend on the fields beside the content.
         content_bytes = batch.select(wanted_columns(opened, batch.schema, with_beside=False)).nbytes
-        step = max(1, min(len(batch) * CHUNK_BYTES // max(content_bytes, 1), 1 << 16))
+        step = max(1, min(len(batch) * LIMITS.chunk_bytes // max(content_bytes, 1), 1 << 16))
         columns, content = (wanted_columns(opened, batch.schema, with_beside) for with_beside in (True, False))
         stored_per_byte = stream.tell() / max(batch.select(columns).nbytes, 1)
-        gathered, stored_bytes, room_bytes = SegmentRows(opened, 0), 0, _MOST_SEGMENT_BYTES
+        gathered, stored_bytes, room_bytes = SegmentRows(opened, 0), 0, LIMITS.arrow_segment_bytes
         while batch is not None:
-            is_large, start = batch.get_total_buffer_size() > LARGE_BATCH_BYTES, 0
+            is_large, start = batch.get_total_buffer_size() > LIMITS.large_arrow_batch_bytes, 0
             while start < len(batch):
                 part = batch.slice(start, step - (gathered.first_row + gathered.count) % step)
                 ends = row_bytes(pa.table(part.select(content))).cumsum()
@@ -69,7 +68,7 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
                     stream.release()
                 if (end := gathered.first_row + gathered.count) % step == 0 or room_bytes <= 0:
                     yield gathered.segment(int(stored_bytes * stored_per_byte))
-                    gathered, stored_bytes, room_bytes = SegmentRows(opened, end), 0, _MOST_SEGMENT_BYTES
+                    gathered, stored_bytes, room_bytes = SegmentRows(opened, end), 0, LIMITS.arrow_segment_bytes
             del batch, part, rows
             batch = next(batches, None)
         if gathered.count:

@@ -7,10 +7,9 @@ from typing import IO
 import numpy as np
 
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 from tokenblend.sources.segments import OpenFile
 
-MAX_BATCH_BYTES = 384 << 20
-LARGE_BATCH_BYTES = 32 << 20
 _FRAME_MARKS = (0x184D2204, 0xFD2FB528)  # LZ4 and zstd
 _HEAD_BYTES = 1 << 20
 
@@ -37,7 +36,7 @@ class BatchStream(io.RawIOBase):
         start = self.tell()
         size = max(0, min(size, self._file.size_bytes - start))
         # Neither a remote file can be mapped, nor a Dask worker's own copy, which is checksummed as it is read.
-        if size > LARGE_BATCH_BYTES and isinstance(getattr(self._stream, "raw", None), io.FileIO):
+        if size > LIMITS.large_arrow_batch_bytes and isinstance(getattr(self._stream, "raw", None), io.FileIO):
             self._mapped = self._mapped or mmap.mmap(self._stream.fileno(), 0, access=mmap.ACCESS_READ)
             data = memoryview(self._mapped)[start : self.seek(start + size)]
         else:
@@ -57,9 +56,10 @@ class BatchStream(io.RawIOBase):
             self._mapped.madvise(mmap.MADV_DONTNEED)
 
     def _check(self, size_bytes: int) -> None:
-        if size_bytes > MAX_BATCH_BYTES:
+        if size_bytes > LIMITS.arrow_batch_bytes:
             raise DataError(
-                f"{self._file.shown} has a record batch of over {MAX_BATCH_BYTES >> 20} MiB. Save it in smaller "
+                f"{self._file.shown} has a record batch of over {LIMITS.arrow_batch_bytes >> 20} MiB. "
+                "Save it in smaller "
                 "batches, such as with `max_chunksize=1000`, or as Parquet."
             )
 

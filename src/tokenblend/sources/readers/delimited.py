@@ -7,25 +7,15 @@ import itertools
 from collections.abc import Iterator
 
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 from tokenblend.sources.readers.fields import missing_field, without_idle_fields
 from tokenblend.sources.readers.stray_quotes import cell_kind, swallows_rows
 from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, gather, with_filter_lines
 from tokenblend.sources.record_lines import HOLE, bad_line, hole_line, record_line
-from tokenblend.sources.segments import (
-    MAX_RECORD_BYTES,
-    MAX_RECORD_VALUES,
-    OddRows,
-    OpenFile,
-    Segment,
-    Strand,
-    whole_file,
-)
+from tokenblend.sources.segments import OddRows, OpenFile, Segment, Strand, whole_file
 from tokenblend.wording import some_of
 
 _TITLE_LINES = 20
-_HEAD_CHARS = 1 << 20
-_MOST_ROW_CHARS = MAX_RECORD_BYTES // 2
-"""`csv` holds a row three times, at up to four bytes a character."""
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...]:
@@ -33,7 +23,7 @@ def strands(opened: OpenFile) -> tuple[Strand, ...]:
 
 
 def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
-    csv.field_size_limit(MAX_RECORD_BYTES)
+    csv.field_size_limit(LIMITS.record_bytes)
     with decoded(opened) as text:
         table = _Table(opened)
         records = table.records(bounded_lines(text))
@@ -69,7 +59,7 @@ class _Table:
         head = _head(lines)
         if not any(line is None or line.strip() for line in head):
             return
-        self._read_header([(line or "")[:_HEAD_CHARS] for line in head])
+        self._read_header([(line or "")[: LIMITS.csv_head_chars] for line in head])
         self.filter_lines.append(b"\n" * self._lines_done)
         yield b"\n" * self._lines_done
         body = map(self._within_limits, itertools.chain(iter(head[self._lines_done :]), lines))
@@ -81,7 +71,9 @@ class _Table:
         rows = map(self._lines_of, reader())
         try:
             while pair := next(rows, None):
-                if self._row_chars > _HEAD_CHARS:  # a reader keeps four bytes for each character of its longest cell
+                if (
+                    self._row_chars > LIMITS.csv_head_chars
+                ):  # a reader keeps four bytes for each character of its longest cell
                     rows = map(self._lines_of, reader())
                 padding = b"\n" * (self._lines_read - self._lines_done - 1)
                 self._lines_done, self._row_chars, self._row_cells = self._lines_read, 0, 0
@@ -118,14 +110,14 @@ class _Table:
         """Pass on a line of the current row. Quoting makes it unsafe to skip a row and go on from the next line."""
         self._lines_read += 1
         self._row_chars += len(line or "")
-        if line is None or self._row_chars > _MOST_ROW_CHARS:
-            raise csv.Error(f"it is over the limit of {_MOST_ROW_CHARS:,} characters")
-        if self._row_chars > MAX_RECORD_VALUES:
+        if line is None or self._row_chars > LIMITS.csv_row_chars:
+            raise csv.Error(f"it is over the limit of {LIMITS.csv_row_chars:,} characters")
+        if self._row_chars > LIMITS.record_values:
             self._row_cells += line.count(self._delimiter)
-            if self._row_cells > MAX_RECORD_VALUES:
-                raise csv.Error(f"it has over {MAX_RECORD_VALUES:,} separators")
+            if self._row_cells > LIMITS.record_values:
+                raise csv.Error(f"it has over {LIMITS.record_values:,} separators")
         self._row_has_hole |= "\0" in line and HOLE in line
-        self._line = line if len(line) <= _HEAD_CHARS else "\n"
+        self._line = line if len(line) <= LIMITS.csv_head_chars else "\n"
         return line
 
     def _lines_of(self, row: list[str]) -> tuple[bytes, bytes]:
@@ -161,7 +153,7 @@ class _Table:
 
     def _is_header(self, row: list[str]) -> bool:
         """Recognize the header of a file that was appended, and refuse one whose columns lie elsewhere."""
-        if self._row_chars > _HEAD_CHARS or self._titles.isdisjoint(row):
+        if self._row_chars > LIMITS.csv_head_chars or self._titles.isdisjoint(row):
             return False
         names = list(map(_column_name, row))
         if names == self._names and (len(row) > 1 or row[0].lstrip("\ufeff") == self._header[0]):
@@ -207,7 +199,7 @@ def _head(lines: Iterator[str | None]) -> list[str | None]:
     head: list[str | None] = []
     for line in itertools.islice(lines, _TITLE_LINES):
         head.append(line)
-        if line is None or len(line) > _HEAD_CHARS:
+        if line is None or len(line) > LIMITS.csv_head_chars:
             break
     return head
 

@@ -6,21 +6,13 @@ from collections.abc import Iterator
 from typing import IO
 
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 from tokenblend.sources.readers.streams import as_segments, decoded, gather
 from tokenblend.sources.record_lines import has_too_many_values, raw_line
-from tokenblend.sources.segments import (
-    CHUNK_BYTES,
-    MAX_RECORD_VALUES,
-    OpenFile,
-    Segment,
-    Strand,
-    whole_file,
-)
+from tokenblend.sources.segments import OpenFile, Segment, Strand, whole_file
 from tokenblend.store.options import Reading
 from tokenblend.wording import some_of
 
-_MOST_RECORD_CHARS = 52 << 20
-"""The scanner holds a record twice, at four bytes a character if it has one emoji."""
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _BEFORE_OBJECT = re.compile(r"\[\s*(?=\{)")
 
@@ -88,7 +80,7 @@ class _Scanner:
 
     def _is_at_conversation(self) -> bool:
         """Say whether this array is one record: a list of messages, which lack the wanted field."""
-        if len(self.buffer) - self.position < CHUNK_BYTES // 16:
+        if len(self.buffer) - self.position < LIMITS.chunk_bytes // 16:
             self._fill()
         if len(self.reading.fields) != 1 or not (start := _BEFORE_OBJECT.match(self.buffer, self.position)):
             return False
@@ -101,7 +93,7 @@ class _Scanner:
 
     def _fill(self) -> bool:
         held = len(self.buffer) - self.position
-        more = self.text.read(max(CHUNK_BYTES // 8, min(held, _MOST_RECORD_CHARS - held)))
+        more = self.text.read(max(LIMITS.chunk_bytes // 8, min(held, LIMITS.json_record_chars - held)))
         self._drop_what_is_read()
         self.buffer += more
         return bool(more)
@@ -133,16 +125,16 @@ class _Scanner:
                 reason, at = getattr(error, "msg", str(error)), getattr(error, "pos", self.position)
             if len(self.buffer) - at > 16 and not reason.startswith("Unterminated"):
                 raise self._broken(reason, at)
-            if len(self.buffer) - self.position > _MOST_RECORD_CHARS or has_too_many_values(
+            if len(self.buffer) - self.position > LIMITS.json_record_chars or has_too_many_values(
                 raw_line(self.buffer[self.position :])
             ):
-                too_large = f"a record over {_MOST_RECORD_CHARS:,} characters or {MAX_RECORD_VALUES:,} values"
+                too_large = f"a record over {LIMITS.json_record_chars:,} characters or {LIMITS.record_values:,} values"
                 raise self._broken(f"{too_large}, which `records_field` may split, or {reason}", self.position)
             failure = self._broken(reason, at)
             if not self._fill():
                 raise failure
         value, self.position = raw_line(self.buffer[self.position : end]), end
-        if len(value) > CHUNK_BYTES:
+        if len(value) > LIMITS.chunk_bytes:
             self._drop_what_is_read()
         return value.replace(b"\n", b" ") + b"\n"
 

@@ -1,12 +1,13 @@
-"""Reads JSON Lines. Segment k holds the lines that start in bytes [k, k + 1) x CHUNK_BYTES, compressed or not."""
+"""Reads JSON Lines. Segment k holds the lines that start in bytes [k, k + 1) x 2 MiB, compressed or not."""
 
 from collections.abc import Iterator
 from typing import IO
 
+from tokenblend.limits import LIMITS
 from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, decompressed, gather
 from tokenblend.sources.record_lines import OVERSIZED, count_lines, raw_line
 from tokenblend.sources.remote_file import will_read
-from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, Strand, loaded, whole_file
+from tokenblend.sources.segments import OpenFile, Segment, Strand, loaded, whole_file
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...] | None:
@@ -23,8 +24,8 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         with decompressed(opened) as stream:
             yield from as_segments(opened, _blocks(stream))
     else:
-        start = strand.slot * CHUNK_BYTES
-        size = min(CHUNK_BYTES, opened.file.size_bytes - start)
+        start = strand.slot * LIMITS.chunk_bytes
+        size = min(LIMITS.chunk_bytes, opened.file.size_bytes - start)
         will_read(opened.stream, [range(max(start - 1, 0), start + size)], size + 1)
         yield loaded(lines_starting_in(opened.stream, start, start + size), size, None if start else 0)
 
@@ -41,13 +42,13 @@ def lines_starting_in(stream: IO[bytes], start: int, end: int) -> bytes:
 def count_lines_between(stream: IO[bytes], start: int, end: int) -> int:
     """Count the lines that start in a range of bytes."""
     position = stream.seek(max(start - 1, 0))
-    sizes = (min(CHUNK_BYTES, end - 1 - at) for at in range(position, end - 1, CHUNK_BYTES))
+    sizes = (min(LIMITS.chunk_bytes, end - 1 - at) for at in range(position, end - 1, LIMITS.chunk_bytes))
     return sum(count_lines(stream.read(size) + b".") - 1 for size in sizes) + (start == 0 < end)
 
 
 def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
     position = 0
-    while data := stream.read(CHUNK_BYTES - position % CHUNK_BYTES):
+    while data := stream.read(LIMITS.chunk_bytes - position % LIMITS.chunk_bytes):
         block, more_bytes = _finish_line(stream, data)
         position += len(data) + more_bytes
         while block.endswith(OVERSIZED) and (rest := stream.readline(1 << 20)):
@@ -62,7 +63,7 @@ def _finish_line(stream: IO[bytes], data: bytes) -> tuple[bytes, int]:
     if data.endswith(b"\n"):
         return data, 0
     line_start = data.rfind(b"\n") + 1
-    parts, room = [data], MAX_RECORD_BYTES - (len(data) - line_start)
+    parts, room = [data], LIMITS.record_bytes - (len(data) - line_start)
     while room and (part := stream.readline(min(room, 1 << 20))):
         parts.append(part)
         room -= len(part)

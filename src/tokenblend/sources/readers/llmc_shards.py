@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from tokenblend.errors import DataError
 from tokenblend.formats import llmc
+from tokenblend.limits import LIMITS
 from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.opening import open_input
-from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, Strand, TokenRows, loaded
+from tokenblend.sources.segments import OpenFile, Segment, Strand, TokenRows, loaded
 
 _NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")
 
@@ -41,7 +42,7 @@ def link_shards(files: list[InputFile], max_shards: int | None, allows_gaps: boo
             while (
                 position + len(following) + 1 < len(numbered)
                 and numbered[position + len(following) + 1][0] == number + len(following) + 1
-                and sum(f.size_bytes for f in following) < MAX_RECORD_BYTES
+                and sum(f.size_bytes for f in following) < LIMITS.record_bytes
             ):
                 following.append(numbered[position + len(following) + 1][1])
             linked.append(msgspec.structs.replace(file, companions=tuple(following), continues_a_shard=continues))
@@ -67,7 +68,7 @@ def strands(opened: OpenFile) -> None:
 
 def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
     dtype, tokens = _header(opened, opened.file, opened.stream)
-    step = CHUNK_BYTES // dtype.itemsize
+    step = LIMITS.chunk_bytes // dtype.itemsize
     start, stop = min(strand.slot * step, tokens), min((strand.slot + 1) * step, tokens)
     ids = _tokens(opened.stream, dtype, start, stop)
     delimiters = np.flatnonzero(ids == opened.reading.delimiter_id)
@@ -97,8 +98,8 @@ def _until_delimiter(opened: OpenFile, start: int) -> Iterator[NDArray[np.intege
                     return
                 yield ids
                 start, read_bytes, step = start + step, read_bytes + ids.nbytes, min(step * 4, 1 << 20)
-                if read_bytes >= MAX_RECORD_BYTES:
+                if read_bytes >= LIMITS.record_bytes:
                     raise DataError(
-                        f"{file.shown} holds a document of over {MAX_RECORD_BYTES >> 20} MiB: no delimiter."
+                        f"{file.shown} holds a document of over {LIMITS.record_bytes >> 20} MiB: no delimiter."
                     )
         start = 0

@@ -10,9 +10,10 @@ import numpy as np
 
 from tokenblend.errors import DataError
 from tokenblend.formats.megatron import Index
+from tokenblend.limits import LIMITS
 from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.opening import open_input
-from tokenblend.sources.segments import CHUNK_BYTES, OpenFile, Segment, Strand, TokenRows, loaded, slot_count
+from tokenblend.sources.segments import OpenFile, Segment, Strand, TokenRows, loaded, slot_count
 
 
 def pair_prefixes(files: list[InputFile]) -> list[InputFile]:
@@ -38,7 +39,7 @@ def strands(opened: OpenFile) -> tuple[Strand, ...]:
     with _index(opened) as index:
         index.check(opened.file.size_bytes)
         for offsets in index.offset_blocks():
-            starts_in = np.minimum(offsets[:-1] * index.token_bytes // CHUNK_BYTES, slots - 1)
+            starts_in = np.minimum(offsets[:-1] * index.token_bytes // LIMITS.chunk_bytes, slots - 1)
             for slot, first in zip(*np.unique(starts_in, return_index=True), strict=True):
                 firsts.setdefault(int(slot), before + int(first))
             before += len(starts_in)

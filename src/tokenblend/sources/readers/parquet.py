@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenblend.limits import LIMITS
 from tokenblend.sources.readers.parquet_footers import footer_of
 from tokenblend.sources.readers.table_segments import SegmentRows
 from tokenblend.sources.readers.table_sizes import own_bytes
 from tokenblend.sources.readers.tables import naming_damage, read_columns, wanted_columns
 from tokenblend.sources.remote_file import will_read
-from tokenblend.sources.segments import CHUNK_BYTES, OpenFile, Segment, Strand, slot_count
+from tokenblend.sources.segments import OpenFile, Segment, Strand, slot_count
 
-_ONE_SEGMENT_BYTES = 4 * CHUNK_BYTES
-_BATCH_BYTES, _MOST_BATCH_BYTES = 1 << 20, 128 << 20
+_BATCH_BYTES = 1 << 20
 _LEAST_BATCH_ROWS, _MOST_BATCH_ROWS, _USUAL_BATCH_BYTES = 32, 1024, 128 << 10
 _DICTIONARY_INDEX_BYTES = 4
 
@@ -36,7 +36,9 @@ def _ranges(stored: list[pq.ColumnChunkMetaData]) -> Iterator[range]:
     for start, size in sorted(
         (one.dictionary_page_offset or one.data_page_offset, one.total_compressed_size) for one in stored
     ):
-        if joined and (start - joined.stop > CHUNK_BYTES or start + size - joined.start > _ONE_SEGMENT_BYTES):
+        if joined and (
+            start - joined.stop > LIMITS.chunk_bytes or start + size - joined.start > LIMITS.one_parquet_segment_bytes
+        ):
             yield joined
             joined = range(0)
         joined = range(joined.start if joined else start, start + size)
@@ -49,7 +51,7 @@ def _stored_bytes(group: pq.RowGroupMetaData) -> int:
 
 def _rows_per_segment(groups: list[pq.RowGroupMetaData]) -> int:
     rows, size = sum(group.num_rows for group in groups), sum(group.total_byte_size for group in groups)
-    return max(1, min(rows if size <= _ONE_SEGMENT_BYTES else rows * CHUNK_BYTES // size, 1 << 16))
+    return max(1, min(rows if size <= LIMITS.one_parquet_segment_bytes else rows * LIMITS.chunk_bytes // size, 1 << 16))
 
 
 def _most_batch_rows(stored: list[pq.ColumnChunkMetaData], rows: int) -> int:
@@ -61,7 +63,7 @@ def _most_batch_rows(stored: list[pq.ColumnChunkMetaData], rows: int) -> int:
             if page_bytes <= _DICTIONARY_INDEX_BYTES * one.num_values + (64 << 10):  # else it has plain pages too
                 longest = max(longest, one.total_uncompressed_size - page_bytes)
     usual = max(_LEAST_BATCH_ROWS, _USUAL_BATCH_BYTES * rows // max(size_bytes, 1))
-    return min(_MOST_BATCH_BYTES // longest, usual, _MOST_BATCH_ROWS)
+    return min(LIMITS.parquet_batch_bytes // longest, usual, _MOST_BATCH_ROWS)
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...]:
@@ -73,7 +75,7 @@ def strands(opened: OpenFile) -> tuple[Strand, ...]:
     offsets = itertools.accumulate(map(_stored_bytes, groups), initial=0)
     firsts: dict[int, int] = {}
     for number, offset in zip(range(len(groups)), offsets, strict=False):
-        firsts.setdefault(min(offset // CHUNK_BYTES, slots - 1), number)
+        firsts.setdefault(min(offset // LIMITS.chunk_bytes, slots - 1), number)
     found = []
     for (slot, first), (next_slot, last) in itertools.pairwise([*firsts.items(), (slots, len(groups))]):
         count = -(-sum(group.num_rows for group in groups[first:last]) // _rows_per_segment(groups[first:last]))
@@ -90,7 +92,7 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         row = sum(file.metadata.row_group(number).num_rows for number in range(strand.first))
         step, columns = _rows_per_segment(groups), read_columns(opened, file.schema_arrow)
         stored = _column_chunks(groups, columns)
-        will_read(opened.stream, _ranges(stored), _ONE_SEGMENT_BYTES)
+        will_read(opened.stream, _ranges(stored), LIMITS.one_parquet_segment_bytes)
         batches, batch_rows = file.iter_batches(1, numbers, columns, use_threads=False), 1
         unexpanded = {column.name for column in file.schema_arrow if pa.types.is_dictionary(column.type)}
         most_rows = _most_batch_rows([one for one in stored if one.path_in_schema not in unexpanded], rows)

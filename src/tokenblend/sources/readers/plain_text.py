@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import IO
 
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, gather
 from tokenblend.sources.record_lines import HOLE, OVERSIZED, hole_line, record_line
-from tokenblend.sources.segments import MAX_RECORD_BYTES, OpenFile, Segment, Strand, whole_file
+from tokenblend.sources.segments import OpenFile, Segment, Strand, whole_file
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...]:
@@ -27,9 +28,9 @@ def _record(opened: OpenFile, document: str) -> bytes:
 
 
 def _whole(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:
-    if (line := _record(opened, text.read(MAX_RECORD_BYTES))) == OVERSIZED:
+    if (line := _record(opened, text.read(LIMITS.record_bytes))) == OVERSIZED:
         raise DataError(
-            f"{opened.file.shown} is over the {MAX_RECORD_BYTES >> 20} MiB that one document may have. "
+            f"{opened.file.shown} is over the {LIMITS.record_bytes >> 20} MiB that one document may have. "
             "Set `text_unit` to `paragraph` or `line`."
         )
     yield line
@@ -45,7 +46,7 @@ def _paragraphs(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:
     lines = size = 0
 
     def paragraph() -> bytes:
-        record = OVERSIZED if size >= MAX_RECORD_BYTES else _record(opened, held.getvalue().rstrip("\r\n"))
+        record = OVERSIZED if size >= LIMITS.record_bytes else _record(opened, held.getvalue().rstrip("\r\n"))
         return record + b"\n" * (lines - 1) if lines else b""
 
     for line in bounded_lines(text):
@@ -53,8 +54,8 @@ def _paragraphs(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:
             record, held, lines, size = paragraph(), io.StringIO(newline=""), 0, 0
             yield record + b"\n"
             continue
-        lines, size = lines + 1, size + (MAX_RECORD_BYTES if line is None else len(line))
-        if line and size < MAX_RECORD_BYTES:
+        lines, size = lines + 1, size + (LIMITS.record_bytes if line is None else len(line))
+        if line and size < LIMITS.record_bytes:
             held.write(line)
     if lines:
         record, held = paragraph(), io.StringIO()

@@ -14,9 +14,10 @@ from isal import igzip, isal_zlib
 from xopen import xopen
 
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 from tokenblend.sources.record_lines import count_lines
 from tokenblend.sources.remote_file import will_read
-from tokenblend.sources.segments import CHUNK_BYTES, MAX_RECORD_BYTES, OpenFile, Segment, loaded
+from tokenblend.sources.segments import OpenFile, Segment, loaded
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -48,7 +49,9 @@ def decompressed(opened: OpenFile) -> Iterator[IO[bytes]]:
     """Open the file's content as bytes, and name the file if its compressed data is cut off or damaged."""
     opened.stream.seek(0)
     compression, shown = opened.layout.compression, opened.file.shown
-    will_read(opened.stream, [range(opened.file.size_bytes)], CHUNK_BYTES // 2 if compression else CHUNK_BYTES)
+    will_read(
+        opened.stream, [range(opened.file.size_bytes)], LIMITS.chunk_bytes // 2 if compression else LIMITS.chunk_bytes
+    )
     if not compression:
         yield opened.stream
         return
@@ -84,8 +87,8 @@ def decoded(opened: OpenFile) -> Iterator[IO[str]]:
 def bounded_lines(text: IO[str]) -> Iterator[str | None]:
     """Yield each line, or None for one that is over the record limit."""
     # In a list, so that a long line is not held here while the caller works on it.
-    while (held := [text.readline(MAX_RECORD_BYTES)])[0]:
-        if len(held[0]) < MAX_RECORD_BYTES:
+    while (held := [text.readline(LIMITS.record_bytes)])[0]:
+        if len(held[0]) < LIMITS.record_bytes:
             yield held.pop()
             continue
         rest = held.pop()[-1]
@@ -100,7 +103,7 @@ def gather(lines: Iterable[bytes]) -> Iterator[bytes]:
     for line in lines:
         block.append(line)
         size += len(line)
-        if size >= CHUNK_BYTES:
+        if size >= LIMITS.chunk_bytes:
             yield b"".join(block)
             block, size = [], 0
     if block:

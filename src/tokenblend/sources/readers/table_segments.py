@@ -11,16 +11,14 @@ import numpy as np
 import pyarrow as pa
 
 from tokenblend.errors import DataError
+from tokenblend.limits import LIMITS
 from tokenblend.sources.large_lines import SpooledLines, is_large
 from tokenblend.sources.readers.table_sizes import row_bytes
 from tokenblend.sources.readers.tables import as_json_lines, wanted_table, with_floats_as_printed
 from tokenblend.sources.record_lines import OVERSIZED
-from tokenblend.sources.segments import MAX_RECORD_BYTES, OpenFile, Segment
+from tokenblend.sources.segments import OpenFile, Segment
 from tokenblend.store.options import Reading
 
-MAX_SEGMENT_BYTES = 256 << 20
-_MOST_HELD_BYTES = 16 << 20
-_SLICE_BYTES = 4 << 20
 _MOST_OVERSIZED_ROWS = 32
 
 
@@ -36,7 +34,7 @@ class SegmentRows:
     def add(self, batch: pa.RecordBatch) -> None:
         self._held.append(batch)
         self.count, self._held_bytes = self.count + len(batch), self._held_bytes + batch.nbytes
-        if self._held_bytes > _MOST_HELD_BYTES:
+        if self._held_bytes > LIMITS.held_table_bytes:
             self._convert_held()
 
     def segment(self, input_bytes: int) -> Segment:
@@ -75,25 +73,28 @@ class SegmentRows:
             self._filtered.write(b"{}\n" * len(table))
             return
         # A row that the filter cannot read would pass it, unless its content is bad too.
-        oversized = np.flatnonzero(row_bytes(table.select(columns)) > MAX_RECORD_BYTES)
-        if len(oversized) and row_bytes(wanted_table(self.opened, table))[oversized].min() <= MAX_RECORD_BYTES:
-            raise self._refusal(f"`where` reads a value of over {MAX_RECORD_BYTES >> 20} MiB. Filter on another field.")
+        oversized = np.flatnonzero(row_bytes(table.select(columns)) > LIMITS.record_bytes)
+        if len(oversized) and row_bytes(wanted_table(self.opened, table))[oversized].min() <= LIMITS.record_bytes:
+            raise self._refusal(
+                f"`where` reads a value of over {LIMITS.record_bytes >> 20} MiB. Filter on another field."
+            )
         reading = msgspec.structs.replace(self.opened.reading, beside=())
         self._write(with_floats_as_printed(table.select(columns)), reading, self._filtered)
 
     def _write(self, table: pa.Table, reading: Reading, lines: SpooledLines) -> None:
         """Convert a few megabytes at a time, and no row that is over the limit."""
         sizes = row_bytes(table)
-        large = np.flatnonzero(sizes > _SLICE_BYTES)
-        steps = np.flatnonzero(np.diff(sizes.cumsum() // _SLICE_BYTES)) + 1
+        large = np.flatnonzero(sizes > LIMITS.table_slice_bytes)
+        steps = np.flatnonzero(np.diff(sizes.cumsum() // LIMITS.table_slice_bytes)) + 1
         for start, stop in itertools.pairwise(np.unique([0, *steps, *large, *large + 1, len(table)]).tolist()):
-            is_oversized = bool(sizes[start] > MAX_RECORD_BYTES)
+            is_oversized = bool(sizes[start] > LIMITS.record_bytes)
             lines.write(OVERSIZED if is_oversized else as_json_lines(table[start:stop], reading))
             self._oversized_rows += is_oversized
             # Those rows are not held, but each takes a while to decode, and a tiny file can have thousands.
-            if lines.tell() > MAX_SEGMENT_BYTES or self._oversized_rows > _MOST_OVERSIZED_ROWS:
+            if lines.tell() > LIMITS.table_segment_bytes or self._oversized_rows > _MOST_OVERSIZED_ROWS:
                 raise self._refusal(
-                    f"they hold over {MAX_SEGMENT_BYTES >> 20} MiB, far more than the file's size suggests. Save it as "
+                    f"they hold over {LIMITS.table_segment_bytes >> 20} MiB, far more than the file's size suggests. "
+                    "Save it as "
                     "JSON Lines, or as Parquet with `use_dictionary=False` and row groups of at most 200 MB."
                 )
 

@@ -4,9 +4,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tokenblend.sources.segments import MAX_RECORD_BYTES, MAX_RECORD_VALUES
-
-_VALUE_BYTES = MAX_RECORD_BYTES // MAX_RECORD_VALUES
+_VALUE_BYTES = 16
 """What a value counts as beside its text, so that one size tells whether a row passes either limit."""
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _TEXT_VIEWS = (pa.string_view(), pa.binary_view())

@@ -10,9 +10,9 @@ from typing import Any
 
 from tokenblend.errors import BlendFileError, DataError, explaining, redact
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 from tokenblend.results import SourcePlan
 from tokenblend.spec.loading import absolute
-from tokenblend.spec.yaml_text import MAX_BYTES
 from tokenblend.store.layout import Store
 from tokenblend.tokenizer.pinning import pin_tokenizer
 from tokenblend.tools.init.blend_text import blend_text
@@ -63,7 +63,7 @@ def init(paths: Sequence[str], file: str, tokenizer: str | None) -> Draft:
     outputs = sorted({"hf" if source.kind in _MASKED else "megatron" for source in sources}, reverse=True)
     top = {"tokenizer": name, "output_dir": _free_output_dir(file), "outputs": outputs}
     text = blend_text(top, why, sources, findings.skipped, os.path.dirname(file))
-    if len(text.encode()) > MAX_BYTES:
+    if len(text.encode()) > LIMITS.blend_file_bytes:
         unwanted = some_of(path for one in findings.skipped for path in one.paths)
         raise DataError(
             "No glob tells the sources' files from those among them, and a list would be over the 1 MiB that a blend "

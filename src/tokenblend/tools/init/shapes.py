@@ -13,10 +13,11 @@ from tokenblend.documents.prompt_parts import SYSTEM_FIELDS, prompt_template
 from tokenblend.documents.records import is_message
 from tokenblend.errors import DataError
 from tokenblend.formats import llmc
+from tokenblend.limits import LIMITS
 from tokenblend.sources.extensions import COMPRESSED_NAME, extension_of
 from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.opening import open_input
-from tokenblend.sources.segments import EXPANSION, MAX_RECORD_BYTES
+from tokenblend.sources.segments import EXPANSION
 from tokenblend.tools.init import answers
 from tokenblend.tools.init.first_records import first_lines, first_records
 from tokenblend.tools.init.found import PLAIN_TEMPLATE, FoundSource, Kind
@@ -95,7 +96,7 @@ def source_of(name: str, where: dict[str, Any], shapes: list[Shape], files: list
 def _text_unit(files: list[InputFile]) -> str:
     """Take a file for one document unless it is longer than any book, or a lone list of whole sentences."""
     sizes = sorted(file.size_bytes * (EXPANSION if COMPRESSED_NAME.search(file.name) else 1) for file in files)
-    could_be_books = sizes[len(sizes) // 2] <= _LONGEST_BOOK_BYTES and sizes[-1] <= MAX_RECORD_BYTES // 2
+    could_be_books = sizes[len(sizes) // 2] <= _LONGEST_BOOK_BYTES and sizes[-1] <= LIMITS.record_bytes // 2
     if could_be_books and (len(files) > 1 or sizes[-1] <= _SHORT_TEXT_BYTES):
         return "file"
     lines = first_lines(max(files, key=lambda file: file.size_bytes))
