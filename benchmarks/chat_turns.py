@@ -24,10 +24,10 @@ import msgspec
 
 from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.recipe import make_recipe
+from tokenblend.documents.tokenizer.pinning import pin_tokenizer
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
 from tokenblend.store.layout import Store
-from tokenblend.tokenizer.pinning import pin_tokenizer
 
 SEGMENT_BYTES = 1 << 20
 BASELINE_SHARE = 8

@@ -18,7 +18,7 @@ import pyarrow.json
 import pyarrow.parquet
 from isal import igzip
 
-from tokenblend.formats import llmc
+from tokenblend.export.formats import llmc
 from tokenblend.sources.readers.streams import zstd
 
 # Kind of text: its packages, and its files under usr/share.

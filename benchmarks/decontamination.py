@@ -21,9 +21,9 @@ import string
 import sys
 import time
 
-from tokenblend.selection.common_phrases import find_boilerplate
-from tokenblend.selection.contamination import build_index, find_items
-from tokenblend.selection.items import BenchmarkItem
+from tokenblend.selection.benchmarks.common_phrases import find_boilerplate
+from tokenblend.selection.benchmarks.index import build_index, find_items
+from tokenblend.selection.benchmarks.items import BenchmarkItem
 
 NGRAM = 13
 CHUNK_BYTES = 2 << 20

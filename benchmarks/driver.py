@@ -15,16 +15,16 @@ from unittest import mock
 
 import numpy as np
 
+from tokenblend.export.merge import Piece
 from tokenblend.flows.dag import run_dag
 from tokenblend.flows.runners import InLine
 from tokenblend.hashing import key_of, scramble
 from tokenblend.limits import LIMITS
+from tokenblend.run.context import make_context
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, RequestResult
 from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.segments import Layout
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.context import make_context
-from tokenblend.steps.merge_worker import Piece
 from tokenblend.steps.resolve import resolve
 from tokenblend.store.chunks import ChunkIndex, Tally
 
@@ -91,9 +91,9 @@ def main(options):
         blend["target_tokens"] = round(options.cap * options.chunks * CHUNK_TOKENS)
     context = make_context(load_spec(blend), backend=InstantWorkers)
     with (
-        mock.patch("tokenblend.steps.source.list_source", list_source),
+        mock.patch("tokenblend.selection.source.list_source", list_source),
         mock.patch("tokenblend.selection.catalog.Catalog._probe", lambda *_: Layout("jsonl")),
-        mock.patch("tokenblend.selection.choose.read_index", read_index),
+        mock.patch("tokenblend.selection.take.read_index", read_index),
         mock.patch("tokenblend.selection.origins.read_index", read_index),
         mock.patch("tokenblend.report.page.render_report", lambda *_: ""),
         mock.patch.dict(os.environ, TOKENBLEND_IGNORE_FREE_SPACE="1"),

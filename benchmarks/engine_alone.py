@@ -13,10 +13,10 @@ import time
 
 import numpy as np
 
+from tokenblend.documents.tokenizer.engines import TokenizerFiles, load_engine, reference
+from tokenblend.documents.tokenizer.pinning import pin_tokenizer
 from tokenblend.fs.folder import Folder
 from tokenblend.store.layout import Store
-from tokenblend.tokenizer.engines import TokenizerFiles, load_engine, reference
-from tokenblend.tokenizer.pinning import pin_tokenizer
 
 REFERENCE_BYTES = 5_000_000
 BATCH_TEXTS = 400

@@ -19,11 +19,11 @@ from tokenblend.flows.dag import run_dag
 from tokenblend.flows.launch import run_with
 from tokenblend.flows.runners import InLine
 from tokenblend.fs.folder import Folder
-from tokenblend.selection.hash_set import HashSet
+from tokenblend.hashing import HashSet
+from tokenblend.run.context import make_context
 from tokenblend.selection.origins import locate
 from tokenblend.sources.readers.streams import zstd
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.context import make_context
 from tokenblend.store.manifest import open_blend
 
 TOPICS, COPIES, SHARDS = 20, 4, 120

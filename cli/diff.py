@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from tokenblend.cli.arguments import as_location
 from tokenblend.cli.output import optional, print_json, print_table, say, tell
-from tokenblend.steps.changes import SourceChange, SourceSize
 from tokenblend.tools import diff as comparison
+from tokenblend.versions.changes import SourceChange, SourceSize
 
 
 def diff(arguments: Namespace) -> int:

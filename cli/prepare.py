@@ -15,8 +15,8 @@ from tokenblend.spec.loading import load_spec
 from tokenblend.wording import NOTABLE_EPOCHS, short_bytes, short_count
 
 if TYPE_CHECKING:
-    from tokenblend.steps.context import Context
-    from tokenblend.steps.locked import Locked
+    from tokenblend.run.context import Context
+    from tokenblend.run.locked import Locked
 
 _OVERRIDES = ("target_tokens", "tokenizer", "output_dir", "store", "workers", "scheduler")
 
@@ -53,7 +53,7 @@ def _run_locked(arguments: Namespace) -> int:
             "--locked makes one version again as it was, so it takes no --target-tokens, no --tokenizer and at most "
             "one blend file. For other data, run the version's config.yaml without it."
         )
-    from tokenblend.steps.locked import open_locked
+    from tokenblend.run.locked import open_locked
 
     today = load_spec(blends[0]) if blends else None
     spec, locked = open_locked(as_location(arguments.locked), _overrides(arguments), today)
@@ -70,7 +70,7 @@ def sweep(arguments: Namespace) -> int:
 def _launch_all(specs: list[Spec], arguments: Namespace, only: list[str], locked: "Locked | None" = None) -> int:
     """Run the blends one after another, on one server. One that fails leaves the others to run."""
     from tokenblend.flows.server.embedded import stop_shared_server
-    from tokenblend.steps.context import make_context
+    from tokenblend.run.context import make_context
 
     results: list[BlendResult] = []
     status = 0
@@ -163,7 +163,7 @@ def _stage_rows(found: BlendPlan) -> list[tuple[str, ...]]:
 
 def tokenize(arguments: Namespace) -> int:
     spec = load_spec(*_blend(arguments)).on_this_machine()
-    from tokenblend.steps.context import make_context
+    from tokenblend.run.context import make_context
     from tokenblend.tools.warm import find_rank, warm
 
     rank, world_size = find_rank(arguments.rank, arguments.world_size)

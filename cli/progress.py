@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from tokenblend.background import alongside
 from tokenblend.cli.output import printable
-from tokenblend.selection.progress import BUSY_STAGES, SourceProgress
+from tokenblend.run.progress import BUSY_STAGES, SourceProgress
 from tokenblend.wording import counted, short_count
 
 _LINE_EVERY_SECONDS = 10

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from tokenblend.cli.output import optional, print_table, say, say_arguments
-from tokenblend.formats.obstacles import is_withheld
-from tokenblend.formats.trainer_checks import main_outputs
+from tokenblend.export.formats.advice import is_withheld
+from tokenblend.export.trainers import main_outputs
 from tokenblend.results import BlendResult, ExportResult, SourceResult
 from tokenblend.spec.model import Blend
 from tokenblend.wording import NOTABLE_EPOCHS, counted

@@ -10,9 +10,8 @@ from dataclasses import replace
 from tokenblend.cli.arguments import as_location
 from tokenblend.cli.output import print_json, say, tell
 from tokenblend.errors import BlendFileError
-from tokenblend.formats.megatron_arguments import advised_split, advised_surplus
-from tokenblend.formats.megatron_order import DEFAULT_SEED, DEFAULT_SURPLUS, MegatronRun
-from tokenblend.formats.phases import stage_steps
+from tokenblend.export.formats.megatron import advised_split, advised_surplus, stage_steps
+from tokenblend.export.formats.megatron_order import DEFAULT_SEED, DEFAULT_SURPLUS, MegatronRun
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Trainer
 from tokenblend.store.manifest import open_stages, open_version

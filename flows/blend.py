@@ -17,6 +17,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from tokenblend.errors import BlendFailed, TokenblendError, explain, explaining, redact
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import run_dag
+from tokenblend.flows.result import Outcome, result_of
 from tokenblend.flows.server.discovery import Server
 from tokenblend.flows.server.embedded import EmbeddedServer
 from tokenblend.flows.server.liveness import FLOW_NAME, end_tasks, end_with_serve, mark_killed_runs
@@ -25,12 +26,10 @@ from tokenblend.flows.server.waiting import skipping_old_ticks
 from tokenblend.flows.server.watchdog import stop_watching, watched
 from tokenblend.fs.folder import Folder
 from tokenblend.report.page import load_templates
+from tokenblend.run.context import Context, make_context
+from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.context import Context, make_context
-from tokenblend.steps.outcome import Outcome
 from tokenblend.steps.prefetch import SOURCES_AT_ONCE, Prefetch
-from tokenblend.steps.resolve import ResolvedBlend
-from tokenblend.steps.result import result_of
 from tokenblend.tasks.artifacts import publish_outcome, remove_artifacts
 from tokenblend.tasks.logs import logging_to_run
 from tokenblend.tasks.progress import showing_progress

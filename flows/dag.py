@@ -13,20 +13,23 @@ from typing import TypeVar
 
 from tokenblend.errors import TokenblendError
 from tokenblend.experiments.sweep import draw, settle_variants, write_index
+from tokenblend.export.job import ExportedBlend
+from tokenblend.export.outputs import exports_of
+from tokenblend.flows.result import Outcome
 from tokenblend.flows.runners import LookingUp, Output, Pending, Reached, Runner, overlapping
+from tokenblend.run.context import Context
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.recording import TokenizedSource
 from tokenblend.steps.assemble import assemble
-from tokenblend.steps.context import Context
-from tokenblend.steps.export import ExportedBlend, export
+from tokenblend.steps.export import export
 from tokenblend.steps.merge import merge
-from tokenblend.steps.outcome import Outcome
-from tokenblend.steps.outputs import exports_of
-from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.resolve import resolve
 from tokenblend.steps.reweigh import begin_stage, needs_reweigh, reweigh
 from tokenblend.steps.room import check_room_to_export, check_room_to_merge, check_room_to_start
 from tokenblend.steps.select import select
 from tokenblend.steps.stages import assemble_stages
-from tokenblend.steps.tokenize import TokenizedSource, find_all_tokenized, tokenize
-from tokenblend.steps.versions import Published
+from tokenblend.steps.tokenize import find_all_tokenized, tokenize
+from tokenblend.versions.write import Published
 
 Key = TypeVar("Key")
 Work = TypeVar("Work")

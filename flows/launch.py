@@ -9,6 +9,7 @@ from typing import Any
 from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError, explaining
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import has_work, run_dag
+from tokenblend.flows.result import Outcome, result_of
 from tokenblend.flows.runners import InLine, overlapping
 from tokenblend.flows.server.discovery import Server, database_file, find_server
 from tokenblend.flows.server.embedded import EmbeddedServer, shared_server
@@ -16,12 +17,11 @@ from tokenblend.flows.server.importing import importing_prefect
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.stopping import raise_if_signalled
 from tokenblend.results import BlendResult
+from tokenblend.run.context import Context, make_context
+from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.loading import BlendInput, load_spec
-from tokenblend.steps.context import Context, make_context
-from tokenblend.steps.outcome import Outcome
 from tokenblend.steps.prefetch import Prefetch, start_loading_engine
-from tokenblend.steps.resolve import ResolvedBlend, resolve
-from tokenblend.steps.result import result_of
+from tokenblend.steps.resolve import resolve
 from tokenblend.store.layout import CURRENT, SWEEP, SWEEP_INDEX
 from tokenblend.store.switches import has_unannounced
 

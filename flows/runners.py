@@ -6,10 +6,11 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from tokenblend.errors import TokenblendError
+from tokenblend.export.job import export_job
 from tokenblend.fs.overlap import at_once
+from tokenblend.run.context import Context
 from tokenblend.steps.assemble import assemble
-from tokenblend.steps.context import Context
-from tokenblend.steps.export import export, export_job, find_exported
+from tokenblend.steps.export import export, find_exported
 from tokenblend.steps.merge import find_merged, merge
 from tokenblend.steps.select import find_selected, select
 from tokenblend.steps.tokenize import find_tokenized, tokenize

@@ -10,7 +10,7 @@ from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
 from tokenblend.background import alongside
 from tokenblend.limits import LIMITS
-from tokenblend.selection.progress import BUSY_STAGES, SourceProgress
+from tokenblend.run.progress import BUSY_STAGES, SourceProgress
 from tokenblend.tasks.artifacts import artifact_key, as_text, delete_artifacts
 
 _MOST_CARDS = 16

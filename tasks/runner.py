@@ -7,8 +7,8 @@ from typing import Any
 from prefect.futures import PrefectFuture
 from prefect.utilities.annotations import quote
 
+from tokenblend.run.context import Context
 from tokenblend.spec.checked import Spec
-from tokenblend.steps.context import Context
 from tokenblend.tasks.steps import TASKS
 
 _Makers = dict[int, tuple[object, PrefectFuture[Any]]]

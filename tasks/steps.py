@@ -13,17 +13,21 @@ from prefect.states import Cancelled, Completed
 
 from tokenblend.errors import TokenblendError, TransientError
 from tokenblend.experiments.sweep import draw, write_index
+from tokenblend.export.job import ExportedBlend
+from tokenblend.export.merge import MergedSource
+from tokenblend.run.context import Context
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.recording import SelectedBlend, TokenizedSource
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.assemble import assemble
-from tokenblend.steps.context import Context
-from tokenblend.steps.export import ExportedBlend, export
-from tokenblend.steps.merge import MergedSource, merge
-from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.export import export
+from tokenblend.steps.merge import merge
+from tokenblend.steps.resolve import resolve
 from tokenblend.steps.reweigh import begin_stage, reweigh
-from tokenblend.steps.select import SelectedBlend, select
+from tokenblend.steps.select import select
 from tokenblend.steps.stages import assemble_stages
-from tokenblend.steps.tokenize import TokenizedSource, tokenize
-from tokenblend.steps.versions import Published
+from tokenblend.steps.tokenize import tokenize
+from tokenblend.versions.write import Published
 
 RETRY_DELAYS_SECONDS: list[float] = [1, 5, 20]
 

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Bytes = bytes | bytearray | memoryview
 _as_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+Hashes = NDArray[np.uint64]
+_SHARD_STARTS = np.arange(1, 8, dtype=np.uint64) << np.uint64(61)
 
 
 def checksum(data: Bytes) -> str:
@@ -67,3 +69,42 @@ def scramble(seed: int, count: int, start: int = 0) -> NDArray[np.uint64]:
     """Give `count` outputs of SplitMix64 from `start` on. Unlike NumPy's generators, it never changes."""
     steps = np.arange(start + 1, start + count + 1, dtype=np.uint64)
     return mix(steps * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed))
+
+
+def among(hashes: Hashes, known: Hashes) -> NDArray[np.bool_]:
+    """Tell which hashes are in `known`, which is sorted."""
+    if not len(known):
+        return np.zeros(len(hashes), bool)
+    return known[np.minimum(np.searchsorted(known, hashes), len(known) - 1)] == hashes
+
+
+class HashSet:
+    """Sorted runs that merge as they grow. There are eight shards, so that a merge copies only a part of the set."""
+
+    def __init__(self) -> None:
+        self._shards: list[list[Hashes]] = [[] for _ in range(len(_SHARD_STARTS) + 1)]
+
+    def add(self, hashes: Hashes) -> None:
+        ordered = np.sort(hashes)
+        for runs, part in zip(self._shards, np.split(ordered, np.searchsorted(ordered, _SHARD_STARTS)), strict=True):
+            _add_run(runs, part.copy())
+
+    def __bool__(self) -> bool:
+        return any(self._shards)
+
+    def holds(self, hashes: Hashes) -> NDArray[np.bool_]:
+        order = np.argsort(hashes)
+        ordered, found = hashes[order], np.zeros(len(hashes), bool)
+        bounds = itertools.pairwise([0, *np.searchsorted(ordered, _SHARD_STARTS), len(ordered)])
+        for runs, (start, end) in zip(self._shards, bounds, strict=True):
+            for run in runs:
+                found[order[start:end]] |= among(ordered[start:end], run)
+        return found
+
+
+def _add_run(runs: list[Hashes], run: Hashes) -> None:
+    while runs and len(runs[-1]) <= 2 * len(run):
+        run = np.concatenate([runs.pop(), run])
+        run.sort()
+    if len(run):
+        runs.append(run)

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tokenblend.documents.loss_masks import token_mask
+from tokenblend.documents.tokenizer.structures import SPACE_RULES
 from tokenblend.store.tokenizers import BACKEND
-from tokenblend.tokenizer.structures import SPACE_RULES
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
 STRUCTURES = SPACE_RULES | {"bytes": [None, BYTE_LEVEL], "nfc": [{"type": "NFC"}, BYTE_LEVEL]}

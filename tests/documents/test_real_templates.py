@@ -6,7 +6,7 @@ import re
 import pytest
 
 from support import SMOL, reference
-from tokenblend.documents.chat import TEMPLATE_DATE
+from tokenblend.documents.chat.template import TEMPLATE_DATE
 
 from .chat_support import TOOLS, TRL_TEMPLATES, VARIABLES, assistant, call, drafted, result, shown, spans_of, user
 

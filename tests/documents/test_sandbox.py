@@ -3,7 +3,7 @@
 import pytest
 
 from support import SMOL, reference
-from tokenblend.documents.chat import Template
+from tokenblend.documents.chat.template import Template
 from tokenblend.errors import DataError
 
 MESSAGES = [{"role": "user", "content": " é<b> ", "items": [1, 2]}, {"role": "assistant", "content": "two\nlines"}]

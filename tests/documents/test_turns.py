@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tokenblend.documents.chat import Template
+from tokenblend.documents.chat.template import Template
 
 from .chat_support import TOOLS, assistant, call, drafted, result, spans_of, user
 

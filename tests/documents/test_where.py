@@ -5,9 +5,9 @@ import itertools
 import pytest
 
 from support import jsonl, texts_of
-from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
+from tokenblend.selection.filters.expression import compile_filter
 
 NUMBERS = [-1, 0, 2, 2.5, 3, 3.0, 9, 10, 11, 100, 1e-05]
 ROWS = [{"a": a, "b": b, "flag": a > b, "m": {"a": a}} for a, b in itertools.product(NUMBERS, repeat=2)]

@@ -11,8 +11,8 @@ from support import digest, run_steps, sweep_steps, texts
 from tokenblend import BlendFileError
 from tokenblend.cli.main import main
 from tokenblend.experiments.variants import as_sweep, drawn_variants
+from tokenblend.spec.budget import shares
 from tokenblend.spec.loading import load_spec
-from tokenblend.spec.weights import shares
 from tokenblend.tools.verify import verify
 
 KEYS = {"target_tokens": 8000, "validation": {"documents": 4}}
@@ -72,7 +72,7 @@ def test_a_variant_is_an_ordinary_blend_whose_exports_hold_its_own_mix(project, 
 
 
 def test_a_sweep_goes_on_where_it_stopped(project, sources, monkeypatch):
-    from tokenblend.steps import versions
+    from tokenblend.versions import write as versions
 
     blend, publish = project.blend(*sources, **KEYS), versions.publish
 

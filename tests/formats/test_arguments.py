@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from support import texts
 from tokenblend.cli.main import main
-from tokenblend.formats.quoting import safe_names
+from tokenblend.export.formats.advice import safe_names
 
 AWKWARD = "it's [a] {b,c}*"
 

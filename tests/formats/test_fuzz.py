@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from support.fuzzing import bounded, mangled, may_refuse
 from tokenblend.errors import DataError
-from tokenblend.formats import llmc, llmq, megatron
+from tokenblend.export.formats import llmc, llmq
+from tokenblend.store import prefixes as megatron
 
 INDEX = struct.pack("<9sQBQQ4i4q5q", b"MMIDIDX\0\0", 1, 8, 4, 5, 3, 0, 4, 6, 0, 6, 6, 14, 0, 1, 2, 3, 4)
 IDS = np.arange(1, 10)

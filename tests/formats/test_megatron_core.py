@@ -18,9 +18,9 @@ from megatron.core.datasets.object_storage_utils import ObjectStorageConfig
 from megatron.core.datasets.utils import get_blend_from_list
 
 from support import EOS, GPT2, expected_ids, ids_of, loopback, reference, texts
-from tokenblend.formats import megatron
-from tokenblend.formats.prefix import Prefix
 from tokenblend.limits import LIMITS
+from tokenblend.store import prefixes as megatron
+from tokenblend.store.prefixes import Prefix
 
 s3, only_loopback = loopback.s3, loopback.only_loopback
 

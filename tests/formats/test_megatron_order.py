@@ -11,9 +11,9 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron.core.datasets.utils import normalize
 
 from tokenblend.errors import BlendFileError
-from tokenblend.formats.megatron_order import MegatronRun, blend_order, training_samples, training_share
-from tokenblend.formats.prefix import Prefix
+from tokenblend.export.formats.megatron_order import MegatronRun, blend_order, training_samples, training_share
 from tokenblend.limits import LIMITS
+from tokenblend.store.prefixes import Prefix
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenblend.formats.mixing import Mixture, permuted, row_of
+from tokenblend.export.samples import Mixture, permuted, row_of
 
 
 @settings(max_examples=40)

@@ -13,7 +13,7 @@ from datatrove.utils.dataset import DatatroveFolderDataset
 from transformers import AutoTokenizer
 
 from support import EOS, GPT2, expected_ids, ids_of, reference, run_steps, texts
-from tokenblend.formats.documents import Vocabulary
+from tokenblend.export.batches import Vocabulary
 
 
 def dataset_config(result):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from support import EOS, GPT2, expected_ids, ids_of, loopback, reference, texts
-from tokenblend.formats.documents import Vocabulary
+from tokenblend.export.batches import Vocabulary
 
 s3, only_loopback = loopback.s3, loopback.only_loopback
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import tokenblend
 from support import EOS, SMOL, expected_ids, ids_of, reference, sweep_steps, texts
 from support.trainers import bridge_packs, hf_documents, llmc_tokens, llmq_chunks
-from tokenblend.formats.rows import best_fit
+from tokenblend.export.rows import best_fit
 from tokenblend.tools.inspect import inspect
 from tokenblend.tools.trace import Version, trace_row, trace_tokens
 from tokenblend.tools.verify import verify

@@ -13,10 +13,10 @@ from tokenblend.errors import DataError, TransientError
 from tokenblend.flows.launch import launch
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import HomeThread, ahead, at_once, each
+from tokenblend.run.context import make_context
 from tokenblend.selection import chunk_maker
 from tokenblend.sources.listing.globs import find_files
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.context import make_context
 from tokenblend.store.layout import Store
 from tokenblend.tools.gc import Policy, collect
 from tokenblend.tools.verify import verify

@@ -9,11 +9,10 @@ from support import jsonl, texts
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
 from tokenblend.limits import LIMITS
+from tokenblend.run.progress import ChunkCounts
 from tokenblend.selection import worker
+from tokenblend.selection.file_memo import PlaceTable, SourceMemo, StrandMemo
 from tokenblend.selection.jobs import ChunkMemo
-from tokenblend.selection.memo import SourceMemo, StrandMemo
-from tokenblend.selection.place_table import PlaceTable
-from tokenblend.selection.progress import ChunkCounts
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import Layout
 
@@ -37,8 +36,8 @@ def test_spilling_everything_gives_the_same_entries(project, monkeypatch, sampli
     held = entries("tokenblend-store")
     project.tokenizers.seed(project.root / "other")
     monkeypatch.setattr("tokenblend.fs.spill._HELD_BYTES", 700)
-    monkeypatch.setattr("tokenblend.selection.memo._MOST_ITEMS_A_FILE", 3)
-    monkeypatch.setattr("tokenblend.selection.progress._MOST_RECENT_KEYS", 3)
+    monkeypatch.setattr("tokenblend.selection.file_memo._MOST_ITEMS_A_FILE", 3)
+    monkeypatch.setattr("tokenblend.run.progress._MOST_RECENT_KEYS", 3)
     assert entries("other") == held
 
 
@@ -106,7 +105,7 @@ def test_a_place_table_answers_as_a_dictionary():
 
 
 def test_a_chunk_counts_once_however_often_it_is_used(monkeypatch):
-    monkeypatch.setattr("tokenblend.selection.progress._MOST_RECENT_KEYS", 7)
+    monkeypatch.setattr("tokenblend.run.progress._MOST_RECENT_KEYS", 7)
     counts = ChunkCounts()
     for number in [*range(100), *range(50, 120)]:
         counts.note(key_of(number), is_new=number % 4 == 0)

@@ -7,7 +7,7 @@ import unicodedata
 import pytest
 
 from tokenblend.hashing import checksum
-from tokenblend.selection.contamination import (
+from tokenblend.selection.benchmarks.index import (
     MOST_ITEMS_PER_TEXT,
     SCAN_VERSION,
     BenchmarkIndex,
@@ -15,7 +15,7 @@ from tokenblend.selection.contamination import (
     build_index,
     find_items,
 )
-from tokenblend.selection.letters import WINDOW, letters_of
+from tokenblend.selection.benchmarks.letters import WINDOW, letters_of
 
 QUESTION = "A well-known baker sells 1,200 rolls on Monday and doesn't sell any on Tuesday. How many rolls are left?"
 TEMPLATE = "Read the following question with care and answer it with the letter of the single best choice below:"

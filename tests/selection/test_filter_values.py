@@ -18,8 +18,8 @@ import yaml
 import tokenblend
 from support import jsonl, texts, texts_of
 from tokenblend import BlendFileError
-from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError
+from tokenblend.selection.filters.expression import compile_filter
 
 DAYS = [datetime(2023, 9, 20), datetime(2024, 1, 2), datetime(2024, 3, 5), datetime(2024, 11, 30)]
 ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq}

@@ -17,6 +17,7 @@ from support.loopback import ALWAYS, parquet
 from tokenblend.errors import Stopped
 from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
+from tokenblend.run.context import make_context
 from tokenblend.sources import hub_downloads
 from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.listing.hub import list_dataset
@@ -26,7 +27,6 @@ from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import OpenFile, strands_of
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.model import Entry
-from tokenblend.steps.context import make_context
 from tokenblend.steps.resolve import resolve
 from tokenblend.store.layout import Store
 from tokenblend.tools.warm import warm

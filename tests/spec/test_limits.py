@@ -6,8 +6,8 @@ import yaml
 from tokenblend import BlendFileError
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.limits import LIMITS
+from tokenblend.spec.budget import shares
 from tokenblend.spec.loading import load_spec
-from tokenblend.spec.weights import shares
 
 HEAD = "tokenizer: org/model\noutput_dir: out\n"
 TRIPLINGS = ",".join(["&a0 [x]", *(f"&a{n + 1} [*a{n},*a{n},*a{n}]" for n in range(30))])

@@ -9,8 +9,7 @@ import yaml
 from support import run_steps, texts_of
 from tokenblend.cli.arguments import as_location
 from tokenblend.errors import BlendFileError
-from tokenblend.spec.loading import load_spec
-from tokenblend.spec.paths import nearby, normalized
+from tokenblend.spec.loading import load_spec, nearby, normalized
 from tokenblend.tools.init.draft import init
 
 

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from tokenblend import BlendFileError
+from tokenblend.spec.budget import cap_tokens, shares
 from tokenblend.spec.loading import load_spec
-from tokenblend.spec.weights import cap_tokens, shares
 
 HEAD = "tokenizer: org/model\noutput_dir: out\n"
 ONE = "sources:\n  - path: a.jsonl\n    weight: 1\n"

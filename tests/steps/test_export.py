@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from support import EOS, InThisProcess, ids_of, loopback, texts
 from support.trainers import llmc_tokens
-from tokenblend.formats.blocks import BLOCK, Spilled, shuffled
-from tokenblend.formats.sharding import ShardRule, shard_places
+from tokenblend.export import shards as export_worker
+from tokenblend.export.sharding import ShardRule, shard_places
+from tokenblend.export.shuffle import BLOCK, Spilled, shuffled
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import scramble
 from tokenblend.limits import LIMITS
-from tokenblend.steps import export_worker
 from tokenblend.store.layout import Store
 from tokenblend.tools.gc import Policy, collect
 from tokenblend.tools.verify import verify

@@ -10,9 +10,9 @@ from support.processes import until
 from tokenblend.flows.dag import run_dag
 from tokenblend.flows.launch import run_with
 from tokenblend.flows.runners import InLine
+from tokenblend.run.context import make_context
 from tokenblend.selection import chunk_maker
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.context import make_context
 from tokenblend.steps.prefetch import Prefetch
 
 pytestmark = pytest.mark.usefixtures("small_chunks")

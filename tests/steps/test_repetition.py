@@ -12,8 +12,8 @@ import tokenblend
 from support import digest, run_steps, texts, texts_of
 from tokenblend import BlendFileError
 from tokenblend.fs.folder import Folder
+from tokenblend.spec.budget import within_limits
 from tokenblend.spec.tree import Group, Source
-from tokenblend.spec.weights import within_limits
 from tokenblend.store.layout import Store
 from tokenblend.tools.gc import Policy, collect
 

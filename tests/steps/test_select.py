@@ -11,8 +11,8 @@ import pytest
 import tokenblend
 from support import InThisProcess, digest, jsonl, texts, texts_of
 from tokenblend.fs.folder import Folder
+from tokenblend.hashing import HashSet
 from tokenblend.limits import LIMITS
-from tokenblend.selection.hash_set import HashSet
 from tokenblend.selection.origins import locate
 from tokenblend.store.layout import Store
 from tokenblend.store.manifest import open_blend

@@ -13,8 +13,8 @@ from support import SMOL, InThisProcess, digest, ids_of, run_steps, texts, texts
 from tokenblend import BlendFileError
 from tokenblend.errors import DataError
 from tokenblend.flows.dag import has_work
+from tokenblend.run.context import make_context
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.context import make_context
 from tokenblend.steps.resolve import resolve
 from tokenblend.store.manifest import open_blend
 from tokenblend.tools.copy import copy

@@ -12,7 +12,7 @@ from tokenblend.cli.main import main
 from tokenblend.fs.folder import Folder
 from tokenblend.store.layout import Store
 from tokenblend.store.manifest import open_version
-from tokenblend.store.seals import SEAL
+from tokenblend.store.records import SEAL
 from tokenblend.tools.gc import Policy, collect
 from tokenblend.tools.inspect import inspect
 from tokenblend.tools.trace import Version, trace_document

@@ -13,7 +13,7 @@ import tokenblend
 from support import ROOT, Project, jsonl, loopback, run_steps, texts
 from tokenblend import TokenblendError
 from tokenblend.fs.folder import Folder
-from tokenblend.store import seals
+from tokenblend.store import records as seals
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.manifest import open_version
 from tokenblend.store.records import EntryLink, read_record, write_record

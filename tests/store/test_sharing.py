@@ -18,8 +18,8 @@ from tokenblend import BlendFileError
 from tokenblend.fs import leases
 from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
+from tokenblend.run.context import make_context
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.context import make_context
 from tokenblend.store.layout import Store
 from tokenblend.tools import gc as collection
 from tokenblend.tools.gc import Policy, collect

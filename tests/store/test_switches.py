@@ -13,8 +13,8 @@ from support.processes import until
 from tokenblend.errors import BlendFailed
 from tokenblend.flows.dag import run_dag
 from tokenblend.flows.runners import InLine
+from tokenblend.run.context import make_context
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.context import make_context
 from tokenblend.tools.verify import verify
 
 STAGES = [{"name": "main", "target_tokens": 500}, {"name": "end", "target_tokens": 500}]

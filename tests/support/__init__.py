@@ -15,18 +15,17 @@ from pathlib import Path
 import numpy as np
 import yaml
 
+from tokenblend.documents.tokenizer.pinning import pin_tokenizer
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import run_dag
 from tokenblend.flows.launch import run_with
 from tokenblend.flows.runners import InLine
 from tokenblend.fs.folder import Folder
+from tokenblend.run.context import make_context
+from tokenblend.run.locked import open_locked
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.context import make_context
-from tokenblend.steps.locked import open_locked
 from tokenblend.store.layout import Store
-from tokenblend.store.records import encode_record
-from tokenblend.store.seals import SEAL
-from tokenblend.tokenizer.pinning import pin_tokenizer
+from tokenblend.store.records import SEAL, encode_record
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tokenblend.limits import LIMITS
-from tokenblend.selection.progress import SourceProgress
+from tokenblend.run.progress import SourceProgress
 
 pytestmark = pytest.mark.slow  # for importing Prefect
 

@@ -11,11 +11,11 @@ from tokenizers import Tokenizer, pre_tokenizers
 from transformers import AutoTokenizer
 
 from support import SMOL, expected_ids, ids_of, reference, texts, vocabularies
+from tokenblend.documents.tokenizer import cuts
+from tokenblend.documents.tokenizer.engines import TokenizerFiles
+from tokenblend.documents.tokenizer.structures import BYTE_LEVEL_SPLITS, SPACE_RULES
 from tokenblend.limits import LIMITS
 from tokenblend.store.tokenizers import BACKEND
-from tokenblend.tokenizer import cuts
-from tokenblend.tokenizer.engines import TokenizerFiles
-from tokenblend.tokenizer.structures import BYTE_LEVEL_SPLITS, SPACE_RULES
 
 BITS = [
     *" \n\t\r,.;:!?\"/+'1aAsSb<>\u2581\u00e9\u4e2d\u3042\u3002\uff0c\u0301\u0338\u00a0\u0439\uac00\u11a8\u0915\u093c",

@@ -9,10 +9,10 @@ from transformers import ByT5Tokenizer, LlamaTokenizer
 
 from support import digest, expected_ids, ids_of, reference, texts
 from tokenblend import BlendFileError
+from tokenblend.documents.tokenizer import engines
+from tokenblend.documents.tokenizer.pinning import pin_tokenizer
 from tokenblend.fs.folder import Folder
 from tokenblend.store.layout import Store
-from tokenblend.tokenizer import engines
-from tokenblend.tokenizer.pinning import pin_tokenizer
 
 
 def byte_level():

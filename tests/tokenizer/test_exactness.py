@@ -14,9 +14,14 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from support import ROOT, texts, vocabularies
-from tokenblend.tokenizer.describe import agrees_on_probes
-from tokenblend.tokenizer.engines import ENGINES, TokenizerFiles
-from tokenblend.tokenizer.structures import BYTE_LEVEL_NORMALIZERS, BYTE_LEVEL_SPLITS, SPACE_RULES, fast_engine_for
+from tokenblend.documents.tokenizer.describe import agrees_on_probes
+from tokenblend.documents.tokenizer.engines import ENGINES, TokenizerFiles
+from tokenblend.documents.tokenizer.structures import (
+    BYTE_LEVEL_NORMALIZERS,
+    BYTE_LEVEL_SPLITS,
+    SPACE_RULES,
+    fast_engine_for,
+)
 
 EVERY_CODE_POINT = bool(os.environ.get("EVERY_CODE_POINT"))
 NFC = {"type": "NFC"}

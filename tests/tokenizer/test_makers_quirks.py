@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from support import SMOL, ids_of, reference, vocabularies
-from tokenblend.tokenizer.pinning import load_saved
+from tokenblend.documents.tokenizer.pinning import load_saved
 
 pytestmark = pytest.mark.slow
 TEXTS = ["'The' eBay's pH isn't 12345; see a/b//\nNaOH 'Two' x", "It's 'Only' McDonald's"]

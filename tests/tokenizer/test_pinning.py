@@ -13,14 +13,14 @@ from tokenizers import models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from support import ROOT, loopback, loopback_hub
+from tokenblend.documents.tokenizer import describe, pinning
+from tokenblend.documents.tokenizer.copies import Copy
+from tokenblend.documents.tokenizer.engines import TokenizerFiles
 from tokenblend.errors import BlendFileError, TokenblendError, TransientError
 from tokenblend.fs.folder import Folder
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.records import read_record
 from tokenblend.store.tokenizers import Tokenizer, tokenizer_folder_key
-from tokenblend.tokenizer import describe, pinning
-from tokenblend.tokenizer.copies import Copy
-from tokenblend.tokenizer.engines import TokenizerFiles
 
 FILES = ["backend.json", "saved/tokenizer.json", "saved/tokenizer_config.json", MANIFEST]
 hub, only_loopback = loopback_hub.hub, loopback.only_loopback

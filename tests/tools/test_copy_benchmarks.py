@@ -8,7 +8,7 @@ import pytest
 
 from support import ROOT, rewrite_record, texts
 from tokenblend.errors import DataError
-from tokenblend.store.seals import SEAL
+from tokenblend.store.records import SEAL
 from tokenblend.tools.copy import copy
 from tokenblend.tools.verify import verify
 

@@ -24,7 +24,7 @@ from support import (
 )
 from support.loopback import parquet, readme
 from tokenblend.cli.main import main
-from tokenblend.formats import llmc
+from tokenblend.export.formats import llmc
 from tokenblend.fs.folder import Folder
 from tokenblend.store.layout import Store
 from tokenblend.tools.init import draft

@@ -11,7 +11,7 @@ import tokenblend
 from support import SMOL, jsonl, texts
 from tokenblend.cli.main import main
 from tokenblend.fs.folder import Folder
-from tokenblend.selection.progress import SourceProgress
+from tokenblend.run.progress import SourceProgress
 from tokenblend.spec.outputs import Outputs
 
 pytestmark = pytest.mark.usefixtures("small_chunks")

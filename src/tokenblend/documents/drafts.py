@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenblend.documents.bad_bytes import note_zeros
-from tokenblend.documents.chat import Span
-from tokenblend.documents.conversations import FUNCTIONS_FIELD, KWARGS_FIELD, ConversationRenderer, system_fields
-from tokenblend.documents.dialect import think_block
+from tokenblend.documents.chat.conversations import FUNCTIONS_FIELD, KWARGS_FIELD, ConversationRenderer, system_fields
+from tokenblend.documents.chat.dialect import think_block
+from tokenblend.documents.chat.messages import REASONING_KEYS, Conversation, Message, parsed_if_json
+from tokenblend.documents.chat.template import Span
 from tokenblend.documents.findings import KEPT
 from tokenblend.documents.lookalikes import CONVERSATION_FIELDS, JSON_MESSAGES, PYTHON_LIST, PYTHON_MESSAGES, lookalikes
-from tokenblend.documents.messages import REASONING_KEYS, Conversation, Message, parsed_if_json
 from tokenblend.documents.option_columns import OPTION_FIELDS, option_columns
 from tokenblend.documents.prompt_parts import PROMPT_PARTS, SYSTEM_FIELDS, are_options_left_out, is_left_out, part_shape
 from tokenblend.documents.record_templates import compile_record_template

@@ -14,14 +14,14 @@ from tokenblend.documents.framing import Framer
 from tokenblend.documents.identity import hashes_of_lines, ids_of
 from tokenblend.documents.loss_masks import token_mask
 from tokenblend.documents.records import BadRecordError
+from tokenblend.documents.tokenizer.cuts import cut_places, most_uncut_bytes, most_whole_chars
+from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION, Encoded, TokenizerFiles, load_engine, reference
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
 from tokenblend.sources.large_lines import SpooledLines, blocks_of, is_large
 from tokenblend.sources.segments import TokenRows
 from tokenblend.store.chunks import Chunk, Tally, with_prompts
 from tokenblend.store.options import Recipe
-from tokenblend.tokenizer.cuts import cut_places, most_uncut_bytes, most_whole_chars
-from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, Encoded, TokenizerFiles, load_engine, reference
 
 _CROSS_CHECK_CHARS = 4096
 _MODELOPT_CHARS_PER_TOKEN = 8
@@ -84,7 +84,7 @@ def _bodies(drafts: list[Draft], recipe: Recipe, cross_check: bool) -> list[byte
 
 
 def _in_parts(draft: Draft, recipe: Recipe, cross_check: bool) -> bytes:
-    """Tokenize a long text part by part, which gives the same ids. See `tokenizer/cuts.py`."""
+    """Tokenize a long text part by part, which gives the same ids. See `documents/tokenizer/cuts.py`."""
     [text], body = _prepared([draft.text], recipe, draft.is_chat), io.BytesIO()
     if (places := cut_places(text, recipe.engine, TokenizerFiles.at(recipe.tokenizer_folder))) is None:
         raise BadRecordError(

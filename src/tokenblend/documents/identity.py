@@ -7,9 +7,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokenblend.documents.dialect import is_parts, think_block
+from tokenblend.documents.chat.dialect import is_parts, think_block
+from tokenblend.documents.chat.messages import Conversation, Message, is_content, parsed_if_json, usual_role
 from tokenblend.documents.drafts import Draft, draft_records, only_texts
-from tokenblend.documents.messages import Conversation, Message, is_content, parsed_if_json, usual_role
 from tokenblend.documents.records import leaves
 from tokenblend.sources.segments import TokenRows
 from tokenblend.store.chunks import Tally

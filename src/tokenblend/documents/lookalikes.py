@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 import msgspec
 
+from tokenblend.documents.tokenizer.engines import TokenizerFiles
 from tokenblend.store.options import Recipe
 from tokenblend.store.tokenizers import BACKEND
-from tokenblend.tokenizer.engines import TokenizerFiles
 
 CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
 _WRAPPER = rf"\s*\{{\s*(?=').{{0,20000}}?'(?:{'|'.join(CONVERSATION_FIELDS)})'\s*:"

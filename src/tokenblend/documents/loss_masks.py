@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.documents.chat import Span
+from tokenblend.documents.chat.template import Span
 from tokenblend.documents.records import BadRecordError
+from tokenblend.documents.tokenizer.cuts import cut_places
+from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION, PYTHON_ENGINES, TokenizerFiles, reference
 from tokenblend.errors import DataError
 from tokenblend.store.options import Recipe
 from tokenblend.store.tokenizers import BACKEND
-from tokenblend.tokenizer.cuts import cut_places
-from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION, PYTHON_ENGINES, TokenizerFiles, reference
 
 Positions = NDArray[np.int64]
 _SPACE_MARK = "\u2581"

@@ -2,23 +2,23 @@
 
 from pathlib import Path
 
-from tokenblend.documents.conversations import FUNCTIONS_FIELD, KWARGS_FIELD, system_fields
+from tokenblend.documents.chat.conversations import FUNCTIONS_FIELD, KWARGS_FIELD, system_fields
+from tokenblend.documents.chat.messages import REASONING_KEYS
 from tokenblend.documents.drafts import CHOSEN_FIELD
 from tokenblend.documents.lookalikes import CONVERSATION_FIELDS
-from tokenblend.documents.messages import REASONING_KEYS
 from tokenblend.documents.option_columns import OPTION_FIELDS
 from tokenblend.documents.prompt_parts import PROMPT_PARTS
 from tokenblend.documents.record_templates import compile_record_template
+from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION
+from tokenblend.documents.tokenizer.pinning import PinnedTokenizer
 from tokenblend.errors import BlendFileError
-from tokenblend.formats.megatron import dtype_for
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Entry
 from tokenblend.spec.tree import Source
 from tokenblend.store.options import ChatRecipe, Reading, Recipe
+from tokenblend.store.prefixes import dtype_for
 from tokenblend.store.tokenizers import BACKEND
-from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
-from tokenblend.tokenizer.pinning import PinnedTokenizer
 
 GPT2_END_ID = 50256
 _TEMPLATE_KEYS = ("content_template", "prompt_template", "response_template")

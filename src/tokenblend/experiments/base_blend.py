@@ -9,9 +9,9 @@ from typing import Any
 
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.folder import Folder
+from tokenblend.spec.budget import as_weights
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import absolute, load_spec
-from tokenblend.spec.weights import as_weights
 from tokenblend.store.layout import SWEEP_INDEX
 from tokenblend.tools.plan import plan
 from tokenblend.wording import short_count, some_of

@@ -12,8 +12,7 @@ from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
 from tokenblend.spec.checked import Spec
-from tokenblend.spec.loading import absolute
-from tokenblend.spec.paths import nearby
+from tokenblend.spec.loading import absolute, nearby
 
 _SIGNATURES = {
     ".yaml": "# Written by `tokenblend fit`, which may replace it until you edit it. Checksum: {}\n",

@@ -8,16 +8,16 @@ import msgspec
 from tokenblend.errors import DataError, explaining, redact
 from tokenblend.experiments.tables import table_bytes
 from tokenblend.experiments.variants import drawn_variants
-from tokenblend.formats.trainer_arguments import trainer_arguments
+from tokenblend.export.merge import MergedSource
+from tokenblend.export.shares import source_records
+from tokenblend.export.trainers import trainer_arguments
 from tokenblend.fs.folder import Folder
+from tokenblend.run.context import Context
+from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.budget import make_budget
 from tokenblend.spec.checked import Spec
-from tokenblend.steps.context import Context
-from tokenblend.steps.merge import MergedSource
-from tokenblend.steps.resolve import ResolvedBlend
-from tokenblend.steps.shares import source_records
-from tokenblend.steps.versions import Published
 from tokenblend.store.layout import SWEEP, SWEEP_INDEX
+from tokenblend.versions.write import Published
 
 
 class Variants(msgspec.Struct, frozen=True):

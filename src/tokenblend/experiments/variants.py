@@ -11,11 +11,10 @@ import numpy as np
 from tokenblend.errors import BlendFileError
 from tokenblend.experiments.tables import Table, read_shares, read_table
 from tokenblend.hashing import seed_of
-from tokenblend.spec.budget import Shares
+from tokenblend.spec.budget import Shares, as_weights
 from tokenblend.spec.checked import Spec, Sweep
-from tokenblend.spec.limits import MOST_WEIGHTS
+from tokenblend.spec.sizes import MOST_WEIGHTS
 from tokenblend.spec.tree import Group, Source
-from tokenblend.spec.weights import as_weights
 from tokenblend.store.layout import SWEEP
 from tokenblend.wording import some_of
 

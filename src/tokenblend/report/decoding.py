@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokenblend.formats.documents import Document
 from tokenblend.fs.folder import Folder
+from tokenblend.store.prefixes import Document
 
 Decode = Callable[[list[int]], str]
 

@@ -1,6 +1,6 @@
 """Names the engine to the user."""
 
-from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
+from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION
 
 
 def describe_engine(engine: str) -> str:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tokenblend.formats.exports import export_format
+from tokenblend.export.formats.format import export_format
 from tokenblend.results import ExportedSource, ExportResult
 from tokenblend.store.manifest import Manifest
 

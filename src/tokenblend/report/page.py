@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from tokenblend.formats.trainer_checks import carries_masks
+from tokenblend.export.trainers import carries_masks
 from tokenblend.fs.folder import Folder
 from tokenblend.report.decoding import Decode, Decoded, decode_document, load_decoder
 from tokenblend.report.engine import describe_engine

@@ -3,9 +3,8 @@
 import numpy as np
 
 from tokenblend.errors import redact
-from tokenblend.formats.documents import Document
-from tokenblend.formats.megatron import Index
 from tokenblend.fs.folder import Folder
+from tokenblend.store.prefixes import Document, Index
 from tokenblend.store.records import Part
 
 _SMALL_INDEX_BYTES = 1 << 20

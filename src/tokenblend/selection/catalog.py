@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
-from tokenblend.selection.memo import SourceMemo
+from tokenblend.selection.file_memo import SourceMemo
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe

@@ -5,6 +5,7 @@ import logging
 import msgspec
 
 from tokenblend.documents.encode import encode_segment
+from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION
 from tokenblend.errors import DamagedChunk, redact
 from tokenblend.fs.overlap import HomeThread
 from tokenblend.hashing import checksum
@@ -13,7 +14,6 @@ from tokenblend.sources.large_lines import SpooledLines
 from tokenblend.sources.segments import TokenRows
 from tokenblend.store.chunks import ChunkIndex, read_chunk, read_index, write_chunk
 from tokenblend.store.options import chat_key, chunk_key, text_key
-from tokenblend.tokenizer.engines import EXACT_BY_DEFINITION
 
 _CROSS_CHECK_BYTES = 32 << 20
 _unchecked_bytes = _CROSS_CHECK_BYTES

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.hashing import among
 from tokenblend.limits import LIMITS
-from tokenblend.selection.hash_set import among
 from tokenblend.store.origins import IdSample
 from tokenblend.store.records import Duplicates
 

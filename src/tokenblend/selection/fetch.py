@@ -13,11 +13,11 @@ from tokenblend.errors import Stopped
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.filesystems import is_local
 from tokenblend.limits import LIMITS
+from tokenblend.run.progress import SourceProgress
 from tokenblend.selection.catalog import Catalog
+from tokenblend.selection.file_memo import StrandMemo
+from tokenblend.selection.filters.filter import Mask
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Job, Request, RequestResult
-from tokenblend.selection.masks import Mask
-from tokenblend.selection.memo import StrandMemo
-from tokenblend.selection.progress import SourceProgress
 from tokenblend.selection.worker import preload_for, run_job
 from tokenblend.sources.segments import Strand
 

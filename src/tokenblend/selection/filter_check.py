@@ -9,7 +9,10 @@ from typing import Any
 
 import msgspec
 
-from tokenblend.documents.where import (
+from tokenblend.errors import DataError
+from tokenblend.selection.accounting import Consumed
+from tokenblend.selection.catalog import Catalog
+from tokenblend.selection.filters.expression import (
     Condition,
     Gaps,
     compile_filter,
@@ -18,9 +21,6 @@ from tokenblend.documents.where import (
     value_at,
     whole_records,
 )
-from tokenblend.errors import DataError
-from tokenblend.selection.catalog import Catalog
-from tokenblend.selection.consumed import Consumed
 from tokenblend.selection.looks import segments_across
 from tokenblend.wording import counted, some_of
 

@@ -6,10 +6,10 @@ from typing import Literal
 
 import msgspec
 
-from tokenblend.documents.where import Gaps
 from tokenblend.fs.folder import Folder
-from tokenblend.selection.benchmarks import Benchmarks
-from tokenblend.selection.masks import Mask
+from tokenblend.selection.benchmarks.stored import Benchmarks
+from tokenblend.selection.filters.expression import Gaps
+from tokenblend.selection.filters.filter import Mask
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import Layout, OddRows, Strand
 from tokenblend.store.chunks import Tally

@@ -18,7 +18,7 @@ from tokenblend.fs.stopping import raise_if_stopping
 from tokenblend.hashing import scramble, seed_of
 from tokenblend.limits import LIMITS
 from tokenblend.selection.catalog import Catalog
-from tokenblend.selection.positions import expected_chunks
+from tokenblend.selection.order import expected_chunks
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for

@@ -5,23 +5,28 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from tokenblend.errors import DataError, TokenblendError, explain
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
+from tokenblend.hashing import checksum
 from tokenblend.limits import LIMITS
-from tokenblend.selection.consumed import PlacedPicks
+from tokenblend.selection.accounting import PlacedPicks
 from tokenblend.selection.duplicates import join_samples, sample_ids
-from tokenblend.selection.first_lines import count_first_lines, read_first_lines
+from tokenblend.sources.files import InputFile
+from tokenblend.sources.opening import open_input
+from tokenblend.sources.readers.jsonl import count_lines_between, lines_starting_in
 from tokenblend.store.chunks import read_index
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.manifest import SourceRecord
+from tokenblend.store.options import chunk_key
 from tokenblend.store.origins import (
     DOCUMENT,
     ID_SAMPLE,
@@ -29,6 +34,7 @@ from tokenblend.store.origins import (
     ChunkOrigin,
     IdSample,
     OriginBlock,
+    OriginFile,
     Origins,
     origins_name,
     read_block,
@@ -38,6 +44,8 @@ from tokenblend.store.origins import (
 from tokenblend.store.records import Pick, read_record, write_record
 
 _BLOCK_DOCUMENTS = 1 << 18
+FIRST_LINES = "first-lines.json"
+"""In a copy's entry of origins: the counts, since the input does not travel with it."""
 
 
 class Origin(NamedTuple):
@@ -162,3 +170,28 @@ def _lines_before(chunk: ChunkOrigin, options_keys: tuple[str, ...]) -> int | No
         reason = str(explain(error))
     logging.getLogger(__name__).warning("Cannot count the rows of %s before a chunk: %s", chunk.file.url, reason)
     return None
+
+
+class FirstLines(msgspec.Struct):
+    lines: dict[str, dict[int, int]] = {}
+    """By a file's URL, then by the byte at which a chunk starts."""
+
+
+def read_first_lines(origins: Folder) -> FirstLines:
+    return read_record(origins, FIRST_LINES, FirstLines) or FirstLines()
+
+
+def count_first_lines(
+    file: OriginFile, chunks: Iterable[ChunkOrigin], options_keys: Sequence[str]
+) -> Iterator[tuple[int, int]]:
+    """Yield each chunk's start and the lines before it, in one pass. Raises if the file no longer holds a chunk."""
+    url, lines, position = file.url.replace("hf://datasets/", "hub://"), 0, 0
+    with open_input(InputFile(url, file.name, file.size_bytes, "")) as stream:
+        for chunk in sorted(chunks, key=lambda chunk: chunk.start_bytes):
+            end = min(chunk.start_bytes + LIMITS.chunk_bytes, file.size_bytes)
+            content = [checksum(lines_starting_in(stream, chunk.start_bytes, end))]
+            if chunk.key not in (chunk_key(key, content) for key in options_keys):
+                raise DataError("it has changed")
+            lines += count_lines_between(stream, position, chunk.start_bytes)
+            position = chunk.start_bytes
+            yield position, lines

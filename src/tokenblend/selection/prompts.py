@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.fs.spill import batched
-from tokenblend.selection.choose import DocumentSelection, read_indexes, take
-from tokenblend.selection.masks import Flags, Mask, SamePrompt
-from tokenblend.selection.sampling import SampleOrder
+from tokenblend.selection.filters.filter import Flags, Mask, SamePrompt
+from tokenblend.selection.take import DocumentSelection, read_indexes, take
 from tokenblend.selection.used import ALREADY_USED, Used
+from tokenblend.selection.walk import SampleOrder
 from tokenblend.store.chunks import ChunkIndex
 from tokenblend.store.origins import prompts_of
 

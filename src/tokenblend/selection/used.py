@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.fs.folder import Folder
-from tokenblend.selection.choose import DocumentSelection, Seen, take
-from tokenblend.selection.masks import Hashed, HashList, Mask, NotUsedTimes, save_hashes
-from tokenblend.selection.sampling import SampleOrder
+from tokenblend.selection.filters.filter import Hashed, HashList, Mask, NotUsedTimes, save_hashes
+from tokenblend.selection.take import DocumentSelection, Seen, take
+from tokenblend.selection.walk import SampleOrder
 from tokenblend.store.layout import Store
 from tokenblend.store.origins import Origins, documents_of
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenblend.errors import DataError
-from tokenblend.selection.choose import DocumentSelection, Seen, take
-from tokenblend.selection.masks import HashList, Mask, PromptsAbove, SamePrompt
+from tokenblend.selection.filters.filter import HashList, Mask, PromptsAbove, SamePrompt
 from tokenblend.selection.prompts import SAMPLE_DOCUMENTS, SourcePrompts, chosen_documents, joined, prompts_in
-from tokenblend.selection.sampling import SampleOrder
+from tokenblend.selection.take import DocumentSelection, Seen, take
+from tokenblend.selection.walk import SampleOrder
 from tokenblend.spec.source_options import Validation
 from tokenblend.store.layout import Store
 

@@ -13,17 +13,18 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.documents.where import compile_filter
+from tokenblend.documents.tokenizer.engines import PYTHON_ENGINES, TokenizerFiles, load_engine, reference
 from tokenblend.errors import DataError, TransientError
 from tokenblend.executors.backend import Preload
 from tokenblend.executors.dask_copies import once_confirmed
 from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.overlap import HomeThread, ahead, at_once, each
 from tokenblend.hashing import key_of
-from tokenblend.selection.benchmarks import Benchmarks, load_benchmarks
+from tokenblend.selection.benchmarks.stored import Benchmarks, load_benchmarks
 from tokenblend.selection.chunk_maker import ChunkMaker
-from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Found, Hit, Job, Request, RequestResult
-from tokenblend.selection.marks import (
+from tokenblend.selection.filters.expression import compile_filter
+from tokenblend.selection.filters.filter import ChunkFacts, apply_masks
+from tokenblend.selection.filters.marks import (
     FilterMarks,
     HitMarks,
     mark_filter,
@@ -34,7 +35,7 @@ from tokenblend.selection.marks import (
     tally_of_matching,
     write_marks,
 )
-from tokenblend.selection.masks import ChunkFacts, apply_masks
+from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Found, Hit, Job, Request, RequestResult
 from tokenblend.sources.files import InputFile, check_unchanged, naming_file
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
@@ -42,7 +43,6 @@ from tokenblend.sources.segments import OpenFile, Segment, TokenRows, strands_of
 from tokenblend.store.chunks import ChunkIndex, Finding, Tally
 from tokenblend.store.keys import filter_key
 from tokenblend.store.options import Recipe
-from tokenblend.tokenizer.engines import PYTHON_ENGINES, TokenizerFiles, load_engine, reference
 
 _FILES_AT_ONCE = 32
 _SEGMENTS_AT_ONCE = 8

@@ -14,10 +14,9 @@ from tokenblend.hashing import checksum
 from tokenblend.limits import LIMITS
 from tokenblend.spec.checked import HOW_IT_RUNS, Base, Spec, with_stages
 from tokenblend.spec.filters import as_published, with_filters_joined
-from tokenblend.spec.limits import MOST_BASES, check_mapping, check_sources
 from tokenblend.spec.mistakes import describe_mistakes
 from tokenblend.spec.model import Blend
-from tokenblend.spec.paths import normalized
+from tokenblend.spec.sizes import MOST_BASES, check_mapping, check_sources
 from tokenblend.spec.tree import build_benchmarks, build_tree
 from tokenblend.spec.variants import as_list, extend
 from tokenblend.spec.yaml_text import Place, parse_yaml
@@ -28,8 +27,9 @@ _MAX_CONFIG_BYTES = 64 << 20
 """For the config.yaml of a version, in which every alias, base and path is spelled out."""
 _BASE: Any = object()
 """The key under which merged data notes its `Base`. No file can spell it."""
-
 BlendInput = str | os.PathLike[str] | Mapping[str, Any]
+_LONGEST_PATH = 4096
+_WILDCARD = re.compile(r"[*?]|\[.*\]|\{.*\}")
 
 
 def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> Spec:
@@ -209,3 +209,30 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else copy.copy(value)
+
+
+def normalized(path: str) -> str:
+    """Remove `.` and `..` from an absolute path. After a link, `..` is the parent of the link's target.
+
+    Other links stay as they are written, so that names and keys do not depend on where a link leads today.
+    """
+    if ".." not in path or len(path) > _LONGEST_PATH:
+        return os.path.normpath(path)
+    found = "/"
+    for part in path.split("/"):
+        if part == "..":
+            if _WILDCARD.search(os.path.basename(found)) and not os.path.lexists(found):
+                raise BlendFileError(
+                    f"In {path}, `..` follows a wildcard, and could lead to many folders. Remove both."
+                )
+            found = os.path.dirname(os.path.realpath(found) if os.path.islink(found) else found)
+        elif part not in ("", "."):
+            found = os.path.join(found, part)
+    return found
+
+
+def nearby(path: str, folder: str) -> str | None:
+    """Spell an absolute path from `folder`, if it lies below that or one step up and the step leads there."""
+    relative = os.path.relpath(path, folder)
+    is_near = not relative.startswith("../../") and normalized(f"{folder}/{relative}") == os.path.normpath(path)
+    return relative if is_near else None

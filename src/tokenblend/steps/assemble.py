@@ -6,28 +6,27 @@ from collections.abc import Mapping
 
 import msgspec
 
+from tokenblend.documents.tokenizer.copies import read_saved
 from tokenblend.errors import explaining, redact
+from tokenblend.export.job import ExportedBlend
+from tokenblend.export.merge import MergedSource
+from tokenblend.export.shares import source_records
 from tokenblend.fs.folder import Folder
+from tokenblend.run.context import Context
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.recording import SelectedBlend
 from tokenblend.spec.checked import Spec
-from tokenblend.steps.chat_templates import templates_in_use, with_templates
-from tokenblend.steps.context import Context
-from tokenblend.steps.export import ExportedBlend, export
-from tokenblend.steps.inputs import record_inputs
-from tokenblend.steps.locked_check import check_locked
-from tokenblend.steps.merge import MergedSource
-from tokenblend.steps.resolve import ResolvedBlend
+from tokenblend.steps.export import export
 from tokenblend.steps.reuse import check_export, check_merges
-from tokenblend.steps.select import SelectedBlend
-from tokenblend.steps.shares import source_records
-from tokenblend.steps.versions import Published, write_version
-from tokenblend.steps.warnings import blend_warnings
-from tokenblend.store.content import content_id
 from tokenblend.store.exports import Exported
 from tokenblend.store.layout import INPUTS, Store
-from tokenblend.store.manifest import ExportRecord, Manifest, TokenizerRecord
+from tokenblend.store.manifest import ExportRecord, Manifest, TokenizerRecord, content_id
 from tokenblend.store.records import BenchmarkHit
 from tokenblend.store.tokenizers import SAVED
-from tokenblend.tokenizer.copies import read_saved
+from tokenblend.versions.chat_templates import templates_in_use, with_templates
+from tokenblend.versions.inputs import check_locked, record_inputs
+from tokenblend.versions.warnings import blend_warnings
+from tokenblend.versions.write import Published, write_version
 
 
 @explaining()

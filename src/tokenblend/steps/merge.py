@@ -7,35 +7,28 @@ import itertools
 import logging
 from collections.abc import Iterator
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.documents.framing import split_tokens
 from tokenblend.errors import DamagedChunk, DataError, explaining, redact
-from tokenblend.formats.rows import MOST_LOST_SHARE, OVERLONG_CHOICES
+from tokenblend.export.merge import MergedSource, write_part
+from tokenblend.export.rows import MOST_LOST_SHARE, OVERLONG_CHOICES
 from tokenblend.fs.checksums import all_present, first_damaged
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
-from tokenblend.steps.context import Context
-from tokenblend.steps.merge_part import write_part
-from tokenblend.steps.select import SelectedBlend, choose_again
-from tokenblend.steps.tokenize import TokenizedSource
+from tokenblend.run.context import Context
+from tokenblend.selection.recording import SelectedBlend, TokenizedSource
+from tokenblend.steps.select import choose_again
 from tokenblend.store import keys
 from tokenblend.store.layout import MANIFEST, Store, merged_name
 from tokenblend.store.origins import documents_of
 from tokenblend.store.pieces import split_into_parts
-from tokenblend.store.prefix_names import hash_of, label_of, part_names
+from tokenblend.store.prefixes import hash_of, label_of, part_names
 from tokenblend.store.records import EntryLink, Merged, Part, read_record, write_record
 from tokenblend.store.selections import read_selection
 
 _log = logging.getLogger(__name__)
-
-
-class MergedSource(msgspec.Struct, frozen=True):
-    tokenized: TokenizedSource
-    record: Merged
-    cached: bool
 
 
 @explaining()

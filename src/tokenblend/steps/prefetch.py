@@ -4,11 +4,12 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 from tokenblend.fs.local import exists
+from tokenblend.run.context import Context
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.choosing import choose_documents
+from tokenblend.selection.source import ResolvedSource
 from tokenblend.selection.worker import preload_of
-from tokenblend.steps.choosing import choose_documents
-from tokenblend.steps.context import Context
-from tokenblend.steps.resolve import ResolvedBlend, resolve
-from tokenblend.steps.source import ResolvedSource
+from tokenblend.steps.resolve import resolve
 from tokenblend.steps.tokenize import find_tokenized
 
 SOURCES_AT_ONCE = 16

@@ -3,90 +3,28 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
-
 from tokenblend.documents.recipe import make_recipe
-from tokenblend.documents.where import compile_filter
+from tokenblend.documents.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 from tokenblend.errors import DataError, TokenblendError, explain, explaining
-from tokenblend.selection.used import Earlier, Used
-from tokenblend.spec.budget import Budget, Shares, Spent, Supply, budget_of_run, make_budget, pool_tokens
+from tokenblend.run.context import Context
+from tokenblend.selection.after import resolve_after
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.decontaminate import index_benchmarks, resolve_benchmarks
+from tokenblend.selection.filters.expression import compile_filter
+from tokenblend.selection.gone_files import CurrentInputs, current_inputs
+from tokenblend.selection.ignored_keys import refuse_ignored_keys
+from tokenblend.selection.rules import resolve_rules
+from tokenblend.selection.source import ResolvedSource, resolve_source
+from tokenblend.spec.budget import (
+    Budget,
+    Supply,
+    budget_of_run,
+    make_budget,
+    pool_tokens,
+)
 from tokenblend.spec.checked import Spec
-from tokenblend.spec.weights import shares, sized_sources
-from tokenblend.steps.after import resolve_after
-from tokenblend.steps.benchmarks import index_benchmarks, resolve_benchmarks
-from tokenblend.steps.choosing import SourceRequest
-from tokenblend.steps.context import Context
-from tokenblend.steps.estimate import Estimate, estimate, held_out_tokens
-from tokenblend.steps.gone_files import CurrentInputs, current_inputs
-from tokenblend.steps.ignored_keys import refuse_ignored_keys
-from tokenblend.steps.rules import Rules, resolve_rules
-from tokenblend.steps.source import ResolvedSource, resolve_source
-from tokenblend.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 
 _LISTINGS_AT_ONCE = 24
-
-
-class ResolvedBlend(msgspec.Struct, frozen=True):
-    pinned: PinnedTokenizer
-    engine: str
-    rules: Rules
-    sources: dict[str, ResolvedSource | TokenblendError]
-    """A source that cannot be listed fails in its own tokenize step, so that the others go on."""
-    benchmarks: list[ResolvedSource]
-    budget: Budget
-    warnings: list[str]
-    used: Used | None = None
-    """For a stage: the documents of those before it."""
-    superseded: tuple[str, ...] = ()
-    """The entries of the selections that showed a source to be too small for its weight."""
-
-    @property
-    def shares(self) -> Shares:
-        return self.budget.shares
-
-    @property
-    def caps(self) -> dict[str, int]:
-        return self.budget.caps
-
-    def source(self, name: str) -> ResolvedSource:
-        if isinstance(found := self.sources[name], TokenblendError):
-            raise found
-        return found
-
-    def request(self, name: str, resolved: ResolvedSource | None = None) -> SourceRequest:
-        resolved, earlier, supply = resolved or self.source(name), None, self.budget.supply
-        if self.used:
-            spent, pool, most = (
-                supply.spent.get(name, Spent()),
-                supply.pools.get(name),
-                resolved.source.entry.max_samples,
-            )
-            earlier = Earlier(self.used, pool and max(0, pool - spent.tokens), most and max(0, most - spent.documents))
-        return SourceRequest(resolved, self.rules, self.caps.get(name), earlier)
-
-    def with_budget(self, budget: Budget) -> "ResolvedBlend":
-        return msgspec.structs.replace(self, budget=budget)
-
-    def estimated(self, name: str, purpose: str) -> Estimate:
-        try:
-            return estimate(self.source(name))
-        except DataError as error:
-            raise DataError(f"{purpose} the size of {name}: {error}") from None
-
-    def training_tokens(self, name: str, purpose: str) -> int:
-        """Estimate what a source has left to train on."""
-        resolved, whole = self.source(name), self.estimated(name, purpose)
-        left = whole.tokens - held_out_tokens(resolved, whole) - self.rules.used_tokens(name)
-        return max(0, min(left, whole.within(resolved.source.entry.max_samples)))
-
-    def asked_shares(self, spec: Spec) -> Shares:
-        """Turn weights into shares. Those by size, without a budget, are left out: they wait for the real sizes."""
-        if (sized := sized_sources(spec.tree)) and not spec.blend.target_tokens:
-            return {}
-        sizes = {
-            one.name: self.estimated(one.name, "Weights by size need").within(one.entry.max_samples) for one in sized
-        }
-        return shares(spec.tree, sizes)
 
 
 @explaining()

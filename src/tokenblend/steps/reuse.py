@@ -5,16 +5,17 @@ import time
 from collections.abc import Callable, Iterable
 
 from tokenblend.errors import DataError, redact
+from tokenblend.export.merge import MergedSource
 from tokenblend.fs.checksums import first_damaged
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.local import local_stamp
 from tokenblend.hashing import key_of
-from tokenblend.steps.context import Context
-from tokenblend.steps.merge import MergedSource, merge
-from tokenblend.steps.select import SelectedBlend
+from tokenblend.run.context import Context
+from tokenblend.selection.recording import SelectedBlend
+from tokenblend.steps.merge import merge
 from tokenblend.store.exports import Exported
 from tokenblend.store.layout import MANIFEST
-from tokenblend.store.prefix_names import label_of
+from tokenblend.store.prefixes import label_of
 from tokenblend.store.records import Merged, write_record
 
 _DAY_SECONDS = 86_400

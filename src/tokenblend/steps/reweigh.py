@@ -7,15 +7,15 @@ from fractions import Fraction
 import msgspec
 
 from tokenblend.errors import explaining
+from tokenblend.export.merge import MergedSource
+from tokenblend.export.row_cuts import kept_share, rules_under_budget
+from tokenblend.export.shares import spent_so_far
+from tokenblend.run.context import Context
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.recording import SelectedBlend
 from tokenblend.selection.used import Recorded, Used
 from tokenblend.spec.budget import Spent, make_budget
 from tokenblend.spec.checked import Spec
-from tokenblend.steps.context import Context
-from tokenblend.steps.merge import MergedSource
-from tokenblend.steps.resolve import ResolvedBlend
-from tokenblend.steps.row_cuts import kept_share, rules_under_budget
-from tokenblend.steps.select import SelectedBlend
-from tokenblend.steps.shares import spent_so_far
 
 _KEPT_MARGIN = Fraction(99, 100)
 """Further documents may be cut a little more than those so far, and that should not take another round."""

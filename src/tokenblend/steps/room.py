@@ -7,20 +7,20 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tokenblend.errors import DataError, TokenblendError, explaining
-from tokenblend.formats.exports import export_options
+from tokenblend.export.formats.format import export_options
+from tokenblend.export.job import export_job
+from tokenblend.export.outputs import exports_of
+from tokenblend.export.shares import source_records
+from tokenblend.export.sizes import Size, size_of_source, size_of_tokens, total
+from tokenblend.flows.result import Outcome
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.space import free_bytes, held_bytes, on_one_disk, refusal, require_room, shortage
-from tokenblend.steps.context import Context
-from tokenblend.steps.estimate import estimate
-from tokenblend.steps.export import export_job
-from tokenblend.steps.export_sizes import Size, size_of_source, size_of_tokens, total
+from tokenblend.run.context import Context
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.estimate import estimate
+from tokenblend.selection.recording import SelectedBlend
+from tokenblend.selection.source import ResolvedSource
 from tokenblend.steps.merge import merged_key
-from tokenblend.steps.outcome import Outcome
-from tokenblend.steps.outputs import exports_of
-from tokenblend.steps.resolve import ResolvedBlend
-from tokenblend.steps.select import SelectedBlend
-from tokenblend.steps.shares import source_records
-from tokenblend.steps.source import ResolvedSource
 from tokenblend.steps.tokenize import find_tokenized
 from tokenblend.store.layout import SWEEP, export_name, merged_name
 from tokenblend.store.records import EntryLink, read_record

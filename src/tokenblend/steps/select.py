@@ -13,32 +13,25 @@ import msgspec
 import numpy as np
 
 from tokenblend.errors import DataError, TokenblendError, explain, explaining
+from tokenblend.export.outputs import refuse_lost_masks
 from tokenblend.fs.folder import Folder
+from tokenblend.hashing import HashSet, among
+from tokenblend.run.context import Context
+from tokenblend.selection.choosing import Avoided
 from tokenblend.selection.duplicates import count_duplicates
-from tokenblend.selection.hash_set import HashSet, among
+from tokenblend.selection.estimate import estimate
+from tokenblend.selection.filters.filter import HashList, Mask, SamePrompt
+from tokenblend.selection.ignored_keys import refuse_ignored_keys
 from tokenblend.selection.jobs import Trust
-from tokenblend.selection.masks import HashList, Mask, SamePrompt
 from tokenblend.selection.prompts import joined
+from tokenblend.selection.recording import OtherSources, SelectedBlend, TokenizedSource, follow_link, tokenize_source
 from tokenblend.selection.used import Recorded, Used
 from tokenblend.selection.validation import IN_VALIDATION
 from tokenblend.spec.checked import Spec
-from tokenblend.steps.choosing import Avoided
-from tokenblend.steps.context import Context
-from tokenblend.steps.estimate import estimate
-from tokenblend.steps.ignored_keys import refuse_ignored_keys
-from tokenblend.steps.outputs import refuse_lost_masks
-from tokenblend.steps.tokenize import OtherSources, TokenizedSource, follow_link, tokenize_source
 from tokenblend.store import keys
 from tokenblend.store.layout import Store
 from tokenblend.store.origins import DOCUMENT, IdSample, Origins, documents_of, prompts_of, read_block
 from tokenblend.store.records import Duplicates, EntryLink, read_record, write_record
-
-
-class SelectedBlend(msgspec.Struct, frozen=True):
-    sources: dict[str, TokenizedSource]
-    failures: dict[str, TokenblendError]
-    duplicates: list[Duplicates]
-    cached: bool
 
 
 class _SelectMemo(msgspec.Struct):

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 import msgspec
 
 from tokenblend.errors import explaining
-from tokenblend.formats.phases import phase_problems
-from tokenblend.steps.context import Context
-from tokenblend.steps.versions import Published, write_version
-from tokenblend.store.content import content_id_of_stages
-from tokenblend.store.manifest import StageRecord
-from tokenblend.wording import some_of
+from tokenblend.export.formats.megatron import phase_problems
+from tokenblend.run.context import Context
+from tokenblend.store.manifest import StageRecord, content_id_of_stages
+from tokenblend.versions.warnings import named_warnings
+from tokenblend.versions.write import Published, write_version
 
 
 @explaining()
@@ -45,12 +44,3 @@ def assemble_stages(context: Context, stages: Mapping[str, Published]) -> Publis
             revive()
 
     return write_version(context, manifest, {"config.yaml": config}, [], report, check_tokens=check_tokens)
-
-
-def named_warnings(by_part: Mapping[str, list[str]]) -> list[str]:
-    """Give each warning once. One that does not hold for every stage or variant says for which it does."""
-    parts: dict[str, list[str]] = {}
-    for part, warnings in by_part.items():
-        for warning in warnings:
-            parts.setdefault(warning, []).append(part)
-    return [text if len(of) == len(by_part) else f"{some_of(of, 3)}: {text}" for text, of in parts.items()]

@@ -12,7 +12,7 @@ from tokenblend.fs.leases import lease, live_leases
 from tokenblend.hashing import key_of
 from tokenblend.spec.outputs import Outputs
 from tokenblend.store.copies import refuse_copy_as_store
-from tokenblend.store.prefix_names import HASH_PATTERN
+from tokenblend.store.prefixes import HASH_PATTERN
 
 MANIFEST = "manifest.json"
 SELECTION = "selection.msgpack"

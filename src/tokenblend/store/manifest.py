@@ -1,18 +1,25 @@
 """Defines and opens manifest.json: what a published version holds, and where it came from."""
 
+import json
+from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import Literal
 
 import msgspec
 
 from tokenblend.errors import DataError, redact
-from tokenblend.fs.checksums import DamagedFile, FileSum, check_files
+from tokenblend.fs.checksums import DamagedFile, FileSum, check_files, sum_of_bytes
 from tokenblend.fs.folder import Folder
+from tokenblend.hashing import key_of
 from tokenblend.store.copies import DATA, is_copy
 from tokenblend.store.exports import ExportCounts, Shard
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, SWEEP, SWEEP_INDEX, version_name
+from tokenblend.store.prefixes import hash_of
 from tokenblend.store.records import Counts, Duplicates, Part, encode_record, read_record
-from tokenblend.store.released import released_manifest_holds
 from tokenblend.wording import did_you_mean, some_of
+
+_HASHED_FILES = ("data_blend.txt", "per_split.json", "config.yaml", "bad_records.jsonl")
+_DIGITS = 20
 
 
 class TokenizerRecord(msgspec.Struct):
@@ -239,3 +246,54 @@ def _read_version(folder: Folder) -> tuple[Folder, Manifest] | None:
 
 def _damaged(version: Folder) -> DamagedFile:
     return DamagedFile(f"{redact(version.path(MANIFEST))} is damaged, or was edited. {repair_advice(version)}")
+
+
+def released_manifest_holds(version: Folder, files: Mapping[str, FileSum], prefixes: list[tuple[float, str]]) -> bool:
+    """Tell whether the manifest may be as it was written, given the files and weighted prefixes that it lists."""
+    contents = {name: version.read_if_there(name) or b"" for name in _HASHED_FILES if name in files}
+    if "per_split.json" not in contents or any(sum_of_bytes(data) != files[name] for name, data in contents.items()):
+        return True  # there is no telling, and `verify` names that file
+    texts = {name: data.decode("utf-8", "surrogateescape") for name, data in contents.items()}
+    fields = json.loads(version.read(MANIFEST))
+    del fields["format_version"]
+    if key_of(fields | {"version": "", "files": {}}, texts)[:20] == fields["version"]:
+        return True
+    # Paths that were edited after a move change the hash. Then the weights must still be those that Megatron is given.
+    listed = json.loads(texts["per_split.json"])["train"]
+    was_moved = not listed[1].startswith(f"{fields['store']}/")
+    return was_moved and listed[::2] == [f"{weight:.12g}" for weight, _ in prefixes]
+
+
+def content_id(manifest: Manifest) -> str:
+    """Hash the tokens, loss masks and weights. No name, path, store or output format is part of it."""
+    splits = [
+        sorted([*part_content(part), f"{weight:.12g}"] for weight, _, part in parts)
+        for parts in map(manifest.weighted_parts, ("train", "valid"))
+    ]
+    return key_of(splits)[:_DIGITS]
+
+
+def content_id_of_stages(stages: list[Manifest]) -> str:
+    return key_of([stage.content_id for stage in stages])[:_DIGITS]
+
+
+def part_content(part: Part) -> list[object]:
+    """Give what stands for a part's tokens and its loss mask."""
+    mask = part.files[f"{part.name}.mask"].pieces if part.trainable_tokens < part.tokens else []
+    return [hash_of(part.name), mask]
+
+
+def stray_shards(version: Folder, manifest: Manifest) -> list[str]:
+    """Trainers find shards by a pattern, so every file counts that ends as one of the export's own does."""
+
+    def strays_of(format: str) -> list[str]:
+        own = {name for shard in manifest.exports[format].shards for name in shard.files}
+        suffixes = {PurePosixPath(name).suffix for name in own}
+        others = [PurePosixPath(file.name) for file in (version / format).files() if file.name not in own]
+        return [f"{format}/{path}" for path in others if path.suffix in suffixes and not path.name.startswith(".")]
+
+    return [name for names in version.each(strays_of, manifest.exports) for name in names]
+
+
+def describe_stray(path: str) -> str:
+    return f"{path} is no part of this version, and a trainer would read it as a shard."

@@ -1,19 +1,25 @@
 """The records that the store holds, and how they are read and written."""
 
 import contextlib
+import functools
+import logging
+import re
 from typing import TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.errors import TokenblendError
+from tokenblend.errors import TokenblendError, redact
 from tokenblend.fs.checksums import FileSum
 from tokenblend.fs.folder import Folder
-from tokenblend.store.seals import log_damage, seal_holds, sealed
+from tokenblend.hashing import checksum
 
 FORMAT_VERSION = 1
 T = TypeVar("T")
+SEAL = "record_checksum"
+# Half of the name is enough, so that damage to it does not pass for a record without a seal.
+_SEALED = re.compile(rb'\{"(record_.{8}|.{7}checksum)":')
 
 
 class _Versioned(msgspec.Struct):
@@ -194,3 +200,28 @@ class EntryLink(msgspec.Struct):
     name: str
     origins: str | None = None
     """For a tokenized entry: the entry that says where its documents came from."""
+
+
+def _seal_of(fields: bytes | memoryview) -> bytes:
+    return f'{{"{SEAL}":"{checksum(fields)}",'.encode()
+
+
+def sealed(compact_json: bytes) -> bytes:
+    fields = memoryview(compact_json)[1:]
+    return _seal_of(fields) + fields
+
+
+def seal_holds(raw: bytes) -> bool:
+    """Tell whether a record is as it was written. The first release's have no seal, and pass."""
+    compact = msgspec.json.format(raw, indent=-1)
+    return not _SEALED.match(compact) or compact.startswith(_seal_of(memoryview(compact)[len(_seal_of(b"")) :]))
+
+
+def log_damage(path: str, raw: bytes) -> None:
+    _log_once(path, checksum(raw))
+
+
+@functools.lru_cache(maxsize=256)
+def _log_once(path: str, _content: str) -> None:
+    """A run looks a record up several times before it writes it again."""
+    logging.getLogger("tokenblend").warning("%s is damaged, so it is not used.", redact(path))

@@ -5,17 +5,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tokenblend.errors import DataError, redact
-from tokenblend.formats.phases import stage_steps, with_phases
-from tokenblend.formats.trainer_arguments import trainer_arguments
-from tokenblend.formats.trainer_checks import loading_problems
+from tokenblend.export.formats.megatron import stage_steps, with_phases
+from tokenblend.export.trainers import loading_problems, trainer_arguments
 from tokenblend.fs.checksums import DamagedFile, check_size
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.model import Blend
 from tokenblend.store.copies import PATH_LISTS
 from tokenblend.store.layout import CURRENT, STAGES
-from tokenblend.store.manifest import Manifest, check_own_files, open_stages, open_version, repair_advice
-from tokenblend.store.strays import describe_stray, stray_shards
+from tokenblend.store.manifest import (
+    Manifest,
+    check_own_files,
+    describe_stray,
+    open_stages,
+    open_version,
+    repair_advice,
+    stray_shards,
+)
 from tokenblend.tools.stored_files import lies_within, store_problem, token_files
 
 

@@ -6,14 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.errors import BlendFileError
-from tokenblend.formats.megatron import in_blocks, write_index
-from tokenblend.formats.prefix import Prefix
 from tokenblend.fs.checksums import check_files
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.space import require_room
 from tokenblend.store.copies import DATA, is_copy
 from tokenblend.store.manifest import open_version, repair_advice
-from tokenblend.store.prefix_names import label_of
+from tokenblend.store.prefixes import Prefix, in_blocks, label_of, write_index
 from tokenblend.store.records import Part, read_record
 from tokenblend.tools.stored_files import token_files
 

@@ -19,8 +19,7 @@ from tokenblend.fs.transfer import Transfer
 from tokenblend.store.copies import DATA, MARKER, PATH_LISTS, CopyMarker, is_copy
 from tokenblend.store.layout import MANIFEST, STAGES
 from tokenblend.store.manifest import Manifest, encode_manifest, open_stages, open_version, repair_advice
-from tokenblend.store.records import read_record, write_record
-from tokenblend.store.seals import SEAL
+from tokenblend.store.records import SEAL, read_record, write_record
 from tokenblend.tools.copy_benchmarks import without_items
 from tokenblend.tools.copy_rows import count_rows
 from tokenblend.tools.stored_files import token_files, tracing_files

@@ -10,8 +10,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.store.copies import DATA
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.manifest import Manifest
-from tokenblend.store.records import encode_record
-from tokenblend.store.seals import SEAL
+from tokenblend.store.records import SEAL, encode_record
 
 _HITS_SECTION = re.compile(rb"<section><h2>Benchmark hits</h2>.*?</section>", re.DOTALL)
 _ITEM_TEXT = re.compile(rb'<br><span class="soft">[^<]*</span>')

@@ -6,7 +6,7 @@ from collections import defaultdict
 from tokenblend.errors import TokenblendError, explain
 from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
-from tokenblend.selection.first_lines import FIRST_LINES, count_first_lines, read_first_lines
+from tokenblend.selection.origins import FIRST_LINES, count_first_lines, read_first_lines
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.origins import ChunkOrigin, OriginBlock, OriginFile, Origins, read_block
 from tokenblend.store.records import encode_record

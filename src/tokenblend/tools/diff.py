@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
-from tokenblend.steps.changes import OptionChange, SourceChange, Version, compare
 from tokenblend.store.manifest import Manifest, SourceRecord, open_version
 from tokenblend.store.origins import documents_of, read_origins
+from tokenblend.versions.changes import OptionChange, SourceChange, Version, compare
 
 _TAGGED = np.dtype([("id", "<u8"), ("tag", "<u4")])
 """A tag is 2 * the number of the source, plus 1 in B. Validation counts as source 0."""

@@ -7,22 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokenblend.documents.tokenizer.pinning import PinnedTokenizer
 from tokenblend.errors import BlendFileError, DataError, redact
-from tokenblend.formats.documents import Document
-from tokenblend.formats.exports import export_format, export_options
-from tokenblend.formats.stream import ShardReader
+from tokenblend.export.formats.format import export_format, export_options
+from tokenblend.export.job import ExportJob, describe_export
+from tokenblend.export.shards import planning, run_here
+from tokenblend.export.stream import ShardReader
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.spec.checked import Spec
-from tokenblend.steps.export import ExportJob, describe_export
-from tokenblend.steps.export_plan import planning, run_here
 from tokenblend.store.exports import ExportCounts, Shard
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.manifest import Manifest
+from tokenblend.store.prefixes import Document
 from tokenblend.store.records import Tokenized, read_record
 from tokenblend.store.tokenizers import stored_tokenizers
-from tokenblend.tokenizer.pinning import PinnedTokenizer
 from tokenblend.wording import counted, some_of
 
 

@@ -15,17 +15,17 @@ import numpy as np
 from tokenblend.documents.bad_bytes import too_many_bad_bytes
 from tokenblend.errors import DataError
 from tokenblend.executors.workers import Workers
-from tokenblend.formats.rows import Cuts, RowRule
+from tokenblend.export.row_cuts import cuts_of_picks, cutting_rules
+from tokenblend.export.rows import Cuts, RowRule
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
 from tokenblend.limits import LIMITS
-from tokenblend.selection.positions import expected_chunks
-from tokenblend.steps.choosing import SourceRequest, choose_documents
-from tokenblend.steps.context import Context
-from tokenblend.steps.estimate import Estimate, Sampled, estimate, held_out_tokens
-from tokenblend.steps.recording import describe_selection
-from tokenblend.steps.row_cuts import cuts_of_picks, cutting_rules
-from tokenblend.steps.source import ResolvedSource
+from tokenblend.run.context import Context
+from tokenblend.selection.choosing import SourceRequest, choose_documents
+from tokenblend.selection.estimate import Estimate, Sampled, estimate, held_out_tokens
+from tokenblend.selection.order import expected_chunks
+from tokenblend.selection.recording import describe_selection
+from tokenblend.selection.source import ResolvedSource
 from tokenblend.store.layout import Store
 from tokenblend.store.records import Tokenized, read_record, write_record
 from tokenblend.wording import counted

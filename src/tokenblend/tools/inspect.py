@@ -9,10 +9,9 @@ from posixpath import dirname
 
 import numpy as np
 
+from tokenblend.documents.tokenizer.pinning import pin_tokenizer
 from tokenblend.errors import DataError, redact
-from tokenblend.formats.documents import Document
-from tokenblend.formats.exports import export_format, format_of
-from tokenblend.formats.prefix import Prefix
+from tokenblend.export.formats.format import export_format, format_of
 from tokenblend.fs.folder import Folder
 from tokenblend.report.decoding import Decode, Decoded, as_numbers, decode_document, load_decoder
 from tokenblend.sources.files import InputFile
@@ -20,9 +19,8 @@ from tokenblend.sources.opening import open_input
 from tokenblend.store.copies import is_copy
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, Store
 from tokenblend.store.manifest import Manifest, open_stages, open_version
-from tokenblend.store.prefix_names import label_of
+from tokenblend.store.prefixes import Document, Prefix, label_of
 from tokenblend.store.tokenizers import SAVED
-from tokenblend.tokenizer.pinning import pin_tokenizer
 
 _SHOWN_TOKENS = 256
 _SHARD = re.compile(r"(train|valid)/[^/]+\.ds|[^/]+\.(bin|parquet|ds|npy)")

@@ -11,12 +11,10 @@ from typing import Any, SupportsIndex, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.arrays import Integers
 from tokenblend.errors import BlendFileError, DataError, explaining, redact
-from tokenblend.formats.batches import Integers
-from tokenblend.formats.megatron import LENGTHS_OFFSET_BYTES
-from tokenblend.formats.mixing import Mixture, row_of
-from tokenblend.formats.rows import MOST_LOST_SHARE, Draw, RowRule, drawn_after_cuts, overlong_of
-from tokenblend.formats.source_rows import RowIndex, index_rows
+from tokenblend.export.rows import MOST_LOST_SHARE, Draw, RowRule, drawn_after_cuts, overlong_of
+from tokenblend.export.samples import Mixture, RowIndex, index_rows, row_of
 from tokenblend.fs.checksums import FileSum, check_files
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import seed_of
@@ -24,6 +22,7 @@ from tokenblend.spec.loading import absolute
 from tokenblend.store.keys import parts_key
 from tokenblend.store.layout import STAGES
 from tokenblend.store.manifest import Manifest, SourceRecord, open_blend, open_version, repair_advice
+from tokenblend.store.prefixes import LENGTHS_OFFSET_BYTES
 from tokenblend.store.records import Part
 from tokenblend.wording import counted, some_of
 

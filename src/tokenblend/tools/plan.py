@@ -10,31 +10,32 @@ from typing import Any
 import msgspec
 
 from tokenblend.errors import DataError, TokenblendError, explain, explaining, redact
-from tokenblend.formats.phases import phase_problems
-from tokenblend.formats.rows import MOST_LOST_SHARE
+from tokenblend.export.formats.megatron import phase_problems
+from tokenblend.export.job import describe_export
+from tokenblend.export.merge import MergedSource
+from tokenblend.export.row_cuts import describe_cuts, find_cuts, rules_under_budget, too_many_epochs_after_cuts
+from tokenblend.export.rows import MOST_LOST_SHARE
+from tokenblend.export.shares import too_many_epochs
 from tokenblend.fs.folder import Folder
 from tokenblend.results import BlendPlan, SourcePlan, StagePlan
-from tokenblend.spec.budget import Budget, Spent, budget_of_run, make_budget
+from tokenblend.run.context import Context, make_context
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.choosing import SourceRequest
+from tokenblend.selection.recording import TokenizedSource
+from tokenblend.spec.budget import Budget, Spent, budget_of_run, drawn_tokens, make_budget, shares
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import BlendInput, load_spec
-from tokenblend.spec.weights import drawn_tokens, shares
-from tokenblend.steps.choosing import SourceRequest
-from tokenblend.steps.context import Context, make_context
-from tokenblend.steps.export import describe_export
-from tokenblend.steps.merge import MergedSource, find_merged
-from tokenblend.steps.resolve import ResolvedBlend, resolve
+from tokenblend.steps.merge import find_merged
+from tokenblend.steps.resolve import resolve
 from tokenblend.steps.reweigh import begin_stage, needs_reweigh, reweigh
 from tokenblend.steps.room import foresee_room, token_bytes
-from tokenblend.steps.row_cuts import describe_cuts, find_cuts, rules_under_budget, too_many_epochs_after_cuts
 from tokenblend.steps.select import find_selected
-from tokenblend.steps.shares import too_many_epochs
-from tokenblend.steps.stages import named_warnings
-from tokenblend.steps.tokenize import TokenizedSource, find_all_tokenized, find_tokenized
-from tokenblend.steps.warnings import clamped_weights, slow_engine
+from tokenblend.steps.tokenize import find_all_tokenized, find_tokenized
 from tokenblend.store.manifest import Manifest, open_stages, read_current
 from tokenblend.store.read_only import ReadOnlyStore
 from tokenblend.tools.forecast import Forecast, forecast
 from tokenblend.tools.remaining import NamesIn, file_names, remaining_work, tokenized_fraction
+from tokenblend.versions.warnings import clamped_weights, named_warnings, slow_engine
 from tokenblend.wording import NOTABLE_EPOCHS
 
 _CERTAIN_LOST_SHARE = 1.5 * MOST_LOST_SHARE

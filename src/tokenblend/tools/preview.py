@@ -15,31 +15,32 @@ from numpy.typing import NDArray
 from tokenblend.documents.bad_bytes import too_many_bad_bytes
 from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.findings import refusal
-from tokenblend.documents.where import compile_filter
 from tokenblend.errors import DataError, explain, explaining
-from tokenblend.formats.documents import Document
-from tokenblend.formats.rows import Cuts
+from tokenblend.export.row_cuts import cutting_rules, describe_cuts
+from tokenblend.export.rows import Cuts
 from tokenblend.fs.folder import Folder
 from tokenblend.report.decoding import Decode, Decoded, decode_document, load_decoder
-from tokenblend.selection.benchmarks import load_benchmarks
+from tokenblend.run.context import make_context
+from tokenblend.selection.accounting import describe_findings
+from tokenblend.selection.benchmarks.stored import load_benchmarks
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.choosing import SourceRequest, own_masks
+from tokenblend.selection.decontaminate import benchmarks_for
 from tokenblend.selection.filter_check import check_filter
-from tokenblend.selection.marks import mark_hits, matching_lines
-from tokenblend.selection.masks import ChunkFacts, apply_masks
-from tokenblend.selection.notable_records import describe_findings
+from tokenblend.selection.filters.expression import compile_filter
+from tokenblend.selection.filters.filter import ChunkFacts, apply_masks
+from tokenblend.selection.filters.marks import mark_hits, matching_lines
+from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import OpenFile, strands_of
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import SHIPPED_BLENDS, BlendInput, load_spec
-from tokenblend.steps.boilerplate import benchmarks_for
-from tokenblend.steps.choosing import SourceRequest, own_masks
-from tokenblend.steps.context import make_context
-from tokenblend.steps.resolve import ResolvedBlend, resolve
-from tokenblend.steps.row_cuts import cutting_rules, describe_cuts
-from tokenblend.steps.source import ResolvedSource
+from tokenblend.steps.resolve import resolve
 from tokenblend.store.chunks import Chunk, Tally, build_chunk
 from tokenblend.store.layout import MANIFEST
+from tokenblend.store.prefixes import Document
 from tokenblend.store.records import BadLine, SourceFinding
 from tokenblend.store.tokenizers import SAVED
 from tokenblend.wording import counted, legible

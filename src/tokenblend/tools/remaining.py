@@ -6,8 +6,11 @@ from collections.abc import Callable
 from tokenblend.errors import redact
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.catalog import is_small
-from tokenblend.selection.memo import SourceMemo
-from tokenblend.selection.positions import (
+from tokenblend.selection.choosing import SourceRequest
+from tokenblend.selection.decontaminate import benchmarks_for
+from tokenblend.selection.estimate import Estimate, estimate
+from tokenblend.selection.file_memo import SourceMemo
+from tokenblend.selection.order import (
     FileShare,
     chunks_before,
     expected_chunks,
@@ -16,11 +19,8 @@ from tokenblend.selection.positions import (
     round_width,
     stream_order,
 )
+from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
-from tokenblend.steps.boilerplate import benchmarks_for
-from tokenblend.steps.choosing import SourceRequest
-from tokenblend.steps.estimate import Estimate, estimate
-from tokenblend.steps.source import ResolvedSource
 from tokenblend.store.keys import filter_key
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Tokenized

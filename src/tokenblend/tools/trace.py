@@ -10,15 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.errors import BlendFileError
-from tokenblend.formats.megatron import SequencePlace
-from tokenblend.formats.megatron_order import Excerpt, MegatronRun, training_samples
-from tokenblend.formats.prefix import Prefix
+from tokenblend.export.formats.megatron_order import Excerpt, MegatronRun, training_samples
 from tokenblend.fs.folder import Folder
 from tokenblend.report.decoding import load_decoder
 from tokenblend.selection.origins import locate
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import load_spec
 from tokenblend.store.manifest import Manifest, SourceRecord, check_own_files, open_blend
+from tokenblend.store.prefixes import Prefix, SequencePlace
 from tokenblend.tools.export_positions import Placed, documents_at, documents_in_row, find_file
 from tokenblend.wording import counted, did_you_mean
 

@@ -12,8 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenblend.errors import DataError, redact
-from tokenblend.formats.exports import export_format
-from tokenblend.formats.prefix import Prefix
+from tokenblend.export.formats.format import export_format
 from tokenblend.fs.checksums import DamagedFile, FileSum, check_file
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import at_once, each
@@ -22,9 +21,17 @@ from tokenblend.sources.opening import open_input
 from tokenblend.spec.loading import absolute
 from tokenblend.store.inputs import read_inputs
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL, Store
-from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_version, repair_advice
+from tokenblend.store.manifest import (
+    Manifest,
+    SourceRecord,
+    describe_stray,
+    open_stages,
+    open_version,
+    repair_advice,
+    stray_shards,
+)
+from tokenblend.store.prefixes import Prefix
 from tokenblend.store.records import Part, Tokenized, read_record
-from tokenblend.store.strays import describe_stray, stray_shards
 from tokenblend.store.tokenizers import Tokenizer
 from tokenblend.tools.gc_versions import registration_problem
 from tokenblend.tools.stored_files import lies_within, open_origins, origin_files, store_problem

@@ -7,11 +7,11 @@ import os
 from tokenblend.errors import BlendFileError, TokenblendError, explaining
 from tokenblend.fs.leases import reserve
 from tokenblend.limits import LIMITS
+from tokenblend.run.context import Context
+from tokenblend.selection.choosing import SourceRequest, make_order
+from tokenblend.selection.estimate import estimate_once
 from tokenblend.selection.fetch import EVERY_SEGMENT
 from tokenblend.sources.files import Listing
-from tokenblend.steps.choosing import SourceRequest, make_order
-from tokenblend.steps.context import Context
-from tokenblend.steps.estimate import estimate_once
 from tokenblend.steps.resolve import resolve
 from tokenblend.store.layout import entry_name, reservation_name
 from tokenblend.tools.remaining import needed_fraction

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.errors import DataError
-from tokenblend.formats import llmc
 from tokenblend.limits import LIMITS
 from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.opening import open_input
+from tokenblend.sources.readers import llmc_header
 from tokenblend.sources.segments import OpenFile, Segment, Strand, TokenRows, loaded
 
 _NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")
@@ -50,14 +50,16 @@ def link_shards(files: list[InputFile], max_shards: int | None, allows_gaps: boo
 
 
 def _header(opened: OpenFile, file: InputFile, stream: IO[bytes]) -> tuple[np.dtype[np.integer], int]:
-    variant, tokens = llmc.parse_header(file.shown, read_range(stream, 0, llmc.HEADER_BYTES), file.size_bytes)
-    if opened.reading.gpt2_implied and variant != llmc.VARIANTS["gpt2"]:
+    variant, tokens = llmc_header.parse_header(
+        file.shown, read_range(stream, 0, llmc_header.HEADER_BYTES), file.size_bytes
+    )
+    if opened.reading.gpt2_implied and variant != llmc_header.VARIANTS["gpt2"]:
         raise DataError(f"{file.shown} has the Llama-3 header, which names no tokenizer. Add `tokenized_with`.")
     return np.dtype(variant.dtype), tokens
 
 
 def _tokens(stream: IO[bytes], dtype: np.dtype[np.integer], start: int, stop: int) -> NDArray[np.integer]:
-    first, last = (llmc.HEADER_BYTES + token * dtype.itemsize for token in (start, stop))
+    first, last = (llmc_header.HEADER_BYTES + token * dtype.itemsize for token in (start, stop))
     data = read_range(stream, first, last)
     return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
 

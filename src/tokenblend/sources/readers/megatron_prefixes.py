@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 
 from tokenblend.errors import DataError
-from tokenblend.formats.megatron import Index
 from tokenblend.limits import LIMITS
 from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.segments import OpenFile, Segment, Strand, TokenRows, loaded, slot_count
+from tokenblend.store.prefixes import Index
 
 
 def pair_prefixes(files: list[InputFile]) -> list[InputFile]:

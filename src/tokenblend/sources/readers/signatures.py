@@ -5,7 +5,7 @@ Each signature is long enough that a text cannot match it by chance: "PAR1", "BZ
 
 import re
 
-from tokenblend.formats import llmc
+from tokenblend.sources.readers import llmc_header
 
 # xopen has its own detection, but it misses pzstd's files, takes any "BZh" for bzip2, and does not say what it found.
 _COMPRESSIONS = {
@@ -36,7 +36,7 @@ def compression_of(head: bytes) -> str | None:
 
 
 def binary_format_of(head: bytes) -> str | None:
-    return "llmc" if llmc.is_shard(head) else _first_match(_FORMATS, head)
+    return "llmc" if llmc_header.is_shard(head) else _first_match(_FORMATS, head)
 
 
 def why_unsupported(head: bytes) -> str | None:

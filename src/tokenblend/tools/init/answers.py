@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tokenblend.documents.dialect import think_block
-from tokenblend.documents.messages import REASONING_KEYS
+from tokenblend.documents.chat.dialect import think_block
+from tokenblend.documents.chat.messages import REASONING_KEYS
 from tokenblend.documents.option_columns import LETTERS, option_columns
 from tokenblend.documents.prompt_parts import PROMPT_PARTS, are_options_left_out, is_left_out, part_shape, variable
 from tokenblend.documents.records import leaves, pick
-from tokenblend.documents.text_numbers import read_text
+from tokenblend.selection.filters.text_values import read_text
 
 Record = dict[str, Any]
 _GOOD = ("kto_tag", "label", "correct", "is_correct", "desirable", "accepted", "is_accepted", "chosen", "is_chosen")

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
+from tokenblend.spec.loading import nearby
 from tokenblend.spec.outputs import Outputs
-from tokenblend.spec.paths import nearby
 from tokenblend.tools.init.found import FoundSource, Skipped
 from tokenblend.wording import counted, short_bytes, short_count, some_of
 

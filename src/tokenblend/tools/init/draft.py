@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenblend.documents.tokenizer.pinning import pin_tokenizer
 from tokenblend.errors import BlendFileError, DataError, explaining, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
 from tokenblend.results import SourcePlan
 from tokenblend.spec.loading import absolute
 from tokenblend.store.layout import Store
-from tokenblend.tokenizer.pinning import pin_tokenizer
 from tokenblend.tools.init.blend_text import blend_text
 from tokenblend.tools.init.found import PLAIN_TEMPLATE, Findings, FoundSource, Skipped
 from tokenblend.tools.init.search import search

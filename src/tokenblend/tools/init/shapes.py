@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenblend.documents.conversations import KWARGS_FIELD
+from tokenblend.documents.chat.conversations import KWARGS_FIELD
+from tokenblend.documents.chat.messages import parsed_if_json
 from tokenblend.documents.drafts import CHOSEN_FIELD
 from tokenblend.documents.lookalikes import CONVERSATION_FIELDS, JSON_MESSAGES, PYTHON_MESSAGES
-from tokenblend.documents.messages import parsed_if_json
 from tokenblend.documents.prompt_parts import SYSTEM_FIELDS, prompt_template
 from tokenblend.documents.records import is_message
 from tokenblend.errors import DataError
-from tokenblend.formats import llmc
+from tokenblend.export.formats import llmc
 from tokenblend.limits import LIMITS
 from tokenblend.sources.extensions import COMPRESSED_NAME, extension_of
 from tokenblend.sources.files import InputFile, read_range

@@ -1,0 +1,36 @@
+"""Many documents in one array: where each begins, and the pieces that long ones are split into."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+
+def bounds_of(sizes: NDArray[np.integer] | NDArray[np.bool_]) -> Integers:
+    bounds = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=bounds[1:])
+    return bounds
+
+
+class Pieces(NamedTuple):
+    """Pieces in the order of their documents. A dropped document has one, of length 0."""
+
+    documents: Integers
+    """The place of each one's document."""
+    starts: Integers
+    """Within that document."""
+    lengths: Integers
+
+
+def split(lengths: Integers, most_tokens: int) -> Pieces:
+    """Split texts every `most_tokens`. One token alone gives nothing to predict, so a last piece gets at least two."""
+    counts = np.maximum(-(-lengths // most_tokens), 1)
+    documents = np.repeat(np.arange(len(lengths)), counts)
+    bounds = bounds_of(counts)
+    starts = (np.arange(len(documents)) - bounds[documents]) * most_tokens
+    starts -= (starts > 0) & (lengths[documents] - starts == 1)
+    ends = np.roll(starts, -1)
+    ends[bounds[1:] - 1] = lengths
+    return Pieces(documents, starts, ends - starts)

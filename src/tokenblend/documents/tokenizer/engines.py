@@ -1,0 +1,190 @@
+"""The libraries that turn text into ids. Each takes a batch and returns flat arrays."""
+
+import functools
+import itertools
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenblend.errors import TokenblendError
+from tokenblend.fs.folder import Folder
+from tokenblend.hashing import checksum
+from tokenblend.store.layout import MANIFEST
+from tokenblend.store.records import read_record
+from tokenblend.store.tokenizers import BACKEND, SAVED, Tokenizer
+
+Encoded = tuple[NDArray[np.uint32], NDArray[np.int64]]
+"""All ids, and offsets: text i is ids[offsets[i]:offsets[i + 1]]."""
+
+
+_REFERENCE_BATCH_CHARS = 1 << 18  # `tokenizers` needs about 100 bytes per character
+
+_GIGATOKEN_LIFE_CHARS = 1 << 28  # its memory of words grows by about a byte per character, and has no setting
+
+_loading = threading.RLock()
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    """Locates a pinned tokenizer. Equal for equal content, so that a worker loads it once for all stores."""
+
+    key: str
+    folder: Folder = field(compare=False)
+
+    @classmethod
+    def at(cls, url: str) -> "TokenizerFiles":
+        return cls(url.rpartition("/")[2], Folder(url))
+
+    def read(self, name: str) -> bytes:
+        """Read a file, and refuse it if it has changed since the tokenizer was pinned."""
+        data, recorded = self.folder.read(name), self._checksums.get(name)
+        if recorded and checksum(data) != recorded:
+            raise TokenblendError(f"{self.folder.path(name)} is damaged. Run again, which repairs it.")
+        return data
+
+    @functools.cached_property
+    def _checksums(self) -> dict[str, str]:
+        tokenizer = read_record(self.folder, MANIFEST, Tokenizer)
+        return tokenizer.checksums if tokenizer else {}
+
+    @functools.cached_property
+    def backend(self) -> bytes:
+        return self.read(BACKEND)
+
+
+class Engine(Protocol):
+    def encode(self, texts: list[str], parse_special_tokens: bool) -> Encoded: ...
+
+
+def backend_parts(files: TokenizerFiles) -> dict[str, msgspec.Raw]:
+    """Split the backend's JSON into its parts without parsing them: the merges alone take up to a second."""
+    return msgspec.json.decode(files.backend, type=dict[str, msgspec.Raw])
+
+
+def _flatten(rows: Sequence[Any]) -> Encoded:
+    arrays = [np.asarray(row, np.uint32) for row in rows]
+    return np.concatenate([np.empty(0, np.uint32), *arrays]), np.cumsum([0, *map(len, arrays)], dtype=np.int64)
+
+
+class Reference:
+    def __init__(self, files: TokenizerFiles) -> None:
+        import tokenizers
+
+        self._tokenizer = tokenizers.Tokenizer.from_buffer(files.backend)
+        self._lock = threading.Lock()  # how special tokens are read is state of the tokenizer
+
+    def encode(self, texts: list[str], parse_special_tokens: bool) -> Encoded:
+        ends = np.cumsum([len(text) for text in texts]) // _REFERENCE_BATCH_CHARS
+        rows = []
+        with self._lock:
+            self._tokenizer.encode_special_tokens = not parse_special_tokens
+            for start, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(ends)) + 1), len(texts)]):
+                batch = self._tokenizer.encode_batch_fast(texts[start:stop], add_special_tokens=False)
+                rows += [np.array(encoding.ids, np.uint32) for encoding in batch]
+        return _flatten(rows)
+
+    def character_spans(self, text: str, parse_special_tokens: bool) -> NDArray[np.int64]:
+        with self._lock:
+            self._tokenizer.encode_special_tokens = not parse_special_tokens
+            offsets = self._tokenizer.encode(text, add_special_tokens=False).offsets
+        return np.array(offsets, np.int64).reshape(-1, 2)
+
+
+class Fastokens:
+    def __init__(self, files: TokenizerFiles) -> None:
+        # It ignores RAYON_NUM_THREADS, and its own threads cost a fifth more CPU. It reads this once, on first use.
+        os.environ["FASTOKENS_BPE_THREADS"] = "1"
+        import fastokens
+
+        self._files = files
+        self._tokenizer = fastokens.Tokenizer.from_json_str(files.backend.decode())
+
+    def encode(self, texts: list[str], parse_special_tokens: bool) -> Encoded:
+        try:
+            ids, offsets = self._tokenizer.encode_batch_flat(texts, split_special_tokens=not parse_special_tokens)
+            return np.frombuffer(ids, np.uint32), np.frombuffer(offsets, np.int64)
+        except (ValueError, RuntimeError):  # a byte that the vocabulary lacks, or a regex limit
+            if len(texts) == 1:
+                return reference(self._files).encode(texts, parse_special_tokens)
+            return _flatten([self.encode([text], parse_special_tokens)[0] for text in texts])
+
+
+class Gigatoken:
+    def __init__(self, files: TokenizerFiles) -> None:
+        self._files = files
+        self._tokenizers: dict[bool, Any] = {}
+        self._seen_chars = 0
+
+    def _tokenizer(self, parse_special_tokens: bool) -> Any:
+        """Build the tokenizer for one way of reading special tokens, since gigatoken has no switch for that."""
+        import gigatoken
+
+        if parse_special_tokens not in self._tokenizers:
+            parts = backend_parts(self._files)
+            added = msgspec.json.decode(parts["added_tokens"])
+            kept = [token for token in added if parse_special_tokens or not token["special"]]
+            built = gigatoken.Tokenizer.from_json(msgspec.json.encode(parts | {"added_tokens": kept}))
+            self._tokenizers[parse_special_tokens] = built
+        return self._tokenizers[parse_special_tokens]
+
+    def encode(self, texts: list[str], parse_special_tokens: bool) -> Encoded:
+        # Not `encode_batch`, which forgets the words it has seen after each call, and imports awkward and pyarrow.
+        with _loading:  # it cannot be shared between threads
+            if self._seen_chars > _GIGATOKEN_LIFE_CHARS:
+                self._tokenizers, self._seen_chars = {}, 0
+            self._seen_chars += sum(map(len, texts))
+            rows = list(map(self._tokenizer(parse_special_tokens).encode, texts))
+        return _flatten(rows)
+
+
+class Transformers:
+    """Runs a tokenizer whose logic is Python code."""
+
+    def __init__(self, files: TokenizerFiles, trust_remote_code: bool = False) -> None:
+        from transformers import AutoTokenizer
+
+        with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
+            for file in (files.folder / SAVED).files():
+                Folder(scratch).write(file.name, files.read(f"{SAVED}/{file.name}"), durable=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(scratch, trust_remote_code=trust_remote_code)
+
+    def encode(self, texts: list[str], parse_special_tokens: bool) -> Encoded:
+        options = {"add_special_tokens": False, "split_special_tokens": not parse_special_tokens, "verbose": False}
+        return _flatten([self.tokenizer.encode(text, **options) for text in texts])
+
+
+ENGINES: dict[str, Callable[[TokenizerFiles], Engine]] = {
+    "fastokens": Fastokens,
+    "gigatoken": Gigatoken,
+    "tokenizers": Reference,
+    "transformers": Transformers,
+    "remote_code": functools.partial(Transformers, trust_remote_code=True),
+}
+
+PYTHON_ENGINES = ("transformers", "remote_code")
+"""They run the tokenizer's own code, of which a tokenizer.json may tell only a part."""
+
+EXACT_BY_DEFINITION = ("tokenizers", *PYTHON_ENGINES)
+
+
+@functools.lru_cache(maxsize=4)
+def _engine(name: str, files: TokenizerFiles) -> Engine:
+    return ENGINES[name](files)
+
+
+def load_engine(name: str, files: TokenizerFiles) -> Engine:
+    with _loading:  # or every thread of a worker would build its own
+        return _engine(name, files)
+
+
+def reference(files: TokenizerFiles) -> Reference:
+    engine = load_engine("tokenizers", files)
+    assert isinstance(engine, Reference)
+    return engine

@@ -1,0 +1,173 @@
+"""Writes and reads llm.c's token shards.
+
+A shard is 256 little-endian int32 (magic, version, token count, spare words), then the tokens.
+A delimiter comes before each document, and documents run on from one shard into the next.
+"""
+
+import glob
+import itertools
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenblend.arrays import Integers, bounds_of
+from tokenblend.errors import BlendFileError
+from tokenblend.export.batches import Batch, Export, Rows, Vocabulary, row_each
+from tokenblend.export.formats.advice import Obstacle, Problem, c_glob_text, withheld
+from tokenblend.export.formats.format import ExportFormat, PublishedExport
+from tokenblend.export.sharding import ShardPlace, ShardRule, own_tokens
+from tokenblend.fs.checksums import sum_of_stream
+from tokenblend.sources.readers.llmc_header import HEADER_BYTES, VARIANTS, Variant, header, is_shard, parse_header
+from tokenblend.spec.outputs import LlmcOutput, Trainer
+from tokenblend.store.exports import Shard
+from tokenblend.store.prefixes import Document
+
+_MOST_TOKENS = 2**30 - 512  # the C loader seeks with an int
+
+_GPT2_VOCABULARY_SIZE = 50_257
+
+_MODDED_NANOGPT_VALID_TOKENS = 10_485_760
+
+
+def _variant(options: LlmcOutput, vocabulary: Vocabulary) -> Variant:
+    fits = vocabulary.size <= 2**16
+    if options.header == "gpt2" and not fits:
+        raise BlendFileError(f"`outputs.llmc.header`: gpt2 holds 65,536 ids, not {vocabulary.size:,}. Use llama3.")
+    return VARIANTS[options.header or ("gpt2" if fits else "llama3")]
+
+
+def shard_rule(options: LlmcOutput, split: str) -> ShardRule:
+    return ShardRule(options.shard_tokens if split == "train" else _MOST_TOKENS * 9 // 10, splits_documents=True)
+
+
+def _delimiter_changes(export: Export, batch: Batch) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Tell which documents gain the delimiter, and which lose their end token. A conversation keeps its own ending."""
+    eod_ids = np.array([-1 if source.eod_id is None else source.eod_id for source in export.sources])
+    loses = batch.ids[batch.bounds[1:] - 1] == eod_ids[batch.sources]
+    return (batch.ids[batch.bounds[:-1]] != export.vocabulary.delimiter_id) | (loses & (batch.lengths == 1)), loses
+
+
+def added_tokens(export: Export, batch: Batch) -> Integers:
+    gains, loses = _delimiter_changes(export, batch)
+    return gains.astype(np.int64) - loses
+
+
+def layout(export: Export, options: LlmcOutput, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
+    """Put the delimiter before each document, in place of its end token."""
+    for batch in batches:
+        gains, loses = _delimiter_changes(export, batch)
+        if gains.all() and loses.all():  # the usual case, and several times faster
+            ids = np.roll(batch.ids, 1)
+            ids[batch.bounds[:-1]] = export.vocabulary.delimiter_id
+        else:
+            starts = bounds_of(batch.lengths - loses)[:-1]
+            bodies = np.delete(batch.ids, batch.bounds[1:][loses] - 1)
+            ids = np.insert(bodies, starts[gains], export.vocabulary.delimiter_id)
+        yield row_each(replace(batch, ids=ids, lengths=batch.lengths + gains - loses))
+
+
+def write(export: Export, options: LlmcOutput, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
+    variant = _variant(options, export.vocabulary)
+    ending = f"train_{place.number + 1:06d}" if export.split == "train" else f"val_{place.number:06d}"
+    with export.folder.writing(name := f"{options.name}_{ending}.bin") as file:
+        file.write(header(variant, place.tokens))
+        for (batch, _), own in own_tokens(place, rows):
+            file.write(batch.ids[own].astype(variant.dtype, copy=False).data)
+        return Shard(name, export.split, place.tokens, sum_of_stream(file))
+
+
+def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
+    """Give the token count, and the tokens in stretches."""
+    variant, tokens = parse_header(path, file.read(HEADER_BYTES), size_bytes)
+    return tokens, (Document(np.frombuffer(data, variant.dtype)) for data in iter(lambda: file.read(4 << 20), b""))
+
+
+def _is_32_bit(shards: list[Shard]) -> bool:
+    return any(shard.file.size_bytes > HEADER_BYTES + 2 * shard.tokens for shard in shards)
+
+
+def _patterns(options: LlmcOutput, export: PublishedExport, escape: Callable[[str], str]) -> list[str]:
+    """Give the glob of the training shards, then that of the validation shards if there are any."""
+    splits = ["train", "val"] if export.shards("valid") else ["train"]
+    return [f"{escape(export.version)}/llmc/{options.name}_{split}_*.bin" for split in splits]
+
+
+def _flags(names: tuple[str, str], patterns: list[str]) -> str:
+    return shlex.join(itertools.chain.from_iterable(zip(names, patterns, strict=False)))
+
+
+def _for_python(options: LlmcOutput, export: PublishedExport) -> str:
+    return _flags(("--input_bin", "--input_val_bin"), _patterns(options, export, glob.escape))
+
+
+def trainer_arguments(options: LlmcOutput, export: PublishedExport) -> str:
+    """Give the C trainer's flags or, for 32-bit shards, those of train_llama3.py, which alone reads them."""
+    if _is_32_bit(export.record.shards):
+        return _for_python(options, export)
+    return _flags(("-i", "-j"), _patterns(options, export, c_glob_text))
+
+
+def other_arguments(options: LlmcOutput, export: PublishedExport) -> dict[str, str]:
+    if _is_32_bit(export.record.shards):
+        return {}
+    return {"llmc_python": _for_python(options, export), "modded_nanogpt": _for_modded_nanogpt(options, export)}
+
+
+def _for_modded_nanogpt(options: LlmcOutput, export: PublishedExport) -> str:
+    """Give the lines that name the data in its source, since it takes no flags."""
+    reasons = []
+    if len(export.shards("train")) < 2:
+        reasons.append("It needs two or more training shards, and there is one. Lower `llmc.shard_tokens`.")
+    if (tokens := sum(shard.tokens for shard in export.shards("valid"))) <= _MODDED_NANOGPT_VALID_TOKENS + 1:
+        reasons.append(
+            f"It needs over {_MODDED_NANOGPT_VALID_TOKENS + 1:,} validation tokens, and there are {tokens:,}. "
+            "Raise `validation`."
+        )
+    if reasons:
+        return withheld(*reasons)
+    lines = [
+        "# In train_gpt.py, replace these fields of the class Hyperparameters.",
+        "# It reads only the start of a long text, unless the blend has `max_document_tokens: 895`, `overlong: split`.",
+    ]
+    if export.tokenizer.vocabulary_size != _GPT2_VOCABULARY_SIZE:
+        lines.append("# It is written for GPT-2's tokenizer: also change BOS_ID and the model's vocabulary size.")
+    fields = zip(("train_files", "val_files"), _patterns(options, export, glob.escape), strict=False)
+    return "\n".join(lines + [f"{name}: str = {pattern!r}" for name, pattern in fields])
+
+
+def problems(options: LlmcOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[Problem]:
+    needed = trainer.world_size * trainer.batch_size * (trainer.seq_length or 1024) + 1
+    for split, fix in (("train", "`target_tokens` or `shard_tokens`"), ("valid", "`validation`")):
+        if small := next((shard for shard in shards if shard.split == split and shard.tokens < needed), None):
+            reason = (
+                f"llm.c refuses {small.name}: it has {small.tokens:,} tokens, and every shard needs {needed:,} "
+                f"(processes x batch x sequence length + 1). Raise {fix}."
+            )
+            yield Obstacle(reason) if trainer.seq_length else f"With sequences of 1,024 tokens, {reason}"
+    if not _is_32_bit(shards) and not any(shard.split == "valid" for shard in shards):
+        yield Obstacle("llm.c's C trainer needs a validation file, and there is none. Add `validation`.", ("llmc",))
+    if _is_32_bit(shards) and not options.header:
+        yield (
+            "llm.c's C loader refuses 32-bit shards; train_llama3.py reads them, and the printed arguments are "
+            "for it. For the C trainer, use a vocabulary of up to 65,536."
+        )
+
+
+FORMAT = ExportFormat[LlmcOutput](
+    shard_rule=shard_rule,
+    layout=layout,
+    write=write,
+    added_tokens=added_tokens,
+    check_options=_variant,
+    recognizes=lambda _, file: is_shard(file.read(4)),
+    read=read,
+    trainer_arguments=trainer_arguments,
+    other_arguments=other_arguments,
+    problems=problems,
+    carries_masks=False,
+    marks_documents=False,
+)

@@ -1,0 +1,100 @@
+"""Groups documents into rows, and writes and opens the Parquet files that hold them."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from tokenblend.arrays import bounds_of
+from tokenblend.errors import DataError
+from tokenblend.export.batches import Batch, Export, Rows, regroup
+from tokenblend.export.rows import best_fit
+from tokenblend.export.sharding import ShardPlace, ShardRule
+from tokenblend.fs.checksums import sum_of_stream
+from tokenblend.hashing import scramble, seed_of
+from tokenblend.limits import LIMITS
+from tokenblend.store.exports import Shard
+
+_ROW_GROUP_ROWS = 500
+
+
+def window_shard_rule(seq_length: int = 0) -> ShardRule:
+    """A file has 64 windows of documents. A window fits in memory, and fills at least 64 rows of `seq_length`."""
+    return ShardRule(
+        max(LIMITS.packing_tokens, 64 * seq_length), splits_documents=False, repeats=LIMITS.packings_per_file
+    )
+
+
+def packed_windows(
+    export: Export, place: ShardPlace, batches: Iterable[Batch], seq_length: int, unused: int = 0, multiple: int = 1
+) -> Iterator[Rows]:
+    """Pack each window into rows of `seq_length` positions, longest document first, and count how well they are filled.
+
+    A document takes its length less `unused` positions, rounded up to a `multiple`.
+    """
+    rule = window_shard_rule(seq_length)
+    for number, window in enumerate(regroup(batches, rule.tokens), place.number * rule.repeats):
+        longest_first, rows = best_fit(window.lengths, lambda n: -(-(n - unused) // multiple) * multiple, seq_length)
+        count = int(rows.max()) + 1
+        export.counts.update(positions=count * seq_length, filled_positions=len(window.ids) - unused * len(window))
+        # Packing sorted them by length, and with it often by source.
+        rows = np.argsort(np.argsort(scramble(seed_of(export.seed, export.split, number), count)))[rows]
+        yield Rows(window.take(longest_first[np.argsort(rows, kind="stable")]), bounds_of(np.bincount(rows)))
+
+
+def token_column(rows: Rows, values: NDArray[np.integer]) -> pa.ListArray:
+    """Make a column of lists from one value for each token of the rows."""
+    return pa.ListArray.from_arrays(rows.batch.bounds[rows.bounds].astype(np.int32), values)
+
+
+def document_column(rows: Rows, values: NDArray[np.integer] | pa.Array) -> pa.ListArray:
+    """Make a column of lists from one value for each document of the rows."""
+    return pa.ListArray.from_arrays(rows.bounds.astype(np.int32), values)
+
+
+def write_tables(export: Export, name: str, tables: Iterable[pa.Table], schema: pa.Schema) -> Shard:
+    tokens = 0
+    with export.folder.writing(name) as file:
+        # A dictionary of ids would take a third more time and a fifth more space.
+        with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer:
+            for table in tables:
+                writer.write_table(table, _ROW_GROUP_ROWS)
+                tokens += sum(len(chunk.values) for chunk in table["input_ids"].chunks)
+        return Shard(name, export.split, tokens, sum_of_stream(file))
+
+
+def has_columns(file: IO[bytes], *names: str) -> bool:
+    """Tell whether a file is intact Parquet with these columns."""
+    try:
+        return file.read(4) == b"PAR1" and set(names) <= set(pq.read_schema(file).names)
+    except (pa.ArrowException, OSError):
+        return False
+
+
+@contextlib.contextmanager
+def _naming_damage(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DataError(f"{path} is not a Parquet file of tokens, or is damaged: {error}") from None
+
+
+def read_rows(path: str, file: IO[bytes], columns: list[str]) -> tuple[int, Iterator[list[NDArray[np.integer]]]]:
+    """Give a file's token count, and each row's arrays for those of `columns` that the file has."""
+    with _naming_damage(path):
+        parquet = pq.ParquetFile(file)
+        ids = [column.path.partition(".")[0] for column in parquet.schema].index("input_ids")
+    present = [name for name in columns if name in parquet.schema_arrow.names]
+
+    def rows() -> Iterator[list[NDArray[np.integer]]]:
+        with _naming_damage(path):
+            for batch in parquet.iter_batches(64, columns=present):
+                for cells in zip(*(batch[name] for name in present), strict=True):
+                    yield [cell.values.to_numpy(zero_copy_only=False) for cell in cells]
+
+    groups = (parquet.metadata.row_group(number) for number in range(parquet.num_row_groups))
+    return sum(group.column(ids).num_values for group in groups), rows()

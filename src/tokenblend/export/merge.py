@@ -1,0 +1,178 @@
+"""Has the workers write a source's selected documents as one .bin/.idx pair, in pieces at known offsets."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tokenblend.errors import DamagedChunk
+from tokenblend.executors.workers import Workers
+from tokenblend.fs.checksums import FileSum, sum_of_stream
+from tokenblend.fs.folder import Folder
+from tokenblend.fs.overlap import ahead, at_once
+from tokenblend.fs.pieces import PiecedFile, begin_pieces, cut
+from tokenblend.fs.spill import Scratch
+from tokenblend.hashing import Bytes
+from tokenblend.selection.recording import TokenizedSource
+from tokenblend.store.chunks import read_chunk
+from tokenblend.store.pieces import PartSize, split_into_pieces
+from tokenblend.store.prefixes import write_document_index
+from tokenblend.store.records import Merged, Part, Pick, Tokenized
+
+_NO_LENGTHS = np.empty(0, np.int32)
+
+
+class MergedSource(msgspec.Struct, frozen=True):
+    tokenized: TokenizedSource
+    record: Merged
+    cached: bool
+
+
+class Target(NamedTuple):
+    """A .bin or a .mask that is being written."""
+
+    file: PiecedFile
+    token_bytes: int
+    size_bytes: int
+
+    def boundary_bytes(self, tokens: int) -> int:
+        """Give the first place at or after a token at which a write may start or end."""
+        grain = self.file.grain_bytes
+        return min(-(-tokens * self.token_bytes // grain) * grain, self.size_bytes)
+
+
+@dataclass(frozen=True)
+class PieceJob:
+    """A piece is summed as it is, but what the job writes starts and ends at the boundaries that follow its ends."""
+
+    number: int
+    offset_tokens: int
+    picks: list[Pick]
+    following: list[Pick]
+    """The picks after the piece that reach as far as those boundaries."""
+    chunks: Folder
+    targets: dict[str, Target]
+
+
+@dataclass(frozen=True)
+class Piece:
+    lengths: NDArray[np.int32]
+    trainable_tokens: int
+    sums: dict[str, tuple[int, str]]
+    """Size and checksum, by suffix."""
+    receipts: dict[str, list[str]]
+
+
+def piece_jobs(picks: Iterable[Pick], chunks: Folder, targets: dict[str, Target]) -> Iterator[PieceJob]:
+    start_tokens, unread = 0, iter(picks)
+    looked_at: deque[Pick] = deque()  # the picks after the piece that have been read
+    rest = iter(lambda: looked_at.popleft() if looked_at else next(unread, None), None)
+    for number, piece in enumerate(split_into_pieces(rest)):
+        end_tokens = reach_tokens = start_tokens + sum(pick.tokens for pick in piece)
+        following: list[Pick] = []
+        for target in targets.values():
+            end_bytes = target.boundary_bytes(end_tokens)
+            while target.boundary_bytes(start_tokens) < end_bytes > reach_tokens * target.token_bytes:
+                if len(following) == len(looked_at):
+                    looked_at.append(next(unread))
+                following.append(looked_at[len(following)])
+                reach_tokens += following[-1].tokens
+        yield PieceJob(number, start_tokens, piece, following, chunks, targets)
+        start_tokens = end_tokens
+
+
+def _read_pick(job: PieceJob, pick: Pick) -> tuple[NDArray[np.int32], dict[str, Bytes]]:
+    """Give the chosen documents' lengths, and their bytes by suffix."""
+    chunk = read_chunk(job.chunks, pick.key)
+    if chunk.index.content != pick.content:
+        raise DamagedChunk(f"The chunk {pick.key} was made again with other tokens.")
+    lengths = chunk.index.lengths
+    chosen = pick.chosen(len(lengths))
+    tokens = slice(None) if pick.bits is None else np.repeat(chosen, lengths)
+    data: dict[str, Bytes] = {".bin": chunk.ids[tokens].view(np.uint8).data}
+    if ".mask" in job.targets:
+        data[".mask"] = chunk.mask[tokens].data
+    return lengths[chosen].astype(np.int32), data
+
+
+def write_piece(job: PieceJob) -> Piece:
+    picks = itertools.chain(job.picks, job.following)
+    with ahead(lambda pick: _read_pick(job, pick), picks, at_once(job.chunks.url)) as results:
+        read = list(results)
+    own, tokens = read[: len(job.picks)], sum(pick.tokens for pick in job.picks)
+    sums, receipts = {}, {}
+    for suffix, target in job.targets.items():
+        digest = xxhash.xxh3_128()
+        for _, data in own:
+            digest.update(data[suffix])
+        sums[suffix] = (tokens * target.token_bytes, digest.hexdigest())
+        start, end = (target.boundary_bytes(job.offset_tokens + at) for at in (0, tokens))
+        first = job.offset_tokens * target.token_bytes
+        parts = cut([data[suffix] for _, data in read], start - first, end - first)
+        receipts[suffix] = target.file.put(start, parts) if parts or not job.number else []
+    masks = (np.frombuffer(data[".mask"], np.uint8) for _, data in own)
+    trainable = sum(map(np.count_nonzero, masks)) if ".mask" in job.targets else tokens
+    return Piece(np.concatenate([lengths for lengths, _ in own]), int(trainable), sums, receipts)
+
+
+class _Lengths:
+    """The lengths of a part's documents, piece by piece. They wait in a scratch file: a part may have a billion."""
+
+    def __init__(self) -> None:
+        self._scratch = Scratch()
+        self._addresses: dict[int, int] = {}
+        self.histogram = np.zeros(31, np.int64)
+
+    def take_from(self, piece: Piece, number: int) -> Piece:
+        """Keep a piece's lengths, and give the piece without them."""
+        self._addresses[number] = self._scratch.add(piece.lengths.tobytes())
+        self.histogram += np.bincount(np.log2(piece.lengths[piece.lengths > 0]).astype(int), minlength=31)
+        return replace(piece, lengths=_NO_LENGTHS)
+
+    def blocks(self) -> Iterator[NDArray[np.int32]]:
+        return (np.frombuffer(self._scratch.get(address), np.int32) for _, address in sorted(self._addresses.items()))
+
+
+def write_part(
+    folder: Folder,
+    name: str,
+    picks: Iterator[Pick],
+    size: PartSize,
+    chunks: Folder,
+    tokenized: Tokenized,
+    split_tokens: int | None,
+    workers: Workers,
+) -> Part:
+    tokens, lengths = size.tokens, _Lengths()
+    token_bytes = {".bin": np.dtype(tokenized.dtype).itemsize} | ({".mask": 1} if tokenized.masked else {})
+    with contextlib.ExitStack() as on_failure:
+        targets = {}
+        for suffix, width in token_bytes.items():
+            targets[suffix] = Target(begin_pieces(folder, name + suffix, tokens * width), width, tokens * width)
+            on_failure.callback(targets[suffix].file.discard)
+        written = workers.run(write_piece, piece_jobs(picks, chunks, targets))
+        done = {job.number: lengths.take_from(piece, job.number) for job, piece in written}
+        pieces = [done[number] for number in range(len(done))]
+        for suffix, target in targets.items():
+            target.file.commit([receipt for piece in pieces for receipt in piece.receipts[suffix]])
+        on_failure.pop_all()
+    sums = {name + suffix: FileSum([piece.sums[suffix] for piece in pieces]) for suffix in targets}
+    with folder.writing(f"{name}.idx") as index:
+        sequences = write_document_index(index, tokenized.dtype, lengths.blocks, split_tokens)
+        sums[f"{name}.idx"] = sum_of_stream(index)
+    return Part(
+        name=name,
+        tokens=tokens,
+        documents=size.documents,
+        sequences=sequences,
+        trainable_tokens=sum(piece.trainable_tokens for piece in pieces),
+        length_histogram=np.trim_zeros(lengths.histogram, "b").tolist(),
+        files=sums,
+    )

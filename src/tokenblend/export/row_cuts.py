@@ -1,0 +1,110 @@
+"""Finds what the rows of a blend's exports will cut from its conversations, before anything is merged."""
+
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+
+import numpy as np
+
+from tokenblend.errors import DamagedChunk
+from tokenblend.export.formats.format import export_format, export_options
+from tokenblend.export.outputs import exports_of
+from tokenblend.export.rows import MOST_LOST_SHARE, UNLIMITED, Cuts, Overlong, RowRule
+from tokenblend.fs.folder import Folder
+from tokenblend.fs.overlap import ahead, at_once
+from tokenblend.hashing import key_of
+from tokenblend.run.context import Context
+from tokenblend.selection.recording import SelectedBlend, TokenizedSource
+from tokenblend.selection.source import ResolvedSource
+from tokenblend.spec.checked import Spec
+from tokenblend.steps.select import choose_again
+from tokenblend.store.chunks import read_chunk
+from tokenblend.store.records import Pick, read_record, write_record
+from tokenblend.store.selections import read_selection
+
+_CUTS_VERSION = 1
+"""Raise it when the same documents and rows would give other cuts."""
+
+
+def overlong_in_rows(source: ResolvedSource, has_chat: bool) -> Overlong:
+    """Plain text is always split. A conversation, or a prompt with its response, never is."""
+    entry = source.source.entry
+    if not has_chat and len(source.recipe.fields) == 1:
+        return "split"
+    return entry.overlong if "overlong" in entry.model_fields_set and entry.overlong != "split" else "unstated"
+
+
+def cutting_rules(spec: Spec, formats: Iterable[str], source: ResolvedSource, has_chat: bool) -> dict[str, RowRule]:
+    """Give the rule of each of these exports whose rows can cut a source's documents."""
+    overlong = overlong_in_rows(source, has_chat)
+    rules = {name: export_format(name).row_rule(export_options(spec.blend, name), overlong) for name in formats}
+    return {name: rule for name, rule in rules.items() if rule and overlong != "split" and rule.length < UNLIMITED}
+
+
+def rules_under_budget(spec: Spec, selected: SelectedBlend) -> dict[str, list[RowRule]]:
+    """List for each source the rules whose cuts it has to make up for."""
+    formats = exports_of(spec, {name: source.record for name, source in selected.sources.items()})
+    return {
+        name: list(cutting_rules(spec, formats, source.resolved, source.record.has_chat).values())
+        for name, source in selected.sources.items()
+        if spec.blend.target_tokens and source.record.counts.tokens
+    }
+
+
+def cuts_of_picks(chunks: Folder, picks: Iterable[Pick], rule: RowRule) -> Cuts:
+    cuts = Cuts()
+    with ahead(lambda pick: (pick, read_chunk(chunks, pick.key)), picks, at_once(chunks.url)) as read:
+        for pick, chunk in read:
+            lengths = chunk.index.lengths
+            chosen = pick.chosen(len(lengths))
+            cuts.add(lengths[chosen], chunk.mask[np.repeat(chosen, lengths)] if chunk.index.masked else None, rule)
+    return cuts
+
+
+def _record_name(rule: RowRule) -> str:
+    return f"cuts-{key_of(_CUTS_VERSION, rule)}.json"
+
+
+def find_cuts(source: TokenizedSource, rule: RowRule) -> Cuts | None:
+    return read_record(source.resolved.store.root / source.record.name, _record_name(rule), Cuts)
+
+
+def _count_cuts(source: TokenizedSource, rule: RowRule) -> Cuts:
+    """The count lies beside the selection, so that it outlives the chunks."""
+    root, record = source.resolved.store.root, source.record
+    if (selection := read_selection(root, record)) is None:
+        raise DamagedChunk(f"The selection in {root.path(record.name)} is missing or damaged.")
+    cuts = cuts_of_picks(root / record.chunks, selection.train, rule)
+    write_record(root / record.name, _record_name(rule), cuts)
+    return cuts
+
+
+def kept_share(context: Context, source: TokenizedSource, rules: Iterable[RowRule]) -> Fraction:
+    """Give the least share of a source's tokens that an export's rows keep. It is 1 if an export will refuse it."""
+    shares = [Fraction(1)]
+    for rule in rules:
+        try:
+            cuts = find_cuts(source, rule) or _count_cuts(source, rule)
+        except DamagedChunk:
+            cuts = _count_cuts(choose_again(context, source, "checksum"), rule)
+        if cuts.stops_run(rule):
+            return Fraction(1)
+        shares.append(Fraction(cuts.kept_tokens, cuts.tokens))
+    return min(shares)
+
+
+def describe_cuts(format: str, rule: RowRule, cuts: Cuts) -> Iterator[str]:
+    """Say what a run would make of cuts like these, which were counted in a sample."""
+    if cuts.stops_run(rule):
+        yield f"the run may fail: {cuts.refusal(format, rule)}"
+    elif rule.overlong == "unstated" and cuts.kept_tokens < cuts.tokens:
+        yield (
+            f"the {format} rows of {rule.length:,} tokens would cut its longest conversations, and with them "
+            f"{cuts.lost_share:.1%} of its trainable tokens. A run stops above {MOST_LOST_SHARE:.0%}."
+        )
+
+
+def too_many_epochs_after_cuts(format: str, epochs: float, limit: float) -> str:
+    return (
+        f"what the {format} rows keep of it would be seen {epochs:.3g} times, over `max_epochs` of {limit:g}. Make the "
+        "rows longer, lower its weight, or add data."
+    )

@@ -1,0 +1,108 @@
+"""What the merged sources give the blend: each one's share, and the tokens that a pass draws from it."""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+
+import msgspec
+
+from tokenblend.errors import DataError, redact
+from tokenblend.export.merge import MergedSource
+from tokenblend.export.row_cuts import overlong_in_rows
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.spec.budget import Spent, drawn_tokens, shares
+from tokenblend.spec.checked import Spec
+from tokenblend.store.manifest import InputRecord, SourceRecord
+from tokenblend.store.records import Tokenized
+
+
+def source_records(spec: Spec, blend: ResolvedBlend, merged: Mapping[str, MergedSource]) -> list[SourceRecord]:
+    """Describe every source that has tokens for the manifest, and check its epochs."""
+    tokens = {name: merged[name].tokenized.record.counts.tokens for name in spec.sources}
+    final_shares = blend.shares or shares(spec.tree, tokens)
+    drawn = drawn_tokens(spec.blend.target_tokens, final_shares, tokens)
+    records = []
+    for name in spec.sources:
+        record = _record(merged[name], final_shares.get(name, Fraction(0)), drawn.get(name, 0))
+        if spec.stage:
+            spent = spent_so_far(blend, name, merged[name].tokenized.record)
+            record.run_drawn_tokens, record.run_distinct_tokens = spent.drawn_tokens, max(spent.tokens, tokens[name])
+        _check_epochs(spec, blend, record)
+        records += [record] if record.weight else [_validation_only(record)] if record.valid else []
+    return records
+
+
+def spent_so_far(blend: ResolvedBlend, name: str, tokenized: Tokenized) -> Spent:
+    """Add a stage's use of a source to that of the stages before it."""
+    before = blend.budget.supply.spent.get(name, Spent())
+    return Spent(
+        before.drawn_tokens + blend.budget.drawn_tokens(name),
+        before.tokens + tokenized.new_tokens,
+        before.documents + tokenized.new_documents,
+    )
+
+
+def _check_epochs(spec: Spec, blend: ResolvedBlend, record: SourceRecord) -> None:
+    if not record.weight:
+        return
+    limit = spec.sources[record.name].entry.max_epochs
+    drawn, size = record.run_drawn_tokens or record.drawn_tokens, record.run_distinct_tokens or record.counts.tokens
+    if not record.exhausted:  # there is more than was prepared, which matters to a limit below 1
+        size = max(size, blend.budget.supply.sizes.get(record.name, 0))
+    size = min(size, blend.budget.supply.pools.get(record.name, size))  # a last document kept whole does not count
+    if drawn / size > limit:
+        has = "stands for the large run with" if spec.blend.simulate_tokens else "has"
+        raise DataError(f"{record.name} {has} {size:,} tokens and {too_many_epochs(spec, drawn, size, limit)}")
+
+
+def too_many_epochs(spec: Spec, drawn: int, size: int, limit: float) -> str:
+    asks = (
+        f"the stages up to {spec.stage} ask" if spec.stage else "the stages ask" if spec.stages else "its weight asks"
+    )
+    fix = (
+        "Lower `target_tokens`, set `over_max_epochs: redistribute`"
+        if spec.blend.target_tokens
+        else "Set `target_tokens`"
+    )
+    return (
+        f"{asks} for {drawn:,}: {round(drawn / size, 2):,} epochs, over `max_epochs` of {limit:g}. {fix}, lower its "
+        f"weight, or add data. If that is meant, give the source `max_epochs: {math.ceil(drawn / size)}`."
+    )
+
+
+def _validation_only(record: SourceRecord) -> SourceRecord:
+    """Leave out the training tokens of a source at weight 0. They were prepared for other variants."""
+    counts = record.counts
+    counts = msgspec.structs.replace(counts, tokens=0, documents=0, not_sampled=counts.not_sampled + counts.documents)
+    return msgspec.structs.replace(record, counts=counts, train=[], cap=0)
+
+
+def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
+    resolved, tokenized = merged.tokenized.resolved, merged.tokenized.record
+    entry, listing = resolved.source.entry, resolved.listing
+    location = entry.path or list(filter(None, [entry.hf_dataset, entry.config, entry.split, *(entry.files or [])]))
+    rule = entry.validation and {
+        "seed": resolved.seed,
+        **entry.validation.model_dump(include={"tokens", "documents"}, exclude_none=True),
+    }
+    return SourceRecord(
+        name=resolved.source.name,
+        weight=float(share),
+        cap=merged.tokenized.request.cap_tokens,
+        drawn_tokens=drawn,
+        counts=tokenized.counts,
+        exhausted=tokenized.exhausted,
+        masked=tokenized.masked,
+        dtype=tokenized.dtype,
+        input=InputRecord([redact(part) for part in location], listing.commit, len(listing.files), resolved.size_bytes),
+        options_key=resolved.reading_key,
+        valid_key=tokenized.valid_key,
+        validation_rule=rule or None,
+        tokenized=tokenized.name,
+        merged=merged.record.name,
+        train=merged.record.train,
+        valid=merged.record.valid,
+        origins=merged.tokenized.link.origins,
+        benchmark_hits=tokenized.hit_counts,
+        overlong_in_rows=overlong_in_rows(resolved, tokenized.has_chat),
+    )

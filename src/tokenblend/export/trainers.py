@@ -1,0 +1,114 @@
+"""Gives the text to paste into each trainer of a version's outputs, and finds what would stop or mislead one."""
+
+from collections.abc import Collection, Iterator
+
+from tokenblend.errors import DataError
+from tokenblend.export.formats.advice import Obstacle, Problem, withheld
+from tokenblend.export.formats.format import PublishedExport, export_format, export_options
+from tokenblend.export.formats.megatron import megatron_arguments, megatron_problems
+from tokenblend.fs.filesystems import protocol_of
+from tokenblend.spec.model import Blend
+from tokenblend.spec.outputs import Outputs
+from tokenblend.store.manifest import ExportRecord, Manifest
+from tokenblend.wording import some_of
+
+
+def problems_by_output(manifest: Manifest, blend: Blend, folder: str) -> dict[str, list[Problem]]:
+    """Check each output of a version that lies in, or below, `folder`."""
+    problems, protocol = {}, protocol_of(folder)
+    if blend.outputs.megatron and manifest.sources:
+        problems["megatron"] = list(megatron_problems(manifest, blend.trainer))
+    for name, export in manifest.exports.items():
+        format = export_format(name)
+        problems[name] = list(format.problems(export_options(blend, name), blend.trainer, export.shards))
+        if protocol not in format.protocols:
+            reason = (
+                f"The trainers of {name} cannot read {protocol}://. Bring the blend to a disk with "
+                "`tokenblend copy DIR DEST`."
+            )
+            problems[name].append(Obstacle(reason, until_copied=True))
+    return problems
+
+
+def refuse_useless_outputs(manifest: Manifest, blend: Blend) -> None:
+    """Stop if no trainer can load an output that the blend asks for. The default `outputs` asks for none."""
+    if "outputs" not in blend.model_fields_set:
+        return
+    part = f" in stage {manifest.stage}" if manifest.stage else ""
+    reasons = [
+        f"No trainer could use the `{name}` output{part}. {problem.reason}"
+        for name, problems in problems_by_output(manifest, blend, blend.output_dir).items()
+        for problem in problems
+        if isinstance(problem, Obstacle) and problem.makes_output_useless
+    ]
+    if reasons:
+        raise DataError("\n".join(reasons))
+
+
+def main_outputs(blend: Blend, exports: Collection[str]) -> list[str]:
+    """Name the outputs that a run speaks of. An export that it adds for the masks' sake takes Megatron's place."""
+    has_added_export = exports and "outputs" not in blend.model_fields_set
+    return list(exports) if has_added_export or not blend.outputs.megatron else ["megatron", *exports]
+
+
+def carries_masks(exports: Collection[str]) -> bool:
+    """Tell whether any trainer gets the loss masks. If none does, every token is trained on."""
+    return any(export_format(name).carries_masks for name in exports)
+
+
+def loading_problems(manifest: Manifest, blend: Blend, *, of_all_outputs: bool = False) -> Iterator[str]:
+    """Give the warnings. An obstacle is among them if it rules out an output's first arguments."""
+    by_output = problems_by_output(manifest, blend, blend.output_dir)
+    if not of_all_outputs:
+        by_output = {name: by_output[name] for name in main_outputs(blend, manifest.exports)}
+    for name, problems in by_output.items():
+        for problem in problems:
+            if isinstance(problem, str):
+                yield problem
+            elif problem.rules_out(name):
+                yield problem.reason
+    for name, export in manifest.exports.items():
+        yield from _losses(name, export, manifest)
+    maskless = [name for name in by_output if name == "megatron" or not carries_masks([name])]
+    if maskless and (masked := [source.name for source in manifest.sources if source.masked]):
+        with_masks = ", ".join(f"`{name}`" for name in Outputs.export_names() if export_format(name).carries_masks)
+        yield (
+            f"The {' and '.join(maskless)} files cannot carry the loss mask of {some_of(masked)}, so prompts are "
+            f"trained on too. For masks use your trainer's format among {with_masks}, or set `loss_mask: false` if "
+            "this is what you want."
+        )
+
+
+def _losses(name: str, export: ExportRecord, manifest: Manifest) -> Iterator[str]:
+    """Warn of the conversations that did not fit the export's rows, unless `overlong` says what to do with them."""
+    unstated = {source.name for source in manifest.sources if source.overlong_in_rows == "unstated"}
+    for split, sources in export.sources.items():
+        losses = [
+            f"{source} ({counts.truncated:,} truncated and {counts.dropped:,} dropped)"
+            for source, counts in sources.items()
+            if counts.lost_tokens and source in unstated
+        ]
+        if losses:
+            yield (
+                f"Some {'training' if split == 'train' else 'validation'} conversations are longer than the {name} "
+                f"rows: {some_of(losses)}. Make the rows longer, or set `overlong` to `truncate` or `drop`."
+            )
+
+
+def trainer_arguments(manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, str]:
+    """Give the text to paste into each trainer of each output or, if that would fail, the reason and the fix."""
+    arguments = {}
+    for output, problems in problems_by_output(manifest, blend, version_folder).items():
+        obstacles = [problem for problem in problems if isinstance(problem, Obstacle)]
+        for entry, text in _unchecked_arguments(output, manifest, blend, version_folder).items():
+            reasons = [obstacle.reason for obstacle in obstacles if obstacle.rules_out(entry)]
+            arguments[entry] = withheld(*reasons) if reasons else text
+    return arguments
+
+
+def _unchecked_arguments(output: str, manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, str]:
+    if output == "megatron":
+        return megatron_arguments(manifest, version_folder, blend.trainer)
+    format, options = export_format(output), export_options(blend, output)
+    export = PublishedExport(version_folder, manifest.exports[output], manifest.tokenizer, blend.trainer)
+    return {output: format.trainer_arguments(options, export), **format.other_arguments(options, export)}

@@ -1,0 +1,110 @@
+"""What every step of a run is given."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tokenblend.errors import BlendFileError, Stopped
+from tokenblend.executors.backend import Backend
+from tokenblend.executors.workers import Workers
+from tokenblend.fs.folder import Folder
+from tokenblend.fs.stopping import watching
+from tokenblend.run.locked import Locked
+from tokenblend.run.placement import check_placement, placement_warnings
+from tokenblend.run.progress import SourceProgress
+from tokenblend.spec.checked import Spec
+from tokenblend.store.layout import Store
+from tokenblend.store.read_only import looking_at
+from tokenblend.store.switches import Switches
+from tokenblend.wording import did_you_mean
+
+
+@dataclass(frozen=True)
+class Context:
+    spec: Spec
+    wanted: tuple[str, ...]
+    """The sources to prepare."""
+    force: bool
+    store: Store
+    workers: Workers
+    progress: Mapping[str, SourceProgress]
+    stopped: threading.Event
+    switches: Switches
+    locked: Locked | None = None
+    """The version to make again, whose recorded inputs take the place of today's."""
+    _locks: dict[str, threading.Lock] = field(default_factory=dict)
+
+    @functools.cached_property
+    def placement_warnings(self) -> list[str]:
+        """The command shows them before the work, and the result lists them."""
+        return list(placement_warnings(self.spec))
+
+    def lock_for(self, name: str) -> threading.Lock:
+        return self._locks.setdefault(name, threading.Lock())
+
+    def stop(self) -> None:
+        """Make the steps in progress raise Stopped soon, and keep any other from publishing."""
+        self.stopped.set()
+        self.workers.close()
+
+    def within(self, spec: Spec) -> "Context":
+        """Give the context of one stage or variant. It shares the store, the workers and the progress."""
+        return replace(self, spec=spec, wanted=tuple(name for name in self.wanted if name in spec.sources))
+
+    def forces(self, source: str) -> bool:
+        return self.force and source in self.wanted
+
+    def raise_if_stopped(self) -> None:
+        if self.stopped.is_set():
+            raise Stopped
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Keep `gc` away for the block, and end the workers after it. The block announces what it publishes."""
+        check_placement(self.spec)
+        with watching(self.stopped), self.store.in_use() as self.switches.run, contextlib.closing(self.workers):
+            yield
+            self.switches.close()
+
+    @contextlib.contextmanager
+    def opened_to_look(self) -> Iterator["Context"]:
+        """Do as `opened`, for a command that publishes nothing and so can use a read-only store."""
+        check_placement(self.spec)
+        with looking_at(self.store) as store, contextlib.closing(self.workers):
+            yield replace(self, store=store)
+
+
+def make_context(
+    spec: Spec,
+    only: Sequence[str] = (),
+    force: bool = False,
+    backend: Callable[[], Backend] | None = None,
+    locked: Locked | None = None,
+) -> Context:
+    named = {name: held for name, held in spec.whole_tree.sources_by_name().items() if spec.sources.keys() & held}
+    for name in set(only) - named.keys():
+        raise BlendFileError(f"`only` names `{name}`, which is no source. {did_you_mean(name, named, 'sources')}")
+    store = Store(Folder(spec.store))
+    return Context(
+        spec=spec,
+        wanted=tuple(name for name in spec.sources if not only or any(name in named[one] for one in only)),
+        force=force,
+        store=store,
+        workers=Workers(backend or functools.partial(_start_backend, spec)),
+        progress={name: SourceProgress() for name in spec.sources},
+        stopped=threading.Event(),
+        switches=Switches(store),
+        locked=locked,
+    )
+
+
+def _start_backend(spec: Spec) -> Backend:
+    if spec.blend.scheduler or spec.blend.cluster:
+        from tokenblend.executors.dask_cluster import DaskWorkers
+
+        return DaskWorkers(spec.blend.scheduler, spec.blend.cluster)
+    from tokenblend.executors.local import LocalProcesses
+
+    return LocalProcesses(spec.blend.workers)

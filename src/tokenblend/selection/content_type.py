@@ -1,0 +1,97 @@
+"""Decides, once for a whole source, which of its fields hold lists of messages as JSON text."""
+
+from collections import Counter
+
+import msgspec
+
+from tokenblend.documents.lookalikes import JSON_MESSAGES
+from tokenblend.documents.records import is_message, parse_records, pick, split_lines
+from tokenblend.errors import DataError
+from tokenblend.hashing import key_of
+from tokenblend.sources.files import InputFile, Listing
+from tokenblend.sources.large_lines import blocks_of
+from tokenblend.sources.opening import open_input
+from tokenblend.sources.readers.detect import probe, reader_for
+from tokenblend.sources.segments import OpenFile, TokenRows, strands_of
+from tokenblend.spec.model import Entry
+from tokenblend.store.chunks import Tally
+from tokenblend.store.layout import Store
+from tokenblend.store.options import READING_VERSION, Reading, Recipe
+from tokenblend.store.records import read_record, write_record
+
+_RECORDS_OF_A_FILE = 200
+
+_MIXTURE_SHARE = 0.1
+"""Of the sample. A smaller minority is left to the run, which counts every record that it reads."""
+
+
+class _Sample(msgspec.Struct):
+    kinds: dict[str, dict[str, int]]
+    """By field: how many values are `json` messages, a `list` of messages, or `text`."""
+
+
+def with_json_fields(recipe: Recipe, reading: Reading, entry: Entry, listing: Listing, store: Store) -> Recipe:
+    """Settle `content_type: auto` by the heads of the first, middle and last file, which no cap or chunk moves."""
+    fields = [field for field in reading.fields if field != "text"]
+    if recipe.content_type != "auto" or recipe.compat or recipe.shard_format or not fields or not listing.files:
+        return recipe
+    count = len(listing.files)
+    sample = _sample([listing.files[number] for number in sorted({0, count // 2, count - 1})], reading, store)
+    json_fields = set(recipe.json_fields)
+    for field in fields:
+        kinds = Counter(sample.kinds.get(field, {}))
+        if min(kinds["json"], kinds["text"]) > _MIXTURE_SHARE * kinds.total() and not entry.where:
+            raise DataError(
+                f"`{field}` holds a JSON list of messages in {kinds['json']:,} of the {kinds.total():,} records "
+                f"looked at, and a text in {kinds['text']:,}. Give texts and conversations a source each, with `path` "
+                "or `where`. To train on the JSON as it is, set `content_type: text`."
+            )
+        if kinds["json"] > kinds["text"] or (kinds["list"] and not kinds["text"]):
+            json_fields.add(field)
+        elif kinds["text"]:
+            json_fields.discard(field)
+    return msgspec.structs.replace(recipe, json_fields=tuple(sorted(json_fields)))
+
+
+def _sample(files: list[InputFile], reading: Reading, store: Store) -> _Sample:
+    memos = store.memos("content-types")
+    key = key_of(READING_VERSION, msgspec.to_builtins(reading), [[file.origin, file.full_stamp] for file in files])
+    if sample := read_record(memos, key, _Sample):
+        return sample
+    kinds, is_whole = {field: Counter[str]() for field in reading.fields}, True
+    for file in files:
+        try:
+            records = parse_records(_first_lines(file, reading), True, (), Tally())
+        except DataError:  # the run reports it, if it reads this file
+            is_whole = False
+            continue
+        for field, counts in kinds.items():
+            counts.update(filter(None, (_kind_of(pick(record, field)) for record in records.values())))
+        if any(counts.keys() == {"list"} for counts in kinds.values()):
+            break  # data that has real lists has no need of JSON text
+    sample = _Sample({field: dict(counts) for field, counts in kinds.items()})
+    if is_whole:
+        write_record(memos, key, sample)
+    return sample
+
+
+def _first_lines(file: InputFile, reading: Reading) -> list[bytes]:
+    """Give the first records of a file, or as many as its first segment holds."""
+    with open_input(file) as stream:
+        opened = OpenFile(file, stream, probe(file, stream, reading), reading)
+        for strand in strands_of(file, opened.layout):
+            for segment in reader_for(opened.layout).segments(opened, strand):
+                data = (segment.load_bounded or segment.load)()
+                assert not isinstance(data, TokenRows)
+                for _, block in blocks_of(data):
+                    if block.strip():
+                        return split_lines(block)[:_RECORDS_OF_A_FILE]
+    return []
+
+
+def _kind_of(value: object) -> str | None:
+    if isinstance(value, list) and value and is_message(value[0]):
+        return "list"
+    if isinstance(value, str) and value.strip():
+        return "json" if JSON_MESSAGES.match(value) else "text"
+    return None

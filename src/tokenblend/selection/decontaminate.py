@@ -1,0 +1,227 @@
+"""Reads and indexes the benchmarks of `decontaminate`, and suits them to each source."""
+
+import contextlib
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+import xxhash
+
+from tokenblend.documents.identity import contents_of
+from tokenblend.documents.records import BadRecordError, parse_records, split_lines
+from tokenblend.documents.tokenizer.pinning import PinnedTokenizer
+from tokenblend.errors import DataError
+from tokenblend.fs.overlap import at_once, each
+from tokenblend.hashing import among, checksum, key_of
+from tokenblend.limits import LIMITS
+from tokenblend.run.context import Context
+from tokenblend.selection.benchmarks.common_phrases import find_boilerplate
+from tokenblend.selection.benchmarks.index import SCAN_VERSION, build_index
+from tokenblend.selection.benchmarks.items import BenchmarkItem, Part, read_item
+from tokenblend.selection.benchmarks.stored import Benchmarks, Item, StoredBenchmarks, load_benchmarks, load_items
+from tokenblend.selection.filters.expression import compile_filter
+from tokenblend.selection.filters.marks import matching_lines
+from tokenblend.selection.looks import Look, looks_at, opened_strand, spread_points
+from tokenblend.selection.source import ResolvedSource, resolve_source
+from tokenblend.sources.files import naming_file
+from tokenblend.sources.large_lines import blocks_of
+from tokenblend.sources.opening import open_input
+from tokenblend.sources.readers.detect import probe, reader_for
+from tokenblend.sources.segments import OpenFile, Segment, TokenRows, strands_of
+from tokenblend.spec.model import Benchmark
+from tokenblend.store import keys
+from tokenblend.store.chunks import Tally
+from tokenblend.store.options import Recipe
+from tokenblend.store.records import read_record, write_record
+from tokenblend.wording import counted, legible
+
+_SHOWN_CHARS = 120
+_RULE_VERSION = 2
+_SAMPLE_BYTES = 16 << 20
+_LEAST_POINTS, _MOST_POINTS = 32, 1024
+"""The places of the input that are sampled: the more, the smaller its files are."""
+_SEGMENTS_PER_POINT, _DEEP_LOOKS, _DEEP_SEGMENTS = 4, 2, 128
+"""How far files are read that can only be read from their start. A few are read far, since they may be sorted."""
+_LONGEST_LINE_BYTES = 4 << 20
+_log = logging.getLogger("tokenblend")
+
+
+def resolve_benchmarks(context: Context, pinned: PinnedTokenizer) -> list[ResolvedSource]:
+    resolved = []
+    for source in context.spec.benchmarks:
+        with _naming(source.name):
+            # It is never tokenized, so a tokenizer without an EOS token must not stop it.
+            as_text = replace(source, entry=source.entry.model_copy(update={"append_eod": False}))
+            resolved.append(resolve_source(as_text, context.spec, pinned, context.store, context.locked))
+    return resolved
+
+
+def index_benchmarks(context: Context, resolved: list[ResolvedSource]) -> Benchmarks | None:
+    """Find the index in the store, or build it."""
+    spec, store = context.spec, context.store
+    if not (entries := {one.name: one.entry for one in spec.benchmarks if isinstance(one.entry, Benchmark)}):
+        return None
+    key = keys.benchmarks_key(
+        SCAN_VERSION,
+        (
+            (name := one.source.name, entries[name].ngram, entries[name].action, one.reading_key, one.listing_key())
+            for one in resolved
+        ),
+    )
+    folder = store.memos("benchmarks")
+    known = None if context.force else read_record(folder, key, Benchmarks)
+    if known and all(folder.size_bytes(known.name(file)) == size for file, (size, _) in known.files.items()):
+        return msgspec.structs.replace(known, folder=folder.url)
+    listed, items = [], []
+    for benchmark in sorted(resolved, key=lambda one: entries[one.source.name].action != "drop"):
+        context.raise_if_stopped()
+        name = benchmark.source.name
+        with _naming(name):
+            for place, text, parts in _items_of(benchmark):
+                listed.append(Item(name, place, text[:_SHOWN_CHARS], entries[name].action == "drop"))
+                items.append(BenchmarkItem(text, entries[name].ngram, parts, name))
+    index = build_index(items, preferred=sum(item.is_dropped for item in listed))
+    warnings = _check_short_items(listed, index.unmatchable)
+    contents = {
+        "index": msgspec.msgpack.encode(StoredBenchmarks(listed, index.to_bytes())),
+        "items": msgspec.msgpack.encode(items),
+    }
+    benchmarks = Benchmarks("", key, {file: (len(raw), checksum(raw)) for file, raw in contents.items()}, warnings)
+    for file, raw in contents.items():
+        folder.write(benchmarks.name(file), raw)
+    write_record(folder, key, benchmarks)
+    return msgspec.structs.replace(benchmarks, folder=folder.url)
+
+
+@contextlib.contextmanager
+def _naming(benchmark: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"`decontaminate`, {benchmark}: {error}") from None
+
+
+def _items_of(benchmark: ResolvedSource) -> Iterator[tuple[str, str, tuple[Part, ...]]]:
+    """Yield each item's place, text and parts. A bad record fails the run: its item would be trained on unnoticed."""
+    found = 0
+    for file in benchmark.listing.files:
+        lines_before = 0
+        with open_input(file) as stream:
+            opened = OpenFile(file, stream, probe(file, stream, benchmark.reading), benchmark.reading)
+            for strand in strands_of(file, opened.layout):
+                for segment in reader_for(opened.layout).segments(opened, strand):
+                    with naming_file(file):
+                        items, tally = _read_segment(segment, benchmark.recipe)
+                    for bad in sorted(tally.bad, key=lambda bad: bad.line):
+                        fix = " Set the benchmark's `content_field`." if bad.reason.startswith("no field") else ""
+                        raise DataError(f"{file.shown}, line {lines_before + bad.line + 1}: {bad.reason}.{fix}")
+                    for line, (text, parts) in items.items():
+                        yield f"{legible(file.name)}, row {lines_before + line + 1}", text, parts
+                    lines_before, found = lines_before + tally.lines, found + len(items)
+    if not found:
+        raise DataError("it has no item. Check `content_field`.")
+
+
+def _read_segment(segment: Segment, recipe: Recipe) -> tuple[dict[int, tuple[str, tuple[Part, ...]]], Tally]:
+    data = segment.load()
+    if not isinstance(data, bytes):
+        raise DataError("holds tokens, and a benchmark must be text.")
+    lines = split_lines(data)
+    tally, items = Tally(len(lines)), {}
+    required = tuple(field for field in recipe.fields if field not in recipe.record_templates)
+    records = parse_records(lines, data.endswith(b"\n"), required, tally, len(recipe.fields) == len(required) == 1)
+    for line, record in records.items():
+        try:
+            items[line] = read_item(record, recipe)
+        except BadRecordError as error:
+            tally.reject(line, str(error))
+    return items, tally
+
+
+def _check_short_items(items: list[Item], too_short: list[int]) -> list[str]:
+    """Stop at a benchmark that is mostly too short to look for, since it would seem clean. Warn of the others."""
+    totals, warnings = Counter(item.benchmark for item in items), []
+    first_places = {items[number].benchmark: items[number].place for number in reversed(too_short)}
+    for benchmark, count in Counter(items[number].benchmark for number in too_short).items():
+        reason = f"too short to be told from ordinary text (first: {first_places[benchmark]})"
+        fix = 'Name more of each item, as in `content_template: "{{ question }} {{ answer }}"`'
+        if 2 * count > totals[benchmark]:
+            raise DataError(
+                f"`decontaminate`, {benchmark}: {count:,} of its {counted(totals[benchmark], 'item')} cannot be "
+                f"looked for, being empty or {reason}. {fix}, or remove the benchmark."
+            )
+        warnings.append(f"`decontaminate` does not look for {counted(count, 'item')} of {benchmark}, {reason}. {fix}.")
+    return warnings
+
+
+class _Ignored(msgspec.Struct):
+    packed: bytes
+
+
+def benchmarks_for(resolved: ResolvedSource, benchmarks: Benchmarks | None) -> Benchmarks | None:
+    """Give the benchmarks without the phrases that are boilerplate in this source."""
+    if benchmarks is None or resolved.recipe.shard_format:
+        return benchmarks
+    folder, where = resolved.store.memos("boilerplate"), resolved.source.entry.where
+    name = key_of(
+        _RULE_VERSION, benchmarks.index_key, resolved.reading_key, resolved.listing_key(), keys.filter_key(where)
+    )
+    known = read_record(folder, name, _Ignored)
+    if known is None:
+        loaded = load_benchmarks(benchmarks)
+        ignored = find_boilerplate(loaded.index, lambda: load_items(benchmarks), _sample(resolved))
+        numbers = np.unique(loaded.index.owners[among(loaded.index.spans.keys, ignored)] >> 1)
+        if len(numbers):
+            first = loaded.items[numbers[0]]
+            _log.warning(
+                "%s: a phrase of %s is common in this source, and is no hit by itself (first: %s: %s).",
+                *(resolved.source.name, counted(len(numbers), "benchmark item"), first.benchmark, first.place),
+            )
+        known = _Ignored(ignored.astype("<u8").tobytes())
+        write_record(folder, name, known)
+    return msgspec.structs.replace(benchmarks, packed_ignored=known.packed)
+
+
+def _sample(resolved: ResolvedSource) -> list[str]:
+    """Read some documents at each of many points of the input. The blend's seed plays no part."""
+    files, where = resolved.listing.files, resolved.source.entry.where
+    sizes = np.fromiter((file.size_bytes for file in files), np.int64)
+    if not sizes.any():
+        return []
+    bytes_per_read = np.average(np.minimum(sizes, LIMITS.chunk_bytes), weights=sizes)
+    count = int(min(_LEAST_POINTS * LIMITS.chunk_bytes / bytes_per_read, _MOST_POINTS))
+    catalog = resolved.catalog(resolved.listing, resolved.load_memo())
+    points = Counter(looks_at(catalog, spread_points(0, count)))
+    deep_looks = list(points)[:_DEEP_LOOKS]
+
+    def read(look: Look) -> bytes:
+        lines: list[bytes] = []
+        depth = points[look] * _SEGMENTS_PER_POINT + (_DEEP_SEGMENTS if look in deep_looks else 0)
+        with opened_strand(catalog, look, compile_filter(where).fields if where else ()) as segments:
+            for segment in itertools.islice(segments, depth):
+                with naming_file(files[look.file]):
+                    lines = _first_by_hash([*lines, *_lines_of(segment, where)], points[look] * _SAMPLE_BYTES // count)
+        return b"\n".join([*lines, b""])
+
+    sample: list[str] = []
+    for look, block in zip(points, each(read, points, at_once(files[0].url, most=8)), strict=True):
+        with naming_file(files[look.file]):
+            sample += contents_of(block, resolved.recipe, Tally()).values()
+    return sample
+
+
+def _lines_of(segment: Segment, where: str | None) -> Iterator[bytes]:
+    data = matching_lines(segment, where)[0] if where else (segment.load_bounded or segment.load)()
+    assert not isinstance(data, TokenRows)
+    for _, block in blocks_of(data):
+        yield from (line for line in block.split(b"\n") if 0 < len(line) <= _LONGEST_LINE_BYTES)
+
+
+def _first_by_hash(lines: list[bytes], wanted_bytes: int) -> list[bytes]:
+    """Keep a random part of the lines, with at least one. Every n-th line could miss what every n-th has."""
+    lines = sorted(dict.fromkeys(lines), key=xxhash.xxh3_64_intdigest)
+    return lines[: np.searchsorted(np.cumsum([len(line) for line in lines]), wanted_bytes) + 1]

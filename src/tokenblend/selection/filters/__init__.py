@@ -1,0 +1,1 @@
+"""The filters, which leave documents out of a selection."""

@@ -1,0 +1,163 @@
+"""What a user should know about a blend that could be made."""
+
+from collections.abc import Iterator, Mapping
+
+from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION
+from tokenblend.export.merge import MergedSource
+from tokenblend.export.trainers import loading_problems
+from tokenblend.selection.accounting import describe_findings
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.spec.budget import Budget
+from tokenblend.spec.checked import Spec
+from tokenblend.store.manifest import Manifest, SourceRecord
+from tokenblend.store.records import Tokenized
+from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, some_of
+
+_NOTABLE_OVERSHOOT = 1.05
+_NOTABLE_LOSS = 0.2
+_ASKED_FOR = ("filtered", "too_short", "too_long", "excluded", "contaminated", "duplicate", "already_used")
+_MOST_PAIRS = 5
+
+
+def blend_warnings(
+    spec: Spec, blend: ResolvedBlend, merged: Mapping[str, MergedSource], manifest: Manifest
+) -> list[str]:
+    records = {name: merged[name].tokenized.record for name in spec.sources}
+    return [
+        *(warning for record in manifest.sources for warning in _source_warnings(record)),
+        *(
+            f"{name}: its bad records take up {short_bytes(one.bad_bytes)}, so each may stand for many lost ones."
+            for name, one in records.items()
+            if one.bad_bytes
+        ),
+        *(warning for record in manifest.sources for warning in _repeats(record, records[record.name], blend)),
+        *clamped_weights(spec, blend.budget),
+        *_other_validation(manifest, blend),
+        *(
+            f"{name}: {text}"
+            for name, one in records.items()
+            for text in describe_findings(one.findings, one.counts.records)
+        ),
+        *_duplicate_warnings(manifest),
+        *_unmet_exclusions(manifest, blend),
+        *loading_problems(manifest, spec.blend),
+        *slow_engine(spec, blend),
+    ]
+
+
+def slow_engine(spec: Spec, blend: ResolvedBlend) -> Iterator[str]:
+    """Warn of a slow engine that the blend did not ask for."""
+    has_text = any(source.entry.format not in ("llmc", "megatron") for source in spec.sources.values())
+    if has_text and blend.pinned.tokenizer.engine in EXACT_BY_DEFINITION:
+        yield (
+            f"No fast engine is known to be exact for {blend.pinned.name}, so it runs on the slow one, "
+            f"`{blend.engine}`: about 1 MB/s a core. Allow for the time, or add workers."
+        )
+
+
+def clamped_weights(spec: Spec, budget: Budget) -> Iterator[str]:
+    for name, asked in budget.asked.get("", {}).items():
+        if budget.shares[name] < asked:
+            yield (
+                f"{name} gets {float(budget.shares[name]):.2%} of the blend in place of {float(asked):.2%}, to stay "
+                f"within `max_epochs` of {spec.sources[name].entry.max_epochs:g}. The other sources share the rest."
+            )
+
+
+def _repeats(source: SourceRecord, tokenized: Tokenized, blend: ResolvedBlend) -> Iterator[str]:
+    tokens, drawn = source.run_distinct_tokens or source.counts.tokens, source.run_drawn_tokens or source.drawn_tokens
+    if not source.weight:
+        return
+    if (pool := blend.budget.supply.pools.get(source.name)) and pool < drawn:
+        if source.epochs * _NOTABLE_OVERSHOOT**2 < drawn / pool:
+            yield (
+                f"{source.name} would repeat {drawn / pool:.2f} times in the large run, and {source.epochs:.2f} "
+                f"times here: its part of {counted(pool, 'token')} cannot be cut from whole documents. Raise the "
+                "budget."
+            )
+    elif tokenized.repeated:
+        yield (
+            f"{source.name} has run out, so this stage repeats {counted(tokenized.repeated[1], 'document')} of earlier "
+            f"ones: {source.epochs:.2f} epochs over the run so far."
+        )
+    elif source.epochs > NOTABLE_EPOCHS:
+        why = "its cap is" if source.cap else "by the time every source has been seen once, its weight draws"
+        why = why if source.cap in (None, drawn) else "its weight draws"
+        yield f"{source.name} has {tokens:,} tokens and {why} {drawn:,}, so it repeats: {source.epochs:.2f} epochs."
+
+
+def _other_validation(manifest: Manifest, blend: ResolvedBlend) -> Iterator[str]:
+    earlier = blend.rules.after.manifests if blend.rules.after else []
+    keys = {(one.name, one.valid_key) for version in earlier for one in version.sources if one.valid}
+    names = {name for name, _ in keys}
+    if moved := [one.name for one in manifest.sources if one.name in names and (one.name, one.valid_key) not in keys]:
+        yield (
+            f"The validation of {some_of(moved)} is not that of the blend in `after`, so their losses cannot be "
+            "compared. The same input, `seed` and `validation` give the same one."
+        )
+
+
+def _source_warnings(source: SourceRecord) -> Iterator[str]:
+    counts = source.counts
+    if bad := counts.dropped.get("bad"):
+        yield f"{source.name}: skipped {counted(bad, 'bad record')}; see bad_records.jsonl."
+    lost = {reason: count for reason, count in counts.dropped.items() if reason not in ("bad", *_ASKED_FOR)}
+    if source.weight and sum(lost.values()) > _NOTABLE_LOSS * counts.records:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in lost.items())
+        suspect = "`max_document_tokens`" if counts.truncated else "its fields and roles"
+        yield f"{source.name} dropped much of its {counts.records:,} records: {reasons}. Check {suspect}."
+    for benchmark, count in source.benchmark_hits.items():
+        yield f"{source.name}: {counted(count, 'document')} with an item of {benchmark}; see contamination.jsonl."
+    if source.validation_rule and not source.valid:
+        yield f"{source.name} has no validation document. Raise `validation`, or ask for a number of `documents`."
+
+
+def _unmet_exclusions(manifest: Manifest, blend: ResolvedBlend) -> Iterator[str]:
+    ids = len(blend.rules.packed_excluded) // 8
+    if (met := sum(source.counts.dropped.get("excluded", 0) for source in manifest.sources)) < ids:
+        yield (
+            f"`exclude` has {counted(ids, 'id')} and left out {counted(met, 'document')}. The rest match no record "
+            "that this blend reads or keeps. If they should, compare them with those that `trace` printed."
+        )
+
+
+def _duplicate_warnings(manifest: Manifest) -> Iterator[str]:
+    if not (pairs := manifest.duplicates):
+        return
+
+    def number(count: int, estimated: bool) -> str:
+        return f"{'about ' * estimated}{count:,}"
+
+    places = [
+        f"{number(one.documents, one.estimated)} "
+        + (f"within {one.source}" if one.source == one.same_as else f"of {one.source} are also in {one.same_as}")
+        for one in pairs
+    ]
+    total = number(sum(one.documents for one in pairs), any(one.estimated for one in pairs))
+    yield (
+        f"Duplicates: {total} of the {sum(source.counts.documents for source in manifest.sources):,} selected "
+        f"documents ({some_of(places, _MOST_PAIRS)}). `dedup: exact` replaces them."
+    )
+
+
+def moved_validation(before: Manifest, now: Manifest) -> Iterator[str]:
+    earlier = {source.name: source for source in before.sources}
+    for source in now.sources:
+        old, rule = earlier.get(source.name), source.validation_rule
+        if not (old and old.validation_rule and rule and len(rule) > 1 and old.valid_key != source.valid_key):
+            continue
+        if (old.validation_rule | {"seed": now.seed}, old.options_key) == (rule, source.options_key):
+            cause = "seed" if before.seed != now.seed else "sampling" if before.sampling != now.sampling else "input"
+            yield (
+                f"The {cause} of {source.name} changed, and with it the validation set: losses are not comparable with "
+                "the last version's, whose validation text may now be trained on. A validation `fraction` avoids that."
+            )
+
+
+def named_warnings(by_part: Mapping[str, list[str]]) -> list[str]:
+    """Give each warning once. One that does not hold for every stage or variant says for which it does."""
+    parts: dict[str, list[str]] = {}
+    for part, warnings in by_part.items():
+        for warning in warnings:
+            parts.setdefault(warning, []).append(part)
+    return [text if len(of) == len(by_part) else f"{some_of(of, 3)}: {text}" for text, of in parts.items()]
