@@ -5,15 +5,18 @@ import logging
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from tokenblend.fs.folder import Folder, Listed
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.hashing import key_of
 from tokenblend.spec.outputs import Outputs
 from tokenblend.store.copies import refuse_copy_as_store
+from tokenblend.store.memos import Memo
 from tokenblend.store.prefixes import HASH_PATTERN
 
+T = TypeVar("T")
 MANIFEST = "manifest.json"
 SELECTION = "selection.msgpack"
 INPUTS = "inputs.jsonl.gz"
@@ -59,6 +62,8 @@ _OWN_NAMES = {
 @dataclass(frozen=True)
 class Store:
     root: Folder
+    used_memos: set[str] = field(default_factory=set, init=False, compare=False, repr=False)
+    """Those that this run has asked for, as KIND/KEY."""
 
     def chunks(self, recipe_key: str) -> Folder:
         return self.root / f"chunks/{recipe_key[:16]}"
@@ -66,8 +71,12 @@ class Store:
     def tokenizer(self, key: str) -> Folder:
         return self.root / f"tokenizers/{key}"
 
+    def memo(self, kind: str, key: str, type: type[T]) -> Memo[T]:
+        """Give a memo. `gc` keeps it, and files beside it whose names end in its key, with what this run publishes."""
+        self.used_memos.add(f"{kind}/{key}")
+        return Memo(self.memos(kind), key, type)
+
     def memos(self, kind: str) -> Folder:
-        """Give a folder of memos. They may be deleted at any time: losing one costs a read, never a wrong answer."""
         return self.root / f"memos/{kind}"
 
     @property
