@@ -152,10 +152,6 @@ def main(name: str, revision: str, trust_remote_code: str, mends: str, scratch: 
     return 0
 
 
-if __name__ == "__main__":
-    os._exit(main(*sys.argv[1:]))
-
-
 def mend_tekken(loaded: Any) -> None:
     """Give a tokenizer with Tekken's vocabulary the ids that Mistral's own library gives. Leave any other alone.
 
@@ -175,3 +171,7 @@ def mend_tekken(loaded: Any) -> None:
     if loaded.eos_token is None and backend.token_to_id("</s>") is not None:  # a tekken.json alone names neither
         loaded.bos_token, loaded.eos_token = "<s>", "</s>"
         loaded.add_bos_token = True
+
+
+if __name__ == "__main__":
+    os._exit(main(*sys.argv[1:]))
