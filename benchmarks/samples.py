@@ -108,7 +108,7 @@ class _OneWorkerHere:
     count = 1
 
     def submit(self, function, *arguments, preload=None):
-        with mock.patch("tokenblend.selection.worker.open_input", _open_counted):
+        with mock.patch("tokenblend.sources.read_loop.open_input", _open_counted):
             (future := Future()).set_result(function(*arguments))
         return future
 
@@ -162,7 +162,7 @@ def _measure(bench, path, files, sizes, tokens):
     keys = {"validation": {"tokens": "1M"}}
     bench.empty()
     _CountedFile.read_bytes = 0
-    with mock.patch("tokenblend.selection.looks.open_input", _open_counted):
+    with mock.patch("tokenblend.sources.read_loop.open_input", _open_counted):
         [whole] = tokenblend.plan(_blend(bench, path)).sources
     estimate_bytes, _CountedFile.read_bytes = _CountedFile.read_bytes, 0
     planned_bytes = tokenblend.plan(_blend(bench, path, target_tokens=budgets[-1], **keys)).bytes_to_read

@@ -10,7 +10,6 @@ from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
 from tokenblend.limits import LIMITS
 from tokenblend.run.progress import ChunkCounts
-from tokenblend.selection import worker
 from tokenblend.selection.file_memo import PlaceTable, SourceMemo, StrandMemo
 from tokenblend.selection.jobs import ChunkMemo
 from tokenblend.sources.files import InputFile
@@ -48,7 +47,8 @@ def test_sources_whose_paths_end_alike_load_only_their_own_memos(project, monkey
     project.run({"name": "lang", "path": "lang/{each}/train", "each": languages})
     loaded, load = [], SourceMemo._load
     monkeypatch.setattr(SourceMemo, "_load", lambda *arguments: (loaded.append(arguments[1]), load(*arguments)))
-    monkeypatch.setattr(worker, "open_input", None)  # another glob for the same files finds the same memos
+    # Another glob for the same files finds the same memos.
+    monkeypatch.setattr("tokenblend.sources.read_loop.open_input", None)
     project.run({"name": "lang", "path": "lang/{each}/train/*.jsonl", "each": languages}, target_tokens=300)
     assert set(loaded) == {0}  # the number of a source's one file; another source's has none
 

@@ -133,8 +133,7 @@ def test_only_takes_a_group_for_its_sources(project):
 def test_an_unchanged_input_is_not_even_opened(project, monkeypatch):
     data = project.write("a.jsonl", texts(500))
     project.run(data)
-    for module in ("worker", "catalog"):
-        monkeypatch.setattr(f"tokenblend.selection.{module}.open_input", lambda file: pytest.fail(f"opened {file.url}"))
+    monkeypatch.setattr("tokenblend.sources.read_loop.open_input", lambda file: pytest.fail(f"opened {file.url}"))
     assert project.source(data, target_tokens=3000).tokens >= 3000
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import tokenblend
 from support import InThisProcess, digest, expected_ids, jsonl, texts, texts_of
-from tokenblend.sources.opening import open_input
+from tokenblend.sources.read_loop import open_file
 from tokenblend.sources.readers.streams import zstd
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -101,12 +101,12 @@ def readings(monkeypatch):
     """Counts how often each file is opened for its records."""
     counts = Counter()
 
-    def counted(file):
+    def counted(file, *arguments):
         counts[file.url, file.size_bytes] += 1
-        return open_input(file)
+        return open_file(file, *arguments)
 
     for module in ("worker", "looks"):
-        monkeypatch.setattr(f"tokenblend.selection.{module}.open_input", counted)
+        monkeypatch.setattr(f"tokenblend.selection.{module}.open_file", counted)
     return counts
 
 

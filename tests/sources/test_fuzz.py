@@ -15,10 +15,11 @@ from tokenblend.documents.records import parse_records, plain_texts, split_lines
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.readers.detect import probe, reader_for
+from tokenblend.sources.read_loop import segments_of
+from tokenblend.sources.readers.detect import probe
 from tokenblend.sources.readers.streams import zstd
 from tokenblend.sources.record_lines import OVERSIZED
-from tokenblend.sources.segments import OpenFile, strands_of
+from tokenblend.sources.segments import OpenFile
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Reading
 
@@ -28,10 +29,8 @@ VALUES = st.text() | st.integers() | st.lists(st.none() | st.booleans(), max_siz
 def segments(data, name="a.jsonl", format=None):
     file, stream = InputFile(name, name, len(data), ""), io.BytesIO(data)
     reading = Reading(("text",), "tools", format, None, "file", 0, False, True)
-    opened = OpenFile(file, stream, layout := probe(file, stream, reading), reading)
-    return [
-        segment.load() for strand in strands_of(file, layout) for segment in reader_for(layout).segments(opened, strand)
-    ]
+    opened = OpenFile(file, stream, probe(file, stream, reading), reading)
+    return [segment.load() for segment in segments_of(opened)]
 
 
 @bounded

@@ -22,9 +22,9 @@ from tokenblend.sources import hub_downloads
 from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.listing.hub import list_dataset
 from tokenblend.sources.opening import open_input
+from tokenblend.sources.read_loop import layout_of, open_file, segments_of
 from tokenblend.sources.readers import parquet_footers
-from tokenblend.sources.readers.detect import probe, reader_for
-from tokenblend.sources.segments import OpenFile, strands_of
+from tokenblend.sources.segments import strands_of
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.model import Entry
 from tokenblend.steps.resolve import resolve
@@ -71,16 +71,14 @@ def test_a_worker_resolves_a_file_once_and_fetches_a_chunk_in_one_request(projec
     hub.commit(REPO, {f"data/{name}": (content := LAYOUTS[name](rows))})
     [source] = resolve(make_context(load_spec(project.blend(FOLDER), {}))).sources.values()
     [file], footers = source.listing.files, source.store.memos("footers")
-    with open_input(file) as stream:
-        layout = probe(file, stream, source.reading, footers)
+    layout = layout_of(file, source.reading, footers)
     as_a_new_process()
     hub.calls.clear()
     hub.cdn.calls.clear()
     chunks = []
     for strand in strands_of(file, layout):
-        with open_input(file) as stream:
-            opened = OpenFile(file, stream, layout, source.reading, ("score",), footers)
-            chunks += [segment.load() for segment in reader_for(layout).segments(opened, strand)]
+        with open_file(file, source.reading, ("score",), layout, footers) as opened:
+            chunks += [segment.load() for segment in segments_of(opened, strand)]
     assert [json.loads(line)["text"] for line in b"".join(chunks).strip().splitlines()] == [row["text"] for row in rows]
     assert len(hub.matching(RESOLVES)) == 1 and len(hub.cdn.calls) <= len(chunks) > 3
     assert hub.cdn.sent_bytes() < 1.05 * len(content)

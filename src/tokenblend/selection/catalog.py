@@ -11,8 +11,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
 from tokenblend.selection.file_memo import SourceMemo
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.opening import open_input
-from tokenblend.sources.readers.detect import probe
+from tokenblend.sources.read_loop import layout_of
 from tokenblend.sources.segments import Layout, Strand, strands_of
 from tokenblend.store.options import Reading
 
@@ -64,8 +63,7 @@ class Catalog:
         return not is_small(file) and file.url not in self.passed_over and not self.memo.has_layout(file)
 
     def _probe(self, file: InputFile) -> Layout:
-        with open_input(file) as stream:
-            return probe(file, stream, self.reading, self.footers)
+        return layout_of(file, self.reading, self.footers)
 
     def strands(self, number: int, upcoming: Iterable[int] = ()) -> Sequence[Strand]:
         """Give a file's strands. If that takes opening it, the `upcoming` files are opened at the same time."""

@@ -10,9 +10,8 @@ from tokenblend.errors import DataError
 from tokenblend.hashing import key_of
 from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.large_lines import blocks_of
-from tokenblend.sources.opening import open_input
-from tokenblend.sources.readers.detect import probe, reader_for
-from tokenblend.sources.segments import OpenFile, TokenRows, strands_of
+from tokenblend.sources.read_loop import read_segments
+from tokenblend.sources.segments import TokenRows
 from tokenblend.spec.model import Entry
 from tokenblend.store.chunks import Tally
 from tokenblend.store.layout import Store
@@ -77,15 +76,13 @@ def _sample(files: list[InputFile], reading: Reading, store: Store) -> _Sample:
 
 def _first_lines(file: InputFile, reading: Reading) -> list[bytes]:
     """Give the first records of a file, or as many as its first segment holds."""
-    with open_input(file) as stream:
-        opened = OpenFile(file, stream, probe(file, stream, reading), reading)
-        for strand in strands_of(file, opened.layout):
-            for segment in reader_for(opened.layout).segments(opened, strand):
-                data = (segment.load_bounded or segment.load)()
-                assert not isinstance(data, TokenRows)
-                for _, block in blocks_of(data):
-                    if block.strip():
-                        return split_lines(block)[:_RECORDS_OF_A_FILE]
+    with read_segments(file, reading) as segments:
+        for segment in segments:
+            data = (segment.load_bounded or segment.load)()
+            assert not isinstance(data, TokenRows)
+            for _, block in blocks_of(data):
+                if block.strip():
+                    return split_lines(block)[:_RECORDS_OF_A_FILE]
     return []
 
 

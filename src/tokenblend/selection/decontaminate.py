@@ -27,11 +27,9 @@ from tokenblend.selection.filters.expression import compile_filter
 from tokenblend.selection.filters.marks import matching_lines
 from tokenblend.selection.looks import Look, looks_at, opened_strand, spread_points
 from tokenblend.selection.source import ResolvedSource, resolve_source
-from tokenblend.sources.files import naming_file
 from tokenblend.sources.large_lines import blocks_of
-from tokenblend.sources.opening import open_input
-from tokenblend.sources.readers.detect import probe, reader_for
-from tokenblend.sources.segments import OpenFile, Segment, TokenRows, strands_of
+from tokenblend.sources.read_loop import naming_file, read_segments
+from tokenblend.sources.segments import Segment, TokenRows
 from tokenblend.spec.model import Benchmark
 from tokenblend.store import keys
 from tokenblend.store.chunks import Tally
@@ -110,18 +108,17 @@ def _items_of(benchmark: ResolvedSource) -> Iterator[tuple[str, str, tuple[Part,
     found = 0
     for file in benchmark.listing.files:
         lines_before = 0
-        with open_input(file) as stream:
-            opened = OpenFile(file, stream, probe(file, stream, benchmark.reading), benchmark.reading)
-            for strand in strands_of(file, opened.layout):
-                for segment in reader_for(opened.layout).segments(opened, strand):
-                    with naming_file(file):
-                        items, tally = _read_segment(segment, benchmark.recipe)
-                    for bad in sorted(tally.bad, key=lambda bad: bad.line):
-                        fix = " Set the benchmark's `content_field`." if bad.reason.startswith("no field") else ""
-                        raise DataError(f"{file.shown}, line {lines_before + bad.line + 1}: {bad.reason}.{fix}")
-                    for line, (text, parts) in items.items():
-                        yield f"{legible(file.name)}, row {lines_before + line + 1}", text, parts
-                    lines_before, found = lines_before + tally.lines, found + len(items)
+        with read_segments(file, benchmark.reading) as segments:
+            for segment in segments:
+                items, tally = _read_segment(segment, benchmark.recipe)
+                if tally.bad:
+                    bad = min(tally.bad, key=lambda bad: bad.line)
+                    fix = " Set the benchmark's `content_field`." if bad.reason.startswith("no field") else ""
+                    raise DataError(f"{file.shown}, line {lines_before + bad.line + 1}: {bad.reason}.{fix}")
+                for line, (text, parts) in items.items():
+                    yield f"{legible(file.name)}, row {lines_before + line + 1}", text, parts
+                lines_before += tally.lines
+                found += len(items)
     if not found:
         raise DataError("it has no item. Check `content_field`.")
 
@@ -203,8 +200,7 @@ def _sample(resolved: ResolvedSource) -> list[str]:
         depth = points[look] * _SEGMENTS_PER_POINT + (_DEEP_SEGMENTS if look in deep_looks else 0)
         with opened_strand(catalog, look, compile_filter(where).fields if where else ()) as segments:
             for segment in itertools.islice(segments, depth):
-                with naming_file(files[look.file]):
-                    lines = _first_by_hash([*lines, *_lines_of(segment, where)], points[look] * _SAMPLE_BYTES // count)
+                lines = _first_by_hash([*lines, *_lines_of(segment, where)], points[look] * _SAMPLE_BYTES // count)
         return b"\n".join([*lines, b""])
 
     sample: list[str] = []

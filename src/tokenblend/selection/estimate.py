@@ -29,7 +29,7 @@ from tokenblend.selection.filters.expression import compile_filter
 from tokenblend.selection.filters.marks import matching_lines
 from tokenblend.selection.looks import Look, every_look, looks_at, opened_strand, share_of, spread_points
 from tokenblend.selection.source import ResolvedSource
-from tokenblend.sources.files import InputFile, naming_file
+from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import Segment, Strand, TokenRows
 from tokenblend.store import keys
 from tokenblend.store.records import BadLine, read_record, write_record
@@ -182,8 +182,7 @@ def _sample_strand(resolved: ResolvedSource, catalog: Catalog, head_only: bool, 
     with opened_strand(catalog, look, compile_filter(where).fields if where else ()) as segments:
         for segment in itertools.islice(segments, limit):
             if (phase + count) % spacing == 0:
-                with naming_file(file):
-                    samples[phase + count] = _sample_segment(resolved, file, look.strand.slot, segment, segment_bytes)
+                samples[phase + count] = _sample_segment(resolved, file, look.strand.slot, segment, segment_bytes)
             if len(samples) > 2 * wanted:
                 spacing *= 2
                 samples = {number: sample for number, sample in samples.items() if number % spacing == 0}

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from tokenblend.errors import BlendFileError, TokenblendError
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.extensions import extension_of
-from tokenblend.sources.opening import open_input
-from tokenblend.sources.readers.detect import probe
+from tokenblend.sources.read_loop import layout_of
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.source_options import SourceOptions
 from tokenblend.spec.tree import Source
@@ -43,11 +42,7 @@ class _Input:
         listings = filter(None, (self.resolved.listing, self.resolved.valid_listing))
         by_extension = {extension_of(file.name): file for listing in listings for file in listing.files}
         with contextlib.suppress(TokenblendError, OSError):  # the source's own step reports it
-            formats = set()
-            for file in by_extension.values():
-                with open_input(file) as stream:
-                    formats.add(probe(file, stream, self.resolved.reading).format)
-            return formats
+            return {layout_of(file, self.resolved.reading).format for file in by_extension.values()}
         return None
 
 

@@ -8,21 +8,19 @@ import contextlib
 import itertools
 import math
 import operator
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.fs.stopping import raise_if_stopping
 from tokenblend.hashing import scramble, seed_of
 from tokenblend.limits import LIMITS
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.order import expected_chunks
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.opening import open_input
-from tokenblend.sources.readers.detect import probe, reader_for
-from tokenblend.sources.segments import OpenFile, Segment, Strand, strands_of
+from tokenblend.sources.read_loop import open_file, segments_of
+from tokenblend.sources.segments import Segment, Strand
 
 _MOST_READ_THROUGH = 8
 _PROBES_AHEAD = 7
@@ -78,20 +76,16 @@ def share_of(catalog: Catalog, look: Look) -> float:
 def opened_strand(catalog: Catalog, look: Look, filter_fields: tuple[str, ...] | None) -> Iterator[Iterator[Segment]]:
     """Give a strand's segments, from its start. `filter_fields` are for `Segment.filter_lines`; None means all."""
     file = catalog.files[look.file]
-    with open_input(file) as stream:
-        known = catalog.memo.layout(file)
-        layout = known or probe(file, stream, catalog.reading)
-        opened = OpenFile(file, stream, layout, catalog.reading, filter_fields, catalog.footers)
-        strands = [look.strand] if known else strands_of(file, layout)  # a small file counts as one strand
-        with contextlib.closing(_segments(opened, strands)) as segments:
-            yield segments
-
-
-def _segments(opened: OpenFile, strands: Iterable[Strand]) -> Generator[Segment, None, None]:
-    for strand in strands:
-        for segment in reader_for(opened.layout).segments(opened, strand) if strand.segments != 0 else ():
-            raise_if_stopping()  # reading a stream through can take minutes
-            yield segment
+    layout = catalog.memo.layout(file)
+    strand = look.strand if layout else None  # a small file is one strand
+    if look.strand.segments == 0:
+        yield iter(())
+        return
+    with (
+        open_file(file, catalog.reading, filter_fields, layout, catalog.footers) as opened,
+        contextlib.closing(segments_of(opened, strand)) as segments,
+    ):
+        yield segments
 
 
 def segments_across(

@@ -7,14 +7,12 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import IO
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.documents.tokenizer.engines import PYTHON_ENGINES, TokenizerFiles, load_engine, reference
-from tokenblend.errors import DataError, TransientError
 from tokenblend.executors.backend import Preload
 from tokenblend.executors.dask_copies import once_confirmed
 from tokenblend.fs.filesystems import is_local
@@ -36,10 +34,8 @@ from tokenblend.selection.filters.marks import (
     write_marks,
 )
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Found, Hit, Job, Request, RequestResult
-from tokenblend.sources.files import InputFile, check_unchanged, naming_file
-from tokenblend.sources.opening import open_input
-from tokenblend.sources.readers.detect import probe, reader_for
-from tokenblend.sources.segments import OpenFile, Segment, TokenRows, strands_of
+from tokenblend.sources.read_loop import open_file, segments_of
+from tokenblend.sources.segments import OpenFile, Segment, TokenRows
 from tokenblend.store.chunks import ChunkIndex, Finding, Tally
 from tokenblend.store.keys import filter_key
 from tokenblend.store.options import Recipe
@@ -84,17 +80,6 @@ def run_job(job: Job) -> list[RequestResult]:
     return work() if count == 1 else home.serve(work)
 
 
-@contextlib.contextmanager
-def _unchanged(file: InputFile) -> Iterator[None]:
-    """Check afterwards that the file is as listed. After an error too: one being rewritten looks damaged."""
-    try:
-        yield
-    except (DataError, TransientError, OSError):
-        check_unchanged(file)
-        raise
-    check_unchanged(file)
-
-
 class _Asked:
     """A request, the numbers of its segments that may exist, and its result so far."""
 
@@ -108,10 +93,9 @@ class _Asked:
         return self.numbers if self.request.count is not None else [n for n in self.request.memos if n in self.wanted]
 
 
-def _finish(file: InputFile, read: tuple[RequestResult, int, _Rest]) -> tuple[RequestResult, int, Found]:
+def _finish(read: tuple[RequestResult, int, _Rest]) -> tuple[RequestResult, int, Found]:
     result, number, rest = read
-    with naming_file(file):
-        return result, number, _with_odd_rows(rest())
+    return result, number, _with_odd_rows(rest())
 
 
 class _FileWork:
@@ -129,10 +113,11 @@ class _FileWork:
             if found:
                 one.result.found[number] = _with_odd_rows(found)
         if (unanswered := [one for one in asked if len(one.result.found) < len(one.numbers)]) and job.is_wanted:
-            with _unchanged(file), open_input(file) as stream:
-                read = (rest for one in unanswered if job.is_wanted for rest in self._read(one, stream))
+            filter_fields = compile_filter(job.where).fields if job.where else ()
+            with open_file(file, job.reading, filter_fields, requests[0].layout, job.footers) as opened:
+                read = (rest for one in unanswered if job.is_wanted for rest in self._read(one, opened))
                 count = _SEGMENTS_AT_ONCE if self.home.is_serving else 1
-                with contextlib.closing(read), ahead(functools.partial(_finish, file), read, count) as finished:
+                with contextlib.closing(read), ahead(_finish, read, count) as finished:
                     for result, number, found in finished:
                         result.found[number] = found
         return [one.result for one in asked]
@@ -150,21 +135,15 @@ class _FileWork:
             return None
         return memo, self.home.call(self._summary, index, marks, hits, False)
 
-    def _read(self, asked: _Asked, stream: IO[bytes]) -> Iterator[tuple[RequestResult, int, _Rest]]:
-        job, request, result, file = self.job, asked.request, asked.result, asked.request.file
-        layout = request.layout or probe(file, stream, job.reading)
-        filter_fields = compile_filter(job.where).fields if job.where else ()
-        opened = OpenFile(file, stream, layout, job.reading, filter_fields, job.footers)
+    def _read(self, asked: _Asked, opened: OpenFile) -> Iterator[tuple[RequestResult, int, _Rest]]:
+        job, request, result = self.job, asked.request, asked.result
         count = 0
-        for strand in [request.strand] if request.layout else strands_of(file, layout):
-            for segment in reader_for(layout).segments(opened, strand):
-                if count in asked.wanted and count not in result.found:
-                    with naming_file(file):
-                        rest = self._load(request, count, segment)
-                    yield result, count, rest
-                count += 1
-                if count > asked.numbers[-1] or not job.is_wanted:
-                    return
+        for segment in segments_of(opened, request.strand if request.layout else None):  # a small file is one strand
+            if count in asked.wanted and count not in result.found:
+                yield result, count, self._load(request, count, segment)
+            count += 1
+            if count > asked.numbers[-1] or not job.is_wanted:
+                return
         result.count = count
 
     def _load(self, request: Request, number: int, segment: Segment) -> _Rest:

@@ -1,18 +1,12 @@
 """Describes an input file, pinned to the state it had when it was listed."""
 
-import contextlib
 import datetime
-import os
 import re
-from collections.abc import Iterator
 from typing import IO, Any
 
 import msgspec
 
-from tokenblend.errors import DataError, TransientError, redact
-from tokenblend.executors.dask_copies import is_left_to_driver
-from tokenblend.fs.filesystems import info_of, is_local
-from tokenblend.fs.local import local_stamp
+from tokenblend.errors import redact
 from tokenblend.hashing import key_of
 from tokenblend.wording import legible
 
@@ -80,32 +74,6 @@ def remote_stamp(info: dict[str, Any]) -> str | None:
     return None
 
 
-def check_unchanged(file: InputFile) -> None:
-    for one in (file, *file.companions):
-        if one.on_hub or one.options.get("streamed"):  # pinned to a commit
-            continue
-        if is_local(one.url) and is_left_to_driver(one.url):
-            continue
-        try:
-            if is_local(one.url):
-                stamp: str | None = local_stamp(os.stat(one.url))
-            else:
-                stamp = remote_stamp(info_of(one.url, one.options)) or one.stamp
-        except FileNotFoundError:
-            stamp = None
-        if stamp != one.stamp:
-            raise TransientError(f"{one.shown} changed while it was being read. Run again once it is complete.")
-
-
 def read_range(stream: IO[bytes], start: int, end: int) -> bytes:
     stream.seek(start)
     return stream.read(end - start)
-
-
-@contextlib.contextmanager
-def naming_file(file: InputFile) -> Iterator[None]:
-    """Put the file's name before an error that is about its records."""
-    try:
-        yield
-    except DataError as error:
-        raise (error if file.shown in str(error) else DataError(f"{file.shown} {error}")) from None

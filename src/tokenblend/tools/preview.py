@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tokenblend.documents.bad_bytes import too_many_bad_bytes
 from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.findings import refusal
-from tokenblend.errors import DataError, explain, explaining
+from tokenblend.errors import explain, explaining
 from tokenblend.export.row_cuts import cutting_rules, describe_cuts
 from tokenblend.export.rows import Cuts
 from tokenblend.fs.folder import Folder
@@ -32,9 +32,7 @@ from tokenblend.selection.filters.filter import ChunkFacts, apply_masks
 from tokenblend.selection.filters.marks import mark_hits, matching_lines
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.opening import open_input
-from tokenblend.sources.readers.detect import probe, reader_for
-from tokenblend.sources.segments import OpenFile, strands_of
+from tokenblend.sources.read_loop import read_segments
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import SHIPPED_BLENDS, BlendInput, load_spec
 from tokenblend.steps.resolve import resolve
@@ -133,19 +131,12 @@ def _first_chunks(request: SourceRequest) -> Iterator[tuple[InputFile, Chunk]]:
         check_filter(where, source.catalog(source.listing, source.load_memo()))
     benchmarks = benchmarks_for(source, request.rules.benchmarks)
     for file in files[:: -(-len(files) // _MOST_FILES) or 1]:
-        with open_input(file) as stream:
-            layout, filter_fields = probe(file, stream, source.reading), compile_filter(where).fields if where else ()
-            opened = OpenFile(file, stream, layout, source.reading, filter_fields)
-            segments = (
-                one for strand in strands_of(file, layout) for one in reader_for(layout).segments(opened, strand)
-            )
-            if (segment := next(segments, None)) is None:
+        with read_segments(file, source.reading, compile_filter(where).fields if where else ()) as segments:
+            segment = next(segments, None)
+            if segment is None:
                 continue
             data, filtered = matching_lines(segment, where) if where else (segment.load(), 0)
-        try:
             chunk = encode_segment(data, source.recipe, cross_check=False)
-        except DataError as error:
-            raise DataError(f"{file.shown} {error}") from None
         contaminated = []
         if benchmarks and isinstance(data, bytes):
             items, hits = load_benchmarks(benchmarks).items, mark_hits(benchmarks, data, source.recipe)

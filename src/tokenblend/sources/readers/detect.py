@@ -2,12 +2,10 @@
 
 import codecs
 import dataclasses
-import functools
 import importlib
 import io
 import json
 import re
-from collections.abc import Iterator
 from typing import IO, cast
 
 import msgspec
@@ -16,10 +14,9 @@ from tokenblend.errors import DataError
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.extensions import COMPRESSED_NAME, EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile, read_range
-from tokenblend.sources.readers.partitions import partition_fields
 from tokenblend.sources.readers.signatures import binary_format_of, compression_of, why_unsupported
 from tokenblend.sources.readers.streams import decompressed
-from tokenblend.sources.segments import Layout, OpenFile, Reader, Segment, Strand
+from tokenblend.sources.segments import Layout, OpenFile, Reader
 from tokenblend.store.options import Reading
 
 # Imported on use: pyarrow and datasets would slow every worker's start.
@@ -38,24 +35,8 @@ _READERS = {
 _HEAD_BYTES = 32 << 10
 
 
-class _FileReader:
-    """A format's reader, whose segments also say what holds for the whole file."""
-
-    def __init__(self, format: str) -> None:
-        self._reader = cast(Reader, importlib.import_module(f"tokenblend.sources.readers.{_READERS[format]}"))
-
-    def strands(self, opened: OpenFile) -> tuple[Strand, ...] | None:
-        return self._reader.strands(opened)
-
-    def segments(self, opened: OpenFile, strand: Strand) -> Iterator[Segment]:
-        complete = functools.partial(
-            dataclasses.replace, content_fields=opened.reading.fields, partition_fields=partition_fields(opened.file)
-        )
-        return map(complete, self._reader.segments(opened, strand))
-
-
 def reader_for(layout: Layout) -> Reader:
-    return _FileReader(layout.format)
+    return cast(Reader, importlib.import_module(f"tokenblend.sources.readers.{_READERS[layout.format]}"))
 
 
 def probe(file: InputFile, stream: IO[bytes], reading: Reading, footers: Folder | None = None) -> Layout:

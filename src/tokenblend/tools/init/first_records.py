@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import itertools
 from collections import Counter
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -13,11 +13,10 @@ import pyarrow.parquet as pq
 from tokenblend.documents.records import parse_records, split_lines
 from tokenblend.errors import DataError
 from tokenblend.sources.files import InputFile, read_range
-from tokenblend.sources.opening import open_input
-from tokenblend.sources.readers.detect import probe, reader_for
+from tokenblend.sources.read_loop import open_file, segments_of
 from tokenblend.sources.readers.streams import bounded_lines, decoded
 from tokenblend.sources.readers.tables import naming_damage
-from tokenblend.sources.segments import OpenFile, strands_of
+from tokenblend.sources.segments import OpenFile
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Reading
 
@@ -28,8 +27,7 @@ _NO_FIELD = Reading((), "text", None, None, "file", delimiter_id=0, gpt2_implied
 
 def first_records(file: InputFile, records_field: str | None = None) -> list[dict[str, Any]] | None:
     """Give the first records, or None for plain text. A bare text or list of messages comes as the field `text`."""
-    with open_input(file) as stream:
-        opened = _opened(file, stream, msgspec.structs.replace(_NO_FIELD, records_field=records_field))
+    with open_file(file, msgspec.structs.replace(_NO_FIELD, records_field=records_field), None) as opened:
         if opened.layout.format == "text":
             return None
         if opened.layout.format in ("csv", "tsv", "json"):  # these readers find their way by a field
@@ -37,8 +35,7 @@ def first_records(file: InputFile, records_field: str | None = None) -> list[dic
             opened = dataclasses.replace(opened, reading=msgspec.structs.replace(opened.reading, fields=(field,)))
         elif opened.layout.format in ("parquet", "arrow"):
             opened = dataclasses.replace(opened, filter_fields=_columns_without_bytes(opened))
-        strands, reader = strands_of(file, opened.layout), reader_for(opened.layout)
-        segment = next((one for strand in strands for one in reader.segments(opened, strand)), None)
+        segment = next(segments_of(opened), None)
         data = segment.filter_lines() if segment else b""
     lines = list(itertools.islice(filter(bytes.strip, split_lines(data)), _MOST_RECORDS))
     records = parse_records(lines, True, (), tally := Tally())
@@ -61,12 +58,8 @@ def _columns_without_bytes(opened: OpenFile) -> tuple[str, ...]:
 
 
 def first_lines(file: InputFile) -> list[str]:
-    with open_input(file) as stream:
-        return head_lines(_opened(file, stream, _NO_FIELD))
-
-
-def _opened(file: InputFile, stream: IO[bytes], reading: Reading) -> OpenFile:
-    return OpenFile(file, stream, probe(file, stream, reading), reading, filter_fields=None)
+    with open_file(file, _NO_FIELD) as opened:
+        return head_lines(opened)
 
 
 def head_lines(opened: OpenFile) -> list[str]:
@@ -87,6 +80,6 @@ def _a_column(lines: list[str]) -> str:
             full = [row for row in rows if len(row) == width and all(map(str.strip, row[1:]))]
             tables.append((width > 1 and 2 * count > len(rows), count if width > 1 else 0, (full or rows)[0]))
     if not tables:
-        raise DataError("it holds no record")
+        raise DataError("holds no record")
     even = [table for table in tables if table[0]]
     return next(filter(str.strip, max(even, key=lambda table: table[1])[2] if even else tables[0][2]))
