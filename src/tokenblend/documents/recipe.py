@@ -16,6 +16,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Entry
 from tokenblend.spec.tree import Source
+from tokenblend.store.columns import columns_to_compute
 from tokenblend.store.options import ChatRecipe, Reading, Recipe
 from tokenblend.store.prefixes import dtype_for
 from tokenblend.store.tokenizers import BACKEND
@@ -59,6 +60,7 @@ def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
         flatten_newlines=entry.flatten_newlines,
         keep_empty=entry.keep_empty,
         loss_mask=entry.loss_mask,
+        columns=columns_to_compute(entry),
         max_document_tokens=entry.max_document_tokens,
         overlong=entry.overlong,
         compat=entry.compat,

@@ -1,11 +1,10 @@
 """What the formats' writers are given: an export's sources, and its documents as arrays."""
 
-import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -17,6 +16,7 @@ from tokenblend.export.rows import RowRule
 from tokenblend.fs.checksums import DamagedFile
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
+from tokenblend.store.columns import LOSS_MASK, Column, Documents, Values, joined_columns
 
 _GAP_BYTES = 64 << 10
 """Up to this much is read and thrown away to save a request."""
@@ -36,7 +36,7 @@ class MergedPart(msgspec.Struct, frozen=True):
 
     prefix: str
     dtype: str
-    masked: bool
+    columns: list[str]
     documents: int
     """Its sequences, which an export takes for documents: an empty document has none, and a split one several."""
 
@@ -65,7 +65,8 @@ class Export:
 
     folder: Folder
     vocabulary: Vocabulary
-    masked: bool
+    columns: list[str]
+    """Those that any source has, in either split."""
     seed: int
     has_budget: bool
     split: str
@@ -75,56 +76,32 @@ class Export:
     """Those that are mixed into these files."""
     counts: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def masked(self) -> bool:
+        return LOSS_MASK.name in self.columns
+
 
 @dataclass(frozen=True)
-class Batch:
-    ids: NDArray[np.integer]
-    mask: NDArray[np.uint8] | None
-    """1 where the token is trained on; None means everywhere."""
-    lengths: Integers
+class Batch(Documents):
+    """Documents of an export, with where each comes from. It has the columns that the format asks for, if any has."""
+
     sources: Integers
-    """Each document's place in `Export.sources`."""
+    """Each document's number in `Export.sources`."""
     numbers: Integers
-    """Each document's place in its source's split, from 0. Empty documents are not counted."""
+    """Each document's number in its source's split, from 0. Empty documents are not counted."""
     starts: Integers
     """Where each starts in that document, of which it may be one piece."""
 
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    @functools.cached_property
-    def bounds(self) -> Integers:
-        """Give where each document starts, and where the last one ends."""
-        return bounds_of(self.lengths)
-
-    def __getitem__(self, documents: slice) -> "Batch":
-        first, stop, _ = documents.indices(len(self))
-        tokens = slice(self.bounds[first], self.bounds[stop])
-        mask = None if self.mask is None else self.mask[tokens]
-        return self._with(self.ids[tokens], mask, documents)
-
-    def take(self, order: NDArray[np.integer]) -> "Batch":
-        """Give the documents at these places, of which there is at least one."""
-        spans = list(map(slice, self.bounds[order].tolist(), self.bounds[order + 1].tolist()))
-        ids = np.concatenate([self.ids[span] for span in spans])
-        mask = None if self.mask is None else np.concatenate([self.mask[span] for span in spans])
-        return self._with(ids, mask, order)
-
-    def _with(
-        self, ids: NDArray[np.integer], mask: NDArray[np.uint8] | None, at: slice | NDArray[np.integer]
-    ) -> "Batch":
-        return Batch(ids, mask, self.lengths[at], self.sources[at], self.numbers[at], self.starts[at])
-
-    def padded(self, lengths: Integers, pad_id: int) -> "Batch":
-        """Lengthen the documents with tokens that are not trained on."""
-        runs = np.column_stack([self.lengths, lengths - self.lengths]).ravel()
-        is_own = np.repeat(np.tile([True, False], len(self)), runs)
-        ids, mask = np.full(len(is_own), pad_id, np.int32), np.zeros(len(is_own), np.uint8)
-        ids[is_own], mask[is_own] = self.ids, 1 if self.mask is None else self.mask
-        return replace(self, ids=ids, mask=mask, lengths=lengths)
+    def _subset(self, documents: slice | NDArray[Any], tokens_of: Callable[[Values], Values]) -> Self:
+        return replace(
+            super()._subset(documents, tokens_of),
+            sources=self.sources[documents],
+            numbers=self.numbers[documents],
+            starts=self.starts[documents],
+        )
 
     def whole_mask(self) -> NDArray[np.uint8]:
-        return np.ones(len(self.ids), np.uint8) if self.mask is None else self.mask
+        return self.values(LOSS_MASK)
 
     def target_mask(self) -> NDArray[np.uint8]:
         """Shift the mask so that entry i covers predicting token i + 1. A document's last entry is 0."""
@@ -148,14 +125,13 @@ def row_each(batch: Batch) -> Rows:
 
 
 def _joined(batches: Sequence[Batch]) -> Batch:
-    masks = [one.mask for one in batches if one.mask is not None]
     return Batch(
-        np.concatenate([one.ids for one in batches]),
-        np.concatenate(masks) if masks else None,
-        np.concatenate([one.lengths for one in batches]),
-        np.concatenate([one.sources for one in batches]),
-        np.concatenate([one.numbers for one in batches]),
-        np.concatenate([one.starts for one in batches]),
+        lengths=np.concatenate([batch.lengths for batch in batches]),
+        ids=np.concatenate([batch.ids for batch in batches]),
+        columns=joined_columns(batches),
+        sources=np.concatenate([batch.sources for batch in batches]),
+        numbers=np.concatenate([batch.numbers for batch in batches]),
+        starts=np.concatenate([batch.starts for batch in batches]),
     )
 
 
@@ -177,15 +153,30 @@ def regroup(batches: Iterable[Batch], tokens: int) -> Iterator[Batch]:
 
 def read_exactly(path: str, start_bytes: int, end_bytes: int) -> bytes:
     folder, _, name = path.rpartition("/")
-    if len(data := Folder(folder).read(name, start_bytes, end_bytes)) != end_bytes - start_bytes:
+    data = Folder(folder).read(name, start_bytes, end_bytes)
+    if len(data) != end_bytes - start_bytes:
         raise DamagedFile(f"{redact(path)} is cut off.")
     return data
 
 
+def gather_column(
+    column: Column, parts: Sequence[MergedPart], files: Integers, starts: Integers, lengths: Integers
+) -> Values:
+    """Join a column's values for the `lengths` tokens at `starts` of `parts[files]`, or its fill if they lack it."""
+    paths = [part.prefix + column.suffix if column.name in part.columns else None for part in parts]
+    return gather(paths, column.token_dtype, files, starts, lengths, fill=column.full(1, column.fill).tobytes())
+
+
 def gather(
-    paths: Sequence[str | None], dtype: str, files: Integers, starts: Integers, lengths: Integers, header_bytes: int = 0
-) -> NDArray[np.integer]:
-    """Join the stretches of `lengths` items at `starts` of `paths[files]`. Without a path, the items are ones."""
+    paths: Sequence[str | None],
+    dtype: str | np.dtype,
+    files: Integers,
+    starts: Integers,
+    lengths: Integers,
+    header_bytes: int = 0,
+    fill: bytes = b"",
+) -> Values:
+    """Join the stretches of `lengths` items at `starts` of `paths[files]`. Without a path, every item is `fill`."""
     width, bounds = np.dtype(dtype).itemsize, bounds_of(lengths)
     joined = np.empty(bounds[-1], dtype)
     if not len(files):
@@ -200,12 +191,12 @@ def gather(
     def read(request: tuple[int, int, int]) -> memoryview:
         file, begin, end = request
         path = paths[file]
-        return memoryview(read_exactly(path, begin, end) if path else np.ones((end - begin) // width, dtype).tobytes())
+        return memoryview(read_exactly(path, begin, end) if path else fill * ((end - begin) // width))
 
     requests = zip(files[firsts].tolist(), begins[firsts].tolist(), ends.tolist(), strict=True)
     counts = np.diff(firsts, append=len(files))
     copies = zip(targets.tolist(), (begins - np.repeat(begins[firsts], counts)).tolist(), sizes.tolist(), strict=True)
-    into = joined.view(np.uint8).data
+    into = joined.reshape(-1).view(np.uint8).data
     with ahead(read, requests, at_once(next(filter(None, paths)))) as contents:
         for data, count in zip(contents, counts.tolist(), strict=True):
             for target, begin, size in itertools.islice(copies, count):

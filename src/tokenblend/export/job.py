@@ -20,6 +20,7 @@ from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.outputs import ExportOptions
 from tokenblend.store import keys
+from tokenblend.store.columns import LOSS_MASK, in_table_order
 from tokenblend.store.exports import ExportCounts, Exported, export_key
 from tokenblend.store.layout import Store, export_name
 from tokenblend.store.manifest import SourceRecord
@@ -31,7 +32,7 @@ class ExportJob:
     format: str
     options: ExportOptions
     vocabulary: Vocabulary
-    masked: bool
+    columns: list[str]
     seed: int
     has_budget: bool
     splits: dict[str, list[SourceTokens]]
@@ -47,7 +48,8 @@ class ExportJob:
         sources = [*self.splits["train"], *self.splits["valid"]]
         rules = [(source.share_tokens, source.rows, source.most_overshoot) for source in sources]
         rows = [self.has_budget, rules] if any(source.rows or source.most_overshoot for source in sources) else None
-        key = export_key(self.options, vocabulary, self.masked, self.seed, supplies, format_parts, rows)
+        masked = LOSS_MASK.name in self.columns  # each source's identity covers the values of its columns
+        key = export_key(self.options, vocabulary, masked, self.seed, supplies, format_parts, rows)
         return export_name(self.format, key)
 
     @property
@@ -68,7 +70,7 @@ class ExportJob:
         valid_mixes = [[one] for one in valid] if export_format(self.format).validation_by_source else [valid]
         mixes = [("train", self.splits["train"]), *(("valid", mix) for mix in valid_mixes if mix)]
         exports = (
-            Export(folder, self.vocabulary, self.masked, self.seed, self.has_budget, split, names[split], mix)
+            Export(folder, self.vocabulary, self.columns, self.seed, self.has_budget, split, names[split], mix)
             for split, mix in mixes
         )
         return [Stream(self.format, self.options, export) for export in exports]
@@ -114,7 +116,7 @@ def describe_export(
         for split, parts in (("train", record.train), ("valid", record.valid)):
             if tokens := sum(part.tokens for part in parts):
                 folder = store.root / record.merged
-                own = [MergedPart(folder.path(one.name), record.dtype, record.masked, one.sequences) for one in parts]
+                own = [MergedPart(folder.path(one.name), record.dtype, one.columns, one.sequences) for one in parts]
                 sums |= {folder.path(name): file for part in parts for name, file in part.files.items()}
                 once = SourceTokens(own, tokens, tokens, end_id, keys.parts_key(parts), record.name, tokens, rows)
                 supplies[split].append(_for_training(once, record) if split == "train" else once)
@@ -124,9 +126,11 @@ def describe_export(
         sorted(split, key=lambda one: (one.identity, one.drawn_tokens))
         for split in (supplies["train"], valid_once.values())
     )
-    masked = any(record.masked for record in records)
+    columns = in_table_order(
+        name for record in records for part in record.train + record.valid for name in part.columns
+    )
     splits, has_budget = {"train": train, "valid": valid}, bool(spec.blend.target_tokens)
-    return ExportJob(store, format, options, vocabulary, masked, spec.blend.seed, has_budget, splits, sums)
+    return ExportJob(store, format, options, vocabulary, columns, spec.blend.seed, has_budget, splits, sums)
 
 
 def _for_training(source: SourceTokens, record: SourceRecord) -> SourceTokens:

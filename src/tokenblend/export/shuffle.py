@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.arrays import Integers, Pieces, bounds_of
-from tokenblend.export.batches import SourceTokens, gather
+from tokenblend.export.batches import SourceTokens, gather, gather_column
 from tokenblend.export.rows import kept_lengths, pieces_of
 from tokenblend.hashing import scramble, seed_of
 from tokenblend.limits import LIMITS
+from tokenblend.store.columns import COLUMNS, LOSS_MASK
 from tokenblend.store.prefixes import LENGTHS_OFFSET_BYTES
 
 _BLOCK_TOKENS = 32 << 10
@@ -158,7 +159,8 @@ def spans(sources: Sequence[SourceTokens], blocks: Sequence[Spilled], seed: int)
 def _span_count(sources: Sequence[SourceTokens], windows_per_pass: Sequence[int]) -> int:
     passes = np.array([source.drawn_tokens / max(source.tokens, 1) for source in sources])
     parts = [part for source in sources for part in source.parts]
-    token_bytes = np.dtype(parts[0].dtype).itemsize + any(part.masked for part in parts)
+    columns = {name for part in parts for name in part.columns}
+    token_bytes = np.dtype(parts[0].dtype).itemsize + sum(COLUMNS[name].token_bytes for name in columns)
     size_bytes = token_bytes * sum(source.drawn_tokens for source in sources)
     documents = passes @ [sum(part.documents for part in source.parts) for source in sources]
     documents += sum(source.drawn_tokens // source.rows.length for source in sources if source.rows)
@@ -236,8 +238,7 @@ def _in_rows(source: SourceTokens, parts: Integers, offsets: Integers, lengths: 
         return lengths, Pieces(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
 
     def read_masks(documents: Integers, starts: Integers, counts: Integers) -> NDArray[np.integer]:
-        paths = [f"{part.prefix}.mask" for part in source.parts]
-        return gather(paths, "u1", parts[documents], offsets[documents] + starts, counts)
+        return gather_column(LOSS_MASK, source.parts, parts[documents], offsets[documents] + starts, counts)
 
-    kept = kept_lengths(lengths, source.rows, read_masks if source.parts[0].masked else None)
+    kept = kept_lengths(lengths, source.rows, read_masks if LOSS_MASK.name in source.parts[0].columns else None)
     return kept, pieces_of(kept, source.rows)

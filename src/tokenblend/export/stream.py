@@ -1,7 +1,6 @@
 """Reads any part of an export's documents from the merged files. This runs in the workers."""
 
 import bisect
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.arrays import Integers, bounds_of
-from tokenblend.export.batches import Batch, Export, gather
+from tokenblend.export.batches import Batch, Export, gather, gather_column
 from tokenblend.export.formats.format import ExportFormat, export_format
 from tokenblend.export.sharding import ShardPlace, ShardRule
 from tokenblend.export.shuffle import LONGER, PLAIN, SHORTER, Span, Table, documents_in
 from tokenblend.limits import LIMITS
 from tokenblend.spec.outputs import ExportOptions
+from tokenblend.store.columns import COLUMNS, LOSS_MASK
 from tokenblend.store.exports import ExportCounts
 
 
@@ -35,6 +35,13 @@ class Stream:
     @property
     def shard_rule(self) -> ShardRule:
         return self.format.shard_rule(self.options, self.export.split)
+
+    @property
+    def columns(self) -> list[str]:
+        """Name the columns that the format asks for and that a source of the stream has."""
+        wanted = [LOSS_MASK.name] if self.format.carries_masks else []
+        stored = {name for source in self.export.sources for part in source.parts for name in part.columns}
+        return [name for name in wanted if name in stored]
 
     def kinds(self, batch: Batch) -> NDArray[np.uint8]:
         """Give a bit for each document: the format stores it a token shorter, a token longer or as it is.
@@ -64,11 +71,10 @@ class Stream:
         sources, lengths = self.export.sources, documents["length"]
         parts = [part for source in sources for part in source.parts]
         files = bounds_of(np.array([len(source.parts) for source in sources]))[documents["source"]] + documents["part"]
-        read = functools.partial(gather, files=files, starts=documents["offset_tokens"], lengths=lengths)
-        ids = read([f"{part.prefix}.bin" for part in parts], parts[0].dtype)
-        masks = [f"{part.prefix}.mask" if part.masked else None for part in parts]
-        mask = read(masks, "u1").view(np.uint8) if self.format.carries_masks and any(masks) else None
-        return Batch(ids, mask, lengths, documents["source"], documents["number"], documents["start"])
+        starts = documents["offset_tokens"]
+        ids = gather([f"{part.prefix}.bin" for part in parts], parts[0].dtype, files, starts, lengths)
+        columns = {name: gather_column(COLUMNS[name], parts, files, starts, lengths) for name in self.columns}
+        return Batch(lengths, ids, columns, documents["source"], documents["number"], documents["start"])
 
 
 class _Held(NamedTuple):

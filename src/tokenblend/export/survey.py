@@ -15,13 +15,14 @@ from tokenblend.export.shuffle import ANY_KIND, PLAIN, Table, blocks_of
 from tokenblend.export.stream import Stream
 from tokenblend.fs.checksums import FileSum, check_piece
 from tokenblend.limits import LIMITS
+from tokenblend.store.columns import COLUMNS, LOSS_MASK
 from tokenblend.store.prefixes import Index
 
 _JOB_DOCUMENTS = 1 << 21
 
 
 class Piece(NamedTuple):
-    """A stretch of a file that has a checksum. Those of a .bin and of a .mask hold the same whole documents."""
+    """A stretch of a file that has a checksum. Those of a .bin and of its columns hold the same whole documents."""
 
     path: str
     start_bytes: int
@@ -54,8 +55,8 @@ class SurveyJob:
     """With only the source in question."""
     part_number: int
     ids: list[Piece]
-    masks: list[Piece]
-    """Empty if the export reads no mask."""
+    columns: dict[str, list[Piece]]
+    """Those that the export reads."""
     reads_tokens: bool
 
     @property
@@ -67,12 +68,15 @@ def survey_jobs(stream: Stream, source: int, sums: Mapping[str, FileSum], reads_
     """Share out one source's pieces. `sums` has each merged file's checksums, by its path."""
     alone = replace(stream, export=replace(stream.export, sources=[stream.export.sources[source]]))
     for number, part in enumerate(alone.export.sources[0].parts):
-        ids = list(pieces_of(path := f"{part.prefix}.bin", sums[path]))
-        has_mask = part.masked and stream.format.carries_masks
-        masks = list(pieces_of(path := f"{part.prefix}.mask", sums[path])) if has_mask else []
+        path = f"{part.prefix}.bin"
+        ids = list(pieces_of(path, sums[path]))
+        paths = {name: part.prefix + COLUMNS[name].suffix for name in alone.columns}
+        columns = {name: list(pieces_of(path, sums[path])) for name, path in paths.items()}
         step = max(1, min(LIMITS.survey_job_pieces, _JOB_DOCUMENTS * len(ids) // max(part.documents, 1)))
         for start in range(0, len(ids), step):
-            yield SurveyJob(alone, number, ids[start : start + step], masks[start : start + step], reads_tokens)
+            own = slice(start, start + step)
+            own_columns = {name: pieces[own] for name, pieces in columns.items()}
+            yield SurveyJob(alone, number, ids[own], own_columns, reads_tokens)
 
 
 class Survey(NamedTuple):
@@ -95,7 +99,7 @@ def survey(job: SurveyJob) -> Survey:
     bounds = np.append(starts[1:] if first else starts, end_bytes // index.token_bytes)
     rule, cuts, kept = job.stream.export.sources[0].rows, Cuts(), np.diff(bounds)
     kinds = np.full(len(kept), ANY_KIND if job.stream.format.added_tokens else PLAIN, np.uint8)
-    if job.reads_tokens or (rule and job.masks):
+    if job.reads_tokens or (rule and LOSS_MASK.name in job.columns):
         for documents, batch in _checked_batches(job, bounds):
             kinds[documents] = job.stream.kinds(batch)
             if rule:
@@ -108,8 +112,11 @@ def survey(job: SurveyJob) -> Survey:
 def _checked_batches(job: SurveyJob, bounds: Integers) -> Iterator[tuple[slice, Batch]]:
     for number, piece in enumerate(job.ids):
         ids = np.frombuffer(_read_checked(piece), job.part.dtype)
-        mask = np.frombuffer(_read_checked(job.masks[number]), np.uint8) if job.masks else None
+        columns = {
+            name: np.frombuffer(_read_checked(pieces[number]), COLUMNS[name].token_dtype)
+            for name, pieces in job.columns.items()
+        }
         start = piece.start_bytes // ids.itemsize
         first, stop = np.searchsorted(bounds, [start, start + len(ids)])
         zeros = np.zeros(stop - first, np.int64)
-        yield slice(first, stop), Batch(ids, mask, np.diff(bounds[first : stop + 1]), zeros, zeros, zeros)
+        yield slice(first, stop), Batch(np.diff(bounds[first : stop + 1]), ids, columns, zeros, zeros, zeros)

@@ -72,6 +72,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     flatten_newlines: bool
     keep_empty: bool
     loss_mask: bool
+    columns: dict[str, int] = {}
+    """The version of each column that is computed, by name."""
     max_document_tokens: int | None
     overlong: str
     compat: str | None
@@ -98,6 +100,7 @@ def text_key(recipe: Recipe) -> str:
             templates=recipe.record_templates,
             content_type=recipe.content_type != "auto" and recipe.content_type,
             json_fields=recipe.json_fields,
+            columns=recipe.columns,
         ),
     )
 

@@ -14,6 +14,7 @@ from tokenblend.errors import TokenblendError, redact
 from tokenblend.fs.checksums import FileSum
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
+from tokenblend.store.columns import in_table_order
 
 FORMAT_VERSION = 1
 T = TypeVar("T")
@@ -170,6 +171,10 @@ class Part(msgspec.Struct):
     length_histogram: list[int]
     """Entry k counts the documents of 2^k to 2^(k + 1) - 1 tokens."""
     files: dict[str, FileSum]
+
+    @property
+    def columns(self) -> list[str]:
+        return in_table_order(name.rpartition(".")[2] for name in self.files)
 
 
 class Merged(msgspec.Struct):
