@@ -25,7 +25,7 @@ from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, RequestResult
 from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.segments import Layout
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.resolve import resolve
+from tokenblend.steps.resolve import Resolve
 from tokenblend.store.chunks import ChunkIndex, Tally
 
 CHUNK_TOKENS = 500_000
@@ -99,7 +99,7 @@ def main(options):
         mock.patch.dict(os.environ, TOKENBLEND_IGNORE_FREE_SPACE="1"),
         context.opened(),
     ):
-        resolved = resolve(context)  # pinning the tokenizer is no work per chunk
+        resolved = Resolve(context).run()  # pinning the tokenizer is no work per chunk
         started = time.process_time()
         outcome = run_dag(context, InLine(), resolved)
         seconds = time.process_time() - started - InstantWorkers.own_seconds

@@ -101,7 +101,7 @@ def _launch_and_print(context: "Context", arguments: Namespace) -> BlendResult:
 
     tell("warning", told := context.placement_warnings)  # while Ctrl-C still saves the work
     with showing_progress(context.progress):
-        result = launch(context, arguments.verbose, owns_process=True)
+        result = launch(context, arguments.verbose)
     if not arguments.json:
         print_result(result, context.spec.blend)
     tell("warning", (warning for warning in result.warnings if warning not in told))

@@ -18,6 +18,7 @@ from tokenblend.errors import BlendFailed, TokenblendError, explain, explaining,
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import run_dag
 from tokenblend.flows.result import Outcome, result_of
+from tokenblend.flows.runners import SOURCES_AT_ONCE, HeadStart
 from tokenblend.flows.server.discovery import Server
 from tokenblend.flows.server.embedded import EmbeddedServer
 from tokenblend.flows.server.liveness import FLOW_NAME, end_tasks, end_with_serve, mark_killed_runs
@@ -27,13 +28,11 @@ from tokenblend.flows.server.watchdog import stop_watching, watched
 from tokenblend.fs.folder import Folder
 from tokenblend.report.page import load_templates
 from tokenblend.run.context import Context, make_context
-from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.prefetch import SOURCES_AT_ONCE, Prefetch
 from tokenblend.tasks.artifacts import publish_outcome, remove_artifacts
 from tokenblend.tasks.logs import logging_to_run
 from tokenblend.tasks.progress import showing_progress
-from tokenblend.tasks.runner import TaskRunner, plain_name
+from tokenblend.tasks.steps import TaskRunner, plain_name
 from tokenblend.wording import counted
 
 
@@ -100,15 +99,15 @@ def prepare_blend(
         context = make_context(spec, [name for name in only or [] if name], force and flow_run.get_run_count() <= 1)
         with context.opened():
             with showing_progress(spec.name, context.progress):
-                outcome = _run_tasks(context, TaskRunner(), None)
+                outcome = _run_tasks(context, TaskRunner())
             return _report(context, outcome)
 
 
 def run_flow_here(
-    context: Context, prefetch: Prefetch, server: Server, embedded: EmbeddedServer | None, verbose: bool
+    context: Context, head_start: HeadStart, server: Server, embedded: EmbeddedServer | None, verbose: bool
 ) -> Outcome:
     """Run the flow in this process, on a context that is open. Parameters could not carry it: they are plain text."""
-    runner = TaskRunner()
+    runner = TaskRunner(head_start.take)
     outcomes: list[Outcome] = []
 
     @_as_flow
@@ -120,7 +119,7 @@ def run_flow_here(
             if not embedded:
                 shown.enter_context(watched(UUID(flow_run.get_id())))
                 shown.enter_context(showing_progress(context.spec.name, context.progress))
-            outcomes.append(_run_tasks(context, runner, prefetch.finish()))
+            outcomes.append(_run_tasks(context, runner))
         return _report(context, outcomes[0])
 
     spec, target = context.spec, context.spec.blend.target_tokens
@@ -149,9 +148,9 @@ def _tidy_up(run_id: UUID) -> None:
         logging.getLogger(__name__).info("Could not tidy up earlier runs in the UI: %s", explain(error))
 
 
-def _run_tasks(context: Context, runner: TaskRunner, prefetched: ResolvedBlend | None) -> Outcome:
+def _run_tasks(context: Context, runner: TaskRunner) -> Outcome:
     try:
-        return run_dag(context, runner, prefetched)
+        return run_dag(context, runner)
     except BaseException:  # Prefect now waits for the tasks in progress, which must not go on to publish
         context.stop()
         raise

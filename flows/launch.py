@@ -8,10 +8,10 @@ from typing import Any
 
 from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError, explaining
 from tokenblend.experiments.variants import as_sweep
-from tokenblend.flows.dag import has_work, run_dag
+from tokenblend.flows.dag import run_dag
 from tokenblend.flows.result import Outcome, result_of
-from tokenblend.flows.runners import InLine, overlapping
-from tokenblend.flows.server.discovery import Server, database_file, find_server
+from tokenblend.flows.runners import HeadStart, without_work
+from tokenblend.flows.server.discovery import Server, find_server
 from tokenblend.flows.server.embedded import EmbeddedServer, shared_server
 from tokenblend.flows.server.importing import importing_prefect
 from tokenblend.fs.folder import Folder
@@ -20,8 +20,6 @@ from tokenblend.results import BlendResult
 from tokenblend.run.context import Context, make_context
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.loading import BlendInput, load_spec
-from tokenblend.steps.prefetch import Prefetch, start_loading_engine
-from tokenblend.steps.resolve import resolve
 from tokenblend.store.layout import CURRENT, SWEEP, SWEEP_INDEX
 from tokenblend.store.switches import has_unannounced
 
@@ -70,20 +68,20 @@ def _launch_or_raise(context: Context) -> BlendResult:
     return result
 
 
-def launch(context: Context, verbose: bool = False, owns_process: bool = False) -> BlendResult:
+def launch(context: Context, verbose: bool = False) -> BlendResult:
     """Run the DAG: in line if there is nothing to do and no server to tell, else under Prefect."""
 
     def run() -> Outcome:
         if server := find_server():
             return _run_under_prefect(context, None, server, None, verbose)
-        may_be_done, may_fork = _may_be_up_to_date(context), owns_process and _is_worth_forking(context)
-        resolved = _resolve_if_possible(context) if may_be_done or may_fork else None
-        if resolved and may_be_done and not has_work(context, resolved):
-            with overlapping(InLine(), context) as runner:  # a server would take far longer to start than this takes
-                return run_dag(context, runner, resolved)
-        if resolved and may_fork:
-            start_loading_engine(context, resolved)
-        embedded = shared_server(may_fork)
+        resolved = None
+        if _may_be_up_to_date(context):  # a server would take far longer to start than this takes
+            with without_work(context) as runner:
+                outcome = run_dag(context, runner)
+            if not outcome.has_failed:
+                return outcome
+            resolved = outcome.resolved  # the flow meets any real failure again, and retries or reports it
+        embedded = shared_server()
         return _run_under_prefect(context, resolved, embedded.server, embedded, verbose)
 
     return run_with(context, run)
@@ -110,30 +108,13 @@ def _may_be_up_to_date(context: Context) -> bool:
     return bool(output.size_bytes(f"{SWEEP}/{SWEEP_INDEX}") if context.spec.sweep else output.pointer(CURRENT))
 
 
-def _is_worth_forking(context: Context) -> bool:
-    """Tell whether to resolve first and then fork the server, in place of starting it afresh while resolving.
-
-    Clients of remote storage and of Dask start threads, which rule out a fork. A first server takes long to make its
-    database, and should start at once.
-    """
-    blend = context.spec.blend
-    return context.store.root.is_local and not (blend.scheduler or blend.cluster) and database_file().exists()
-
-
-def _resolve_if_possible(context: Context) -> ResolvedBlend | None:
-    try:
-        return resolve(context)
-    except TokenblendError:  # the flow meets it again, and retries or reports it
-        return None
-
-
 def _run_under_prefect(
     context: Context, resolved: ResolvedBlend | None, server: Server, embedded: EmbeddedServer | None, verbose: bool
 ) -> Outcome:
     with contextlib.ExitStack() as stack:
-        prefetch = Prefetch(context, resolved)
-        stack.callback(prefetch.finish)
+        head_start = HeadStart(context, resolved)
+        stack.callback(head_start.close)
         stack.callback(context.stop)
         with importing_prefect():
             from tokenblend.flows.blend import run_flow_here
-        return run_flow_here(context, prefetch, server, embedded, verbose)
+        return run_flow_here(context, head_start, server, embedded, verbose)

@@ -33,6 +33,8 @@ _MOST_OF_VARIANTS = 5
 class Outcome:
     spec: Spec
     blend: ResolvedBlend | None = None
+    resolved: ResolvedBlend | None = None
+    """The blend before any step revised its budget."""
     selected: SelectedBlend | None = None
     merged: dict[str, MergedSource] = field(default_factory=dict)
     failures: dict[str, TokenblendError] = field(default_factory=dict)
@@ -201,7 +203,7 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
     is_masked = not outcome.published or carries_masks(outcome.published.manifest.exports)
     return SourceResult(
         name=name,
-        status="cached" if merged.cached and merged.tokenized.cached else "complete",
+        status="cached" if merged.cached and merged.tokenized.cached and not new_chunks else "complete",
         weight=record.weight if record else weight,
         cap=record.cap if record else cap,
         epochs=record.epochs if record else drawn / tokenized.counts.tokens if drawn else None,

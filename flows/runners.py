@@ -1,21 +1,20 @@
-"""What runs the DAG's steps when Prefect does not."""
+"""What runs the DAG's steps without Prefect: all of them when there is nothing to do, and the first while it starts."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import Any, ParamSpec, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 from tokenblend.errors import TokenblendError
-from tokenblend.export.job import export_job
 from tokenblend.fs.overlap import at_once
 from tokenblend.run.context import Context
-from tokenblend.steps.assemble import assemble
-from tokenblend.steps.export import export, find_exported
-from tokenblend.steps.merge import find_merged, merge
-from tokenblend.steps.select import find_selected, select
-from tokenblend.steps.tokenize import find_tokenized, tokenize
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.steps.resolve import Resolve
+from tokenblend.steps.step import SourceStep, Step
+from tokenblend.steps.tokenize import Tokenize
 
-Arguments = ParamSpec("Arguments")
+SOURCES_AT_ONCE = 16
 Output = TypeVar("Output", covariant=True)
 
 
@@ -25,73 +24,63 @@ class Pending(Protocol[Output]):
 
 
 class Runner(Protocol):
-    def submit(
-        self, label: str, step: Callable[Arguments, Output], /, *arguments: Arguments.args, **keywords: Arguments.kwargs
-    ) -> Pending[Output]: ...
+    def submit(self, label: str, step: Step[Output]) -> Pending[Output]: ...
 
 
+@dataclass(frozen=True)
 class InLine:
-    """Runs each step at once, in this thread, with no retries."""
+    """Runs each step at once, with no retries."""
 
-    def submit(
-        self, label: str, step: Callable[Arguments, Output], /, *arguments: Arguments.args, **keywords: Arguments.kwargs
-    ) -> Pending[Output]:
+    may_work: bool = True
+    """If not, a step that would move tokens fails with `HasWork`."""
+    threads: Executor | None = None
+    """For the sources' steps, so that they wait for a remote store at the same time."""
+
+    def submit(self, label: str, step: Step[Output]) -> Pending[Output]:
+        if self.threads and isinstance(step, SourceStep):
+            return self.threads.submit(step.run, self.may_work)
         future: Future[Output] = Future()
         try:
-            future.set_result(step(*arguments, **keywords))
+            future.set_result(step.run(self.may_work))
         except TokenblendError as error:
             future.set_exception(error)
         return future
 
 
-class _SourcesInThreads:
-    def __init__(self, runner: Runner, pool: Executor) -> None:
-        self._runner, self._pool = runner, pool
-
-    def submit(self, label: str, step: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Pending[Any]:
-        if step not in (tokenize, merge):
-            return self._runner.submit(label, step, *arguments, **keywords)
-        return self._pool.submit(lambda: self._runner.submit(label, step, *arguments, **keywords).result())
-
-
 @contextlib.contextmanager
-def overlapping(runner: Runner, context: Context) -> Iterator[Runner]:
-    """With a remote store, have the sources' steps wait for it at the same time."""
-    if (count := at_once(context.store.root.url)) == 1:
-        yield runner
-        return
-    pool = ThreadPoolExecutor(count, "tokenblend-source")
+def without_work(context: Context) -> Iterator[InLine]:
+    count = at_once(context.store.root.url)
+    threads = ThreadPoolExecutor(count, "tokenblend-source")
     try:
-        yield _SourcesInThreads(runner, pool)
+        yield InLine(may_work=False, threads=threads if count > 1 else None)
     except KeyboardInterrupt:
         context.stop()
         raise
     finally:
-        pool.shutdown(cancel_futures=True)
+        threads.shutdown(cancel_futures=True)
 
 
-class Reached(Exception):
-    """Ends a look through the DAG: at a step that has work to do, or at the first that would publish."""
+class HeadStart:
+    """Runs the first steps in threads while Prefect starts. The first try of their tasks waits for that."""
 
-    def __init__(self, is_work: bool) -> None:
-        self.is_work = is_work
+    def __init__(self, context: Context, known: ResolvedBlend | None) -> None:
+        self._threads = ThreadPoolExecutor(SOURCES_AT_ONCE + 1, "tokenblend-head-start")
+        self._sources: dict[str, Future[Any]] = {}
+        self._resolved: Future[ResolvedBlend] | None = self._threads.submit(self._begin, context, known)
 
+    def _begin(self, context: Context, known: ResolvedBlend | None) -> ResolvedBlend:
+        blend = Resolve(context, known).run()
+        if not (context.spec.stages or context.spec.sweep):  # their caps are decided by a later step
+            self._sources = {name: self._threads.submit(Tokenize(context, name, blend).run) for name in context.wanted}
+        return blend
 
-_LOOKUPS: dict[Callable[..., Any], Callable[..., Any]] = {
-    tokenize: lambda context, blend, name: find_tokenized(blend.request(name)),
-    select: find_selected,
-    merge: lambda context, selected, name: find_merged(selected.sources[name]),
-    export: lambda *arguments: find_exported(export_job(*arguments)),
-}
+    def take(self, step: Step[Output]) -> Future[Any] | None:
+        """Give the step's run, if it has been started and not yet been taken."""
+        if isinstance(step, Resolve):
+            started, self._resolved = self._resolved, None
+            return started
+        return self._sources.pop(step.name, None) if isinstance(step, Tokenize) else None
 
-
-class LookingUp(InLine):
-    """Takes each step's output from the store, and writes none. Steps that only calculate are run."""
-
-    def submit(self, label: str, step: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Pending[Any]:
-        if step is assemble:
-            raise Reached(is_work=False)
-        found = super().submit(label, _LOOKUPS.get(step, step), *arguments, **keywords)
-        if found.result() is None:
-            raise Reached(is_work=True)
-        return found
+    def close(self) -> None:
+        """Wait for the threads. Stop the context first."""
+        self._threads.shutdown(cancel_futures=True)

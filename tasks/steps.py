@@ -1,35 +1,47 @@
-"""One task per step. The store alone says what is done, so Prefect's own cache stays off."""
+"""Runs each step as a Prefect task. The store alone says what is done, so Prefect's own cache stays off."""
 
+import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
+from prefect.futures import PrefectFuture
 from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed
+from prefect.utilities.annotations import quote
 
 from tokenblend.errors import TokenblendError, TransientError
-from tokenblend.experiments.sweep import draw, write_index
-from tokenblend.export.job import ExportedBlend
-from tokenblend.export.merge import MergedSource
-from tokenblend.run.context import Context
-from tokenblend.selection.blend import ResolvedBlend
-from tokenblend.selection.recording import SelectedBlend, TokenizedSource
-from tokenblend.spec.checked import Spec
-from tokenblend.steps.assemble import assemble
-from tokenblend.steps.export import export
-from tokenblend.steps.merge import merge
-from tokenblend.steps.resolve import resolve
-from tokenblend.steps.reweigh import begin_stage, reweigh
-from tokenblend.steps.select import select
-from tokenblend.steps.stages import assemble_stages
-from tokenblend.steps.tokenize import tokenize
-from tokenblend.versions.write import Published
+from tokenblend.steps.step import Step
 
 RETRY_DELAYS_SECONDS: list[float] = [1, 5, 20]
+_Makers = dict[int, tuple[object, PrefectFuture[Any]]]
+"""By the id of each output: that output, which keeps the id taken, and the task that made it."""
+
+
+def plain_name(name: str) -> str:
+    """Make a name safe for a run: Prefect reads braces as a template."""
+    return name.replace("{", "(").replace("}", ")")
+
+
+def _run_step(step: Step[Any], started: Future[Any] | None, inputs: list[object]) -> State:
+    """`started` is a run of the step that began before Prefect did. `inputs` only draw the task's edges."""
+    try:
+        if task_run.get_run_count() > 1:
+            output = step.for_retry().run()
+        elif started:
+            output = started.result()
+        else:
+            output = step.run()
+    except TokenblendError:
+        if step.context.stopped.is_set():  # its workers were killed, which is no failure
+            return Cancelled(message="The run was stopped.")
+        raise
+    return Completed(name="Cached" if step.was_cached(output) else "Completed", data=output)
 
 
 def _is_worth_retrying(task: Task[..., Any], run: TaskRun, state: State) -> bool:
@@ -38,7 +50,8 @@ def _is_worth_retrying(task: Task[..., Any], run: TaskRun, state: State) -> bool
     return is_transient
 
 
-def _task(name: str) -> Callable[[Callable[..., State]], Task[..., Any]]:
+@functools.cache
+def _task(name: str) -> Task[..., Any]:
     as_task = task(
         name=name,
         cache_policy=NO_CACHE,
@@ -47,107 +60,36 @@ def _task(name: str) -> Callable[[Callable[..., State]], Task[..., Any]]:
         retry_delay_seconds=RETRY_DELAYS_SECONDS,
         retry_condition_fn=_is_worth_retrying,
     )
-    return lambda function: as_task(_cancelled_if_stopped(function))
+    return as_task(_run_step)
 
 
-def _cancelled_if_stopped(function: Callable[..., State]) -> Callable[..., State]:
-    """A run that is stopped kills its workers. The errors that this causes are no failures."""
+@dataclasses.dataclass(frozen=True)
+class _Submitted:
+    future: PrefectFuture[Any]
+    makers: _Makers
 
-    @functools.wraps(function)
-    def run(context: Context, *arguments: Any, **keywords: Any) -> State:
-        try:
-            return function(context, *arguments, **keywords)
-        except TokenblendError:
-            if context.stopped.is_set():
-                return Cancelled(message="The run was stopped.")
-            raise
-
-    return run
+    def result(self) -> Any:
+        output = self.future.result()
+        self.makers[id(output)] = (output, self.future)
+        return output
 
 
-def _completed(output: object, cached: bool) -> State:
-    return Completed(name="Cached" if cached else "Completed", data=output)
+class TaskRunner:
+    def __init__(self, take_started: Callable[[Step[Any]], Future[Any] | None] = lambda _: None) -> None:
+        self._take_started = take_started
+        self._makers: _Makers = {}
+        self.submitted = 0
+
+    def submit(self, label: str, step: Step[Any]) -> _Submitted:
+        named = _task(step.task).with_options(task_run_name=plain_name(f"{step.task} {label}"))
+        inputs = [self._makers[id(value)][1] for value in _values(step) if id(value) in self._makers]
+        self.submitted += 1
+        # Quoted, or Prefect would walk through the whole blend for each task.
+        future = named.submit(quote(step), quote(self._take_started(step)), inputs)
+        return _Submitted(future, self._makers)
 
 
-@_task("resolve")
-def resolve_task(context: Context, prefetched: ResolvedBlend | None) -> State:
-    return _completed(resolve(context, prefetched), cached=False)
-
-
-@_task("tokenize")
-def tokenize_task(context: Context, blend: ResolvedBlend, name: str) -> State:
-    tokenized = tokenize(context, blend, name, is_retry=task_run.get_run_count() > 1)
-    return _completed(tokenized, tokenized.cached)
-
-
-@_task("select")
-def select_task(context: Context, tokenized: Mapping[str, TokenizedSource]) -> State:
-    selected = select(context, tokenized)
-    return _completed(selected, selected.cached)
-
-
-@_task("merge")
-def merge_task(context: Context, selected: SelectedBlend, name: str) -> State:
-    merged = merge(context, selected, name)
-    return _completed(merged, merged.cached)
-
-
-@_task("export")
-def export_task(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], format: str) -> State:
-    exported = export(context, blend, merged, format)
-    return _completed(exported, exported.cached)
-
-
-@_task("assemble")
-def assemble_task(
-    context: Context,
-    blend: ResolvedBlend,
-    selected: SelectedBlend,
-    merged: Mapping[str, MergedSource],
-    exports: Mapping[str, ExportedBlend],
-    sibling: Published | None,
-) -> State:
-    published = assemble(context, blend, selected, merged, exports, sibling)
-    return _completed(published, not published.changed)
-
-
-@_task("reweigh")
-def reweigh_task(context: Context, blend: ResolvedBlend, selected: SelectedBlend) -> State:
-    return _completed(reweigh(context, blend, selected), cached=False)
-
-
-@_task("stage")
-def begin_stage_task(context: Context, before: ResolvedBlend, merged: Mapping[str, MergedSource]) -> State:
-    return _completed(begin_stage(context, before, merged), cached=False)
-
-
-@_task("publish")
-def assemble_stages_task(context: Context, stages: Mapping[str, Published]) -> State:
-    published = assemble_stages(context, stages)
-    return _completed(published, not published.changed)
-
-
-@_task("draw")
-def draw_task(context: Context, blend: ResolvedBlend) -> State:
-    return _completed(draw(context, blend), cached=False)
-
-
-@_task("index")
-def write_index_task(context: Context, specs: Mapping[str, Spec], variants: Mapping[str, Published]) -> State:
-    changed = write_index(context, specs, variants)
-    return _completed(changed, not changed)
-
-
-TASKS: dict[Callable[..., Any], Task[..., Any]] = {
-    resolve: resolve_task,
-    tokenize: tokenize_task,
-    select: select_task,
-    merge: merge_task,
-    export: export_task,
-    assemble: assemble_task,
-    reweigh: reweigh_task,
-    begin_stage: begin_stage_task,
-    assemble_stages: assemble_stages_task,
-    draw: draw_task,
-    write_index: write_index_task,
-}
+def _values(step: Step[Any]) -> Iterator[object]:
+    for field in dataclasses.fields(step):
+        value = getattr(step, field.name)
+        yield from value.values() if isinstance(value, dict) else [value]

@@ -16,7 +16,6 @@ from typing import IO, Self
 
 from tokenblend.errors import BlendFileError, TokenblendError
 from tokenblend.flows.server.discovery import Server, database_file, is_healthy, own_home, require_own_home, server_log
-from tokenblend.flows.server.forking import fork_server
 from tokenblend.flows.server.password import choose_password, keeping_password
 
 LOOPBACK = "127.0.0.1"
@@ -56,8 +55,8 @@ def _open_log() -> IO[bytes]:
 class EmbeddedServer:
     """With `full`, it has the UI and the scheduler, and listens where it is told."""
 
-    def __init__(self, host: str = LOOPBACK, port: int = 0, full: bool = False, may_fork: bool = False) -> None:
-        self._host, self._port, self._full, self._may_fork = host, port, full, may_fork
+    def __init__(self, host: str = LOOPBACK, port: int = 0, full: bool = False) -> None:
+        self._host, self._port, self._full = host, port, full
 
     def __enter__(self) -> Self:
         require_own_home()
@@ -83,8 +82,7 @@ class EmbeddedServer:
         environment = settings | dict(os.environ)
         environment |= {"PREFECT_API_URL": self.server.api_url, "PREFECT_SERVER_API_AUTH_STRING": self.password}
         with listener:
-            forked = fork_server(arguments, environment, self._log) if self._may_fork else None
-            self._process = forked or subprocess.Popen(
+            self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tokenblend.flows.server.process", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
@@ -125,12 +123,12 @@ _shared: dict[tuple[int, Path], EmbeddedServer] = {}
 _shared_lock = threading.Lock()
 
 
-def shared_server(may_fork: bool) -> EmbeddedServer:
+def shared_server() -> EmbeddedServer:
     """Give this process's server, and start one if it has none. It stays up, so that the next run starts at once."""
     with _shared_lock:
         if (server := _shared.get(key := (os.getpid(), own_home()))) is None or not server.is_alive:
             stop_shared_server()
-            server = _shared[key] = EmbeddedServer(may_fork=may_fork).__enter__()
+            server = _shared[key] = EmbeddedServer().__enter__()
     return server
 
 

@@ -44,7 +44,11 @@ class TransientError(TokenblendError):
     """The same work could succeed next time."""
 
 
-class DamagedChunk(TokenblendError):
+class Damaged(DataError):
+    """Something that was stored is missing, or is not as it was written."""
+
+
+class DamagedChunk(Damaged):
     """A chunk in the store is missing or fails its checksum."""
 
 

@@ -78,17 +78,16 @@ def test_a_failed_source_lets_the_others_finish_and_is_alone_redone(project, pre
     ]
 
 
-def test_a_rerun_forks_its_server_which_keeps_the_history_and_ends_with_a_killed_run(project, prefect_server):
-    project.run(a := project.write("a.jsonl", texts(60)), file="forked.yaml")
-    started = Started(project, "run", project.blend(a, file="forked.yaml", target_tokens=500))
+def test_a_reruns_server_keeps_the_history_and_ends_with_a_killed_run(project, prefect_server):
+    project.run(a := project.write("a.jsonl", texts(60)), file="rerun.yaml")
+    started = Started(project, "run", project.blend(a, file="rerun.yaml", target_tokens=500))
     assert started.finish() == 0
-    [(state, tasks)] = history(prefect_server, "forked")
-    assert (state, tasks["merge a"], tasks["assemble forked"]) == ("Published", "Completed", "Completed")
+    [(state, tasks)] = history(prefect_server, "rerun")
+    assert (state, tasks["merge a"], tasks["assemble rerun"]) == ("Published", "Completed", "Completed")
 
-    started = Started(project, "run", "forked.yaml", "--target-tokens", "600")
+    started = Started(project, "run", "rerun.yaml", "--target-tokens", "600")
     until(lambda: [one for one in started.processes() if os.getsid(one.pid) == one.pid != started.driver.pid])
     started.driver.send_signal(signal.SIGSTOP)
-    assert len([one for one in started.processes() if "forked.yaml" in one.cmdline()]) == 2
     started.driver.kill()
     assert started.finish() == -signal.SIGKILL
 

@@ -78,7 +78,7 @@ def test_the_loader_serves_the_shuffled_mix_with_its_repeats_and_without_validat
 
 
 def test_a_large_vocabulary_has_4_bytes_an_id(project, monkeypatch):
-    monkeypatch.setattr("tokenblend.steps.export.Vocabulary", lambda _, *rest: Vocabulary(2**16 + 1, *rest))
+    monkeypatch.setattr("tokenblend.export.job.Vocabulary", lambda _, *rest: Vocabulary(2**16 + 1, *rest))
     result = project.run(project.write("a.jsonl", ["one two three"]), outputs=["nanotron"])
     assert dataset_config(result)["token_size_in_bytes"] == 4
     [metadata] = project.out.glob("current/nanotron/train/*.metadata")

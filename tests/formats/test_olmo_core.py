@@ -124,7 +124,7 @@ def test_a_conversation_longer_than_a_sequence_loses_no_token(project, datasets)
 
 
 def test_the_config_states_the_ids_type_and_the_token_that_ends_the_documents(project, datasets, monkeypatch):
-    monkeypatch.setattr("tokenblend.steps.export.Vocabulary", lambda _, *rest: Vocabulary(2**16 + 1, *rest))
+    monkeypatch.setattr("tokenblend.export.job.Vocabulary", lambda _, *rest: Vocabulary(2**16 + 1, *rest))
     [train] = datasets(project.run(project.write("a.jsonl", ["one"]), outputs=["olmo_core"], eod_token="!"))
     assert (train.dtype, train.eos_token_id) == (np.uint32, *reference(GPT2).encode("!"))
     assert np.fromfile(*train.paths, train.dtype).tolist() == [*reference(GPT2).encode("one"), train.eos_token_id]

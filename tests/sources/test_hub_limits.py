@@ -27,7 +27,7 @@ from tokenblend.sources.readers import parquet_footers
 from tokenblend.sources.segments import strands_of
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.model import Entry
-from tokenblend.steps.resolve import resolve
+from tokenblend.steps.resolve import Resolve
 from tokenblend.store.layout import Store
 from tokenblend.tools.warm import warm
 
@@ -69,7 +69,7 @@ LAYOUTS = {
 def test_a_worker_resolves_a_file_once_and_fetches_a_chunk_in_one_request(project, hub, name):
     rows = noise(4500)
     hub.commit(REPO, {f"data/{name}": (content := LAYOUTS[name](rows))})
-    [source] = resolve(make_context(load_spec(project.blend(FOLDER), {}))).sources.values()
+    [source] = Resolve(make_context(load_spec(project.blend(FOLDER), {}))).run().sources.values()
     [file], footers = source.listing.files, source.store.memos("footers")
     layout = layout_of(file, source.reading, footers)
     as_a_new_process()
@@ -223,7 +223,7 @@ def test_ranks_list_once_and_each_opens_only_its_own_files(project, hub, small_c
 
     def resolve_together(context):
         together.wait()
-        return resolve(context)
+        return Resolve(context).run()
 
     with ThreadPoolExecutor(ranks) as pool:
         list(pool.map(resolve_together, contexts))
@@ -256,7 +256,7 @@ def test_a_cancelled_run_leaves_a_stalled_listing(project, hub, entry):
     hub.commit(REPO, {"data/train.jsonl": jsonl(["one"])})
     hub.stalled, context = "/tree/", make_context(load_spec(project.blend(entry), {}))
     with context.opened(), ThreadPoolExecutor(1) as pool:
-        resolving = pool.submit(resolve, context)
+        resolving = pool.submit(Resolve(context).run)
         assert hub.has_stalled.wait(60)
         context.stop()
         assert isinstance(resolving.exception(timeout=20), Stopped)

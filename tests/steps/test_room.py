@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 
-import tokenblend
 from support import sweep_steps, texts
 from tokenblend.errors import DataError
 from tokenblend.fs.folder import Folder
@@ -29,15 +28,13 @@ def size_of(folder, pattern="*"):
 @pytest.fixture
 def no_export(monkeypatch):
     """Keep a broken check from writing terabytes."""
-    monkeypatch.setattr("tokenblend.flows.dag.export", lambda *_: pytest.fail("the export started"))
+    monkeypatch.setattr("tokenblend.steps.export.Export.make", lambda *_: pytest.fail("the export started"))
 
 
-def test_a_budget_whose_export_cannot_fit_is_refused_before_tokenizing(project, set_free, no_export):
+def test_a_budget_whose_export_cannot_fit_is_refused(project, set_free, no_export):
     set_free(50 * 10**9)
     error = project.error(project.write("a.jsonl", texts(50)), target_tokens="1T", max_epochs=1e9, outputs=["llmc"])
     assert f"The exports (llmc) would take about 2.0 TB, and the disk of {project.store} has 50.0 GB free" in error
-    assert not (project.store / "chunks").exists()
-    assert tokenblend.plan(project.root / "blend.yaml").error == error
     assert project.run(project.root / "a.jsonl", target_tokens="1T", max_epochs=1e9)  # Megatron repeats without a copy
 
 
@@ -74,24 +71,22 @@ def test_an_export_that_just_fits_is_made_and_a_stored_one_needs_no_room(project
     assert not project.run(data, **keys).changed
 
 
-def test_tokenizing_is_only_warned_of_and_a_merge_counts_what_is_stored(project, set_free, caplog):
+def test_a_merge_that_cannot_fit_is_refused_and_counts_what_is_stored(project, set_free, caplog):
     data = project.write("a.jsonl", texts(200))
     set_free(1000)
-    assert "may fill up" in " ".join(tokenblend.plan(project.blend(data)).warnings)
     assert "The merged files would take about" in project.error(data)
-    assert "may fill up. The tokens that the store lacks would take" in caplog.text
     assert size_of(project.store / "chunks") and not size_of(project.store / "merged")
     set_free(10**6)
     project.run(data)
     caplog.clear()
     set_free(0)
     project.run(data, target_tokens="100k")  # the same tokens, under another name
-    assert not caplog.text and not tokenblend.plan(project.blend(data)).warnings
+    assert not caplog.text
 
 
 def test_an_output_on_another_disk_needs_its_own_room(project, monkeypatch, no_export):
-    monkeypatch.setattr("tokenblend.steps.room.on_one_disk", lambda *_: False)
-    monkeypatch.setattr("tokenblend.steps.room.free_bytes", lambda at: 1000 if at.url == str(project.out) else None)
+    monkeypatch.setattr("tokenblend.export.room.on_one_disk", lambda *_: False)
+    monkeypatch.setattr("tokenblend.export.room.free_bytes", lambda at: 1000 if at.url == str(project.out) else None)
     error = project.error(project.write("a.jsonl", texts(50)), target_tokens="1M", outputs=["llmq"])
     assert f"4.0 MB, and the disk of {project.out} has 1.0 kB free" in error
 

@@ -12,10 +12,11 @@ import tokenblend
 from support import SMOL, InThisProcess, digest, ids_of, run_steps, texts, texts_of
 from tokenblend import BlendFileError
 from tokenblend.errors import DataError
-from tokenblend.flows.dag import has_work
+from tokenblend.flows.dag import run_dag
+from tokenblend.flows.launch import run_with
+from tokenblend.flows.runners import InLine
 from tokenblend.run.context import make_context
 from tokenblend.spec.loading import load_spec
-from tokenblend.steps.resolve import resolve
 from tokenblend.store.manifest import open_blend
 from tokenblend.tools.copy import copy
 
@@ -46,7 +47,7 @@ def files_of(folder):
 
 def is_up_to_date(blend):
     context = make_context(load_spec(blend), backend=InThisProcess)
-    return not has_work(context, resolve(context))
+    return run_with(context, lambda: run_dag(context, InLine(may_work=False))).status == "complete"
 
 
 @pytest.mark.parametrize("sampling", ["spread", "quick"])

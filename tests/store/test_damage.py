@@ -197,7 +197,7 @@ def test_a_damaged_twin_is_not_linked_and_is_repaired_when_it_is_next_used(proje
     assert file.read_bytes() == original
 
 
-def test_tokens_are_hashed_only_for_a_new_version_and_once_a_day(project, monkeypatch):
+def test_tokens_are_hashed_only_for_a_new_version(project, monkeypatch):
     data, read, hashed = project.write("a.jsonl", texts(20)), Folder.read, []
 
     def reading(folder, name, start=0, end=None):
@@ -210,10 +210,7 @@ def test_tokens_are_hashed_only_for_a_new_version_and_once_a_day(project, monkey
         return len(hashed)
 
     monkeypatch.setattr(Folder, "read", reading)
-    monkeypatch.setattr("tokenblend.steps.reuse._DAY_SECONDS", 1e12)
-    assert [hashes(), hashes(), hashes(trainer={"seq_length": 8})] == [0, 0, 0]
-    monkeypatch.setattr("tokenblend.steps.reuse._DAY_SECONDS", 1)
-    assert [hashes(trainer={"seq_length": 8}), hashes(trainer={"seq_length": 16})] == [0, 1]
+    assert [hashes(), hashes(), hashes(trainer={"seq_length": 8}), hashes(trainer={"seq_length": 8})] == [0, 0, 1, 0]
 
 
 def test_a_later_stage_checks_the_earlier_ones(project, caplog):

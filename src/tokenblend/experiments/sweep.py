@@ -2,20 +2,21 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import msgspec
 
-from tokenblend.errors import DataError, explaining, redact
+from tokenblend.errors import DataError, redact
 from tokenblend.experiments.tables import table_bytes
 from tokenblend.experiments.variants import drawn_variants
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.shares import source_records
 from tokenblend.export.trainers import trainer_arguments
 from tokenblend.fs.folder import Folder
-from tokenblend.run.context import Context
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.budget import make_budget
 from tokenblend.spec.checked import Spec
+from tokenblend.steps.step import Step
 from tokenblend.store.layout import SWEEP, SWEEP_INDEX
 from tokenblend.versions.write import Published
 
@@ -25,14 +26,19 @@ class Variants(msgspec.Struct, frozen=True):
     specs: dict[str, Spec]
 
 
-@explaining()
-def draw(context: Context, blend: ResolvedBlend) -> Variants:
-    """Decide on the variants, and on caps that serve them all."""
-    spec = context.spec
-    assert spec.sweep
-    specs = spec.sweep.listed or drawn_variants(spec, blend.budget.asked[""])
-    asked = {name: blend.asked_shares(variant) for name, variant in specs.items()}
-    return Variants(blend.with_budget(make_budget(spec, asked, blend.budget.supply)), specs)
+@dataclass(frozen=True)
+class Draw(Step[Variants]):
+    """Decides on the variants, and on caps that serve them all."""
+
+    task = "draw"
+    blend: ResolvedBlend
+
+    def make(self) -> Variants:
+        spec, blend = self.context.spec, self.blend
+        assert spec.sweep
+        specs = spec.sweep.listed or drawn_variants(spec, blend.budget.asked[""])
+        asked = {name: blend.asked_shares(variant) for name, variant in specs.items()}
+        return Variants(blend.with_budget(make_budget(spec, asked, blend.budget.supply)), specs)
 
 
 def settle_variants(
@@ -49,11 +55,23 @@ def settle_variants(
     return settled
 
 
-@explaining()
-def write_index(context: Context, specs: Mapping[str, Spec], variants: Mapping[str, Published]) -> bool:
-    """Write the weights, and what a job array needs. Tells whether any of that changed."""
-    context.raise_if_stopped()
-    spec, folder = context.spec, Folder(context.spec.blend.output_dir) / SWEEP
+@dataclass(frozen=True)
+class WriteIndex(Step[bool]):
+    """Writes the weights, and what a job array needs. Its output is whether any of that changed."""
+
+    task = "index"
+    specs: Mapping[str, Spec]
+    variants: Mapping[str, Published]
+
+    def make(self) -> bool:
+        return _write_index(self.context.spec, self.specs, self.variants)
+
+    def was_cached(self, output: bool) -> bool:
+        return not output
+
+
+def _write_index(spec: Spec, specs: Mapping[str, Spec], variants: Mapping[str, Published]) -> bool:
+    folder = Folder(spec.blend.output_dir) / SWEEP
     weights = {name: {one.name: one.weight for one in made.manifest.sources} for name, made in variants.items()}
     sources = [name for name in spec.sources if any(mix.get(name) for mix in weights.values())]
     arguments = {

@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tokenblend.documents.framing import split_tokens
 from tokenblend.errors import DamagedChunk
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.checksums import FileSum, sum_of_stream
@@ -19,8 +20,9 @@ from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.fs.pieces import PiecedFile, begin_pieces, cut
 from tokenblend.fs.spill import Scratch
-from tokenblend.hashing import Bytes
+from tokenblend.hashing import Bytes, key_of
 from tokenblend.selection.recording import TokenizedSource
+from tokenblend.store import keys
 from tokenblend.store.chunks import read_chunk
 from tokenblend.store.pieces import PartSize, split_into_pieces
 from tokenblend.store.prefixes import write_document_index
@@ -176,3 +178,8 @@ def write_part(
         length_histogram=np.trim_zeros(lengths.histogram, "b").tolist(),
         files=sums,
     )
+
+
+def merged_key(tokenized: TokenizedSource) -> str:
+    key, most_tokens = keys.merged_key(tokenized.record), split_tokens(tokenized.resolved.recipe)
+    return key_of(key, most_tokens) if most_tokens else key

@@ -12,11 +12,9 @@ from tokenblend.export.rows import MOST_LOST_SHARE, UNLIMITED, Cuts, Overlong, R
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.hashing import key_of
-from tokenblend.run.context import Context
 from tokenblend.selection.recording import SelectedBlend, TokenizedSource
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.spec.checked import Spec
-from tokenblend.steps.select import choose_again
 from tokenblend.store.chunks import read_chunk
 from tokenblend.store.records import Pick, read_record, write_record
 from tokenblend.store.selections import read_selection
@@ -78,14 +76,11 @@ def _count_cuts(source: TokenizedSource, rule: RowRule) -> Cuts:
     return cuts
 
 
-def kept_share(context: Context, source: TokenizedSource, rules: Iterable[RowRule]) -> Fraction:
+def kept_share(source: TokenizedSource, rules: Iterable[RowRule]) -> Fraction:
     """Give the least share of a source's tokens that an export's rows keep. It is 1 if an export will refuse it."""
     shares = [Fraction(1)]
     for rule in rules:
-        try:
-            cuts = find_cuts(source, rule) or _count_cuts(source, rule)
-        except DamagedChunk:
-            cuts = _count_cuts(choose_again(context, source, "checksum"), rule)
+        cuts = find_cuts(source, rule) or _count_cuts(source, rule)
         if cuts.stops_run(rule):
             return Fraction(1)
         shares.append(Fraction(cuts.kept_tokens, cuts.tokens))

@@ -20,7 +20,7 @@ from tokenblend.export.sharding import ShardPlace, shard_places
 from tokenblend.export.shuffle import BLOCK, Span, Spilled, Table, spans, whole_blocks
 from tokenblend.export.stream import ShardReader, Stream
 from tokenblend.export.survey import Survey, check, pieces_of, survey, survey_jobs
-from tokenblend.fs.checksums import DamagedFile, FileSum, first_damaged
+from tokenblend.fs.checksums import FileSum, first_damaged
 from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
 from tokenblend.store.exports import ExportCounts, FinishedShard, Shard
@@ -212,28 +212,25 @@ def forget_finished(folder: Folder) -> None:
 
 def write_missing(workers: Workers, streams: Sequence[Stream], sums: Mapping[str, FileSum], totals: Totals) -> None:
     """Write the shards that `totals` lacks, and add them to it. `sums` has the merged files' checksums, by path."""
-    try:
-        with planning(workers.run, streams, sums, checked=True) as plans:
-            _refuse_losses(plans[0])
-            totals.passes = _passes_after_cuts(plans[0])
-            places = [list(plan.places()) for plan in plans]
-            name, told_at = streams[0].format_name, time.monotonic()
-            planned = counted(sum(place.tokens > 0 for own in places for place in own), "shard")
-            if totals.finished:
-                _log.warning("%s: an earlier run wrote %d of %s.", name, len(totals.finished), planned)
-            missing = [
-                [place for place in own if (number, place.number) not in totals.finished]
-                for number, own in enumerate(places)
-            ]
-            jobs = (_jobs(number, plan, missing[number]) for number, plan in enumerate(plans))
-            for _, finished in workers.run(write_shards, itertools.chain.from_iterable(jobs)):
-                for one in finished:
-                    totals.add(one)
-                if time.monotonic() - told_at > _PROGRESS_SECONDS:
-                    _log.info("%s: %d of %s written.", name, len(totals.shards), planned)
-                    told_at = time.monotonic()
-    except DamagedFile as damage:
-        raise DamagedFile(f"{damage} Delete it and run again, which merges it anew from the chunks.") from None
+    with planning(workers.run, streams, sums, checked=True) as plans:
+        _refuse_losses(plans[0])
+        totals.passes = _passes_after_cuts(plans[0])
+        places = [list(plan.places()) for plan in plans]
+        name, told_at = streams[0].format_name, time.monotonic()
+        planned = counted(sum(place.tokens > 0 for own in places for place in own), "shard")
+        if totals.finished:
+            _log.warning("%s: an earlier run wrote %d of %s.", name, len(totals.finished), planned)
+        missing = [
+            [place for place in own if (number, place.number) not in totals.finished]
+            for number, own in enumerate(places)
+        ]
+        jobs = (_jobs(number, plan, missing[number]) for number, plan in enumerate(plans))
+        for _, finished in workers.run(write_shards, itertools.chain.from_iterable(jobs)):
+            for one in finished:
+                totals.add(one)
+            if time.monotonic() - told_at > _PROGRESS_SECONDS:
+                _log.info("%s: %d of %s written.", name, len(totals.shards), planned)
+                told_at = time.monotonic()
 
 
 def _refuse_losses(plan: Plan) -> None:

@@ -7,7 +7,7 @@ from typing import IO
 
 import msgspec
 
-from tokenblend.errors import DataError, redact
+from tokenblend.errors import Damaged, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.fs.stopping import raise_if_stopping
@@ -39,7 +39,7 @@ def all_present(folder: Folder, files: Mapping[str, FileSum]) -> bool:
     return folder.each(folder.size_bytes, files) == [file.size_bytes for file in files.values()]
 
 
-class DamagedFile(DataError):
+class DamagedFile(Damaged):
     """A file is missing, or is not what its checksums say."""
 
 

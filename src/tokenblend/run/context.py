@@ -34,6 +34,10 @@ class Context:
     switches: Switches
     locked: Locked | None = None
     """The version to make again, whose recorded inputs take the place of today's."""
+    is_repairing: bool = False
+    """Whether this run has met damage, and so checks what it would otherwise take to be whole."""
+    checked: set[str] = field(default_factory=set)
+    """The entries of the store that this run has hashed."""
     _locks: dict[str, threading.Lock] = field(default_factory=dict)
 
     @functools.cached_property

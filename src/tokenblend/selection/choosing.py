@@ -13,7 +13,7 @@ from tokenblend.selection.fetch import ChunkFetcher
 from tokenblend.selection.file_memo import SourceMemo
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.filters.filter import Contaminated, HashList, Mask, ShorterThan, Unmatched
-from tokenblend.selection.jobs import Job, Trust
+from tokenblend.selection.jobs import Job
 from tokenblend.selection.prompts import SourcePrompts
 from tokenblend.selection.rules import Rules
 from tokenblend.selection.source import ResolvedSource
@@ -60,12 +60,7 @@ class Avoided:
 
 
 def make_order(
-    context: Context,
-    request: SourceRequest,
-    listing: Listing,
-    memo: SourceMemo,
-    trust: Trust,
-    while_exists: str | None = None,
+    context: Context, request: SourceRequest, listing: Listing, memo: SourceMemo, force: bool
 ) -> SampleOrder:
     resolved = request.resolved
     blank_job = Job(
@@ -78,8 +73,7 @@ def make_order(
         marks=context.store.memos("marks"),
         where=resolved.source.entry.where,
         benchmarks=benchmarks_for(resolved, request.rules.benchmarks),
-        trust=trust,
-        while_exists=while_exists,
+        force=force,
     )
     fetcher = ChunkFetcher(
         resolved.catalog(listing, memo), blank_job, context.workers, context.progress[resolved.source.name]
@@ -103,11 +97,7 @@ def own_masks(request: SourceRequest) -> list[Mask]:
 
 
 def choose_documents(
-    context: Context,
-    request: SourceRequest,
-    trust: Trust,
-    avoided: Avoided | None = None,
-    while_exists: str | None = None,
+    context: Context, request: SourceRequest, force: bool, avoided: Avoided | None = None
 ) -> tuple[DocumentSelection, DocumentSelection]:
     """Choose the training and validation documents. It writes chunks and memos, and nothing else."""
     resolved, rules, entry = request.resolved, request.rules, request.resolved.source.entry
@@ -117,9 +107,9 @@ def choose_documents(
     # Sources that slice one input take turns, or each would tokenize the same chunks at the same time.
     with context.lock_for(f"{resolved.chunks.url} {resolved.listing_key()}"):
         memo = resolved.load_memo()
-        order = valid_order = make_order(context, request, resolved.listing, memo, trust, while_exists)
+        order = valid_order = make_order(context, request, resolved.listing, memo, force)
         if resolved.valid_listing:
-            valid_order = make_order(context, request, resolved.valid_listing, memo, trust, while_exists)
+            valid_order = make_order(context, request, resolved.valid_listing, memo, force)
         valid, masks = DocumentSelection(), own_masks(request)
         with memo.saved_afterwards():
             if entry.where:

@@ -12,7 +12,7 @@ from tokenblend.hashing import checksum
 from tokenblend.selection.jobs import Job
 from tokenblend.sources.large_lines import SpooledLines
 from tokenblend.sources.segments import TokenRows
-from tokenblend.store.chunks import ChunkIndex, read_chunk, read_index, write_chunk
+from tokenblend.store.chunks import ChunkIndex, read_index, write_chunk
 from tokenblend.store.options import chat_key, chunk_key, text_key
 
 _CROSS_CHECK_BYTES = 32 << 20
@@ -28,8 +28,6 @@ class ChunkMaker:
         """Read a chunk's index, if the chunk is there and the job may use it."""
         job = self._job
         try:
-            if job.trust == "checksum":
-                read_chunk(job.chunks, key)
             index = read_index(job.chunks, key)
         except DamagedChunk as damage:
             if not isinstance(damage.__context__, FileNotFoundError | msgspec.ValidationError):  # a mere miss
@@ -42,7 +40,7 @@ class ChunkMaker:
         """Give the chunk's key and index, and whether it had to be tokenized."""
         job, content = self._job, _content_hash(data)
         as_text, as_chat = keys = [chunk_key(key, content) for key in self._options_keys]
-        if job.trust != "nothing":
+        if not job.force:
             indexes = map(self.stored, keys) if job.chunks.is_local else job.chunks.each(self.stored, keys)
             for key, index in zip(keys, indexes, strict=True):
                 if index:

@@ -1,6 +1,5 @@
 """Getting a listing's chunks from the workers: in jobs of a good size, noting what they reveal."""
 
-import itertools
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,7 +8,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from tokenblend.errors import Stopped
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.filesystems import is_local
 from tokenblend.limits import LIMITS
@@ -83,14 +81,12 @@ class ChunkFetcher:
     def _fetch(self, wanted: Iterable[Wanted], total_chunks: float, masks: Sequence[Mask]) -> Iterator[FetchedChunk]:
         jobs = (
             msgspec.structs.replace(self.blank_job, requests=requests, masks=masks)
-            for requests in itertools.takewhile(lambda _: self.blank_job.is_wanted, self._batches(wanted, total_chunks))
+            for requests in self._batches(wanted, total_chunks)
         )
         for job, results in self.workers.run(run_job, jobs, preload_for):
             for request, result in zip(job.requests, results, strict=True):
                 yield from self._absorb(request, result)
             self.catalog.memo.save_if_due()
-        if not self.blank_job.is_wanted:
-            raise Stopped
 
     def _absorb(self, request: Request, result: RequestResult) -> Iterator[FetchedChunk]:
         slot = request.strand.slot
@@ -111,7 +107,7 @@ class ChunkFetcher:
 
     def _trusted_memos(self, memos: dict[int, ChunkMemo]) -> dict[int, ChunkMemo]:
         """Keep the memos that a worker may rely on. Under --force, those are of the chunks that this run has made."""
-        if self.blank_job.trust != "nothing":
+        if not self.blank_job.force:
             return memos
         return {
             number: memo for number, memo in memos.items() if memo.key and memo.key in self.progress.chunks.tokenized

@@ -1,8 +1,6 @@
 """What the driver asks of a worker that fetches chunks, and what it gets back."""
 
-import os
 from collections.abc import Sequence
-from typing import Literal
 
 import msgspec
 
@@ -14,9 +12,6 @@ from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import Layout, OddRows, Strand
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Reading, Recipe
-
-Trust = Literal["index", "checksum", "nothing"]
-"""How much of a stored chunk is checked before it is reused. With "nothing", only a request's memos are believed."""
 
 
 class ChunkMemo(msgspec.Struct, frozen=True, array_like=True):
@@ -57,13 +52,8 @@ class Job(msgspec.Struct, kw_only=True):
     where: str | None
     benchmarks: Benchmarks | None
     masks: Sequence[Mask] = ()
-    trust: Trust
-    while_exists: str | None = None
-    """A local file. Once it is gone, the job ends at the next chunk, with what it has."""
-
-    @property
-    def is_wanted(self) -> bool:
-        return self.while_exists is None or os.path.exists(self.while_exists)
+    force: bool
+    """Whether to make chunks anew though they are stored. Only a request's memos are then believed."""
 
 
 class Hit(msgspec.Struct, array_like=True):

@@ -23,7 +23,6 @@ from tokenblend.selection.accounting import (
 from tokenblend.selection.benchmarks.stored import load_benchmarks
 from tokenblend.selection.choosing import Avoided, SourceRequest, choose_documents
 from tokenblend.selection.filter_check import check_files
-from tokenblend.selection.jobs import Trust
 from tokenblend.selection.origins import record_origins
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.selection.take import DocumentSelection
@@ -35,22 +34,13 @@ from tokenblend.store.records import Counts, Duplicates, EntryLink, Tokenized, r
 from tokenblend.store.selections import Selection, has_selection, packed_selection, write_selection
 
 
-class OtherSources(msgspec.Struct, frozen=True):
-    """The selections that a source must stay clear of."""
-
-    validation: list[Origins]
-    earlier: list[Origins]
-    """Those of the sources before it: all under `dedup`, and otherwise those that share their input with another."""
-
-
 class TokenizedSource(msgspec.Struct, frozen=True):
     request: SourceRequest
     record: Tokenized
     origins: Origins
     cached: bool
     alone: "TokenizedSource | None" = None
-    others: OtherSources | None = None
-    """If the select step chose again: what the source had chosen alone, and what it then had to avoid."""
+    """If the select step chose again: what the source had chosen alone."""
 
     @property
     def resolved(self) -> ResolvedSource:
@@ -75,11 +65,11 @@ def follow_link(request: SourceRequest, link: EntryLink) -> TokenizedSource | No
 
 
 def tokenize_source(
-    context: Context, request: SourceRequest, trust: Trust, avoided: Avoided | None = None
+    context: Context, request: SourceRequest, force: bool, avoided: Avoided | None = None
 ) -> TokenizedSource:
     """Choose the documents anew, and record the choice unless the store has it already."""
     resolved, store = request.resolved, context.store
-    train, valid = choose_documents(context, request, trust, avoided)
+    train, valid = choose_documents(context, request, force, avoided)
     record, selection = describe_selection(request, train, valid)
     folder = store.root / record.name
     existed = read_record(folder, MANIFEST, Tokenized) == record and has_selection(store.root, record)
@@ -88,9 +78,7 @@ def tokenize_source(
         write_record(folder, MANIFEST, record)
     options_keys = [] if resolved.recipe.shard_format else [text_key(resolved.recipe), chat_key(resolved.recipe)]
     picks = place_picks(consumed_inputs(resolved, train, valid))
-    origins = record_origins(
-        store, context.workers, resolved.chunks, record.tokens_key, options_keys, picks, trust != "index"
-    )
+    origins = record_origins(store, context.workers, resolved.chunks, record.tokens_key, options_keys, picks, force)
     cached = existed and not context.progress[resolved.source.name].chunks.tokenized
     return TokenizedSource(request, record, origins, cached)
 

@@ -112,10 +112,10 @@ class _FileWork:
         for (one, number), found in zip(known, stored, strict=True):
             if found:
                 one.result.found[number] = _with_odd_rows(found)
-        if (unanswered := [one for one in asked if len(one.result.found) < len(one.numbers)]) and job.is_wanted:
+        if unanswered := [one for one in asked if len(one.result.found) < len(one.numbers)]:
             filter_fields = compile_filter(job.where).fields if job.where else ()
             with open_file(file, job.reading, filter_fields, requests[0].layout, job.footers) as opened:
-                read = (rest for one in unanswered if job.is_wanted for rest in self._read(one, opened))
+                read = (rest for one in unanswered for rest in self._read(one, opened))
                 count = _SEGMENTS_AT_ONCE if self.home.is_serving else 1
                 with contextlib.closing(read), ahead(_finish, read, count) as finished:
                     for result, number, found in finished:
@@ -136,13 +136,13 @@ class _FileWork:
         return memo, self.home.call(self._summary, index, marks, hits, False)
 
     def _read(self, asked: _Asked, opened: OpenFile) -> Iterator[tuple[RequestResult, int, _Rest]]:
-        job, request, result = self.job, asked.request, asked.result
+        request, result = asked.request, asked.result
         count = 0
         for segment in segments_of(opened, request.strand if request.layout else None):  # a small file is one strand
             if count in asked.wanted and count not in result.found:
                 yield result, count, self._load(request, count, segment)
             count += 1
-            if count > asked.numbers[-1] or not job.is_wanted:
+            if count > asked.numbers[-1]:
                 return
         result.count = count
 
@@ -189,11 +189,11 @@ class _FileWork:
         return f"{filter_key(self.job.where)}/{place}"
 
     def _stored_filter_marks(self, request: Request, number: int) -> FilterMarks | None:
-        may_reuse = self.job.where and self.job.trust != "nothing"
+        may_reuse = self.job.where and not self.job.force
         return read_marks(self.job.marks, self._filter_name(request, number), FilterMarks) if may_reuse else None
 
     def _stored_hits(self, key: str) -> HitMarks | None:
-        benchmarks = self.job.benchmarks if self.job.trust != "nothing" else None
+        benchmarks = self.job.benchmarks if not self.job.force else None
         return read_marks(self.job.marks, f"{benchmarks.key}/{key}", HitMarks) if benchmarks else None
 
     def _summary(

@@ -1,1 +1,1 @@
-"""The steps of the DAG, free of Prefect. Each takes the context and earlier steps' results, and returns its own."""
+"""The steps of the DAG, free of Prefect. `step` says what one is. None imports another."""

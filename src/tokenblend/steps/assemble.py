@@ -1,76 +1,131 @@
-"""The assemble step: describe the blend, and make the files of its version."""
+"""The assemble steps: describe the blend, and make the files of its version."""
 
-import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import msgspec
 
 from tokenblend.documents.tokenizer.copies import read_saved
-from tokenblend.errors import explaining, redact
+from tokenblend.errors import redact
+from tokenblend.export.formats.megatron import phase_problems
 from tokenblend.export.job import ExportedBlend
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.shares import source_records
+from tokenblend.fs.checksums import check_files
 from tokenblend.fs.folder import Folder
-from tokenblend.run.context import Context
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.recording import SelectedBlend
 from tokenblend.spec.checked import Spec
-from tokenblend.steps.export import export
-from tokenblend.steps.reuse import check_export, check_merges
-from tokenblend.store.exports import Exported
+from tokenblend.steps.step import Step
 from tokenblend.store.layout import INPUTS, Store
-from tokenblend.store.manifest import ExportRecord, Manifest, TokenizerRecord, content_id
+from tokenblend.store.manifest import (
+    ExportRecord,
+    Manifest,
+    StageRecord,
+    TokenizerRecord,
+    content_id,
+    content_id_of_stages,
+)
 from tokenblend.store.records import BenchmarkHit
 from tokenblend.store.tokenizers import SAVED
 from tokenblend.versions.chat_templates import templates_in_use, with_templates
 from tokenblend.versions.inputs import check_locked, record_inputs
-from tokenblend.versions.warnings import blend_warnings
-from tokenblend.versions.write import Published, write_version
+from tokenblend.versions.warnings import blend_warnings, named_warnings
+from tokenblend.versions.write import Published, check_exports, check_merges, exported_files, write_version
 
 
-@explaining()
-def assemble(
-    context: Context,
-    blend: ResolvedBlend,
-    selected: SelectedBlend,
-    merged: Mapping[str, MergedSource],
-    exports: Mapping[str, ExportedBlend],
-    sibling: Published | None = None,
-) -> Published:
-    """Write the version, and publish it unless it is a stage. Files that a `sibling` has too are linked."""
-    context.raise_if_stopped()
-    spec, store = context.spec, context.store
-    manifest = _describe(spec, blend, selected, merged, exports)
-    contents = {name: text.encode("utf-8", "surrogateescape") for name, text in _texts(spec, manifest, merged).items()}
-    saved = Folder(blend.pinned.folder) / SAVED
-    tokenizer = original = read_saved(Folder(blend.pinned.folder), blend.pinned.tokenizer)
-    templates = templates_in_use(manifest.sources, merged)
-    manifest.warnings += templates.warnings
-    if templates.by_name and templates.by_name != blend.pinned.tokenizer.chat_templates:
-        tokenizer = with_templates(tokenizer, templates.by_name)
-    contents |= {f"tokenizer/{name}": data for name, data in tokenizer.items()}
-    inputs = record_inputs(spec, blend, merged, dict(original.items() - tokenizer.items()))
-    contents[INPUTS], manifest.inputs_key, manifest.content_id = inputs.packed, inputs.key, content_id(manifest)
-    manifest.warnings += check_locked(context.locked, manifest, inputs.resolved) if context.locked else []
+@dataclass(frozen=True)
+class Assemble(Step[Published]):
+    """Writes the version, and publishes it unless it is a stage."""
 
-    def report() -> str:
-        from tokenblend.report.page import render_report
+    task = "assemble"
+    blend: ResolvedBlend
+    selected: SelectedBlend
+    merged: Mapping[str, MergedSource]
+    exports: Mapping[str, ExportedBlend]
+    sibling: Published | None
+    """Another stage or variant. The files that it has too are linked."""
 
-        bad = {name: merged[name].tokenized.record.bad for name in spec.sources}
-        return render_report(spec, manifest, saved, _hits(spec, merged), bad)
+    def make(self) -> Published:
+        context, blend, merged = self.context, self.blend, self.merged
+        spec, store = context.spec, context.store
+        manifest = _describe(spec, blend, self.selected, merged, self.exports)
+        contents = {
+            name: text.encode("utf-8", "surrogateescape") for name, text in _texts(spec, manifest, merged).items()
+        }
+        saved = Folder(blend.pinned.folder) / SAVED
+        tokenizer = original = read_saved(Folder(blend.pinned.folder), blend.pinned.tokenizer)
+        templates = templates_in_use(manifest.sources, merged)
+        manifest.warnings += templates.warnings
+        if templates.by_name and templates.by_name != blend.pinned.tokenizer.chat_templates:
+            tokenizer = with_templates(tokenizer, templates.by_name)
+        contents |= {f"tokenizer/{name}": data for name, data in tokenizer.items()}
+        inputs = record_inputs(spec, blend, merged, dict(original.items() - tokenizer.items()))
+        contents[INPUTS], manifest.inputs_key, manifest.content_id = inputs.packed, inputs.key, content_id(manifest)
+        manifest.warnings += check_locked(context.locked, manifest, inputs.resolved) if context.locked else []
 
-    def export_again(format: str) -> Exported:
-        return export(context, blend, merged, format).record
+        def report() -> str:
+            from tokenblend.report.page import render_report
 
-    def check_tokens(takes_exports: bool) -> None:
-        check_merges(context, merged.values())
-        for format, exported in exports.items():
-            if takes_exports and exported.cached:
-                check_export(context, exported.record, functools.partial(export_again, format))
+            bad = {name: merged[name].tokenized.record.bad for name in spec.sources}
+            return render_report(spec, manifest, saved, _hits(spec, merged), bad)
 
-    entries = _entries(manifest, merged, store, blend)
-    return write_version(context, manifest, contents, entries, report, sibling, check_tokens)
+        entries = _entries(manifest, merged, store, blend)
+        return write_version(context, manifest, contents, entries, report, self._check_tokens, self.sibling)
+
+    def _check_tokens(self, takes_exports: bool) -> None:
+        check_merges(self.context, self.merged.values())
+        if takes_exports:
+            check_exports(self.context, self.exports.values())
+
+    def was_cached(self, output: Published) -> bool:
+        return not output.changed
+
+
+@dataclass(frozen=True)
+class AssembleStages(Step[Published]):
+    """Writes the version that lists a blend's stages, so that all are published at once."""
+
+    task = "publish"
+    stages: Mapping[str, Published]
+    merged: Sequence[MergedSource]
+
+    def make(self) -> Published:
+        spec, manifests = self.context.spec, {name: stage.manifest for name, stage in self.stages.items()}
+        manifest = msgspec.structs.replace(
+            next(iter(manifests.values())),
+            tokens=sum(stage.tokens for stage in manifests.values()),
+            target_tokens=spec.blend.target_tokens,
+            sources=[],
+            exports={},
+            duplicates=[],
+            content_id=content_id_of_stages(list(manifests.values())),
+            inputs_key=None,
+            stage=None,
+            stages=[StageRecord(name, stage.version) for name, stage in manifests.items()],
+            warnings=[
+                *named_warnings({f"stage {name}": stage.warnings for name, stage in manifests.items()}),
+                *phase_problems(spec),
+            ],
+        )
+        config = spec.as_yaml(manifest.sampling, manifest.after).encode("utf-8", "surrogateescape")
+
+        def report() -> str:
+            from tokenblend.report.page import render_stages
+
+            return render_stages(manifest, manifests)
+
+        return write_version(self.context, manifest, {"config.yaml": config}, [], report, self._check_tokens)
+
+    def _check_tokens(self, takes_exports: bool) -> None:
+        check_merges(self.context, self.merged)
+        for stage in self.stages.values():
+            if not stage.changed and stage.folder.is_local:
+                check_files(stage.folder, exported_files(stage.manifest), "Run the blend again.")
+
+    def was_cached(self, output: Published) -> bool:
+        return not output.changed
 
 
 def _describe(

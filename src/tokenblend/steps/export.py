@@ -1,35 +1,55 @@
-"""Writes the merged sources as one interleaved stream, in another trainer's format."""
+"""The export step: write the merged sources as one interleaved stream, in another trainer's format."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
-from tokenblend.errors import DataError, explaining
+from tokenblend.errors import DataError
 from tokenblend.executors.workers import Workers
 from tokenblend.export.job import ExportedBlend, ExportJob, export_job
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.row_cuts import too_many_epochs_after_cuts
 from tokenblend.export.shards import Totals, finished_earlier, forget_finished, write_missing
-from tokenblend.fs.checksums import DamagedFile, all_present
-from tokenblend.run.context import Context
+from tokenblend.fs.checksums import all_present
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.checked import Spec
-from tokenblend.steps.reuse import repair_merges
+from tokenblend.steps.step import StoredStep
 from tokenblend.store.exports import Exported
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.records import read_record, write_record
 
 
-@explaining()
-def export(context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], format: str) -> ExportedBlend:
-    context.raise_if_stopped()
-    job = export_job(context, blend, merged, format)
-    found = None if context.force else find_exported(job)
-    record = found or _repairing(context, merged, lambda: _write(job, context.workers, context.force))
-    _check_epochs(context.spec, job, record)
-    named = {
-        split: dict(sorted(zip((one.name for one in job.splits[split]), counts, strict=True)))
-        for split, counts in record.sources.items()
-    }
-    return ExportedBlend(record, named, found is not None, (job.eos_id, job.vocabulary.pad_id))
+@dataclass(frozen=True)
+class Export(StoredStep[ExportedBlend]):
+    task = "export"
+    format: str
+    blend: ResolvedBlend
+    merged: Mapping[str, MergedSource]
+
+    @cached_property
+    def job(self) -> ExportJob:
+        return export_job(self.context, self.blend, self.merged, self.format)
+
+    def key(self) -> str:
+        return self.job.name
+
+    def find(self) -> ExportedBlend | None:
+        folder = self.context.store.root / self.key()
+        record = read_record(folder, MANIFEST, Exported)
+        is_whole = record and record.sources and all_present(folder, record.files)
+        return self._described(record, cached=True) if record and is_whole else None
+
+    def make(self) -> ExportedBlend:
+        return self._described(_write(self.job, self.context.workers, self.is_forced), cached=False)
+
+    def _described(self, record: Exported, cached: bool) -> ExportedBlend:
+        job = self.job
+        _check_epochs(self.context.spec, job, record)
+        named = {
+            split: dict(sorted(zip((source.name for source in job.splits[split]), counts, strict=True)))
+            for split, counts in record.sources.items()
+        }
+        return ExportedBlend(record, named, cached, (job.eos_id, job.vocabulary.pad_id))
 
 
 def _check_epochs(spec: Spec, job: ExportJob, record: Exported) -> None:
@@ -38,20 +58,6 @@ def _check_epochs(spec: Spec, job: ExportJob, record: Exported) -> None:
         limit = spec.sources[source.name].entry.max_epochs
         if passes and passes > max(limit, 1):
             raise DataError(f"{source.name}: {too_many_epochs_after_cuts(job.format, passes, limit)}")
-
-
-def find_exported(job: ExportJob) -> Exported | None:
-    exported = read_record(job.folder, MANIFEST, Exported)
-    return exported if exported and exported.sources and all_present(job.folder, exported.files) else None
-
-
-def _repairing(context: Context, merged: Mapping[str, MergedSource], work: Callable[[], Exported]) -> Exported:
-    """The workers hash the merged files before they write anything. A source with a damaged one is merged again."""
-    try:
-        return work()
-    except DamagedFile:
-        repair_merges(context, merged.values())
-    return work()
 
 
 def _write(job: ExportJob, workers: Workers, force: bool) -> Exported:

@@ -4,23 +4,19 @@ Files that the store has already are linked. A source with a loss mask also gets
 """
 
 import itertools
-import logging
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenblend.documents.framing import split_tokens
-from tokenblend.errors import DamagedChunk, DataError, explaining, redact
-from tokenblend.export.merge import MergedSource, write_part
+from tokenblend.errors import DamagedChunk, DataError
+from tokenblend.export.merge import MergedSource, merged_key, write_part
 from tokenblend.export.rows import MOST_LOST_SHARE, OVERLONG_CHOICES
 from tokenblend.fs.checksums import all_present, first_damaged
-from tokenblend.fs.folder import Folder
-from tokenblend.hashing import key_of
 from tokenblend.run.context import Context
+from tokenblend.run.progress import Stage
 from tokenblend.selection.recording import SelectedBlend, TokenizedSource
-from tokenblend.steps.select import choose_again
-from tokenblend.store import keys
+from tokenblend.steps.step import SourceStep
 from tokenblend.store.layout import MANIFEST, Store, merged_name
 from tokenblend.store.origins import documents_of
 from tokenblend.store.pieces import split_into_parts
@@ -28,48 +24,46 @@ from tokenblend.store.prefixes import hash_of, label_of, part_names
 from tokenblend.store.records import EntryLink, Merged, Part, read_record, write_record
 from tokenblend.store.selections import read_selection
 
-_log = logging.getLogger(__name__)
 
+@dataclass(frozen=True)
+class Merge(SourceStep[MergedSource]):
+    task = "merge"
+    selected: SelectedBlend
 
-@explaining()
-def merge(context: Context, selected: SelectedBlend, name: str) -> MergedSource:
-    context.raise_if_stopped()
-    tokenized, progress = selected.sources[name], context.progress[name]
-    with progress.noting_failure():
-        _refuse_cut_conversations(tokenized)
-        merged = (None if context.forces(name) else find_merged(tokenized)) or _make_or_repair(context, tokenized)
-    progress.finish("cached" if merged.cached and tokenized.cached else "complete", tokenized.record.counts.tokens)
-    return merged
+    @property
+    def source(self) -> TokenizedSource:
+        return self.selected.sources[self.name]
 
+    def check(self) -> None:
+        _refuse_cut_conversations(self.source)
 
-def _make_or_repair(context: Context, tokenized: TokenizedSource) -> MergedSource:
-    name = tokenized.resolved.source.name
-    try:
-        return MergedSource(tokenized, _make(context, tokenized), cached=False)
-    except DamagedChunk as damage:
-        _log.warning("%s: %s Checking every chunk.", name, redact(str(damage)))
-    tokenized = choose_again(context, tokenized, "checksum")
-    return MergedSource(tokenized, _make(context, tokenized), cached=False)
+    def key(self) -> str:
+        return merged_key(self.source)
 
+    def find(self) -> MergedSource | None:
+        record = _read_intact(self.context.store, merged_name(self.source.record.name, self.key()))
+        return MergedSource(self.source, record, cached=True) if record else None
 
-def find_merged(tokenized: TokenizedSource) -> MergedSource | None:
-    record = _read_intact(tokenized.resolved.store, _entry_name(tokenized))
-    return MergedSource(tokenized, record, cached=True) if record else None
+    def make(self) -> MergedSource:
+        context, store, key = self.context, self.context.store, self.key()
+        context.progress[self.name].stage = "merging"
+        name = merged_name(self.source.record.name, key)
+        (store.root / name).sweep()
+        twin = _twin(context, key, name)
+        merged = _link(context, twin, name) if twin else _write(context, self.source, name)
+        write_record(store.root / name, MANIFEST, merged)
+        store.memo("merges", key, EntryLink).write(EntryLink(name))
+        return MergedSource(self.source, merged, cached=False)
+
+    def show_done(self, output: MergedSource) -> None:
+        stage: Stage = "cached" if output.cached and self.source.cached else "complete"
+        self.context.progress[self.name].finish(stage, self.source.record.counts.tokens)
 
 
 def _read_intact(store: Store, name: str) -> Merged | None:
     merged = read_record(store.root / name, MANIFEST, Merged)
     is_named = merged and all(hash_of(part.name) for part in merged.train + merged.valid)
     return merged if merged and is_named and all_present(store.root / name, merged.files) else None
-
-
-def merged_key(tokenized: TokenizedSource) -> str:
-    key, most_tokens = keys.merged_key(tokenized.record), split_tokens(tokenized.resolved.recipe)
-    return key_of(key, most_tokens) if most_tokens else key
-
-
-def _entry_name(tokenized: TokenizedSource) -> str:
-    return merged_name(tokenized.record.name, merged_key(tokenized))
 
 
 def _refuse_cut_conversations(tokenized: TokenizedSource) -> None:
@@ -86,27 +80,15 @@ def _refuse_cut_conversations(tokenized: TokenizedSource) -> None:
         )
 
 
-def _make(context: Context, tokenized: TokenizedSource) -> Merged:
-    context.progress[tokenized.resolved.source.name].stage = "merging"
-    store, key = context.store, merged_key(tokenized)
-    name, memos = _entry_name(tokenized), store.memos("merges")
-    (store.root / name).sweep()
-    latest = read_record(memos, key, EntryLink) if store.root.is_local and not context.force else None
-    # A source smaller than its cap has the same tokens at every weight.
+def _twin(context: Context, key: str, name: str) -> Merged | None:
+    """Find a whole merge of the same tokens under another name. A source below its cap has one for every weight."""
+    store = context.store
+    latest = store.memo("merges", key, EntryLink).read() if store.root.is_local and not context.force else None
     twin = _read_intact(store, latest.name) if latest and latest.name != name else None
-    twin = twin if twin and _may_link(store.root / twin.name, twin) else None
-    merged = _link(context, twin, name) if twin else _write(context, tokenized, name)
-    write_record(store.root / name, MANIFEST, merged)
-    write_record(memos, key, EntryLink(name))
-    return merged
-
-
-def _may_link(folder: Folder, merged: Merged) -> bool:
-    """Check a merge before its files are linked into another entry. A damaged one no longer counts as done."""
-    if folder.is_local and first_damaged(folder, merged.files, "It is not used: the source is merged anew."):
-        folder.delete(MANIFEST)
-        return False
-    return True
+    if twin and first_damaged(store.root / twin.name, twin.files, "It is not used: the source is merged anew."):
+        (store.root / twin.name).delete(MANIFEST)
+        return None
+    return twin
 
 
 def _link(context: Context, twin: Merged, name: str) -> Merged:
@@ -120,14 +102,6 @@ def _link(context: Context, twin: Merged, name: str) -> Merged:
     return Merged(name, twin.train, twin.valid)
 
 
-def _recorded_hashes(tokenized: TokenizedSource, split: str) -> Iterator[NDArray[np.uint64]]:
-    try:
-        for documents in documents_of(tokenized.resolved.store.root, tokenized.origins, split):
-            yield documents["tokens_hash"]
-    except DataError as error:
-        raise DamagedChunk(str(error)) from None
-
-
 def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
     root, tokenized = context.store.root, source.record
     selection = read_selection(root, tokenized)
@@ -138,7 +112,8 @@ def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
     for split, picks in (("train", selection.train), ("valid", selection.valid)):
         sizes, rest = split_into_parts(picks, np.dtype(tokenized.dtype).itemsize), iter(picks)
         # An upload to S3 needs its name before the first byte, so the hashes cannot come from the workers.
-        names = part_names(split, [size.documents for size in sizes], _recorded_hashes(source, split), most_tokens)
+        hashes = (documents["tokens_hash"] for documents in documents_of(root, source.origins, split))
+        names = part_names(split, [size.documents for size in sizes], hashes, most_tokens)
         for size, part_name in zip(sizes, names, strict=True):
             group = itertools.islice(rest, size.picks)
             record_name = f"{label_of(part_name)}.json"

@@ -2,10 +2,11 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from tokenblend.documents.recipe import make_recipe
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
-from tokenblend.errors import DataError, TokenblendError, explain, explaining
+from tokenblend.errors import DataError, TokenblendError, explain
 from tokenblend.run.context import Context
 from tokenblend.selection.after import resolve_after
 from tokenblend.selection.blend import ResolvedBlend
@@ -23,15 +24,22 @@ from tokenblend.spec.budget import (
     pool_tokens,
 )
 from tokenblend.spec.checked import Spec
+from tokenblend.steps.step import Step
 
 _LISTINGS_AT_ONCE = 24
 
 
-@explaining()
-def resolve(context: Context, prefetched: ResolvedBlend | None = None) -> ResolvedBlend:
-    """Resolve the blend, unless that was done while Prefect started: listing a large source can take minutes."""
-    if prefetched:
-        return prefetched
+@dataclass(frozen=True)
+class Resolve(Step[ResolvedBlend]):
+    task = "resolve"
+    known: ResolvedBlend | None = None
+    """What this run has resolved already. Listing a large source can take minutes."""
+
+    def make(self) -> ResolvedBlend:
+        return self.known or _resolve(self.context)
+
+
+def _resolve(context: Context) -> ResolvedBlend:
     spec, blend, locked = context.spec, context.spec.blend, context.locked
     if locked:
         pinned = locked.pin_tokenizer(context.store, blend.trust_remote_code)

@@ -8,11 +8,12 @@ Any other chooses again, and so still meets its cap.
 import functools
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import msgspec
 import numpy as np
 
-from tokenblend.errors import DataError, TokenblendError, explain, explaining
+from tokenblend.errors import Damaged, DataError, TokenblendError, explain
 from tokenblend.export.outputs import refuse_lost_masks
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import HashSet, among
@@ -22,61 +23,92 @@ from tokenblend.selection.duplicates import count_duplicates
 from tokenblend.selection.estimate import estimate
 from tokenblend.selection.filters.filter import HashList, Mask, SamePrompt
 from tokenblend.selection.ignored_keys import refuse_ignored_keys
-from tokenblend.selection.jobs import Trust
 from tokenblend.selection.prompts import joined
-from tokenblend.selection.recording import OtherSources, SelectedBlend, TokenizedSource, follow_link, tokenize_source
+from tokenblend.selection.recording import SelectedBlend, TokenizedSource, follow_link, tokenize_source
 from tokenblend.selection.used import Recorded, Used
 from tokenblend.selection.validation import IN_VALIDATION
 from tokenblend.spec.checked import Spec
+from tokenblend.steps.step import StoredStep
 from tokenblend.store import keys
 from tokenblend.store.layout import Store
+from tokenblend.store.memos import Memo
 from tokenblend.store.origins import DOCUMENT, IdSample, Origins, documents_of, prompts_of, read_block
-from tokenblend.store.records import Duplicates, EntryLink, read_record, write_record
+from tokenblend.store.records import Duplicates, EntryLink
 
 
 class _SelectMemo(msgspec.Struct):
-    rivals: list[str]
     chosen_again: dict[str, EntryLink]
-    """In the order in which they chose."""
     duplicates: list[Duplicates]
 
 
-@explaining()
-def select(context: Context, tokenized: Mapping[str, TokenizedSource]) -> SelectedBlend:
-    context.raise_if_stopped()
-    if not context.locked:  # that version is to come out as it was published
-        _check_meaning(context.spec, tokenized)
-    if not context.force and (found := find_selected(context, tokenized)):
-        return found
-    root, validation = context.store.root, _validation_of(tokenized)
-    held_out, earlier_ids = _HeldOut(context.store, validation), HashSet()
-    sources = _in_blend_order(context, tokenized)
+@dataclass(frozen=True)
+class Select(StoredStep[SelectedBlend]):
+    task = "select"
+    tokenized: Mapping[str, TokenizedSource]
+
+    @property
+    def _in_blend_order(self) -> dict[str, TokenizedSource]:
+        return {name: self.tokenized[name] for name in self.context.spec.sources if name in self.tokenized}
+
+    def check(self) -> None:
+        if not self.context.locked:  # that version is to come out as it was published
+            _check_meaning(self.context.spec, self.tokenized)
+
+    def key(self) -> str:
+        return keys.select_key(
+            (name, source.request.key(), source.record.name, source.link.origins)
+            for name, source in self._in_blend_order.items()
+        )
+
+    @property
+    def _memo(self) -> Memo[_SelectMemo]:
+        return self.context.store.memo("selects", self.key(), _SelectMemo)
+
+    def find(self) -> SelectedBlend | None:
+        memo = self._memo.read()
+        if memo is None:
+            return None
+        sources = self._in_blend_order
+        for name, link in memo.chosen_again.items():
+            again = follow_link(sources[name].request, link)
+            if again is None:
+                return None
+            sources[name] = _after(sources[name], again)
+        return SelectedBlend(sources, {}, memo.duplicates, cached=True)
+
+    def make(self) -> SelectedBlend:
+        selected = _select(self.context, self._in_blend_order)
+        if not selected.failures:
+            links = {name: source.link for name, source in selected.sources.items() if source.alone}
+            self._memo.write(_SelectMemo(links, selected.duplicates))
+        return selected
+
+
+def _select(context: Context, tokenized: Mapping[str, TokenizedSource]) -> SelectedBlend:
+    root, sources = context.store.root, dict(tokenized)
+    held_out, earlier_ids = _HeldOut(context.store, _validation_of(tokenized)), HashSet()
     rivals = list(sources) if context.spec.blend.dedup else _sharing_documents(root, sources)
     failures: dict[str, TokenblendError] = {}
-    links: dict[str, EntryLink] = {}
     for name in dict.fromkeys([*rivals, *sources]):
         context.raise_if_stopped()
         alone = sources[name]
         has_a_choice = name in rivals and (context.spec.blend.dedup or not alone.record.exhausted)
         if _collides(root, alone.origins, held_out, earlier_ids if has_a_choice else HashSet()):
-            others = OtherSources(validation, _origins_before(name, rivals, sources))
-            trust: Trust = "nothing" if context.forces(name) else "index"
+            avoided = _avoided(context, _origins_before(name, rivals, sources), held_out, earlier_ids)
             try:
-                with context.progress[name].noting_failure():
-                    avoided = _avoided(context, others, held_out, earlier_ids)
-                    sources[name] = _after(alone, tokenize_source(context, alone.request, trust, avoided), others)
+                sources[name] = _after(alone, tokenize_source(context, alone.request, context.forces(name), avoided))
+            except Damaged:
+                raise
             except DataError as error:
+                context.progress[name].stage = "failed"
                 failures[name] = explain(DataError(f"Without what other sources hold out or take first: {error}"))
                 del sources[name]
                 continue
-            links[name] = sources[name].link
         if name in rivals[:-1]:
             _add_training_ids(root, sources[name].origins, earlier_ids)
     all_origins = [source.origins for source in sources.values()]
     samples = root.each(lambda origins: read_block(root, origins, origins.id_sample, IdSample), all_origins)
     duplicates = count_duplicates(dict(zip(sources, samples, strict=True)))
-    if not failures:
-        write_record(context.store.memos("selects"), _key(context, tokenized), _SelectMemo(rivals, links, duplicates))
     return SelectedBlend(sources, failures, duplicates, cached=False)
 
 
@@ -89,33 +121,10 @@ def _check_meaning(spec: Spec, tokenized: Mapping[str, TokenizedSource]) -> None
         refuse_lost_masks(spec, records)
 
 
-def find_selected(context: Context, tokenized: Mapping[str, TokenizedSource]) -> SelectedBlend | None:
-    """Find what an earlier run made of these very selections."""
-    if (memo := read_record(context.store.memos("selects"), _key(context, tokenized), _SelectMemo)) is None:
-        return None
-    sources, validation = _in_blend_order(context, tokenized), _validation_of(tokenized)
-    for name, link in memo.chosen_again.items():
-        if (again := follow_link(sources[name].request, link)) is None:
-            return None
-        others = OtherSources(validation, _origins_before(name, memo.rivals, sources))
-        sources[name] = _after(sources[name], again, others)
-    return SelectedBlend(sources, {}, memo.duplicates, cached=True)
-
-
-def choose_again(context: Context, source: TokenizedSource, trust: Trust) -> TokenizedSource:
-    """Repeat a source's choice, as the select step left it, to make its damaged chunks anew."""
-    others, earlier_ids = source.others or OtherSources([], []), HashSet()
-    for origins in others.earlier:
-        _add_training_ids(context.store.root, origins, earlier_ids)
-    avoided = _avoided(context, others, _HeldOut(context.store, others.validation), earlier_ids)
-    again = tokenize_source(context, source.request, trust, avoided)
-    return msgspec.structs.replace(again, alone=source.alone, others=source.others)
-
-
-def _avoided(context: Context, others: OtherSources, held_out: "_HeldOut", earlier_ids: HashSet) -> Avoided:
-    if context.spec.blend.dedup or not others.earlier:
+def _avoided(context: Context, earlier: list[Origins], held_out: "_HeldOut", earlier_ids: HashSet) -> Avoided:
+    if context.spec.blend.dedup or not earlier:
         return Avoided(held_out.masks, earlier_ids)
-    groups = [[Recorded(context.store.root, origins, "train")] for origins in others.earlier]
+    groups = [[Recorded(context.store.root, origins, "train")] for origins in earlier]
     return Avoided(held_out.masks, earlier_ids, Used(context.store, groups))
 
 
@@ -145,25 +154,14 @@ def _origins_before(name: str, rivals: list[str], sources: Mapping[str, Tokenize
     return [sources[other].origins for other in before if other in sources]
 
 
-def _in_blend_order(context: Context, tokenized: Mapping[str, TokenizedSource]) -> dict[str, TokenizedSource]:
-    return {name: tokenized[name] for name in context.spec.sources if name in tokenized}
-
-
-def _key(context: Context, tokenized: Mapping[str, TokenizedSource]) -> str:
-    return keys.select_key(
-        (name, one.request.key(), one.record.name, one.link.origins)
-        for name, one in _in_blend_order(context, tokenized).items()
-    )
-
-
-def _after(alone: TokenizedSource, again: TokenizedSource, others: OtherSources) -> TokenizedSource:
+def _after(alone: TokenizedSource, again: TokenizedSource) -> TokenizedSource:
     """Mark a second choice with what it follows from."""
-    return msgspec.structs.replace(again, cached=alone.cached and again.cached, alone=alone, others=others)
+    return msgspec.structs.replace(again, cached=alone.cached and again.cached, alone=alone)
 
 
 def _validation_of(tokenized: Mapping[str, TokenizedSource]) -> list[Origins]:
     """List the origins that hold validation. A single source has kept its own out already."""
-    held = [one.origins for one in tokenized.values() if one.origins.blocks["valid"]]
+    held = [source.origins for source in tokenized.values() if source.origins.blocks["valid"]]
     return held if len(tokenized) > 1 else []
 
 

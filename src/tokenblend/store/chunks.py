@@ -209,6 +209,20 @@ def read_chunk(folder: Folder, key: str) -> Chunk:
     return Chunk(index, payload)
 
 
+def delete_damaged_chunks(folder: Folder, wanted: Sequence[tuple[str, int]]) -> tuple[bool, list[str]]:
+    """Hash chunks, given by key and content. Tells whether all are as wanted, and what ailed those that it deleted."""
+    are_usable, faults = True, []
+    for key, content in wanted:
+        try:
+            are_usable &= read_chunk(folder, key).index.content == content
+        except DamagedChunk as damage:
+            are_usable = False
+            if folder.size_bytes(chunk_name(key)) is not None:
+                faults.append(str(damage))
+                folder.delete(chunk_name(key))
+    return are_usable, faults
+
+
 def _read(folder: Folder, key: str, end: int | None) -> bytes:
     try:
         return folder.read(chunk_name(key), 0, end)

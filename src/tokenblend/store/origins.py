@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.errors import DataError
+from tokenblend.errors import Damaged
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum, streamed_key_of
 from tokenblend.store.layout import MANIFEST
@@ -92,7 +92,7 @@ def write_block(folder: Folder, name: str, content: object, documents: int) -> B
 def read_block(root: Folder, origins: Origins, block: BlockRecord, kind: type[T]) -> T:
     raw = (root / origins.name).read_if_there(block.name)
     if raw is None or checksum(raw) != block.checksum:
-        raise DataError(
+        raise Damaged(
             f"{root.path(origins.name)}/{block.name} is missing or damaged. Delete it, and run the blend that it "
             "belongs to again."
         )

@@ -122,7 +122,7 @@ def _rehearse(context: Context, request: SourceRequest) -> Forecast:
         scratch = Store(Folder(folder))
         context = replace(context, store=scratch, workers=Workers(_InThisThread))
         uncapped = msgspec.structs.replace(uncapped, resolved=replace(request.resolved, store=scratch))
-        record, selection = describe_selection(uncapped, *choose_documents(context, uncapped, "index"))
+        record, selection = describe_selection(uncapped, *choose_documents(context, uncapped, force=False))
         cuts = [
             (format, rule, cuts_of_picks(scratch.root / record.chunks, selection.train, rule))
             for format, rule in _rules(context, request.resolved, record.has_chat).items()

@@ -21,20 +21,20 @@ from tokenblend.results import BlendPlan, SourcePlan, StagePlan
 from tokenblend.run.context import Context, make_context
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.choosing import SourceRequest
-from tokenblend.selection.recording import TokenizedSource
+from tokenblend.selection.recording import SelectedBlend, TokenizedSource
+from tokenblend.selection.source import ResolvedSource
 from tokenblend.spec.budget import Budget, Spent, budget_of_run, drawn_tokens, make_budget, shares
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import BlendInput, load_spec
-from tokenblend.steps.merge import find_merged
-from tokenblend.steps.resolve import resolve
-from tokenblend.steps.reweigh import begin_stage, needs_reweigh, reweigh
-from tokenblend.steps.room import foresee_room, token_bytes
-from tokenblend.steps.select import find_selected
-from tokenblend.steps.tokenize import find_all_tokenized, find_tokenized
+from tokenblend.steps.budget import BeginStage, Reweigh
+from tokenblend.steps.merge import Merge
+from tokenblend.steps.resolve import Resolve
+from tokenblend.steps.select import Select
+from tokenblend.steps.tokenize import Tokenize
 from tokenblend.store.manifest import Manifest, open_stages, read_current
 from tokenblend.store.read_only import ReadOnlyStore
 from tokenblend.tools.forecast import Forecast, forecast
-from tokenblend.tools.remaining import NamesIn, file_names, remaining_work, tokenized_fraction
+from tokenblend.tools.remaining import NamesIn, file_names, remaining_work
 from tokenblend.versions.warnings import clamped_weights, named_warnings, slow_engine
 from tokenblend.wording import NOTABLE_EPOCHS
 
@@ -48,7 +48,7 @@ def plan(blend: BlendInput, /, **overrides: Any) -> BlendPlan:
     """
     context = make_context(load_spec(blend, overrides))
     with explaining(), context.opened_to_look() as context:
-        return _plan(context, resolve(context))
+        return _plan(context, Resolve(context).run())
 
 
 @dataclass(frozen=True)
@@ -105,10 +105,6 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
         warnings += _warnings(spec, survey, source)
     warnings += named_warnings({f"stage {one.stage}": list(clamped_weights(one, own)) for one, own in stages})
     error = error or _export_error(context, blend)
-    try:
-        warnings += foresee_room(context, blend, _store_bytes(sources, surveys), sum(drawn.values()))
-    except DataError as too_little:
-        error = error or str(too_little)
     return BlendPlan(
         tokens=sum(map(_prepared_tokens, sources)),
         bytes_to_read=sum(source.bytes_to_read for source in sources),
@@ -126,21 +122,10 @@ def _prepared_tokens(source: SourcePlan) -> int:
     return source.available_tokens if source.cap is None else min(source.cap, source.available_tokens)
 
 
-def _store_bytes(sources: list[SourcePlan], surveys: dict[str, _Survey]) -> float:
-    """Estimate the chunks and the merged files that a run would add."""
-
-    def new_bytes(source: SourcePlan) -> float:
-        request = msgspec.structs.replace(surveys[source.name].request, cap_tokens=source.cap)
-        fraction = min(source.bytes_to_read / source.input_bytes, tokenized_fraction(request))
-        return token_bytes(request.resolved) * (source.available_tokens * fraction + _prepared_tokens(source))
-
-    return sum(new_bytes(source) for source in sources if source.input_bytes and not source.cached)
-
-
 def _survey(context: Context, blend: ResolvedBlend, name: str) -> _Survey | TokenblendError:
     try:
-        request = blend.request(name)
-        tokenized = find_tokenized(request)
+        step = Tokenize(context, name, blend)
+        request, tokenized = step.request, step.find()
         return _Survey(request, tokenized, forecast(context, request, tokenized.record if tokenized else None))
     except Exception as error:
         return explain(error)
@@ -185,7 +170,7 @@ def _cached(context: Context, blend: ResolvedBlend) -> set[str]:
     for spec in context.spec.stages.values() or [context.spec]:
         stage = context.within(spec)
         try:
-            blend, merged = _stored(stage, begin_stage(stage, blend, merged) if spec.stage else blend)
+            blend, merged = _stored(stage, BeginStage(stage, blend, merged).run() if spec.stage else blend)
         except DataError:
             return set()
         cached -= spec.sources.keys() - merged.keys()
@@ -193,17 +178,19 @@ def _cached(context: Context, blend: ResolvedBlend) -> set[str]:
 
 
 def _stored(context: Context, blend: ResolvedBlend) -> tuple[ResolvedBlend, dict[str, MergedSource]]:
-    tokenized = find_all_tokenized(blend, context.spec.sources)
-    if selected := find_selected(context, tokenized):
+    listed = [name for name in context.spec.sources if isinstance(blend.sources[name], ResolvedSource)]
+    tokenized = {name: found for name in listed if (found := Tokenize(context, name, blend).find())}
+    if selected := Select(context, tokenized).find():
         tokenized = selected.sources
         rules = rules_under_budget(context.spec, selected)
         if not all(find_cuts(tokenized[name], rule) for name in rules for rule in rules[name]):
             tokenized = {name: source for name, source in tokenized.items() if not rules.get(name)}
-        elif needs_reweigh(context.spec, selected):
-            caps, blend = blend.caps, reweigh(context, blend, selected)
+        elif (reweigh := Reweigh(context, blend, selected)).is_needed:
+            caps, blend = blend.caps, reweigh.run()
             if blend.caps != caps:
                 return _stored(context, blend)
-    return blend, {name: merged for name, one in tokenized.items() if (merged := find_merged(one))}
+    selected = SelectedBlend(tokenized, {}, [], cached=True)
+    return blend, {name: merged for name in tokenized if (merged := Merge(context, name, selected).find())}
 
 
 def _with_work(

@@ -35,7 +35,7 @@ from tokenblend.sources.files import InputFile
 from tokenblend.sources.read_loop import read_segments
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import SHIPPED_BLENDS, BlendInput, load_spec
-from tokenblend.steps.resolve import resolve
+from tokenblend.steps.resolve import Resolve
 from tokenblend.store.chunks import Chunk, Tally, build_chunk
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.prefixes import Document
@@ -85,7 +85,7 @@ def preview(blend: BlendInput, samples: int, only: Sequence[str], overrides: Map
     spec = dataclasses.replace(spec, blend=spec.blend.model_copy(update={"target_tokens": None}))
     context = make_context(spec, only)
     with explaining(), context.opened_to_look() as context:
-        resolved = resolve(context)
+        resolved = Resolve(context).run()
         decode = load_decoder(Folder(resolved.pinned.folder) / SAVED)
         return [_preview(spec, resolved, name, samples, decode) for name in context.wanted]
 

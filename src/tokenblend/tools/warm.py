@@ -12,7 +12,7 @@ from tokenblend.selection.choosing import SourceRequest, make_order
 from tokenblend.selection.estimate import estimate_once
 from tokenblend.selection.fetch import EVERY_SEGMENT
 from tokenblend.sources.files import Listing
-from tokenblend.steps.resolve import resolve
+from tokenblend.steps.resolve import Resolve
 from tokenblend.store.layout import entry_name, reservation_name
 from tokenblend.tools.remaining import needed_fraction
 
@@ -60,7 +60,7 @@ def warm(context: Context, rank: int, world_size: int) -> dict[str, TokenblendEr
     """Tokenize this rank's share of each wanted source. Gives the errors of those that failed."""
     errors = {}
     with context.opened():
-        blend = resolve(context)
+        blend = Resolve(context).run()
         for name in context.wanted:
             try:
                 with explaining(), context.progress[name].noting_failure():
@@ -96,7 +96,7 @@ def _warm_source(context: Context, request: SourceRequest, rank: int, world_size
             (resolved.valid_listing, 1.0),
         ):
             if listing:
-                order = make_order(context, request, listing, memo, "index")
+                order = make_order(context, request, listing, memo, force=False)
                 catalog, takes = order.fetcher.catalog, is_mine
                 if _is_shared_by_file(listing, world_size):
                     by_size = sorted(listing.files, key=lambda file: -file.size_bytes)

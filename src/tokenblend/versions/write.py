@@ -2,13 +2,15 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
 from tokenblend.errors import redact
+from tokenblend.export.job import ExportedBlend
+from tokenblend.export.merge import MergedSource
 from tokenblend.export.trainers import refuse_useless_outputs
-from tokenblend.fs.checksums import all_present, first_damaged, sum_of_bytes
+from tokenblend.fs.checksums import FileSum, all_present, check_files, first_damaged, sum_of_bytes
 from tokenblend.fs.folder import SET_ASIDE, Folder
 from tokenblend.fs.overlap import at_once, each
 from tokenblend.fs.owners import unique_name
@@ -32,8 +34,6 @@ class Published(msgspec.Struct, frozen=True):
     warnings: list[str]
     changes: list[str] = []
     """From the version that it replaced."""
-    revive: Callable[[], object] | None = None
-    """For a stage that was there already: checks its tokens, for when it becomes part of another version."""
 
 
 def write_version(
@@ -42,8 +42,8 @@ def write_version(
     contents: dict[str, bytes],
     entries: list[str],
     report: Callable[[], str],
+    check_tokens: Callable[[bool], None],
     sibling: Published | None = None,
-    check_tokens: Callable[[bool], None] = lambda _: None,
 ) -> Published:
     """Complete the manifest and write the version, unless it is there.
 
@@ -65,32 +65,70 @@ def write_version(
     if read_record(store.published, name, Registration) != registration:
         register()
 
-    def write_unless_whole(is_revived: bool) -> bool:
-        existing = None if context.force else read_record(folder, MANIFEST, Manifest)
-        if existing and _is_whole(folder, existing, hash_exports=is_revived and folder.is_local):
-            if is_revived:
-                check_tokens(False)
-            return False
-        check_tokens(True)
+    # A stage becomes current with the version that lists it, which checks it then.
+    becomes_current = not manifest.stage and output.pointer(CURRENT) != version_name(manifest.version)
+    is_checked = becomes_current or context.is_repairing
+    existing = None if context.force else read_record(folder, MANIFEST, Manifest)
+    is_new = not (existing and _is_whole(folder, existing, hash_exports=is_checked and folder.is_local))
+    if is_new or is_checked:
+        check_tokens(is_new)
+    if is_new:
         page = report().encode("utf-8", "replace")
         manifest.files["report.html"] = sum_of_bytes(page)
         _write_files(folder, manifest, contents | {"report.html": page}, store, sibling)
-        return True
-
-    is_new = write_unless_whole(not manifest.stage and output.pointer(CURRENT) != version_name(manifest.version))
     _set_aside_strays(output, folder, manifest)
     if manifest.stage:
-        revive = None if is_new else functools.partial(write_unless_whole, True)
-        return Published(manifest, folder, is_new, manifest.warnings, revive=revive)
+        return Published(manifest, folder, is_new, manifest.warnings)
     changed, warnings, changes = publish(context, manifest, register)
     return Published(manifest, folder, changed, manifest.warnings + warnings, changes)
+
+
+def check_merges(context: Context, sources: Iterable[MergedSource]) -> None:
+    """Hash the merged files that earlier runs wrote."""
+
+    def check(source: MergedSource) -> None:
+        record, folder = source.record, context.store.root / source.record.name
+        if folder.is_local:
+            _check_once(context, record.name, record.files)
+            return
+        # Object storage guards its own bits, so only files that were written after the manifest are downloaded.
+        written = {file.name: file.modified for file in folder.files()}
+        later = {name: file for name, file in record.files.items() if written.get(name, 0) > written.get(MANIFEST, 0)}
+        if later:
+            _check_once(context, record.name, later)
+            write_record(folder, MANIFEST, record)
+
+    context.store.root.each(check, [source for source in sources if source.cached])
+
+
+def check_exports(context: Context, exports: Iterable[ExportedBlend]) -> None:
+    """Hash the exports that earlier runs wrote, before they are linked or copied into a version."""
+    for exported in exports:
+        if exported.cached:
+            _check_once(context, exported.record.name, exported.record.files)
+
+
+def _check_once(context: Context, entry: str, files: Mapping[str, FileSum]) -> None:
+    with context.lock_for(f"check {entry}"):  # stages and variants share their entries
+        if entry not in context.checked:
+            check_files(context.store.root / entry, files, "Run the blend again.")
+            context.checked.add(entry)
+
+
+def exported_files(manifest: Manifest) -> dict[str, FileSum]:
+    return {
+        f"{name}/{file_name}": file
+        for name, export in manifest.exports.items()
+        for shard in export.shards
+        for file_name, file in shard.files.items()
+    }
 
 
 def _is_whole(folder: Folder, manifest: Manifest, hash_exports: bool) -> bool:
     """Check sizes, and hash the small files: from remote storage, those that the output folder has at its top too."""
     if not all_present(folder, manifest.files):
         return False
-    exported = {name: file for name, file in manifest.files.items() if name.partition("/")[0] in manifest.exports}
+    exported = exported_files(manifest)
     names = [name for name in manifest.files if name not in exported and (folder.is_local or name in TOP_LEVEL)]
     sums = folder.each(lambda name: sum_of_bytes(folder.read(name)), names)
     damaged = [name for name, found in zip(names, sums, strict=True) if found != manifest.files[name]]

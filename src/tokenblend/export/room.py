@@ -1,0 +1,91 @@
+"""Checks for free disk before the merges and before the exports. What cannot fit is refused; an estimate only warns."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from tokenblend.errors import DataError, explaining
+from tokenblend.export.job import export_job
+from tokenblend.export.merge import MergedSource, merged_key
+from tokenblend.export.outputs import exports_of
+from tokenblend.export.shares import source_records
+from tokenblend.export.sizes import Size, size_of_source, total
+from tokenblend.fs.folder import Folder
+from tokenblend.fs.space import free_bytes, held_bytes, on_one_disk, refusal, require_room, shortage
+from tokenblend.run.context import Context
+from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.recording import SelectedBlend
+from tokenblend.spec.checked import Spec
+from tokenblend.store.layout import SWEEP, merged_name
+from tokenblend.store.records import EntryLink
+from tokenblend.wording import some_of
+
+_STORE_FIX = "free space (`tokenblend gc` can help), or put --store on a larger disk or on object storage."
+_INDEX_BYTES_PER_DOCUMENT = 20
+_log = logging.getLogger(__name__)
+
+
+def _check(folder: Folder, what: str, size: Size, fix: str) -> Iterator[str]:
+    """Raise if the least does not fit, and yield a warning if the usual size does not."""
+    if (free := free_bytes(folder)) is None:
+        return
+    if size.least > free:
+        raise refusal(folder, what, size.usual, free, fix)
+    if size.usual > free:
+        yield f"By an estimate, the disk may fill up. {shortage(folder, what, size.usual, free)} {fix}"
+
+
+def _may_fill(folder: Folder, size_bytes: float) -> bool:
+    """Tell whether a closer look is worth its listings."""
+    return (free := free_bytes(folder)) is not None and size_bytes > free
+
+
+def _check_exports(context: Context, exports: Mapping[str, Size]) -> Iterator[str]:
+    """`exports` are by their entries' names."""
+    store, output, whole = context.store.root, Folder(context.spec.blend.output_dir), total(exports.values())
+    formats = some_of(dict.fromkeys(name.removeprefix("exports/").rpartition("-")[0] for name in exports))
+    what = f"The exports ({formats})" if not context.spec.sweep else f"The variants' exports ({formats})"
+    fewer = "Lower `target_tokens`" + (" or the number of variants" if context.spec.sweep else "")
+    if _may_fill(store, whole.usual):
+        left = total(size.less(held_bytes(store / name)) for name, size in exports.items())
+        yield from _check(store, what, left, f"{fewer}, {_STORE_FIX}")
+    if _may_fill(output, whole.usual) and not on_one_disk(store, output):  # else they are hard links
+        held_there = held_bytes(output / (SWEEP if context.spec.sweep else "versions"))
+        fix = f"{fewer}, free space, or put --output-dir on the disk of the store, where exports are only linked."
+        yield from _check(output, what, whole.less(held_there), fix)
+
+
+@explaining()
+def check_room_to_merge(context: Context, selected: SelectedBlend) -> None:
+    root, needed = context.store.root, {}
+    for source in selected.sources.values():
+        record, counts = source.record, source.record.counts
+        width = np.dtype(record.dtype).itemsize + record.masked
+        size_bytes = (counts.tokens + counts.valid_tokens) * width + counts.documents * _INDEX_BYTES_PER_DOCUMENT
+        needed[merged_key(source)] = record.name, size_bytes  # merges of the same tokens are hard links
+    if not _may_fill(root, sum(size_bytes for _, size_bytes in needed.values())):
+        return
+    left = 0
+    for key, (name, size_bytes) in needed.items():
+        twin = context.store.memo("merges", key, EntryLink).read()
+        entries = [merged_name(name, key), *([twin.name] if twin else [])]
+        left += max(0, size_bytes - max(held_bytes(root / entry) for entry in entries))
+    require_room(root, "The merged files", left, f"The tokenized chunks are kept. Lower `target_tokens`, {_STORE_FIX}")
+
+
+@explaining()
+def check_room_to_export(
+    context: Context, blends: Sequence[tuple[Spec, ResolvedBlend, Mapping[str, MergedSource]]]
+) -> None:
+    """`blends` are the run's own, or its stages or variants."""
+    exports = {}
+    for spec, blend, merged in blends:
+        for format in exports_of(spec, {name: source.tokenized.record for name, source in merged.items()}):
+            with contextlib.suppress(DataError):  # the export's own step reports it
+                job = export_job(context.within(spec), blend, merged, format)
+                records = source_records(spec, blend, merged)
+                exports[job.name] = total(size_of_source(job.options, job.vocabulary.size, each) for each in records)
+    for warning in _check_exports(context, exports):
+        _log.warning("%s", warning)
