@@ -1,4 +1,4 @@
-"""Many documents in one array: where each begins, and the pieces that long ones are split into."""
+"""Many documents in one array: where each begins, and the fragments that long ones are split into."""
 
 from typing import NamedTuple
 
@@ -14,18 +14,18 @@ def bounds_of(sizes: NDArray[np.integer] | NDArray[np.bool_]) -> Integers:
     return bounds
 
 
-class Pieces(NamedTuple):
-    """Pieces in the order of their documents. A dropped document has one, of length 0."""
+class Fragments(NamedTuple):
+    """Fragments in the order of their documents. A dropped document has one, of length 0."""
 
     documents: Integers
-    """The place of each one's document."""
+    """The number of each one's document."""
     starts: Integers
     """Within that document."""
     lengths: Integers
 
 
-def split(lengths: Integers, most_tokens: int) -> Pieces:
-    """Split texts every `most_tokens`. One token alone gives nothing to predict, so a last piece gets at least two."""
+def split(lengths: Integers, most_tokens: int) -> Fragments:
+    """Split texts every `most_tokens`. One token alone predicts nothing, so a last fragment gets at least two."""
     counts = np.maximum(-(-lengths // most_tokens), 1)
     documents = np.repeat(np.arange(len(lengths)), counts)
     bounds = bounds_of(counts)
@@ -33,4 +33,4 @@ def split(lengths: Integers, most_tokens: int) -> Pieces:
     starts -= (starts > 0) & (lengths[documents] - starts == 1)
     ends = np.roll(starts, -1)
     ends[bounds[1:] - 1] = lengths
-    return Pieces(documents, starts, ends - starts)
+    return Fragments(documents, starts, ends - starts)

@@ -1,7 +1,7 @@
 """Lays documents into rows of one length, for the exports that have rows and for `load`.
 
-A row holds whole pieces. A piece is a document, a part of a long text, or what is left of a long conversation. Where a
-piece starts and ends depends on its document and the row length alone, so every output has the same pieces.
+A row holds whole fragments. A fragment is a document, a part of a long text, or what is left of a long conversation.
+Where one starts and ends depends on its document and the row length alone, so every output has the same fragments.
 """
 
 import bisect
@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.arrays import Integers, Pieces, bounds_of, split
+from tokenblend.arrays import Fragments, Integers, bounds_of, split
 from tokenblend.store.manifest import SourceRecord
 
 Overlong = Literal["split", "truncate", "drop", "unstated"]
@@ -71,7 +71,7 @@ def masks_in(mask: NDArray[np.integer] | None, document_lengths: Integers) -> Re
 
     def read_masks(documents: Integers, starts: Integers, lengths: Integers) -> NDArray[np.integer]:
         firsts = bounds_of(document_lengths)[documents] + starts
-        return np.concatenate([mask[span] for span in map(slice, firsts.tolist(), (firsts + lengths).tolist())])
+        return np.concatenate([mask[tokens] for tokens in map(slice, firsts.tolist(), (firsts + lengths).tolist())])
 
     return read_masks
 
@@ -87,21 +87,22 @@ def kept_lengths(lengths: Integers, rule: RowRule, read_masks: ReadMasks | None)
     long = np.flatnonzero(lengths > rule.longest)
     kept[long] = 0 if rule.overlong == "drop" else rule.longest
     if read_masks and rule.overlong != "drop":
-        kept[long] *= trainable_in(read_masks, long, np.ones_like(long), kept[long] - 1) > 0
+        targets = trainable_in(read_masks, long, np.ones_like(long), kept[long] - 1)
+        kept[long[targets == 0]] = 0
     return kept
 
 
-def pieces_of(kept: Integers, rule: RowRule) -> Pieces:
-    """Give the pieces of documents, from their `kept_lengths`."""
+def fragments_of(kept: Integers, rule: RowRule) -> Fragments:
+    """Give the fragments of documents, from their `kept_lengths`."""
     return split(kept, rule.length if rule.overlong == "split" else rule.longest)
 
 
-def endings(lengths: Integers, kept: Integers, rule: RowRule, read_masks: ReadMasks) -> Pieces:
+def endings(lengths: Integers, kept: Integers, rule: RowRule, read_masks: ReadMasks) -> Fragments:
     """Give the last row's worth of each conversation whose prompt fills a row, if that has something to predict."""
     long = np.flatnonzero((kept == 0) & (lengths > rule.longest))
     starts, row_lengths = lengths[long] - rule.longest, np.full(len(long), rule.longest)
     has_label = trainable_in(read_masks, long, starts + 1, row_lengths - 1) > 0
-    return Pieces(long[has_label], starts[has_label], row_lengths[has_label])
+    return Fragments(long[has_label], starts[has_label], row_lengths[has_label])
 
 
 class Cuts(msgspec.Struct):
@@ -138,9 +139,9 @@ class Cuts(msgspec.Struct):
         return self.lost_trainable_tokens / max(self.trainable_tokens, 1)
 
     def stops_run(self, rule: RowRule) -> bool:
-        return self.tokens > self.kept_tokens == 0 or (
-            rule.overlong == "unstated" and self.lost_share > MOST_LOST_SHARE
-        )
+        if self.tokens and not self.kept_tokens:
+            return True
+        return rule.overlong == "unstated" and self.lost_share > MOST_LOST_SHARE
 
     def refusal(self, format: str, rule: RowRule) -> str:
         rows = f"the {format} rows of {rule.length:,} tokens"
@@ -191,15 +192,15 @@ def drawn_after_cuts(draws: Sequence[Draw], kept: Sequence[int], has_budget: boo
 
 class Packing(NamedTuple):
     order: Integers
-    """The pieces, longest first."""
+    """The fragments, longest first."""
     rows: Integers
     """The row of each of those. Rows are numbered as they are begun."""
 
 
 def best_fit(lengths: Integers, positions: Callable[[int], int], row_positions: int) -> Packing:
-    """Put each piece, longest first, into the fullest row that has room for the `positions` of its length.
+    """Put each fragment, longest first, into the fullest row that has room for the `positions` of its length.
 
-    Pieces of one length go in together, so the steps in Python do not grow with their number.
+    Fragments of one length go in together, so the steps in Python do not grow with their number.
     """
     longest = int(lengths.max())
     order = np.argsort((longest - lengths).astype(np.min_scalar_type(longest)), kind="stable")
@@ -212,17 +213,17 @@ def best_fit(lengths: Integers, positions: Callable[[int], int], row_positions: 
     for length, left in zip(lengths[order[firsts]].tolist(), np.diff(firsts, append=len(order)).tolist(), strict=True):
         cost = positions(length)
         while left:
-            place = bisect.bisect_left(rooms, cost)
-            room = rooms[place] if place < len(rooms) else row_positions
+            fit = bisect.bisect_left(rooms, cost)
+            room = rooms[fit] if fit < len(rooms) else row_positions
             each = min(room // cost, left)
-            if place == len(rooms):
+            if fit == len(rooms):
                 rows = list(range(begun, begun + left // each))
                 begun += len(rows)
             else:
                 waiting = rows_by_room[room]
                 rows, waiting[: left // each] = waiting[: left // each], []
                 if not waiting:
-                    del rows_by_room[rooms.pop(place)]
+                    del rows_by_room[rooms.pop(fit)]
             chosen += rows
             repeats += [each] * len(rows)
             left, room = left - each * len(rows), room - each * cost

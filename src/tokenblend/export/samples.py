@@ -10,24 +10,26 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokenblend.arrays import Integers, Pieces, bounds_of
-from tokenblend.export.rows import Cuts, RowRule, best_fit, endings, masks_in, pieces_of, trainable_in
+from tokenblend.arrays import Fragments, Integers, bounds_of
+from tokenblend.export.rows import Cuts, RowRule, best_fit, endings, fragments_of, masks_in, trainable_in
 
-_WINDOW_TOKENS = 1 << 28
+_PACKED_AT_ONCE_TOKENS = 1 << 28
 """The documents that start within so many tokens are packed together. It bounds the memory that packing takes."""
 ReadMask = Callable[[int, int], NDArray[np.integer]]
 """Gives a part's loss mask from one token to another."""
 _ROUNDS = 8
 
 
-class _Window(NamedTuple):
+class _Packed(NamedTuple):
+    """The rows of documents that were packed together."""
+
     part: int
     start_tokens: int
     starts: NDArray[np.uint32]
     lengths: NDArray[np.integer]
-    """These two are of its pieces, row after row. The starts count from `start_tokens`."""
+    """These two are of its fragments, row after row. The starts count from `start_tokens`."""
     bounds: NDArray[np.uint32]
-    """Each row's first piece, and the count of all."""
+    """Each row's first fragment, and the count of all."""
 
 
 @dataclass
@@ -36,49 +38,51 @@ class RowIndex:
     lost_trainable_tokens: int = 0
     endings: int = 0
     """The conversations of which it holds the end, and not the start."""
-    _windows: list[_Window] = field(default_factory=list)
+    _packed: list[_Packed] = field(default_factory=list)
     _rows_before: list[int] = field(default_factory=lambda: [0])
 
     def __len__(self) -> int:
         return self._rows_before[-1]
 
     def row(self, number: int) -> tuple[int, list[tuple[int, int]]]:
-        """Give a row's part, and the start and the length of each of its pieces there."""
-        place = bisect.bisect_right(self._rows_before, number) - 1
-        window, number = self._windows[place], number - self._rows_before[place]
-        own = slice(*window.bounds[number : number + 2].tolist())
-        pieces = zip(window.starts[own].tolist(), window.lengths[own].tolist(), strict=True)
-        return window.part, [(window.start_tokens + start, length) for start, length in pieces]
+        """Give a row's part, and the start and the length of each of its fragments there."""
+        group = bisect.bisect_right(self._rows_before, number) - 1
+        packed, number = self._packed[group], number - self._rows_before[group]
+        own = slice(*packed.bounds[number : number + 2].tolist())
+        fragments = zip(packed.starts[own].tolist(), packed.lengths[own].tolist(), strict=True)
+        return packed.part, [(packed.start_tokens + start, length) for start, length in fragments]
 
     def add(self, part: int, start_tokens: int, lengths: Integers, read_mask: ReadMask | None, rule: RowRule) -> None:
         """Pack consecutive documents."""
         bounds = bounds_of(lengths)
-        is_cut = read_mask and lengths.max() > rule.longest
-        mask = read_mask(start_tokens, start_tokens + bounds[-1]) if read_mask and is_cut else None
-        pieces = self._pieces(lengths, mask, rule)
-        if not (is_kept := pieces.lengths > 0).any():
+        mask = None
+        if read_mask and lengths.max() > rule.longest:  # it matters only to what is cut
+            mask = read_mask(start_tokens, start_tokens + bounds[-1])
+        fragments = self._fragments(lengths, mask, rule)
+        is_kept = fragments.lengths > 0
+        if not is_kept.any():
             return
-        starts, lengths = (bounds[pieces.documents] + pieces.starts)[is_kept], pieces.lengths[is_kept]
+        starts, lengths = (bounds[fragments.documents] + fragments.starts)[is_kept], fragments.lengths[is_kept]
         longest_first, rows = best_fit(lengths, int, rule.length)
         order = longest_first[np.argsort(rows, kind="stable")]
         row_bounds = bounds_of(np.bincount(rows)).astype(np.uint32)
         short_lengths = lengths[order].astype(np.min_scalar_type(rule.length))
-        self._windows.append(_Window(part, start_tokens, starts[order].astype(np.uint32), short_lengths, row_bounds))
+        self._packed.append(_Packed(part, start_tokens, starts[order].astype(np.uint32), short_lengths, row_bounds))
         self._rows_before.append(len(self) + len(row_bounds) - 1)
         self.tokens += int(lengths.sum())
 
-    def _pieces(self, lengths: Integers, mask: NDArray[np.integer] | None, rule: RowRule) -> Pieces:
+    def _fragments(self, lengths: Integers, mask: NDArray[np.integer] | None, rule: RowRule) -> Fragments:
         """An export's rows are chosen with the blend, and a run can stop at them. These are not, so they keep more."""
         cuts, read_masks = Cuts(), masks_in(mask, lengths)
         kept = cuts.add(lengths, mask, rule)
-        pieces = pieces_of(kept, rule)
+        fragments = fragments_of(kept, rule)
         self.lost_trainable_tokens += cuts.lost_trainable_tokens
         if rule.overlong != "unstated" or read_masks is None:
-            return pieces
+            return fragments
         ends = endings(lengths, kept, rule, read_masks)
         self.endings += len(ends.documents)
         self.lost_trainable_tokens -= int(trainable_in(read_masks, *ends).sum())
-        return Pieces(*map(np.append, pieces, ends))
+        return Fragments(*map(np.append, fragments, ends))
 
 
 def index_rows(parts: Sequence[tuple[Iterable[Integers], ReadMask | None]], rule: RowRule) -> RowIndex:
@@ -88,7 +92,7 @@ def index_rows(parts: Sequence[tuple[Iterable[Integers], ReadMask | None]], rule
         start_tokens = 0
         for lengths in blocks:
             bounds = bounds_of(lengths)
-            cuts = np.flatnonzero(np.diff(bounds[:-1] // _WINDOW_TOKENS, prepend=-1, append=-1))
+            cuts = np.flatnonzero(np.diff(bounds[:-1] // _PACKED_AT_ONCE_TOKENS, prepend=-1, append=-1))
             for first, stop in itertools.pairwise(cuts.tolist()):
                 index.add(part, start_tokens + int(bounds[first]), lengths[first:stop], read_mask, rule)
             start_tokens += int(bounds[-1])
@@ -138,7 +142,8 @@ def _stratified(position: int, a: int, n: int, seed: int) -> tuple[bool, int]:
         return (stratum * n + _noise(3 * stratum, seed) % a) // a
 
     k = position * a // n
-    k += position >= start_of(k + 1)
+    if position >= start_of(k + 1):
+        k += 1
     inner_start, inner_stop = -(-k * n // a), (k + 1) * n // a
     chance = _noise(3 * k + 1, seed) % n
     if chance < a and start_of(k) < inner_start:
@@ -147,7 +152,7 @@ def _stratified(position: int, a: int, n: int, seed: int) -> tuple[bool, int]:
         chosen = inner_stop
     else:
         chosen = inner_start + _noise(3 * k + 2, seed) % (inner_stop - inner_start)
-    return position == chosen, k + (chosen < position)
+    return position == chosen, k + 1 if chosen < position else k
 
 
 def permuted(number: int, count: int, seed: int) -> int:
@@ -161,7 +166,8 @@ def permuted(number: int, count: int, seed: int) -> int:
         left, right = number >> bits, number & mask
         for step in range(_ROUNDS):
             left, right = right, left ^ (_noise(right * _ROUNDS + step, seed) & mask)
-        if (number := left << bits | right) < count:
+        number = left << bits | right
+        if number < count:
             return number
 
 

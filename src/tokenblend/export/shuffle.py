@@ -10,9 +10,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.arrays import Integers, Pieces, bounds_of
+from tokenblend.arrays import Fragments, Integers, bounds_of
 from tokenblend.export.batches import SourceTokens, gather, gather_column
-from tokenblend.export.rows import kept_lengths, pieces_of
+from tokenblend.export.rows import fragments_of, kept_lengths
 from tokenblend.hashing import scramble, seed_of
 from tokenblend.limits import LIMITS
 from tokenblend.store.columns import COLUMNS, LOSS_MASK
@@ -40,10 +40,10 @@ _LEAST_WINDOW_BLOCKS = 16
 # These bound what a worker holds at once. They have no effect on the order.
 _SPAN_DOCUMENTS = 1 << 19
 _SPAN_WINDOWS = 1 << 10
-_PIECE = np.dtype(
+_FRAGMENT = np.dtype(
     [(name, "<i8") for name in ("source", "part", "number", "offset_tokens", "start", "length", "cut_off", "kinds")]
 )
-"""`start` is within the document. A dropped document has length 0. Its first piece counts what it has `cut_off`."""
+"""`start` is within the document. A dropped document has length 0. Its first fragment counts what it has `cut_off`."""
 
 
 def blocks_of(
@@ -191,7 +191,7 @@ def _in_groups(tables: Iterable[Table], size: int) -> Iterator[Table]:
 
 
 def documents_in(span: Span, sources: Sequence[SourceTokens]) -> Table:
-    """List a span's pieces in the stream's order. It reads lengths, the masks of what is cut, and no tokens."""
+    """List a span's fragments in the stream's order. It reads lengths, the masks of what is cut, and no tokens."""
     tables, times = zip(*(_timed(span, number, source) for number, source in enumerate(sources)), strict=True)
     return np.concatenate(tables).take(np.argsort(np.concatenate(times), kind="stable"))
 
@@ -213,32 +213,34 @@ def _timed(span: Span, source_number: int, source: SourceTokens) -> tuple[Table,
     blocks_of = np.repeat(np.arange(len(blocks)), counts)[order]
     offsets = blocks["offset_tokens"][blocks_of] + bounds[order] - bounds[block_starts[blocks_of]]
     lengths = lengths[order]
-    kept, pieces = _in_rows(source, parts[blocks_of], offsets, lengths)
-    drawn = windows[0].start_tokens + bounds_of(pieces.lengths)[:-1]
-    is_clipped = drawn + pieces.lengths - source.drawn_tokens > (source.most_overshoot or math.inf)
-    pieces = pieces._replace(lengths=np.where(is_clipped, np.maximum(source.drawn_tokens - drawn, 2), pieces.lengths))
-    times = (drawn + pieces.lengths / 2) / source.drawn_tokens
-    is_drawn = drawn + (pieces.lengths > 0) <= source.drawn_tokens
+    kept, fragments = _in_rows(source, parts[blocks_of], offsets, lengths)
+    drawn = windows[0].start_tokens + bounds_of(fragments.lengths)[:-1]
+    is_clipped = drawn + fragments.lengths - source.drawn_tokens > (source.most_overshoot or math.inf)
+    fragments = fragments._replace(
+        lengths=np.where(is_clipped, np.maximum(source.drawn_tokens - drawn, 2), fragments.lengths)
+    )
+    times = (drawn + fragments.lengths / 2) / source.drawn_tokens
+    is_drawn = drawn + (fragments.lengths > 0) <= source.drawn_tokens
     is_own = is_drawn & (span.start_time <= times) & (times < span.end_time)
-    own, starts = pieces.documents[is_own], pieces.starts[is_own]
+    own, starts = fragments.documents[is_own], fragments.starts[is_own]
     block = blocks_of[own]
     before = bounds_of(np.array([part.documents for part in source.parts]))
-    table = np.empty(len(own), _PIECE)
+    table = np.empty(len(own), _FRAGMENT)
     table["source"], table["part"], table["kinds"] = source_number, parts[block], blocks["kinds"][block]
     table["number"] = before[parts[block]] + firsts[block] + order[own] - block_starts[block]
-    table["offset_tokens"], table["start"], table["length"] = offsets[own] + starts, starts, pieces.lengths[is_own]
+    table["offset_tokens"], table["start"], table["length"] = offsets[own] + starts, starts, fragments.lengths[is_own]
     table["cut_off"] = (lengths - kept)[own] * (starts == 0)
     table["kinds"][is_clipped[is_own]] = ANY_KIND
     return table, times[is_own]
 
 
-def _in_rows(source: SourceTokens, parts: Integers, offsets: Integers, lengths: Integers) -> tuple[Integers, Pieces]:
-    """Give what the format keeps of each document, and in which pieces."""
+def _in_rows(source: SourceTokens, parts: Integers, offsets: Integers, lengths: Integers) -> tuple[Integers, Fragments]:
+    """Give what the format keeps of each document, and in which fragments."""
     if source.rows is None:
-        return lengths, Pieces(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
+        return lengths, Fragments(np.arange(len(lengths)), np.zeros_like(lengths), lengths)
 
     def read_masks(documents: Integers, starts: Integers, counts: Integers) -> NDArray[np.integer]:
         return gather_column(LOSS_MASK, source.parts, parts[documents], offsets[documents] + starts, counts)
 
     kept = kept_lengths(lengths, source.rows, read_masks if LOSS_MASK.name in source.parts[0].columns else None)
-    return kept, pieces_of(kept, source.rows)
+    return kept, fragments_of(kept, source.rows)

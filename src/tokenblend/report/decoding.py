@@ -16,7 +16,7 @@ Decode = Callable[[list[int]], str]
 
 
 @dataclass(frozen=True)
-class TextSpan:
+class Stretch:
     text: str
     trained: bool
 
@@ -24,7 +24,7 @@ class TextSpan:
 @dataclass(frozen=True)
 class Decoded:
     tokens: int
-    stretches: list[TextSpan]
+    stretches: list[Stretch]
     cut: bool
 
 
@@ -80,7 +80,7 @@ def decode_document(document: Document, decode: Decode, most_tokens: int) -> Dec
         # From the start each time: a decoder drops the space before the first token that it is given.
         text = decode(ids[:end])
         stretches.append(
-            TextSpan(text[len(shown) :] if text.startswith(shown) else decode(ids[start:end]), bool(mask[start]))
+            Stretch(text[len(shown) :] if text.startswith(shown) else decode(ids[start:end]), bool(mask[start]))
         )
         shown = text
     return Decoded(len(document.ids), stretches, len(ids) < len(document.ids))
@@ -88,5 +88,5 @@ def decode_document(document: Document, decode: Decode, most_tokens: int) -> Dec
 
 def with_brackets(sample: Decoded) -> str:
     """Give the text with its masked stretches in brackets."""
-    text = "".join(one.text if one.trained else f"\u27e6{one.text}\u27e7" for one in sample.stretches)
+    text = "".join(stretch.text if stretch.trained else f"\u27e6{stretch.text}\u27e7" for stretch in sample.stretches)
     return text + (" \u2026" if sample.cut else "")

@@ -4,6 +4,7 @@ import numpy as np
 
 from tokenblend.errors import redact
 from tokenblend.fs.folder import Folder
+from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.prefixes import Document, Index
 from tokenblend.store.records import Part
 
@@ -24,10 +25,11 @@ def sample_documents(folder: Folder, part: Part, count: int) -> list[Document]:
     def read(number: int) -> Document:
         # A document with no tokens has no sequence, so the sequences are the documents worth showing.
         start_bytes, tokens = int(index.starts_bytes(number, number + 1)[0]), int(index.lengths(number, number + 1)[0])
-        ids = folder.read(f"{part.name}.bin", start_bytes, start_bytes + tokens * index.token_bytes)
-        start, has_mask = start_bytes // index.token_bytes, f"{part.name}.mask" in part.files
-        mask = np.frombuffer(folder.read(f"{part.name}.mask", start, start + tokens), np.uint8) if has_mask else None
-        return Document(np.frombuffer(ids, index.dtype), mask)
+        data = folder.read(f"{part.name}.bin", start_bytes, start_bytes + tokens * index.token_bytes)
+        ids, start = np.frombuffer(data, index.dtype), start_bytes // index.token_bytes
+        if LOSS_MASK.name not in part.columns:
+            return Document(ids)
+        return Document(ids, np.frombuffer(folder.read(part.name + LOSS_MASK.suffix, start, start + tokens), np.uint8))
 
     count = min(count, index.sequences)
     return folder.each(read, [number * index.sequences // count for number in range(count)])

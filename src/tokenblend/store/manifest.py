@@ -1,7 +1,7 @@
 """Defines and opens manifest.json: what a published version holds, and where it came from."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Literal
 
@@ -11,6 +11,7 @@ from tokenblend.errors import DataError, redact
 from tokenblend.fs.checksums import DamagedFile, FileSum, check_files, sum_of_bytes
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
+from tokenblend.store.columns import COLUMNS, LOSS_MASK, in_table_order
 from tokenblend.store.copies import DATA, is_copy
 from tokenblend.store.exports import ExportCounts, Shard
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, SWEEP, SWEEP_INDEX, version_name
@@ -133,6 +134,10 @@ class Manifest(msgspec.Struct):
     ends_in_pad: list[str] = []
     """The sources whose documents end in the tokenizer's pad token."""
 
+    @property
+    def columns(self) -> list[str]:
+        return columns_of(self.sources)
+
     def prefix(self, source: SourceRecord, part: Part) -> str:
         return f"{self.store}/{source.merged}/{part.name}"
 
@@ -149,6 +154,11 @@ class Manifest(msgspec.Struct):
 
     def weighted_prefixes(self, split: str) -> list[tuple[float, str]]:
         return [(weight, self.prefix(source, part)) for weight, source, part in self.weighted_parts(split)]
+
+
+def columns_of(sources: Iterable[SourceRecord]) -> list[str]:
+    """Name the columns that any of the sources has."""
+    return in_table_order(name for source in sources for part in source.train + source.valid for name in part.columns)
 
 
 def encode_manifest(manifest: object) -> bytes:
@@ -265,7 +275,7 @@ def released_manifest_holds(version: Folder, files: Mapping[str, FileSum], prefi
 
 
 def content_id(manifest: Manifest) -> str:
-    """Hash the tokens, loss masks and weights. No name, path, store or output format is part of it."""
+    """Hash the tokens, their columns and the weights. No name, path, store or output format is part of it."""
     splits = [
         sorted([*part_content(part), f"{weight:.12g}"] for weight, _, part in parts)
         for parts in map(manifest.weighted_parts, ("train", "valid"))
@@ -278,9 +288,10 @@ def content_id_of_stages(stages: list[Manifest]) -> str:
 
 
 def part_content(part: Part) -> list[object]:
-    """Give what stands for a part's tokens and its loss mask."""
-    mask = part.files[f"{part.name}.mask"].pieces if part.trainable_tokens < part.tokens else []
-    return [hash_of(part.name), mask]
+    """Give what stands for a part's tokens and their columns. A mask of all ones says no more than none."""
+    sums = {name: part.files[part.name + COLUMNS[name].suffix].pieces for name in part.columns}
+    mask = sums.pop(LOSS_MASK.name, [])
+    return [hash_of(part.name), mask if part.trainable_tokens < part.tokens else [], *sums.items()]
 
 
 def stray_shards(version: Folder, manifest: Manifest) -> list[str]:

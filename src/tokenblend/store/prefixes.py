@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tokenblend.arrays import split
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.folder import Folder
+from tokenblend.store.columns import LOSS_MASK
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
@@ -39,7 +40,8 @@ def write_index(
     file: IO[bytes], dtype: str, lengths: Blocks, boundaries: Iterable[NDArray[np.integer]], documents: int
 ) -> int:
     """Write a .idx file, and count its sequences. `boundaries` come in blocks, and leave out the leading 0."""
-    if (sequences := sum(map(len, lengths()))) > MAX_SEQUENCES:
+    sequences = sum(map(len, lengths()))
+    if sequences > MAX_SEQUENCES:
         raise DataError(f"{sequences:,} sequences are more than the {MAX_SEQUENCES:,} that Megatron can index.")
     code = next(code for code, known in _DTYPES.items() if known == dtype)
     file.write(_HEADER.pack(_MAGIC, 1, code, sequences, documents + 1))
@@ -172,7 +174,8 @@ class Index:
         """Check the index against the size of its .bin. Megatron itself opens a cut-off one, and fails hours later."""
         if self.boundaries(0, 1)[0] != 0 or self.boundaries(self.documents, self.documents + 1)[0] != self.sequences:
             raise self._inconsistent("document boundaries do not span the sequences")
-        if (expected := self._end_tokens(self.sequences) * self.token_bytes) != bin_bytes:
+        expected = self._end_tokens(self.sequences) * self.token_bytes
+        if expected != bin_bytes:
             raise DataError(
                 f"{self.path.removesuffix('.idx')}.bin has {bin_bytes:,} bytes where its index implies {expected:,}. "
                 "It is cut off or belongs to another index: make or copy it again."
@@ -183,24 +186,26 @@ class Index:
 
 
 class Document(NamedTuple):
+    """One document, or a stretch of tokens, as it is shown to a user."""
+
     ids: NDArray[np.integer]
     mask: NDArray[np.uint8] | None = None
     """1 where the token is trained on; None means everywhere."""
     source: str = ""
     number: int = 0
-    """Its sequence's place in that source's split, from 0."""
+    """Its sequence's number in that source's split, from 0."""
     start: int = 0
-    """Where in that sequence it starts, if it is a piece of one."""
+    """Where in that sequence it starts, if it is a fragment of one."""
 
 
 class Prefix:
     def __init__(self, prefix: str) -> None:
         parent, _, self.name = prefix.rpartition("/")
         self.folder = Folder(parent)
-        sizes = {suffix: self.folder.size_bytes(self.name + suffix) for suffix in (".idx", ".bin", ".mask")}
+        sizes = {suffix: self.folder.size_bytes(self.name + suffix) for suffix in (".idx", ".bin", LOSS_MASK.suffix)}
         if sizes[".idx"] is None or sizes[".bin"] is None:
             raise DataError(f"{redact(prefix)}{'.idx' if sizes['.idx'] is None else '.bin'} is missing.")
-        self.size_bytes, self.masked = sizes[".bin"], sizes[".mask"] is not None
+        self.size_bytes, self.masked = sizes[".bin"], sizes[LOSS_MASK.suffix] is not None
         self.index = Index.open(
             redact(f"{prefix}.idx"), functools.partial(self.folder.read, f"{self.name}.idx"), sizes[".idx"]
         )
@@ -211,8 +216,9 @@ class Prefix:
         """Read the tokens from `start` to `stop`."""
         width = self.index.token_bytes
         ids = np.frombuffer(self.folder.read(f"{self.name}.bin", start * width, stop * width), self.index.dtype)
-        mask = np.frombuffer(self.folder.read(f"{self.name}.mask", start, stop), np.uint8) if self.masked else None
-        return Document(ids, mask)
+        if not self.masked:
+            return Document(ids)
+        return Document(ids, np.frombuffer(self.folder.read(self.name + LOSS_MASK.suffix, start, stop), np.uint8))
 
     def document(self, number: int) -> Document:
         start, stop = self.index.document_offsets(number, number + 1).tolist()
@@ -258,7 +264,7 @@ def part_names(
 ) -> list[str]:
     """Name a split's parts, given how many documents each has, and the hashes of all documents in blocks.
 
-    Megatron shuffles sequences, so the same documents in other pieces are other data.
+    Megatron shuffles sequences, so the same documents in other sequences are other data.
     """
     digests = [xxhash.xxh3_64(seed=split_tokens or 0) for _ in part_documents]
     bounds, seen = list(itertools.accumulate(part_documents, initial=0)), 0

@@ -6,7 +6,7 @@ import numbers
 import operator
 import os
 from collections.abc import Iterator
-from typing import Any, SupportsIndex, TypedDict
+from typing import Any, SupportsIndex, TypedDict, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from tokenblend.fs.checksums import FileSum, check_files
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import seed_of
 from tokenblend.spec.loading import absolute
+from tokenblend.store.columns import COLUMNS, LOSS_MASK, Column, Values
 from tokenblend.store.keys import parts_key
 from tokenblend.store.layout import STAGES
 from tokenblend.store.manifest import Manifest, SourceRecord, open_blend, open_version, repair_advice
@@ -34,13 +35,15 @@ _log = logging.getLogger(__name__)
 
 
 class Sample(TypedDict):
+    """It also has each column of the version by its name, but for the loss mask, which is in `labels`."""
+
     input_ids: NDArray[np.int64]
     labels: NDArray[np.int64]
     """The id where the token is trained on, else -100. They are not shifted."""
     position_ids: NDArray[np.int64]
     """They start at 0 with each document, or piece of one."""
     source_id: int
-    """Its source's place in the dataset's `sources`."""
+    """Its source's number in the dataset's `sources`."""
 
 
 def _unreadable(folder: Folder, name: str, fault: str) -> DataError:
@@ -53,9 +56,9 @@ def _unreadable(folder: Folder, name: str, fault: str) -> DataError:
 class _ArrayFile:
     """An array in a file: mapped on first use if it is on a disk, and read by ranges otherwise."""
 
-    def __init__(self, folder: Folder, name: str, dtype: str, length: int) -> None:
+    def __init__(self, folder: Folder, name: str, dtype: str | np.dtype, length: int) -> None:
         self._folder, self._name, self._dtype, self._length = folder, name, np.dtype(dtype), length
-        self._mapped: NDArray[np.integer] | None = None
+        self._mapped: Values | None = None
         size, expected = folder.size_bytes(name), length * self._dtype.itemsize
         if size != expected:
             fault = "is missing" if size is None else f"has {size:,} bytes, and should have {expected:,}"
@@ -64,7 +67,7 @@ class _ArrayFile:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_mapped": None}
 
-    def read(self, start: int, stop: int) -> NDArray[np.integer]:
+    def read(self, start: int, stop: int) -> Values:
         if not self._folder.is_local:
             width = self._dtype.itemsize
             return np.frombuffer(self._folder.read(self._name, start * width, stop * width), self._dtype)
@@ -72,25 +75,41 @@ class _ArrayFile:
             self._mapped = np.asarray(np.memmap(self._folder.path(self._name), self._dtype, "r", shape=self._length))
         return self._mapped[start:stop]
 
+    def join(self, fragments: list[tuple[int, int]]) -> Values:
+        """Read from each start for its length."""
+        return np.concatenate([self.read(start, start + length) for start, length in fragments])
+
 
 class _PartFiles:
     def __init__(self, manifest: Manifest, source: SourceRecord, part: Part) -> None:
         parent, _, name = manifest.prefix(source, part).rpartition("/")
         self._folder, self._part = Folder(parent), part
         self.ids = _ArrayFile(self._folder, f"{name}.bin", source.dtype, part.tokens)
-        self.mask = _ArrayFile(self._folder, f"{name}.mask", "u1", part.tokens) if source.masked else None
+        self.columns = {
+            column.name: _ArrayFile(self._folder, name + column.suffix, column.token_dtype, part.tokens)
+            for column in COLUMNS.values()
+            if column.name in part.columns
+        }
+        self.mask = self.columns.get(LOSS_MASK.name)
         self._index = _ArrayFile(self._folder, f"{name}.idx", "u1", part.files[f"{name}.idx"].size_bytes)
 
     def lengths(self) -> Iterator[Integers]:
         """Yield the lengths of the sequences, in blocks."""
         tokens, sequences = 0, self._part.sequences
         for first in range(0, sequences, _LENGTHS_AT_ONCE):
-            span = (LENGTHS_OFFSET_BYTES + 4 * min(at, sequences) for at in (first, first + _LENGTHS_AT_ONCE))
-            lengths = np.frombuffer(self._index.read(*span).data, "<u4").astype(np.int64)
+            stop = min(first + _LENGTHS_AT_ONCE, sequences)
+            data = self._index.read(LENGTHS_OFFSET_BYTES + 4 * first, LENGTHS_OFFSET_BYTES + 4 * stop).data
+            lengths = np.frombuffer(data, "<u4").astype(np.int64)
             tokens += int(lengths.sum())
             if tokens > self._part.tokens or (first + len(lengths) == sequences and tokens < self._part.tokens):
                 raise _unreadable(self._folder, f"{self._part.name}.idx", "is damaged")
             yield lengths
+
+    def row_values(self, column: Column, fragments: list[tuple[int, int]], row_tokens: int) -> Values:
+        values, end = column.full(row_tokens, column.padding), sum(length for _, length in fragments)
+        file = self.columns.get(column.name)
+        values[:end] = file.join(fragments) if file else column.fill
+        return values
 
 
 class _SourceRows:
@@ -105,6 +124,8 @@ class _SourceRows:
         self.seed = seed_of(seed, self.key, *([manifest.stage] if manifest.stage and split == "train" else []))
         self.rule = RowRule(seq_length, overlong_of(record))
         self._parts = [_PartFiles(manifest, record, part) for part in parts]
+        # Every sample has the same keys, so that any of them can be collated.
+        self._columns = [name for name in manifest.columns if name != LOSS_MASK.name]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "index"}
@@ -114,11 +135,11 @@ class _SourceRows:
         return index_rows([(part.lengths(), part.mask.read if part.mask else None) for part in self._parts], self.rule)
 
     def sample(self, row: int) -> Sample:
-        """Join a row's pieces, and fill it up with its last token."""
-        part_number, pieces = self.index.row(row)
+        """Join a row's fragments, and fill it up with its last token."""
+        part_number, fragments = self.index.row(row)
         part, positions = self._parts[part_number], np.arange(self.rule.length)
         ids, position_ids, end = np.empty_like(positions), np.empty_like(positions), 0
-        for start, length in pieces:
+        for start, length in fragments:
             first, end = end, end + length
             ids[first:end] = part.ids.read(start, start + length)
             position_ids[first:end] = positions[:length]
@@ -126,9 +147,11 @@ class _SourceRows:
         labels = ids.copy()
         labels[end:] = _IGNORED_LABEL
         if part.mask:
-            mask = np.concatenate([part.mask.read(start, start + length) for start, length in pieces])
-            labels[:end][mask == 0] = _IGNORED_LABEL
-        return {"input_ids": ids, "labels": labels, "position_ids": position_ids, "source_id": self.number}
+            labels[:end][part.mask.join(fragments) == 0] = _IGNORED_LABEL
+        sample = {"input_ids": ids, "labels": labels, "position_ids": position_ids, "source_id": self.number}
+        for name in self._columns:
+            sample[name] = part.row_values(COLUMNS[name], fragments, self.rule.length)
+        return cast(Sample, sample)
 
     def losses(self) -> Iterator[str]:
         """Describe what the rows cut from its conversations, unless the blend says what to do with them."""
@@ -143,13 +166,17 @@ class _SourceRows:
 
 def _sample_counts(manifest: Manifest, sources: list[_SourceRows]) -> list[int]:
     """Give each source the rows that hold its share of the tokens. Padding does not count."""
-    if empty := next((source for source in sources if not len(source.index)), None):
-        raise DataError(
-            f"{empty.name}: no document has a trainable token within {empty.rule.length:,} tokens. Raise seq_length."
-        )
+    for source in sources:
+        if not len(source.index):
+            raise DataError(
+                f"{source.name}: no document has a trainable token within {source.rule.length:,} tokens. "
+                "Raise seq_length."
+            )
     draws = [Draw.of(manifest.sources[source.number], source.rule) for source in sources]
     drawn = drawn_after_cuts(draws, [source.index.tokens for source in sources], bool(manifest.target_tokens))
-    return [round(tokens * len(one.index) / one.index.tokens) for one, tokens in zip(sources, drawn, strict=True)]
+    return [
+        round(tokens * len(source.index) / source.index.tokens) for source, tokens in zip(sources, drawn, strict=True)
+    ]
 
 
 class BlendDataset:
@@ -169,13 +196,13 @@ class BlendDataset:
         if split == "train":
             counts = _sample_counts(manifest, held)
         else:
-            first = {one.key: one for one in reversed(held)}  # sources may share one validation file
-            held = [one for one in held if first[one.key] is one]
-            counts = [len(one.index) for one in held]
+            first = {source.key: source for source in reversed(held)}  # sources may share one validation file
+            held = [source for source in held if first[source.key] is source]
+            counts = [len(source.index) for source in held]
         for source in held:
             if losses := ", and ".join(source.losses()):
                 _log.warning("%s: %s. Raise seq_length, or set `overlong` in the blend.", source.name, losses)
-        self.samples_by_source = {self.sources[one.number]: count for one, count in zip(held, counts, strict=True)}
+        self.samples_by_source = {source.name: count for source, count in zip(held, counts, strict=True)}
         self._held, self._mixture = held, Mixture(counts, seed_of(seed, "mixture"))
 
     def __len__(self) -> int:
@@ -196,7 +223,7 @@ class BlendDataset:
 def _open(url: str, stage: str | None) -> tuple[Folder, Manifest]:
     folder, manifest = open_version(url)
     if manifest.stages and stage is None:
-        names = [one.name for one in manifest.stages]
+        names = [listed.name for listed in manifest.stages]
         raise BlendFileError(f"{redact(url)} has stages: {some_of(names, 20)}. Name one, as in stage={names[0]!r}.")
     if not manifest.stages and stage is not None:
         raise BlendFileError(f"{redact(url)} has no stages. Leave out stage={stage!r}.")
