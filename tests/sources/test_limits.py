@@ -13,7 +13,7 @@ from pyarrow import feather
 from support import SMOL, expected_ids, ids_of, jsonl, texts, texts_of
 from tokenblend.limits import LIMITS
 from tokenblend.sources.readers import table_segments
-from tokenblend.sources.readers.table_sizes import row_bytes
+from tokenblend.sources.readers.table_segments import row_bytes
 
 BY_LENGTH = sorted([*texts(300, words=3), *texts(40, "long", words=900)], key=len)
 

@@ -10,8 +10,7 @@ import pytest
 from support import jsonl, loopback, loopback_hub, texts, texts_of
 from tokenblend.errors import DataError
 from tokenblend.fs.folder import Folder
-from tokenblend.sources.listing.globs import find_files
-from tokenblend.sources.listing.patterns import Glob
+from tokenblend.sources.listing.globs import Glob, find_files
 from tokenblend.sources.listing.source import list_source
 from tokenblend.spec.model import Entry
 from tokenblend.store.layout import Store

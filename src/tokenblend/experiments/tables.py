@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.experiments.cells import as_number, decimal_marks, is_number, is_text
 from tokenblend.fs.folder import Folder
-from tokenblend.sources.readers.signatures import why_unsupported
+from tokenblend.sources.readers.detect import why_unsupported
 from tokenblend.spec.loading import absolute
 from tokenblend.wording import did_you_mean
 

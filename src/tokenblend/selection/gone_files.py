@@ -10,7 +10,7 @@ from tokenblend.errors import DataError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.listing.globs import covering, expand_braces
-from tokenblend.sources.listing.hub_tree import Tree
+from tokenblend.sources.listing.hub import Tree
 from tokenblend.sources.listing.recorded import kept_by_a_move
 from tokenblend.sources.listing.source import find_at, settle_faults
 from tokenblend.spec.checked import Spec

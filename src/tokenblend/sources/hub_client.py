@@ -1,10 +1,12 @@
-"""Makes calls to the Hub time out, wait aloud, end with the run, and keep signed URLs out of logs."""
+"""Calls the Hub and `datasets`: with timeouts, stoppable, without signed URLs in logs, and with errors to act on."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from tokenblend.errors import redact
+from tokenblend.errors import DataError, TokenblendError, TransientError, http_status, is_transient, redact
 from tokenblend.fs.filesystems import with_retries
 from tokenblend.fs.stopping import in_stoppable_call, raise_if_left, stoppable
 from tokenblend.limits import LIMITS
@@ -65,3 +67,97 @@ def _as_our_log(record: logging.LogRecord) -> bool:
     if is_ours := record.levelno >= logging.WARNING and in_stoppable_call():
         logging.getLogger("tokenblend").warning("The Hub: %s", record.msg)
     return not is_ours
+
+
+@contextlib.contextmanager
+def naming_faults(dataset: str, what: str, fix: str) -> Iterator[None]:
+    """Explain any failure in the block. `dataset` is a Hub id or a folder; `what` and `fix` are the last resort."""
+    try:
+        yield
+    except TokenblendError:
+        raise
+    except Exception as error:
+        chain = list(_chain(error))
+        passing = next(filter(is_transient, reversed(chain)), None)
+        if dataset.startswith("/"):
+            if passing or (isinstance(error, OSError) and error.errno):
+                raise
+        elif refusal := _refusal(dataset, chain):
+            raise DataError(refusal) from None
+        elif passing:
+            limited = http_status(passing) == 429
+            why = "is limiting our requests (HF_TOKEN raises the limit)" if limited else "cannot be reached"
+            raise TransientError(f"The Hub {why} for {dataset}: {_first_line(passing)}. Try again later.") from passing
+        elif any(http_status(cause) in (401, 403) for cause in chain):
+            fix = "Check that HF_TOKEN is valid and may read it."
+        raise DataError(f"{what}: {_first_line(error)}. {fix}") from None
+
+
+def has_stalled(error: BaseException) -> bool:
+    return any(type(cause).__name__ == "ReadTimeout" for cause in _chain(error))
+
+
+def is_unanswered(error: BaseException) -> bool:
+    return not any(map(http_status, _chain(error)))
+
+
+def plan_limit(what: str) -> str:
+    """Explain a 402."""
+    return (
+        f"The Hub refuses to send {what}: an account has reached a download or storage limit of its plan (402 Payment "
+        "Required). See the billing settings of yours, or ask the repository's owner."
+    )
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the causes, suppressed ones too: `datasets` turns a rate limit into a bare FileNotFoundError."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _first_line(error: BaseException) -> str:
+    return redact(str(error)).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def _refusal(repo: str, chain: list[BaseException]) -> str | None:
+    kinds = {type(error).__name__ for error in chain}
+    if "EgressLimitError" in kinds or any(http_status(error) == 402 for error in chain):
+        return plan_limit(repo)
+    if "DisabledRepoError" in kinds:
+        return f"The Hub has disabled {repo}. Use another dataset."
+    if "GatedRepoError" in kinds or ("DatasetNotFoundError" in kinds and "is a gated" in str(chain[0])):
+        return f"{repo} is gated. Accept its terms at https://huggingface.co/datasets/{repo}, then set HF_TOKEN."
+    if "RevisionNotFoundError" in kinds:
+        return f"{repo} has no such revision. Check `revision`."
+    if kinds & {"RepositoryNotFoundError", "DatasetNotFoundError", "HFValidationError"}:
+        return f"The dataset {repo} was not found on the Hub. Check `hf_dataset`; if it is private, set HF_TOKEN."
+    if "OfflineModeIsEnabled" in kinds:
+        return f"The store lacks what this blend needs of {repo}, and the Hub is switched off. Unset HF_HUB_OFFLINE."
+    return None
+
+
+def quiet_datasets() -> Any:
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    datasets.disable_progress_bars()
+    return datasets
+
+
+@contextlib.contextmanager
+def loading_arguments(dataset: str, commit: str | None) -> Iterator[dict[str, Any]]:
+    """Yield arguments with which `datasets` can load nothing but this commit.
+
+    Left alone, it prefers a local folder named like the repository, and when a request fails it silently takes
+    whichever version its cache holds.
+    """
+    if commit:
+        session()  # gives its requests a timeout
+    with tempfile.TemporaryDirectory(prefix="tokenblend-") as empty:
+        yield {
+            "path": f"hf://datasets/{dataset}" if commit else dataset,
+            "revision": commit,
+            "cache_dir": empty,
+            "storage_options": {"hf": dict(ONE_THREAD)},
+        }

@@ -13,8 +13,7 @@ from typing import Any
 from tokenblend.errors import TransientError, http_status, is_transient
 from tokenblend.fs.filesystems import filesystem
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.hub_client import session
-from tokenblend.sources.hub_errors import naming_faults
+from tokenblend.sources.hub_client import naming_faults, session
 from tokenblend.sources.remote_file import check_whole_answer
 
 _TIMEOUT_SECONDS = 60

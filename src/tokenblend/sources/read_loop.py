@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Generator, Iterator
+from urllib.parse import unquote
 
 from tokenblend.errors import DataError, TransientError
 from tokenblend.executors.dask_copies import is_left_to_driver
@@ -14,9 +15,10 @@ from tokenblend.fs.stopping import raise_if_stopping
 from tokenblend.sources.files import InputFile, remote_stamp
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
-from tokenblend.sources.readers.partitions import partition_fields
 from tokenblend.sources.segments import Layout, OpenFile, Segment, Strand, strands_of
 from tokenblend.store.options import Reading
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def layout_of(file: InputFile, reading: Reading, footers: Folder | None = None) -> Layout:
@@ -92,3 +94,9 @@ def _has_changed(file: InputFile) -> bool:
         return remote_stamp(info_of(file.url, file.options)) not in (None, file.stamp)
     except FileNotFoundError:
         return True
+
+
+def partition_fields(file: InputFile) -> dict[str, str | None]:
+    path = file.url.partition("?")[0] if file.url.startswith("http") else file.url
+    pairs = (folder.split("=", 1) for folder in path.split("/")[:-1] if "=" in folder)
+    return {unquote(name): None if value == _NULL else unquote(value) for name, value in pairs}

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenblend.errors import DataError, TransientError
-from tokenblend.sources.hub_client import session
-from tokenblend.sources.hub_errors import plan_limit
+from tokenblend.sources.hub_client import plan_limit, session
 
 _FAULT = "hub-fault"
 

@@ -29,8 +29,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.fs.local import local_stamp
 from tokenblend.fs.stopping import raise_if_left
 from tokenblend.hashing import checksum, key_of
-from tokenblend.sources.hub_client import call_hub
-from tokenblend.sources.hub_errors import is_unanswered
+from tokenblend.sources.hub_client import call_hub, is_unanswered
 from tokenblend.store.inputs import TokenizerInputs
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.manifest import Manifest

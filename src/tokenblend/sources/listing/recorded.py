@@ -16,7 +16,7 @@ from tokenblend.sources.files import InputFile, Listing, read_range
 from tokenblend.sources.listing.globs import expand_braces
 from tokenblend.sources.listing.source import find_at, list_source
 from tokenblend.sources.opening import open_input
-from tokenblend.sources.readers.signatures import compression_of
+from tokenblend.sources.readers.detect import compression_of
 from tokenblend.spec.model import Entry
 from tokenblend.store.inputs import FileList, PackedList, RecordedFile, pack_list
 from tokenblend.store.layout import Store

@@ -12,8 +12,7 @@ from xopen import xopen
 from tokenblend.errors import redact
 from tokenblend.sources.extensions import COMPRESSED_NAME, EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile, Listing
-from tokenblend.sources.listing.globs import covering, expand_braces
-from tokenblend.sources.listing.patterns import Glob
+from tokenblend.sources.listing.globs import Glob, covering, expand_braces
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.streams import DAMAGE
 from tokenblend.spec.model import Entry

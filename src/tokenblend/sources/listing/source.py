@@ -1,6 +1,8 @@
 """Lists the files that a source consists of."""
 
+import functools
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -9,11 +11,11 @@ import msgspec
 
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.filesystems import is_local
+from tokenblend.fs.local import is_link
 from tokenblend.sources.files import InputFile, Listing
 from tokenblend.sources.listing.dataset_folders import is_plain_folder, list_dataset_folder
 from tokenblend.sources.listing.globs import expand_braces, find_files, is_glob, split_glob
 from tokenblend.sources.listing.hub import list_dataset
-from tokenblend.sources.listing.own_folders import own_warnings, without_own
 from tokenblend.sources.listing.shards import check_matched_shards
 from tokenblend.sources.listing.split_names import unnamed_evaluation
 from tokenblend.sources.listing.splits import takes_evaluation
@@ -21,8 +23,14 @@ from tokenblend.sources.listing.strays import NEVER_DATA, refuse_to_skip_documen
 from tokenblend.sources.readers.llmc_shards import link_shards
 from tokenblend.sources.readers.megatron_prefixes import pair_prefixes
 from tokenblend.spec.model import Entry
-from tokenblend.store.layout import Store
+from tokenblend.store.layout import KINDS, SWEEP, SWEEP_INDEX, TOP_LEVEL, Store
 from tokenblend.wording import counted, some_of
+
+_IN_STORE = rf"({'|'.join(KINDS)}|published|leases)/"
+_IN_OUTPUT = (
+    rf"({SWEEP}/[^/]+/)?(versions/[0-9a-f]{{20}}|\.locks/|({'|'.join(TOP_LEVEL)})$)"
+    rf"|{SWEEP}/({SWEEP_INDEX}|weights\.csv)$"
+)
 
 
 def list_source(entry: Entry, store: Store, own_folders: Sequence[str]) -> tuple[Listing, Listing | None]:
@@ -114,13 +122,13 @@ def _list_paths(paths: list[str], entry: Entry, own_folders: Sequence[str]) -> L
     in_output: list[str] = []
     wanted: set[str] = set()
     for path in (one for pattern in paths for one in expand_braces(pattern)):
-        found, left_out = without_own(path, find_at(path, entry), own_folders)
+        found, left_out = _without_own(path, find_at(path, entry), own_folders)
         kept, doubtful = without_strays(path, found, entry.format)
         left_out = without_strays(path, left_out, entry.format)[0]
         if not kept:
             what = "No data file matches" if is_glob(path) else "There is no data file at"
             problem = f"{what} {redact(path)}. Check the path; a relative one starts at the blend file."
-            why = [*skipped_warnings(doubtful), *own_warnings([file.name for file in left_out])]
+            why = [*skipped_warnings(doubtful), *_own_warnings([file.name for file in left_out])]
             raise DataError(" ".join([problem, *why]))
         _refuse_to_skip_documents(path, entry, found, kept, doubtful)
         is_one_file = [file.url for file in kept] == [path]
@@ -135,7 +143,7 @@ def _list_paths(paths: list[str], entry: Entry, own_folders: Sequence[str]) -> L
     unfinished = [name for name in skipped if "_temporary/" in name]
     return Listing(
         list(files.values()),
-        warnings=skipped_warnings(name for name in skipped if "_temporary/" not in name) + own_warnings(in_output),
+        warnings=skipped_warnings(name for name in skipped if "_temporary/" not in name) + _own_warnings(in_output),
         faults=[f"A job has not finished writing: {some_of(unfinished)}."] if unfinished else [],
         evaluation=[url for url in files if url not in wanted],
     )
@@ -176,3 +184,38 @@ def _with_unique_names(files: list[InputFile]) -> list[InputFile]:
         count = seen[file.name]
         unique.append(file if count == 1 else msgspec.structs.replace(file, name=f"#{count}/{file.name}"))
     return unique
+
+
+def _without_own(
+    path: str, found: list[InputFile], own_folders: Sequence[str]
+) -> tuple[list[InputFile], list[InputFile]]:
+    """Return the files that may be read, and those in `own_folders` that may not though they could be the user's.
+
+    The first of `own_folders` is the store, and the others are output folders. A path that starts within one of them
+    is meant to read the user's files there, and one that starts within what tokenblend wrote is meant to read that.
+    """
+    real_folder = functools.cache(lambda url: os.path.realpath(url) if is_local(url) else url)
+
+    def real_file(url: str) -> str:
+        folder, _, name = url.rpartition("/")
+        return os.path.realpath(url) if is_local(url) and is_link(url) else f"{real_folder(folder)}/{name}"
+
+    root, pattern = split_glob(path)
+    start, own = f"{real_folder(root)}/", [f"{real_folder(folder)}/" for folder in own_folders]
+    if not pattern and start in own:
+        raise DataError(f"{redact(path)} is also the output folder or the store. Give those a folder of their own.")
+    places = (f"{re.escape(folder)}({_IN_OUTPUT if number else _IN_STORE})" for number, folder in enumerate(own))
+    is_written = re.compile("|".join(places)).match
+    if not own or is_written(start) or is_written(start[:-1]):
+        return found, []
+    avoided = tuple(folder for folder in own if not start.startswith(folder))
+    placed = [(file, real) for file in found if not is_written(real := real_file(file.url))]
+    return (
+        [file for file, real in placed if not real.startswith(avoided)],
+        [file for file, real in placed if real.startswith(avoided)],
+    )
+
+
+def _own_warnings(names: list[str]) -> list[str]:
+    note = f"Skipped {counted(len(names), 'file')} in the blend's own output folder or store: {some_of(names)}."
+    return [note] if names else []

@@ -6,10 +6,9 @@ from typing import Any
 
 from tokenblend.errors import DataError
 from tokenblend.hashing import key_of
-from tokenblend.sources.datasets_library import loading_arguments, quiet_datasets
 from tokenblend.sources.extensions import EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile, Listing
-from tokenblend.sources.hub_errors import naming_faults
+from tokenblend.sources.hub_client import loading_arguments, naming_faults, quiet_datasets
 from tokenblend.sources.listing.split_names import for_evaluation
 from tokenblend.spec.model import Benchmark, Entry
 from tokenblend.wording import did_you_mean, some_of

@@ -8,8 +8,7 @@ from collections.abc import Collection, Iterable
 from tokenblend.errors import DataError, redact
 from tokenblend.sources.extensions import EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.listing.globs import split_glob
-from tokenblend.sources.listing.patterns import Glob
+from tokenblend.sources.listing.globs import Glob, split_glob
 from tokenblend.wording import counted, some_of
 
 ABOUT_THE_DATA = re.compile(

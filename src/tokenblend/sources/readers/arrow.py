@@ -1,28 +1,93 @@
 """Reads Arrow IPC: the file format (Feather 2), and the stream format that `datasets` saves."""
 
+import io
+import mmap
 import operator
 from collections.abc import Iterator
+from typing import IO
 
+import numpy as np
 import pyarrow as pa
 
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
 from tokenblend.sources.files import read_range
-from tokenblend.sources.readers.arrow_batches import BatchStream
-from tokenblend.sources.readers.table_segments import SegmentRows
-from tokenblend.sources.readers.table_sizes import own_bytes, row_bytes
+from tokenblend.sources.readers.table_segments import SegmentRows, own_bytes, row_bytes
 from tokenblend.sources.readers.tables import naming_damage, read_columns, wanted_columns
 from tokenblend.sources.remote_file import will_read
 from tokenblend.sources.segments import OpenFile, Segment, Strand, whole_file
 
+_FRAME_MARKS = (0x184D2204, 0xFD2FB528)  # LZ4 and zstd
+_HEAD_BYTES = 1 << 20
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+class _BatchStream(io.RawIOBase):
+    """Bounds the memory of record batches, each of which pyarrow reads with one call and decompresses whole.
+
+    It maps a large batch of a local file in place of reading it, and refuses one that would have to be held.
+    """
+
+    def __init__(self, opened: OpenFile) -> None:
+        self._file = opened.file
+        self._stream: IO[bytes] = opened.stream
+        self._mapped: mmap.mmap | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._stream.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def read_buffer(self, size: int) -> bytes | memoryview:
+        data: bytes | memoryview
+        start = self.tell()
+        size = max(0, min(size, self._file.size_bytes - start))
+        # Neither a remote file can be mapped, nor a Dask worker's own copy, which is checksummed as it is read.
+        if size > LIMITS.large_arrow_batch_bytes and isinstance(getattr(self._stream, "raw", None), io.FileIO):
+            self._mapped = self._mapped or mmap.mmap(self._stream.fileno(), 0, access=mmap.ACCESS_READ)
+            data = memoryview(self._mapped)[start : self.seek(start + size)]
+        else:
+            self._check(size)
+            data = self._stream.read(size)
+        if _decompressed_bytes(data[:_HEAD_BYTES]):
+            self._check(len(data))
+            self._check(_decompressed_bytes(data))
+        return data
+
+    def read(self, size: int = -1) -> bytes:
+        return self._stream.read(size)
+
+    def release(self) -> None:
+        """Give back the pages that have been touched. They come from the file again if they are needed."""
+        if self._mapped:
+            self._mapped.madvise(mmap.MADV_DONTNEED)
+
+    def _check(self, size_bytes: int) -> None:
+        if size_bytes > LIMITS.arrow_batch_bytes:
+            raise DataError(
+                f"{self._file.shown} has a record batch of over {LIMITS.arrow_batch_bytes >> 20} MiB. "
+                "Save it in smaller "
+                "batches, such as with `max_chunksize=1000`, or as Parquet."
+            )
+
+
+def _decompressed_bytes(data: bytes | memoryview) -> int:
+    """Add up the compressed buffers. Each starts at a multiple of 8, with its full size and then its codec's mark."""
+    words = np.frombuffer(data, "<i8", len(data) // 8)
+    marks = words.view("<u4")[2::2]
+    sizes = words[:-1][(marks == _FRAME_MARKS[0]) | (marks == _FRAME_MARKS[1])]
+    return int(sizes[(sizes > 0) & (sizes < 1 << 40)].sum())
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...]:
     return whole_file(opened)
 
 
-def _batches(opened: OpenFile, bounded: BatchStream) -> Iterator[pa.RecordBatch]:
+def _batches(opened: OpenFile, bounded: _BatchStream) -> Iterator[pa.RecordBatch]:
     stream, size = opened.stream, opened.file.size_bytes
     if read_range(stream, 0, 6) == b"ARROW1":
         reader = pa.ipc.open_file(pa.PythonFile(bounded, "r"))
@@ -46,7 +111,7 @@ def _copies(part: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
     with naming_damage(opened):
-        batches = _batches(opened, stream := BatchStream(opened))
+        batches = _batches(opened, stream := _BatchStream(opened))
         if (batch := next(batches, None)) is None:
             return
         # The cut decides the chunks' keys, so it does not depend on the fields beside the content.

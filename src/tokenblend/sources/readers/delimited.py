@@ -4,18 +4,23 @@ import csv
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
 from tokenblend.sources.readers.fields import missing_field, without_idle_fields
-from tokenblend.sources.readers.stray_quotes import cell_kind, swallows_rows
 from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, gather, with_filter_lines
 from tokenblend.sources.record_lines import HOLE, bad_line, hole_line, record_line
 from tokenblend.sources.segments import OddRows, OpenFile, Segment, Strand, whole_file
 from tokenblend.wording import some_of
 
 _TITLE_LINES = 20
+_MOST_LINES = 200
+_LEAST_SHARE = 0.75
+_LEAST_SEPARATORS = 3
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.:/-]*\s*")
+_WORD = re.compile(r"\s*\S{1,64}\s*")
 
 
 def strands(opened: OpenFile) -> tuple[Strand, ...]:
@@ -173,7 +178,7 @@ class _Table:
                 "it again. If the row is whole, end it with a line break."
             )
         # A whole row starts as the one before it does, with a number or a word. A document may start with anything.
-        kind, earlier = cell_kind(row[0]), cell_kind(self._first_cell or row[0])
+        kind, earlier = _cell_kind(row[0]), _cell_kind(self._first_cell or row[0])
         if is_short if 0 in self._columns.values() else kind != earlier or kind == "prose":
             self._short_lines.append(self._lines_done)
         self._follows_short_row, self._has_short_rows = is_short, True
@@ -181,7 +186,7 @@ class _Table:
     def _check_quotes(self, row: list[str]) -> None:
         has_lines, line = self._lines_read > self._lines_done + 1, self._lines_done + 1
         if len(self._header) > 1:
-            is_stray = swallows_rows(row, self._delimiter, len(self._header), self._is_spaced)
+            is_stray = _swallows_rows(row, self._delimiter, len(self._header), self._is_spaced)
         else:  # any lines are rows of one column, but a program that quotes cells leaves no bare quote in one
             self._has_bare_quote |= not has_lines and '"' in self._line and not self._line.startswith('"')
             line = self._line_of_long_cell = self._line_of_long_cell or (line if has_lines else 0)
@@ -233,3 +238,39 @@ def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]
         f"{some_of((ascii(cell[:40]) for cell in first), 30)}. Set `content_field` to one of them, or make the "
         "header the first row."
     )
+
+
+def _cell_kind(cell: str) -> str:
+    return "number" if _NUMBER.fullmatch(cell) else "word" if _WORD.fullmatch(cell) else "prose" if cell else "empty"
+
+
+def _swallows_rows(row: list[str], delimiter: str, columns: int, is_spaced: bool) -> bool:
+    """Tell whether the lines of a row would be rows of the table, if its quotes were ordinary text."""
+    text = delimiter.join(row)
+    as_in_prose = f"{delimiter} " if delimiter != "\t" and not is_spaced else "\0"
+    if text.count(delimiter) - text.count(as_in_prose) < _LEAST_SHARE * (columns - 1) * text.count("\n") / 2 + 1:
+        return False  # the usual case, at a glance: too few separators, even if every other line is blank
+    lines = list(filter(None, text.split("\n", _MOST_LINES)[:_MOST_LINES]))
+    whole = [
+        line.split(delimiter) for line in lines if line.count(delimiter) == columns - 1 and as_in_prose not in line
+    ]
+    if len(whole) < 2 or lines[0].count(delimiter) != columns - 1:
+        return False
+    first, *others = whole
+    quoted = next(number for number, cell in enumerate(row) if "\n" in cell)
+    kinds = {number: _cell_kind(cell) for number, cell in enumerate(first) if number != quoted}
+    numbers = [number for number, kind in kinds.items() if kind == "number"]
+    rows = [
+        cells
+        for cells in others
+        if (cells[0] or not first[0])  # else it is indented code
+        and all(_cell_kind(cells[number]) in ("number", "empty") for number in numbers)
+    ]
+    if len(rows) <= _LEAST_SHARE * (len(lines) - 1):
+        return False
+    # One or two commas prove little: "1,000" and "f(a,b)" have them. A column of ids or labels does.
+    has_labels = any(
+        kind in ("number", "word") and all(_cell_kind(cells[number]) == kind for cells in rows)
+        for number, kind in kinds.items()
+    )
+    return has_labels or delimiter == "\t" or len(rows) * (columns - 1) >= _LEAST_SEPARATORS

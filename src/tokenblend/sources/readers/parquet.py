@@ -6,10 +6,12 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tokenblend.executors.dask_copies import is_left_to_driver
+from tokenblend.fs.filesystems import is_local
+from tokenblend.fs.folder import Folder
+from tokenblend.hashing import checksum, key_of
 from tokenblend.limits import LIMITS
-from tokenblend.sources.readers.parquet_footers import footer_of
-from tokenblend.sources.readers.table_segments import SegmentRows
-from tokenblend.sources.readers.table_sizes import own_bytes
+from tokenblend.sources.readers.table_segments import SegmentRows, own_bytes
 from tokenblend.sources.readers.tables import naming_damage, read_columns, wanted_columns
 from tokenblend.sources.remote_file import will_read
 from tokenblend.sources.segments import OpenFile, Segment, Strand, slot_count
@@ -17,11 +19,13 @@ from tokenblend.sources.segments import OpenFile, Segment, Strand, slot_count
 _BATCH_BYTES = 1 << 20
 _LEAST_BATCH_ROWS, _MOST_BATCH_ROWS, _USUAL_BATCH_BYTES = 32, 1024, 128 << 10
 _DICTIONARY_INDEX_BYTES = 4
+_MOST_IN_MEMORY = 8
+_in_memory: dict[tuple[str, str], pq.FileMetaData] = {}
 
 
 def _open(opened: OpenFile) -> pq.ParquetFile:
     # A buffer, so that a huge row group is streamed and not held whole.
-    return pq.ParquetFile(opened.stream, metadata=footer_of(opened), buffer_size=1 << 20, pre_buffer=False)
+    return pq.ParquetFile(opened.stream, metadata=_footer_of(opened), buffer_size=1 << 20, pre_buffer=False)
 
 
 def _column_chunks(groups: list[pq.RowGroupMetaData], columns: list[str]) -> list[pq.ColumnChunkMetaData]:
@@ -109,3 +113,34 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
             if start + count == rows:
                 batches.close()  # which frees its last page
             yield gathered.segment(stored_bytes * count // rows)
+
+
+def _footer_of(opened: OpenFile) -> pq.FileMetaData:
+    """Give the file's footer. One from the Hub goes into the store, so that it is downloaded by one process only."""
+    file = opened.file
+    if is_local(file.url) and is_left_to_driver(file.url):  # the stamp is not this copy's
+        return pq.read_metadata(opened.stream)
+    if (footer := _in_memory.get((file.url, file.stamp))) is None:
+        folder, name = opened.footers if file.on_hub else None, key_of(file.origin, file.stamp)
+        if (footer := _stored(folder, name) if folder else None) is None:
+            footer = pq.read_metadata(opened.stream)
+            if folder:
+                _store(folder, name, footer)
+        if len(_in_memory) >= _MOST_IN_MEMORY:
+            _in_memory.clear()
+        _in_memory[file.url, file.stamp] = footer
+    return footer
+
+
+def _stored(folder: Folder, name: str) -> pq.FileMetaData | None:
+    expected, _, packed = (folder.read_if_there(name) or b"").partition(b"\n")
+    if expected != checksum(packed).encode():
+        return None
+    return pq.read_metadata(pa.BufferReader(pa.input_stream(pa.py_buffer(packed), "zstd").read()))
+
+
+def _store(folder: Folder, name: str, footer: pq.FileMetaData) -> None:
+    sink = pa.BufferOutputStream()
+    footer.write_metadata_file(sink)
+    packed = pa.compress(sink.getvalue(), "zstd", asbytes=True)
+    folder.write(name, checksum(packed).encode(), b"\n", packed, durable=False)

@@ -6,8 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tokenblend.sources.datasets_library import loading_arguments, quiet_datasets
-from tokenblend.sources.hub_errors import naming_faults
+from tokenblend.sources.hub_client import loading_arguments, naming_faults, quiet_datasets
 from tokenblend.sources.readers.fields import without_idle_fields
 from tokenblend.sources.readers.streams import gather, with_filter_lines
 from tokenblend.sources.readers.tables import row_line, with_floats_as_printed

@@ -1,4 +1,4 @@
-"""Sorts the files below some paths into sources."""
+"""Sorts the files below some paths into sources, and finds a short `path` for each."""
 
 import os
 import posixpath
@@ -13,10 +13,10 @@ import msgspec
 from tokenblend.errors import DataError, TokenblendError, explain
 from tokenblend.sources.extensions import COMPRESSED_NAME, EXTENSIONS, extension_of
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.listing.split_names import SPLIT_WORD, Purpose, purposes_of
-from tokenblend.sources.listing.strays import NEVER_DATA, RARELY_DATA, are_more_than_notes
+from tokenblend.sources.listing.globs import expand_braces, find_files, split_glob
+from tokenblend.sources.listing.split_names import SPLIT_WORD, Purpose, purposes_of, unnamed_evaluation
+from tokenblend.sources.listing.strays import NEVER_DATA, RARELY_DATA, are_more_than_notes, without_strays
 from tokenblend.tools.init.found import Findings, FoundSource
-from tokenblend.tools.init.paths import shortest_paths
 from tokenblend.tools.init.shapes import Shape, shape_of, source_of
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ _MOST_SOURCES = 24
 """More folders or differently named files than this are taken for the parts of one source."""
 _ALL_OPENED, _SOME_OPENED = 48, 12
 _MEGATRON = Shape("tokens", (("format", "megatron"), ("tokenized_with", "")))
+_SPECIAL = re.compile(r"[*?\[\]{}]")
 
 
 def find_sources(root: str, files: list[InputFile], were_named: bool, findings: Findings) -> None:
@@ -64,9 +65,9 @@ def find_sources(root: str, files: list[InputFile], were_named: bool, findings: 
 
 def _source(name: str, shapes: list[Shape], train: list[InputFile], valid: list[InputFile]) -> FoundSource:
     format = dict(shapes[0].keys).get("format")
-    source = source_of(name, {"path": shortest_paths(train, format)}, shapes, train)
+    source = source_of(name, {"path": _shortest_paths(train, format)}, shapes, train)
     if valid:
-        source.keys["validation"] = {"path": shortest_paths(valid, format)}
+        source.keys["validation"] = {"path": _shortest_paths(valid, format)}
     return source
 
 
@@ -143,3 +144,54 @@ def reason_of(error: TokenblendError, file: InputFile) -> str:
 def below(folder: str, files: Iterable[InputFile]) -> Iterator[InputFile]:
     """Name files from `folder` on."""
     return (msgspec.structs.replace(file, name=file.url[len(folder) :].lstrip("/")) for file in files)
+
+
+def _shortest_paths(files: list[InputFile], format: str | None) -> str | list[str]:
+    urls = sorted(file.url for file in files)
+    paths = [url.removesuffix(".bin") for url in urls] if format == "megatron" else list(_paths(urls, format))
+    return paths[0] if len(paths) == 1 else paths
+
+
+def _paths(urls: list[str], format: str | None) -> Iterator[str]:
+    if len(urls) == 1:
+        yield urls[0]
+        return
+    folder = os.path.commonprefix(urls).rpartition("/")[0]
+    if pattern := next((one for one in _patterns(folder, urls) if _matches(one, format) == urls), None):
+        yield pattern
+        return
+    by_child: dict[str, list[str]] = {}
+    for url in urls:
+        by_child.setdefault(url[len(folder) + 1 :].partition("/")[0], []).append(url)
+    for some in by_child.values():
+        yield from _paths(some, format)
+
+
+def _patterns(folder: str, urls: list[str]) -> Iterator[str]:
+    """Yield globs from the widest on. The whole folder is not among them: a blend file may come to lie in it."""
+    names = [posixpath.basename(url) for url in urls]
+    deeper = "**/" if any(posixpath.dirname(url) != folder for url in urls) else ""
+    ending = os.path.commonprefix([name[::-1] for name in names])[::-1]
+    extension = match[0] if (match := re.search(r"\.\w+(\.(gz|gzip|zst|zstd|xz|bz2))?$", ending)) else ""
+    start = os.path.commonprefix(names).rstrip("0123456789")
+    for before, after in (("", extension), (start, extension), (f"{start}[0-9]", extension), (start, ending), ("", "")):
+        if not _SPECIAL.search(before.removesuffix("[0-9]") + after):
+            yield f"{folder}/{deeper}{before}*{after}"
+
+
+def _matches(pattern: str, format: str | None) -> list[str]:
+    """List what a run would read. An empty JSON Lines file stays within the glob, so that the run reports it."""
+    urls = []
+    for path in expand_braces(pattern):
+        try:
+            kept = without_strays(path, find_files(path, {}), format)[0]
+        except DataError:
+            return []
+        if unnamed_evaluation([file.name for file in kept], *split_glob(path)):
+            return []
+        urls += [file.url for file in kept if not _is_empty_jsonl(file)]
+    return sorted(urls)
+
+
+def _is_empty_jsonl(file: InputFile) -> bool:
+    return bool(file.stamp) and not file.size_bytes and file.name.endswith((".jsonl", ".json"))
