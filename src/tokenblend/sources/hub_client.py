@@ -28,7 +28,8 @@ def call_hub(request: Callable[[], T], gives_up: Callable[[Exception], bool] = l
                 return error
             raise
 
-    if isinstance(answer := stoppable_call(lambda: with_retries(attempt, "the Hub")), Exception):
+    answer = stoppable_call(lambda: with_retries(attempt, "the Hub"))
+    if isinstance(answer, Exception):
         raise answer
     return answer
 
@@ -64,7 +65,8 @@ def _before_request(request: Any) -> None:
 def _as_our_log(record: logging.LogRecord) -> bool:
     """Hide signatures, and show the client's own retries and waits where ours are shown."""
     record.msg, record.args = redact(record.getMessage()), ()
-    if is_ours := record.levelno >= logging.WARNING and in_stoppable_call():
+    is_ours = record.levelno >= logging.WARNING and in_stoppable_call()
+    if is_ours:
         logging.getLogger("tokenblend").warning("The Hub: %s", record.msg)
     return not is_ours
 

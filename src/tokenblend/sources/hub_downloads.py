@@ -69,7 +69,8 @@ def _fetch(file: InputFile, location: _Location, start: int, end: int) -> bytes:
 
     while True:
         with location.resolving:
-            if not (kept := location.kept):
+            kept = location.kept
+            if not kept:
                 return get(resolve_url, True, keep)
         try:
             return get(*kept)

@@ -18,7 +18,7 @@ from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import Layout, OpenFile, Segment, Strand, strands_of
 from tokenblend.store.options import Reading
 
-_NULL = "__HIVE_DEFAULT_PARTITION__"
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def layout_of(file: InputFile, reading: Reading, footers: Folder | None = None) -> Layout:
@@ -52,7 +52,7 @@ def open_file(
 
 def segments_of(opened: OpenFile, strand: Strand | None = None) -> Generator[Segment, None, None]:
     """Yield the segments of one strand, or of the whole file. It reads only as far as it is asked."""
-    reader, from_folders = reader_for(opened.layout), partition_fields(opened.file)
+    reader, from_folders = reader_for(opened.layout), _partition_fields(opened.file)
     for wanted in [strand] if strand else strands_of(opened.file, opened.layout):
         for segment in reader.segments(opened, wanted):
             raise_if_stopping()  # reading a compressed file through can take minutes
@@ -96,7 +96,8 @@ def _has_changed(file: InputFile) -> bool:
         return True
 
 
-def partition_fields(file: InputFile) -> dict[str, str | None]:
+def _partition_fields(file: InputFile) -> dict[str, str | None]:
+    """Give the columns that a partitioned table keeps in the names of its folders, as in lang=en/part-0.parquet."""
     path = file.url.partition("?")[0] if file.url.startswith("http") else file.url
     pairs = (folder.split("=", 1) for folder in path.split("/")[:-1] if "=" in folder)
-    return {unquote(name): None if value == _NULL else unquote(value) for name, value in pairs}
+    return {unquote(name): None if value == _NULL_PARTITION else unquote(value) for name, value in pairs}

@@ -29,8 +29,9 @@ def hole_line(size_bytes: int) -> bytes:
 
 def replaced_bytes(line: bytes) -> int:
     """Give the least size of the record that a line stands in for, where that is known."""
-    if line.startswith(_HOLE_LINE) and (size := line[len(_HOLE_LINE) :].partition(b" ")[0][:20]).isdigit():
-        return int(size)
+    if line.startswith(_HOLE_LINE):
+        size = line.removeprefix(_HOLE_LINE).partition(b" ")[0][:20]
+        return int(size) if size.isdigit() else 0
     return LIMITS.record_bytes if line == OVERSIZED.strip() else 0
 
 
@@ -58,4 +59,5 @@ def raw_line(line: str) -> bytes:
 
 def count_lines(data: bytes) -> int:
     """Count the lines, with or without a final newline. NumPy is several times faster at it than `bytes.count`."""
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10)) + (data[-1:] not in b"\n")
+    newlines = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+    return newlines + 1 if data and not data.endswith(b"\n") else newlines

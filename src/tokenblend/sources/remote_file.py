@@ -25,7 +25,8 @@ def will_read(stream: IO[bytes], ranges: Iterable[range], step_bytes: int) -> No
 
     A request takes `step_bytes` of a range, or more as reading goes on.
     """
-    if isinstance(raw := getattr(stream, "raw", None), RemoteFile):
+    raw = getattr(stream, "raw", None)
+    if isinstance(raw, RemoteFile):
         raw.expect(ranges, step_bytes)
 
 
@@ -63,14 +64,16 @@ class RemoteFile(io.RawIOBase):
 
     def expect(self, ranges: Iterable[range], step_bytes: int) -> None:
         self._unexpected = _Run(range(self._size_bytes), 0, self._latest.block, self._latest.block_start)
-        self._expected = [_Run(one, step_bytes) for one in ranges]
+        self._expected = [_Run(within, step_bytes) for within in ranges]
 
     def readinto(self, buffer: Any) -> int:
-        if (position := self._position) >= self._size_bytes:
+        position = self._position
+        if position >= self._size_bytes:
             return 0
         runs = [*self._expected, self._unexpected]
-        if not (run := next((one for one in runs if one.holds(position)), None)):
-            run = next(one for one in runs if position in one.within)
+        run = next((run for run in runs if run.holds(position)), None)
+        if run is None:
+            run = next(run for run in runs if position in run.within)
             self._load(run, len(buffer))
         data = run.block[position - run.block_start :][: len(buffer)]
         buffer[: len(data)] = data

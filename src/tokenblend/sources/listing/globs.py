@@ -30,13 +30,13 @@ _MAX_VISITS = 1000
 class Glob:
     """A pattern stands for the files that it matches, and for all files in the folders that it matches.
 
-    The empty pattern matches the folder in which it starts.
+    The empty pattern matches the folder in which it starts. No match takes longer than its length times the name's.
     """
 
     def __init__(self, pattern: str) -> None:
         parts = re.sub(r"\*{2,}", "**", pattern).split("/")
         # `**.json` is short for `**/*.json`, and a last `**` for `**/*`.
-        parts = [one for part in filter(None, parts) for one in _with_whole_stars(part, pattern)]
+        parts = [spelled for part in filter(None, parts) for spelled in _with_whole_stars(part, pattern)]
         self._parts = [*parts, "*"] if parts[-1:] == [_ANY_FOLDERS] else parts
         self._tests = [re.compile(fnmatch.translate(part)).match for part in self._parts]
         self._folders = {"": self._closed([0])}
@@ -101,7 +101,8 @@ class Glob:
         for used in counts:
             while used not in found:
                 found.add(used)
-                used += self._parts[used : used + 1] == [_ANY_FOLDERS]
+                if self._parts[used : used + 1] == [_ANY_FOLDERS]:
+                    used += 1
         return frozenset(found)
 
 
@@ -124,10 +125,13 @@ def expand_braces(path: str) -> list[str]:
     paths = [path]
     while any(map(_BRACES.search, paths)) and not (is_local(path) and exists(path)):
         expanded = []
-        for one in paths:
-            match = _BRACES.search(one)
-            expanded += [one[: match.start()] + c + one[match.end() :] for c in match[1].split(",")] if match else [one]
-        if len(paths := expanded) > _MAX_ALTERNATIVES:
+        for braced in paths:
+            if match := _BRACES.search(braced):
+                expanded += [braced[: match.start()] + choice + braced[match.end() :] for choice in match[1].split(",")]
+            else:
+                expanded.append(braced)
+        paths = expanded
+        if len(paths) > _MAX_ALTERNATIVES:
             raise DataError(f"The braces in {redact(path)} make over {_MAX_ALTERNATIVES} paths. Use * instead.")
     return paths
 
@@ -176,11 +180,13 @@ def _local(root: str, glob: Glob) -> Iterator[InputFile]:
         return
     for name in names:
         path = os.path.join(root, name)
-        if (status := status_of(path)) is None or not stat.S_ISREG(status.st_mode):
+        status = status_of(path)
+        if status is None or not stat.S_ISREG(status.st_mode):
             yield InputFile(path, name, 0, "")
             continue
         # Where times are whole seconds, a second write within the same one would leave the stamp as it is.
-        if status.st_ctime_ns % 10**9 == 0 and 0 <= (age := time.time() - status.st_ctime) < 2:
+        age = time.time() - status.st_ctime
+        if status.st_ctime_ns % 10**9 == 0 and 0 <= age < 2:
             time.sleep(2 - age)
         yield InputFile(path, name, status.st_size, local_stamp(status))
 
@@ -191,12 +197,14 @@ def _walk(root: str, folder: str, glob: Glob, ancestors: tuple[str, ...], visits
     for entry in entries:
         name = f"{folder}/{entry.name}" if folder else entry.name
         if not entry.is_symlink() and not entry.is_dir():
-            yield from [name] if glob.covers(name) else []
+            if glob.covers(name):
+                yield name
         elif not glob.enters(name):
             continue
         elif not is_folder(entry.path):
             # Nothing says whether a broken link led to a file or to a folder.
-            yield from [name] if glob.covers(name) or not exists(entry.path) else []
+            if glob.covers(name) or not exists(entry.path):
+                yield name
         elif entry.name.startswith(".") and not glob.asks_for_hidden(entry.name):
             yield f"{name}/"
         elif (real := os.path.realpath(entry)) not in ancestors:
@@ -217,7 +225,8 @@ def _remote(root: str, glob: Glob, options: dict[str, Any]) -> Iterator[InputFil
     is_file = info["type"] == "file" and not (info["size"] == 0 and is_object_store(root))
     found = [] if is_file else remote_files(fs, root, inner.rstrip("/"), glob.levels, glob.is_deep)
     base = root.removesuffix("/")
-    listed = {f"{base}/{name}": (name, one) for one in found if (name := one["name"][len(inner) :].lstrip("/"))}
+    named = ((about["name"][len(inner) :].lstrip("/"), about) for about in found)
+    listed = {f"{base}/{name}": (name, about) for name, about in named if name}
     if info["type"] == "file" and not listed:
         listed = {root: (redact(root).partition("?")[0].rpartition("/")[2], info)}
     folders = {name.rpartition("/")[0] for name, _ in listed.values()}

@@ -34,7 +34,6 @@ from tokenblend.sources.listing.strays import (
 )
 from tokenblend.spec.model import Benchmark, Entry
 from tokenblend.store.layout import Store
-from tokenblend.store.records import read_record, write_record
 
 _MOST_FOLDERS_ONE_BY_ONE = 8
 _UNKNOWN = "unknown-at-"
@@ -55,6 +54,8 @@ def is_masked(file: InputFile) -> bool:
 
 
 class Tree:
+    """Lists the folders of one commit, each once."""
+
     def __init__(self, repo: str, commit: str) -> None:
         self.repo, self.commit = repo, commit
         self._listed: dict[tuple[str, bool], dict[str, InputFile]] = {}
@@ -118,10 +119,11 @@ class Tree:
 def list_dataset(entry: Entry, store: Store, held_out_split: str | None) -> Listing:
     from huggingface_hub import is_offline_mode
 
-    repo, memos = entry.hf_dataset or "", store.memos("datasets")
+    repo = entry.hf_dataset or ""
     choice = [entry.config, entry.split, entry.files, entry.format, held_out_split, takes_evaluation(entry)]
     name = key_of(repo, entry.revision, choice, isinstance(entry, Benchmark))
-    last = read_record(memos, name, Listing)
+    memo = store.memo("datasets", name, Listing)
+    last = memo.read()
     if last and _is_final_for(last, entry.revision):
         return last
     if last and is_offline_mode():
@@ -136,13 +138,13 @@ def list_dataset(entry: Entry, store: Store, held_out_split: str | None) -> List
         return last
 
     def find() -> Listing | None:
-        found = read_record(memos, name, Listing)
+        found = memo.read()
         return found if found and _is_final_for(found, commit) else None
 
     def make() -> Listing:
         listing = _list_commit(Tree(repo, commit), entry, held_out_split)
         listing.version = _LISTING_VERSION
-        write_record(memos, name, listing)
+        memo.write(listing)
         return listing
 
     # Ranks start together, and the Hub's limit on API calls is for all of them.
@@ -177,9 +179,10 @@ def _list_commit(tree: Tree, entry: Entry, held_out_split: str | None) -> Listin
     splits, warnings = keep_splits(hub_splits(tree.repo, tree.commit, entry.config), entry, held_out_split)
     paths = {url: url.partition(f"@{tree.commit}/")[2] for split in splits for url in split.urls}
     there = tree.files_in(map(posixpath.dirname, paths.values()))
-    for url in (url for url, path in paths.items() if path not in there):
+    absent = [url for url, path in paths.items() if path not in there]
+    if absent:
         raise DataError(
-            f"The card of {tree.repo} names {redact(url)}, which is not in its commit. Read that with `path`."
+            f"The card of {tree.repo} names {redact(absent[0])}, which is not in its commit. Read that with `path`."
         )
     listing = listing_of(tree.repo, tree.commit, splits, {url: there[path] for url, path in paths.items()})
     listing.warnings += warnings + skipped_warnings(of_other_types(there, paths.values()))
@@ -225,7 +228,8 @@ def _matching(tree: Tree, pattern: str, format: str | None) -> tuple[list[InputF
     covered = sorted(filter(glob.covers, files))
     paths = [path for path in covered if not is_ruled_out(path, glob, _NOT_DATA)]
     chosen = {path for path in paths if glob.chooses_extension and glob.matches(path)}
-    if not (kept := sorted(chosen.union(_without_strays(paths, format)))):
+    kept = sorted(chosen.union(_without_strays(paths, format)))
+    if not kept:
         raise DataError(f"{tree.repo} has no file that matches `{pattern}` at commit {tree.commit[:8]}. Check `files`.")
     passed_over = set(covered).difference(kept)
     named = {path for path in passed_over.intersection(paths) if not NEVER_DATA.search(path)}

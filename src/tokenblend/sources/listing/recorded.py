@@ -29,8 +29,12 @@ Likeness = Callable[[AnyFile], Hashable]
 
 def places_of(entry: Entry) -> list[str]:
     """List the paths under which an entry's files lie. A dataset on the Hub has none."""
-    folder = [entry.hf_dataset] if (entry.hf_dataset or "").startswith("/") else []
-    return [str(place) for place in [*(entry.path or folder), *((entry.validation and entry.validation.path) or [])]]
+    places = list(entry.path or [])
+    if not places and entry.hf_dataset and entry.hf_dataset.startswith("/"):
+        places.append(entry.hf_dataset)
+    if entry.validation and entry.validation.path:
+        places += entry.validation.path
+    return places
 
 
 def record_listing(listing: Listing) -> PackedList:
@@ -144,7 +148,9 @@ def find_again(
     lists: Sequence[FileList], places: Sequence[str], entry: Entry, store: Store
 ) -> tuple[list[Listing], list[str]]:
     """Make the listings of a source as they were, or name what is gone or changed. Also gives the places it needed."""
-    recorded = {_identity(one): one for files in lists for file in files.files for one in (file, *file.companions)}
+    recorded = {
+        _identity(named): named for files in lists for file in files.files for named in (file, *file.companions)
+    }
     search, needed, failures = _Search([file for file in recorded.values() if not _is_pinned(file)]), [], []
     if any(file.streamed for file in search.missing):
         search.offer(file for listing in list_source(entry, store, []) if listing for file in listing.files)
@@ -163,16 +169,19 @@ def find_again(
         search.match([file for file in search.missing if _identity(file) not in resized], likeness)
     if search.missing:
         raise DataError("\n  ".join([*_describe_missing(search.missing, resized), *failures]))
-    listings = [Listing([_as_listed(file, search.found) for file in one.files], one.commit) for one in lists]
+    listings = [
+        Listing([_as_listed(file, search.found) for file in file_list.files], file_list.commit) for file_list in lists
+    ]
     moved = [f"{legible(url)} as {file.shown}" for (url, _), file in search.found.items() if _url(file) != url]
-    listings[0].warnings += [f"Found {counted(len(moved), 'file')} elsewhere: {some_of(moved, 2)}."] if moved else []
+    if moved:
+        listings[0].warnings.append(f"Found {counted(len(moved), 'file')} elsewhere: {some_of(moved, 2)}.")
     return listings, needed
 
 
 def _as_listed(file: RecordedFile, found: dict[tuple[str, str], InputFile]) -> InputFile:
     """Describe the file where it is now, under the name that it had: the name seeds the sample."""
     now = found.get(_identity(file)) or InputFile(file.url, file.name, file.size_bytes, file.stamp, file.streamed or {})
-    companions = tuple(_as_listed(one, found) for one in file.companions)
+    companions = tuple(_as_listed(companion, found) for companion in file.companions)
     return msgspec.structs.replace(now, name=file.name, companions=companions, continues_a_shard=file.continues_a_shard)
 
 

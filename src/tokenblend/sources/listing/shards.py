@@ -53,11 +53,11 @@ def check_matched_shards(listing: Listing, files: Sequence[InputFile], entry: En
         return
     is_on_hub = not entry.path and not (entry.hf_dataset or "/").startswith("/")
     found = {file.name if is_on_hub else file.url: file for file in files}
-    patterns = patterns if entry.path or is_on_hub else [f"{entry.hf_dataset}/{one}" for one in patterns]
-    patterns = [one.removeprefix("./") for pattern in patterns for one in expand_braces(pattern)]
+    patterns = patterns if entry.path or is_on_hub else [f"{entry.hf_dataset}/{pattern}" for pattern in patterns]
+    patterns = [path.removeprefix("./") for pattern in patterns for path in expand_braces(pattern)]
     if entry.format == "megatron":
-        patterns += [f"{one.removesuffix('.idx')}.bin" for one in patterns]
-    tests = [Glob(one).covers if is_on_hub else covering(one) for one in patterns if one not in found]
+        patterns += [f"{pattern.removesuffix('.idx')}.bin" for pattern in patterns]
+    tests = [Glob(pattern).covers if is_on_hub else covering(pattern) for pattern in patterns if pattern not in found]
     check_shards(listing, found, lambda name: any(test(name) for test in tests), is_capped=bool(entry.max_shards))
 
 
@@ -152,7 +152,7 @@ def _absent(run: _Run) -> tuple[list[int], list[int]]:
     if run.total is None:
         return [number for number in range(first, last) if number not in run.names], []
     # Without a shard 0, the count may start at 1. Whichever it is, as many are absent.
-    start = int(first == 1 or last == run.total) if first else 0
+    start = 1 if first > 0 and (first == 1 or last == run.total) else 0
     absent = [number for number in range(start, start + run.total) if number not in run.names]
     return [number for number in absent if number < last], [number for number in absent if number > last]
 

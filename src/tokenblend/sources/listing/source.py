@@ -1,6 +1,7 @@
 """Lists the files that a source consists of."""
 
 import functools
+import itertools
 import json
 import os
 import re
@@ -53,7 +54,8 @@ def list_source(entry: Entry, store: Store, own_folders: Sequence[str]) -> tuple
     held_out = {file.url for file in valid.files} if valid else set()
     held_out |= {url.removesuffix(".bin") + ".idx" for url in held_out}
     train = _finish(_without_evaluation(_list_input(entry, store, own_folders), entry, held_out), entry, held_out)
-    train.warnings += [warning for warning in valid.warnings if warning not in train.warnings] if valid else []
+    if valid:
+        train.warnings += [warning for warning in valid.warnings if warning not in train.warnings]
     return train, valid
 
 
@@ -74,7 +76,8 @@ def _without_evaluation(listing: Listing, entry: Entry, held_out: set[str]) -> L
     left_out = [file for file in listing.files if file.url in unnamed]
     key = "path" if entry.path else "files"
     what = f"named as a test or validation split: {some_of(file.name for file in left_out)}"
-    if not (kept := [file for file in listing.files if file.url not in unnamed]):
+    kept = [file for file in listing.files if file.url not in unnamed]
+    if not kept:
         first = left_out[0].shown if entry.path else left_out[0].name
         raise DataError(
             f"All of its files are {what}. To train on them, name them, as in:\n"
@@ -121,7 +124,7 @@ def _list_paths(paths: list[str], entry: Entry, own_folders: Sequence[str]) -> L
     skipped: list[str] = []
     in_output: list[str] = []
     wanted: set[str] = set()
-    for path in (one for pattern in paths for one in expand_braces(pattern)):
+    for path in itertools.chain.from_iterable(map(expand_braces, paths)):
         found, left_out = _without_own(path, find_at(path, entry), own_folders)
         kept, doubtful = without_strays(path, found, entry.format)
         left_out = without_strays(path, left_out, entry.format)[0]
@@ -171,7 +174,9 @@ def find_at(path: str, entry: Entry) -> list[InputFile]:
     if not is_glob(path):
         return pairs or find_files(path, entry.storage_options)
     in_folders = (
-        one for one in find_files(path, entry.storage_options) if one.url.endswith((".bin", ".idx")) or not one.stamp
+        file
+        for file in find_files(path, entry.storage_options)
+        if file.url.endswith((".bin", ".idx")) or not file.stamp
     )
     return sorted({file.url: file for file in (*pairs, *in_folders)}.values(), key=lambda file: file.name)
 

@@ -74,7 +74,8 @@ def keep_splits(splits: list[Split], entry: Entry, held_out: str | None) -> tupl
         return others, []
     if takes_evaluation(entry):
         return others, [f"As in ModelOpt, training also takes the {some_of(evaluation)} split of {dataset}."]
-    if not (kept := [split for split in others if split.name not in evaluation]):
+    kept = [split for split in others if split.name not in evaluation]
+    if not kept:
         raise DataError(
             f"{dataset} has no split for training, only {some_of(evaluation)}. To train on that, add:\n"
             f"  split: {evaluation[0]}\nTo read other files of it, name them with `files`."

@@ -93,8 +93,8 @@ def refuse_to_skip_documents(key: str, path: str, skipped: list[InputFile], kept
         return f"{key}: {json.dumps(globs if len(globs) > 1 else globs[0], ensure_ascii=False)}"
 
     raise DataError(
-        f"{redact(path)} holds {counted(len(documents), 'text file')} ({some_of((one.name for one in documents), 2)}) "
-        f"beside other data ({some_of((file.name for file in kept), 2)}). Say which is meant, or give each a source.\n"
+        f"{redact(path)} holds {counted(len(documents), 'text file')} ({some_of((text.name for text in documents), 2)})"
+        f" beside other data ({some_of((file.name for file in kept), 2)}). Say which is meant, or give each a source.\n"
         f"For the texts:\n  {line(documents)}\n  format: text\nFor the other data:\n  {line(kept)}"
     )
 

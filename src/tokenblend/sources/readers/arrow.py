@@ -70,8 +70,7 @@ class _BatchStream(io.RawIOBase):
         if size_bytes > LIMITS.arrow_batch_bytes:
             raise DataError(
                 f"{self._file.shown} has a record batch of over {LIMITS.arrow_batch_bytes >> 20} MiB. "
-                "Save it in smaller "
-                "batches, such as with `max_chunksize=1000`, or as Parquet."
+                "Save it in smaller batches, such as with `max_chunksize=1000`, or as Parquet."
             )
 
 
@@ -111,13 +110,16 @@ def _copies(part: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
     with naming_damage(opened):
-        batches = _batches(opened, stream := _BatchStream(opened))
-        if (batch := next(batches, None)) is None:
+        stream = _BatchStream(opened)
+        batches = _batches(opened, stream)
+        batch = next(batches, None)
+        if batch is None:
             return
+        columns = wanted_columns(opened, batch.schema)
         # The cut decides the chunks' keys, so it does not depend on the fields beside the content.
-        content_bytes = batch.select(wanted_columns(opened, batch.schema, with_beside=False)).nbytes
+        content = wanted_columns(opened, batch.schema, with_beside=False)
+        content_bytes = batch.select(content).nbytes
         step = max(1, min(len(batch) * LIMITS.chunk_bytes // max(content_bytes, 1), 1 << 16))
-        columns, content = (wanted_columns(opened, batch.schema, with_beside) for with_beside in (True, False))
         stored_per_byte = stream.tell() / max(batch.select(columns).nbytes, 1)
         gathered, stored_bytes, room_bytes = SegmentRows(opened, 0), 0, LIMITS.arrow_segment_bytes
         while batch is not None:
@@ -131,7 +133,8 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
                 for rows in _copies(part) if is_large else [part]:
                     gathered.add(rows)
                     stream.release()
-                if (end := gathered.first_row + gathered.count) % step == 0 or room_bytes <= 0:
+                end = gathered.first_row + gathered.count
+                if end % step == 0 or room_bytes <= 0:
                     yield gathered.segment(int(stored_bytes * stored_per_byte))
                     gathered, stored_bytes, room_bytes = SegmentRows(opened, end), 0, LIMITS.arrow_segment_bytes
             del batch, part, rows

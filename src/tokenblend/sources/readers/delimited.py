@@ -16,9 +16,8 @@ from tokenblend.sources.segments import OddRows, OpenFile, Segment, Strand, whol
 from tokenblend.wording import some_of
 
 _TITLE_LINES = 20
-_MOST_LINES = 200
-_LEAST_SHARE = 0.75
-_LEAST_SEPARATORS = 3
+_MOST_LINES, _LEAST_SHARE, _LEAST_SEPARATORS = 200, 0.75, 3
+"""These three tell a cell that holds line breaks from rows that a stray quote has swallowed."""
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.:/-]*\s*")
 _WORD = re.compile(r"\s*\S{1,64}\s*")
 
@@ -76,9 +75,8 @@ class _Table:
         rows = map(self._lines_of, reader())
         try:
             while pair := next(rows, None):
-                if (
-                    self._row_chars > LIMITS.csv_head_chars
-                ):  # a reader keeps four bytes for each character of its longest cell
+                # A reader keeps four bytes for each character of its longest cell.
+                if self._row_chars > LIMITS.csv_head_chars:
                     rows = map(self._lines_of, reader())
                 padding = b"\n" * (self._lines_read - self._lines_done - 1)
                 self._lines_done, self._row_chars, self._row_cells = self._lines_read, 0, 0
@@ -141,7 +139,8 @@ class _Table:
             if len(row) <= self._last_column or any(row[len(header) :]):
                 line = bad_line(f"the row has {len(row)} cells and the header {len(header)}; check its quotes")
                 return line, line
-            if (is_short := any(header[len(row) :])) or self._follows_short_row:
+            is_short = any(header[len(row) :])
+            if is_short or self._follows_short_row:
                 self._check_short_row(row, is_short)
             self._first_cell = row[0][:80]
             record = {field: row[column] for field, column in self._wanted if column < len(row)}
@@ -179,7 +178,9 @@ class _Table:
             )
         # A whole row starts as the one before it does, with a number or a word. A document may start with anything.
         kind, earlier = _cell_kind(row[0]), _cell_kind(self._first_cell or row[0])
-        if is_short if 0 in self._columns.values() else kind != earlier or kind == "prose":
+        starts_with_content = 0 in self._columns.values()
+        may_be_cut = is_short if starts_with_content else (kind != earlier or kind == "prose")
+        if may_be_cut:
             self._short_lines.append(self._lines_done)
         self._follows_short_row, self._has_short_rows = is_short, True
 
@@ -189,7 +190,9 @@ class _Table:
             is_stray = _swallows_rows(row, self._delimiter, len(self._header), self._is_spaced)
         else:  # any lines are rows of one column, but a program that quotes cells leaves no bare quote in one
             self._has_bare_quote |= not has_lines and '"' in self._line and not self._line.startswith('"')
-            line = self._line_of_long_cell = self._line_of_long_cell or (line if has_lines else 0)
+            if has_lines and not self._line_of_long_cell:
+                self._line_of_long_cell = line
+            line = self._line_of_long_cell
             is_stray = self._has_bare_quote and bool(line)
         if is_stray:
             raise DataError(
@@ -241,7 +244,11 @@ def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]
 
 
 def _cell_kind(cell: str) -> str:
-    return "number" if _NUMBER.fullmatch(cell) else "word" if _WORD.fullmatch(cell) else "prose" if cell else "empty"
+    if _NUMBER.fullmatch(cell):
+        return "number"
+    if _WORD.fullmatch(cell):
+        return "word"
+    return "prose" if cell else "empty"
 
 
 def _swallows_rows(row: list[str], delimiter: str, columns: int, is_spaced: bool) -> bool:

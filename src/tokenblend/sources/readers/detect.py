@@ -33,6 +33,8 @@ _READERS = {
     "streamed": "streamed",
 }
 _HEAD_BYTES = 32 << 10
+
+# Each signature is long enough that no text matches it by chance: "PAR1", "BZh" or "ustar" alone may be words.
 # xopen has its own detection, but it misses pzstd's files, takes any "BZh" for bzip2, and does not say what it found.
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
@@ -99,7 +101,7 @@ def _ends_in_its_signature(name: str, head: bytes) -> bool:
 
 def _binary_format(opened: OpenFile, head: bytes) -> str | None:
     """Name the file's binary format; None means text. A file is never read as anything but its stated format."""
-    shown, stated, found = opened.file.shown, opened.reading.format, binary_format_of(head)
+    shown, stated, found = opened.file.shown, opened.reading.format, _binary_format_of(head)
     if not found and (reason := why_unsupported(head)):
         raise DataError(f"{shown} is {reason}.")
     if found == "llmc" and stated != "llmc":
@@ -165,7 +167,7 @@ def compression_of(head: bytes) -> str | None:
     return _first_match(_COMPRESSIONS, head)
 
 
-def binary_format_of(head: bytes) -> str | None:
+def _binary_format_of(head: bytes) -> str | None:
     return "llmc" if llmc_header.is_shard(head) else _first_match(_FORMATS, head)
 
 

@@ -43,7 +43,8 @@ def count_lines_between(stream: IO[bytes], start: int, end: int) -> int:
     """Count the lines that start in a range of bytes."""
     position = stream.seek(max(start - 1, 0))
     sizes = (min(LIMITS.chunk_bytes, end - 1 - at) for at in range(position, end - 1, LIMITS.chunk_bytes))
-    return sum(count_lines(stream.read(size) + b".") - 1 for size in sizes) + (start == 0 < end)
+    newlines = sum(count_lines(stream.read(size) + b".") - 1 for size in sizes)
+    return newlines + 1 if start == 0 < end else newlines  # no newline comes before the first line
 
 
 def _blocks(stream: IO[bytes]) -> Iterator[bytes]:

@@ -25,12 +25,14 @@ def link_shards(files: list[InputFile], max_shards: int | None, allows_gaps: boo
     for file in files:
         folder, _, name = file.url.rpartition("/")
         match = _NUMBERED.fullmatch(name)
-        series[(f"{folder}/{match[1]}", match[3]) if match else (file.url, "")].append(
-            (int(match[2]) if match else 0, file)
-        )
+        if match:
+            series[f"{folder}/{match[1]}", match[3]].append((int(match[2]), file))
+        else:
+            series[file.url, ""].append((0, file))
     linked: list[InputFile] = []
     for numbered in series.values():
-        numbered = sorted(numbered, key=lambda pair: pair[0])[: max_shards and max_shards - len(linked)]
+        room = None if max_shards is None else max_shards - len(linked)
+        numbered = sorted(numbered, key=lambda pair: pair[0])[:room]
         for position, (number, file) in enumerate(numbered):
             continues = position > 0 and number == numbered[position - 1][0] + 1
             if position and not continues and not allows_gaps:
@@ -38,15 +40,20 @@ def link_shards(files: list[InputFile], max_shards: int | None, allows_gaps: boo
                     f"Shard number {numbered[position - 1][0] + 1} is missing before {file.shown}. Fetch it, or stop "
                     "before it with `max_shards`. To go on with what is there, add to the source:\n  incomplete: allow"
                 )
-            following: list[InputFile] = []
-            while (
-                position + len(following) + 1 < len(numbered)
-                and numbered[position + len(following) + 1][0] == number + len(following) + 1
-                and sum(f.size_bytes for f in following) < LIMITS.record_bytes
-            ):
-                following.append(numbered[position + len(following) + 1][1])
-            linked.append(msgspec.structs.replace(file, companions=tuple(following), continues_a_shard=continues))
+            following = _following(numbered, position)
+            linked.append(msgspec.structs.replace(file, companions=following, continues_a_shard=continues))
     return linked
+
+
+def _following(numbered: list[tuple[int, InputFile]], position: int) -> tuple[InputFile, ...]:
+    """Give the next shards, up to a gap, and only as many as the longest document could reach."""
+    following: list[InputFile] = []
+    for later in range(position + 1, len(numbered)):
+        number, file = numbered[later]
+        if number != numbered[later - 1][0] + 1 or sum(shard.size_bytes for shard in following) >= LIMITS.record_bytes:
+            break
+        following.append(file)
+    return tuple(following)
 
 
 def _header(opened: OpenFile, file: InputFile, stream: IO[bytes]) -> tuple[np.dtype[np.integer], int]:
@@ -95,7 +102,8 @@ def _until_delimiter(opened: OpenFile, start: int) -> Iterator[NDArray[np.intege
             dtype, tokens = _header(opened, file, stream)
             while start < tokens:
                 ids = _tokens(stream, dtype, start, min(start + step, tokens))
-                if len(found := np.flatnonzero(ids == opened.reading.delimiter_id)):
+                found = np.flatnonzero(ids == opened.reading.delimiter_id)
+                if len(found):
                     yield ids[: found[0]]
                     return
                 yield ids

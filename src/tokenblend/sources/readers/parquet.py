@@ -8,13 +8,13 @@ import pyarrow.parquet as pq
 
 from tokenblend.executors.dask_copies import is_left_to_driver
 from tokenblend.fs.filesystems import is_local
-from tokenblend.fs.folder import Folder
-from tokenblend.hashing import checksum, key_of
+from tokenblend.hashing import key_of
 from tokenblend.limits import LIMITS
 from tokenblend.sources.readers.table_segments import SegmentRows, own_bytes
 from tokenblend.sources.readers.tables import naming_damage, read_columns, wanted_columns
 from tokenblend.sources.remote_file import will_read
 from tokenblend.sources.segments import OpenFile, Segment, Strand, slot_count
+from tokenblend.store.memos import PackedMemo
 
 _BATCH_BYTES = 1 << 20
 _LEAST_BATCH_ROWS, _MOST_BATCH_ROWS, _USUAL_BATCH_BYTES = 32, 1024, 128 << 10
@@ -31,14 +31,14 @@ def _open(opened: OpenFile) -> pq.ParquetFile:
 def _column_chunks(groups: list[pq.RowGroupMetaData], columns: list[str]) -> list[pq.ColumnChunkMetaData]:
     stored = (group.column(number) for group in groups for number in range(group.num_columns))
     prefixes = tuple(f"{name}." for name in columns)
-    return [one for one in stored if f"{one.path_in_schema}.".startswith(prefixes)]
+    return [column for column in stored if f"{column.path_in_schema}.".startswith(prefixes)]
 
 
 def _ranges(stored: list[pq.ColumnChunkMetaData]) -> Iterator[range]:
     """Yield where the columns lie. Near neighbours are joined, since a request costs more than the bytes between."""
     joined = range(0)
     for start, size in sorted(
-        (one.dictionary_page_offset or one.data_page_offset, one.total_compressed_size) for one in stored
+        (column.dictionary_page_offset or column.data_page_offset, column.total_compressed_size) for column in stored
     ):
         if joined and (
             start - joined.stop > LIMITS.chunk_bytes or start + size - joined.start > LIMITS.one_parquet_segment_bytes
@@ -60,12 +60,12 @@ def _rows_per_segment(groups: list[pq.RowGroupMetaData]) -> int:
 
 def _most_batch_rows(stored: list[pq.ColumnChunkMetaData], rows: int) -> int:
     """Bound a batch's rows, since long ones can follow short ones, and any row can repeat a dictionary's longest."""
-    longest, size_bytes = 1, sum(one.total_uncompressed_size for one in stored)
-    for one in stored:
-        if one.physical_type == "BYTE_ARRAY" and one.has_dictionary_page:
-            page_bytes = one.total_compressed_size - (one.data_page_offset - one.dictionary_page_offset)
-            if page_bytes <= _DICTIONARY_INDEX_BYTES * one.num_values + (64 << 10):  # else it has plain pages too
-                longest = max(longest, one.total_uncompressed_size - page_bytes)
+    longest, size_bytes = 1, sum(column.total_uncompressed_size for column in stored)
+    for column in stored:
+        if column.physical_type == "BYTE_ARRAY" and column.has_dictionary_page:
+            page_bytes = column.total_compressed_size - (column.data_page_offset - column.dictionary_page_offset)
+            if page_bytes <= _DICTIONARY_INDEX_BYTES * column.num_values + (64 << 10):  # else it has plain pages too
+                longest = max(longest, column.total_uncompressed_size - page_bytes)
     usual = max(_LEAST_BATCH_ROWS, _USUAL_BATCH_BYTES * rows // max(size_bytes, 1))
     return min(LIMITS.parquet_batch_bytes // longest, usual, _MOST_BATCH_ROWS)
 
@@ -99,13 +99,14 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         will_read(opened.stream, _ranges(stored), LIMITS.one_parquet_segment_bytes)
         batches, batch_rows = file.iter_batches(1, numbers, columns, use_threads=False), 1
         unexpanded = {column.name for column in file.schema_arrow if pa.types.is_dictionary(column.type)}
-        most_rows = _most_batch_rows([one for one in stored if one.path_in_schema not in unexpanded], rows)
+        most_rows = _most_batch_rows([column for column in stored if column.path_in_schema not in unexpanded], rows)
         for start in range(0, rows, step):
             gathered, count = SegmentRows(opened, row + start), min(step, rows - start)
             while gathered.count < count:
                 # pyarrow looks at this before each batch. Batches grow for as long as they stay small.
                 file.reader.set_batch_size(min(batch_rows, count - gathered.count))
-                if (batch := next(batches, None)) is None:
+                batch = next(batches, None)
+                if batch is None:
                     raise pa.ArrowInvalid("it has fewer rows than its footer says")
                 batch_rows = max(1, min(4 * batch_rows, len(batch) * _BATCH_BYTES // (own_bytes(batch) + 1), most_rows))
                 gathered.add(batch)
@@ -116,31 +117,27 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
 
 
 def _footer_of(opened: OpenFile) -> pq.FileMetaData:
-    """Give the file's footer. One from the Hub goes into the store, so that it is downloaded by one process only."""
+    """Give the file's footer, which can be larger than the one chunk that a sample takes of the file."""
     file = opened.file
     if is_local(file.url) and is_left_to_driver(file.url):  # the stamp is not this copy's
         return pq.read_metadata(opened.stream)
-    if (footer := _in_memory.get((file.url, file.stamp))) is None:
-        folder, name = opened.footers if file.on_hub else None, key_of(file.origin, file.stamp)
-        if (footer := _stored(folder, name) if folder else None) is None:
-            footer = pq.read_metadata(opened.stream)
-            if folder:
-                _store(folder, name, footer)
+    footer = _in_memory.get((file.url, file.stamp))
+    if footer is None:
+        footer = _read_footer(opened)
         if len(_in_memory) >= _MOST_IN_MEMORY:
             _in_memory.clear()
         _in_memory[file.url, file.stamp] = footer
     return footer
 
 
-def _stored(folder: Folder, name: str) -> pq.FileMetaData | None:
-    expected, _, packed = (folder.read_if_there(name) or b"").partition(b"\n")
-    if expected != checksum(packed).encode():
-        return None
-    return pq.read_metadata(pa.BufferReader(pa.input_stream(pa.py_buffer(packed), "zstd").read()))
-
-
-def _store(folder: Folder, name: str, footer: pq.FileMetaData) -> None:
-    sink = pa.BufferOutputStream()
+def _read_footer(opened: OpenFile) -> pq.FileMetaData:
+    """Read a footer. One from the Hub goes into the store, so that only one process downloads it."""
+    if not (opened.file.on_hub and opened.footers):
+        return pq.read_metadata(opened.stream)
+    memo = PackedMemo(opened.footers, key_of(opened.file.origin, opened.file.stamp), bytes)
+    if packed := memo.read():
+        return pq.read_metadata(pa.BufferReader(pa.input_stream(pa.py_buffer(packed), "zstd").read()))
+    footer, sink = pq.read_metadata(opened.stream), pa.BufferOutputStream()
     footer.write_metadata_file(sink)
-    packed = pa.compress(sink.getvalue(), "zstd", asbytes=True)
-    folder.write(name, checksum(packed).encode(), b"\n", packed, durable=False)
+    memo.write(pa.compress(sink.getvalue(), "zstd", asbytes=True))
+    return footer

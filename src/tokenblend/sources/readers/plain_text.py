@@ -38,7 +38,10 @@ def _whole(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:
 
 def _lines(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:
     for line in bounded_lines(text):
-        yield OVERSIZED if line is None else _record(opened, line.rstrip("\r\n")) if line.strip() else b"\n"
+        if line is None:
+            yield OVERSIZED
+        else:
+            yield _record(opened, line.rstrip("\r\n")) if line.strip() else b"\n"
 
 
 def _paragraphs(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:

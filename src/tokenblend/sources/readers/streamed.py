@@ -49,6 +49,5 @@ def _rows(options: dict[str, Any]) -> Iterator[tuple[dict[str, Any], pa.Schema |
         load = quiet_datasets().load_dataset
         rows = load(name=options["config"], split=options["split"], streaming=True, **arguments)
         schema = rows.features.arrow_schema if rows.features else None
-        yield from (
-            (row, schema) for row in (rows.decode(False) if schema else rows)
-        )  # pictures and sound stay undecoded
+        for row in rows.decode(False) if schema else rows:  # pictures and sound stay undecoded
+            yield row, schema

@@ -51,8 +51,12 @@ class SegmentRows:
             input_bytes,
             self.first_row,
             lambda: self._filter_lines().whole(),
-            load_bounded=lambda: lines if is_large(lines := self._content_lines()) else lines.whole(),
+            load_bounded=self._load_bounded,
         )
+
+    def _load_bounded(self) -> bytes | SpooledLines:
+        lines = self._content_lines()
+        return lines if is_large(lines) else lines.whole()
 
     def _content_lines(self) -> SpooledLines:
         if self._held and not self._content.tell():
@@ -74,7 +78,8 @@ class SegmentRows:
         self._write(wanted_table(self.opened, table), self.opened.reading, self._content)
 
     def _write_filtered(self, table: pa.Table) -> None:
-        if not (columns := self.opened.filtered_among(table.column_names)):
+        columns = self.opened.filtered_among(table.column_names)
+        if not columns:
             self._filtered.write(b"{}\n" * len(table))
             return
         # A row that the filter cannot read would pass it, unless its content is bad too.
@@ -92,15 +97,16 @@ class SegmentRows:
         large = np.flatnonzero(sizes > LIMITS.table_slice_bytes)
         steps = np.flatnonzero(np.diff(sizes.cumsum() // LIMITS.table_slice_bytes)) + 1
         for start, stop in itertools.pairwise(np.unique([0, *steps, *large, *large + 1, len(table)]).tolist()):
-            is_oversized = bool(sizes[start] > LIMITS.record_bytes)
-            lines.write(OVERSIZED if is_oversized else as_json_lines(table[start:stop], reading))
-            self._oversized_rows += is_oversized
+            if sizes[start] > LIMITS.record_bytes:
+                lines.write(OVERSIZED)
+                self._oversized_rows += 1
+            else:
+                lines.write(as_json_lines(table[start:stop], reading))
             # Those rows are not held, but each takes a while to decode, and a tiny file can have thousands.
             if lines.tell() > LIMITS.table_segment_bytes or self._oversized_rows > _MOST_OVERSIZED_ROWS:
                 raise self._refusal(
                     f"they hold over {LIMITS.table_segment_bytes >> 20} MiB, far more than the file's size suggests. "
-                    "Save it as "
-                    "JSON Lines, or as Parquet with `use_dictionary=False` and row groups of at most 200 MB."
+                    "Save it as JSON Lines, or as Parquet with `use_dictionary=False` and row groups of at most 200 MB."
                 )
 
     def _refusal(self, reason: str) -> DataError:
@@ -114,6 +120,7 @@ def own_bytes(batch: pa.RecordBatch) -> int:
 
 
 def row_bytes(table: pa.Table) -> NDArray[np.int64]:
+    """Measure rows before they become Python objects. A dictionary can hide any size."""
     sizes = np.zeros(len(table), np.int64)
     for column in table.columns if len(table) else ():
         sizes += np.concatenate([_sizes(chunk) for chunk in column.chunks])

@@ -71,7 +71,10 @@ def as_json_lines(table: pa.Table, reading: Reading) -> bytes:
             return bad_line(UNDECODABLE)
         return b"".join(as_json_lines(half, reading) for half in (table[: len(table) // 2], table[len(table) // 2 :]))
     if with_json:
-        rows = [row | {one.name: _with_json_decoded(row[one.name], one.type) for one in with_json} for row in rows]
+        rows = [
+            row | {column.name: _with_json_decoded(row[column.name], column.type) for column in with_json}
+            for row in rows
+        ]
     if beside:
         rows = [without_idle_fields(row, reading, beside) for row in rows]
     return msgspec.json.Encoder().encode_lines(rows) if only_texts else b"".join(map(row_line, rows))

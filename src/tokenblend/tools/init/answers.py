@@ -80,7 +80,7 @@ def first_option_number(records: list[Record], response: str, shapes: dict[str, 
     if not (listed or columns) or not all(text.isdecimal() and len(text) < 3 for text in written):
         return None
     numbers = list(map(int, written))
-    options = [(one.get(listed) or []) if listed else [one.get(name) for name in columns] for one in answered]
+    options = [(record.get(listed) or []) if listed else [record.get(name) for name in columns] for record in answered]
     pairs = list(zip(numbers, options, strict=True))
     if all(str(number) in map(str, own) for number, own in pairs):  # it is the option itself
         return None

@@ -48,8 +48,10 @@ def blend_text(top: dict[str, Any], why: str, sources: list[FoundSource], skippe
     ]
     for source in sources:
         lines += [*_source_lines(source, total, folder), ""]
-    for one in skipped[:_MOST_SKIPPED]:
-        lines += _comment(f"Skipped {some_of((_relative(path, folder) for path in one.paths), 3)}: {one.reason}.")
+    for left_out in skipped[:_MOST_SKIPPED]:
+        lines += _comment(
+            f"Skipped {some_of((_relative(path, folder) for path in left_out.paths), 3)}: {left_out.reason}."
+        )
     return "\n".join(lines).rstrip() + "\n"
 
 
@@ -104,7 +106,9 @@ def _scalar(value: str | float) -> str:
 
 
 def _comment(text: str, indent: str = "") -> list[str]:
-    legible = "".join(one if one.isprintable() else ascii(one)[1:-1] for one in " ".join(text.split()))
+    legible = "".join(
+        character if character.isprintable() else ascii(character)[1:-1] for character in " ".join(text.split())
+    )
     prefix = f"{indent}# "
     return textwrap.wrap(
         legible, 118, initial_indent=prefix, subsequent_indent=prefix, break_long_words=False, break_on_hyphens=False

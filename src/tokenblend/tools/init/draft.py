@@ -52,19 +52,20 @@ def init(paths: Sequence[str], file: str, tokenizer: str | None) -> Draft:
         findings = search(paths, store)
         if not findings.sources:
             return Draft(None, None, [], findings.skipped, [])
-        name, why = (
-            (tokenizer, "It must be the tokenizer of your model.") if tokenizer else _default_tokenizer(findings)
-        )
+        if tokenizer:
+            name, why = tokenizer, "It must be the tokenizer of your model."
+        else:
+            name, why = _default_tokenizer(findings)
         has_template = bool(pin_tokenizer(name, store, False).tokenizer.chat_templates)
         trial = _Trial({"tokenizer": name, "output_dir": f"{scratch}/out", "store": store.root.url}, findings, [])
-        sources = [one for one in findings.sources if trial.passes(one, tokenizer, has_template)]
+        sources = [source for source in findings.sources if trial.passes(source, tokenizer, has_template)]
     if not sources:
         return Draft(None, None, [], findings.skipped, trial.warnings)
     outputs = sorted({"hf" if source.kind in _MASKED else "megatron" for source in sources}, reverse=True)
     top = {"tokenizer": name, "output_dir": _free_output_dir(file), "outputs": outputs}
     text = blend_text(top, why, sources, findings.skipped, os.path.dirname(file))
     if len(text.encode()) > LIMITS.blend_file_bytes:
-        unwanted = some_of(path for one in findings.skipped for path in one.paths)
+        unwanted = some_of(path for skipped in findings.skipped for path in skipped.paths)
         raise DataError(
             "No glob tells the sources' files from those among them, and a list would be over the 1 MiB that a blend "
             f"file may have. Give each source a folder of its own, without what was skipped: {unwanted or 'nothing'}."
@@ -87,16 +88,18 @@ def _free_path(file: str) -> str:
 
 def _free_output_dir(file: str) -> str:
     """Name a folder in out/ that is not there yet, so that a run replaces no other blend."""
-    stem, number = Path(file).stem, 1
-    while (Path(file).parent / (name := f"out/{stem}" if number == 1 else f"out/{stem}-{number}")).exists():
+    stem = Path(file).stem
+    name, number = f"out/{stem}", 1
+    while (Path(file).parent / name).exists():
         number += 1
+        name = f"out/{stem}-{number}"
     return name
 
 
 def _default_tokenizer(findings: Findings) -> tuple[str, str]:
-    if any(one.kind == "tokens" and "tokenized_with" not in one.keys for one in findings.sources):
+    if any(source.kind == "tokens" and "tokenized_with" not in source.keys for source in findings.sources):
         return TEXT_TOKENIZER, "The header of the llm.c shards says that GPT-2's tokenizer made them."
-    if any(one.kind in _MASKED for one in findings.sources):
+    if any(source.kind in _MASKED for source in findings.sources):
         return CHAT_TOKENIZER, "A stand-in that has a chat template. Replace it with the tokenizer of your model."
     return TEXT_TOKENIZER, "A stand-in. Replace it with the tokenizer of your model: a Hub id or a folder."
 
@@ -127,7 +130,7 @@ class _Trial:
         except (DataError, BlendFileError) as error:
             place = source.keys.get("path") or source.keys["hf_dataset"]
             places = place if isinstance(place, list) else [place]
-            self.findings.skip([redact(one) for one in places], str(error).rstrip("."))
+            self.findings.skip([redact(path) for path in places], str(error).rstrip("."))
             return False
         self.warnings.extend(f"{source.name}: {note}" for note in source.notes)
         return True
@@ -158,10 +161,10 @@ class _Trial:
             source.notes.append("Files are missing or empty, which `incomplete: allow` accepts. Fetch them if you can.")
             found = plan(self._blend(source))
         planned: SourcePlan = found.sources[0]
-        doubts = [one for one in (planned.error, *found.warnings) if one and "`max_bad_fraction`" in one]
+        doubts = [text for text in (planned.error, *found.warnings) if text and "`max_bad_fraction`" in text]
         for tolerance in _TOLERANCES if doubts else ():
             retried = plan(self._blend(source, max_bad_fraction=tolerance))
-            if not retried.sources[0].error and not any("`max_bad_fraction`" in one for one in retried.warnings):
+            if not retried.sources[0].error and not any("`max_bad_fraction`" in text for text in retried.warnings):
                 source.keys["max_bad_fraction"], planned = tolerance, retried.sources[0]
                 places = some_of((line.strip() for line in doubts[0].splitlines()[1:]), 1)
                 source.notes.append(f"It has bad records, which `max_bad_fraction` lets a run skip and list: {places}.")
@@ -175,4 +178,4 @@ class _Trial:
         if "validation" not in source.keys and (documents := _validation_documents(source.tokens, shown)):
             source.keys["validation"] = {"documents": documents}
         source.sample = next(iter(shown.samples), None)
-        self.warnings.extend(f"{source.name}: {one}" for one in shown.warnings if not one.startswith("bad record"))
+        self.warnings.extend(f"{source.name}: {text}" for text in shown.warnings if not text.startswith("bad record"))

@@ -38,7 +38,8 @@ def first_records(file: InputFile, records_field: str | None = None) -> list[dic
         segment = next(segments_of(opened), None)
         data = segment.filter_lines() if segment else b""
     lines = list(itertools.islice(filter(bytes.strip, split_lines(data)), _MOST_RECORDS))
-    records = parse_records(lines, True, (), tally := Tally())
+    tally = Tally()
+    records = parse_records(lines, True, (), tally)
     records = records or parse_records(lines, True, ("text",), Tally(), takes_bare=True)
     if not records:
         raise DataError(f"its first record is bad: {tally.bad[0].reason}" if tally.bad else "it holds no record")

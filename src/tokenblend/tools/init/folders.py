@@ -46,7 +46,9 @@ def find_sources(root: str, files: list[InputFile], were_named: bool, findings: 
         if structured and not were_named and not are_more_than_notes(texts, structured):
             findings.skip([file.shown for file in texts], "plain text beside structured data. Name it to include it")
             shapes = {file.url: shapes[file.url] for file in structured}
-        for pairs in _grouped(((shapes[one.url], one) for one in unit if one.url in shapes), itemgetter(0)).values():
+        for pairs in _grouped(
+            ((shapes[file.url], file) for file in unit if file.url in shapes), itemgetter(0)
+        ).values():
             alike, members = [shape for shape, _ in pairs], [file for _, file in pairs]
             splits = _grouped(members, lambda file: purposes.get(file.name, "train"))
             if train := splits.get("train"):
@@ -157,7 +159,7 @@ def _paths(urls: list[str], format: str | None) -> Iterator[str]:
         yield urls[0]
         return
     folder = os.path.commonprefix(urls).rpartition("/")[0]
-    if pattern := next((one for one in _patterns(folder, urls) if _matches(one, format) == urls), None):
+    if pattern := next((glob for glob in _patterns(folder, urls) if _matches(glob, format) == urls), None):
         yield pattern
         return
     by_child: dict[str, list[str]] = {}

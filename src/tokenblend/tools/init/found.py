@@ -44,7 +44,7 @@ class Findings:
     skipped: list[Skipped] = field(default_factory=list)
 
     def skip(self, paths: list[str], reason: str) -> None:
-        if same := next((one for one in self.skipped if one.reason == reason), None):
+        if same := next((skipped for skipped in self.skipped if skipped.reason == reason), None):
             same.paths.extend(paths)
         elif paths:
             self.skipped.append(Skipped(paths, reason))

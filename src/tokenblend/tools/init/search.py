@@ -48,7 +48,7 @@ def search(paths: Sequence[str], store: Store) -> Findings:
                 raise (error if on_hub[1] else BlendFileError(f"There is no folder at {location}. {error}")) from None
             continue
         patterns = expand_braces(location)
-        files = [file for one in patterns for file in find_files(one, {}) or find_files(f"{one}.bin", {})]
+        files = [file for pattern in patterns for file in find_files(pattern, {}) or find_files(f"{pattern}.bin", {})]
         files = [file for file in files if file.stamp or not OF_OTHER_TOOLS.search(file.name)]
         if not files:
             raise BlendFileError(f"There is no file at {redact(location)}. Check the path.")
@@ -95,7 +95,9 @@ def _with_splits_joined(folders: dict[str, list[InputFile]]) -> dict[str, list[I
     joined: dict[str, list[InputFile]] = {}
     for folder, files in folders.items():
         parent = posixpath.dirname(folder)
-        has_neighbour = folder in splits and any(one != folder and posixpath.dirname(one) == parent for one in splits)
+        has_neighbour = folder in splits and any(
+            other != folder and posixpath.dirname(other) == parent for other in splits
+        )
         root = parent if has_neighbour else folder
         joined.setdefault(root, []).extend(below(root, files))
     return joined
@@ -115,7 +117,7 @@ def _marked_folders(pattern: str, files: list[InputFile]) -> list[str]:
     """List the outermost folders that hold a marking file. Each ends in a slash, and the root is ""."""
     matches = filter(None, (re.match(pattern, file.name) for file in files))
     folders = sorted({match[match.lastindex or 0] for match in matches})
-    return [one for one in folders if not any(one != outer and one.startswith(outer) for outer in folders)]
+    return [inner for inner in folders if not any(inner != outer and inner.startswith(outer) for outer in folders)]
 
 
 def _search_folder(root: str, files: list[InputFile], store: Store, findings: Findings) -> None:
@@ -141,7 +143,7 @@ def _name_uniquely(findings: Findings) -> None:
     for source in findings.sources:
         name = f"{source.name}-{source.kind}" if counts[source.name] > 1 else source.name
         candidates = (name if number == 1 else f"{name}-{number}" for number in range(1, len(taken) + 2))
-        source.name = next(one for one in candidates if one not in taken)
+        source.name = next(free for free in candidates if free not in taken)
         taken.add(source.name)
 
 

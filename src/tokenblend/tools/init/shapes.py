@@ -62,7 +62,8 @@ def shape_of(file: InputFile) -> Shape:
             raise DataError("a .bin needs an llm.c header, or Megatron's .idx beside it")
         is_gpt2 = llmc.parse_header(file.shown, head, file.size_bytes)[0] == llmc.VARIANTS["gpt2"]
         return Shape("tokens", (("format", "llmc"), *(() if is_gpt2 else (("tokenized_with", ""),))))
-    if (records := first_records(file)) is None:
+    records = first_records(file)
+    if records is None:
         return Shape("text", is_plain_text=True)
     if len(records) == 1 and (key := _list_of_records(records[0])):
         return _shape_of_records(first_records(file, key) or [], {"records_field": key})
@@ -77,10 +78,10 @@ def source_of(name: str, where: dict[str, Any], shapes: list[Shape], files: list
         if unit != "file":
             notes.append(f"Each {unit} was taken for a document. If that cuts its texts apart, change `text_unit`.")
     parts: dict[str, str] = {}
-    for part, form in (item for one in shapes for item in one.prompt_parts.items() if item[1] != "any"):
+    for part, form in (item for alike in shapes for item in alike.prompt_parts.items() if item[1] != "any"):
         parts[part] = form if parts.get(part, form) == form else "any"
-    parts = {part: "any" for one in shapes for part in one.prompt_parts} | parts
-    unread = dict.fromkeys(other for one in shapes for other in one.fields if other not in parts)
+    parts = {part: "any" for alike in shapes for part in alike.prompt_parts} | parts
+    unread = dict.fromkeys(other for alike in shapes for other in alike.fields if other not in parts)
     source = FoundSource(name, shape.kind, where | keys, list(unread), notes)
     if prompt := keys.get("prompt_field"):
         options = dict.fromkeys(shape.option_columns, "lettered")
@@ -110,7 +111,9 @@ def _list_of_records(record: dict[str, Any]) -> str | None:
     columns = _columns([record])
     if _named(columns, (*_TEXT_NAMES, *_PROMPT_NAMES), _is_text) or any(map(_is_chat, columns.values())):
         return None
-    lists = {name: len(one) for name, [one] in columns.items() if isinstance(one, list) and isinstance(one[0], dict)}
+    lists = {
+        name: len(value) for name, [value] in columns.items() if isinstance(value, list) and isinstance(value[0], dict)
+    }
     return max(lists, key=lists.__getitem__, default=None)
 
 
@@ -174,10 +177,10 @@ def _columns(records: list[dict[str, Any]]) -> Columns:
     for record in records:
         for outer, value in record.items():
             is_nested = isinstance(value, dict) and not is_message(value)
-            inner = {f"{outer}.{key}": one for key, one in value.items()} if is_nested else {outer: value}
-            for name, one in inner.items():
-                if one not in (None, "", []):
-                    columns.setdefault(name, []).append(one)
+            inner = {f"{outer}.{key}": member for key, member in value.items()} if is_nested else {outer: value}
+            for name, member in inner.items():
+                if member not in (None, "", []):
+                    columns.setdefault(name, []).append(member)
     return columns
 
 
