@@ -38,7 +38,7 @@ def test_a_megatron_index(data):
 def test_a_shard_header(format, original, data):
     for content in (original, data.draw(mangled(original, within=28))):
         with may_refuse(DataError, content, original):
-            tokens, stretches = format.read("a.bin", io.BytesIO(content), len(content))
+            tokens, stretches = format.FORMAT.read("a.bin", io.BytesIO(content), len(content))
             ids = [id for stretch in stretches for id in stretch.ids.tolist()]
             assert len(ids) == tokens
             assert content != original or ids == IDS.tolist()

@@ -10,7 +10,7 @@ from tokenblend.cli.results import print_result
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.outputs import Outputs
-from tokenblend.store.layout import own_files
+from tokenblend.tools.gc_names import own_files
 
 PAIRS = [{"q": "Why " * (n % 40) + "?", "a": text.strip()} for n, text in enumerate(texts(120, "answer", words=12))]
 LENGTHS = list(map(len, expected_ids(f"{pair['q']}\n{pair['a']}" for pair in PAIRS)))

@@ -100,9 +100,6 @@ class Batch(Documents):
             starts=self.starts[documents],
         )
 
-    def whole_mask(self) -> NDArray[np.uint8]:
-        return self.values(LOSS_MASK)
-
     def target_mask(self) -> NDArray[np.uint8]:
         """Shift the mask so that entry i covers predicting token i + 1. A document's last entry is 0."""
         shifted = np.ones(len(self.ids), np.uint8)

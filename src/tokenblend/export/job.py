@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
 from tokenblend.documents.recipe import delimiter_id, eod_id
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer
 from tokenblend.export.batches import Export, MergedPart, SourceTokens, Vocabulary
-from tokenblend.export.formats.format import export_format, export_options
+from tokenblend.export.formats.format import ExportFormat, export_format
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.rows import Draw, allowed_overshoot, overlong_of
 from tokenblend.export.shares import source_records
@@ -18,7 +19,6 @@ from tokenblend.fs.folder import Folder
 from tokenblend.run.context import Context
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.checked import Spec
-from tokenblend.spec.outputs import ExportOptions
 from tokenblend.store import keys
 from tokenblend.store.columns import LOSS_MASK, in_table_order
 from tokenblend.store.exports import ExportCounts, Exported, export_key
@@ -29,8 +29,7 @@ from tokenblend.store.manifest import SourceRecord
 @dataclass(frozen=True)
 class ExportJob:
     store: Store
-    format: str
-    options: ExportOptions
+    format: ExportFormat[Any]
     vocabulary: Vocabulary
     columns: list[str]
     seed: int
@@ -44,13 +43,13 @@ class ExportJob:
     def name(self) -> str:
         supplies = [[(one.identity, one.drawn_tokens, one.eod_id) for one in split] for split in self.splits.values()]
         vocabulary = (self.vocabulary.size, self.vocabulary.delimiter_id, self.vocabulary.pad_id)
-        format_parts = export_format(self.format).key_parts(self.options, self.vocabulary, self._names)
+        format_parts = self.format.key_parts(self.vocabulary, self._names)
         sources = [*self.splits["train"], *self.splits["valid"]]
         rules = [(source.share_tokens, source.rows, source.most_overshoot) for source in sources]
         rows = [self.has_budget, rules] if any(source.rows or source.most_overshoot for source in sources) else None
         masked = LOSS_MASK.name in self.columns  # each source's identity covers the values of its columns
-        key = export_key(self.options, vocabulary, masked, self.seed, supplies, format_parts, rows)
-        return export_name(self.format, key)
+        key = export_key(self.format.options, vocabulary, masked, self.seed, supplies, format_parts, rows)
+        return export_name(self.format.name, key)
 
     @property
     def folder(self) -> Folder:
@@ -61,19 +60,18 @@ class ExportJob:
         return {split: [one.name for one in supplies] for split, supplies in self.splits.items()}
 
     def check_options(self) -> None:
-        export_format(self.format).longest_document(self.options)
-        export_format(self.format).check_options(self.options, self.vocabulary)
+        self.format.check_options(self.vocabulary)
 
     def streams(self) -> list[Stream]:
         """List the streams in the order of their shards. The first is the training split."""
         valid, folder, names = self.splits["valid"], self.folder, self._names
-        valid_mixes = [[one] for one in valid] if export_format(self.format).validation_by_source else [valid]
+        valid_mixes = [[one] for one in valid] if self.format.validation_by_source else [valid]
         mixes = [("train", self.splits["train"]), *(("valid", mix) for mix in valid_mixes if mix)]
         exports = (
             Export(folder, self.vocabulary, self.columns, self.seed, self.has_budget, split, names[split], mix)
             for split, mix in mixes
         )
-        return [Stream(self.format, self.options, export) for export in exports]
+        return [Stream(self.format, export) for export in exports]
 
     @property
     def eos_id(self) -> int:
@@ -97,7 +95,7 @@ def export_job(context: Context, blend: ResolvedBlend, merged: Mapping[str, Merg
 
 
 def describe_export(
-    store: Store, spec: Spec, pinned: PinnedTokenizer, records: list[SourceRecord], with_chat: set[str], format: str
+    store: Store, spec: Spec, pinned: PinnedTokenizer, records: list[SourceRecord], with_chat: set[str], name: str
 ) -> ExportJob:
     """Describe an export by what a version records, so that `trace` can arrange it again."""
     eod_tokens = {source.entry.eod_token for source in spec.sources.values()}
@@ -106,13 +104,13 @@ def describe_export(
     vocabulary = Vocabulary(pinned.tokenizer.highest_id + 1, delimiter, pad, eos, pinned.name)
     supplies: dict[str, list[SourceTokens]] = {"train": [], "valid": []}
     sums: dict[str, FileSum] = {}
-    options = export_options(spec.blend, format)
+    format = export_format(spec.blend, name)
     for record in records:
         entry = spec.sources[record.name].entry
         end_id = eod_id(pinned, entry.eod_token) if entry.append_eod else None
         # A conversation's last token came from its template, and teaches the model to stop.
         end_id = None if record.name in with_chat and end_id != delimiter else end_id
-        rows = export_format(format).row_rule(options, overlong_of(record))
+        rows = format.row_rule(overlong_of(record))
         for split, parts in (("train", record.train), ("valid", record.valid)):
             if tokens := sum(part.tokens for part in parts):
                 folder = store.root / record.merged
@@ -130,7 +128,7 @@ def describe_export(
         name for record in records for part in record.train + record.valid for name in part.columns
     )
     splits, has_budget = {"train": train, "valid": valid}, bool(spec.blend.target_tokens)
-    return ExportJob(store, format, options, vocabulary, columns, spec.blend.seed, has_budget, splits, sums)
+    return ExportJob(store, format, vocabulary, columns, spec.blend.seed, has_budget, splits, sums)
 
 
 def _for_training(source: SourceTokens, record: SourceRecord) -> SourceTokens:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from tokenblend.documents.findings import UNTRAINED_TURN
 from tokenblend.errors import DataError
-from tokenblend.export.formats.format import export_format
+from tokenblend.export.formats.format import format_class
 from tokenblend.spec.checked import Spec
+from tokenblend.spec.outputs import DEFAULT_FOR_MASKS
 from tokenblend.store.records import Tokenized
 
 
@@ -13,13 +14,13 @@ def exports_of(spec: Spec, sources: Mapping[str, Tokenized]) -> list[str]:
     """Give those that the blend names. Without `outputs`, a blend of masked sources alone gets `hf`."""
     is_all_masked = all(source.masked for source in sources.values() if source.counts.tokens)
     if is_all_masked and "outputs" not in spec.blend.model_fields_set:
-        return ["hf"]
+        return [DEFAULT_FOR_MASKS]
     return spec.blend.outputs.exports
 
 
 def refuse_lost_masks(spec: Spec, sources: Mapping[str, Tokenized]) -> None:
     """Stop if the blend or its records ask for a mask, and no output carries one."""
-    if any(export_format(name).carries_masks for name in exports_of(spec, sources)):
+    if any(format_class(name).carries_masks() for name in exports_of(spec, sources)):
         return
     for name, source in sources.items():
         if not (source.masked and source.counts.tokens):

@@ -2,16 +2,16 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from tokenblend.errors import DataError, explaining
+from tokenblend.export.formats.format import Size
 from tokenblend.export.job import export_job
 from tokenblend.export.merge import MergedSource, merged_key
 from tokenblend.export.outputs import exports_of
 from tokenblend.export.shares import source_records
-from tokenblend.export.sizes import Size, size_of_source, total
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.space import free_bytes, held_bytes, on_one_disk, refusal, require_room, shortage
 from tokenblend.run.context import Context
@@ -25,6 +25,14 @@ from tokenblend.wording import some_of
 _STORE_FIX = "free space (`tokenblend gc` can help), or put --store on a larger disk or on object storage."
 _INDEX_BYTES_PER_DOCUMENT = 20
 _log = logging.getLogger(__name__)
+
+
+def _total(sizes: Iterable[Size]) -> Size:
+    return Size(*map(sum, zip(*sizes, strict=True)))
+
+
+def _less(size: Size, stored_bytes: int) -> Size:
+    return Size(max(0, size.least - stored_bytes), max(0, size.usual - stored_bytes))
 
 
 def _check(folder: Folder, what: str, size: Size, fix: str) -> Iterator[str]:
@@ -44,17 +52,17 @@ def _may_fill(folder: Folder, size_bytes: float) -> bool:
 
 def _check_exports(context: Context, exports: Mapping[str, Size]) -> Iterator[str]:
     """`exports` are by their entries' names."""
-    store, output, whole = context.store.root, Folder(context.spec.blend.output_dir), total(exports.values())
+    store, output, whole = context.store.root, Folder(context.spec.blend.output_dir), _total(exports.values())
     formats = some_of(dict.fromkeys(name.removeprefix("exports/").rpartition("-")[0] for name in exports))
     what = f"The exports ({formats})" if not context.spec.sweep else f"The variants' exports ({formats})"
     fewer = "Lower `target_tokens`" + (" or the number of variants" if context.spec.sweep else "")
     if _may_fill(store, whole.usual):
-        left = total(size.less(held_bytes(store / name)) for name, size in exports.items())
+        left = _total(_less(size, held_bytes(store / name)) for name, size in exports.items())
         yield from _check(store, what, left, f"{fewer}, {_STORE_FIX}")
     if _may_fill(output, whole.usual) and not on_one_disk(store, output):  # else they are hard links
         held_there = held_bytes(output / (SWEEP if context.spec.sweep else "versions"))
         fix = f"{fewer}, free space, or put --output-dir on the disk of the store, where exports are only linked."
-        yield from _check(output, what, whole.less(held_there), fix)
+        yield from _check(output, what, _less(whole, held_there), fix)
 
 
 @explaining()
@@ -86,6 +94,7 @@ def check_room_to_export(
             with contextlib.suppress(DataError):  # the export's own step reports it
                 job = export_job(context.within(spec), blend, merged, format)
                 records = source_records(spec, blend, merged)
-                exports[job.name] = total(size_of_source(job.options, job.vocabulary.size, each) for each in records)
+                sizes = (job.format.size(job.vocabulary, record) for record in records if record.counts.tokens)
+                exports[job.name] = _total(sizes)
     for warning in _check_exports(context, exports):
         _log.warning("%s", warning)

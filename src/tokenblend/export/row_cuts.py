@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from tokenblend.errors import DamagedChunk
-from tokenblend.export.formats.format import export_format, export_options
+from tokenblend.export.formats.format import export_format
 from tokenblend.export.outputs import exports_of
 from tokenblend.export.rows import MOST_LOST_SHARE, UNLIMITED, Cuts, Overlong, RowRule
 from tokenblend.fs.folder import Folder
@@ -34,7 +34,7 @@ def overlong_in_rows(source: ResolvedSource, has_chat: bool) -> Overlong:
 def cutting_rules(spec: Spec, formats: Iterable[str], source: ResolvedSource, has_chat: bool) -> dict[str, RowRule]:
     """Give the rule of each of these exports whose rows can cut a source's documents."""
     overlong = overlong_in_rows(source, has_chat)
-    rules = {name: export_format(name).row_rule(export_options(spec.blend, name), overlong) for name in formats}
+    rules = {name: export_format(spec.blend, name).row_rule(overlong) for name in formats}
     return {name: rule for name, rule in rules.items() if rule and overlong != "split" and rule.length < UNLIMITED}
 
 

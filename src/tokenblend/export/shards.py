@@ -155,13 +155,13 @@ def write_shards(job: ShardJob) -> list[FinishedShard]:
 
 
 def _write_shard(job: ShardJob, reader: ShardReader, place: ShardPlace) -> FinishedShard:
-    format, options, export = job.stream.format, job.stream.options, replace(job.stream.export, counts=Counter())
+    format, export = job.stream.format, replace(job.stream.export, counts=Counter())
     counts = [ExportCounts() for _ in export.sources]
     batches = reader.batches(place, counts)
     if not place.tokens:
         deque(batches, maxlen=0)
         return FinishedShard(job.stream_number, place.number, None, counts, {})
-    shard = format.write(export, options, place, format.layout(export, options, place, batches))
+    shard = format.write(export, place, format.layout(export, place, batches))
     finished = FinishedShard(job.stream_number, place.number, shard, counts, dict(export.counts))
     write_record(export.folder, finished_shard_name(job.stream_number, place.number), finished)
     return finished
@@ -216,7 +216,7 @@ def write_missing(workers: Workers, streams: Sequence[Stream], sums: Mapping[str
         _refuse_losses(plans[0])
         totals.passes = _passes_after_cuts(plans[0])
         places = [list(plan.places()) for plan in plans]
-        name, told_at = streams[0].format_name, time.monotonic()
+        name, told_at = streams[0].format.name, time.monotonic()
         planned = counted(sum(place.tokens > 0 for own in places for place in own), "shard")
         if totals.finished:
             _log.warning("%s: an earlier run wrote %d of %s.", name, len(totals.finished), planned)
@@ -235,7 +235,7 @@ def write_missing(workers: Workers, streams: Sequence[Stream], sums: Mapping[str
 
 def _refuse_losses(plan: Plan) -> None:
     refusals = [
-        f"{source.name}: {cuts.refusal(plan.stream.format_name, source.rows)}"
+        f"{source.name}: {cuts.refusal(plan.stream.format.name, source.rows)}"
         for source, cuts in zip(plan.stream.export.sources, plan.cuts, strict=True)
         if source.rows and cuts.stops_run(source.rows)
     ]

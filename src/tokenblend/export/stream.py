@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 
 from tokenblend.arrays import Integers, bounds_of
 from tokenblend.export.batches import Batch, Export, gather, gather_column
-from tokenblend.export.formats.format import ExportFormat, export_format
+from tokenblend.export.formats.format import ExportFormat
 from tokenblend.export.sharding import ShardPlace, ShardRule
 from tokenblend.export.shuffle import LONGER, PLAIN, SHORTER, Span, Table, documents_in
 from tokenblend.limits import LIMITS
-from tokenblend.spec.outputs import ExportOptions
-from tokenblend.store.columns import COLUMNS, LOSS_MASK
+from tokenblend.store.columns import COLUMNS
 from tokenblend.store.exports import ExportCounts
 
 
@@ -24,32 +23,24 @@ from tokenblend.store.exports import ExportCounts
 class Stream:
     """The mixed documents of one split, or of one source's validation set."""
 
-    format_name: str
-    options: ExportOptions
+    format: ExportFormat[Any]
     export: Export
 
     @property
-    def format(self) -> ExportFormat[Any]:
-        return export_format(self.format_name)
-
-    @property
     def shard_rule(self) -> ShardRule:
-        return self.format.shard_rule(self.options, self.export.split)
+        return self.format.shard_rule(self.export.split)
 
     @property
     def columns(self) -> list[str]:
         """Name the columns that the format asks for and that a source of the stream has."""
-        wanted = [LOSS_MASK.name] if self.format.carries_masks else []
         stored = {name for source in self.export.sources for part in source.parts for name in part.columns}
-        return [name for name in wanted if name in stored]
+        return [column.name for column in self.format.columns if column.name in stored]
 
     def kinds(self, batch: Batch) -> NDArray[np.uint8]:
         """Give a bit for each document: the format stores it a token shorter, a token longer or as it is.
 
         Nearly all blocks have one kind, so the sizes of their documents follow from the index, without the tokens.
         """
-        if self.format.added_tokens is None:
-            return np.full(len(batch), PLAIN, np.uint8)
         return np.array([SHORTER, PLAIN, LONGER], np.uint8)[self.format.added_tokens(self.export, batch) + 1]
 
     def sizes(self, span: Span) -> NDArray[np.int32]:

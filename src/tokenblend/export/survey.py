@@ -98,7 +98,7 @@ def survey(job: SurveyJob) -> Survey:
     starts = index.starts_bytes(max(first - 1, 0), document_at(end_bytes)) // index.token_bytes
     bounds = np.append(starts[1:] if first else starts, end_bytes // index.token_bytes)
     rule, cuts, kept = job.stream.export.sources[0].rows, Cuts(), np.diff(bounds)
-    kinds = np.full(len(kept), ANY_KIND if job.stream.format.added_tokens else PLAIN, np.uint8)
+    kinds = np.full(len(kept), ANY_KIND if job.stream.format.changes_lengths else PLAIN, np.uint8)
     if job.reads_tokens or (rule and LOSS_MASK.name in job.columns):
         for documents, batch in _checked_batches(job, bounds):
             kinds[documents] = job.stream.kinds(batch)

@@ -4,23 +4,23 @@ from collections.abc import Collection, Iterator
 
 from tokenblend.errors import DataError
 from tokenblend.export.formats.advice import Obstacle, Problem, withheld
-from tokenblend.export.formats.format import PublishedExport, export_format, export_options
+from tokenblend.export.formats.format import PublishedExport, all_formats, export_format, format_class
 from tokenblend.export.formats.megatron import megatron_arguments, megatron_problems
 from tokenblend.fs.filesystems import protocol_of
 from tokenblend.spec.model import Blend
-from tokenblend.spec.outputs import Outputs
 from tokenblend.store.manifest import ExportRecord, Manifest
 from tokenblend.wording import some_of
 
 
 def problems_by_output(manifest: Manifest, blend: Blend, folder: str) -> dict[str, list[Problem]]:
     """Check each output of a version that lies in, or below, `folder`."""
-    problems, protocol = {}, protocol_of(folder)
+    problems = {}
+    protocol = protocol_of(folder)
     if blend.outputs.megatron and manifest.sources:
         problems["megatron"] = list(megatron_problems(manifest, blend.trainer))
     for name, export in manifest.exports.items():
-        format = export_format(name)
-        problems[name] = list(format.problems(export_options(blend, name), blend.trainer, export.shards))
+        format = export_format(blend, name)
+        problems[name] = list(format.problems(blend.trainer, export.shards))
         if protocol not in format.protocols:
             reason = (
                 f"The trainers of {name} cannot read {protocol}://. Bring the blend to a disk with "
@@ -48,12 +48,14 @@ def refuse_useless_outputs(manifest: Manifest, blend: Blend) -> None:
 def main_outputs(blend: Blend, exports: Collection[str]) -> list[str]:
     """Name the outputs that a run speaks of. An export that it adds for the masks' sake takes Megatron's place."""
     has_added_export = exports and "outputs" not in blend.model_fields_set
-    return list(exports) if has_added_export or not blend.outputs.megatron else ["megatron", *exports]
+    if blend.outputs.megatron and not has_added_export:
+        return ["megatron", *exports]
+    return list(exports)
 
 
 def carries_masks(exports: Collection[str]) -> bool:
     """Tell whether any trainer gets the loss masks. If none does, every token is trained on."""
-    return any(export_format(name).carries_masks for name in exports)
+    return any(format_class(name).carries_masks() for name in exports)
 
 
 def loading_problems(manifest: Manifest, blend: Blend, *, of_all_outputs: bool = False) -> Iterator[str]:
@@ -70,8 +72,9 @@ def loading_problems(manifest: Manifest, blend: Blend, *, of_all_outputs: bool =
     for name, export in manifest.exports.items():
         yield from _losses(name, export, manifest)
     maskless = [name for name in by_output if name == "megatron" or not carries_masks([name])]
-    if maskless and (masked := [source.name for source in manifest.sources if source.masked]):
-        with_masks = ", ".join(f"`{name}`" for name in Outputs.export_names() if export_format(name).carries_masks)
+    masked = [source.name for source in manifest.sources if source.masked]
+    if maskless and masked:
+        with_masks = ", ".join(f"`{name}`" for name, format in all_formats().items() if format.carries_masks())
         yield (
             f"The {' and '.join(maskless)} files cannot carry the loss mask of {some_of(masked)}, so prompts are "
             f"trained on too. For masks use your trainer's format among {with_masks}, or set `loss_mask: false` if "
@@ -109,6 +112,6 @@ def trainer_arguments(manifest: Manifest, blend: Blend, version_folder: str) -> 
 def _unchecked_arguments(output: str, manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, str]:
     if output == "megatron":
         return megatron_arguments(manifest, version_folder, blend.trainer)
-    format, options = export_format(output), export_options(blend, output)
+    format = export_format(blend, output)
     export = PublishedExport(version_folder, manifest.exports[output], manifest.tokenizer, blend.trainer)
-    return {output: format.trainer_arguments(options, export), **format.other_arguments(options, export)}
+    return {output: format.trainer_arguments(export), **format.other_arguments(export)}

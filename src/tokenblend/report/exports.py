@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tokenblend.export.formats.format import export_format
+from tokenblend.export.formats.format import format_class
 from tokenblend.results import ExportedSource, ExportResult
 from tokenblend.store.manifest import Manifest
 
@@ -26,6 +26,6 @@ def export_results(manifest: Manifest) -> dict[str, ExportResult]:
             sources=train,
             valid_sources=valid,
             packing_efficiency=export.packing_efficiency,
-            note=export_format(format).note,
+            note=format_class(format).note,
         )
     return results

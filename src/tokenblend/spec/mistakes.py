@@ -1,7 +1,7 @@
 """Rewords pydantic's findings to name the key, the line and the fix."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -18,7 +18,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "validation": Validation,
     "stages": model.Stage,
     "outputs": Outputs,
-    **{name: get_args(field.annotation)[0] for name, field in Outputs.model_fields.items()},
+    **{name: Outputs.options_class(name) for name in Outputs.model_fields},
     "trainer": Trainer,
     "cluster": model.Cluster,
 }

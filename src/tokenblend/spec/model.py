@@ -162,8 +162,8 @@ class Blend(SourceOptions):
     def _consistent(self) -> Self:
         if self.scheduler and self.cluster:
             raise ValueError("give `scheduler` or `cluster`, not both")
-        if (packed := self.outputs.packed_parquet) and not (packed.seq_length or self.trainer.seq_length):
-            raise ValueError("`packed_parquet` needs a pack size: add `trainer: {seq_length: 4096}`")
+        for name in self.outputs.exports:
+            getattr(self.outputs, name).check_with(self.trainer)
         return self
 
     @model_validator(mode="after")

@@ -1,10 +1,13 @@
 """Defines the keys under `outputs` and `trainer`. The field docstrings become the JSON Schema's descriptions."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 from tokenblend.spec.values import Count, MegatronSplit, Section
+
+DEFAULT_FOR_MASKS = "hf"
+"""The export that a blend without `outputs` gets if all its sources have loss masks."""
 
 
 class MegatronOutput(Section):
@@ -17,6 +20,9 @@ class ExportOptions(Section):
         if "seq_length" in type(self).model_fields and not self.given("seq_length"):
             return self.model_copy(update={"seq_length": trainer.seq_length})
         return self
+
+    def check_with(self, trainer: "Trainer") -> None:
+        """Raise ValueError if an option is missing that `trainer` does not give either."""
 
 
 class LlmcOutput(ExportOptions):
@@ -40,6 +46,10 @@ class PackedParquetOutput(ExportOptions):
     """The size of a pack; by default `trainer.seq_length`."""
     pad_seq_to_mult: Annotated[Count, Field(le=2**24)] = 1
     """Pad each example to a multiple of this many positions. Context parallelism needs twice its size."""
+
+    def check_with(self, trainer: "Trainer") -> None:
+        if not (self.seq_length or trainer.seq_length):
+            raise ValueError("`packed_parquet` needs a pack size: add `trainer: {seq_length: 4096}`")
 
 
 class HfOutput(ExportOptions):
@@ -75,7 +85,8 @@ def outputs_as_mapping(value: Any) -> Any:
             return value
         if isinstance(item.get("format"), str):
             item = {item["format"]: {key: option for key, option in item.items() if key != "format"}}
-        if twice := outputs.keys() & item.keys():
+        twice = outputs.keys() & item.keys()
+        if twice:
             raise ValueError(f"`{min(twice)}` is listed twice; keep one")
         outputs |= {name: {} if options is None else options for name, options in item.items()}
     if not outputs:
@@ -84,7 +95,8 @@ def outputs_as_mapping(value: Any) -> Any:
 
 
 class Outputs(Section):
-    # The table of formats. Each field after `megatron` is an export, written by the module of its name in `formats`.
+    # The table of formats. Each field after `megatron` is an export, written by `export/formats/NAME.py`.
+    # One that has no options takes `ExportOptions` itself.
     megatron: MegatronOutput | None = None
     llmc: LlmcOutput | None = None
     llmq: LlmqOutput | None = None
@@ -96,6 +108,10 @@ class Outputs(Section):
     @classmethod
     def export_names(cls) -> list[str]:
         return [name for name in cls.model_fields if name != "megatron"]
+
+    @classmethod
+    def options_class(cls, name: str) -> Any:
+        return get_args(cls.model_fields[name].annotation)[0]
 
     @property
     def exports(self) -> list[str]:

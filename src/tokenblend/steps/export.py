@@ -57,7 +57,7 @@ def _check_epochs(spec: Spec, job: ExportJob, record: Exported) -> None:
     for source, passes in zip(job.splits["train"], record.passes, strict=False):
         limit = spec.sources[source.name].entry.max_epochs
         if passes and passes > max(limit, 1):
-            raise DataError(f"{source.name}: {too_many_epochs_after_cuts(job.format, passes, limit)}")
+            raise DataError(f"{source.name}: {too_many_epochs_after_cuts(job.format.name, passes, limit)}")
 
 
 def _write(job: ExportJob, workers: Workers, force: bool) -> Exported:

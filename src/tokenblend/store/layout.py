@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tokenblend.fs.folder import Folder, Listed
+from tokenblend.fs.folder import Folder
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.hashing import key_of
-from tokenblend.spec.outputs import Outputs
 from tokenblend.store.copies import refuse_copy_as_store
 from tokenblend.store.memos import Memo
-from tokenblend.store.prefixes import HASH_PATTERN
 
 T = TypeVar("T")
 MANIFEST = "manifest.json"
@@ -40,23 +38,7 @@ TOP_LEVEL = (
 
 ENTRY_DEPTH = {"tokenized": 4, "merged": 4, "origins": 2, "exports": 2, "tokenizers": 2}
 KINDS = (*ENTRY_DEPTH, "chunks", "memos")
-_KEY, _TEMPORARY = "[0-9a-f]{32}", r"\.[0-9a-f-]+(\.upload)?\.tmp"
-_SOURCE_ENTRY = rf"[^/]+/[^/]+/(full|tokens\d+)-{_KEY}"
-_SHARD = r"([^/]+\.(bin|parquet|uint\d+\.(npy|mask|csv\.gz))|(train|valid)/\d+\.uint\d+\.ds(\.index|\.metadata)?)"
-_FINISHED_SHARD = r"shard-\d+-\d+\.json"
-_TOP_LEVEL = "|".join(map(re.escape, TOP_LEVEL))
-# Only names that tokenblend makes are ever deleted: a store may be a folder that holds other things too.
-_OWN_NAMES = {
-    "tokenized": rf"{_SOURCE_ENTRY}/({MANIFEST}|{SELECTION}|{_TEMPORARY})",
-    "merged": rf"{_SOURCE_ENTRY}/({MANIFEST}|(train|valid)(-\d+)?(-{HASH_PATTERN})?\.(bin|idx|mask|json)|{_TEMPORARY})",
-    "exports": rf"\w+-{_KEY}/({MANIFEST}|{_SHARD}|{_FINISHED_SHARD}|((train|valid)/)?{_TEMPORARY})",
-    "origins": rf"{_KEY}/({MANIFEST}|sample|(train|valid)-\d+|{_TEMPORARY})",
-    "tokenizers": rf"{_KEY}/.+",
-    "chunks": rf"[0-9a-f]{{16}}/[0-9a-f]{{2}}/({_KEY}(\.index)?|{_TEMPORARY})",
-    "memos": rf"[\w-]+/(.*{_KEY}|(.*/)?{_TEMPORARY})",
-    "published": r"[0-9a-f]{16}-[0-9a-f]{20}\.json",
-    "versions": rf"{_TOP_LEVEL}|{INPUTS}|tokenizer/.+|({'|'.join(Outputs.model_fields)})/{_SHARD}|(.*/)?{_TEMPORARY}",
-}
+FINISHED_SHARD = r"shard-\d+-\d+\.json"
 
 
 @dataclass(frozen=True)
@@ -116,11 +98,6 @@ def source_and_cap_key(entry: str) -> str:
     return key_of(entry.rpartition("-")[0])
 
 
-def own_files(folder: Folder, kind: str) -> list[Listed]:
-    own = re.compile(_OWN_NAMES[kind])
-    return [file for file in folder.files() if own.fullmatch(file.name)]
-
-
 def merged_name(tokenized_name: str, key: str) -> str:
     """Name the merge of a tokenized entry: the same input, tokenizer and cap, with another key."""
     return f"merged/{tokenized_name.removeprefix('tokenized/').rpartition('-')[0]}-{key}"
@@ -136,7 +113,7 @@ def finished_shard_name(stream: int, number: int) -> str:
 
 
 def is_finished_shard(name: str) -> bool:
-    return re.fullmatch(_FINISHED_SHARD, name) is not None
+    return re.fullmatch(FINISHED_SHARD, name) is not None
 
 
 def version_name(version: str) -> str:

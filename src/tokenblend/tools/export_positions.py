@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer
 from tokenblend.errors import BlendFileError, DataError, redact
-from tokenblend.export.formats.format import export_format, export_options
+from tokenblend.export.formats.format import export_format, format_class
 from tokenblend.export.job import ExportJob, describe_export
 from tokenblend.export.shards import planning, run_here
 from tokenblend.export.stream import ShardReader
@@ -96,7 +96,7 @@ def _placed(manifest: Manifest, spec: Spec, file: ExportedFile, start_tokens: in
         reader = ShardReader(plan.stream, next(plan.spans_of([[place]])), [place])
     export, offset, earlier_rows = plan.stream.export, -place.skip_tokens, 0
     batches = reader.batches(place, [ExportCounts() for _ in export.sources])
-    for batch, row_bounds in plan.stream.format.layout(export, job.options, place, batches):
+    for batch, row_bounds in plan.stream.format.layout(export, place, batches):
         for one in np.flatnonzero(offset + batch.bounds[1:] > start_tokens).tolist():
             (start, end), source = batch.bounds[one : one + 2].tolist(), export.sources[batch.sources[one]]
             row = earlier_rows + int(np.searchsorted(row_bounds, one, "right")) - 1
@@ -109,7 +109,7 @@ def _placed(manifest: Manifest, spec: Spec, file: ExportedFile, start_tokens: in
 
 
 def _document_tokens(spec: Spec, file: ExportedFile) -> int:
-    return file.shard.tokens - export_format(file.format).closing_tokens(export_options(spec.blend, file.format))
+    return file.shard.tokens - export_format(spec.blend, file.format).closing_tokens()
 
 
 def _checked(version: Folder, spec: Spec, file: ExportedFile, found: Iterable[Placed]) -> list[Placed]:
@@ -121,7 +121,7 @@ def _checked(version: Folder, spec: Spec, file: ExportedFile, found: Iterable[Pl
     expected = np.concatenate([one.document.ids for one in placed])[start - placed[0].offset_tokens :][: stop - start]
     stored, offset = [expected[:0]], 0
     with open_input(InputFile(path, file.name, size_bytes, "")) as stream:
-        for ids, *_ in export_format(file.format).read(redact(path), stream, size_bytes)[1]:
+        for ids, *_ in format_class(file.format).read(redact(path), stream, size_bytes)[1]:
             if offset + len(ids) > start:
                 stored.append(ids[max(start - offset, 0) : stop - offset])
             if (offset := offset + len(ids)) >= stop:
@@ -144,7 +144,7 @@ def documents_at(version: Folder, manifest: Manifest, spec: Spec, file: Exported
 
 def documents_in_row(version: Folder, manifest: Manifest, spec: Spec, file: ExportedFile, row: int) -> list[Placed]:
     """List the documents of one of the file's rows."""
-    if not export_format(file.format).marks_documents:
+    if not format_class(file.format).marks_documents:
         raise BlendFileError(f"{file.name} is a stream of tokens, and has no rows. Give --offset and --length.")
     found, rows = [], 0
     for one in _placed(manifest, spec, file):

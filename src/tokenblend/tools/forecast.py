@@ -26,6 +26,7 @@ from tokenblend.selection.estimate import Estimate, Sampled, estimate, held_out_
 from tokenblend.selection.order import expected_chunks
 from tokenblend.selection.recording import describe_selection
 from tokenblend.selection.source import ResolvedSource
+from tokenblend.spec.outputs import DEFAULT_FOR_MASKS
 from tokenblend.store.layout import Store
 from tokenblend.store.records import Tokenized, read_record, write_record
 from tokenblend.wording import counted
@@ -52,7 +53,7 @@ class Forecast(msgspec.Struct):
 def _rules(context: Context, source: ResolvedSource, has_chat: bool) -> dict[str, RowRule]:
     """Without `outputs`, a blend may get `hf`."""
     blend = context.spec.blend
-    formats = blend.outputs.exports if "outputs" in blend.model_fields_set else ["hf"]
+    formats = blend.outputs.exports if "outputs" in blend.model_fields_set else [DEFAULT_FOR_MASKS]
     return cutting_rules(context.spec, formats, source, has_chat)
 
 

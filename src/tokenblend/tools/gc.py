@@ -15,10 +15,11 @@ from tokenblend.fs.leases import lease, live_leases
 from tokenblend.fs.overlap import ahead, at_once, each
 from tokenblend.fs.pieces import delete_leftover
 from tokenblend.store.copies import refuse_copy_as_store
-from tokenblend.store.layout import ENTRY_DEPTH, KINDS, MANIFEST, Store, own_files, source_and_cap_key
+from tokenblend.store.layout import ENTRY_DEPTH, KINDS, MANIFEST, Store, source_and_cap_key
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Tokenized, read_record
 from tokenblend.store.selections import read_selection
+from tokenblend.tools.gc_names import own_files
 from tokenblend.tools.gc_versions import RegisteredVersion, manifest_of, sort_versions
 from tokenblend.tools.store_usage import Usage, usage_by_source
 from tokenblend.wording import some_of

@@ -10,9 +10,10 @@ from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.folder import Folder, Listed
 from tokenblend.fs.listing import MissingFolder
 from tokenblend.fs.local import exists
-from tokenblend.store.layout import CURRENT, MANIFEST, SWEEP, Store, own_files, version_in, version_name
+from tokenblend.store.layout import CURRENT, MANIFEST, SWEEP, Store, version_in, version_name
 from tokenblend.store.manifest import Manifest, read_current
 from tokenblend.store.records import Registration, read_record
+from tokenblend.tools.gc_names import own_files
 
 
 @dataclass(frozen=True)

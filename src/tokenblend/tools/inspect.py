@@ -11,11 +11,12 @@ import numpy as np
 
 from tokenblend.documents.tokenizer.pinning import pin_tokenizer
 from tokenblend.errors import DataError, redact
-from tokenblend.export.formats.format import export_format, format_of
+from tokenblend.export.formats.format import format_class, format_of, is_shard_name
 from tokenblend.fs.folder import Folder
 from tokenblend.report.decoding import Decode, Decoded, as_numbers, decode_document, load_decoder
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
+from tokenblend.spec.outputs import Outputs
 from tokenblend.store.copies import is_copy
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, Store
 from tokenblend.store.manifest import Manifest, open_stages, open_version
@@ -23,7 +24,6 @@ from tokenblend.store.prefixes import Document, Prefix, label_of
 from tokenblend.store.tokenizers import SAVED
 
 _SHOWN_TOKENS = 256
-_SHARD = re.compile(r"(train|valid)/[^/]+\.ds|[^/]+\.(bin|parquet|ds|npy)")
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ def inspect(url: str, samples: int, tokenizer: str | None) -> list[Inspected]:
         return list(_blend(url, samples, tokenizer))
     if files := Folder(url).files():
         decode = _decoder(tokenizer, Folder(url))
-        shards = [file.name for file in files if _SHARD.fullmatch(file.name)]
+        shards = [file.name for file in files if is_shard_name(file.name)]
         if shards:
             return [_inspect_file(Folder(url), name, samples if name == shards[0] else 0, decode) for name in shards]
-    elif (_SHARD.fullmatch(name) or name.endswith(".pq")) and folder.size_bytes(name) is not None:
+    elif (is_shard_name(name) or name.endswith(".pq")) and folder.size_bytes(name) is not None:
         return [_inspect_file(folder, name, samples, _decoder(tokenizer, folder))]
     raise DataError(f"{redact(url)} is not a blend file, an output folder, a Megatron prefix or an exported file.")
 
@@ -62,7 +62,8 @@ def _decoder(tokenizer: str | None, folder: Folder) -> Decode:
     if tokenizer:
         with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
             return load_decoder(Folder(pin_tokenizer(tokenizer, Store(Folder(scratch)), False).folder) / SAVED)
-    beside = Folder(re.sub(r"(?<=/nanotron)/(train|valid)$", "", folder.url).rpartition("/")[0]) / "tokenizer"
+    export_url = re.sub(rf"/({'|'.join(Outputs.export_names())})/(train|valid)$", r"/\1", folder.url)
+    beside = Folder(export_url.rpartition("/")[0]) / "tokenizer"
     return load_decoder(beside) if beside.size_bytes("tokenizer.json") else as_numbers
 
 
@@ -103,9 +104,9 @@ def _inspect_file(folder: Folder, name: str, samples: int, decode: Decode) -> In
                 f"{redact(path)} is no intact file of tokens in a known format, and has no .idx beside it. To see "
                 "what a file of records would become, inspect a blend file that names it."
             )
-        tokens, stretches = export_format(format).read(redact(path), file, size)
-        stretches = export_format(format).with_masks(folder, name, stretches)
-        documents = stretches if export_format(format).marks_documents else _runs(stretches)
+        tokens, stretches = format_class(format).read(redact(path), file, size)
+        stretches = format_class(format).with_masks(folder, name, stretches)
+        documents = stretches if format_class(format).marks_documents else _runs(stretches)
         decoded = [decode_document(one, decode, _SHOWN_TOKENS) for one in itertools.islice(documents, samples)]
     return Inspected(name, format, tokens, None, decoded)
 

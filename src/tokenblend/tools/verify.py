@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenblend.errors import DataError, redact
-from tokenblend.export.formats.format import export_format
+from tokenblend.export.formats.format import format_class
 from tokenblend.fs.checksums import DamagedFile, FileSum, check_file
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import at_once, each
@@ -204,7 +204,7 @@ def _check_part(checker: _Checker, manifest: Manifest, source: SourceRecord, par
 
 def _check_export(path: str, format: str, size_bytes: int, manifest: Manifest) -> None:
     with open_input(InputFile(path, path, size_bytes, "")) as file:
-        _check_ids(path, (stretch.ids for stretch in export_format(format).read(path, file, size_bytes)[1]), manifest)
+        _check_ids(path, (stretch.ids for stretch in format_class(format).read(path, file, size_bytes)[1]), manifest)
 
 
 def _check_share(manifest: Manifest, source: SourceRecord) -> None:

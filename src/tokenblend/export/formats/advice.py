@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import yaml
 
+from tokenblend.store.exports import Shard
+
 _WITHHELD = "# No arguments: "
 
 
@@ -33,6 +35,11 @@ Problem = Obstacle | str
 """Plain text is a warning: the arguments work, but something about them may surprise."""
 
 
+def first_smaller(shards: Sequence[Shard], split: str, tokens: int) -> Shard | None:
+    """Find a shard of a split that has fewer tokens than a trainer needs."""
+    return next((shard for shard in shards if shard.split == split and shard.tokens < tokens), None)
+
+
 def withheld(*reasons: str) -> str:
     """Word the reasons as comments, so that pasting them starts no trainer."""
     return "\n".join(_WITHHELD + " ".join(reason.splitlines()) for reason in reasons)
@@ -50,9 +57,11 @@ def safe_names(names: Sequence[str]) -> list[str]:
     reserved = {name for name in names if _safe(name) == name}
     given: dict[str, None] = {}
     for name in names:
-        stem = _safe(name)
-        spellings = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        given[next(one for one in spellings if one not in given and (one == name or one not in reserved))] = None
+        stem = spelling = _safe(name)
+        numbers = itertools.count(2)
+        while spelling in given or (spelling != name and spelling in reserved):
+            spelling = f"{stem}-{next(numbers)}"
+        given[spelling] = None
     return list(given)
 
 

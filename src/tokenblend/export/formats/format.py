@@ -1,20 +1,29 @@
-"""Finds the export formats. Each is a field of `spec.outputs.Outputs`, and the module of that name in this package."""
+"""What a format provides, and how it is found.
+
+The table of formats is `spec.outputs.Outputs`. For each export there, this package has a module of the same name whose
+`FORMAT` is a subclass of `ExportFormat`. A module is imported only when its format is needed.
+"""
 
 import importlib
-from collections.abc import Callable, Iterable, Iterator
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any, Generic, TypeVar
+from typing import IO, Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from tokenblend.arrays import Integers
-from tokenblend.export.batches import Batch, Export, Rows, Vocabulary
+from tokenblend.export.batches import Batch, Export, Rows, Vocabulary, row_each
 from tokenblend.export.formats.advice import Problem
-from tokenblend.export.rows import Overlong, RowRule
+from tokenblend.export.rows import Overlong, RowRule, overlong_of
 from tokenblend.export.sharding import ShardPlace, ShardRule
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.model import Blend
-from tokenblend.spec.outputs import ExportOptions, HfOutput, Outputs, Trainer
+from tokenblend.spec.outputs import ExportOptions, Outputs, Trainer
+from tokenblend.store.columns import LOSS_MASK, Column
 from tokenblend.store.exports import Shard
-from tokenblend.store.manifest import ExportRecord, TokenizerRecord
+from tokenblend.store.manifest import ExportRecord, SourceRecord, TokenizerRecord
 from tokenblend.store.prefixes import Document
 
 Options = TypeVar("Options", bound=ExportOptions)
@@ -34,73 +43,158 @@ class PublishedExport:
         return [shard for shard in self.record.shards if shard.split == split]
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExportFormat(Generic[Options]):
-    """Describes a format to the rest of tokenblend. Its module holds one, as `FORMAT`."""
+class Size(NamedTuple):
+    """In bytes. A run is refused if `least` does not fit on the disk, and warned if `usual` does not."""
 
-    shard_rule: Callable[[Options, str], ShardRule]
-    """Give the rule for the shards of a split, "train" or "valid"."""
-    layout: Callable[[Export, Options, ShardPlace, Iterable[Batch]], Iterable[Rows]]
-    """Arrange a shard's documents in rows, with the ids as they are stored."""
-    write: Callable[[Export, Options, ShardPlace, Iterable[Rows]], Shard]
-    """Write those rows as one shard. Any worker may do so, in any order of shards."""
-    added_tokens: Callable[[Export, Batch], Integers] | None = None
-    """Give -1, 0 or 1 for each document, if `layout` changes lengths by what the tokens are."""
-    check_options: Callable[[Options, Vocabulary], object] = lambda *_: None
-    """Raise if the options cannot hold this vocabulary."""
-    recognizes: Callable[[str, IO[bytes]], bool]
-    """Tell whether a file has this format, from its name and its content. It is opened at its start."""
-    read: Callable[[str, IO[bytes], int], tuple[int, Iterator[Document]]]
-    """Give a file's token count and its tokens, from its path, its content and its size in bytes."""
-    with_masks: Callable[[Folder, str, Iterator[Document]], Iterator[Document]] = lambda _, __, stretches: stretches
-    """Add the masks to what `read` gave of a file in a folder, if the format keeps them in another file."""
-    trainer_arguments: Callable[[Options, PublishedExport], str]
-    """Give the text to paste into the trainer."""
-    other_arguments: Callable[[Options, PublishedExport], dict[str, str]] = lambda *_: {}
-    """Give the same for other trainers that read these files, by their names."""
-    problems: Callable[[Options, Trainer, list[Shard]], Iterator[Problem]]
-    """Say what would stop or surprise the trainers of these files, and what to change."""
-    longest_document: Callable[[Options], int | None] = lambda _: None
-    """Give the most tokens of a document that a row holds. The export step lays documents into such rows."""
-    spare_tokens: int = 0
-    """How many of those take no position in the row."""
-    closing_tokens: Callable[[Options], int] = lambda _: 0
-    """Give the number of tokens at the end of each file that belong to no document."""
-    key_parts: Callable[[Options, Vocabulary, dict[str, list[str]]], object] = lambda *_: None
-    """Give what else its bytes depend on, beyond `store.exports.export_key`. It gets each split's sources too."""
-    carries_masks: bool
-    marks_documents: bool
+    least: float = 0
+    usual: float = 0
+
+
+def least_kept_share(source: SourceRecord) -> float:
+    """Give how little of a source rows may keep. They split a long text, but cut or drop a long conversation."""
+    return 1 if overlong_of(source) == "split" else 0.05
+
+
+@dataclass(frozen=True)
+class ExportFormat(ABC, Generic[Options]):
+    """A format with a blend's options for it. It needs a `suffix` and the three abstract methods."""
+
+    name: str
+    options: Options
+
+    suffix: ClassVar[str]
+    """How the names of its files of ids end."""
+    columns: ClassVar[tuple[Column, ...]] = ()
+    """The columns that its files hold beside the ids. The writer is given no others."""
+    marks_documents: ClassVar[bool] = False
     """Whether `read` yields whole documents, and not arbitrary stretches of tokens."""
-    validation_by_source: bool = False
+    validation_by_source: ClassVar[bool] = False
     """Whether each source's validation documents get shards of their own, and are not mixed."""
-    protocols: tuple[str, ...] = ("file",)
+    changes_lengths: ClassVar[bool] = False
+    """Whether `added_tokens` can be other than 0."""
+    spare_tokens: ClassVar[int] = 0
+    """How many tokens of the `longest_document` take no position in its row."""
+    protocols: ClassVar[tuple[str, ...]] = ("file",)
     """The kinds of storage that its trainer reads."""
-    note: str | None = None
+    note: ClassVar[str | None] = None
     """A caution that is shown beside the trainer's arguments."""
 
-    def row_rule(self, options: Options, overlong: Overlong) -> RowRule | None:
-        if (longest := self.longest_document(options)) is None:
+    # The writer.
+
+    @abstractmethod
+    def write(self, export: Export, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
+        """Write the rows of `layout` as one shard. Any worker may do so, in any order of shards."""
+
+    def layout(self, export: Export, place: ShardPlace, batches: Iterable[Batch]) -> Iterable[Rows]:
+        """Arrange a shard's documents in rows, with the ids as they are stored. `trace` calls this too."""
+        return map(row_each, batches)
+
+    def shard_rule(self, split: str) -> ShardRule:
+        """Say where the shards of a split, "train" or "valid", end."""
+        return ShardRule(10**8, splits_documents=False)
+
+    def longest_document(self) -> int | None:
+        """Give the most tokens of a document that a row holds. The export step lays documents into such rows."""
+        return None
+
+    def added_tokens(self, export: Export, batch: Batch) -> Integers:
+        """Give -1, 0 or 1 for each document, by which `layout` changes its length."""
+        return np.zeros(len(batch), np.int64)
+
+    def check_options(self, vocabulary: Vocabulary) -> None:
+        """Raise if the options contradict each other, or cannot hold this vocabulary."""
+        self.longest_document()
+
+    def key_parts(self, vocabulary: Vocabulary, sources: dict[str, list[str]]) -> object:
+        """Give what else its bytes depend on, beyond `store.exports.export_key`. `sources` has each split's names."""
+        return None
+
+    def size(self, vocabulary: Vocabulary, source: SourceRecord) -> Size:
+        """Give what a source's training documents add to the files. It has some."""
+        return Size(0, source.supplied_tokens * 4)
+
+    @classmethod
+    def file_pattern(cls) -> str:
+        """Give a regular expression for the names of all that `write` makes. `gc` deletes nothing else."""
+        return "[^/]+" + re.escape(cls.suffix)
+
+    # The reader, for `verify`, `inspect` and `trace`.
+
+    @staticmethod
+    @abstractmethod
+    def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
+        """Give a file's token count and its tokens. `path` is for messages."""
+
+    @classmethod
+    def recognizes(cls, name: str, file: IO[bytes]) -> bool:
+        """Tell whether a file has this format. It is opened at its start."""
+        return name.endswith(cls.suffix)
+
+    @staticmethod
+    def with_masks(folder: Folder, name: str, stretches: Iterator[Document]) -> Iterator[Document]:
+        """Add the masks to what `read` gave of a file in a folder, if the format keeps them in another file."""
+        return stretches
+
+    def closing_tokens(self) -> int:
+        """Count the tokens at the end of each file that belong to no document."""
+        return 0
+
+    # The trainer's advice.
+
+    @abstractmethod
+    def trainer_arguments(self, export: PublishedExport) -> str:
+        """Give the text to paste into the trainer."""
+
+    def other_arguments(self, export: PublishedExport) -> dict[str, str]:
+        """Give the same for other trainers that read these files, by their names."""
+        return {}
+
+    def problems(self, trainer: Trainer, shards: list[Shard]) -> Iterable[Problem]:
+        """Say what would stop or surprise the trainers of these files, and what to change."""
+        return ()
+
+    # What follows from the above.
+
+    @classmethod
+    def carries_masks(cls) -> bool:
+        return LOSS_MASK in cls.columns
+
+    def row_rule(self, overlong: Overlong) -> RowRule | None:
+        longest = self.longest_document()
+        if longest is None:
             return None
         length = max(longest - self.spare_tokens, 2)
         return RowRule(length, overlong, longest - length)
 
 
-def export_format(name: str) -> ExportFormat[Any]:
-    found: ExportFormat[Any] = importlib.import_module(f"tokenblend.export.formats.{name}").FORMAT
+def format_class(name: str) -> type[ExportFormat[Any]]:
+    found: type[ExportFormat[Any]] = importlib.import_module(f"tokenblend.export.formats.{name}").FORMAT
     return found
 
 
-def export_options(blend: Blend, name: str) -> ExportOptions:
-    """Give a format's options, with the defaults that come from `trainer` filled in."""
-    options: ExportOptions = getattr(blend.outputs, name) or HfOutput()  # which a blend may get unasked
-    return options.for_trainer(blend.trainer)
+def all_formats() -> dict[str, type[ExportFormat[Any]]]:
+    return {name: format_class(name) for name in Outputs.export_names()}
+
+
+def export_format(blend: Blend, name: str) -> ExportFormat[Any]:
+    """Give a format with the blend's options for it, or with the defaults if the blend gets it unasked."""
+    options = getattr(blend.outputs, name) or Outputs.options_class(name)()
+    return format_class(name)(name, options.for_trainer(blend.trainer))
+
+
+def is_shard_name(name: str) -> bool:
+    """Tell whether some format could have a file of ids by this name, in a folder of an export."""
+    return any(
+        name.endswith(format.suffix) and ("/" not in name or re.fullmatch(format.file_pattern(), name))
+        for format in all_formats().values()
+    )
 
 
 def format_of(file_name: str, file: IO[bytes]) -> str | None:
     """Name the format that a file has, and leave the file at its start."""
     for name in reversed(Outputs.export_names()):  # those without a header first: their ids may look like one
-        is_it = export_format(name).recognizes(file_name, file)
+        is_recognized = format_class(name).recognizes(file_name, file)
         file.seek(0)
-        if is_it:
+        if is_recognized:
             return name
     return None

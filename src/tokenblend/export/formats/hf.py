@@ -15,21 +15,24 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 
-from tokenblend.export.batches import Batch, Export, Rows, regroup, row_each
-from tokenblend.export.formats.format import ExportFormat, PublishedExport
+from tokenblend.export.batches import Batch, Export, Rows, Vocabulary, regroup, row_each
+from tokenblend.export.formats.format import ExportFormat, PublishedExport, Size
 from tokenblend.export.formats.parquet_rows import (
     document_column,
     has_columns,
-    packed_windows,
+    packed_rows,
+    parquet_shard_rule,
+    parquet_size,
     read_rows,
     token_column,
-    window_shard_rule,
     write_tables,
 )
 from tokenblend.export.rows import UNLIMITED
 from tokenblend.export.sharding import ShardPlace, ShardRule
 from tokenblend.spec.outputs import HfOutput, Trainer
+from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.exports import Shard
+from tokenblend.store.manifest import SourceRecord
 from tokenblend.store.prefixes import Document
 
 _IGNORED_LABEL = -100
@@ -44,14 +47,72 @@ _SPLITS = {"train": "train", "valid": "validation"}
 """`load_dataset` finds the splits by these words in the files' names."""
 
 
-def shard_rule(options: HfOutput, split: str) -> ShardRule:
-    return window_shard_rule((options.seq_length or 0) if options.pack else 0)
+class Hf(ExportFormat[HfOutput]):
+    suffix = ".parquet"
+    columns = (LOSS_MASK,)
+    marks_documents = True
 
+    def shard_rule(self, split: str) -> ShardRule:
+        return parquet_shard_rule((self.options.seq_length or 0) if self.options.pack else 0)
 
-def layout(export: Export, options: HfOutput, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
-    if options.pack:
-        return packed_windows(export, place, batches, options.seq_length or 0)
-    return map(row_each, regroup(batches, window_shard_rule().tokens))
+    def longest_document(self) -> int:
+        return self.options.seq_length or UNLIMITED
+
+    def layout(self, export: Export, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
+        if self.options.pack:
+            return packed_rows(export, place, batches, self.options.seq_length or 0)
+        return map(row_each, regroup(batches, parquet_shard_rule().tokens))
+
+    def write(self, export: Export, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
+        name = f"{_SPLITS[export.split]}-{place.number:05d}.parquet"
+        tables = (_table(export, some_rows, self.options.pack) for some_rows in rows)
+        return write_tables(export, name, tables, _PACKED_SCHEMA if self.options.pack else _SCHEMA)
+
+    def key_parts(self, vocabulary: Vocabulary, sources: dict[str, list[str]]) -> object:
+        return sources
+
+    def size(self, vocabulary: Vocabulary, source: SourceRecord) -> Size:
+        return parquet_size(source)
+
+    @classmethod
+    def recognizes(cls, name: str, file: IO[bytes]) -> bool:
+        return has_columns(file, "input_ids", "labels")
+
+    @staticmethod
+    def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
+        """Give the token count and each document, with its labels as a mask."""
+        tokens, rows = read_rows(path, file, ["input_ids", "labels", "seq_lengths"])
+
+        def documents() -> Iterator[Document]:
+            for ids, labels, *lengths in rows:
+                mask = (labels != _IGNORED_LABEL).view(np.uint8)
+                cuts = np.cumsum(lengths, dtype=np.int64)[:-1]
+                yield from map(Document, np.split(ids, cuts), np.split(mask, cuts))
+
+        return tokens, documents()
+
+    def trainer_arguments(self, export: PublishedExport) -> str:
+        """Give the lines for TRL, Trainer and axolotl, with an empty line between the three."""
+        version, shards = export.version, export.record.shards
+        has_validation = bool(export.shards("valid"))
+        loading = [
+            f"data = datasets.load_dataset({_dataset_arguments(version + '/hf', shards)})",
+            f"tokenizer = transformers.AutoTokenizer.from_pretrained({version + '/tokenizer'!r})",
+        ]
+        splits = 'train_dataset=data["train"]'
+        if has_validation:
+            splits += ', eval_dataset=data["validation"]'
+        blocks = (
+            _for_trl(self.options, loading, splits),
+            _for_trainer(self.options, loading, splits),
+            _for_axolotl(self.options, version, has_validation),
+        )
+        return "\n\n".join("\n".join(lines) for lines in blocks)
+
+    def problems(self, trainer: Trainer, shards: list[Shard]) -> Iterator[str]:
+        row_tokens = self.options.seq_length or 0
+        if trainer.seq_length and row_tokens > trainer.seq_length:
+            yield f"Rows of up to {row_tokens:,} tokens in hf do not fit `trainer.seq_length`. Make them equal."
 
 
 def _table(export: Export, rows: Rows, packed: bool) -> pa.Table:
@@ -66,43 +127,10 @@ def _table(export: Export, rows: Rows, packed: bool) -> pa.Table:
     return pa.table([*columns, *per_document], schema=_PACKED_SCHEMA)
 
 
-def write(export: Export, options: HfOutput, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
-    name = f"{_SPLITS[export.split]}-{place.number:05d}.parquet"
-    tables = (_table(export, one, options.pack) for one in rows)
-    return write_tables(export, name, tables, _PACKED_SCHEMA if options.pack else _SCHEMA)
-
-
-def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
-    """Give the token count and each document, with its labels as a mask."""
-    tokens, rows = read_rows(path, file, ["input_ids", "labels", "seq_lengths"])
-
-    def documents() -> Iterator[Document]:
-        for ids, labels, *lengths in rows:
-            cuts = np.cumsum(lengths, dtype=np.int64)[:-1]
-            yield from map(Document, np.split(ids, cuts), np.split((labels != _IGNORED_LABEL).view(np.uint8), cuts))
-
-    return tokens, documents()
-
-
-def trainer_arguments(options: HfOutput, export: PublishedExport) -> str:
-    """Give the lines for TRL, Trainer and axolotl, with an empty line between the three."""
-    version, shards, has_validation = export.version, export.record.shards, bool(export.shards("valid"))
-    loading = [
-        f"data = datasets.load_dataset({_dataset_arguments(version + '/hf', shards)})",
-        f"tokenizer = transformers.AutoTokenizer.from_pretrained({version + '/tokenizer'!r})",
-    ]
-    splits = 'train_dataset=data["train"]' + ', eval_dataset=data["validation"]' * has_validation
-    blocks = (
-        _for_trl(options, loading, splits),
-        _for_trainer(options, loading, splits),
-        _for_axolotl(options, version, has_validation),
-    )
-    return "\n\n".join("\n".join(lines) for lines in blocks)
-
-
 def _dataset_arguments(folder: str, shards: list[Shard]) -> str:
     """Name the data for `load_dataset`, which takes a folder's path for a glob."""
-    if (escaped := glob.escape(folder)) == folder:
+    escaped = glob.escape(folder)
+    if escaped == folder:
         return repr(folder)
     files = {_SPLITS[shard.split]: f"{escaped}/{_SPLITS[shard.split]}-*.parquet" for shard in shards}
     return f'"parquet", data_files={files!r}'
@@ -144,32 +172,18 @@ def _for_axolotl(options: HfOutput, version: str, has_validation: bool) -> list[
     if options.pack:
         return ["# axolotl ignores seq_lengths. Export without `pack` for it, and set its `sample_packing: true`."]
     path, tokenizer = (json.dumps(f"{version}/{name}", ensure_ascii=False) for name in ("hf", "tokenizer"))
-    return [
+    lines = [
         "# axolotl. Leave `type` empty. It drops every row that is longer than its `sequence_len`.",
         f"tokenizer_config: {tokenizer}",
         f"datasets: [{{path: {path}, split: train, type: null}}]",
-        *([f"test_datasets: [{{path: {path}, split: validation, type: null}}]"] if has_validation else []),
-        f"sequence_len: {options.seq_length}"
-        if options.seq_length
-        else "# Give the blend that length as `trainer.seq_length`, so that long texts are split and not lost.",
     ]
+    if has_validation:
+        lines.append(f"test_datasets: [{{path: {path}, split: validation, type: null}}]")
+    if options.seq_length:
+        lines.append(f"sequence_len: {options.seq_length}")
+    else:
+        lines.append("# Give the blend that length as `trainer.seq_length`, so that long texts are split and not lost.")
+    return lines
 
 
-def problems(options: HfOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[str]:
-    if trainer.seq_length and (options.seq_length or 0) > trainer.seq_length:
-        yield f"Rows of up to {options.seq_length:,} tokens in hf do not fit `trainer.seq_length`. Make them equal."
-
-
-FORMAT = ExportFormat[HfOutput](
-    shard_rule=shard_rule,
-    layout=layout,
-    write=write,
-    recognizes=lambda _, file: has_columns(file, "input_ids", "labels"),
-    read=read,
-    trainer_arguments=trainer_arguments,
-    problems=problems,
-    longest_document=lambda options: options.seq_length or UNLIMITED,
-    key_parts=lambda _, __, sources: sources,
-    carries_masks=True,
-    marks_documents=True,
-)
+FORMAT = Hf

@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 from tokenblend.arrays import Integers, bounds_of
 from tokenblend.errors import BlendFileError
 from tokenblend.export.batches import Batch, Export, Rows, Vocabulary, row_each
-from tokenblend.export.formats.advice import Obstacle, Problem, c_glob_text, withheld
-from tokenblend.export.formats.format import ExportFormat, PublishedExport
+from tokenblend.export.formats.advice import Obstacle, Problem, c_glob_text, first_smaller, withheld
+from tokenblend.export.formats.format import ExportFormat, PublishedExport, Size
 from tokenblend.export.sharding import ShardPlace, ShardRule, own_tokens
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.sources.readers.llmc_header import HEADER_BYTES, VARIANTS, Variant, header, is_shard, parse_header
 from tokenblend.spec.outputs import LlmcOutput, Trainer
 from tokenblend.store.exports import Shard
+from tokenblend.store.manifest import SourceRecord
 from tokenblend.store.prefixes import Document
 
 _MOST_TOKENS = 2**30 - 512  # the C loader seeks with an int
@@ -33,6 +34,94 @@ _GPT2_VOCABULARY_SIZE = 50_257
 _MODDED_NANOGPT_VALID_TOKENS = 10_485_760
 
 
+class Llmc(ExportFormat[LlmcOutput]):
+    suffix = ".bin"
+    changes_lengths = True
+
+    def check_options(self, vocabulary: Vocabulary) -> None:
+        _variant(self.options, vocabulary)
+
+    def shard_rule(self, split: str) -> ShardRule:
+        tokens = self.options.shard_tokens if split == "train" else _MOST_TOKENS * 9 // 10
+        return ShardRule(tokens, splits_documents=True)
+
+    def added_tokens(self, export: Export, batch: Batch) -> Integers:
+        gains, loses = _delimiter_changes(export, batch)
+        return gains.astype(np.int64) - loses
+
+    def layout(self, export: Export, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
+        """Put the delimiter before each document, in place of its end token."""
+        for batch in batches:
+            gains, loses = _delimiter_changes(export, batch)
+            if gains.all() and loses.all():  # the usual case, and several times faster
+                ids = np.roll(batch.ids, 1)
+                ids[batch.bounds[:-1]] = export.vocabulary.delimiter_id
+            else:
+                starts = bounds_of(batch.lengths - loses)[:-1]
+                bodies = np.delete(batch.ids, batch.bounds[1:][loses] - 1)
+                ids = np.insert(bodies, starts[gains], export.vocabulary.delimiter_id)
+            yield row_each(replace(batch, ids=ids, lengths=batch.lengths + gains - loses))
+
+    def write(self, export: Export, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
+        variant = _variant(self.options, export.vocabulary)
+        ending = f"train_{place.number + 1:06d}" if export.split == "train" else f"val_{place.number:06d}"
+        name = f"{self.options.name}_{ending}.bin"
+        with export.folder.writing(name) as file:
+            file.write(header(variant, place.tokens))
+            for (batch, _), own in own_tokens(place, rows):
+                file.write(batch.ids[own].astype(variant.dtype, copy=False).data)
+            return Shard(name, export.split, place.tokens, sum_of_stream(file))
+
+    def size(self, vocabulary: Vocabulary, source: SourceRecord) -> Size:
+        is_wide = self.options.header == "llama3" or vocabulary.size > 2**16
+        usual = source.supplied_tokens * (4 if is_wide else 2)
+        return Size(0.9 * usual, usual)  # a document that starts with the delimiter loses its end token
+
+    @classmethod
+    def recognizes(cls, name: str, file: IO[bytes]) -> bool:
+        return is_shard(file.read(4))
+
+    @staticmethod
+    def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
+        """Give the token count, and the tokens in stretches."""
+        variant, tokens = parse_header(path, file.read(HEADER_BYTES), size_bytes)
+        contents = iter(lambda: file.read(4 << 20), b"")
+        return tokens, (Document(np.frombuffer(data, variant.dtype)) for data in contents)
+
+    def trainer_arguments(self, export: PublishedExport) -> str:
+        """Give the C trainer's flags or, for 32-bit shards, those of train_llama3.py, which alone reads them."""
+        if _is_32_bit(export.record.shards):
+            return _for_python(self.options, export)
+        return _flags(("-i", "-j"), _patterns(self.options, export, c_glob_text))
+
+    def other_arguments(self, export: PublishedExport) -> dict[str, str]:
+        if _is_32_bit(export.record.shards):
+            return {}
+        return {
+            "llmc_python": _for_python(self.options, export),
+            "modded_nanogpt": _for_modded_nanogpt(self.options, export),
+        }
+
+    def problems(self, trainer: Trainer, shards: list[Shard]) -> Iterator[Problem]:
+        needed = trainer.world_size * trainer.batch_size * (trainer.seq_length or 1024) + 1
+        for split, fix in (("train", "`target_tokens` or `shard_tokens`"), ("valid", "`validation`")):
+            small = first_smaller(shards, split, needed)
+            if small:
+                reason = (
+                    f"llm.c refuses {small.name}: it has {small.tokens:,} tokens, and every shard needs {needed:,} "
+                    f"(processes x batch x sequence length + 1). Raise {fix}."
+                )
+                yield Obstacle(reason) if trainer.seq_length else f"With sequences of 1,024 tokens, {reason}"
+        if not _is_32_bit(shards) and not any(shard.split == "valid" for shard in shards):
+            reason = "llm.c's C trainer needs a validation file, and there is none. Add `validation`."
+            yield Obstacle(reason, (self.name,))
+        if _is_32_bit(shards) and not self.options.header:
+            yield (
+                "llm.c's C loader refuses 32-bit shards; train_llama3.py reads them, and the printed arguments are "
+                "for it. For the C trainer, use a vocabulary of up to 65,536."
+            )
+
+
 def _variant(options: LlmcOutput, vocabulary: Vocabulary) -> Variant:
     fits = vocabulary.size <= 2**16
     if options.header == "gpt2" and not fits:
@@ -40,50 +129,13 @@ def _variant(options: LlmcOutput, vocabulary: Vocabulary) -> Variant:
     return VARIANTS[options.header or ("gpt2" if fits else "llama3")]
 
 
-def shard_rule(options: LlmcOutput, split: str) -> ShardRule:
-    return ShardRule(options.shard_tokens if split == "train" else _MOST_TOKENS * 9 // 10, splits_documents=True)
-
-
 def _delimiter_changes(export: Export, batch: Batch) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """Tell which documents gain the delimiter, and which lose their end token. A conversation keeps its own ending."""
     eod_ids = np.array([-1 if source.eod_id is None else source.eod_id for source in export.sources])
     loses = batch.ids[batch.bounds[1:] - 1] == eod_ids[batch.sources]
-    return (batch.ids[batch.bounds[:-1]] != export.vocabulary.delimiter_id) | (loses & (batch.lengths == 1)), loses
-
-
-def added_tokens(export: Export, batch: Batch) -> Integers:
-    gains, loses = _delimiter_changes(export, batch)
-    return gains.astype(np.int64) - loses
-
-
-def layout(export: Export, options: LlmcOutput, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
-    """Put the delimiter before each document, in place of its end token."""
-    for batch in batches:
-        gains, loses = _delimiter_changes(export, batch)
-        if gains.all() and loses.all():  # the usual case, and several times faster
-            ids = np.roll(batch.ids, 1)
-            ids[batch.bounds[:-1]] = export.vocabulary.delimiter_id
-        else:
-            starts = bounds_of(batch.lengths - loses)[:-1]
-            bodies = np.delete(batch.ids, batch.bounds[1:][loses] - 1)
-            ids = np.insert(bodies, starts[gains], export.vocabulary.delimiter_id)
-        yield row_each(replace(batch, ids=ids, lengths=batch.lengths + gains - loses))
-
-
-def write(export: Export, options: LlmcOutput, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
-    variant = _variant(options, export.vocabulary)
-    ending = f"train_{place.number + 1:06d}" if export.split == "train" else f"val_{place.number:06d}"
-    with export.folder.writing(name := f"{options.name}_{ending}.bin") as file:
-        file.write(header(variant, place.tokens))
-        for (batch, _), own in own_tokens(place, rows):
-            file.write(batch.ids[own].astype(variant.dtype, copy=False).data)
-        return Shard(name, export.split, place.tokens, sum_of_stream(file))
-
-
-def read(path: str, file: IO[bytes], size_bytes: int) -> tuple[int, Iterator[Document]]:
-    """Give the token count, and the tokens in stretches."""
-    variant, tokens = parse_header(path, file.read(HEADER_BYTES), size_bytes)
-    return tokens, (Document(np.frombuffer(data, variant.dtype)) for data in iter(lambda: file.read(4 << 20), b""))
+    lacks_delimiter = batch.ids[batch.bounds[:-1]] != export.vocabulary.delimiter_id
+    becomes_empty = loses & (batch.lengths == 1)
+    return lacks_delimiter | becomes_empty, loses
 
 
 def _is_32_bit(shards: list[Shard]) -> bool:
@@ -104,25 +156,13 @@ def _for_python(options: LlmcOutput, export: PublishedExport) -> str:
     return _flags(("--input_bin", "--input_val_bin"), _patterns(options, export, glob.escape))
 
 
-def trainer_arguments(options: LlmcOutput, export: PublishedExport) -> str:
-    """Give the C trainer's flags or, for 32-bit shards, those of train_llama3.py, which alone reads them."""
-    if _is_32_bit(export.record.shards):
-        return _for_python(options, export)
-    return _flags(("-i", "-j"), _patterns(options, export, c_glob_text))
-
-
-def other_arguments(options: LlmcOutput, export: PublishedExport) -> dict[str, str]:
-    if _is_32_bit(export.record.shards):
-        return {}
-    return {"llmc_python": _for_python(options, export), "modded_nanogpt": _for_modded_nanogpt(options, export)}
-
-
 def _for_modded_nanogpt(options: LlmcOutput, export: PublishedExport) -> str:
     """Give the lines that name the data in its source, since it takes no flags."""
     reasons = []
     if len(export.shards("train")) < 2:
         reasons.append("It needs two or more training shards, and there is one. Lower `llmc.shard_tokens`.")
-    if (tokens := sum(shard.tokens for shard in export.shards("valid"))) <= _MODDED_NANOGPT_VALID_TOKENS + 1:
+    tokens = sum(shard.tokens for shard in export.shards("valid"))
+    if tokens <= _MODDED_NANOGPT_VALID_TOKENS + 1:
         reasons.append(
             f"It needs over {_MODDED_NANOGPT_VALID_TOKENS + 1:,} validation tokens, and there are {tokens:,}. "
             "Raise `validation`."
@@ -139,35 +179,4 @@ def _for_modded_nanogpt(options: LlmcOutput, export: PublishedExport) -> str:
     return "\n".join(lines + [f"{name}: str = {pattern!r}" for name, pattern in fields])
 
 
-def problems(options: LlmcOutput, trainer: Trainer, shards: list[Shard]) -> Iterator[Problem]:
-    needed = trainer.world_size * trainer.batch_size * (trainer.seq_length or 1024) + 1
-    for split, fix in (("train", "`target_tokens` or `shard_tokens`"), ("valid", "`validation`")):
-        if small := next((shard for shard in shards if shard.split == split and shard.tokens < needed), None):
-            reason = (
-                f"llm.c refuses {small.name}: it has {small.tokens:,} tokens, and every shard needs {needed:,} "
-                f"(processes x batch x sequence length + 1). Raise {fix}."
-            )
-            yield Obstacle(reason) if trainer.seq_length else f"With sequences of 1,024 tokens, {reason}"
-    if not _is_32_bit(shards) and not any(shard.split == "valid" for shard in shards):
-        yield Obstacle("llm.c's C trainer needs a validation file, and there is none. Add `validation`.", ("llmc",))
-    if _is_32_bit(shards) and not options.header:
-        yield (
-            "llm.c's C loader refuses 32-bit shards; train_llama3.py reads them, and the printed arguments are "
-            "for it. For the C trainer, use a vocabulary of up to 65,536."
-        )
-
-
-FORMAT = ExportFormat[LlmcOutput](
-    shard_rule=shard_rule,
-    layout=layout,
-    write=write,
-    added_tokens=added_tokens,
-    check_options=_variant,
-    recognizes=lambda _, file: is_shard(file.read(4)),
-    read=read,
-    trainer_arguments=trainer_arguments,
-    other_arguments=other_arguments,
-    problems=problems,
-    carries_masks=False,
-    marks_documents=False,
-)
+FORMAT = Llmc

@@ -1,4 +1,4 @@
-"""Groups documents into rows, and writes and opens the Parquet files that hold them."""
+"""What the Parquet formats share: packing documents into rows, and writing and opening the files."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -12,38 +12,57 @@ from numpy.typing import NDArray
 from tokenblend.arrays import bounds_of
 from tokenblend.errors import DataError
 from tokenblend.export.batches import Batch, Export, Rows, regroup
+from tokenblend.export.formats.format import Size, least_kept_share
 from tokenblend.export.rows import best_fit
 from tokenblend.export.sharding import ShardPlace, ShardRule
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.hashing import scramble, seed_of
 from tokenblend.limits import LIMITS
 from tokenblend.store.exports import Shard
+from tokenblend.store.manifest import SourceRecord
 
 _ROW_GROUP_ROWS = 500
 
+_BYTES_PER_TOKEN = 2
 
-def window_shard_rule(seq_length: int = 0) -> ShardRule:
-    """A file has 64 windows of documents. A window fits in memory, and fills at least 64 rows of `seq_length`."""
-    return ShardRule(
-        max(LIMITS.packing_tokens, 64 * seq_length), splits_documents=False, repeats=LIMITS.packings_per_file
-    )
+_LEAST_SHARE = 0.25
+"""Of the usual size. Text made of only 25 different words still took 0.6 bytes a token."""
+
+_LEAST_VARIED_TOKENS = 100_000
+"""A smaller source repeats within a page of Parquet, and so compresses far better."""
 
 
-def packed_windows(
+def parquet_size(source: SourceRecord) -> Size:
+    usual = source.supplied_tokens * _BYTES_PER_TOKEN
+    variety = min(1, source.counts.tokens / _LEAST_VARIED_TOKENS) ** 2
+    return Size(usual * least_kept_share(source) * _LEAST_SHARE * variety, usual)
+
+
+def parquet_shard_rule(seq_length: int = 0) -> ShardRule:
+    """A file has 64 groups of documents. A group fits in memory, and fills at least 64 rows of `seq_length`."""
+    group_tokens = max(LIMITS.packing_tokens, 64 * seq_length)
+    return ShardRule(group_tokens, splits_documents=False, repeats=LIMITS.packings_per_file)
+
+
+def packed_rows(
     export: Export, place: ShardPlace, batches: Iterable[Batch], seq_length: int, unused: int = 0, multiple: int = 1
 ) -> Iterator[Rows]:
-    """Pack each window into rows of `seq_length` positions, longest document first, and count how well they are filled.
+    """Pack each group into rows of `seq_length` positions, longest document first, and count how well they are filled.
 
     A document takes its length less `unused` positions, rounded up to a `multiple`.
     """
-    rule = window_shard_rule(seq_length)
-    for number, window in enumerate(regroup(batches, rule.tokens), place.number * rule.repeats):
-        longest_first, rows = best_fit(window.lengths, lambda n: -(-(n - unused) // multiple) * multiple, seq_length)
+
+    def positions(length: int) -> int:
+        return -(-(length - unused) // multiple) * multiple
+
+    rule = parquet_shard_rule(seq_length)
+    for number, group in enumerate(regroup(batches, rule.tokens), place.number * rule.repeats):
+        longest_first, rows = best_fit(group.lengths, positions, seq_length)
         count = int(rows.max()) + 1
-        export.counts.update(positions=count * seq_length, filled_positions=len(window.ids) - unused * len(window))
+        export.counts.update(positions=count * seq_length, filled_positions=len(group.ids) - unused * len(group))
         # Packing sorted them by length, and with it often by source.
         rows = np.argsort(np.argsort(scramble(seed_of(export.seed, export.split, number), count)))[rows]
-        yield Rows(window.take(longest_first[np.argsort(rows, kind="stable")]), bounds_of(np.bincount(rows)))
+        yield Rows(group.take(longest_first[np.argsort(rows, kind="stable")]), bounds_of(np.bincount(rows)))
 
 
 def token_column(rows: Rows, values: NDArray[np.integer]) -> pa.ListArray:
