@@ -71,7 +71,8 @@ def _between_documents(arrays: Iterable[NDArray[np.integer]], rule: ShardRule) -
     number = first = documents = tokens = shard_start = filled_at = fills = 0
     for sizes in arrays:
         bounds = tokens + bounds_of(sizes)
-        while (stop := int(np.searchsorted(bounds, filled_at + rule.tokens))) < len(bounds):
+        while bounds[-1] >= filled_at + rule.tokens:
+            stop = int(np.searchsorted(bounds, filled_at + rule.tokens))
             filled_at, fills = int(bounds[stop]), fills + 1
             if fills % rule.repeats == 0:
                 yield ShardPlace(number, first, documents + stop, filled_at - shard_start)
@@ -84,8 +85,8 @@ def _between_documents(arrays: Iterable[NDArray[np.integer]], rule: ShardRule) -
 def own_tokens(place: ShardPlace, rows: Iterable[Rows]) -> Iterator[tuple[Rows, slice]]:
     """Give with each of a shard's batches the tokens of it that no other shard holds."""
     offset = -place.skip_tokens
-    for one in rows:
-        yield one, slice(max(-offset, 0), max(place.tokens - offset, 0))
-        offset += len(one.batch.ids)
+    for some_rows in rows:
+        yield some_rows, slice(max(-offset, 0), max(place.tokens - offset, 0))
+        offset += len(some_rows.batch.ids)
     if offset < place.tokens or (offset > place.tokens) != place.splits_last:
         raise DataError("The merged tokens changed while they were exported. Run the blend again.")

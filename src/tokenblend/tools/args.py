@@ -44,7 +44,9 @@ def arguments_for(url: str) -> Arguments:
     if name == CURRENT and Folder(parent).pointer(CURRENT):  # the next run moves that link, also under a trainer
         url = parent
     folder, manifest = open_version(url)
-    by_stage, warnings, whole_run = {}, list[str](), _whole_run(url, folder, manifest)
+    whole_run = _whole_run(url, folder, manifest)
+    by_stage = {}
+    warnings: list[str] = []
     for name, (stage_folder, stage) in open_stages(folder, manifest).items():
         _check_files(stage_folder, stage)
         blend = _blend_of(stage_folder, stage)
@@ -69,7 +71,8 @@ def _blend_of(version: Folder, manifest: Manifest) -> Blend:
 
 def _whole_run(url: str, folder: Folder, manifest: Manifest) -> Blend | None:
     """Find the blend that lists all stages: the version's own, or that of DIR for DIR/stages/NAME."""
-    if manifest.stage and (parent := url.rpartition(f"/{STAGES}/")[0]):
+    parent = url.rpartition(f"/{STAGES}/")[0]
+    if manifest.stage and parent:
         with contextlib.suppress(DataError):
             run_folder, run = open_version(parent)
             if any(stage.version == manifest.version for stage in run.stages):
@@ -79,16 +82,18 @@ def _whole_run(url: str, folder: Folder, manifest: Manifest) -> Blend | None:
 
 def _check_files(folder: Folder, manifest: Manifest) -> None:
     """Check names and sizes only: it is quick, and finds a move that was cut short."""
-    if problem := store_problem(manifest):
+    problem = store_problem(manifest)
+    if problem:
         raise DataError(problem)
     try:
-        for place, files in ((folder, manifest.files), (Folder(manifest.store), token_files(manifest))):
+        for holder, files in ((folder, manifest.files), (Folder(manifest.store), token_files(manifest))):
             for name, expected in files.items():
-                check_size(place, name, expected)
+                check_size(holder, name, expected)
     except DamagedFile as error:
         raise DataError(f"{error} {repair_advice(folder)}") from None
-    for name in stray_shards(folder, manifest):
-        raise DataError(f"{describe_stray(redact(folder.path(name)))} Remove it.")
+    strays = stray_shards(folder, manifest)
+    if strays:
+        raise DataError(f"{describe_stray(redact(folder.path(strays[0])))} Remove it.")
 
 
 def _warnings(folder: Folder, manifest: Manifest, blend: Blend) -> Iterator[str]:

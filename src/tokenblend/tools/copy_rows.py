@@ -27,7 +27,7 @@ def count_rows(manifest: Manifest, target: Folder, copied_bytes: int | None, war
         for file, chunks in _uncounted(manifest, origins).items()
         if file.url not in found[origins.name].lines
     ]
-    input_bytes = sum(max(one.start_bytes for one in chunks) for _, _, chunks in waiting)
+    input_bytes = sum(max(chunk.start_bytes for chunk in chunks) for _, _, chunks in waiting)
     effect = "`trace` on the copy will name some rows by their distance from a byte of the file"
     if copied_bytes is not None and input_bytes > max(
         LIMITS.counted_input_bytes, _INPUT_BYTES_PER_COPIED_BYTE * copied_bytes
@@ -45,7 +45,7 @@ def count_rows(manifest: Manifest, target: Folder, copied_bytes: int | None, war
     if failures:
         url, reason = next(iter(failures.items()))
         warnings.append(f"{effect}: the rows of {counted(len(failures), 'file')} cannot be counted. {url}: {reason}.")
-    return {f"{name}/{FIRST_LINES}": encode_record(one) for name, one in found.items() if one.lines}
+    return {f"{name}/{FIRST_LINES}": encode_record(record) for name, record in found.items() if record.lines}
 
 
 def _uncounted(manifest: Manifest, origins: Origins) -> dict[OriginFile, list[ChunkOrigin]]:

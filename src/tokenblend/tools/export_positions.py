@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -52,7 +52,8 @@ class Placed(NamedTuple):
 
 def find_file(manifest: Manifest, path: str) -> ExportedFile:
     """Find an exported file by its name, which any part of its path may precede."""
-    if (version := re.search(r"versions/(\w+)/\w+/(train/|valid/)?[^/]+$", path)) and version[1] != manifest.version:
+    version = re.search(r"versions/(\w+)/\w+/(train/|valid/)?[^/]+$", path)
+    if version and version[1] != manifest.version:
         raise BlendFileError(
             f"--export {redact(path)} is not of version {manifest.version}. Give its own version's folder as DIR."
         )
@@ -65,7 +66,9 @@ def find_file(manifest: Manifest, path: str) -> ExportedFile:
 
 
 def _job(store: Store, manifest: Manifest, spec: Spec, format: str, pinned: PinnedTokenizer) -> ExportJob:
-    records = {one.name: read_record(store.root / one.tokenized, MANIFEST, Tokenized) for one in manifest.sources}
+    records = {
+        source.name: read_record(store.root / source.tokenized, MANIFEST, Tokenized) for source in manifest.sources
+    }
     with_chat = {name for name, record in records.items() if record and record.has_chat}
     return describe_export(store, spec, pinned, manifest.sources, with_chat, format)
 
@@ -75,7 +78,8 @@ def _original_job(manifest: Manifest, spec: Spec, format: str) -> ExportJob:
     store = Store(Folder(manifest.store))
     for key, tokenizer in stored_tokenizers(store, manifest.tokenizer.key).items():
         pinned = PinnedTokenizer(manifest.tokenizer.name, None, store.tokenizer(key).url, tokenizer)
-        if (job := _job(store, manifest, spec, format, pinned)).name == manifest.exports[format].entry:
+        job = _job(store, manifest, spec, format, pinned)
+        if job.name == manifest.exports[format].entry:
             return job
     raise DataError(
         f"The store {redact(manifest.store)} no longer has the tokenizer and the records from which the "
@@ -90,17 +94,19 @@ def _placed(manifest: Manifest, spec: Spec, file: ExportedFile, start_tokens: in
     number = [shard for shard in shards if shard.split == file.shard.split].index(file.shard)
     with planning(run_here, streams, job.sums, checked=False) as plans:
         places = ((plan, place) for plan in plans for place in plan.places() if place.tokens)
-        if (found := next(itertools.islice(places, number, None), None)) is None:
+        found = next(itertools.islice(places, number, None), None)
+        if found is None:
             raise DataError(f"The sources' tokens do not reach as far as {file.name}. Run `tokenblend verify`.")
         plan, place = found
         reader = ShardReader(plan.stream, next(plan.spans_of([[place]])), [place])
     export, offset, earlier_rows = plan.stream.export, -place.skip_tokens, 0
     batches = reader.batches(place, [ExportCounts() for _ in export.sources])
     for batch, row_bounds in plan.stream.format.layout(export, place, batches):
-        for one in np.flatnonzero(offset + batch.bounds[1:] > start_tokens).tolist():
-            (start, end), source = batch.bounds[one : one + 2].tolist(), export.sources[batch.sources[one]]
-            row = earlier_rows + int(np.searchsorted(row_bounds, one, "right")) - 1
-            sequence, skipped = int(batch.numbers[one]), int(batch.starts[one])
+        for index in np.flatnonzero(offset + batch.bounds[1:] > start_tokens).tolist():
+            start, end = batch.bounds[index : index + 2].tolist()
+            source = export.sources[batch.sources[index]]
+            row = earlier_rows + int(np.searchsorted(row_bounds, index, "right")) - 1
+            sequence, skipped = int(batch.numbers[index]), int(batch.starts[index])
             document = Document(batch.ids[start:end].copy(), None, source.name, sequence, skipped)
             is_text = source.rows and source.rows.overlong == "split"
             padding = int((batch.mask[start:end] == 0).sum()) if is_text and batch.mask is not None else 0
@@ -112,19 +118,22 @@ def _document_tokens(spec: Spec, file: ExportedFile) -> int:
     return file.shard.tokens - export_format(spec.blend, file.format).closing_tokens()
 
 
-def _checked(version: Folder, spec: Spec, file: ExportedFile, found: Iterable[Placed]) -> list[Placed]:
+def _checked(version: Folder, spec: Spec, file: ExportedFile, placed: list[Placed]) -> list[Placed]:
     """Compare the documents with the tokens that the file has in their place."""
-    placed, path = list(found), version.path(file.name)
-    if (size_bytes := version.size_bytes(file.name)) is None:
+    path = version.path(file.name)
+    size_bytes = version.size_bytes(file.name)
+    if size_bytes is None:
         raise DataError(f"{redact(path)} is missing. `tokenblend run` on the blend writes it again.")
     start, stop = max(placed[0].offset_tokens, 0), min(placed[-1].end_tokens, _document_tokens(spec, file))
-    expected = np.concatenate([one.document.ids for one in placed])[start - placed[0].offset_tokens :][: stop - start]
+    all_ids = np.concatenate([found.document.ids for found in placed])
+    expected = all_ids[start - placed[0].offset_tokens :][: stop - start]
     stored, offset = [expected[:0]], 0
     with open_input(InputFile(path, file.name, size_bytes, "")) as stream:
         for ids, *_ in format_class(file.format).read(redact(path), stream, size_bytes)[1]:
             if offset + len(ids) > start:
                 stored.append(ids[max(start - offset, 0) : stop - offset])
-            if (offset := offset + len(ids)) >= stop:
+            offset += len(ids)
+            if offset >= stop:
                 break
     if not np.array_equal(np.concatenate(stored), expected):
         raise DataError(f"{redact(path)} does not hold its sources' tokens there. Check it with `tokenblend verify`.")
@@ -133,13 +142,15 @@ def _checked(version: Folder, spec: Spec, file: ExportedFile, found: Iterable[Pl
 
 def documents_at(version: Folder, manifest: Manifest, spec: Spec, file: ExportedFile, tokens: range) -> list[Placed]:
     """List the documents that have any of these tokens of the file."""
-    if tokens.stop > (held := _document_tokens(spec, file)):
+    held = _document_tokens(spec, file)
+    if tokens.stop > held:
         raise BlendFileError(
             f"{file.name} has documents in tokens 0 to {held - 1:,}, and token {tokens.stop - 1:,} was asked for. "
             "Lower --offset or --length."
         )
     placed = _placed(manifest, spec, file, tokens.start)
-    return _checked(version, spec, file, itertools.takewhile(lambda one: one.offset_tokens < tokens.stop, placed))
+    within = itertools.takewhile(lambda found: found.offset_tokens < tokens.stop, placed)
+    return _checked(version, spec, file, list(within))
 
 
 def documents_in_row(version: Folder, manifest: Manifest, spec: Spec, file: ExportedFile, row: int) -> list[Placed]:
@@ -147,11 +158,12 @@ def documents_in_row(version: Folder, manifest: Manifest, spec: Spec, file: Expo
     if not format_class(file.format).marks_documents:
         raise BlendFileError(f"{file.name} is a stream of tokens, and has no rows. Give --offset and --length.")
     found, rows = [], 0
-    for one in _placed(manifest, spec, file):
-        if one.row > row:
+    for placed in _placed(manifest, spec, file):
+        if placed.row > row:
             break
-        found += [one] * (one.row == row)
-        rows = one.row + 1
+        if placed.row == row:
+            found.append(placed)
+        rows = placed.row + 1
     if not found:
         raise BlendFileError(f"--row {row}: {file.name} has {counted(rows, 'row')}, which count from 0.")
     return _checked(version, spec, file, found)

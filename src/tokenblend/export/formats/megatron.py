@@ -29,9 +29,8 @@ _S3_FLAGS = ["--no-mmap-bin-files", "--object-storage-cache-path", "idx-cache", 
 def split_hangs(split: str, sequences: int) -> bool:
     """Tell whether --split leaves a part empty, on which Megatron loops for ever. It cuts at rounded fractions."""
     shares = [float(share) for share in split.split(",")]
-    ends = [
-        round(end * sequences) for end in itertools.accumulate((share / sum(shares) for share in shares), initial=0.0)
-    ]
+    fractions = [share / sum(shares) for share in shares]
+    ends = [round(end * sequences) for end in itertools.accumulate(fractions, initial=0.0)]
     return any(share and start == end for share, (start, end) in zip(shares, itertools.pairwise(ends), strict=True))
 
 
@@ -73,18 +72,21 @@ def _split_problems(manifest: Manifest, trainer: Trainer) -> Iterator[Problem]:
 
 def _short_prefixes(manifest: Manifest, trainer: Trainer) -> Iterator[Problem]:
     length = trainer.seq_length or 1
+    fix = "Give it more, or leave it out."
     for source in manifest.sources:
         for kind, parts in (("training", source.train), ("validation", source.valid)):
-            if not parts or (tokens := min(part.tokens for part in parts)) > length:
+            if not parts:
                 continue
-            size, fix = f"{source.name} has {counted(tokens, f'{kind} token')}", "Give it more, or leave it out."
+            tokens = min(part.tokens for part in parts)
+            size = f"{source.name} has {counted(tokens, f'{kind} token')}"
             if tokens == 1:
                 yield Obstacle(f"{size}, on which Megatron aborts. {fix}")
-            else:
+            elif tokens <= length:
                 yield f"{size}, no more than one sequence, so Megatron repeats its text within a sample. {fix}"
     # Under --full-validation, a process that gets no sample of some validation set raises RuntimeError.
     needed = trainer.world_size * length + 1
-    if short := [source.name for source in manifest.sources if any(part.tokens < needed for part in source.valid)]:
+    short = [source.name for source in manifest.sources if any(part.tokens < needed for part in source.valid)]
+    if short:
         yield Obstacle(
             f"For a loss per source, Megatron needs {needed:,} validation tokens of each source (a sample for each "
             f"process). These have fewer: {some_of(short)}. Raise `validation`.",
@@ -150,7 +152,9 @@ def has_spaces(manifest: Manifest) -> bool:
 
 def advised_split(manifest: Manifest, trainer: Trainer) -> str | None:
     """Give Megatron's --split, or None if training and validation have prefixes of their own."""
-    return None if has_validation(manifest) else trainer.split or _ALL_FOR_TRAINING
+    if has_validation(manifest):
+        return None
+    return trainer.split or _ALL_FOR_TRAINING
 
 
 def holds_out(split: str | None) -> bool:
@@ -170,7 +174,8 @@ def advised_surplus(manifest: Manifest, trainer: Trainer) -> float:
 def megatron_arguments(manifest: Manifest, version: str, trainer: Trainer) -> dict[str, str]:
     split, surplus = advised_split(manifest, trainer), advised_surplus(manifest, trainer)
     common = [] if surplus == DEFAULT_SURPLUS else ["--mid-level-dataset-surplus", f"{surplus:g}"]
-    common += _S3_FLAGS if protocol_of(manifest.store) == "s3" else []
+    if protocol_of(manifest.store) == "s3":
+        common += _S3_FLAGS
     # Megatron evaluates by default, and crashes if there is nothing to evaluate on.
     evaluation = ["--eval-iters", "0"] if split and not holds_out(split) else []
     arguments = {"megatron": shlex.join(_data_flags(manifest, version, split) + evaluation + common)}
@@ -198,14 +203,17 @@ def _data_flags(manifest: Manifest, version: str, split: str | None) -> list[str
 
 def _loss_per_source_flags(manifest: Manifest) -> list[str]:
     """List each different validation prefix with a name. Megatron refuses weights here, and so per_split.json."""
-    sets: dict[str, tuple[str, list[str]]] = {}
+    prefixes: dict[str, str] = {}
+    source_names: dict[str, list[str]] = {}
     for _, source, part in manifest.weighted_parts("valid"):
-        sets.setdefault(parts_key([part]), (manifest.prefix(source, part), []))[1].append(source.name)
+        key = parts_key([part])
+        prefixes.setdefault(key, manifest.prefix(source, part))
+        source_names.setdefault(key, []).append(source.name)
     return [
         *("--train-data-path", *_weighted_list(manifest, "train")),
-        *("--valid-data-path", *(prefix for prefix, _ in sets.values())),
+        *("--valid-data-path", *prefixes.values()),
         *("--multiple-validation-sets", "--full-validation"),
-        *("--validation-set-names", *safe_names(["_and_".join(names) for _, names in sets.values()])),
+        *("--validation-set-names", *safe_names(["_and_".join(names) for names in source_names.values()])),
     ]
 
 
@@ -250,7 +258,8 @@ def _batch_size(trainer: Trainer) -> int | None:
 
 def stage_steps(blend: Blend) -> dict[str, int]:
     """Count each stage's steps, rounded down so that none outruns its data. Empty unless `trainer` has the batch."""
-    if not (batch := _batch_size(blend.trainer)):
+    batch = _batch_size(blend.trainer)
+    if not batch:
         return {}
     step_tokens = batch * (blend.trainer.seq_length or 1)
     return {stage.name: max(1, stage.target_tokens // step_tokens) for stage in blend.stages or []}
@@ -258,19 +267,21 @@ def stage_steps(blend: Blend) -> dict[str, int]:
 
 def with_phases(arguments: dict[str, str], blend: Blend) -> dict[str, str]:
     """Add the phase flags to one stage's arguments. They are the same in every stage."""
-    if not (ends := list(itertools.accumulate(stage_steps(blend).values()))):
+    ends = list(itertools.accumulate(stage_steps(blend).values()))
+    if not ends:
         return arguments
     batch = _batch_size(blend.trainer) or 1
     flags = f"--seq-length {blend.trainer.seq_length} --global-batch-size {batch} --train-samples {ends[-1] * batch}"
-    flags += f" --phase-transition-iterations {','.join(map(str, ends[:-1]))}" if ends[:-1] else ""
+    if len(ends) > 1:
+        flags += f" --phase-transition-iterations {','.join(map(str, ends[:-1]))}"
     phased = [name for name in ("megatron", LOSS_PER_SOURCE) if name in arguments and not is_withheld(arguments[name])]
     return arguments | {name: f"{arguments[name]} {flags}" for name in phased}
 
 
 def phase_problems(spec: Spec) -> Iterator[str]:
     blend = spec.blend
-    has_validation = any(source.entry.validation for source in spec.sources.values())
-    if blend.outputs.megatron and holds_out(blend.trainer.split) and not has_validation:
+    is_validated = any(source.entry.validation for source in spec.sources.values())
+    if blend.outputs.megatron and holds_out(blend.trainer.split) and not is_validated:
         yield "Megatron's --split validates each stage on other text. Add `validation` to compare losses across stages."
     step_tokens = (_batch_size(blend.trainer) or 0) * (blend.trainer.seq_length or 0)
     for stage in blend.stages or []:

@@ -68,9 +68,10 @@ def training_share(split: str | None) -> float:
     if split is None:
         return 1.0
     shares = re.split(r"\s*[,/]\s*", split.strip())
-    if len(shares) > 3 or not all(re.fullmatch(r"\d+\.?\d*|\.\d+", one) for one in shares) or not float(shares[0]):
+    are_numbers = all(re.fullmatch(r"\d+\.?\d*|\.\d+", share) for share in shares)
+    if len(shares) > 3 or not are_numbers or not float(shares[0]):
         raise BlendFileError(f"--split {split}: expected up to three shares, the first above 0, such as 99,1,0.")
-    return float(_normalized([float(one) for one in shares])[0])
+    return float(_normalized([float(share) for share in shares])[0])
 
 
 def _advance(weights: Floats, taken: Floats, firsts: NDArray[np.int64], steps: int) -> Floats:
@@ -103,7 +104,8 @@ def _taken_before(weights: Floats, sample: int) -> Floats:
     after_first = np.arange(len(weights)) == weights.argmax()
     starts = np.vstack([after_first, _advance(weights, guesses, firsts[1:] - warm_up, warm_up)])
     ends = _advance(weights, starts, firsts, steps)
-    while len(wrong := np.flatnonzero((starts[1:] != ends[:-1]).any(axis=1)) + 1):
+    while (starts[1:] != ends[:-1]).any():
+        wrong = np.flatnonzero((starts[1:] != ends[:-1]).any(axis=1)) + 1
         starts[wrong] = ends[wrong - 1]
         ends[wrong] = _advance(weights, starts[wrong], firsts[wrong], steps)
     return _advance(weights, ends[-1:], firsts[-1:] + steps, left)[0]
@@ -134,24 +136,23 @@ def _shuffle(values: NDArray[np.generic], apart_from: int, random: np.random.Ran
 def _find_tokens(
     order: NDArray[np.int32], lengths: NDArray[np.int32], tokens: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Find tokens of the documents in this order: each one's place in `order`, and its offset in that document."""
-    places, offsets, before = np.empty_like(tokens), np.empty_like(tokens), 0
+    """Find tokens of the documents in this order: each one's index in `order`, and its offset in that document."""
+    indexes, offsets, before = np.empty_like(tokens), np.empty_like(tokens), 0
     for start in range(0, len(order), LIMITS.traced_at_once_documents):
         sizes = lengths[order[start : start + LIMITS.traced_at_once_documents]]
         ends = np.cumsum(sizes, dtype=np.int64) + before
         here = (before <= tokens) & (tokens < ends[-1])
         found = np.searchsorted(ends, tokens[here], "right")
-        places[here], offsets[here] = start + found, tokens[here] - ends[found] + sizes[found]
+        indexes[here], offsets[here] = start + found, tokens[here] - ends[found] + sizes[found]
         before = int(ends[-1])
-    return places, offsets
+    return indexes, offsets
 
 
 def _read_lengths(index: Index, documents: int) -> NDArray[np.int32]:
     lengths = np.empty(documents, np.int32)
     for start in range(0, documents, LIMITS.traced_at_once_documents):
-        lengths[start : start + LIMITS.traced_at_once_documents] = index.lengths(
-            start, min(start + LIMITS.traced_at_once_documents, documents)
-        )
+        stop = min(start + LIMITS.traced_at_once_documents, documents)
+        lengths[start:stop] = index.lengths(start, stop)
     return lengths
 
 
@@ -171,12 +172,12 @@ def _prefix_samples(index: Index, asked: int, run: MegatronRun, numbers: list[in
     is_apart = epochs > 1 and asked - before_last_epoch < int(_LAST_EPOCH_SHARE * ((tokens - 1) // size))
     random = np.random.RandomState(run.seed)
     order = np.tile(np.arange(len(lengths), dtype=np.int32), epochs)
-    _shuffle(order, len(order) - is_apart * len(lengths), random)
+    _shuffle(order, len(order) - len(lengths) if is_apart else len(order), random)
     sample_order = np.arange(samples, dtype=np.uint32 if samples < 2**32 else np.int64)
     _shuffle(sample_order, before_last_epoch if is_apart else samples, random)
     firsts = sample_order[numbers].astype(np.int64) * size
-    places, offsets = _find_tokens(order, lengths, np.column_stack([firsts, firsts + size]))
-    for (first, last), (start, end) in zip(places.tolist(), offsets.tolist(), strict=True):
+    indexes, offsets = _find_tokens(order, lengths, np.column_stack([firsts, firsts + size]))
+    for (first, last), (start, end) in zip(indexes.tolist(), offsets.tolist(), strict=True):
         documents = order[first : last + 1].tolist()
         starts, stops = itertools.chain([start], itertools.repeat(0)), [*lengths[documents[:-1]].tolist(), end + 1]
         yield list(map(Excerpt, documents, starts, stops))
@@ -190,5 +191,8 @@ def training_samples(
     for prefix, number in draws:
         numbers[prefix].append(number)
     asked = _samples_asked(weights, run)
-    found = {at: iter(list(_prefix_samples(indexes[at], asked[at], run, own))) for at, own in numbers.items()}
+    found = {}
+    for prefix, own_numbers in numbers.items():
+        # As a list, so that one prefix's order is in memory at a time.
+        found[prefix] = iter(list(_prefix_samples(indexes[prefix], asked[prefix], run, own_numbers)))
     return [Sample(prefix, next(found[prefix])) for prefix, _ in draws]
