@@ -21,6 +21,7 @@ from tokenblend.steps.step import Step
 from tokenblend.store.chunks import delete_damaged_chunks
 from tokenblend.store.exports import Exported
 from tokenblend.store.layout import MANIFEST
+from tokenblend.store.prefixes import label_of
 from tokenblend.store.selections import read_selection
 from tokenblend.tools.stored_files import origin_files
 
@@ -74,13 +75,14 @@ def _discard_selection(context: Context, source: TokenizedSource) -> bool:
 
 
 def _discard_merge(context: Context, source: MergedSource) -> bool:
-    """Its files stay. The merge step keeps those that are whole."""
+    """The merge step keeps the parts that are whole."""
     folder = context.store.root / source.record.name
     if folder.size_bytes(MANIFEST) is None:  # another step has met the same damage
         return True
-    if is_damaged := bool(first_damaged(folder, source.record.files)):
+    if damaged := first_damaged(folder, source.record.files):
         folder.delete(MANIFEST)
-    return is_damaged
+        folder.delete(f"{label_of(damaged.rpartition('.')[0])}.json")
+    return bool(damaged)
 
 
 def _discard_export(context: Context, exported: Exported) -> bool:

@@ -87,7 +87,7 @@ def test_a_merge_that_cannot_fit_is_refused_and_counts_what_is_stored(project, s
 def test_an_output_on_another_disk_needs_its_own_room(project, monkeypatch, no_export):
     monkeypatch.setattr("tokenblend.export.room.on_one_disk", lambda *_: False)
     monkeypatch.setattr("tokenblend.export.room.free_bytes", lambda at: 1000 if at.url == str(project.out) else None)
-    error = project.error(project.write("a.jsonl", texts(50)), target_tokens="1M", outputs=["llmq"])
+    error = project.error(project.write("a.jsonl", texts(50)), target_tokens="1M", max_epochs=1e9, outputs=["llmq"])
     assert f"4.0 MB, and the disk of {project.out} has 1.0 kB free" in error
 
 
