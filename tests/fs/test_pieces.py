@@ -11,7 +11,7 @@ from support.loopback import seeded
 from tokenblend.errors import DataError
 from tokenblend.fs import pieces
 from tokenblend.fs.folder import Folder
-from tokenblend.fs.s3 import call_s3, part_bytes
+from tokenblend.fs.s3 import part_bytes
 from tokenblend.hashing import checksum
 from tokenblend.limits import LIMITS
 from tokenblend.store.manifest import open_version
@@ -90,10 +90,7 @@ def test_an_upload_has_equal_parts_and_the_checksums_of_a_local_merge(
 def test_the_mock_refuses_unequal_parts(s3, monkeypatch):
     monkeypatch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 1)
     file = pieces.begin_pieces(Folder("s3://bucket/a"), "b", 1 << 30)
-    sent = [
-        call_s3("s3://bucket/a/b", "upload_part", UploadId=file.upload_id, PartNumber=number, Body=body)["ETag"]
-        for number, body in enumerate([b"12", b"123", b"1"], 1)
-    ]
+    sent = [file.upload.send(number, body) for number, body in enumerate([b"12", b"123", b"1"], 1)]
     with pytest.raises(DataError, match="Unequal parts"):
         file.commit(sent)
 

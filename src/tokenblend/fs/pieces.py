@@ -4,14 +4,13 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import IO, Any, Protocol
+from typing import IO, Protocol
 
-from tokenblend.errors import TokenblendError
 from tokenblend.fs.filesystems import is_s3
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, naming, temporary_beside
 from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.fs.owners import owner_is_dead, unique_name
-from tokenblend.fs.s3 import call_s3, part_bytes
+from tokenblend.fs.s3 import Upload, call_s3, part_bytes
 from tokenblend.fs.sharing import make_folders, share
 from tokenblend.hashing import Bytes
 from tokenblend.limits import LIMITS
@@ -70,14 +69,15 @@ def delete_leftover(folder: Folder, name: str) -> None:
         return
     parent, _, note = folder.path(name).rpartition("/")
     target, upload_id = folder.read(name).decode().split("\n")
-    _Multipart(Folder(parent), target, upload_id, note).discard()
+    _Multipart(Upload(f"{parent}/{target}", upload_id), Folder(parent), note).discard()
 
 
 def _hand_to_disk(file: IO[bytes], start: int) -> None:
     """Start writing out what lies between `start` and the position, and drop from the cache what is written."""
     file.flush()
-    if hasattr(os, "posix_fadvise") and (size := (file.tell() - start) // _LARGEST_PAGE_BYTES * _LARGEST_PAGE_BYTES):
-        os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+    whole_pages = (file.tell() - start) // _LARGEST_PAGE_BYTES
+    if whole_pages and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), start, whole_pages * _LARGEST_PAGE_BYTES, os.POSIX_FADV_DONTNEED)
 
 
 @dataclass(frozen=True)
@@ -136,55 +136,45 @@ class _Whole:
 
 @dataclass(frozen=True)
 class _Multipart:
+    upload: Upload
     folder: Folder
-    name: str
-    upload_id: str
     note: str
-    """A file that holds the upload's id while it is open, for whoever finds this process dead."""
+    """A file in `folder` that holds the upload's id while it is open, for whoever finds this process dead."""
     grain_bytes: int = 0
 
     @classmethod
     def begin(cls, folder: Folder, name: str, grain_bytes: int) -> "_Multipart":
         note = f".{unique_name()}{_UPLOAD_NOTE}"
-        created = call_s3(folder.path(name), "create_multipart_upload", Metadata={"upload": note})
-        upload = cls(folder, name, created["UploadId"], note, grain_bytes)
+        file = cls(Upload.begin(folder.path(name), upload=note), folder, note, grain_bytes)
         try:
-            folder.write(note, f"{name}\n{upload.upload_id}".encode())
+            folder.write(note, f"{name}\n{file.upload.id}".encode())
         except BaseException:
-            upload.discard()
+            file.discard()
             raise
-        return upload
-
-    def _call(self, method: str, **arguments: object) -> dict[str, Any]:
-        return call_s3(self.folder.path(self.name), method, UploadId=self.upload_id, **arguments)
+        return file
 
     def put(self, offset_bytes: int, parts: Sequence[Bytes]) -> list[str]:
         def send(start: int) -> str:
-            number, body = (offset_bytes + start) // self.grain_bytes + 1, cut(parts, start, start + self.grain_bytes)
-            return self._call("upload_part", PartNumber=number, Body=b"".join(body))["ETag"]
+            number = (offset_bytes + start) // self.grain_bytes + 1
+            return self.upload.send(number, b"".join(cut(parts, start, start + self.grain_bytes)))
 
-        return self.folder.each(send, range(0, sum(map(len, parts)) or 1, self.grain_bytes))
+        size_bytes = sum(map(len, parts))
+        return self.folder.each(send, range(0, max(size_bytes, 1), self.grain_bytes))  # an empty file has one part
 
     def commit(self, receipts: list[str]) -> None:
-        parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(receipts, 1)]
-        try:
-            self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
-        except TokenblendError:
-            if not self._is_complete():  # only the answer may have been lost, and a second try finds no upload
-                raise
-        self.discard(abort=False)
+        self.upload.complete(receipts, self._is_complete)
+        with contextlib.suppress(Exception):  # the note stays for a later run
+            self.folder.delete(self.note)
 
     def _is_complete(self) -> bool:
         try:
-            return call_s3(self.folder.path(self.name), "head_object")["Metadata"].get("upload") == self.note
+            return call_s3(self.upload.url, "head_object")["Metadata"].get("upload") == self.note
         except FileNotFoundError:
             return False
 
-    def discard(self, abort: bool = True) -> None:
+    def discard(self) -> None:
         with contextlib.suppress(Exception):  # the note stays for a later run
-            if abort:
-                with contextlib.suppress(FileNotFoundError):
-                    self._call("abort_multipart_upload")
+            self.upload.abort()
             self.folder.delete(self.note)
 
 
@@ -198,7 +188,8 @@ class _Staged:
     grain_bytes: int = 1
 
     def put(self, offset_bytes: int, parts: Sequence[Bytes]) -> list[str]:
-        self.folder.write(piece := f".{self.owner}-{offset_bytes}{TEMPORARY_SUFFIX}", *parts)
+        piece = f".{self.owner}-{offset_bytes}{TEMPORARY_SUFFIX}"
+        self.folder.write(piece, *parts)
         return [piece]
 
     def commit(self, receipts: list[str]) -> None:

@@ -1,17 +1,18 @@
 """Copies a file between any two storages, checks both ends against its checksums, and goes on where it was stopped."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tokenblend.errors import DataError, TokenblendError, redact
+from tokenblend.errors import DataError, redact
 from tokenblend.fs.checksums import DamagedFile, FileSum, check_piece, check_size
 from tokenblend.fs.filesystems import is_s3
 from tokenblend.fs.folder import Folder, naming
-from tokenblend.fs.s3 import call_s3, part_bytes
+from tokenblend.fs.s3 import HeldPart, Upload, part_bytes
 from tokenblend.fs.sharing import make_folders, share
 
 PARTIAL_SUFFIX = ".partial"
@@ -96,7 +97,8 @@ class Transfer:
         path, held_bytes = self.target.path(partial), self.target.size_bytes(partial) or 0
 
         def send(block: _Block) -> None:
-            if is_missing := block.start_bytes >= held_bytes or not block.is_in(self.target, partial):
+            is_missing = block.start_bytes >= held_bytes or not block.is_in(self.target, partial)
+            if is_missing:
                 data = block.read(self.source, self.name)
                 with open(path, "r+b") as file:
                     file.seek(block.start_bytes)
@@ -118,42 +120,35 @@ class Transfer:
         upload, held = self._open_upload(note)
         grain = part_bytes(self.expected.size_bytes)
 
-        def send(block: _Block) -> list[dict[str, object]]:
+        def send(block: _Block) -> list[str]:
             """Send the parts that start in a block. The last reaches into the next block, which is checked in turn."""
             block_end = block.start_bytes + block.size_bytes
-            starts = range(-(-block.start_bytes // grain) * grain, block_end, grain)
-            ranges = {start // grain + 1: (start, min(start + grain, self.expected.size_bytes)) for start in starts}
-            missing = {
-                n: (start, end) for n, (start, end) in ranges.items() if held.get(n, {}).get("Size") != end - start
-            }
-            data = block.read(self.source, self.name) if missing or not ranges else b""
-            for number, (start, end) in missing.items():
+            numbers = range(math.ceil(block.start_bytes / grain) + 1, math.ceil(block_end / grain) + 1)
+            missing = []
+            for number in numbers:
+                start, end = (number - 1) * grain, min(number * grain, self.expected.size_bytes)
+                if number not in held or held[number].size_bytes != end - start:
+                    missing.append((number, start, end))
+            # A block in which no part starts is sent with an earlier one, and read here to be checked.
+            data = block.read(self.source, self.name) if missing or not numbers else b""
+            for number, start, end in missing:
                 body = data[start - block.start_bytes : end - block.start_bytes]
-                body += self.source.read(self.name, block_end, end) if end > block_end else b""
-                held[number] = self._call("upload_part", UploadId=upload, PartNumber=number, Body=body)
+                if end > block_end:
+                    body += self.source.read(self.name, block_end, end)
+                held[number] = HeldPart(upload.send(number, body), len(body))
             note_bytes(block.size_bytes, bool(data))
-            return [{"PartNumber": number, "ETag": held[number]["ETag"]} for number in ranges]
+            return [held[number].etag for number in numbers]
 
-        parts = [part for sent in pool.map(send, blocks) for part in sent]
-        try:
-            self._call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
-        except TokenblendError:
-            if not self._is_there(pool, blocks):  # only the answer may have been lost, and a second try finds no upload
-                raise
+        etags = [etag for sent in pool.map(send, blocks) for etag in sent]
+        upload.complete(etags, lambda: self._is_there(pool, blocks))
         self.target.delete(note)
 
-    def _open_upload(self, note: str) -> tuple[str, dict[int, dict[str, Any]]]:
-        """Give the id of the file's upload, and the parts that it has."""
+    def _open_upload(self, note: str) -> tuple[Upload, dict[int, HeldPart]]:
+        """Give the file's upload, and the parts that it has."""
+        url = self.target.path(self.name)
         with contextlib.suppress(FileNotFoundError):  # there is none, or the bucket's rules have ended it
-            upload, held = self.target.read(note).decode(), dict[int, dict[str, Any]]()
-            while True:
-                page = self._call("list_parts", UploadId=upload, PartNumberMarker=max(held, default=0))
-                held |= {part["PartNumber"]: part for part in page.get("Parts", [])}
-                if not page["IsTruncated"]:
-                    return upload, held
-        upload = self._call("create_multipart_upload")["UploadId"]
-        self.target.write(note, upload.encode())
+            upload = Upload(url, self.target.read(note).decode())
+            return upload, upload.held_parts()
+        upload = Upload.begin(url)
+        self.target.write(note, upload.id.encode())
         return upload, {}
-
-    def _call(self, method: str, **arguments: object) -> dict[str, Any]:
-        return call_s3(self.target.path(self.name), method, **arguments)
