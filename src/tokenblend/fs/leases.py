@@ -7,7 +7,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tokenblend.background import alongside
 from tokenblend.errors import DataError, redact
@@ -66,9 +66,8 @@ def _warn_of_damage(url: str) -> None:
 def live_leases(folder: Folder, kind: str) -> list[str]:
     """List the leases of one kind that may still hold, and remove those that certainly do not."""
     live = []
-    files = [
-        one for one in folder.files() if one.name.startswith(f"{kind}-") and not one.name.endswith(TEMPORARY_SUFFIX)
-    ]
+    files = [file for file in folder.files() if file.name.startswith(f"{kind}-")]
+    files = [file for file in files if not file.name.endswith(TEMPORARY_SUFFIX)]
     for file, expires in zip(files, folder.each(functools.partial(_expiry, folder), files), strict=True):
         if expires is None:
             continue
@@ -78,3 +77,43 @@ def live_leases(folder: Folder, kind: str) -> list[str]:
             with contextlib.suppress(OSError, DataError):  # in a read-only store it stays, and still does not count
                 folder.delete(file.name)
     return live
+
+
+@contextlib.contextmanager
+def turn(
+    folder: Folder,
+    kind: str,
+    waiting: str,
+    raise_if_stopped: Callable[[], None],
+    is_needless: Callable[[], bool] = lambda: False,
+) -> Iterator[None]:
+    """Enter the block as the only holder of a lease of this kind, or without one as soon as `is_needless`.
+
+    Each process writes its lease before it looks for others, so two never both have the turn. `waiting` is logged
+    if it has to wait.
+    """
+    warn_once = functools.cache(lambda: logging.getLogger("tokenblend").warning("%s", waiting))
+
+    def pause() -> None:
+        warn_once()
+        raise_if_stopped()
+        time.sleep(LIMITS.lease_poll_seconds)
+
+    while True:
+        raise_if_stopped()
+        with lease(folder, kind) as own:
+            holders = live_leases(folder, kind)
+            # All give way to the lowest name. That one waits too, since another may have the turn already.
+            while len(holders) > 1 and min(holders) == own:
+                pause()
+                holders = live_leases(folder, kind)
+            if holders == [own]:
+                yield
+                return
+        while True:
+            pause()
+            if is_needless():
+                yield
+                return
+            if not live_leases(folder, kind):
+                break

@@ -3,19 +3,16 @@
 A run can fail or die between the two. Its retry, or the next run, finds the note and finishes the job.
 """
 
-import contextlib
-import itertools
 import logging
-import random
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import msgspec
 
-from tokenblend.errors import Stopped, explain, redact
+from tokenblend.errors import explain, redact
 from tokenblend.fs.folder import Folder
-from tokenblend.fs.leases import lease, live_leases
+from tokenblend.fs.leases import live_leases, turn
 from tokenblend.fs.overlap import at_once, each
 from tokenblend.store.layout import LOCKS, UNANNOUNCED, Store, version_name
 from tokenblend.store.manifest import Manifest
@@ -72,7 +69,7 @@ class Switches:
 
     def _drop_notes(self, output: Folder) -> None:
         try:
-            with turn_to_publish(output, threading.Event()):
+            with turn_to_publish(output, raise_if_stopped=lambda: None):
                 _write(output, [switch for switch in _read(output) if switch.run != self.run])
         except Exception as error:  # the version is published all the same
             _log.warning("The next run will announce the version in %s again: %s", redact(output.url), explain(error))
@@ -94,16 +91,6 @@ def _write(output: Folder, switches: list[Switch]) -> None:
         output.delete(UNANNOUNCED)
 
 
-@contextlib.contextmanager
-def turn_to_publish(output: Folder, stopped: threading.Event) -> Iterator[None]:
-    """Wait to be the lease's only holder. Each run writes its own before it looks, so two never both go on."""
-    for attempt in itertools.count():
-        if stopped.is_set():
-            raise Stopped
-        with lease(output / LOCKS, "publish") as mine:
-            if live_leases(output / LOCKS, "publish") == [mine]:
-                yield
-                return
-        if not attempt:
-            _log.warning("Waiting for another run to finish publishing to %s.", redact(output.url))
-        stopped.wait(random.uniform(0.05, 0.5))
+def turn_to_publish(output: Folder, raise_if_stopped: Callable[[], None]) -> AbstractContextManager[None]:
+    waiting = f"Waiting for another run to finish publishing to {redact(output.url)}."
+    return turn(output / LOCKS, "publish", waiting, raise_if_stopped)
