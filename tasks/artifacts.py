@@ -4,7 +4,6 @@ import contextlib
 import re
 import textwrap
 from collections.abc import Sequence
-from typing import cast
 from uuid import UUID
 
 from prefect import get_client
@@ -19,7 +18,6 @@ from tokenblend.store.manifest import open_version
 from tokenblend.tools.args import arguments_for
 from tokenblend.wording import counted, short_count
 
-_TRIES_FOR_FIRST_PLACE = 12
 _FOLDER = re.compile(r"(?:^|(?<= ))(?:\w+:/)?/\S*/(?=\S)")
 
 
@@ -56,15 +54,9 @@ def publish_outcome(blend: str, result: BlendResult, superseded: Sequence[str] =
     _emit_events(blend, result, superseded)
     rows, summary = _rows(result.sources), _summary(blend, result)
     with contextlib.suppress(Exception):  # the blend's fate does not depend on its picture
-        # The UI sorts a run's cards by their random ids, highest first. The summary wins every other time.
-        for tries_left in reversed(range(_TRIES_FOR_FIRST_PLACE)):
-            cards = (
-                [create_table_artifact(rows, artifact_key(blend, "sources"), "Each source's status")] if rows else []
-            )
-            cards.append(create_markdown_artifact(summary, artifact_key(blend, "summary"), _headline(result)))
-            if not tries_left or str(cards[-1]) == max(map(str, cards)):
-                break
-            delete_artifacts(cast(list[UUID], cards))
+        if rows:
+            create_table_artifact(rows, artifact_key(blend, "sources"), "Each source's status")
+        create_markdown_artifact(summary, artifact_key(blend, "summary"), _headline(result))
 
 
 def _rows(sources: list[SourceResult]) -> list[dict[str, object]]:
@@ -108,14 +100,17 @@ def _summary(blend: str, result: BlendResult) -> str:
         for name, text in stage.trainer_arguments.items()
     }
     lines = [f"## {as_text(blend)}", f"{_headline(result)}. The output folder is {as_text(result.output_dir)}."]
-    lines += [f"**Failed:** {as_text(result.error)}"] if result.error else []
-    lines += [f"**Failed:** {as_text(one.name)}: {as_text(one.error)}" for one in result.sources if one.error]
+    if result.error:
+        lines.append(f"**Failed:** {as_text(result.error)}")
+    lines += [
+        f"**Failed:** {as_text(source.name)}: {as_text(source.error)}" for source in result.sources if source.error
+    ]
     lines += [f"**Changed:** {as_text(change)}" for change in result.changes]
-    lines += [f"**Content id:** {result.content_id}"] if result.content_id else []
+    if result.content_id:
+        lines.append(f"**Content id:** {result.content_id}")
     lines += [f"**Warning:** {as_text(warning)}" for warning in result.warnings]
-    return "\n\n".join(
-        lines + [f"**{name}:**\n\n{textwrap.indent(text, '    ', bool)}" for name, text in arguments.items()]
-    )
+    lines += [f"**{name}:**\n\n{textwrap.indent(text, '    ', bool)}" for name, text in arguments.items()]
+    return "\n\n".join(lines)
 
 
 def _emit_events(blend: str, result: BlendResult, superseded: Sequence[str]) -> None:
