@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from support import jsonl
-from tokenblend.documents.drafts import draft_records
+from tokenblend.documents.kinds import renderer_for
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import ChatRecipe, Recipe
 
@@ -34,14 +34,15 @@ def result(content, number=1):
     return {"role": "tool", "tool_call_id": f"call0000{number}", "name": "forecast", "content": content}
 
 
-def drafted(template, *records, reasoning="auto", unrendered="drop"):
-    """The drafts and the tally of some conversations, with no tokenizer."""
+def render(template, *records, reasoning="auto", unrendered="drop"):
+    """The rendered texts and the tally of some conversations, with no tokenizer."""
     recipe = Recipe(
         **dict.fromkeys(("tokenizer_key", "dtype", "separator", "overlong", "tokenizer_folder", "engine"), ""),
         **dict.fromkeys(("eod_id", "max_document_tokens", "compat", "shard_format")),
         **dict.fromkeys(("parse_special_tokens", "flatten_newlines", "keep_empty"), False),
         **dict.fromkeys(("prefix_ids", "suffix_ids"), ()),
         highest_id=0,
+        kind="text",
         fields=("messages",),
         prompt_format="plain",
         loss_mask=True,
@@ -49,16 +50,16 @@ def drafted(template, *records, reasoning="auto", unrendered="drop"):
     )
     tally = Tally()
     rows = [record if isinstance(record, dict) else {"messages": record} for record in records]
-    return draft_records(jsonl(rows), recipe, tally), tally
+    return renderer_for(recipe, tally).render_all(jsonl(rows)), tally
 
 
-def shown(draft):
+def shown(rendered):
     """The text, with «» around what is trained on."""
-    text = draft.text
-    for start, end in reversed(draft.trained):
+    text = rendered.text
+    for start, end in reversed(rendered.trained):
         text = f"{text[:start]}«{text[start:end]}»{text[end:]}"
     return text
 
 
-def spans_of(draft):
-    return [draft.text[start:end] for start, end in draft.trained]
+def spans_of(rendered):
+    return [rendered.text[start:end] for start, end in rendered.trained]

@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from support import jsonl, texts, texts_of
-from tokenblend.documents.bad_bytes import weigh_lines
+from tokenblend.documents.records import weigh_lines
 from tokenblend.limits import LIMITS
 from tokenblend.tools.plan import plan
 from tokenblend.tools.preview import preview

@@ -8,7 +8,7 @@ import pytest
 from support import SMOL, reference
 from tokenblend.documents.chat.template import TEMPLATE_DATE
 
-from .chat_support import TOOLS, TRL_TEMPLATES, VARIABLES, assistant, call, drafted, result, shown, spans_of, user
+from .chat_support import TOOLS, TRL_TEMPLATES, VARIABLES, assistant, call, render, result, shown, spans_of, user
 
 NAMES = sorted(file.stem for file in TRL_TEMPLATES.glob("*.jinja"))
 QUICK = ("qwen3", "gptoss", "gemma4_v10", "glm4moe", "llama3_1", "deepseekv3", "mistral", "idefics3", "qwen3_training")
@@ -79,15 +79,15 @@ def problems(name, template, messages, mode):
     expected = [
         by_transformers(name, template, messages, tools, one) for one in mode.replace("auto", "native inline").split()
     ]
-    drafts, tally = drafted(template, {"messages": messages, "tools": tools}, reasoning=mode, unrendered="keep")
-    if not drafts:
+    kept, tally = render(template, {"messages": messages, "tools": tools}, reasoning=mode, unrendered="keep")
+    if not kept:
         yield from [f"refused: {tally.bad}"] if expected[0] else []
         return
-    [draft] = drafts
-    text, marked = draft.text, shown(draft)
+    [rendered] = kept
+    text, marked = rendered.text, shown(rendered)
     if expected[0] and text not in expected:
         yield f"other text: {text!r}"
-    is_trained = [any(start <= at < end for start, end in draft.trained) for at in range(len(text))]
+    is_trained = [any(start <= at < end for start, end in rendered.trained) for at in range(len(text))]
     stops = next(stops for family, stops in STOPS.items() if re.match(family, name))
     for word in WORDS.finditer(text):
         if word[1] == "THOUGHT" and name in UNMARKED_REASONING:
@@ -99,7 +99,7 @@ def problems(name, template, messages, mode):
             continue
         if word[1] in ("ANSWER", "ARG") and stop and not all(is_trained[word.end() : word.end() + stop.end()]):
             yield f"not trained from {word[0]} through the stop token: {marked[-500:]!r}"
-    for span in spans_of(draft):
+    for span in spans_of(rendered):
         if re.search(r"\b(user|system|ipython|environment)\b(?!\|>)", span.replace("to=user", "")):
             yield f"another role's header is trained: {span!r}"
     said = {word[0] for word in WORDS.finditer(json.dumps(messages)) if word[1] != "THOUGHT"}
@@ -125,12 +125,12 @@ def test_text_and_mask(name):
 
 def test_gpt_oss_gets_reasoning_in_its_own_channel_and_inline_is_warned_of():
     template = (TRL_TEMPLATES / "gptoss.jinja").read_text()
-    [draft], tally = drafted(template, CONVERSATIONS["reasoning"])
-    assert not tally.findings and spans_of(draft) == [
+    [rendered], tally = render(template, CONVERSATIONS["reasoning"])
+    assert not tally.findings and spans_of(rendered) == [
         "<|channel|>final<|message|>ANSWER1<|end|>",
         "<|channel|>analysis<|message|>THOUGHT2<|end|><|start|>assistant<|channel|>final<|message|>ANSWER2<|return|>",
     ]
     tagged = [*CONVERSATIONS["reasoning"][:3], assistant("<think>\nTHOUGHT2\n</think>\nANSWER2")]
-    assert drafted(template, tagged)[0][0].text == draft.text
-    assert "THOUGHT" not in drafted(template, tagged, reasoning="strip")[0][0].text
-    assert list(drafted(template, CONVERSATIONS["reasoning"], reasoning="inline")[1].findings) == ["think_in_answer"]
+    assert render(template, tagged)[0][0].text == rendered.text
+    assert "THOUGHT" not in render(template, tagged, reasoning="strip")[0][0].text
+    assert list(render(template, CONVERSATIONS["reasoning"], reasoning="inline")[1].findings) == ["think_in_answer"]

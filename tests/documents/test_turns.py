@@ -6,7 +6,7 @@ import pytest
 
 from tokenblend.documents.chat.template import Template
 
-from .chat_support import TOOLS, assistant, call, drafted, result, spans_of, user
+from .chat_support import TOOLS, assistant, call, render, result, spans_of, user
 
 END = "<|im_end|>"
 CALLS = "{% for c in m.tool_calls or [] %}({{ c.function.name }} {{ c.function.arguments | tojson }}){% endfor %}"
@@ -20,8 +20,8 @@ def chatml(body="{{ m.content }}" + CALLS, loop="messages"):
 
 
 def trained(template, record, **options):
-    [draft], _ = drafted(template, record, **options)
-    return spans_of(draft)
+    [rendered], _ = render(template, record, **options)
+    return spans_of(rendered)
 
 
 @pytest.mark.parametrize("text", ["assistant", "a", END, "<|im_start|>assistant\nx", "`^~1;", "", '"\\'])
@@ -38,8 +38,8 @@ def test_a_template_that_depends_on_what_is_said():
 
 def test_the_number_of_renderings_does_not_grow_with_the_turns(monkeypatch):
     trained(chatml(), ROUND)
-    renderings, render = [], Template.render
-    monkeypatch.setattr(Template, "render", lambda *given, **keys: renderings.append(1) or render(*given, **keys))
+    renderings, original = [], Template.render
+    monkeypatch.setattr(Template, "render", lambda *given, **keys: renderings.append(1) or original(*given, **keys))
     assert (trained(chatml(), ROUND * 50), len(renderings)) == ([CALLED, f"No.{END}"] * 50, 2)
 
 
@@ -47,8 +47,8 @@ def test_turns_that_only_the_next_header_ends():
     template = (
         "{% for m in messages %}<{{ m.role }}>\n{{ m.content }}{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
     )
-    [draft], tally = drafted(template, [user("a"), assistant("b"), user("c"), assistant("d")])
-    assert (spans_of(draft), list(tally.findings)) == (["\nb<user>", "\nd"], ["no_last_stop"])
+    [rendered], tally = render(template, [user("a"), assistant("b"), user("c"), assistant("d")])
+    assert (spans_of(rendered), list(tally.findings)) == (["\nb<user>", "\nd"], ["no_last_stop"])
 
 
 def test_tools_that_move_to_the_last_question():
@@ -136,8 +136,8 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_other_spellings_of_calls_and_roles(spelling):
     messages = [{"role": "Human", "content": "Rain?"}, *SPELLINGS[spelling], {"role": "model", "content": "No."}]
-    (expected, draft), tally = drafted(chatml(), ROUND, messages)
-    assert (draft.text, spans_of(draft), tally.findings) == (expected.text, [CALLED, f"No.{END}"], {})
+    (expected, rendered), tally = render(chatml(), ROUND, messages)
+    assert (rendered.text, spans_of(rendered), tally.findings) == (expected.text, [CALLED, f"No.{END}"], {})
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_every_name_of_reasoning(key, mode, thought):
 def test_what_lies_beside_the_turns():
     developer = [{"role": "developer", "content": "Be kind."}, user("a"), assistant("b")]
     beside = {"system": "Be kind.", "messages": developer[1:], "chat_template_kwargs": {"mood": "calm"}}
-    (one, other), _ = drafted("{{ mood }}" + chatml(), developer, beside)
+    (one, other), _ = render("{{ mood }}" + chatml(), developer, beside)
     assert one.text.startswith("<|im_start|>system\nBe kind.") and other.text == f"calm{one.text}"
 
 
@@ -186,13 +186,13 @@ def test_what_lies_beside_the_turns():
 def test_what_is_left_out_is_noticed(template, messages, kind):
     earlier_reasoning = [user("a"), assistant("b", thinking="t"), user("Who?"), assistant("Me.")]
     fine = earlier_reasoning if kind == "lost_reasoning" else earlier_reasoning[2:]
-    drafts, tally = drafted(template, fine, messages)
-    assert ([one.line for one in drafts], tally.dropped, tally.findings[kind].line) == ([0], {"not_rendered": 1}, 1)
-    drafts, tally = drafted(template, fine, messages, unrendered="keep")
-    assert (len(drafts), list(tally.findings)) == (2, [f"{kind}:kept"])
+    kept, tally = render(template, fine, messages)
+    assert ([one.line for one in kept], tally.dropped, tally.findings[kind].line) == ([0], {"not_rendered": 1}, 1)
+    kept, tally = render(template, fine, messages, unrendered="keep")
+    assert (len(kept), list(tally.findings)) == (2, [f"{kind}:kept"])
 
 
 def test_a_conversation_of_a_known_shape_is_still_checked():
     template = chatml("{{ m.content if 'secret' not in m.content }}")
-    drafts, tally = drafted(template, *([user("a"), assistant(text)] for text in ("b", "longer", "a secret")))
-    assert ([spans_of(one) for one in drafts], tally.dropped) == ([[f"b{END}"], [f"longer{END}"]], {"not_rendered": 1})
+    kept, tally = render(template, *([user("a"), assistant(text)] for text in ("b", "longer", "a secret")))
+    assert ([spans_of(one) for one in kept], tally.dropped) == ([[f"b{END}"], [f"longer{END}"]], {"not_rendered": 1})

@@ -27,7 +27,7 @@ from support import (
     texts,
 )
 from support.processes import Background, alive, free_port, until, workers_among
-from tokenblend.documents.identity import ids_of
+from tokenblend.documents.kinds.kind import ids_of
 from tokenblend.executors.dask_startup import running_cluster
 from tokenblend.limits import LIMITS
 from tokenblend.spec.model import Cluster

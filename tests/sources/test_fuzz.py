@@ -28,7 +28,7 @@ VALUES = st.text() | st.integers() | st.lists(st.none() | st.booleans(), max_siz
 
 def segments(data, name="a.jsonl", format=None):
     file, stream = InputFile(name, name, len(data), ""), io.BytesIO(data)
-    reading = Reading(("text",), "tools", format, None, "file", 0, False, True)
+    reading = Reading(("text",), "tools", format, None, "file", 0, False, True, content_field="text")
     opened = OpenFile(file, stream, probe(file, stream, reading), reading)
     return [segment.load() for segment in segments_of(opened)]
 

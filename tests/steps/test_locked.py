@@ -30,7 +30,7 @@ from support import (
 from support.loopback import parquet, readme
 from tokenblend import BlendFileError
 from tokenblend.cli.main import main
-from tokenblend.documents.identity import ids_of
+from tokenblend.documents.kinds.kind import ids_of
 from tokenblend.errors import DataError
 from tokenblend.fs.checksums import sum_of_bytes
 from tokenblend.tools.copy import copy

@@ -9,9 +9,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenblend.documents.block_chunks import join_chunks
-from tokenblend.documents.drafts import Draft, draft_records, only_texts
 from tokenblend.documents.framing import Framer
-from tokenblend.documents.identity import hashes_of_lines, ids_of
+from tokenblend.documents.kinds import renderer_for
+from tokenblend.documents.kinds.kind import RenderedText, ids_of
 from tokenblend.documents.loss_masks import token_mask
 from tokenblend.documents.records import BadRecordError
 from tokenblend.documents.tokenizer.cuts import cut_places, most_uncut_bytes, most_whole_chars
@@ -35,66 +35,95 @@ def encode_segment(data: bytes | SpooledLines | TokenRows, recipe: Recipe, cross
 
 
 def _encode_block(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) -> Chunk:
-    framer, prompts = Framer(recipe, tally := Tally()), None
+    framer = Framer(recipe, Tally())
     if isinstance(data, TokenRows):
-        ids = _add_tokens(data, framer)[framer.lines]
-    elif (texts := only_texts(data, recipe, tally)) and max(map(len, texts)) <= most_whole_chars(recipe.engine):
-        tokens, offsets = _encode(texts, recipe, False, cross_check)
-        framer.add_texts(tokens, offsets[:-1], offsets[1:])
-        ids = ids_of(texts)[framer.lines]
-    else:
-        drafts = list(itertools.starmap(Draft, enumerate(texts))) if texts else draft_records(data, recipe, tally)
-        _tokenize_drafts(drafts, framer, cross_check)
-        ids, prompts = hashes_of_lines(drafts, framer.lines)
-    return with_prompts(framer.chunk(recipe.engine, ids), prompts)
+        ids = _add_tokens(data, framer)
+        return framer.chunk(recipe.engine, ids[framer.lines])
+    renderer = renderer_for(recipe, framer.tally)
+    texts = renderer.texts_at_once(data)
+    if not texts:
+        return _chunk_of(renderer.render_all(data), framer, cross_check)
+    if max(map(len, texts)) > most_whole_chars(recipe.engine):
+        return _chunk_of([RenderedText(line, text) for line, text in enumerate(texts)], framer, cross_check)
+    # The usual case, which works on the whole batch.
+    tokens, offsets = _encode(texts, recipe, False, cross_check)
+    framer.add_texts(tokens, offsets[:-1], offsets[1:])
+    return framer.chunk(recipe.engine, ids_of(texts)[framer.lines])
 
 
-def _tokenize_drafts(drafts: list[Draft], framer: Framer, cross_check: bool) -> None:
-    recipe, most_chars = framer.recipe, most_whole_chars(framer.recipe.engine)
-    for is_long, run in itertools.groupby(drafts, lambda draft: len(draft.text) > most_chars):
-        for batch in ([draft] for draft in run) if is_long else _batches(run):
-            try:
-                bodies = [_in_parts(batch[0], recipe, cross_check)] if is_long else _bodies(batch, recipe, cross_check)
-            except BadRecordError as error:
-                framer.tally.reject(batch[0].line, str(error))
-                continue
-            _frame_drafts(batch, bodies, framer)
-            cross_check = False
+def _chunk_of(texts: list[RenderedText], framer: Framer, cross_check: bool) -> Chunk:
+    """Tokenize texts, and give the chunk the id of each that is kept, and the keys of their prompts if any has one."""
+    _add_rendered(texts, framer, cross_check)
+    by_line = {rendered.line: rendered for rendered in texts}
+    kept = [by_line[line] for line in framer.lines]
+    prompts = None
+    if any(rendered.has_prompt for rendered in kept):
+        prompts = ids_of(prompt for rendered in kept for prompt in rendered.prompts())
+    ids = ids_of(rendered.identity() for rendered in kept)
+    return with_prompts(framer.chunk(framer.recipe.engine, ids), prompts)
+
+
+def _add_rendered(texts: list[RenderedText], framer: Framer, cross_check: bool) -> None:
+    recipe = framer.recipe
+    most_chars = most_whole_chars(recipe.engine)
+    for batch in _batches(texts, most_chars):
+        first = batch[0]
+        try:
+            if len(first.text) > most_chars:
+                bodies = [_in_parts(first, recipe, cross_check)]
+            else:
+                bodies = _bodies(batch, recipe, cross_check)
+        except BadRecordError as error:
+            framer.tally.reject(first.line, str(error))
+            continue
+        _frame(batch, bodies, framer)
+        cross_check = False
     framer.tally.bad.sort(key=lambda bad: bad.line)
 
 
-def _batches(drafts: Iterator[Draft]) -> Iterator[list[Draft]]:
-    """Group drafts by size, since a template can make them far larger than their segment."""
-    batch, chars = [], 0
-    for draft in drafts:
-        batch.append(draft)
-        if (chars := chars + len(draft.text)) > LIMITS.tokenized_at_once_chars:
+def _batches(texts: list[RenderedText], most_chars: int) -> Iterator[list[RenderedText]]:
+    """Group texts by size, since a template can make them far larger than their segment. A long one goes alone."""
+    batch: list[RenderedText] = []
+    chars = 0
+    for rendered in texts:
+        is_long = len(rendered.text) > most_chars
+        if batch and (is_long or chars > LIMITS.tokenized_at_once_chars):
             yield batch
             batch, chars = [], 0
+        if is_long:
+            yield [rendered]
+        else:
+            batch.append(rendered)
+            chars += len(rendered.text)
     if batch:
         yield batch
 
 
-def _bodies(drafts: list[Draft], recipe: Recipe, cross_check: bool) -> list[bytes]:
-    bodies = {
-        is_chat: iter(_tokenize([one.text for one in drafts if one.is_chat == is_chat], recipe, is_chat, cross_check))
-        for is_chat in (False, True)
-    }
-    return [next(bodies[draft.is_chat]) for draft in drafts]
+def _bodies(batch: list[RenderedText], recipe: Recipe, cross_check: bool) -> list[bytes]:
+    """Give each text's ids. Chat is tokenized apart from the rest, since its special tokens are parsed."""
+    bodies = {}
+    for is_chat in (False, True):
+        texts = [rendered.text for rendered in batch if rendered.is_chat == is_chat]
+        bodies[is_chat] = iter(_tokenize(texts, recipe, is_chat, cross_check))
+    return [next(bodies[rendered.is_chat]) for rendered in batch]
 
 
-def _in_parts(draft: Draft, recipe: Recipe, cross_check: bool) -> bytes:
+def _in_parts(rendered: RenderedText, recipe: Recipe, cross_check: bool) -> bytes:
     """Tokenize a long text part by part, which gives the same ids. See `documents/tokenizer/cuts.py`."""
-    [text], body = _prepared([draft.text], recipe, draft.is_chat), io.BytesIO()
-    if (places := cut_places(text, recipe.engine, TokenizerFiles.at(recipe.tokenizer_folder))) is None:
+    [text] = _prepared([rendered.text], recipe, rendered.is_chat)
+    cuts = cut_places(text, recipe.engine, TokenizerFiles.at(recipe.tokenizer_folder))
+    if cuts is None:
         raise BadRecordError(
             f"the text goes on for over {most_uncut_bytes(recipe.engine) >> 20} MiB with no place where this tokenizer "
             "can cut it, such as a space; split it into shorter records"
         )
-    for start, end in itertools.pairwise(places):
-        lead = text[start - 1 : start] if start else ""
-        [part] = _tokenize([lead + text[start:end]], recipe, draft.is_chat, cross_check and not start)
-        body.write(part[len(_tokenize([lead], recipe, draft.is_chat, False)[0]) if lead else 0 :])
+    body = io.BytesIO()
+    for start, end in itertools.pairwise(cuts):
+        # With the character before it, a part is not taken for the start of a text.
+        lead = text[start - 1] if start else ""
+        [part] = _tokenize([lead + text[start:end]], recipe, rendered.is_chat, cross_check and not start)
+        lead_bytes = len(_tokenize([lead], recipe, rendered.is_chat, False)[0]) if lead else 0
+        body.write(part[lead_bytes:])
         if body.tell() > LIMITS.document_tokens * np.dtype(recipe.dtype).itemsize:
             raise BadRecordError(f"the text has over {LIMITS.document_tokens:,} tokens; split it into shorter records")
     return body.getvalue()
@@ -103,13 +132,14 @@ def _in_parts(draft: Draft, recipe: Recipe, cross_check: bool) -> bytes:
 def _add_tokens(rows: TokenRows, framer: Framer) -> NDArray[np.uint64]:
     """Give the framer each row, and return the rows' ids."""
     recipe, ids = framer.recipe, rows.ids
-    if (
-        len(ids)
-        and not 0 <= (id := ids.min() if ids.dtype.kind == "i" and ids.min() < 0 else ids.max()) <= recipe.highest_id
-    ):
-        raise DataError(
-            f"holds the token id {id}, and the tokenizer's go from 0 to {recipe.highest_id}. Check `tokenized_with`."
-        )
+    if len(ids):
+        has_negative = ids.dtype.kind == "i" and ids.min() < 0
+        extreme = ids.min() if has_negative else ids.max()
+        if not 0 <= extreme <= recipe.highest_id:
+            raise DataError(
+                f"holds the token id {extreme}, and the tokenizer's go from 0 to {recipe.highest_id}. "
+                "Check `tokenized_with`."
+            )
     ids = ids.astype(recipe.dtype, copy=False)
     if recipe.shard_format == "llmc":
         bodies = framer.add_texts(ids, rows.starts, rows.ends)
@@ -120,22 +150,22 @@ def _add_tokens(rows: TokenRows, framer: Framer) -> NDArray[np.uint64]:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, bodies), "<u8", len(bodies))
 
 
-def _frame_drafts(drafts: list[Draft], bodies: list[bytes], framer: Framer) -> None:
-    """Give the framer each draft's ids, with its mask."""
+def _frame(batch: list[RenderedText], bodies: list[bytes], framer: Framer) -> None:
+    """Give the framer each text's ids, with its loss mask."""
     recipe = framer.recipe
-    for draft, body in zip(drafts, bodies, strict=True):
+    for rendered, body in zip(batch, bodies, strict=True):
         mask = None
-        if draft.trained is not None:
-            text = _prepared([draft.text], recipe, draft.is_chat)[0]
+        if rendered.trained is not None:
+            [text] = _prepared([rendered.text], recipe, rendered.is_chat)
             try:
-                mask = token_mask(recipe, text, body, draft.trained, draft.is_chat or recipe.parse_special_tokens)
+                mask = token_mask(recipe, text, body, rendered.trained, rendered.is_chat or recipe.parse_special_tokens)
             except BadRecordError as error:
-                framer.tally.reject(draft.line, str(error))
+                framer.tally.reject(rendered.line, str(error))
                 continue
-        if draft.is_chat:
-            framer.add(draft.line, body, mask)
+        if rendered.is_chat:
+            framer.add(rendered.line, body, mask)
         else:
-            framer.add_text(draft.line, body, mask)
+            framer.add_text(rendered.line, body, mask)
 
 
 def _prepared(texts: list[str], recipe: Recipe, is_chat: bool) -> list[str]:

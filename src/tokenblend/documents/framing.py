@@ -12,7 +12,7 @@ from tokenblend.store.options import Recipe
 
 def split_tokens(recipe: Recipe) -> int | None:
     """Give the length at which plain texts are split. They stay whole in their chunks, and the merge splits them."""
-    return recipe.max_document_tokens if recipe.overlong == "split" and len(recipe.fields) == 1 else None
+    return recipe.max_document_tokens if recipe.splits_texts else None
 
 
 class Framer:
@@ -68,7 +68,7 @@ class Framer:
             self.tally.drop("empty")
             return
         if self.avoids_doubles:
-            start = len(self.prefix) * body.startswith(self.prefix)
+            start = len(self.prefix) if body.startswith(self.prefix) else 0
             body = body[start:].removesuffix(self.suffix)
             mask = mask and mask[start // self.width :][: len(body) // self.width]
         framed = self.prefix + body + self.suffix
@@ -78,12 +78,12 @@ class Framer:
         if mask is not None:
             ending = b"\1" * (len(self.suffix + eod) // self.width)
             self.add(line, framed + eod, bytes(len(self.prefix) // self.width) + mask + ending)
-        elif len(recipe.fields) > 1:
+        elif not recipe.has_plain_texts:
             self.add(line, framed + eod)
         elif recipe.compat == "modelopt":
             self.add(line, framed, after=eod, is_text=True)
         else:
-            self.add(line, framed + eod, kept_ending=self.suffix + eod or self.eod, is_text=True)
+            self.add(line, framed + eod, kept_ending=(self.suffix + eod) or self.eod, is_text=True)
 
     def add(
         self,
@@ -108,7 +108,8 @@ class Framer:
         elif mask is not None and 1 not in mask[1:]:  # nothing predicts a document's first token
             self.tally.drop("no_trainable_tokens")
         else:
-            self.tally.truncated += overlong
+            if overlong:
+                self.tally.truncated += 1
             if mask is not None:
                 self.masks[len(self.documents)] = mask
             self.documents.append(document + after)

@@ -1,11 +1,11 @@
 """The fields that belong to a prompt though they lie beside it, and the `prompt_template` that puts them in."""
 
+import itertools
 import keyword
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tokenblend.documents.option_columns import LETTERS
 from tokenblend.documents.records import is_message, leaves
 
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
@@ -19,6 +19,22 @@ _AFTER = ("context", "contexts", *_INPUTS, "question", *_CHOICES)
 PROMPT_PARTS = tuple(spelled for name in (*_BEFORE, *_AFTER) for spelled in (name, name.capitalize()))
 """In the order in which a prompt shows them."""
 
+LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+_STARTS = ("option", "option_", "option ", "choice", "choice_")
+_SERIES = [
+    *((start, LETTERS) for start in ("", *_STARTS, "answer", "answer_", "op")),
+    *((start, labels) for start in (*_STARTS, "ending", "sol") for labels in ("0123456789", "123456789")),
+]
+OPTION_FIELDS = tuple(
+    dict.fromkeys(
+        spelled
+        for start, labels in _SERIES
+        for label in (labels[:10] if start else labels)
+        for spelled in (start + label, start + label.lower(), start.capitalize() + label)
+    )
+)
+"""The options of a question that have a field each, as A, B, C or option1, option2."""
+
 _LABEL = re.compile(r"\b\w\w? ?[.):\]-]\s*|\n[-*\s]*")
 _NAMES_A_LETTER = re.compile(r"\b[A-J]\b|^\W*[a-j]\W*$")
 _LETTER = "{{ 'ABCDEFGHIJKLMNOPQRSTUVWXYZ'[loop.index0] }}"
@@ -31,6 +47,20 @@ _LINES = {
     "messages": ("turn in @", "{{ turn.content }}"),
 }
 """By shape: the loop over a field, for which @ stands, and the line that each item gives."""
+
+
+def option_columns(names: Iterable[str], read: Iterable[str]) -> list[str]:
+    """List the options among a record's fields, in their order. The prompt and the response, in `read`, are none."""
+    by_lower_case: dict[str, str] = {}
+    for name in names:
+        by_lower_case.setdefault(name.lower(), name)
+    for name in read:
+        by_lower_case.pop(name.lower(), None)
+    for start, labels in _SERIES:
+        columns = list(itertools.takewhile(by_lower_case.__contains__, (start + label.lower() for label in labels)))
+        if len(columns) > 1:
+            return [by_lower_case[column] for column in columns]
+    return []
 
 
 def is_left_out(name: str, value: Any, prompt: str, response: Any) -> bool:

@@ -3,12 +3,9 @@
 from pathlib import Path
 
 from tokenblend.documents.chat.conversations import FUNCTIONS_FIELD, KWARGS_FIELD, system_fields
-from tokenblend.documents.chat.messages import REASONING_KEYS
-from tokenblend.documents.drafts import CHOSEN_FIELD
-from tokenblend.documents.lookalikes import CONVERSATION_FIELDS
-from tokenblend.documents.option_columns import OPTION_FIELDS
-from tokenblend.documents.prompt_parts import PROMPT_PARTS
+from tokenblend.documents.kinds import kind_of
 from tokenblend.documents.record_templates import compile_record_template
+from tokenblend.documents.records import CONVERSATION_FIELDS
 from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer
 from tokenblend.errors import BlendFileError
@@ -22,7 +19,6 @@ from tokenblend.store.prefixes import dtype_for
 from tokenblend.store.tokenizers import BACKEND
 
 GPT2_END_ID = 50256
-_TEMPLATE_KEYS = ("content_template", "prompt_template", "response_template")
 
 
 def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
@@ -34,21 +30,18 @@ def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
         engine = "remote_code"
     # Megatron's own tools leave a margin below 65,536.
     dtype = "<i4" if entry.compat and tokenizer.highest_id + 1 >= 65_500 else dtype_for(tokenizer.highest_id)
-    templates = {key: text for key in _TEMPLATE_KEYS if (text := getattr(entry, key))}
-    prompt, response, content = (
-        f"{part}_template" if f"{part}_template" in templates else getattr(entry, f"{part}_field")
-        for part in ("prompt", "response", "content")
-    )
-    fields = (prompt, response) if prompt else (content,)
-    templates = {key: text for key, text in templates.items() if key in fields}
-    read = [compile_record_template(templates[one], one).fields if one in templates else (one,) for one in fields]
+    kind = kind_of(entry)
+    fields, templates, read_fields = _fields_of(entry, kind.parts)
     return Recipe(
         tokenizer_key=tokenizer.key,
         highest_id=tokenizer.highest_id,
         dtype=dtype,
+        kind=kind.name,
+        kind_key=kind.key(entry),
+        has_plain_texts=kind.has_plain_texts,
         fields=fields,
         record_templates=templates,
-        read_fields=tuple(dict.fromkeys(name for names in read for name in names)),
+        read_fields=read_fields,
         content_type=entry.content_type,
         json_fields=tuple(field for field in fields if field in CONVERSATION_FIELDS and entry.content_type == "auto"),
         prompt_format=entry.prompt_format,
@@ -81,16 +74,33 @@ def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
     )
 
 
+def _fields_of(entry: Entry, parts: tuple[str, ...]) -> tuple[tuple[str, ...], dict[str, str], tuple[str, ...]]:
+    """Give where each part comes from, the templates among those, and the fields that they all read."""
+    fields: list[str] = []
+    templates: dict[str, str] = {}
+    read: list[str] = []
+    for part in parts:
+        key = f"{part}_template"
+        if template := getattr(entry, key):
+            fields.append(key)
+            templates[key] = template
+            read += compile_record_template(template, key).fields
+        else:
+            fields.append(getattr(entry, f"{part}_field"))
+            read.append(fields[-1])
+    return tuple(fields), templates, tuple(dict.fromkeys(read))
+
+
 def make_reading(entry: Entry, recipe: Recipe, shard_tokenizer: PinnedTokenizer | None) -> Reading:
     maker = shard_tokenizer if entry.format == "llmc" else None
-    fields = tuple(field for field in recipe.fields if field not in recipe.record_templates)
-    by_layout = (*PROMPT_PARTS, *OPTION_FIELDS, *REASONING_KEYS) if len(recipe.fields) == 2 else (CHOSEN_FIELD,)
-    beside = (*system_fields(recipe.chat), KWARGS_FIELD, FUNCTIONS_FIELD, *by_layout)
+    fields = recipe.required_fields
+    beside = (*system_fields(recipe.chat), KWARGS_FIELD, FUNCTIONS_FIELD, *kind_of(entry).beside)
     is_read = {entry.tools_field, *recipe.read_fields, *(field.split(".")[0] for field in fields)}
     return Reading(
         fields=fields,
         template_fields=tuple(field for field in recipe.read_fields if field not in fields),
         beside=tuple(field for field in dict.fromkeys(beside) if field not in is_read),
+        content_field=recipe.content_field,
         records_field=entry.records_field,
         tools_field=entry.tools_field,
         format=entry.format,
@@ -105,7 +115,8 @@ def make_reading(entry: Entry, recipe: Recipe, shard_tokenizer: PinnedTokenizer 
 def eod_id(pinned: PinnedTokenizer, eod_token: str | None) -> int | None:
     if eod_token is None:
         return pinned.tokenizer.eod_id
-    if (found := pinned.tokenizer.added_tokens.get(eod_token)) is None:
+    found = pinned.tokenizer.added_tokens.get(eod_token)
+    if found is None:
         from tokenizers import Tokenizer
 
         backend = Folder(pinned.folder).read_if_there(BACKEND)
@@ -116,7 +127,8 @@ def eod_id(pinned: PinnedTokenizer, eod_token: str | None) -> int | None:
 
 
 def _required_eod_id(pinned: PinnedTokenizer, eod_token: str | None) -> int:
-    if (found := eod_id(pinned, eod_token)) is None:
+    found = eod_id(pinned, eod_token)
+    if found is None:
         examples = ", ".join(map(repr, list(pinned.tokenizer.added_tokens)[:5])) or "none"
         raise BlendFileError(
             f"`tokenizer`: {pinned.name} names no EOS token. Set `eod_token` to the token that should end a "

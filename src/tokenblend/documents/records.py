@@ -1,4 +1,4 @@
-"""JSON Lines to the values of the wanted fields."""
+"""From JSON Lines to records, and the weight of the lines that are damaged."""
 
 import functools
 import json
@@ -19,11 +19,21 @@ from tokenblend.sources.record_lines import (
     replaced_bytes,
 )
 from tokenblend.store.chunks import Tally
+from tokenblend.store.options import Recipe
 from tokenblend.wording import some_of
+
+CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
+_WRAPPER = rf"\s*\{{\s*(?=').{{0,20000}}?'(?:{'|'.join(CONVERSATION_FIELDS)})'\s*:"
+_LIST = r"\s*\[\s*\{\s*(?='(?:role|from|content)')(?=.*?'(?:role|from)'\s*:)(?=.*?'(?:content|value)'\s*:)"
+_MESSAGES = f"(?:{_WRAPPER})?{_LIST}"
+JSON_MESSAGES = re.compile(_MESSAGES.replace("'", '"'), re.DOTALL)
+PYTHON_MESSAGES = re.compile(_MESSAGES, re.DOTALL)
+"""These two match a list of messages that is stored as text."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NOTHING = b" \t\r\x1a"
 _HOPELESS_RECORDS = 100
+_ZEROS = rb"\u0000" * 64
 
 
 class BadRecordError(Exception):
@@ -38,8 +48,9 @@ def split_lines(data: bytes) -> list[bytes]:
 def filled_lines(lines: list[bytes]) -> Iterator[tuple[int, bytes]]:
     """Yield the lines that are not blank, by number, without a byte order mark or white space around them."""
     for number, line in enumerate(lines):
-        if line := line.removeprefix(b"\xef\xbb\xbf").strip(_NOTHING):
-            yield number, line
+        stripped = line.removeprefix(b"\xef\xbb\xbf").strip(_NOTHING)
+        if stripped:
+            yield number, stripped
 
 
 @functools.cache
@@ -55,6 +66,15 @@ def plain_texts(data: bytes, field: str) -> list[str] | None:
     except (ValueError, RecursionError):
         return None
     return texts if all(texts) and len(texts) == count_lines(data) else None
+
+
+def read_records(data: bytes, recipe: Recipe, tally: Tally) -> dict[int, Any]:
+    """Give a segment's records that have the recipe's fields, by line, and count all its lines in `tally`."""
+    lines = split_lines(data)
+    tally.lines, tally.size_bytes = len(lines), len(data)
+    note_zeros(data, tally)
+    takes_bare = recipe.content_field is not None
+    return parse_records(lines, data.endswith(b"\n"), recipe.required_fields, tally, takes_bare)
 
 
 def parse_records(
@@ -121,10 +141,7 @@ def leaves(values: Iterable[Any], found: list[str] | None = None) -> list[str]:
 
 def describe_missing(record: dict[str, Any], field: str) -> str:
     reason = f"no field `{field}`; the record has: {some_of(_field_names(record), 30) or 'no field'}"
-    inner = {
-        f"{key}.{name}": item for key, one in record.items() if isinstance(one, dict) for name, item in one.items()
-    }
-    for name, value in (record | inner).items():
+    for name, value in (record | _inner_fields(record)).items():
         if isinstance(value, list) and value and pick(value[0], field) not in (msgspec.UNSET, None):
             return f"{reason}; to read the records in its list, set `records_field: {ascii(name[:60])[1:-1]}`"
     return reason
@@ -140,9 +157,13 @@ def pick(record: Any, field: str) -> Any:
     return pick(record[outer], inner) if dot and outer in record else msgspec.UNSET
 
 
+def _inner_fields(record: dict[str, Any]) -> dict[str, Any]:
+    objects = {key: value for key, value in record.items() if isinstance(value, dict)}
+    return {f"{key}.{name}": value for key, inner in objects.items() for name, value in inner.items()}
+
+
 def _field_names(record: dict[str, Any]) -> list[str]:
-    inner = [f"{key}.{name}" for key, value in record.items() if isinstance(value, dict) for name in value]
-    return [name[:60].encode(errors="replace").decode() for name in [*record, *inner]]
+    return [name[:60].encode(errors="replace").decode() for name in [*record, *_inner_fields(record)]]
 
 
 def _parse(line: bytes, tally: Tally) -> Any:
@@ -169,8 +190,10 @@ def _parse_leniently(line: bytes, tally: Tally) -> Any:
         raise BadRecordError(UNDECODABLE) from None
     except (ValueError, RecursionError) as error:
         raise BadRecordError(f"not valid JSON: {str(error).split(': line')[0]}") from None
-    tally.repaired += bool(repairs)
-    return json.loads(text) if repairs else record
+    if not repairs:
+        return record
+    tally.repaired += 1
+    return json.loads(text)
 
 
 def _is_unfinished(line: bytes) -> bool:
@@ -179,3 +202,24 @@ def _is_unfinished(line: bytes) -> bool:
     except (ValueError, RecursionError) as error:
         return line.startswith(b"{") and ("truncated" in str(error) or not line.endswith(b"}"))
     return False
+
+
+def weigh_lines(data: bytes) -> Tally:
+    """Find a segment's lines that cannot be parsed, without making documents of the others."""
+    tally = Tally(size_bytes=len(data))
+    try:
+        msgspec.json.Decoder(msgspec.Raw).decode_lines(data)
+    except (ValueError, RecursionError):
+        parse_records(split_lines(data), True, (), tally, takes_bare=True)
+    return tally
+
+
+def note_zeros(data: bytes, tally: Tally) -> None:
+    """Note records with a run of NUL characters, as a file has that was converted from one with a hole."""
+    line = end = 0
+    while (start := data.find(_ZEROS, end)) >= 0:
+        line += data.count(b"\n", end, start)
+        tally.note("zeros", line)
+        end = data.find(b"\n", start)
+        if end < 0:
+            return

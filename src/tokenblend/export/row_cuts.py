@@ -26,7 +26,7 @@ _CUTS_VERSION = 1
 def overlong_in_rows(source: ResolvedSource, has_chat: bool) -> Overlong:
     """Plain text is always split. A conversation, or a prompt with its response, never is."""
     entry = source.source.entry
-    if not has_chat and len(source.recipe.fields) == 1:
+    if not source.recipe.has_turns(has_chat):
         return "split"
     return entry.overlong if "overlong" in entry.model_fields_set and entry.overlong != "split" else "unstated"
 

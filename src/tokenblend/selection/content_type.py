@@ -4,8 +4,7 @@ from collections import Counter
 
 import msgspec
 
-from tokenblend.documents.lookalikes import JSON_MESSAGES
-from tokenblend.documents.records import is_message, parse_records, pick, split_lines
+from tokenblend.documents.records import JSON_MESSAGES, is_message, parse_records, pick, split_lines
 from tokenblend.errors import DataError
 from tokenblend.hashing import key_of
 from tokenblend.sources.files import InputFile, Listing

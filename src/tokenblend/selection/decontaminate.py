@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tokenblend.documents.identity import contents_of
-from tokenblend.documents.records import BadRecordError, parse_records, split_lines
+from tokenblend.documents.kinds import contents_of
+from tokenblend.documents.records import BadRecordError, read_records
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer
 from tokenblend.errors import DataError
 from tokenblend.fs.overlap import at_once, each
@@ -127,11 +127,8 @@ def _read_segment(segment: Segment, recipe: Recipe) -> tuple[dict[int, tuple[str
     data = segment.load()
     if not isinstance(data, bytes):
         raise DataError("holds tokens, and a benchmark must be text.")
-    lines = split_lines(data)
-    tally, items = Tally(len(lines)), {}
-    required = tuple(field for field in recipe.fields if field not in recipe.record_templates)
-    records = parse_records(lines, data.endswith(b"\n"), required, tally, len(recipe.fields) == len(required) == 1)
-    for line, record in records.items():
+    tally, items = Tally(), {}
+    for line, record in read_records(data, recipe, tally).items():
         try:
             items[line] = read_item(record, recipe)
         except BadRecordError as error:

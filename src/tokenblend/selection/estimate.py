@@ -18,8 +18,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.documents.bad_bytes import weigh_lines
 from tokenblend.documents.encode import encode_segment
+from tokenblend.documents.records import weigh_lines
 from tokenblend.fs.once import made_once
 from tokenblend.hashing import key_of, seed_of
 from tokenblend.limits import LIMITS
@@ -225,7 +225,7 @@ def _sampled(resolved: ResolvedSource, samples: list[_SegmentSample], documents:
     lengths = np.concatenate([np.empty(0, np.int64), *(sample.lengths for sample in samples)])
     dropped = sum((sample.dropped for sample in samples), Counter[str]())
     has_chat = any(sample.has_chat for sample in samples)
-    has_turns = bool(samples) and (has_chat or len(resolved.recipe.fields) > 1)
+    has_turns = bool(samples) and resolved.recipe.has_turns(has_chat)
     return Sampled(
         records=len(lengths) + dropped.total(),
         kept=len(lengths),

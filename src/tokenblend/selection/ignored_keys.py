@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tokenblend.documents.kinds import RECORD_KINDS
 from tokenblend.errors import BlendFileError, TokenblendError
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.extensions import extension_of
@@ -26,9 +27,8 @@ class _Input:
     def is_tokens(self) -> bool:
         return self.resolved.recipe.shard_format is not None
 
-    @property
-    def is_pair(self) -> bool:
-        return len(self.resolved.recipe.fields) == 2
+    def kind_follows(self, key: str) -> bool:
+        return key in RECORD_KINDS[self.resolved.recipe.kind].own_keys
 
     @property
     def may_have_chat(self) -> bool:
@@ -85,12 +85,12 @@ _RULES = (
     ),
     _Rule(
         ("separator",),
-        lambda found: found.is_pair and not found.has_chat,
+        lambda found: found.kind_follows("separator") and not found.has_chat,
         "a prompt and a response that are joined as plain text",
     ),
     _Rule(
         ("prompt_format",),
-        lambda found: found.is_pair or found.may_have_chat,
+        lambda found: found.kind_follows("prompt_format") or found.may_have_chat,
         "prompts with responses. Name them with `prompt_field` and `response_field`",
     ),
     _Rule(
@@ -112,7 +112,8 @@ def refuse_ignored_keys(spec: Spec, sources: Mapping[str, ResolvedSource], has_c
         for key in rule.keys:
             setting = [source for source in spec.whole_tree.leaves() if _sets(source, key)]
             checked = [source for source in setting if key in source.own_keys or key in _NEVER_IDLE]
-            ignoring = [one for one in checked if one.name in inputs and not rule.applies_to(inputs[one.name])]
+            listed = [source for source in checked if source.name in inputs]
+            ignoring = [source for source in listed if not rule.applies_to(inputs[source.name])]
             for source in ignoring:
                 if key in source.own_keys or len(ignoring) == len(setting):
                     raise BlendFileError(

@@ -18,7 +18,7 @@ class Reading(msgspec.Struct, frozen=True):
     """The options that decide what records a file's bytes hold."""
 
     fields: tuple[str, ...]
-    """The content field, or the prompt and response fields, where no template takes their place."""
+    """The fields that every record must have."""
     tools_field: str
     format: str | None
     encoding: str | None
@@ -32,6 +32,8 @@ class Reading(msgspec.Struct, frozen=True):
     beside: tuple[str, ...] = ()
     """Fields that matter beside a conversation or a prompt, such as a system prompt."""
     records_field: str | None = None
+    content_field: str | None = None
+    """The field that holds a whole text or conversation, if the source names one."""
 
     @property
     def delivered(self) -> tuple[str, ...]:
@@ -54,8 +56,13 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer_key: str
     highest_id: int
     dtype: str
+    kind: str
+    """The name of a kind of record in `documents/kinds/`. The next three are what it says of the source."""
+    kind_key: list[object] | None = None
+    has_plain_texts: bool = True
+    """Whether a record that no chat template renders is a plain text: one that may be split, and has no prompt."""
     fields: tuple[str, ...]
-    """Where the content, or the prompt and the response, come from: a field, or a key of `record_templates`."""
+    """Where each of the kind's parts comes from: a field, or a key of `record_templates`."""
     record_templates: dict[str, str] = {}
     read_fields: tuple[str, ...] = ()
     """The fields that these read. They follow from the two above."""
@@ -83,22 +90,39 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer_folder: str
     engine: str
 
+    @property
+    def required_fields(self) -> tuple[str, ...]:
+        """The fields that every record must have. A template's may be absent."""
+        return tuple(field for field in self.fields if field not in self.record_templates)
+
+    @property
+    def content_field(self) -> str | None:
+        """The field that holds a whole text or conversation, if the source names one."""
+        return self.fields[0] if self.has_plain_texts and not self.record_templates else None
+
+    @property
+    def splits_texts(self) -> bool:
+        """Whether overlong texts stay whole in their chunks, for the merge to split."""
+        return self.overlong == "split" and self.has_plain_texts
+
+    def has_turns(self, has_chat: bool) -> bool:
+        """Tell whether the documents have prompts, and so are never split, given whether a chat template made any."""
+        return has_chat or not self.has_plain_texts
+
 
 def text_key(recipe: Recipe) -> str:
     """The key of the options, for chunks that hold no conversation."""
-    stays_whole = recipe.overlong == "split" and len(recipe.fields) == 1  # it is cut when it is merged
-    pair = [TURNS_VERSION, recipe.prompt_format, recipe.separator, recipe.loss_mask]
-    pair += [recipe.chat.reasoning_content == "strip", recipe.chat.system_fields]
+    cuts = recipe.max_document_tokens and not recipe.splits_texts
     return key_of(
         TOKENIZE_VERSION,
         [recipe.tokenizer_key, recipe.dtype, recipe.prefix_ids, recipe.suffix_ids, recipe.eod_id],
         [recipe.fields, recipe.shard_format, recipe.compat],
-        pair if len(recipe.fields) > 1 else None,
+        recipe.kind_key,
         [recipe.parse_special_tokens, recipe.flatten_newlines, recipe.keep_empty],
-        [recipe.max_document_tokens, recipe.overlong] if recipe.max_document_tokens and not stays_whole else None,
+        [recipe.max_document_tokens, recipe.overlong] if cuts else None,
         *_in_use(
             templates=recipe.record_templates,
-            content_type=recipe.content_type != "auto" and recipe.content_type,
+            content_type=None if recipe.content_type == "auto" else recipe.content_type,
             json_fields=recipe.json_fields,
             columns=recipe.columns,
         ),

@@ -49,10 +49,11 @@ class BenchmarkItem(NamedTuple):
 def read_item(record: dict[str, Any], recipe: Recipe) -> tuple[str, tuple[Part, ...]]:
     """Give a record's whole text and its parts. No chat template is needed, and an answer may be empty."""
     fields, texts, parts = recipe.fields, list[str](), list[Part]()
-    if len(fields) == 2 and fields[0] in _PROMPT_FIELDS:
-        fields = (*(name for name in _PROMPT_FIELDS if record.get(name) and name != fields[1]), fields[1])
+    has_prompt, answer_fields = not recipe.has_plain_texts, fields[1:]
+    if has_prompt and fields[0] in _PROMPT_FIELDS:
+        fields = (*(name for name in _PROMPT_FIELDS if record.get(name) and name not in answer_fields), *answer_fields)
     for field in fields:
-        is_answer = field in recipe.fields[1:]
+        is_answer = field in answer_fields
         if field in recipe.record_templates:
             template = compile_record_template(recipe.record_templates[field], field)
             value = template.render(record)
@@ -62,7 +63,7 @@ def read_item(record: dict[str, Any], recipe: Recipe) -> tuple[str, tuple[Part, 
         is_json = field in recipe.json_fields or recipe.content_type == "messages"
         parsed = parsed_if_json(value) if is_json else value
         texts += _strings(parsed)
-        if len(recipe.fields) == 2 or not isinstance(parsed, str):
+        if has_prompt or not isinstance(parsed, str):
             parts += _parts(field, parsed, is_answer)
     return "\n".join(texts), tuple(parts)
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.findings import can_stop
-from tokenblend.documents.identity import contents_of
+from tokenblend.documents.kinds import contents_of
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum
 from tokenblend.selection.benchmarks.stored import Benchmarks, load_benchmarks

@@ -18,9 +18,10 @@ def missing_field(reading: Reading, has: Callable[[str], bool]) -> str | None:
 
 def without_idle_fields(record: dict[str, Any], reading: Reading, beside: Collection[str]) -> dict[str, Any]:
     """Leave out the fields in `beside` that are empty, and all of them if the record is a plain text."""
-    content = record.get(reading.fields[0]) if len(reading.fields) == 1 and not reading.template_fields else []
-    is_text = isinstance(content, str) and not _MAY_BE_MESSAGES.match(content)
-    is_idle = is_text or (content is None and reading.fields[0] in record)
+    is_idle = False
+    if reading.content_field is not None and reading.content_field in record:
+        content = record[reading.content_field]
+        is_idle = content is None or (isinstance(content, str) and not _MAY_BE_MESSAGES.match(content))
     return {name: value for name, value in record.items() if name not in beside or (_is_filled(value) and not is_idle)}
 
 

@@ -82,14 +82,16 @@ class _Scanner:
         """Say whether this array is one record: a list of messages, which lack the wanted field."""
         if len(self.buffer) - self.position < LIMITS.chunk_bytes // 16:
             self._fill()
-        if len(self.reading.fields) != 1 or not (start := _BEFORE_OBJECT.match(self.buffer, self.position)):
+        field = self.reading.content_field
+        start = _BEFORE_OBJECT.match(self.buffer, self.position)
+        if field is None or not start:
             return False
         try:
             keys = self.decoder.raw_decode(self.buffer, start.end())[0].keys()
         except (ValueError, RecursionError):
             return False
         is_message = keys & {"role", "from"} and keys & {"content", "value"}
-        return bool(is_message) and self.reading.fields[0].split(".")[0] not in keys
+        return bool(is_message) and field.split(".")[0] not in keys
 
     def _fill(self) -> bool:
         held = len(self.buffer) - self.position

@@ -4,8 +4,15 @@ from typing import Any
 
 from tokenblend.documents.chat.dialect import think_block
 from tokenblend.documents.chat.messages import REASONING_KEYS
-from tokenblend.documents.option_columns import LETTERS, option_columns
-from tokenblend.documents.prompt_parts import PROMPT_PARTS, are_options_left_out, is_left_out, part_shape, variable
+from tokenblend.documents.prompt_parts import (
+    LETTERS,
+    PROMPT_PARTS,
+    are_options_left_out,
+    is_left_out,
+    option_columns,
+    part_shape,
+    variable,
+)
 from tokenblend.documents.records import leaves, pick
 from tokenblend.selection.filters.text_values import read_text
 

@@ -32,7 +32,8 @@ def first_records(file: InputFile, records_field: str | None = None) -> list[dic
             return None
         if opened.layout.format in ("csv", "tsv", "json"):  # these readers find their way by a field
             field = "text" if opened.layout.format == "json" else _a_column(head_lines(opened))
-            opened = dataclasses.replace(opened, reading=msgspec.structs.replace(opened.reading, fields=(field,)))
+            reading = msgspec.structs.replace(opened.reading, fields=(field,), content_field=field)
+            opened = dataclasses.replace(opened, reading=reading)
         elif opened.layout.format in ("parquet", "arrow"):
             opened = dataclasses.replace(opened, filter_fields=_columns_without_bytes(opened))
         segment = next(segments_of(opened), None)

@@ -7,10 +7,9 @@ from typing import Any
 
 from tokenblend.documents.chat.conversations import KWARGS_FIELD
 from tokenblend.documents.chat.messages import parsed_if_json
-from tokenblend.documents.drafts import CHOSEN_FIELD
-from tokenblend.documents.lookalikes import CONVERSATION_FIELDS, JSON_MESSAGES, PYTHON_MESSAGES
+from tokenblend.documents.kinds.conversation import CHOSEN_FIELD
 from tokenblend.documents.prompt_parts import SYSTEM_FIELDS, prompt_template
-from tokenblend.documents.records import is_message
+from tokenblend.documents.records import CONVERSATION_FIELDS, JSON_MESSAGES, PYTHON_MESSAGES, is_message
 from tokenblend.errors import DataError
 from tokenblend.export.formats import llmc
 from tokenblend.limits import LIMITS
