@@ -12,7 +12,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.hashing import key_of
 from tokenblend.store.copies import refuse_copy_as_store
-from tokenblend.store.memos import Memo
+from tokenblend.store.memos import USES, Memo, MemoUse
 
 T = TypeVar("T")
 MANIFEST = "manifest.json"
@@ -44,8 +44,8 @@ FINISHED_SHARD = r"shard-\d+-\d+\.json"
 @dataclass(frozen=True)
 class Store:
     root: Folder
-    used_memos: set[str] = field(default_factory=set, init=False, compare=False, repr=False)
-    """Those that this run has asked for, as KIND/KEY."""
+    memo_use: MemoUse = field(default_factory=MemoUse, init=False, compare=False, repr=False)
+    """This run's. It is saved at the end of `in_use`."""
 
     def chunks(self, recipe_key: str) -> Folder:
         return self.root / f"chunks/{recipe_key[:16]}"
@@ -55,7 +55,7 @@ class Store:
 
     def memo(self, kind: str, key: str, type: type[T]) -> Memo[T]:
         """Give a memo. `gc` keeps it, and files beside it whose names end in its key, with what this run publishes."""
-        self.used_memos.add(f"{kind}/{key}")
+        self.memo_use.memos.add(f"{kind}/{key}")
         return Memo(self.memos(kind), key, type)
 
     def memos(self, kind: str) -> Folder:
@@ -79,6 +79,8 @@ class Store:
                 while live_leases(self.leases, "gc"):
                     time.sleep(0.2)
             yield name
+            if self.memo_use.versions:
+                self.memo_use.save(self.memos(USES))
 
 
 def entry_name(step: str, source_label: str, tokenizer_label: str, cap_tokens: int | None, key: str) -> str:

@@ -22,6 +22,7 @@ _log = logging.getLogger(__name__)
 def publish(context: Context, manifest: Manifest, register: Callable[[], None]) -> tuple[bool, list[str], list[str]]:
     """Make the version current. Tells whether that is news, and gives the warnings and the changes from the last."""
     output, keep = Folder(context.spec.blend.output_dir), context.spec.file
+    context.store.memo_use.versions.add(manifest.version)
     with turn_to_publish(output, context.raise_if_stopped):
         pointer = output.pointer(CURRENT)
         current = _current_version(output, pointer)

@@ -33,11 +33,11 @@ class Copy(NamedTuple):
 
 
 def read_pin(store: Store, memo_name: str) -> Pin | None:
-    return read_record(store.memos("tokenizers"), memo_name, Pin)
+    return store.memo("tokenizers", memo_name, Pin).read()
 
 
 def write_pin(store: Store, memo_name: str, pin: Pin) -> None:
-    write_record(store.memos("tokenizers"), memo_name, pin)
+    store.memo("tokenizers", memo_name, Pin).write(pin)
 
 
 def find_intact(store: Store, memo_name: str) -> tuple[Pin, Tokenizer] | None:
