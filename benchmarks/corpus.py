@@ -18,7 +18,7 @@ import pyarrow.json
 import pyarrow.parquet
 from isal import igzip
 
-from tokenblend.export.formats import llmc
+from tokenblend.sources.readers import llmc_header
 from tokenblend.sources.readers.streams import zstd
 
 # Kind of text: its packages, and its files under usr/share.
@@ -167,7 +167,7 @@ class Corpus:
             for number, start in enumerate(range(0, len(ids), 10**8), 1):
                 shard = ids[start : start + 10**8]
                 (folder / f"train_{number:06d}.bin").write_bytes(
-                    llmc.header(llmc.VARIANTS["gpt2"], len(shard)) + shard.tobytes()
+                    llmc_header.header(llmc_header.VARIANTS["gpt2"], len(shard)) + shard.tobytes()
                 )
 
         return self.once("shards", make)

@@ -30,13 +30,13 @@ class IdLines(ExportFormat[ExportOptions]):
     suffix = ".ids"
     marks_documents = True
 
-    def write(self, export, place, rows):
-        name = f"{export.split}-{place.number:05d}.ids"
+    def write(self, export, extent, rows):
+        name = f"{export.split}-{extent.number:05d}.ids"
         with export.folder.writing(name) as file:
             for batch, _ in rows:
                 for ids in np.split(batch.ids, batch.bounds[1:-1]):
                     file.write(json.dumps(ids.tolist()).encode() + b"\n")
-            return Shard(name, export.split, place.tokens, sum_of_stream(file))
+            return Shard(name, export.split, extent.tokens, sum_of_stream(file))
 
     @staticmethod
     def read(path, file, size_bytes):

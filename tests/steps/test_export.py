@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import EOS, InThisProcess, ids_of, loopback, texts
 from support.trainers import llmc_tokens
 from tokenblend.export import shards as export_worker
-from tokenblend.export.sharding import ShardRule, shard_places
+from tokenblend.export.sharding import ShardRule, shard_extents
 from tokenblend.export.shuffle import BLOCK, Spilled, shuffled
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import scramble
@@ -60,11 +60,11 @@ class Writes:
     def __init__(self, monkeypatch):
         self.begun, self.failing, real = [], None, export_worker._write_shard
 
-        def write(job, reader, place):
+        def write(job, reader, extent):
             if len(self.begun) == self.failing:
                 raise OSError(errno.ENOSPC, "No space left on device")
-            self.begun.append((job.stream_number, place.number))
-            return real(job, reader, place)
+            self.begun.append((job.stream_number, extent.number))
+            return real(job, reader, extent)
 
         monkeypatch.setattr(export_worker, "_write_shard", write)
         monkeypatch.setattr(LIMITS, "packing_tokens", 1)
@@ -159,7 +159,7 @@ def test_the_shards_are_shared_among_jobs(project, monkeypatch):
     jobs = []
     monkeypatch.setattr(LIMITS, "export_job_tokens", 6000)
     run(project, "llmc", backend=Counting)
-    assert [[place.number for place in job.places] for job in jobs] == [[0, 1], [2, 3], [4, 5], [6], [0]]
+    assert [[extent.number for extent in job.extents] for job in jobs] == [[0, 1], [2, 3], [4, 5], [6], [0]]
 
 
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(0, 2**64 - 1))
@@ -176,13 +176,13 @@ def test_blocks_that_do_not_fit_in_memory_get_the_same_order(count, held, seed):
 def test_shards_cut_at_a_count_hold_every_token_once(blocks, shard_tokens):
     sizes = [size for block in blocks for size in block]
     tokens = [(document, at) for document, size in enumerate(sizes) for at in range(size)]
-    places = list(
-        shard_places((np.array(block, np.int32) for block in blocks), ShardRule(shard_tokens, splits_documents=True))
+    extents = list(
+        shard_extents((np.array(block, np.int32) for block in blocks), ShardRule(shard_tokens, splits_documents=True))
     )
-    held = [[one for one in tokens if place.first <= one[0] < place.stop + place.splits_last] for place in places]
+    held = [[one for one in tokens if extent.first <= one[0] < extent.stop + extent.splits_last] for extent in extents]
     assert [
-        token for place, own in zip(places, held, strict=True) for token in own[place.skip_tokens :][: place.tokens]
+        token for extent, own in zip(extents, held, strict=True) for token in own[extent.skip_tokens :][: extent.tokens]
     ] == tokens
-    assert [number for place in places for number in range(place.first, place.stop)] == list(range(len(sizes)))
-    assert all(place.tokens == shard_tokens for place in places[:-1])
-    assert min(len(tokens), shard_tokens // 2) <= places[-1].tokens < shard_tokens + max(shard_tokens // 2, 1)
+    assert [number for extent in extents for number in range(extent.first, extent.stop)] == list(range(len(sizes)))
+    assert all(extent.tokens == shard_tokens for extent in extents[:-1])
+    assert min(len(tokens), shard_tokens // 2) <= extents[-1].tokens < shard_tokens + max(shard_tokens // 2, 1)

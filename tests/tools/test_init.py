@@ -24,8 +24,8 @@ from support import (
 )
 from support.loopback import parquet, readme
 from tokenblend.cli.main import main
-from tokenblend.export.formats import llmc
 from tokenblend.fs.folder import Folder
+from tokenblend.sources.readers import llmc_header
 from tokenblend.store.layout import Store
 from tokenblend.tools.init import draft
 from tokenblend.tools.init.search import search
@@ -379,7 +379,7 @@ def test_odd_names_stay_text(project, init, capsys):
 def test_token_shards(project, init):
     ids = np.array([id for document in expected_ids(PROSE) for id in (EOS, *document[:-1])], "<u2")
     for name, shard in (("fw_train_000001", ids), ("fw_val_000000", np.array([EOS, 7], "<u2"))):
-        project.write(f"d/{name}.bin", llmc.header(llmc.VARIANTS["gpt2"], len(shard)) + shard.tobytes())
+        project.write(f"d/{name}.bin", llmc_header.header(llmc_header.VARIANTS["gpt2"], len(shard)) + shard.tobytes())
     [prefix] = project.source(project.write("a.jsonl", texts(3))).train
     for suffix in (".bin", ".idx"):
         shutil.copy(prefix + suffix, project.root / f"d/old{suffix}")

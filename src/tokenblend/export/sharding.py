@@ -26,7 +26,7 @@ class ShardRule(NamedTuple):
     """What every document takes, if they are padded to one length."""
 
 
-class ShardPlace(NamedTuple):
+class ShardExtent(NamedTuple):
     """Where a shard lies in its stream. Documents are numbered before any is dropped."""
 
     number: int
@@ -41,12 +41,12 @@ class ShardPlace(NamedTuple):
     """Whether it also holds a part of the document `stop`."""
 
 
-def shard_places(sizes: Iterable[NDArray[np.integer]], rule: ShardRule) -> Iterator[ShardPlace]:
+def shard_extents(sizes: Iterable[NDArray[np.integer]], rule: ShardRule) -> Iterator[ShardExtent]:
     """Yield a stream's shards. `sizes` are the tokens that each document takes, 0 for a dropped one, in arrays."""
     return _within_documents(sizes, rule.tokens) if rule.splits_documents else _between_documents(sizes, rule)
 
 
-def _within_documents(arrays: Iterable[NDArray[np.integer]], shard_tokens: int) -> Iterator[ShardPlace]:
+def _within_documents(arrays: Iterable[NDArray[np.integer]], shard_tokens: int) -> Iterator[ShardExtent]:
     """Cut every `shard_tokens`, also within a document.
 
     A remainder smaller than half a shard is appended to the previous shard, since loaders fail on a tiny one.
@@ -62,12 +62,12 @@ def _within_documents(arrays: Iterable[NDArray[np.integer]], shard_tokens: int) 
         documents, tokens = documents + len(sizes), int(bounds[-1])
         while tokens >= (number + 1) * shard_tokens + least_tail:
             (first, skip), (stop, next_skip) = starts.popleft(), starts[0]
-            yield ShardPlace(number, first, stop, shard_tokens, skip, next_skip > 0)
+            yield ShardExtent(number, first, stop, shard_tokens, skip, next_skip > 0)
             number += 1
-    yield ShardPlace(number, starts[0][0], documents, tokens - number * shard_tokens, starts[0][1])
+    yield ShardExtent(number, starts[0][0], documents, tokens - number * shard_tokens, starts[0][1])
 
 
-def _between_documents(arrays: Iterable[NDArray[np.integer]], rule: ShardRule) -> Iterator[ShardPlace]:
+def _between_documents(arrays: Iterable[NDArray[np.integer]], rule: ShardRule) -> Iterator[ShardExtent]:
     number = first = documents = tokens = shard_start = filled_at = fills = 0
     for sizes in arrays:
         bounds = tokens + bounds_of(sizes)
@@ -75,18 +75,18 @@ def _between_documents(arrays: Iterable[NDArray[np.integer]], rule: ShardRule) -
             stop = int(np.searchsorted(bounds, filled_at + rule.tokens))
             filled_at, fills = int(bounds[stop]), fills + 1
             if fills % rule.repeats == 0:
-                yield ShardPlace(number, first, documents + stop, filled_at - shard_start)
+                yield ShardExtent(number, first, documents + stop, filled_at - shard_start)
                 number, first, shard_start = number + 1, documents + stop, filled_at
         documents, tokens = documents + len(sizes), int(bounds[-1])
     if first < documents:
-        yield ShardPlace(number, first, documents, tokens - shard_start)
+        yield ShardExtent(number, first, documents, tokens - shard_start)
 
 
-def own_tokens(place: ShardPlace, rows: Iterable[Rows]) -> Iterator[tuple[Rows, slice]]:
+def own_tokens(extent: ShardExtent, rows: Iterable[Rows]) -> Iterator[tuple[Rows, slice]]:
     """Give with each of a shard's batches the tokens of it that no other shard holds."""
-    offset = -place.skip_tokens
+    offset = -extent.skip_tokens
     for some_rows in rows:
-        yield some_rows, slice(max(-offset, 0), max(place.tokens - offset, 0))
+        yield some_rows, slice(max(-offset, 0), max(extent.tokens - offset, 0))
         offset += len(some_rows.batch.ids)
-    if offset < place.tokens or (offset > place.tokens) != place.splits_last:
+    if offset < extent.tokens or (offset > extent.tokens) != extent.splits_last:
         raise DataError("The merged tokens changed while they were exported. Run the blend again.")

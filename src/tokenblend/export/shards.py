@@ -16,7 +16,7 @@ import msgspec
 from tokenblend.errors import DataError
 from tokenblend.executors.workers import Workers
 from tokenblend.export.rows import Cuts, Draw, drawn_after_cuts
-from tokenblend.export.sharding import ShardPlace, shard_places
+from tokenblend.export.sharding import ShardExtent, shard_extents
 from tokenblend.export.shuffle import BLOCK, Span, Spilled, Table, spans, whole_blocks
 from tokenblend.export.stream import ShardReader, Stream
 from tokenblend.export.survey import Survey, check, pieces_of, survey, survey_jobs
@@ -82,7 +82,7 @@ class Plan:
     def _spans(self) -> Iterator[Span]:
         return spans(self.stream.export.sources, self._blocks, self.stream.export.seed)
 
-    def places(self) -> Iterator[ShardPlace]:
+    def extents(self) -> Iterator[ShardExtent]:
         """Yield the shards. It is called once."""
 
         def sizes() -> Iterator[Any]:
@@ -90,16 +90,16 @@ class Plan:
                 self._span_bounds.append(self._span_bounds[-1] + len(one))
                 yield one
 
-        return shard_places(sizes(), self.stream.shard_rule)
+        return shard_extents(sizes(), self.stream.shard_rule)
 
-    def spans_of(self, groups: Iterable[Sequence[ShardPlace]]) -> Iterator[list[tuple[range, Span]]]:
+    def spans_of(self, groups: Iterable[Sequence[ShardExtent]]) -> Iterator[list[tuple[range, Span]]]:
         """Give the spans that each group of consecutive shards reaches into, with the numbers of their documents."""
         numbered = zip(itertools.starmap(range, itertools.pairwise(self._span_bounds)), self._spans(), strict=False)
         held = deque([next(numbered)])
-        for places in groups:
-            while held[-1][0].stop < places[-1].stop + places[-1].splits_last:
+        for extents in groups:
+            while held[-1][0].stop < extents[-1].stop + extents[-1].splits_last:
                 held.append(next(numbered))
-                while len(held) > 1 and held[0][0].stop <= places[0].first:
+                while len(held) > 1 and held[0][0].stop <= extents[0].first:
                     held.popleft()
             yield list(held)
 
@@ -140,7 +140,7 @@ def _spill(file: IO[bytes], surveys: Iterable[Survey]) -> tuple[Spilled, Cuts]:
 class ShardJob:
     stream: Stream
     stream_number: int
-    places: list[ShardPlace]
+    extents: list[ShardExtent]
     spans: list[tuple[range, Span]]
 
 
@@ -150,20 +150,20 @@ def read_if_whole(folder: Folder, record_name: str) -> FinishedShard | None:
 
 
 def write_shards(job: ShardJob) -> list[FinishedShard]:
-    reader = ShardReader(job.stream, job.spans, job.places)
-    return [_write_shard(job, reader, place) for place in job.places]
+    reader = ShardReader(job.stream, job.spans, job.extents)
+    return [_write_shard(job, reader, extent) for extent in job.extents]
 
 
-def _write_shard(job: ShardJob, reader: ShardReader, place: ShardPlace) -> FinishedShard:
+def _write_shard(job: ShardJob, reader: ShardReader, extent: ShardExtent) -> FinishedShard:
     format, export = job.stream.format, replace(job.stream.export, counts=Counter())
     counts = [ExportCounts() for _ in export.sources]
-    batches = reader.batches(place, counts)
-    if not place.tokens:
+    batches = reader.batches(extent, counts)
+    if not extent.tokens:
         deque(batches, maxlen=0)
-        return FinishedShard(job.stream_number, place.number, None, counts, {})
-    shard = format.write(export, place, format.layout(export, place, batches))
-    finished = FinishedShard(job.stream_number, place.number, shard, counts, dict(export.counts))
-    write_record(export.folder, finished_shard_name(job.stream_number, place.number), finished)
+        return FinishedShard(job.stream_number, extent.number, None, counts, {})
+    shard = format.write(export, extent, format.layout(export, extent, batches))
+    finished = FinishedShard(job.stream_number, extent.number, shard, counts, dict(export.counts))
+    write_record(export.folder, finished_shard_name(job.stream_number, extent.number), finished)
     return finished
 
 
@@ -215,14 +215,14 @@ def write_missing(workers: Workers, streams: Sequence[Stream], sums: Mapping[str
     with planning(workers.run, streams, sums, checked=True) as plans:
         _refuse_losses(plans[0])
         totals.passes = _passes_after_cuts(plans[0])
-        places = [list(plan.places()) for plan in plans]
+        extents = [list(plan.extents()) for plan in plans]
         name, told_at = streams[0].format.name, time.monotonic()
-        planned = counted(sum(place.tokens > 0 for own in places for place in own), "shard")
+        planned = counted(sum(extent.tokens > 0 for own in extents for extent in own), "shard")
         if totals.finished:
             _log.warning("%s: an earlier run wrote %d of %s.", name, len(totals.finished), planned)
         missing = [
-            [place for place in own if (number, place.number) not in totals.finished]
-            for number, own in enumerate(places)
+            [extent for extent in own if (number, extent.number) not in totals.finished]
+            for number, own in enumerate(extents)
         ]
         jobs = (_jobs(number, plan, missing[number]) for number, plan in enumerate(plans))
         for _, finished in workers.run(write_shards, itertools.chain.from_iterable(jobs)):
@@ -250,14 +250,14 @@ def _passes_after_cuts(plan: Plan) -> list[float | None]:
     ]
 
 
-def _jobs(stream_number: int, plan: Plan, places: list[ShardPlace]) -> Iterator[ShardJob]:
+def _jobs(stream_number: int, plan: Plan, extents: list[ShardExtent]) -> Iterator[ShardJob]:
     """Give small shards to a worker together, since neighbours take their documents from the same blocks."""
-    groups: list[list[ShardPlace]] = []
-    for place in places:
+    groups: list[list[ShardExtent]] = []
+    for extent in extents:
         last = groups[-1] if groups else []
         is_full = len(last) >= _JOB_SHARDS or sum(one.tokens for one in last) >= LIMITS.export_job_tokens
-        if not last or is_full or last[-1].number + 1 != place.number:
+        if not last or is_full or last[-1].number + 1 != extent.number:
             groups.append([])
-        groups[-1].append(place)
+        groups[-1].append(extent)
     for group, own_spans in zip(groups, plan.spans_of(groups), strict=False):
         yield ShardJob(plan.stream, stream_number, group, own_spans)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenblend.arrays import Integers, bounds_of
 from tokenblend.export.batches import Batch, Export, gather, gather_column
 from tokenblend.export.formats.format import ExportFormat
-from tokenblend.export.sharding import ShardPlace, ShardRule
+from tokenblend.export.sharding import ShardExtent, ShardRule
 from tokenblend.export.shuffle import LONGER, PLAIN, SHORTER, Span, Table, documents_in
 from tokenblend.limits import LIMITS
 from tokenblend.store.columns import COLUMNS
@@ -72,8 +72,8 @@ class _Held(NamedTuple):
     numbers: range
     documents: Table
     batch: Batch
-    places: Integers
-    """Each document's place in the batch, which lacks the dropped ones."""
+    indexes: Integers
+    """Each document's index in the batch, which lacks the dropped ones."""
 
 
 def _add_counts(counts: Sequence[ExportCounts], documents: Table, batch: Batch) -> None:
@@ -100,28 +100,28 @@ def _add_counts(counts: Sequence[ExportCounts], documents: Table, batch: Batch) 
 class ShardReader:
     """Reads the documents of consecutive shards. It holds one span at a time, and reads each once."""
 
-    def __init__(self, stream: Stream, spans: Sequence[tuple[range, Span]], places: Sequence[ShardPlace]) -> None:
+    def __init__(self, stream: Stream, spans: Sequence[tuple[range, Span]], extents: Sequence[ShardExtent]) -> None:
         """Each span comes with the numbers of its documents in the stream."""
         self._stream, self._spans = stream, spans
-        self._wanted = range(places[0].first, places[-1].stop + places[-1].splits_last)
+        self._wanted = range(extents[0].first, extents[-1].stop + extents[-1].splits_last)
         self._held: _Held | None = None
 
-    def batches(self, place: ShardPlace, counts: Sequence[ExportCounts]) -> Iterator[Batch]:
+    def batches(self, extent: ShardExtent, counts: Sequence[ExportCounts]) -> Iterator[Batch]:
         """Yield the documents that a shard has any of, and count those that end in it."""
-        for documents, batch in self._between(place.first, place.stop):
+        for documents, batch in self._between(extent.first, extent.stop):
             _add_counts(counts, documents, batch)
             if len(batch):
                 yield batch
-        yield from (batch for _, batch in self._between(place.stop, place.stop + place.splits_last))
+        yield from (batch for _, batch in self._between(extent.stop, extent.stop + extent.splits_last))
 
     def _between(self, first: int, stop: int) -> Iterator[tuple[Table, Batch]]:
         while first < stop:
-            numbers, documents, batch, places = self._span_with(first)
+            numbers, documents, batch, indexes = self._span_with(first)
             own = slice(first - numbers.start, min(stop, numbers.stop) - numbers.start)
             starts = bounds_of(self._stream.row_lengths(documents[own]))[:-1] // LIMITS.batch_tokens
             cuts = own.start + np.flatnonzero(np.diff(starts, prepend=-1, append=-1))
             for start, end in itertools.pairwise(cuts.tolist()):
-                yield documents[start:end], batch[places[start] : places[end]]
+                yield documents[start:end], batch[indexes[start] : indexes[end]]
             first = numbers.stop
 
     def _span_with(self, number: int) -> _Held:

@@ -93,15 +93,15 @@ def _placed(manifest: Manifest, spec: Spec, file: ExportedFile, start_tokens: in
     streams = [stream for stream in job.streams() if stream.export.split == file.shard.split]
     number = [shard for shard in shards if shard.split == file.shard.split].index(file.shard)
     with planning(run_here, streams, job.sums, checked=False) as plans:
-        places = ((plan, place) for plan in plans for place in plan.places() if place.tokens)
-        found = next(itertools.islice(places, number, None), None)
+        extents = ((plan, extent) for plan in plans for extent in plan.extents() if extent.tokens)
+        found = next(itertools.islice(extents, number, None), None)
         if found is None:
             raise DataError(f"The sources' tokens do not reach as far as {file.name}. Run `tokenblend verify`.")
-        plan, place = found
-        reader = ShardReader(plan.stream, next(plan.spans_of([[place]])), [place])
-    export, offset, earlier_rows = plan.stream.export, -place.skip_tokens, 0
-    batches = reader.batches(place, [ExportCounts() for _ in export.sources])
-    for batch, row_bounds in plan.stream.format.layout(export, place, batches):
+        plan, extent = found
+        reader = ShardReader(plan.stream, next(plan.spans_of([[extent]])), [extent])
+    export, offset, earlier_rows = plan.stream.export, -extent.skip_tokens, 0
+    batches = reader.batches(extent, [ExportCounts() for _ in export.sources])
+    for batch, row_bounds in plan.stream.format.layout(export, extent, batches):
         for index in np.flatnonzero(offset + batch.bounds[1:] > start_tokens).tolist():
             start, end = batch.bounds[index : index + 2].tolist()
             source = export.sources[batch.sources[index]]

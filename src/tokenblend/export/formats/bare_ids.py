@@ -15,7 +15,7 @@ from tokenblend.errors import DataError
 from tokenblend.export.batches import Batch, Export, Rows, Vocabulary, regroup, row_each
 from tokenblend.export.formats.advice import Obstacle, Problem
 from tokenblend.export.formats.format import ExportFormat, Size
-from tokenblend.export.sharding import ShardPlace, ShardRule
+from tokenblend.export.sharding import ShardExtent, ShardRule
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.spec.outputs import NanotronOutput, OlmoCoreOutput
 from tokenblend.store.exports import Shard
@@ -39,7 +39,7 @@ class BareIds(ExportFormat[NanotronOutput | OlmoCoreOutput]):
     def shard_rule(self, split: str) -> ShardRule:
         return ShardRule(self.options.shard_tokens, splits_documents=False)
 
-    def layout(self, export: Export, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
+    def layout(self, export: Export, extent: ShardExtent, batches: Iterable[Batch]) -> Iterator[Rows]:
         return map(row_each, regroup(batches, _BATCH_TOKENS))
 
     def size(self, vocabulary: Vocabulary, source: SourceRecord) -> Size:

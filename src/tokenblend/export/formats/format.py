@@ -17,7 +17,7 @@ from tokenblend.arrays import Integers
 from tokenblend.export.batches import Batch, Export, Rows, Vocabulary, row_each
 from tokenblend.export.formats.advice import Problem
 from tokenblend.export.rows import Overlong, RowRule, overlong_of
-from tokenblend.export.sharding import ShardPlace, ShardRule
+from tokenblend.export.sharding import ShardExtent, ShardRule
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import ExportOptions, Outputs, Trainer
@@ -82,10 +82,10 @@ class ExportFormat(ABC, Generic[Options]):
     # The writer.
 
     @abstractmethod
-    def write(self, export: Export, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
+    def write(self, export: Export, extent: ShardExtent, rows: Iterable[Rows]) -> Shard:
         """Write the rows of `layout` as one shard. Any worker may do so, in any order of shards."""
 
-    def layout(self, export: Export, place: ShardPlace, batches: Iterable[Batch]) -> Iterable[Rows]:
+    def layout(self, export: Export, extent: ShardExtent, batches: Iterable[Batch]) -> Iterable[Rows]:
         """Arrange a shard's documents in rows, with the ids as they are stored. `trace` calls this too."""
         return map(row_each, batches)
 

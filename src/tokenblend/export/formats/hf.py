@@ -28,7 +28,7 @@ from tokenblend.export.formats.parquet_rows import (
     write_tables,
 )
 from tokenblend.export.rows import UNLIMITED
-from tokenblend.export.sharding import ShardPlace, ShardRule
+from tokenblend.export.sharding import ShardExtent, ShardRule
 from tokenblend.spec.outputs import HfOutput, Trainer
 from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.exports import Shard
@@ -58,13 +58,13 @@ class Hf(ExportFormat[HfOutput]):
     def longest_document(self) -> int:
         return self.options.seq_length or UNLIMITED
 
-    def layout(self, export: Export, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
+    def layout(self, export: Export, extent: ShardExtent, batches: Iterable[Batch]) -> Iterator[Rows]:
         if self.options.pack:
-            return packed_rows(export, place, batches, self.options.seq_length or 0)
+            return packed_rows(export, extent, batches, self.options.seq_length or 0)
         return map(row_each, regroup(batches, parquet_shard_rule().tokens))
 
-    def write(self, export: Export, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
-        name = f"{_SPLITS[export.split]}-{place.number:05d}.parquet"
+    def write(self, export: Export, extent: ShardExtent, rows: Iterable[Rows]) -> Shard:
+        name = f"{_SPLITS[export.split]}-{extent.number:05d}.parquet"
         tables = (_table(export, some_rows, self.options.pack) for some_rows in rows)
         return write_tables(export, name, tables, _PACKED_SCHEMA if self.options.pack else _SCHEMA)
 

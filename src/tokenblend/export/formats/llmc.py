@@ -19,7 +19,7 @@ from tokenblend.errors import BlendFileError
 from tokenblend.export.batches import Batch, Export, Rows, Vocabulary, row_each
 from tokenblend.export.formats.advice import Obstacle, Problem, c_glob_text, first_smaller, withheld
 from tokenblend.export.formats.format import ExportFormat, PublishedExport, Size
-from tokenblend.export.sharding import ShardPlace, ShardRule, own_tokens
+from tokenblend.export.sharding import ShardExtent, ShardRule, own_tokens
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.sources.readers.llmc_header import HEADER_BYTES, VARIANTS, Variant, header, is_shard, parse_header
 from tokenblend.spec.outputs import LlmcOutput, Trainer
@@ -49,7 +49,7 @@ class Llmc(ExportFormat[LlmcOutput]):
         gains, loses = _delimiter_changes(export, batch)
         return gains.astype(np.int64) - loses
 
-    def layout(self, export: Export, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
+    def layout(self, export: Export, extent: ShardExtent, batches: Iterable[Batch]) -> Iterator[Rows]:
         """Put the delimiter before each document, in place of its end token."""
         for batch in batches:
             gains, loses = _delimiter_changes(export, batch)
@@ -62,15 +62,15 @@ class Llmc(ExportFormat[LlmcOutput]):
                 ids = np.insert(bodies, starts[gains], export.vocabulary.delimiter_id)
             yield row_each(replace(batch, ids=ids, lengths=batch.lengths + gains - loses))
 
-    def write(self, export: Export, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
+    def write(self, export: Export, extent: ShardExtent, rows: Iterable[Rows]) -> Shard:
         variant = _variant(self.options, export.vocabulary)
-        ending = f"train_{place.number + 1:06d}" if export.split == "train" else f"val_{place.number:06d}"
+        ending = f"train_{extent.number + 1:06d}" if export.split == "train" else f"val_{extent.number:06d}"
         name = f"{self.options.name}_{ending}.bin"
         with export.folder.writing(name) as file:
-            file.write(header(variant, place.tokens))
-            for (batch, _), own in own_tokens(place, rows):
+            file.write(header(variant, extent.tokens))
+            for (batch, _), own in own_tokens(extent, rows):
                 file.write(batch.ids[own].astype(variant.dtype, copy=False).data)
-            return Shard(name, export.split, place.tokens, sum_of_stream(file))
+            return Shard(name, export.split, extent.tokens, sum_of_stream(file))
 
     def size(self, vocabulary: Vocabulary, source: SourceRecord) -> Size:
         is_wide = self.options.header == "llama3" or vocabulary.size > 2**16

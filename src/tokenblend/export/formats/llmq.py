@@ -15,7 +15,7 @@ from tokenblend.errors import DataError
 from tokenblend.export.batches import Batch, Export, Rows, Vocabulary, row_each
 from tokenblend.export.formats.advice import Obstacle, Problem, c_glob_text, first_smaller
 from tokenblend.export.formats.format import ExportFormat, PublishedExport, Size, least_kept_share
-from tokenblend.export.sharding import ShardPlace, ShardRule, own_tokens
+from tokenblend.export.sharding import ShardExtent, ShardRule, own_tokens
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.spec.outputs import LlmqOutput, Trainer
 from tokenblend.store.columns import LOSS_MASK
@@ -48,7 +48,7 @@ class Llmq(ExportFormat[LlmqOutput]):
     def longest_document(self) -> int | None:
         return self.options.pad_to
 
-    def layout(self, export: Export, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
+    def layout(self, export: Export, extent: ShardExtent, batches: Iterable[Batch]) -> Iterator[Rows]:
         for batch in batches:
             if self.options.pad_to:
                 batch = batch.padded(np.full(len(batch), self.options.pad_to), export.vocabulary.pad_id)
@@ -58,17 +58,17 @@ class Llmq(ExportFormat[LlmqOutput]):
         """The loader reaches a padded row only if one more token follows it."""
         return 1 if self.options.pad_to else 0
 
-    def write(self, export: Export, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
-        if place.number and export.split != "train":
+    def write(self, export: Export, extent: ShardExtent, rows: Iterable[Rows]) -> Shard:
+        if extent.number and export.split != "train":
             raise DataError("The validation set is over the 2^31 tokens that llmq's eval.bin can hold. Hold out less.")
-        name = f"train-{place.number:03d}.bin" if export.split == "train" else "eval.bin"
+        name = f"train-{extent.number:03d}.bin" if export.split == "train" else "eval.bin"
         masked = export.masked or bool(self.options.pad_to)
         closing = self.closing_tokens()
-        tokens = place.tokens + closing
+        tokens = extent.tokens + closing
         mask_bytes, spare_bits = [], np.empty(0, np.uint8)
         with export.folder.writing(name) as file:
             file.write(_HEADER.pack(MAGIC, 2, 4, tokens, export.vocabulary.size, masked).ljust(_HEADER_BYTES, b"\0"))
-            for (batch, _), own in own_tokens(place, rows):
+            for (batch, _), own in own_tokens(extent, rows):
                 file.write(batch.ids[own].astype("<i4", copy=False).data)
                 if masked:
                     bits = np.concatenate([spare_bits, batch.target_mask()[own]])

@@ -16,7 +16,7 @@ from tokenblend.export.batches import Batch, Export, Rows, Vocabulary
 from tokenblend.export.formats import bare_ids
 from tokenblend.export.formats.advice import Problem, withheld, yaml_lines
 from tokenblend.export.formats.format import PublishedExport
-from tokenblend.export.sharding import ShardPlace
+from tokenblend.export.sharding import ShardExtent
 from tokenblend.fs.checksums import sum_of_bytes
 from tokenblend.fs.filesystems import is_local
 from tokenblend.spec.outputs import Trainer
@@ -28,12 +28,12 @@ class Nanotron(bare_ids.BareIds):
     suffix = ".ds"
     protocols = ("file", "s3")
 
-    def write(self, export: Export, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
+    def write(self, export: Export, extent: ShardExtent, rows: Iterable[Rows]) -> Shard:
         from humanize import metric
 
         dtype = bare_ids.dtype_name(export.vocabulary.size)
         first_line = f"{_name_in_metadata(export.vocabulary.tokenizer_name)}|{np.dtype(dtype).itemsize}"
-        name = f"{export.split}/{place.number:05d}.{dtype}.ds"
+        name = f"{export.split}/{extent.number:05d}.{dtype}.ds"
         shard = bare_ids.write_shard(export, name, rows, {f"{name}.index": _index})
         metadata = f"{first_line}\n{shard.tokens}\n{metric(shard.tokens, unit='T')}".encode()
         export.folder.write(f"{name}.metadata", metadata)

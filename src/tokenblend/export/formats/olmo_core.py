@@ -18,7 +18,7 @@ from tokenblend.export.batches import Batch, Export, Rows, Vocabulary
 from tokenblend.export.formats import bare_ids
 from tokenblend.export.formats.advice import Problem, safe_names
 from tokenblend.export.formats.format import PublishedExport
-from tokenblend.export.sharding import ShardPlace
+from tokenblend.export.sharding import ShardExtent
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.outputs import Trainer
 from tokenblend.store.columns import LOSS_MASK
@@ -34,12 +34,12 @@ class OlmoCore(bare_ids.BareIds):
     validation_by_source = True
     protocols = ("file", "s3", "gs")
 
-    def write(self, export: Export, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
+    def write(self, export: Export, extent: ShardExtent, rows: Iterable[Rows]) -> Shard:
         names = sorted(export.split_sources)
         label_of = dict(zip(names, safe_names(names), strict=True))
         labels = [label_of[source.name] for source in export.sources]
         stem = "train" if export.split == "train" else f"valid-{labels[0]}"
-        name = f"{stem}-{place.number:05d}.{bare_ids.dtype_name(export.vocabulary.size)}.npy"
+        name = f"{stem}-{extent.number:05d}.{bare_ids.dtype_name(export.vocabulary.size)}.npy"
         # OLMo-core finds the table by this very replacement.
         side_files: dict[str, bare_ids.SideFile] = {name.replace(".npy", ".csv.gz"): functools.partial(_table, labels)}
         if export.masked:

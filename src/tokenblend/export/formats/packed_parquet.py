@@ -29,7 +29,7 @@ from tokenblend.export.formats.parquet_rows import (
     token_column,
     write_tables,
 )
-from tokenblend.export.sharding import ShardPlace, ShardRule
+from tokenblend.export.sharding import ShardExtent, ShardRule
 from tokenblend.spec.outputs import PackedParquetOutput, Trainer
 from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.exports import Shard
@@ -60,16 +60,16 @@ class PackedParquet(ExportFormat[PackedParquetOutput]):
             )
         return seq_length // multiple * multiple + 1
 
-    def layout(self, export: Export, place: ShardPlace, batches: Iterable[Batch]) -> Iterator[Rows]:
+    def layout(self, export: Export, extent: ShardExtent, batches: Iterable[Batch]) -> Iterator[Rows]:
         """Pad each example until its length less one is a multiple. Bridge knows padding by the EOS id."""
         multiple, eos_id = self.options.pad_seq_to_mult, export.vocabulary.eos_id
-        packs = packed_rows(export, place, batches, self.options.seq_length or 0, unused=1, multiple=multiple)
+        packs = packed_rows(export, extent, batches, self.options.seq_length or 0, unused=1, multiple=multiple)
         for batch, bounds in packs:
             missing = -(batch.lengths - 1) % multiple
             yield Rows(batch.padded(batch.lengths + missing, eos_id) if missing.any() else batch, bounds)
 
-    def write(self, export: Export, place: ShardPlace, rows: Iterable[Rows]) -> Shard:
-        return write_tables(export, f"{export.split}-{place.number:03d}.idx.parquet", map(_table, rows), _SCHEMA)
+    def write(self, export: Export, extent: ShardExtent, rows: Iterable[Rows]) -> Shard:
+        return write_tables(export, f"{export.split}-{extent.number:03d}.idx.parquet", map(_table, rows), _SCHEMA)
 
     def key_parts(self, vocabulary: Vocabulary, sources: dict[str, list[str]]) -> object:
         return vocabulary.eos_id if self.options.pad_seq_to_mult > 1 else None

@@ -14,7 +14,7 @@ from tokenblend.errors import DataError
 from tokenblend.export.batches import Batch, Export, Rows, regroup
 from tokenblend.export.formats.format import Size, least_kept_share
 from tokenblend.export.rows import best_fit
-from tokenblend.export.sharding import ShardPlace, ShardRule
+from tokenblend.export.sharding import ShardExtent, ShardRule
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.hashing import scramble, seed_of
 from tokenblend.limits import LIMITS
@@ -45,7 +45,7 @@ def parquet_shard_rule(seq_length: int = 0) -> ShardRule:
 
 
 def packed_rows(
-    export: Export, place: ShardPlace, batches: Iterable[Batch], seq_length: int, unused: int = 0, multiple: int = 1
+    export: Export, extent: ShardExtent, batches: Iterable[Batch], seq_length: int, unused: int = 0, multiple: int = 1
 ) -> Iterator[Rows]:
     """Pack each group into rows of `seq_length` positions, longest document first, and count how well they are filled.
 
@@ -56,7 +56,7 @@ def packed_rows(
         return -(-(length - unused) // multiple) * multiple
 
     rule = parquet_shard_rule(seq_length)
-    for number, group in enumerate(regroup(batches, rule.tokens), place.number * rule.repeats):
+    for number, group in enumerate(regroup(batches, rule.tokens), extent.number * rule.repeats):
         longest_first, rows = best_fit(group.lengths, positions, seq_length)
         count = int(rows.max()) + 1
         export.counts.update(positions=count * seq_length, filled_positions=len(group.ids) - unused * len(group))
