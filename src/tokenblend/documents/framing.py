@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.hashing import Bytes
-from tokenblend.store.chunks import Chunk, Tally, build_chunk, chunk_of_payload, slices
+from tokenblend.store.chunks import Chunk, Tally, build_chunk, chunk_of_payload, slices, with_computed
 from tokenblend.store.options import Recipe
 
 
@@ -116,9 +116,12 @@ class Framer:
             self.lines.append(line)
 
     def chunk(self, engine: str, ids: NDArray[np.uint64]) -> Chunk:
+        dtype = self.recipe.dtype
         if self._joined:
-            return chunk_of_payload(*self._joined, False, self.recipe.dtype, engine, self.tally, self.lines, ids)
-        return build_chunk(self.documents, self._all_masks(), self.recipe.dtype, engine, self.tally, self.lines, ids)
+            chunk = chunk_of_payload(*self._joined, [], dtype, engine, self.tally, self.lines, ids)
+        else:
+            chunk = build_chunk(self.documents, self._all_masks(), dtype, engine, self.tally, self.lines, ids)
+        return with_computed(chunk, self.recipe.columns)
 
     def _all_masks(self) -> list[bytes] | None:
         if not self.masks:

@@ -1,4 +1,4 @@
-"""Has the workers write a source's selected documents as one .bin/.idx pair, in pieces at known offsets."""
+"""Has the workers write a source's selected documents and their columns, in pieces at known offsets."""
 
 import contextlib
 import itertools
@@ -24,9 +24,10 @@ from tokenblend.hashing import Bytes, key_of
 from tokenblend.selection.recording import TokenizedSource
 from tokenblend.store import keys
 from tokenblend.store.chunks import read_chunk
+from tokenblend.store.columns import COLUMNS, LOSS_MASK
 from tokenblend.store.pieces import PartSize, split_into_pieces
 from tokenblend.store.prefixes import write_document_index
-from tokenblend.store.records import Merged, Part, Pick, Tokenized
+from tokenblend.store.records import Merged, Part, Pick
 
 _NO_LENGTHS = np.empty(0, np.int32)
 
@@ -37,15 +38,26 @@ class MergedSource(msgspec.Struct, frozen=True):
     cached: bool
 
 
+def _columns_of(source: TokenizedSource) -> list[str]:
+    names = [LOSS_MASK.name] if source.record.masked else []
+    return [*names, *source.resolved.recipe.columns]
+
+
+def bytes_per_token(source: TokenizedSource) -> dict[str, int]:
+    """Give what a token takes in each of a merged source's files but the index, by suffix."""
+    widths = {COLUMNS[name].suffix: COLUMNS[name].token_bytes for name in _columns_of(source)}
+    return {".bin": np.dtype(source.record.dtype).itemsize} | widths
+
+
 class Target(NamedTuple):
-    """A .bin or a .mask that is being written."""
+    """The .bin, or a column's file, that is being written."""
 
     file: PiecedFile
     token_bytes: int
     size_bytes: int
 
     def boundary_bytes(self, tokens: int) -> int:
-        """Give the first place at or after a token at which a write may start or end."""
+        """Give the first offset at or after a token at which a write may start or end."""
         grain = self.file.grain_bytes
         return min(-(-tokens * self.token_bytes // grain) * grain, self.size_bytes)
 
@@ -60,6 +72,7 @@ class PieceJob:
     following: list[Pick]
     """The picks after the piece that reach as far as those boundaries."""
     chunks: Folder
+    columns: list[str]
     targets: dict[str, Target]
 
 
@@ -72,7 +85,9 @@ class Piece:
     receipts: dict[str, list[str]]
 
 
-def piece_jobs(picks: Iterable[Pick], chunks: Folder, targets: dict[str, Target]) -> Iterator[PieceJob]:
+def piece_jobs(
+    picks: Iterable[Pick], chunks: Folder, columns: list[str], targets: dict[str, Target]
+) -> Iterator[PieceJob]:
     start_tokens, unread = 0, iter(picks)
     looked_at: deque[Pick] = deque()  # the picks after the piece that have been read
     rest = iter(lambda: looked_at.popleft() if looked_at else next(unread, None), None)
@@ -86,7 +101,7 @@ def piece_jobs(picks: Iterable[Pick], chunks: Folder, targets: dict[str, Target]
                     looked_at.append(next(unread))
                 following.append(looked_at[len(following)])
                 reach_tokens += following[-1].tokens
-        yield PieceJob(number, start_tokens, piece, following, chunks, targets)
+        yield PieceJob(number, start_tokens, piece, following, chunks, columns, targets)
         start_tokens = end_tokens
 
 
@@ -95,13 +110,12 @@ def _read_pick(job: PieceJob, pick: Pick) -> tuple[NDArray[np.int32], dict[str, 
     chunk = read_chunk(job.chunks, pick.key)
     if chunk.index.content != pick.content:
         raise DamagedChunk(f"The chunk {pick.key} was made again with other tokens.")
-    lengths = chunk.index.lengths
-    chosen = pick.chosen(len(lengths))
-    tokens = slice(None) if pick.bits is None else np.repeat(chosen, lengths)
-    data: dict[str, Bytes] = {".bin": chunk.ids[tokens].view(np.uint8).data}
-    if ".mask" in job.targets:
-        data[".mask"] = chunk.mask[tokens].data
-    return lengths[chosen].astype(np.int32), data
+    documents = chunk.documents
+    if pick.bits is not None:
+        documents = documents.where(pick.chosen(len(documents)))
+    arrays = {COLUMNS[name].suffix: documents.values(COLUMNS[name]) for name in job.columns} | {".bin": documents.ids}
+    data: dict[str, Bytes] = {suffix: array.reshape(-1).view(np.uint8).data for suffix, array in arrays.items()}
+    return documents.lengths.astype(np.int32), data
 
 
 def write_piece(job: PieceJob) -> Piece:
@@ -119,9 +133,10 @@ def write_piece(job: PieceJob) -> Piece:
         first = job.offset_tokens * target.token_bytes
         parts = cut([data[suffix] for _, data in read], start - first, end - first)
         receipts[suffix] = target.file.put(start, parts) if parts or not job.number else []
-    masks = (np.frombuffer(data[".mask"], np.uint8) for _, data in own)
-    trainable = sum(map(np.count_nonzero, masks)) if ".mask" in job.targets else tokens
-    return Piece(np.concatenate([lengths for lengths, _ in own]), int(trainable), sums, receipts)
+    trainable = tokens
+    if LOSS_MASK.name in job.columns:
+        trainable = sum(int(np.count_nonzero(np.frombuffer(data[LOSS_MASK.suffix], np.uint8))) for _, data in own)
+    return Piece(np.concatenate([lengths for lengths, _ in own]), trainable, sums, receipts)
 
 
 class _Lengths:
@@ -143,23 +158,16 @@ class _Lengths:
 
 
 def write_part(
-    folder: Folder,
-    name: str,
-    picks: Iterator[Pick],
-    size: PartSize,
-    chunks: Folder,
-    tokenized: Tokenized,
-    split_tokens: int | None,
-    workers: Workers,
+    folder: Folder, name: str, picks: Iterator[Pick], size: PartSize, source: TokenizedSource, workers: Workers
 ) -> Part:
     tokens, lengths = size.tokens, _Lengths()
-    token_bytes = {".bin": np.dtype(tokenized.dtype).itemsize} | ({".mask": 1} if tokenized.masked else {})
+    chunks = source.resolved.store.root / source.record.chunks
     with contextlib.ExitStack() as on_failure:
         targets = {}
-        for suffix, width in token_bytes.items():
+        for suffix, width in bytes_per_token(source).items():
             targets[suffix] = Target(begin_pieces(folder, name + suffix, tokens * width), width, tokens * width)
             on_failure.callback(targets[suffix].file.discard)
-        written = workers.run(write_piece, piece_jobs(picks, chunks, targets))
+        written = workers.run(write_piece, piece_jobs(picks, chunks, _columns_of(source), targets))
         done = {job.number: lengths.take_from(piece, job.number) for job, piece in written}
         pieces = [done[number] for number in range(len(done))]
         for suffix, target in targets.items():
@@ -167,7 +175,9 @@ def write_part(
         on_failure.pop_all()
     sums = {name + suffix: FileSum([piece.sums[suffix] for piece in pieces]) for suffix in targets}
     with folder.writing(f"{name}.idx") as index:
-        sequences = write_document_index(index, tokenized.dtype, lengths.blocks, split_tokens)
+        sequences = write_document_index(
+            index, source.record.dtype, lengths.blocks, split_tokens(source.resolved.recipe)
+        )
         sums[f"{name}.idx"] = sum_of_stream(index)
     return Part(
         name=name,

@@ -4,12 +4,10 @@ import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-import numpy as np
-
 from tokenblend.errors import DataError, explaining
 from tokenblend.export.formats.format import Size
 from tokenblend.export.job import export_job
-from tokenblend.export.merge import MergedSource, merged_key
+from tokenblend.export.merge import MergedSource, bytes_per_token, merged_key
 from tokenblend.export.outputs import exports_of
 from tokenblend.export.shares import source_records
 from tokenblend.fs.folder import Folder
@@ -70,7 +68,7 @@ def check_room_to_merge(context: Context, selected: SelectedBlend) -> None:
     root, needed = context.store.root, {}
     for source in selected.sources.values():
         record, counts = source.record, source.record.counts
-        width = np.dtype(record.dtype).itemsize + record.masked
+        width = sum(bytes_per_token(source).values())
         size_bytes = (counts.tokens + counts.valid_tokens) * width + counts.documents * _INDEX_BYTES_PER_DOCUMENT
         needed[merged_key(source)] = record.name, size_bytes  # merges of the same tokens are hard links
     if not _may_fill(root, sum(size_bytes for _, size_bytes in needed.values())):

@@ -1,6 +1,6 @@
 """The merge step: a source's selected documents, in input order, as Megatron .bin/.idx pairs.
 
-Files that the store has already are linked. A source with a loss mask also gets PREFIX.mask, a byte per token.
+Files that the store has already are linked. Each of a source's columns gets a file too, such as PREFIX.mask.
 """
 
 import itertools
@@ -107,7 +107,7 @@ def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
     selection = read_selection(root, tokenized)
     if selection is None:
         raise DamagedChunk(f"The selection in {root.path(tokenized.name)} is missing or damaged.")
-    folder, chunks, most_tokens = root / name, root / tokenized.chunks, split_tokens(source.resolved.recipe)
+    folder, most_tokens = root / name, split_tokens(source.resolved.recipe)
     parts: dict[str, list[Part]] = {"train": [], "valid": []}
     for split, picks in (("train", selection.train), ("valid", selection.valid)):
         sizes, rest = split_into_parts(picks, np.dtype(tokenized.dtype).itemsize), iter(picks)
@@ -124,7 +124,7 @@ def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
                 or not all_present(folder, part.files)
                 or first_damaged(folder, part.files)
             ):
-                part = write_part(folder, part_name, group, size, chunks, tokenized, most_tokens, context.workers)
+                part = write_part(folder, part_name, group, size, source, context.workers)
             for _ in group:  # the picks of a part that was there already
                 pass
             write_record(folder, record_name, part)

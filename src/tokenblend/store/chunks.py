@@ -2,13 +2,14 @@
 
     preamble   magic, format version, then the index's size and xxh3-64
     index      MessagePack: counts, bad records, and each document's length, hash, line and id, the payload's hash
-    payload    the token ids; then, if masked, one bit per token, lowest bit first
+    payload    the token ids; then each column's values, those of a flag as bits, lowest bit first
 
 The index has its own checksum, so that selecting documents never reads tokens.
 """
 
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 from tokenblend.errors import DamagedChunk
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import Bytes
+from tokenblend.store.columns import COLUMNS, LOSS_MASK, Column, Documents, Values
 
 _PREAMBLE = struct.Struct("<8sIQQ")
 _MAGIC, _VERSION = b"TBCHUNK\0", 1
@@ -85,6 +87,14 @@ class ChunkIndex(msgspec.Struct):
     packed_ids: bytes
     packed_prompts: bytes = b""
     """Empty if all documents are texts."""
+    computed: list[str] | msgspec.UnsetType = msgspec.UNSET
+    """The columns that follow the loss mask."""
+
+    @property
+    def columns(self) -> list[str]:
+        """Name the payload's columns, in its order."""
+        names = [LOSS_MASK.name] if self.masked else []
+        return names + (self.computed or [])
 
     @property
     def lines(self) -> NDArray[np.uint32]:
@@ -122,13 +132,32 @@ class Chunk:
         return np.frombuffer(self.payload, self.index.dtype, int(self.index.lengths.sum()))
 
     @property
+    def documents(self) -> Documents:
+        ids, columns = self.ids, {}
+        rest = memoryview(self.payload)[ids.nbytes :]
+        for name in self.index.columns:
+            columns[name], size_bytes = _unpacked(COLUMNS[name], rest, len(ids))
+            rest = rest[size_bytes:]
+        return Documents(self.index.lengths, ids, columns)
+
+    @property
     def mask(self) -> NDArray[np.uint8]:
-        ids = self.ids
-        if not self.index.masked:
-            return np.ones(len(ids), np.uint8)
-        return np.unpackbits(
-            np.frombuffer(self.payload, np.uint8, offset=ids.nbytes), count=len(ids), bitorder="little"
-        )
+        return self.documents.values(LOSS_MASK)
+
+
+def packed(column: Column, values: Values) -> bytes:
+    """Give a column's values as a payload holds them."""
+    return (np.packbits(values, bitorder="little") if column.is_flag else values).tobytes()
+
+
+def _unpacked(column: Column, data: memoryview, tokens: int) -> tuple[Values, int]:
+    """Give the values at the start of `data`, and how many bytes they take."""
+    if not column.is_flag:
+        return np.frombuffer(data, column.token_dtype, tokens), tokens * column.token_bytes
+    count = tokens * math.prod(column.shape)
+    bits = np.frombuffer(data, np.uint8, -(-count // 8))
+    flags = np.unpackbits(bits, count=count, bitorder="little")
+    return flags.astype(column.dtype, copy=False).reshape(tokens, *column.shape), len(bits)
 
 
 def build_chunk(
@@ -142,8 +171,11 @@ def build_chunk(
 ) -> Chunk:
     """Build a chunk. `documents` hold token ids; `masks` hold one byte per token."""
     lengths = np.fromiter(map(len, documents), np.int64, len(documents)) // np.dtype(dtype).itemsize
-    bits = [np.packbits(np.frombuffer(b"".join(masks), np.uint8), bitorder="little").tobytes()] if masks else []
-    return chunk_of_payload(b"".join(documents + bits), lengths, bool(masks), dtype, engine, tally, lines, ids)
+    names, parts = [], documents
+    if masks:
+        names = [LOSS_MASK.name]
+        parts = [*documents, packed(LOSS_MASK, np.frombuffer(b"".join(masks), np.uint8))]
+    return chunk_of_payload(b"".join(parts), lengths, names, dtype, engine, tally, lines, ids)
 
 
 def slices(data: Bytes, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> list[Bytes]:
@@ -155,19 +187,21 @@ def slices(data: Bytes, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> l
 def chunk_of_payload(
     payload: bytes,
     lengths: NDArray[np.int64],
-    masked: bool,
+    columns: Sequence[str],
     dtype: str,
     engine: str,
     tally: Tally,
     lines: Sequence[int],
     ids: NDArray[np.uint64],
 ) -> Chunk:
-    ends = np.cumsum(sizes := lengths * np.dtype(dtype).itemsize)
+    sizes = lengths * np.dtype(dtype).itemsize
+    ends = np.cumsum(sizes)
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, slices(payload, ends - sizes, ends)), "<u8")
     index = ChunkIndex(
         dtype=dtype,
         engine=engine,
-        masked=masked,
+        masked=LOSS_MASK.name in columns,
+        computed=[name for name in columns if name != LOSS_MASK.name] or msgspec.UNSET,
         tally=tally,
         packed_lengths=lengths.astype("<u4").tobytes(),
         packed_hashes=hashes.tobytes(),
@@ -175,6 +209,24 @@ def chunk_of_payload(
         packed_lines=np.array(lines, "<u4").tobytes(),
         packed_ids=ids.astype("<u8").tobytes(),
     )
+    return Chunk(index, payload)
+
+
+def with_computed(chunk: Chunk, names: Collection[str]) -> Chunk:
+    """Compute columns of a chunk's documents, and add them to it."""
+    if not names:
+        return chunk
+    documents, parts = chunk.documents, [chunk.payload]
+    for name in names:
+        column = COLUMNS[name]
+        assert column.compute
+        values = np.asarray(column.compute(documents), column.dtype)
+        expected = (len(documents.ids), *column.shape)
+        if values.shape != expected:
+            raise ValueError(f"The column `{name}` was computed with shape {values.shape}, and needs {expected}.")
+        parts.append(packed(column, values))
+    payload = b"".join(parts)
+    index = msgspec.structs.replace(chunk.index, computed=list(names), content=xxhash.xxh3_64_intdigest(payload))
     return Chunk(index, payload)
 
 
@@ -196,9 +248,11 @@ def write_chunk(folder: Folder, key: str, chunk: Chunk) -> None:
 
 def read_index(folder: Folder, key: str) -> ChunkIndex:
     data = _read(folder, key, _FIRST_READ_BYTES)
-    if len(data) == _FIRST_READ_BYTES and (end := _PREAMBLE.size + _PREAMBLE.unpack_from(data)[2]) > len(data):
-        # A damaged preamble may claim any size.
-        data = _read(folder, key, end if end < _PLAUSIBLE_INDEX_BYTES else None)
+    if len(data) == _FIRST_READ_BYTES:
+        end = _PREAMBLE.size + _PREAMBLE.unpack_from(data)[2]
+        if end > len(data):
+            # A damaged preamble may claim any size.
+            data = _read(folder, key, end if end < _PLAUSIBLE_INDEX_BYTES else None)
     return _parse(folder, key, data)[0]
 
 
