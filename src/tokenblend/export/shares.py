@@ -51,22 +51,25 @@ def _check_epochs(spec: Spec, blend: ResolvedBlend, record: SourceRecord) -> Non
         size = max(size, blend.budget.supply.sizes.get(record.name, 0))
     size = min(size, blend.budget.supply.pools.get(record.name, size))  # a last document kept whole does not count
     if drawn / size > limit:
-        has = "stands for the large run with" if spec.blend.simulate_tokens else "has"
-        raise DataError(f"{record.name} {has} {size:,} tokens and {too_many_epochs(spec, drawn, size, limit)}")
+        raise DataError(f"{record.name} {too_many_epochs(spec, drawn, size, limit)}")
 
 
-def too_many_epochs(spec: Spec, drawn: int, size: int, limit: float) -> str:
-    asks = (
-        f"the stages up to {spec.stage} ask" if spec.stage else "the stages ask" if spec.stages else "its weight asks"
-    )
-    fix = (
-        "Lower `target_tokens`, set `over_max_epochs: redistribute`"
-        if spec.blend.target_tokens
-        else "Set `target_tokens`"
-    )
+def too_many_epochs(spec: Spec, drawn: int, size: int, limit: float, is_estimate: bool = False) -> str:
+    """Word the problem, to follow the source's name."""
+    has = "stands for the large run with" if spec.blend.simulate_tokens else "has"
+    about = "about " if is_estimate else ""
+    if spec.stage:
+        asks = f"the stages up to {spec.stage} ask"
+    else:
+        asks = "the stages ask" if spec.stages else "its weight asks"
+    if spec.blend.target_tokens:
+        fix = "Lower `target_tokens`, set `over_max_epochs: redistribute`"
+    else:
+        fix = "Set `target_tokens`"
     return (
-        f"{asks} for {drawn:,}: {round(drawn / size, 2):,} epochs, over `max_epochs` of {limit:g}. {fix}, lower its "
-        f"weight, or add data. If that is meant, give the source `max_epochs: {math.ceil(drawn / size)}`."
+        f"{has} {about}{size:,} tokens and {asks} for {drawn:,}: {round(drawn / size, 2):,} epochs, over `max_epochs` "
+        f"of {limit:g}. {fix}, lower its weight, or add data. If that is meant, give the source "
+        f"`max_epochs: {math.ceil(drawn / size)}`."
     )
 
 

@@ -42,10 +42,7 @@ def hold_out(
         limits = rule.tokens and 2 * taken.tokens, rule.documents and 2 * taken.documents
         twice = take(order, masks, *limits, Seen() if dedup else None)
         if twice.exhausted:
-            raise DataError(
-                f"`validation` would hold out over half of the source, which has {twice.tokens:,} tokens in "
-                f"{twice.documents:,} documents. Ask for less, or set `validation: null` on this source."
-            )
+            raise DataError(too_much_validation(twice.tokens, twice.documents))
     if not own_files and (rule.fraction or len(prompts_in(taken, order).ids)):
         if prompts.common:
             keys = PromptsAbove(keys.reason, keys.last, prompts.common, not prompts.are_mostly_common)
@@ -53,6 +50,14 @@ def hold_out(
         if not rule.fraction:
             taken = chooser.with_whole_prompts(taken, keys, prompts)
     return taken, _covering(taken, order, store)
+
+
+def too_much_validation(tokens: int, documents: int, is_estimate: bool = False) -> str:
+    about = "about " if is_estimate else ""
+    return (
+        f"`validation` would hold out over half of the source, which has {about}{tokens:,} tokens in "
+        f"{documents:,} documents. Ask for less, or set `validation: null` on this source."
+    )
 
 
 @dataclass(frozen=True)

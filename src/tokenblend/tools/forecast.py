@@ -26,9 +26,10 @@ from tokenblend.selection.estimate import Estimate, Sampled, estimate, held_out_
 from tokenblend.selection.order import expected_chunks
 from tokenblend.selection.recording import describe_selection
 from tokenblend.selection.source import ResolvedSource
+from tokenblend.selection.validation import too_much_validation
 from tokenblend.spec.outputs import DEFAULT_FOR_MASKS
 from tokenblend.store.layout import Store
-from tokenblend.store.records import Tokenized, read_record, write_record
+from tokenblend.store.records import Tokenized
 from tokenblend.wording import counted
 
 _USUAL_MARGIN = 0.1
@@ -74,8 +75,10 @@ def forecast(context: Context, request: SourceRequest, tokenized: Tokenized | No
     if tokenized:  # a run has passed the checks below
         found.tokens = tokenized.counts.tokens if is_counted else max(found.tokens, tokenized.counts.tokens)
         return found
-    valid = resolved.valid_listing and estimate(replace(resolved, listing=resolved.valid_listing, valid_listing=None))
-    found.warnings += _check_bad_records(resolved, [whole, valid] if valid else [whole])
+    samples = [whole.sampled]
+    if resolved.valid_listing:
+        samples.append(estimate(replace(resolved, listing=resolved.valid_listing, valid_listing=None)).sampled)
+    found.warnings += _check_bad_records(resolved, samples)
     found.warnings += _check_tokens(resolved, whole) or _check_validation(resolved, whole)
     return found
 
@@ -116,20 +119,21 @@ def _rehearse(context: Context, request: SourceRequest) -> Forecast:
     """Choose a small source's documents just as a run does, in a scratch store."""
     uncapped = msgspec.structs.replace(request, cap_tokens=None)
     rules = _rules(context, request.resolved, has_chat=True)
-    memos, name = context.store.memos("estimates"), f"counted-{key_of(uncapped.key(), rules)}"
-    if known := read_record(memos, name, Forecast):
-        return known
+    memo = context.store.memo("estimates", f"counted-{key_of(uncapped.key(), rules)}", Forecast)
+    return memo.read_or_make(lambda: _count(context, uncapped))
+
+
+def _count(context: Context, request: SourceRequest) -> Forecast:
     with tempfile.TemporaryDirectory(prefix="tokenblend-plan-") as folder:
         scratch = Store(Folder(folder))
         context = replace(context, store=scratch, workers=Workers(_InThisThread))
-        uncapped = msgspec.structs.replace(uncapped, resolved=replace(request.resolved, store=scratch))
-        record, selection = describe_selection(uncapped, *choose_documents(context, uncapped, force=False))
+        request = msgspec.structs.replace(request, resolved=replace(request.resolved, store=scratch))
+        record, selection = describe_selection(request, *choose_documents(context, request, force=False))
         cuts = [
             (format, rule, cuts_of_picks(scratch.root / record.chunks, selection.train, rule))
             for format, rule in _rules(context, request.resolved, record.has_chat).items()
         ]
-    write_record(memos, name, found := Forecast(record.counts.tokens, cuts=cuts, masked=record.masked))
-    return found
+    return Forecast(record.counts.tokens, cuts=cuts, masked=record.masked)
 
 
 def _from_estimate(resolved: ResolvedSource, whole: Estimate, used_tokens: int) -> Forecast:
@@ -148,57 +152,60 @@ def _from_estimate(resolved: ResolvedSource, whole: Estimate, used_tokens: int) 
     return found
 
 
-def _check_bad_records(resolved: ResolvedSource, estimates: list[Estimate]) -> list[str]:
-    samples, tolerance = [one.sampled for one in estimates], resolved.source.entry.max_bad_fraction
-    bad, records = sum(one.dropped.get("bad", 0) for one in samples), sum(one.records for one in samples)
-    first = [line for one in samples for line in one.bad][:3]
+def _check_bad_records(resolved: ResolvedSource, samples: list[Sampled]) -> list[str]:
+    tolerance = resolved.source.entry.max_bad_fraction
+    bad = sum(sample.dropped.get("bad", 0) for sample in samples)
+    records = sum(sample.records for sample in samples)
+    first = [line for sample in samples for line in sample.bad][:3]
     places = "".join(f"\n  {line.place(line.file)}: {line.reason}" for line in first)
-    sizes = sum(one.bad_bytes for one in samples), sum(one.read_bytes for one in samples)
     # A sample holds a few more than its share by chance.
     is_certain = bad == records or bad - 2 * math.sqrt(bad) > tolerance * records
-    if not is_certain and (problem := too_many_bad_bytes(*sizes, tolerance)):
-        if all(one.is_everywhere for one in samples):
-            raise DataError(problem + places)
-        return [f"{resolved.source.name}: the run may fail. {problem}{places}"]
+    bad_bytes, read_bytes = sum(sample.bad_bytes for sample in samples), sum(sample.read_bytes for sample in samples)
+    too_large = too_many_bad_bytes(bad_bytes, read_bytes, tolerance)
+    if too_large and not is_certain:
+        return _foreseen(resolved, too_large + places, all(sample.is_everywhere for sample in samples))
     if bad <= tolerance * records:
         return []
     fix = "Set `content_field`" if first[0].reason.startswith("no field") and "set `" not in first[0].reason else None
     problem = (
         f"{counted(bad, 'bad record')} in a sample of {records:,} is over the tolerance of {tolerance:g}. "
         f"{fix or 'Mend them'}, or raise `max_bad_fraction` to skip them."
-    ) + places
-    if is_certain:
-        raise DataError(problem)
-    return [f"{resolved.source.name}: the run may fail. {problem}"]
+    )
+    return _foreseen(resolved, problem + places, is_certain)
 
 
 def _check_tokens(resolved: ResolvedSource, whole: Estimate) -> list[str]:
     if whole.tokens:
         return []
-    dropped, name = Counter(whole.sampled.dropped), resolved.source.name
+    sample, dropped = whole.sampled, Counter(whole.sampled.dropped)
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()) or "none"
-    fix = "the roles" if dropped["no_trainable_tokens"] else "`where`" if dropped["filtered"] else "the input"
+    causes = {"no_trainable_tokens": "the roles", "filtered": "`where`"}
+    fix = next((cause for reason, cause in causes.items() if dropped[reason]), "the input")
     problem = (
-        f"A sample of the source has no tokens to train on ({whole.sampled.records:,} records; dropped: {reasons}). "
+        f"A sample of the source has no tokens to train on ({sample.records:,} records; dropped: {reasons}). "
         f"Check {fix}, or set `weight: 0`."
     )
     # A filter may be after rare documents, which a sample can miss.
-    is_certain = whole.sampled.is_everywhere and dropped["filtered"] == whole.sampled.records
-    if (dropped["filtered"] or dropped["too_short"]) and not is_certain:
-        return [f"{name}: the run may fail. {problem}"]
-    raise DataError(problem)
+    is_filtered = dropped["filtered"] > 0 or dropped["too_short"] > 0
+    nothing_matches = sample.is_everywhere and dropped["filtered"] == sample.records
+    return _foreseen(resolved, problem, nothing_matches or not is_filtered)
 
 
 def _check_validation(resolved: ResolvedSource, whole: Estimate) -> list[str]:
-    if not (rule := resolved.source.entry.validation) or resolved.valid_listing:
+    rule = resolved.source.entry.validation
+    if not rule or resolved.valid_listing:
         return []
     asked = max((rule.tokens or 0) / whole.tokens, (rule.documents or 0) / max(whole.sampled.documents, 1))
-    problem = (
-        f"`validation` would hold out over half of the source, which has about {whole.tokens:,} tokens in "
-        f"{whole.sampled.documents:,} documents. Ask for less, or set `validation: null` on this source."
-    )
     is_counted = whole.sampled.is_everywhere and whole.sampled.kept == whole.sampled.documents
     margin = 0 if is_counted else _USUAL_MARGIN
-    if asked > 0.5 * (1 + margin):
+    if asked <= 0.5 * (1 - margin):
+        return []
+    problem = too_much_validation(whole.tokens, whole.sampled.documents, is_estimate=True)
+    return _foreseen(resolved, problem, is_certain=asked > 0.5 * (1 + margin))
+
+
+def _foreseen(resolved: ResolvedSource, problem: str, is_certain: bool) -> list[str]:
+    """Raise a problem that the sample proves. Give any other as a warning."""
+    if is_certain:
         raise DataError(problem)
-    return [f"{resolved.source.name}: the run may fail. {problem}"] if asked > 0.5 * (1 - margin) else []
+    return [f"{resolved.source.name}: the run may fail. {problem}"]

@@ -23,7 +23,7 @@ from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.choosing import SourceRequest
 from tokenblend.selection.recording import SelectedBlend, TokenizedSource
 from tokenblend.selection.source import ResolvedSource
-from tokenblend.spec.budget import Budget, Spent, budget_of_run, drawn_tokens, make_budget, shares
+from tokenblend.spec.budget import Budget, Shares, Spent, budget_of_run, drawn_tokens, make_budget, shares
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.steps.budget import BeginStage, Reweigh
@@ -60,62 +60,77 @@ class _Survey:
     forecast: Forecast
 
 
+@dataclass(frozen=True)
+class _Mix:
+    """How a run would draw from the sources that can be read, if they are as large as forecast."""
+
+    sizes: dict[str, int]
+    stages: list[tuple[Spec, Budget]]
+    caps: dict[str, int]
+    shares: Shares
+    drawn: dict[str, int]
+    error: str | None
+    """Why the sources cannot fill the budget."""
+
+
 def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
-    spec, error = context.spec, None
+    spec = context.spec
     with ThreadPoolExecutor(4) as pool:
         found = dict(zip(spec.sources, pool.map(lambda name: _survey(context, blend, name), spec.sources), strict=True))
-    surveys = {name: one for name, one in found.items() if isinstance(one, _Survey)}
-    if "outputs" not in spec.blend.model_fields_set and not all(one.forecast.masked for one in surveys.values()):
-        for surveyed in surveys.values():  # it gets no export
-            surveyed.forecast.cuts = []
-    pools = blend.budget.supply.pools
-    sizes = {
-        name: max(1, min(one.forecast.tokens, pools.get(name, one.forecast.tokens))) for name, one in surveys.items()
-    }
-    try:
-        stages = _foresee_stages(spec, blend, sizes, {name: one.forecast.kept_share for name, one in surveys.items()})
-    except DataError as too_few:
-        stages, error = [], str(too_few)
-    budget = stages[0][1] if stages else blend.budget
-    if spec.stages and stages:
-        budget = budget_of_run(spec, [(stage, one.shares) for stage, one in stages], blend.budget.supply)
-    all_shares = budget.shares or (shares(spec.tree, sizes) if len(sizes) == len(found) else {})
-    readable = {name: share for name, share in all_shares.items() if name in sizes}
-    drawn = drawn_tokens(spec.blend.target_tokens, readable, sizes) if any(readable.values()) else {}
-    current, cached = _last_version(spec), _cached(context, blend)
-    sources: list[SourcePlan] = []
+    forecasts = {name: survey.forecast for name, survey in found.items() if isinstance(survey, _Survey)}
+    is_all_masked = all(foreseen.masked for foreseen in forecasts.values())
+    if "outputs" not in spec.blend.model_fields_set and not is_all_masked:
+        for foreseen in forecasts.values():  # it gets no export
+            foreseen.cuts = []
+    mix, published, cached = _foresee_mix(spec, blend, forecasts), _last_version(spec), _cached(context, blend)
     names_in = functools.cache(file_names)  # sources with the same options share their chunks' folder
-    warnings = list(blend.warnings)
+
+    sources, warnings = [], list(blend.warnings)
     if isinstance(context.store, ReadOnlyStore):
         warnings.append(f"The store {redact(spec.store)} cannot be written, so a run would need another --store.")
     for name, survey in found.items():
-        weight = float(all_shares.get(name, 0)) if all_shares else None
-        source = SourcePlan(name=name, weight=weight, cap=budget.caps.get(name))
+        weight = float(mix.shares.get(name, 0)) if mix.shares else None
+        source = SourcePlan(name=name, weight=weight, cap=mix.caps.get(name))
         if isinstance(survey, TokenblendError):
-            sources.append(replace(source, error=str(survey)))
-            continue
-        source = replace(
-            _with_work(source, survey, name in cached, current, names_in),
-            epochs=drawn[name] / sizes[name] if drawn.get(name) and survey.forecast.tokens else None,
-            error=None if error else _epochs_error(spec, survey, drawn.get(name, 0), sizes[name]),
-        )
-        if not (source.error or error):
-            source = replace(source, error=_cuts_error(spec, survey, source))
+            source = replace(source, error=str(survey))
+        else:
+            source = _with_work(source, survey, name in cached, published, names_in)
+            source = _with_epochs(source, survey, spec, mix)
+            warnings += _warnings(spec, survey, source)
         sources.append(source)
-        warnings += _warnings(spec, survey, source)
-    warnings += named_warnings({f"stage {one.stage}": list(clamped_weights(one, own)) for one, own in stages})
-    error = error or _export_error(context, blend)
+    clamped = {f"stage {stage.stage}": list(clamped_weights(stage, budget)) for stage, budget in mix.stages}
+    warnings += [*named_warnings(clamped), *blend.rules.warnings, *phase_problems(spec), *slow_engine(spec, blend)]
     return BlendPlan(
         tokens=sum(map(_prepared_tokens, sources)),
         bytes_to_read=sum(source.bytes_to_read for source in sources),
         output_dir=redact(spec.blend.output_dir),
         sources=sources,
-        warnings=[*warnings, *blend.rules.warnings, *phase_problems(spec), *slow_engine(spec, blend)],
+        warnings=warnings,
         engine=blend.engine,
-        error=error,
+        error=mix.error or _export_error(context, blend),
         store=redact(spec.store),
-        stages=[_stage_plan(*stage, sources, sizes) for stage in stages if spec.stages],
+        stages=[_stage_plan(stage, budget, sources, mix.sizes) for stage, budget in mix.stages if spec.stages],
     )
+
+
+def _foresee_mix(spec: Spec, blend: ResolvedBlend, forecasts: dict[str, Forecast]) -> _Mix:
+    pools = blend.budget.supply.pools
+    sizes = {name: max(1, min(found.tokens, pools.get(name, found.tokens))) for name, found in forecasts.items()}
+    budget, error = blend.budget, None
+    try:
+        stages = _foresee_stages(spec, blend, sizes, {name: found.kept_share for name, found in forecasts.items()})
+    except DataError as too_few:
+        stages, error = [], str(too_few)
+    if stages and spec.stages:
+        budget = budget_of_run(spec, [(stage, own.shares) for stage, own in stages], blend.budget.supply)
+    elif stages:
+        [(_, budget)] = stages
+    all_shares = budget.shares
+    if not all_shares and len(sizes) == len(spec.sources):  # weights by size need every source's
+        all_shares = shares(spec.tree, sizes)
+    readable = {name: share for name, share in all_shares.items() if name in sizes}
+    drawn = drawn_tokens(spec.blend.target_tokens, readable, sizes) if any(readable.values()) else {}
+    return _Mix(sizes, stages, budget.caps, all_shares, drawn, error)
 
 
 def _prepared_tokens(source: SourcePlan) -> int:
@@ -141,7 +156,8 @@ def _foresee_stages(
     kept_sizes = {name: int(size * kept[name]) for name, size in sizes.items()}
     stages, supply = [], replace(blend.budget.supply, sizes=kept_sizes, kept=kept)
     for stage in spec.stages.values() or [spec]:
-        stages.append((stage, budget := make_budget(stage, {"": blend.asked_shares(stage)}, supply)))
+        budget = make_budget(stage, {"": blend.asked_shares(stage)}, supply)
+        stages.append((stage, budget))
         before = {name: supply.spent.get(name, Spent()).drawn_tokens for name in spec.sources}
         supply = replace(
             supply, spent={name: Spent(drawn + budget.drawn_tokens(name)) for name, drawn in before.items()}
@@ -151,7 +167,9 @@ def _foresee_stages(
 
 def _stage_plan(stage: Spec, budget: Budget, totals: list[SourcePlan], sizes: dict[str, int]) -> StagePlan:
     sources = []
-    for total in (one for one in totals if one.name in stage.sources):
+    for total in totals:
+        if total.name not in stage.sources:
+            continue
         drawn = budget.supply.spent.get(total.name, Spent()).drawn_tokens + budget.drawn_tokens(total.name)
         epochs = drawn / sizes[total.name] if drawn and total.name in sizes else None
         weight = float(budget.shares.get(total.name, 0))
@@ -203,19 +221,23 @@ def _with_work(
         source,
         available_tokens=survey.forecast.tokens,
         files=len(resolved.listing.files),
-        input_bytes=sum(one.size_bytes for one in (resolved.listing, resolved.valid_listing) if one),
+        input_bytes=sum(listing.size_bytes for listing in (resolved.listing, resolved.valid_listing) if listing),
         bytes_to_read=to_read,
         cached=cached,
         reason=reason,
     )
 
 
-def _epochs_error(spec: Spec, survey: _Survey, drawn: int, size: int) -> str | None:
-    limit, found = survey.request.resolved.source.entry.max_epochs, survey.forecast
-    if not (limit and found.tokens) or drawn / size <= limit * (1 + found.margin):
-        return None
-    has = "stands for the large run with" if spec.blend.simulate_tokens else "has"
-    return f"It {has} {'about ' * bool(found.margin)}{size:,} tokens and {too_many_epochs(spec, drawn, size, limit)}"
+def _with_epochs(source: SourcePlan, survey: _Survey, spec: Spec, mix: _Mix) -> SourcePlan:
+    """Add how often a run would see the source, and its error if that is too often or the rows cut too much."""
+    found, limit = survey.forecast, survey.request.resolved.source.entry.max_epochs
+    drawn, size = mix.drawn.get(source.name, 0), mix.sizes[source.name]
+    source = replace(source, epochs=drawn / size if drawn and found.tokens else None)
+    if mix.error:
+        return source
+    if limit and source.epochs and source.epochs > limit * (1 + found.margin):
+        return replace(source, error=f"It {too_many_epochs(spec, drawn, size, limit, is_estimate=found.margin > 0)}")
+    return replace(source, error=_cuts_error(spec, survey, source))
 
 
 def _cuts_error(spec: Spec, survey: _Survey, source: SourcePlan) -> str | None:
@@ -251,5 +273,6 @@ def _warnings(spec: Spec, survey: _Survey, source: SourcePlan) -> Iterator[str]:
         yield from (f"{name}: {warning}" for warning in describe_cuts(*cuts))
     if epochs and not source.error and epochs > min(limit or NOTABLE_EPOCHS, NOTABLE_EPOCHS):
         verdict = ", as in the large run" if spec.blend.simulate_tokens else ""
-        verdict += f", over `max_epochs` of {limit:g}: the run may fail" if limit and epochs > limit else ""
+        if limit and epochs > limit:
+            verdict += f", over `max_epochs` of {limit:g}: the run may fail"
         yield f"{name} would be seen about {epochs:.2f} times{verdict}."

@@ -46,17 +46,6 @@ def needed_fraction(request: SourceRequest, estimate: Callable[[ResolvedSource],
     return min(1.0, tokens / whole.tokens) if whole.tokens else 1.0
 
 
-def tokenized_fraction(request: SourceRequest) -> float:
-    """Estimate how much of the source a run tokenizes. Of a stream, it may read far more."""
-    resolved, fraction = request.resolved, needed_fraction(request)
-    files = resolved.listing.files
-    width, shares = round_width(files), file_shares(resolved.seed, files, resolved.sampling == "quick")
-    sizes = (
-        file.size_bytes * _in_rounds(file, share, width, fraction) for file, share in zip(files, shares, strict=True)
-    )
-    return sum(sizes) / max(resolved.size_bytes, 1)
-
-
 def _in_rounds(file: InputFile, share: FileShare, width: float, fraction: float) -> float:
     """Round a fraction of a file up to whole rounds of its chunks, on average over the seeds."""
     step = max(width, 1 / expected_chunks(file) / share.groups if share.lanes == 1 else 0)
