@@ -1,10 +1,22 @@
-"""Weighs damage by its size."""
+"""Words the refusal of a source for its bad records: for their number, or for their size."""
 
-from tokenblend.wording import short_bytes
+from tokenblend.wording import counted, short_bytes
 
 _LEAST_BAD_BYTES_SHARE = 0.01
 _SLACK = 2
 """Broken lines may be longer than the average record without being holes."""
+
+
+def too_many_bad_records(bad: int, among: str, tolerance: float, first: list[tuple[str, str]]) -> str:
+    """Word the problem. `first` has the place and the reason of the first few."""
+    first_reason = first[0][1]
+    lacks_field = first_reason.startswith("no field") and "set `" not in first_reason
+    fix = "Set `content_field`" if lacks_field else "Mend them"
+    places = "".join(f"\n  {place}: {reason}" for place, reason in first)
+    return (
+        f"{counted(bad, 'bad record')} in {among} is over the tolerance of {tolerance:g}. "
+        f"{fix}, or raise `max_bad_fraction` to skip them.{places}"
+    )
 
 
 def too_many_bad_bytes(bad_bytes: int, read_bytes: int, tolerance: float, holds_holes: bool = False) -> str | None:

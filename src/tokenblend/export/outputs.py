@@ -11,8 +11,11 @@ from tokenblend.store.records import Tokenized
 
 
 def exports_of(spec: Spec, sources: Mapping[str, Tokenized]) -> list[str]:
+    return exports_for(spec, all(source.masked for source in sources.values() if source.counts.tokens))
+
+
+def exports_for(spec: Spec, is_all_masked: bool) -> list[str]:
     """Give those that the blend names. Without `outputs`, a blend of masked sources alone gets `hf`."""
-    is_all_masked = all(source.masked for source in sources.values() if source.counts.tokens)
     if is_all_masked and "outputs" not in spec.blend.model_fields_set:
         return [DEFAULT_FOR_MASKS]
     return spec.blend.outputs.exports

@@ -12,9 +12,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokenblend.documents.bad_bytes import too_many_bad_bytes
+from tokenblend.documents.bad_bytes import too_many_bad_bytes, too_many_bad_records
 from tokenblend.errors import DataError
 from tokenblend.executors.workers import Workers
+from tokenblend.export.outputs import exports_for
 from tokenblend.export.row_cuts import cuts_of_picks, cutting_rules
 from tokenblend.export.rows import Cuts, RowRule
 from tokenblend.fs.folder import Folder
@@ -27,10 +28,8 @@ from tokenblend.selection.order import expected_chunks
 from tokenblend.selection.recording import describe_selection
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.selection.validation import too_much_validation
-from tokenblend.spec.outputs import DEFAULT_FOR_MASKS
 from tokenblend.store.layout import Store
 from tokenblend.store.records import Tokenized
-from tokenblend.wording import counted
 
 _USUAL_MARGIN = 0.1
 _NOTABLE_MARGIN = 0.25
@@ -52,10 +51,8 @@ class Forecast(msgspec.Struct):
 
 
 def _rules(context: Context, source: ResolvedSource, has_chat: bool) -> dict[str, RowRule]:
-    """Without `outputs`, a blend may get `hf`."""
-    blend = context.spec.blend
-    formats = blend.outputs.exports if "outputs" in blend.model_fields_set else [DEFAULT_FOR_MASKS]
-    return cutting_rules(context.spec, formats, source, has_chat)
+    """Give the rules of every export that the blend may get."""
+    return cutting_rules(context.spec, exports_for(context.spec, is_all_masked=True), source, has_chat)
 
 
 def forecast(context: Context, request: SourceRequest, tokenized: Tokenized | None) -> Forecast:
@@ -156,22 +153,17 @@ def _check_bad_records(resolved: ResolvedSource, samples: list[Sampled]) -> list
     tolerance = resolved.source.entry.max_bad_fraction
     bad = sum(sample.dropped.get("bad", 0) for sample in samples)
     records = sum(sample.records for sample in samples)
-    first = [line for sample in samples for line in sample.bad][:3]
-    places = "".join(f"\n  {line.place(line.file)}: {line.reason}" for line in first)
+    first = [(line.place(line.file), line.reason) for sample in samples for line in sample.bad][:3]
     # A sample holds a few more than its share by chance.
     is_certain = bad == records or bad - 2 * math.sqrt(bad) > tolerance * records
     bad_bytes, read_bytes = sum(sample.bad_bytes for sample in samples), sum(sample.read_bytes for sample in samples)
     too_large = too_many_bad_bytes(bad_bytes, read_bytes, tolerance)
     if too_large and not is_certain:
+        places = "".join(f"\n  {place}: {reason}" for place, reason in first)
         return _foreseen(resolved, too_large + places, all(sample.is_everywhere for sample in samples))
     if bad <= tolerance * records:
         return []
-    fix = "Set `content_field`" if first[0].reason.startswith("no field") and "set `" not in first[0].reason else None
-    problem = (
-        f"{counted(bad, 'bad record')} in a sample of {records:,} is over the tolerance of {tolerance:g}. "
-        f"{fix or 'Mend them'}, or raise `max_bad_fraction` to skip them."
-    )
-    return _foreseen(resolved, problem + places, is_certain)
+    return _foreseen(resolved, too_many_bad_records(bad, f"a sample of {records:,}", tolerance, first), is_certain)
 
 
 def _check_tokens(resolved: ResolvedSource, whole: Estimate) -> list[str]:

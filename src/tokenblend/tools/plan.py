@@ -13,6 +13,7 @@ from tokenblend.errors import DataError, TokenblendError, explain, explaining, r
 from tokenblend.export.formats.megatron import phase_problems
 from tokenblend.export.job import describe_export
 from tokenblend.export.merge import MergedSource
+from tokenblend.export.outputs import exports_for
 from tokenblend.export.row_cuts import describe_cuts, find_cuts, rules_under_budget, too_many_epochs_after_cuts
 from tokenblend.export.rows import MOST_LOST_SHARE
 from tokenblend.export.shares import too_many_epochs
@@ -78,9 +79,8 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
     with ThreadPoolExecutor(4) as pool:
         found = dict(zip(spec.sources, pool.map(lambda name: _survey(context, blend, name), spec.sources), strict=True))
     forecasts = {name: survey.forecast for name, survey in found.items() if isinstance(survey, _Survey)}
-    is_all_masked = all(foreseen.masked for foreseen in forecasts.values())
-    if "outputs" not in spec.blend.model_fields_set and not is_all_masked:
-        for foreseen in forecasts.values():  # it gets no export
+    if not exports_for(spec, all(foreseen.masked for foreseen in forecasts.values())):
+        for foreseen in forecasts.values():
             foreseen.cuts = []
     mix, published, cached = _foresee_mix(spec, blend, forecasts), _last_version(spec), _cached(context, blend)
     names_in = functools.cache(file_names)  # sources with the same options share their chunks' folder
