@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from support import EOS, InThisProcess, ids_of, loopback, texts
 from support.trainers import llmc_tokens
 from tokenblend.export import shards as export_worker
+from tokenblend.export.formats.format import all_formats
 from tokenblend.export.sharding import ShardRule, shard_extents
 from tokenblend.export.shuffle import BLOCK, Spilled, shuffled
 from tokenblend.fs.folder import Folder
@@ -58,17 +59,20 @@ class Writes:
     """Notes the shards that workers begin, and lets the disk fill up at one of them."""
 
     def __init__(self, monkeypatch):
-        self.begun, self.failing, real = [], None, export_worker._write_shard
-
-        def write(job, reader, extent):
-            if len(self.begun) == self.failing:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            self.begun.append((job.stream_number, extent.number))
-            return real(job, reader, extent)
-
-        monkeypatch.setattr(export_worker, "_write_shard", write)
+        self.begun, self.failing = [], None
+        for format in all_formats().values():
+            monkeypatch.setattr(format, "write", self.noting(format.write))
         monkeypatch.setattr(LIMITS, "packing_tokens", 1)
         monkeypatch.setattr(LIMITS, "packings_per_file", 1)
+
+    def noting(self, real):
+        def write(format, export, extent, rows):
+            if len(self.begun) == self.failing:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            self.begun.append((export.split, {source.name for source in export.sources}, extent.number))
+            return real(format, export, extent, rows)
+
+        return write
 
     def of(self, call, failing=None):
         self.begun, self.failing = [], failing
@@ -118,7 +122,8 @@ def test_an_export_on_s3_goes_on_after_a_failed_upload(project, s3, writes):
     fault = s3.fail(r"PUT .*/exports/.*train-002\.bin", 403, loopback.ALWAYS)
     assert run(project, "llmq", attempt=True, **keys).status == "failed"
     fault.times = 0
-    assert writes.of(lambda: run(project, "llmq", **keys)) == [(0, number) for number in range(2, 8)]
+    begun = writes.of(lambda: run(project, "llmq", **keys))
+    assert begun == [("train", {"pairs", "a"}, number) for number in range(2, 8)]
     assert contents(project.root / "remote/current/llmq") == contents(project.out / "current/llmq")
 
 

@@ -11,11 +11,11 @@ from tokenblend.documents.kinds.conversation import CHOSEN_FIELD
 from tokenblend.documents.prompt_parts import SYSTEM_FIELDS, prompt_template
 from tokenblend.documents.records import CONVERSATION_FIELDS, JSON_MESSAGES, PYTHON_MESSAGES, is_message
 from tokenblend.errors import DataError
-from tokenblend.export.formats import llmc
 from tokenblend.limits import LIMITS
 from tokenblend.sources.extensions import COMPRESSED_NAME, extension_of
 from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.opening import open_input
+from tokenblend.sources.readers import llmc_header
 from tokenblend.sources.segments import EXPANSION
 from tokenblend.tools.init import answers
 from tokenblend.tools.init.first_records import first_lines, first_records
@@ -56,10 +56,10 @@ def shape_of(file: InputFile) -> Shape:
     """Raises a DataError that says why the file cannot be a source."""
     if extension_of(file.name) == "bin":
         with open_input(file) as stream:
-            head = read_range(stream, 0, llmc.HEADER_BYTES)
-        if not llmc.is_shard(head):
+            head = read_range(stream, 0, llmc_header.HEADER_BYTES)
+        if not llmc_header.is_shard(head):
             raise DataError("a .bin needs an llm.c header, or Megatron's .idx beside it")
-        is_gpt2 = llmc.parse_header(file.shown, head, file.size_bytes)[0] == llmc.VARIANTS["gpt2"]
+        is_gpt2 = llmc_header.parse_header(file.shown, head, file.size_bytes)[0] == llmc_header.VARIANTS["gpt2"]
         return Shape("tokens", (("format", "llmc"), *(() if is_gpt2 else (("tokenized_with", ""),))))
     records = first_records(file)
     if records is None:
