@@ -15,7 +15,6 @@ from tokenblend.spec.model import Entry
 from tokenblend.store.chunks import Tally
 from tokenblend.store.layout import Store
 from tokenblend.store.options import READING_VERSION, Reading, Recipe
-from tokenblend.store.records import read_record, write_record
 
 _RECORDS_OF_A_FILE = 200
 
@@ -52,9 +51,9 @@ def with_json_fields(recipe: Recipe, reading: Reading, entry: Entry, listing: Li
 
 
 def _sample(files: list[InputFile], reading: Reading, store: Store) -> _Sample:
-    memos = store.memos("content-types")
     key = key_of(READING_VERSION, msgspec.to_builtins(reading), [[file.origin, file.full_stamp] for file in files])
-    if sample := read_record(memos, key, _Sample):
+    memo = store.memo("content-types", key, _Sample)
+    if sample := memo.read():
         return sample
     kinds, is_whole = {field: Counter[str]() for field in reading.fields}, True
     for file in files:
@@ -69,7 +68,7 @@ def _sample(files: list[InputFile], reading: Reading, store: Store) -> _Sample:
             break  # data that has real lists has no need of JSON text
     sample = _Sample({field: dict(counts) for field, counts in kinds.items()})
     if is_whole:
-        write_record(memos, key, sample)
+        memo.write(sample)
     return sample
 
 

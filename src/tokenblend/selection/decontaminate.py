@@ -34,7 +34,6 @@ from tokenblend.spec.model import Benchmark
 from tokenblend.store import keys
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Recipe
-from tokenblend.store.records import read_record, write_record
 from tokenblend.wording import counted, legible
 
 _SHOWN_CHARS = 120
@@ -70,8 +69,9 @@ def index_benchmarks(context: Context, resolved: list[ResolvedSource]) -> Benchm
             for one in resolved
         ),
     )
-    folder = store.memos("benchmarks")
-    known = None if context.force else read_record(folder, key, Benchmarks)
+    memo = store.memo("benchmarks", key, Benchmarks)
+    folder = memo.folder
+    known = None if context.force else memo.read()
     if known and all(folder.size_bytes(known.name(file)) == size for file, (size, _) in known.files.items()):
         return msgspec.structs.replace(known, folder=folder.url)
     listed, items = [], []
@@ -91,7 +91,7 @@ def index_benchmarks(context: Context, resolved: list[ResolvedSource]) -> Benchm
     benchmarks = Benchmarks("", key, {file: (len(raw), checksum(raw)) for file, raw in contents.items()}, warnings)
     for file, raw in contents.items():
         folder.write(benchmarks.name(file), raw)
-    write_record(folder, key, benchmarks)
+    memo.write(benchmarks)
     return msgspec.structs.replace(benchmarks, folder=folder.url)
 
 
@@ -160,11 +160,12 @@ def benchmarks_for(resolved: ResolvedSource, benchmarks: Benchmarks | None) -> B
     """Give the benchmarks without the phrases that are boilerplate in this source."""
     if benchmarks is None or resolved.recipe.shard_format:
         return benchmarks
-    folder, where = resolved.store.memos("boilerplate"), resolved.source.entry.where
+    where = resolved.source.entry.where
     name = key_of(
         _RULE_VERSION, benchmarks.index_key, resolved.reading_key, resolved.listing_key(), keys.filter_key(where)
     )
-    known = read_record(folder, name, _Ignored)
+    memo = resolved.store.memo("boilerplate", name, _Ignored)
+    known = memo.read()
     if known is None:
         loaded = load_benchmarks(benchmarks)
         ignored = find_boilerplate(loaded.index, lambda: load_items(benchmarks), _sample(resolved))
@@ -176,7 +177,7 @@ def benchmarks_for(resolved: ResolvedSource, benchmarks: Benchmarks | None) -> B
                 *(resolved.source.name, counted(len(numbers), "benchmark item"), first.benchmark, first.place),
             )
         known = _Ignored(ignored.astype("<u8").tobytes())
-        write_record(folder, name, known)
+        memo.write(known)
     return msgspec.structs.replace(benchmarks, packed_ignored=known.packed)
 
 
