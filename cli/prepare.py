@@ -170,7 +170,7 @@ def tokenize(arguments: Namespace) -> int:
     context = make_context(spec, arguments.only)
     with showing_progress({name: context.progress[name] for name in context.wanted}):
         errors = {name: str(error) for name, error in warm(context, rank, world_size).items()}
-    chunks = {name: context.progress[name].chunks for name in context.wanted}
+    chunks = {name: context.chunk_counts[name] for name in context.wanted}
     sources = [
         {
             "name": name,

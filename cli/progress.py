@@ -17,12 +17,12 @@ _LINE_EVERY_SECONDS = 10
 
 
 def _stage(progress: SourceProgress) -> str:
-    return "selected" if progress.stage == "tokenized" and not progress.chunks.tokenized else progress.stage
+    return "selected" if progress.stage == "tokenized" and not progress.has_tokenized else progress.stage
 
 
 def _detail(progress: SourceProgress) -> str:
     if progress.stage == "reading":
-        return counted(len(progress.chunks.seen), "cached chunk") if progress.chunks.seen else ""
+        return counted(progress.chunks, "cached chunk") if progress.chunks else ""
     detail = progress.describe_tokens() if progress.tokens else ""
     if progress.stage == "tokenizing" and (left := progress.seconds_left) is not None:
         detail += f", {short_count(progress.tokens_per_second)}/s, {datetime.timedelta(seconds=round(left))} left"

@@ -100,7 +100,7 @@ class _Pass:
         """Tokenize, select and merge. Tells whether every source is complete."""
         spec = context.spec
         prefix = f"{spec.stage}: " if spec.stage else ""
-        tokenized_before = {name: len(progress.chunks.tokenized) for name, progress in context.progress.items()}
+        tokenized_before = {name: len(chunks.tokenized) for name, chunks in context.chunk_counts.items()}
         while True:
             outcome.blend = blend
             steps = {name: (prefix + name, Tokenize(context, name, blend)) for name in context.wanted}
@@ -121,8 +121,8 @@ class _Pass:
         merges = {name: (prefix + name, Merge(context, name, selected)) for name in selected.sources}
         outcome.merged, unmerged = self._each(merges)
         outcome.failures |= selected.failures | unmerged
-        for name, progress in context.progress.items():
-            outcome.new_chunks[name] = len(progress.chunks.tokenized) - tokenized_before[name]
+        for name, chunks in context.chunk_counts.items():
+            outcome.new_chunks[name] = len(chunks.tokenized) - tokenized_before[name]
         return len(outcome.merged) == len(spec.sources)
 
     def _assemble_all(self, context: Context, blends: list[Outcome]) -> list[Published]:

@@ -183,7 +183,7 @@ def _sources(context: Context, outcome: Outcome) -> list[SourceResult]:
 
 def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord | None) -> SourceResult:
     assert outcome.blend
-    share, cap, chunks = outcome.blend.shares.get(name), outcome.blend.caps.get(name), context.progress[name].chunks
+    share, cap, chunks = outcome.blend.shares.get(name), outcome.blend.caps.get(name), context.chunk_counts[name]
     weight = float(share) if share else None
     if name in outcome.failures:
         return SourceResult(
@@ -229,7 +229,7 @@ def _over_stages(context: Context, outcome: Outcome, stages: list[StageResult]) 
             distinct = sum(part.merged[name].tokenized.record.new_documents for part in made)
             furthest = max(parts, key=lambda one: one.records)
             documents = max(distinct, furthest.documents)
-            new_chunks = len(context.progress[name].chunks.tokenized)
+            new_chunks = len(context.chunk_counts[name].tokenized)
             total = replace(
                 furthest,
                 status="cached" if all(one.status == "cached" for one in parts) else "complete",

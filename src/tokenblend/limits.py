@@ -56,6 +56,10 @@ class Limits:
     large_segment_bytes: int = 16 << 20
     tokenized_at_once_chars: int = 4 << 20
     text_part_chars: int = 1 << 16
+    memo_file_items: int = 20_000
+    recent_chunk_keys: int = 4096
+    disk_list_batch_values: int = 256
+    selection_read_bytes: int = 8 << 20
     survey_job_pieces: int = 16
     blocks_sorted_at_once: int = 1 << 20
     span_bytes: int = 128 << 20

@@ -1,52 +1,52 @@
-"""Values that wait in a temporary file come back as a list would give them."""
+"""Values that wait in a temporary file come back as a list or a dictionary would give them."""
 
-import errno
-import operator
-import os
 import random
-import tempfile
+import sqlite3
 
-import msgspec
 import pytest
 
-from tokenblend.fs.spill import Scratch, Spool, array_header
+from tokenblend.errors import TokenblendError
+from tokenblend.fs.spill import DiskList, DiskTable, sorted_distinct
 
 
-@pytest.fixture(autouse=True)
-def little_held(monkeypatch):
-    monkeypatch.setattr("tokenblend.fs.spill._HELD_BYTES", 10_000)
+@pytest.mark.parametrize("count", [0, 1, 256, 1000])
+def test_a_list_reads_in_order_any_number_of_times(count):
+    rng = random.Random(count)
+    values = [(rng.randrange(50), rng.randbytes(rng.choice([0, 10, 20_000]))) for _ in range(count)]
+    stored = DiskList(tuple[int, bytes], values)
+    assert len(stored) == count
+    assert list(zip(stored, stored, strict=True)) == list(zip(values, values, strict=True))
 
 
-@pytest.mark.parametrize("count", [0, 1, 33, 1000])
-def test_a_spool_reads_as_a_list_or_as_a_stable_sort_any_number_of_times(count):
-    rng, first = random.Random(count), operator.itemgetter(0)
-    values = [(rng.randrange(50), rng.randbytes(rng.choice([0, 10, 600]))) for _ in range(count)]
-    plain, ordered = Spool(tuple[int, bytes], values), Spool(tuple[int, bytes], values, first)
-    assert len(plain) == len(ordered) == count
-    assert list(zip(plain, plain, strict=True)) == list(zip(values, values, strict=True))
-    assert list(ordered) == list(ordered) == sorted(values, key=first)
+def test_a_table_answers_as_a_sorted_dictionary():
+    rng, table, expected = random.Random(0), DiskTable(int), {}
+    numbers = [0, 1, 127, 128, 255, 256, 65_535, 65_536, 2**32 - 1, 2**32]  # around each width of MessagePack
+    for value in range(2000):
+        key = (rng.choice(numbers), rng.choice(numbers))
+        assert table.get(key) == expected.get(key)
+        table.put(key, value)
+        expected[key] = value
+        if value % 100 == 0:
+            assert list(table) == [expected[key] for key in sorted(expected)]
+            start, stop = (key[0], 0), (key[0] + 1, 0)
+            assert table.between(start, stop) == [expected.pop(key) for key in sorted(expected) if start <= key < stop]
+            table.delete_between(start, stop)
 
 
-def test_blocks_are_found_in_any_order_even_after_short_writes(monkeypatch):
-    pwrite, rng, scratch = os.pwrite, random.Random(0), Scratch()
-    monkeypatch.setattr(os, "pwrite", lambda descriptor, data, offset: pwrite(descriptor, data[:999], offset))
-    blocks = [rng.randbytes(rng.choice([0, 507, 508, 509, 20_000])) for _ in range(100)]
-    stored = [(scratch.add(block), block) for block in blocks]
-    rng.shuffle(stored)
-    assert all(scratch.get(address) == block for address, block in stored)
+def test_texts_are_sorted_and_come_once():
+    rng = random.Random(0)
+    texts = [f"{rng.randrange(700):x}" for _ in range(1000)]
+    assert list(sorted_distinct(texts)) == sorted(set(texts))
 
 
-def test_a_full_temporary_folder_is_named(monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_full_temporary_folder_says_what_to_do(monkeypatch):
+    connect = sqlite3.connect
 
-    monkeypatch.setattr(os, "pwrite", full)
-    (scratch := Scratch()).add(bytes(9000))  # which needs no file
-    with pytest.raises(OSError, match="No space") as raised:
-        scratch.add(bytes(9000))
-    assert raised.value.filename == tempfile.gettempdir()
+    def with_little_room(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.execute("PRAGMA max_page_count = 10")
+        return connection
 
-
-@pytest.mark.parametrize("count", [0, 15, 16, 65_535, 65_536])
-def test_array_headers_are_those_of_msgspec(count):
-    assert array_header(count) + b"\xc0" * count == msgspec.msgpack.encode([None] * count)
+    monkeypatch.setattr(sqlite3, "connect", with_little_room)
+    with pytest.raises(TokenblendError, match=r"is full.*TMPDIR"):
+        DiskTable(bytes).put(0, bytes(100_000))

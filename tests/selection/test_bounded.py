@@ -1,7 +1,6 @@
 """What the driver keeps of each chunk: spilling it changes nothing, and a source loads only its own memos."""
 
 import gzip
-import random
 
 import pytest
 
@@ -9,8 +8,8 @@ from support import jsonl, texts
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
 from tokenblend.limits import LIMITS
-from tokenblend.run.progress import ChunkCounts
-from tokenblend.selection.file_memo import PlaceTable, SourceMemo, StrandMemo
+from tokenblend.run.chunk_counts import ChunkCounts
+from tokenblend.selection.file_memo import SourceMemo, StrandMemo
 from tokenblend.selection.jobs import ChunkMemo
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import Layout
@@ -34,9 +33,9 @@ def test_spilling_everything_gives_the_same_entries(project, monkeypatch, sampli
 
     held = entries("tokenblend-store")
     project.tokenizers.seed(project.root / "other")
-    monkeypatch.setattr("tokenblend.fs.spill._HELD_BYTES", 700)
-    monkeypatch.setattr("tokenblend.selection.file_memo._MOST_ITEMS_A_FILE", 3)
-    monkeypatch.setattr("tokenblend.run.progress._MOST_RECENT_KEYS", 3)
+    monkeypatch.setattr(LIMITS, "memo_file_items", 3)
+    monkeypatch.setattr(LIMITS, "recent_chunk_keys", 3)
+    monkeypatch.setattr(LIMITS, "disk_list_batch_values", 3)
     assert entries("other") == held
 
 
@@ -48,7 +47,7 @@ def test_sources_whose_paths_end_alike_load_only_their_own_memos(project, monkey
     loaded, load = [], SourceMemo._load
     monkeypatch.setattr(SourceMemo, "_load", lambda *arguments: (loaded.append(arguments[1]), load(*arguments)))
     # Another glob for the same files finds the same memos.
-    monkeypatch.setattr("tokenblend.sources.read_loop.open_input", None)
+    monkeypatch.setattr("tokenblend.selection.worker.open_file", None)
     project.run({"name": "lang", "path": "lang/{each}/train/*.jsonl", "each": languages}, target_tokens=300)
     assert set(loaded) == {0}  # the number of a source's one file; another source's has none
 
@@ -88,24 +87,8 @@ def test_a_file_that_is_listed_with_two_stamps_has_two_memos(tmp_path):
     assert [memo.layout(file).format for file in files] == ["jsonl", "csv", "jsonl"]
 
 
-def test_a_place_table_answers_as_a_dictionary():
-    rng, expected = random.Random(0), {}
-    table = PlaceTable(int, [input_file(name) for name in "abcd"])
-    for value in range(2000):
-        place = (rng.randrange(4), rng.randrange(5), rng.choice([0, 0, 1, rng.randrange(40)]))
-        assert table.get(*place) == expected.get(place)
-        table.put(*place, value)
-        expected[place] = value
-        if value % 100 == 0:
-            assert list(table.of_file(place[0])) == [
-                (at[1], expected[at]) for at in sorted(expected) if at[0] == place[0]
-            ]
-            table.forget(place[0])
-            expected = {at: one for at, one in expected.items() if at[0] != place[0]}
-
-
 def test_a_chunk_counts_once_however_often_it_is_used(monkeypatch):
-    monkeypatch.setattr("tokenblend.run.progress._MOST_RECENT_KEYS", 7)
+    monkeypatch.setattr(LIMITS, "recent_chunk_keys", 7)
     counts = ChunkCounts()
     for number in [*range(100), *range(50, 120)]:
         counts.note(key_of(number), is_new=number % 4 == 0)

@@ -7,8 +7,9 @@ import msgspec
 import pytest
 
 from tokenblend.fs.folder import Folder
-from tokenblend.fs.spill import Spool
+from tokenblend.fs.spill import DiskList
 from tokenblend.hashing import checksum, key_of, streamed_key_of
+from tokenblend.limits import LIMITS
 from tokenblend.store.records import Pick
 from tokenblend.store.selections import Selection, has_selection, read_selection, write_selection
 
@@ -22,7 +23,9 @@ def stored(tmp_path, train, valid, bits_bytes):
 
     lists = {"train": [pick() for _ in range(train)], "valid": [pick() for _ in range(valid)]}
     lists["consumed"] = sorted(one.key for one in lists["train"])
-    selection = Selection(Spool(Pick, lists["train"]), Spool(Pick, lists["valid"]), Spool(str, lists["consumed"]))
+    selection = Selection(
+        DiskList(Pick, lists["train"]), DiskList(Pick, lists["valid"]), DiskList(str, lists["consumed"])
+    )
     write_selection(Folder(f"{tmp_path}/a"), selection)
     raw = (tmp_path / "a/selection.msgpack").read_bytes()
     assert raw == msgspec.msgpack.encode(lists)
@@ -35,14 +38,14 @@ def stored(tmp_path, train, valid, bits_bytes):
 def test_a_selection_is_read_as_it_was_written(tmp_path, monkeypatch, train, valid, bits_bytes):
     lists, raw, record = stored(tmp_path, train, valid, bits_bytes)
     for block_bytes in [8 << 20] if train > 600 else [101, len(raw), len(raw) + 1]:
-        monkeypatch.setattr("tokenblend.store.selections._BLOCK_BYTES", block_bytes)
+        monkeypatch.setattr(LIMITS, "selection_read_bytes", block_bytes)
         read = read_selection(Folder(str(tmp_path)), record)
         assert {name: list(values) for name, values in read._asdict().items()} == lists
         assert has_selection(Folder(str(tmp_path)), record)
 
 
 def test_a_damaged_or_missing_selection_is_not_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokenblend.store.selections._BLOCK_BYTES", 64)
+    monkeypatch.setattr(LIMITS, "selection_read_bytes", 64)
     _, raw, record = stored(tmp_path, 2, 1, [3])
     root, path = Folder(str(tmp_path)), tmp_path / "a/selection.msgpack"
     flipped = [raw[:at] + bytes([raw[at] ^ 1 << at % 8]) + raw[at + 1 :] for at in range(len(raw))]

@@ -9,8 +9,8 @@ import pytest
 
 from support import InThisProcess, digest, expected_ids, ids_of, jsonl, run_steps, texts
 from tokenblend import BlendFileError
+from tokenblend.run.chunk_counts import ChunkCounts
 from tokenblend.run.context import make_context
-from tokenblend.run.progress import ChunkCounts
 from tokenblend.sources.readers import streams
 from tokenblend.spec.loading import load_spec
 from tokenblend.tools.warm import find_rank, warm

@@ -19,7 +19,7 @@ from tokenblend.fs.checksums import FileSum, sum_of_stream
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.fs.pieces import PiecedFile, begin_pieces, cut
-from tokenblend.fs.spill import Scratch
+from tokenblend.fs.spill import DiskTable
 from tokenblend.hashing import Bytes, key_of
 from tokenblend.selection.recording import TokenizedSource
 from tokenblend.store import keys
@@ -140,21 +140,20 @@ def write_piece(job: PieceJob) -> Piece:
 
 
 class _Lengths:
-    """The lengths of a part's documents, piece by piece. They wait in a scratch file: a part may have a billion."""
+    """The lengths of a part's documents, piece by piece. They wait on disk: a part may have a billion."""
 
     def __init__(self) -> None:
-        self._scratch = Scratch()
-        self._addresses: dict[int, int] = {}
+        self._by_piece = DiskTable(bytes)
         self.histogram = np.zeros(31, np.int64)
 
     def take_from(self, piece: Piece, number: int) -> Piece:
         """Keep a piece's lengths, and give the piece without them."""
-        self._addresses[number] = self._scratch.add(piece.lengths.tobytes())
+        self._by_piece.put(number, piece.lengths.tobytes())
         self.histogram += np.bincount(np.log2(piece.lengths[piece.lengths > 0]).astype(int), minlength=31)
         return replace(piece, lengths=_NO_LENGTHS)
 
     def blocks(self) -> Iterator[NDArray[np.int32]]:
-        return (np.frombuffer(self._scratch.get(address), np.int32) for _, address in sorted(self._addresses.items()))
+        return (np.frombuffer(packed, np.int32) for packed in self._by_piece)
 
 
 def write_part(

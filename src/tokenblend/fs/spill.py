@@ -1,125 +1,115 @@
-"""Values that are too many to hold: past a few megabytes, they go to an unnamed file in the temporary folder."""
+"""A table and a list for values that are too many to hold, such as one for each chunk.
 
-import heapq
+They live in temporary SQLite databases, which move to an unnamed file past a few megabytes. So a killed run leaves
+nothing behind. One thread at a time may use each.
+"""
+
+import functools
 import itertools
-import operator
-import os
-import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
-from isal import isal_zlib
 
-from tokenblend.fs.folder import naming
+from tokenblend.errors import TokenblendError
+from tokenblend.limits import LIMITS
+
+if TYPE_CHECKING:
+    import sqlite3
 
 T = TypeVar("T")
 
-_HELD_BYTES = 4 << 20
-_OVERHEAD_BYTES = 200
-"""What Python adds to a value that waits to be written."""
-_BATCH = 32
-"""Merging holds a batch of every sorted run."""
-_SIZE_BYTES = 4
-_FIRST_READ_BYTES = 512
+Key = int | tuple[int | str, ...]
+"""Keys are compared as MessagePack, in which numbers from 0 up, and tuples of as many of them, keep their order."""
 
-
-class Scratch:
-    """Blocks of bytes, each found by the address that adding it gave."""
-
-    def __init__(self) -> None:
-        self._descriptor: int | None = None
-        self._written_bytes = 0
-        self._held = bytearray(1)  # so that no address is 0
-
-    def add(self, block: bytes) -> int:
-        address = self._written_bytes + len(self._held)
-        self._held += len(block).to_bytes(_SIZE_BYTES, "little") + block
-        if len(self._held) > _HELD_BYTES:
-            self._write()
-        return address
-
-    def _write(self) -> None:
-        with naming(tempfile.gettempdir()):
-            if self._descriptor is None:
-                with tempfile.TemporaryFile(prefix="tokenblend-") as file:
-                    self._descriptor = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._descriptor)
-            while self._held:
-                written = os.pwrite(self._descriptor, self._held, self._written_bytes)
-                self._written_bytes += written
-                del self._held[:written]
-
-    def _read(self, start: int, count: int) -> bytes | bytearray:
-        if self._descriptor is None or start >= self._written_bytes:
-            return self._held[start - self._written_bytes : start - self._written_bytes + count]
-        return os.pread(self._descriptor, count, start)
-
-    def get(self, address: int) -> bytes | bytearray:
-        data = self._read(address, _FIRST_READ_BYTES)
-        end = _SIZE_BYTES + int.from_bytes(data[:_SIZE_BYTES], "little")
-        return (data if end <= len(data) else self._read(address, end))[_SIZE_BYTES:end]
-
-    @staticmethod
-    def address_after(address: int, block: bytes | bytearray) -> int:
-        return address + _SIZE_BYTES + len(block)
-
-
-def array_header(count: int) -> bytes:
-    """Give what MessagePack puts before so many values to make them a list."""
-    if count < 16:
-        return bytes([0x90 + count])
-    return b"\xdc" + count.to_bytes(2, "big") if count < 1 << 16 else b"\xdd" + count.to_bytes(4, "big")
+_encode = msgspec.msgpack.encode
 
 
 def batched(values: Iterable[T], count: int) -> Iterator[list[T]]:
     rest = iter(values)
-    return iter(lambda: list(itertools.islice(rest, count)), [])
+    while batch := list(itertools.islice(rest, count)):
+        yield batch
 
 
-class Spool(Generic[T]):
-    """A list that is appended to, and then read from its start any number of times. With a `key`, it reads sorted."""
+class _Database:
+    def __init__(self, schema: str) -> None:
+        import sqlite3  # not at the top: workers, and a run with nothing to do, make none
 
-    def __init__(self, kind: type[T], values: Iterable[T] = (), key: Callable[[T], Any] | None = None) -> None:
-        self._key, self._count, self._scratch = key, 0, Scratch()
-        self._decode: Callable[[bytes], list[T]] = msgspec.msgpack.Decoder(list[kind]).decode  # type: ignore[valid-type]
-        self._held: list[tuple[Any, bytes]] = []
-        self._held_bytes = 0
-        self._runs: list[tuple[int, int]] = []
-        """The addresses of each run's first and last batch."""
+        self._failure = sqlite3.OperationalError
+        self._connection = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._connection.close)
+        self.run("PRAGMA journal_mode = OFF")
+        self.run(schema)
+
+    def run(self, statement: str, parameters: Sequence[Any] = ()) -> "sqlite3.Cursor":
+        try:
+            return self._connection.execute(statement, parameters)
+        except self._failure as error:
+            raise TokenblendError(
+                f"Cannot write to the temporary folder: {error}. Free some space there, or name another in TMPDIR, "
+                "then run again; finished work is kept."
+            ) from error
+
+
+class DiskTable(Generic[T]):
+    """Values by key, which are read in the order of their keys."""
+
+    def __init__(self, kind: type[T]) -> None:
+        self._decode = msgspec.msgpack.Decoder(kind).decode
+        self._database = _Database("CREATE TABLE entries (key BLOB PRIMARY KEY, value BLOB)")
+
+    def put(self, key: Key, value: T) -> None:
+        self._database.run("REPLACE INTO entries VALUES (?, ?)", (_encode(key), _encode(value)))
+
+    def get(self, key: Key) -> T | None:
+        found = self._database.run("SELECT value FROM entries WHERE key = ?", (_encode(key),)).fetchone()
+        return self._decode(found[0]) if found else None
+
+    def between(self, start: Key, stop: Key) -> list[T]:
+        statement = "SELECT value FROM entries WHERE key >= ? AND key < ? ORDER BY key"
+        return [self._decode(value) for (value,) in self._database.run(statement, (_encode(start), _encode(stop)))]
+
+    def delete_between(self, start: Key, stop: Key) -> None:
+        self._database.run("DELETE FROM entries WHERE key >= ? AND key < ?", (_encode(start), _encode(stop)))
+
+    def __iter__(self) -> Iterator[T]:
+        for (value,) in self._database.run("SELECT value FROM entries ORDER BY key"):
+            yield self._decode(value)
+
+
+class DiskList(Generic[T]):
+    """Values that are appended, and then read from the start any number of times."""
+
+    def __init__(self, kind: type[T], values: Iterable[T] = ()) -> None:
+        self._kind = kind
+        self._latest: list[T] = []
+        self._count = 0
         for value in values:
             self.append(value)
+
+    @functools.cached_property
+    def _batches(self) -> DiskTable[list[T]]:
+        return DiskTable(list[self._kind])  # type: ignore[name-defined]
+
+    def append(self, value: T) -> None:
+        self._latest.append(value)
+        self._count += 1
+        if len(self._latest) == LIMITS.disk_list_batch_values:
+            self._batches.put(self._count, self._latest)
+            self._latest = []
 
     def __len__(self) -> int:
         return self._count
 
-    def append(self, value: T) -> None:
-        self.append_packed(msgspec.msgpack.encode(value), self._key and self._key(value))
-
-    def append_packed(self, packed: bytes, key: object = None) -> None:
-        """Append a value that is MessagePack already."""
-        self._held.append((key, packed))
-        self._count += 1
-        self._held_bytes += len(packed) + _OVERHEAD_BYTES
-        if self._held_bytes > _HELD_BYTES:
-            addresses = [self._scratch.add(isal_zlib.compress(batch, 0)) for batch in self._held_batches()]
-            self._runs.append((addresses[0], addresses[-1]))
-            self._held, self._held_bytes = [], 0
-
-    def _held_batches(self) -> Iterator[bytes]:
-        if self._key:
-            self._held.sort(key=operator.itemgetter(0))
-        for batch in batched(map(operator.itemgetter(1), self._held), _BATCH):
-            yield b"".join([array_header(len(batch)), *batch])
-
-    def _stored_batches(self, address: int, last: int) -> Iterator[bytes]:
-        while address <= last:
-            block = self._scratch.get(address)
-            address = Scratch.address_after(address, block)
-            yield isal_zlib.decompress(block)
-
     def __iter__(self) -> Iterator[T]:
-        batches = [*itertools.starmap(self._stored_batches, self._runs), self._held_batches()]
-        runs = [itertools.chain.from_iterable(map(self._decode, run)) for run in batches]
-        return iter(heapq.merge(*runs, key=self._key)) if self._key else itertools.chain.from_iterable(runs)
+        stored = self._batches if self._count > len(self._latest) else ()
+        return itertools.chain(itertools.chain.from_iterable(stored), self._latest)
+
+
+def sorted_distinct(texts: Iterable[str]) -> DiskList[str]:
+    """Give what `sorted(set(texts))` would."""
+    database = _Database("CREATE TABLE texts (text TEXT)")
+    for batch in batched(texts, LIMITS.disk_list_batch_values):
+        database.run("INSERT INTO texts VALUES " + ", ".join(["(?)"] * len(batch)), batch)
+    return DiskList(str, (text for (text,) in database.run("SELECT text FROM texts GROUP BY text ORDER BY text")))

@@ -11,6 +11,7 @@ from tokenblend.executors.backend import Backend
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.stopping import watching
+from tokenblend.run.chunk_counts import ChunkCounts
 from tokenblend.run.locked import Locked
 from tokenblend.run.placement import check_placement, placement_warnings
 from tokenblend.run.progress import SourceProgress
@@ -29,6 +30,7 @@ class Context:
     force: bool
     store: Store
     workers: Workers
+    chunk_counts: Mapping[str, ChunkCounts]
     progress: Mapping[str, SourceProgress]
     stopped: threading.Event
     switches: Switches
@@ -54,7 +56,7 @@ class Context:
         self.workers.close()
 
     def within(self, spec: Spec) -> "Context":
-        """Give the context of one stage or variant. It shares the store, the workers and the progress."""
+        """Give the context of one stage or variant. It shares the store, the workers, the counts and the progress."""
         return replace(self, spec=spec, wanted=tuple(name for name in self.wanted if name in spec.sources))
 
     def forces(self, source: str) -> bool:
@@ -97,6 +99,7 @@ def make_context(
         force=force,
         store=store,
         workers=Workers(backend or functools.partial(_start_backend, spec)),
+        chunk_counts={name: ChunkCounts() for name in spec.sources},
         progress={name: SourceProgress() for name in spec.sources},
         stopped=threading.Event(),
         switches=Switches(store),

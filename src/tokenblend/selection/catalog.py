@@ -1,6 +1,5 @@
-"""A listing's strands, opening only the files that are asked for."""
+"""A listing's read ranges. A file is opened to learn them only when it is asked for, and only once for a store."""
 
-import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -23,7 +22,7 @@ def is_small(file: InputFile) -> bool:
     return file.size_bytes <= LIMITS.small_file_bytes
 
 
-class FileOrder:
+class SortedFiles:
     """The numbers of a listing's files, sorted by a value for each. Equal ones stay in input order."""
 
     def __init__(self, values: Iterable[float]) -> None:
@@ -55,39 +54,44 @@ class Catalog:
         """`sampling: quick`: the rows are shuffled, so the start of a strand stands for all of it."""
         self.size_bytes = sum(file.size_bytes for file in files)
         self.passed_over: set[str] = set()
-        """Files that count as having no strands, and so are never opened: those of other ranks."""
+        """Files that count as having no read ranges, and so are never opened: those of other ranks."""
         self._probers = ThreadPoolExecutor(_PROBES_AT_ONCE)  # its threads end with the catalog
 
     def _needs_probe(self, file: InputFile) -> bool:
-        """Tell whether the file must be opened to learn its strands. A small one is one strand, whatever it holds."""
+        """Tell whether the file must be opened to learn its read ranges. A small one has one, whatever it holds."""
         return not is_small(file) and file.url not in self.passed_over and not self.memo.has_layout(file)
 
     def _probe(self, file: InputFile) -> Layout:
         return layout_of(file, self.reading, self.footers)
 
     def strands(self, number: int, upcoming: Iterable[int] = ()) -> Sequence[Strand]:
-        """Give a file's strands. If that takes opening it, the `upcoming` files are opened at the same time."""
+        """Give a file's read ranges. If that takes opening it, the `upcoming` files are opened at the same time."""
         file = self.files[number]
         if file.url in self.passed_over:
             return ()
         if self._needs_probe(file):
-            batch = [file, *filter(self._needs_probe, (self.files[other] for other in upcoming))]
-            wait(probes := [self._probers.submit(self._probe, one) for one in batch])
-            for one, probed in zip(batch, probes, strict=True):
-                # Another file's fault is raised if the order gets to it.
-                with contextlib.suppress(*([] if one is file else [Exception])):
-                    self.memo.add_layout(one, probed.result())
+            self._probe_together(file, [self.files[other] for other in upcoming])
         layout = self.memo.layout(file)
         return strands_of(file, layout) if layout else _SMALL_FILE
 
+    def _probe_together(self, file: InputFile, others: list[InputFile]) -> None:
+        own = self._probers.submit(self._probe, file)
+        probes = [(other, self._probers.submit(self._probe, other)) for other in others if self._needs_probe(other)]
+        wait([own, *(probe for _, probe in probes)])
+        self.memo.add_layout(file, own.result())
+        for other, probe in probes:
+            if probe.exception() is None:  # its fault is raised if the order gets to it
+                self.memo.add_layout(other, probe.result())
+
     def count(self, number: int, strand: Strand) -> int | None:
+        """Give a read range's number of chunks. That of a stream is None until it has been read to its end."""
         if strand.segments is not None:
             return strand.segments
         return self.memo.strand(self.files[number], strand.slot).count
 
     def all_strands(self) -> Iterator[tuple[int, Strand]]:
-        """Yield every strand. Large files come first, so that no worker is left with one at the end."""
-        by_size = FileOrder(-file.size_bytes for file in self.files)
+        """Yield every read range. Large files come first, so that no worker is left with one at the end."""
+        by_size = SortedFiles(-file.size_bytes for file in self.files)
         for _, number in by_size:
             for strand in self.strands(number, by_size.upcoming(number)):
                 yield number, strand

@@ -75,9 +75,8 @@ def make_order(
         benchmarks=benchmarks_for(resolved, request.rules.benchmarks),
         force=force,
     )
-    fetcher = ChunkFetcher(
-        resolved.catalog(listing, memo), blank_job, context.workers, context.progress[resolved.source.name]
-    )
+    name, catalog = resolved.source.name, resolved.catalog(listing, memo)
+    fetcher = ChunkFetcher(catalog, blank_job, context.workers, context.chunk_counts[name], context.progress[name])
     return SampleOrder(fetcher)
 
 

@@ -11,32 +11,32 @@ import msgspec
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.filesystems import is_local
 from tokenblend.limits import LIMITS
+from tokenblend.run.chunk_counts import ChunkCounts
 from tokenblend.run.progress import SourceProgress
 from tokenblend.selection.catalog import Catalog
-from tokenblend.selection.file_memo import StrandMemo
+from tokenblend.selection.file_memo import ChunkAddress, StrandMemo
 from tokenblend.selection.filters.filter import Mask
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Job, Request, RequestResult
 from tokenblend.selection.worker import preload_for, run_job
 from tokenblend.sources.segments import Strand
 
-EVERY_SEGMENT = range(sys.maxsize)
-_PAST_THE_END = EVERY_SEGMENT[-1:]
+EVERY_CHUNK = range(sys.maxsize)
+_PAST_THE_END = EVERY_CHUNK[-1:]
 _JOB_CHUNKS = 8
-_MOST_LANES = 8
-Wanted = tuple[int, Strand, Sequence[int]]
-"""A file's number, one of its strands, and some of that strand's segments in rising order."""
+_MOST_WORKERS_A_RANGE = 8
 
 
-class Place(NamedTuple):
-    """Where a chunk comes from. Places sort in input order."""
+class Wanted(NamedTuple):
+    """Some chunks of one read range."""
 
     file: int
-    slot: int
-    segment: int
+    read_range: Strand
+    numbers: Sequence[int]
+    """In rising order. They may reach past the range's end."""
 
 
 class FetchedChunk(msgspec.Struct, frozen=True, array_like=True):
-    place: Place
+    address: ChunkAddress
     memo: ChunkMemo
     summary: ChunkSummary
 
@@ -46,96 +46,106 @@ class ChunkFetcher:
     catalog: Catalog
     blank_job: Job
     workers: Workers
+    counts: ChunkCounts
     progress: SourceProgress
 
     def everything(self, masks: Sequence[Mask]) -> Iterator[FetchedChunk]:
         """Fetch every chunk, in no particular order."""
-        return self.share(masks, ((number, strand, EVERY_SEGMENT) for number, strand in self.catalog.all_strands()))
+        wanted = (Wanted(file, read_range, EVERY_CHUNK) for file, read_range in self.catalog.all_strands())
+        return self.share(masks, wanted)
 
     def share(self, masks: Sequence[Mask], wanted: Iterable[Wanted]) -> Iterator[FetchedChunk]:
-        """Fetch the wanted chunks, counting progress by the source's bytes."""
-        total_bytes = sum(file.size_bytes for file in self.catalog.files)
+        """Fetch the wanted chunks, showing progress by the source's bytes."""
+        total_bytes = self.catalog.size_bytes
         for chunk in self._fetch(wanted, total_bytes / LIMITS.chunk_bytes, masks):
-            self.progress.advance(
-                chunk.summary.tokens * chunk.summary.is_new, chunk.memo.input_bytes / max(total_bytes, 1)
-            )
+            self._show(chunk, chunk.memo.input_bytes / max(total_bytes, 1))
             yield chunk
 
     def towards(
         self, tokens: float, documents: float, masks: Sequence[Mask], wanted: Iterable[Wanted], chunks: int
     ) -> Iterator[FetchedChunk]:
-        """Fetch the wanted chunks, of which there are about `chunks`, counting progress by the limits."""
+        """Fetch the wanted chunks, of which there are about `chunks`, showing progress by the limits."""
         for chunk in self._fetch(wanted, chunks, masks):
-            summary = chunk.summary
-            of_limit = max(summary.free_tokens / tokens, summary.free_documents / documents)
+            of_limit = max(chunk.summary.free_tokens / tokens, chunk.summary.free_documents / documents)
             # Under a small cap, one chunk would meet it, but all that are wanted have to be fetched.
-            self.progress.advance(summary.tokens * summary.is_new, min(of_limit, 1 / max(chunks, 1)))
+            self._show(chunk, min(of_limit, 1 / max(chunks, 1)))
             yield chunk
 
-    def count_segments(self, streams: Mapping[int, Strand]) -> None:
+    def count_chunks(self, streams: Mapping[int, Strand]) -> None:
         """Read through streams, given by their files' numbers, and tokenize nothing. The memo notes their lengths."""
-        wanted = [(number, strand, _PAST_THE_END) for number, strand in streams.items()]
-        for _ in self._fetch(wanted, len(wanted), ()) if wanted else ():
-            pass
+        if streams:
+            wanted = [Wanted(file, read_range, _PAST_THE_END) for file, read_range in streams.items()]
+            list(self._fetch(wanted, len(wanted), ()))
+
+    def _show(self, chunk: FetchedChunk, fraction: float) -> None:
+        self.progress.advance(chunk.summary.tokens if chunk.summary.is_new else 0, fraction)
 
     def _fetch(self, wanted: Iterable[Wanted], total_chunks: float, masks: Sequence[Mask]) -> Iterator[FetchedChunk]:
         jobs = (
             msgspec.structs.replace(self.blank_job, requests=requests, masks=masks)
-            for requests in self._batches(wanted, total_chunks)
+            for requests in self._in_jobs(wanted, total_chunks)
         )
         for job, results in self.workers.run(run_job, jobs, preload_for):
             for request, result in zip(job.requests, results, strict=True):
-                yield from self._absorb(request, result)
+                self._remember(request, result)
+                for number, (memo, summary) in result.found.items():
+                    if summary is None:  # no record starts there
+                        continue
+                    if memo.key:
+                        self.counts.note(memo.key, summary.is_new)
+                    yield FetchedChunk(ChunkAddress(request.number, request.strand.slot, number), memo, summary)
             self.catalog.memo.save_if_due()
 
-    def _absorb(self, request: Request, result: RequestResult) -> Iterator[FetchedChunk]:
-        slot = request.strand.slot
+    def _remember(self, request: Request, result: RequestResult) -> None:
+        """Add to the source's memo what the worker learnt."""
         memos = {
             number: memo
             for number, (memo, summary) in result.found.items()
-            # A segment in which `where` matched nothing has a summary and no chunk, which another filter may need.
+            # If `where` matched nothing, there is a summary and no chunk. Another filter may need that chunk.
             if request.memos.get(number) != memo and (memo.key or not summary)
         }
         count = None if result.count == request.count else result.count
         if memos or count is not None:
-            self.catalog.memo.add_strand(request.file, slot, StrandMemo(memos, count))
-        for number, (memo, summary) in result.found.items():
-            if summary:
-                if memo.key:
-                    self.progress.chunks.note(memo.key, summary.is_new)
-                yield FetchedChunk(Place(request.number, slot, number), memo, summary)
+            self.catalog.memo.add_strand(request.file, request.strand.slot, StrandMemo(memos, count))
 
-    def _trusted_memos(self, memos: dict[int, ChunkMemo]) -> dict[int, ChunkMemo]:
+    def _in_jobs(self, all_wanted: Iterable[Wanted], total_chunks: float) -> Iterator[list[Request]]:
+        """Group the work into jobs large enough to hide their overhead, and small enough to keep every worker busy."""
+        job_chunks = min(_JOB_CHUNKS, total_chunks / (4 * self.workers.count))
+        requests: list[Request] = []
+        size = 0.0
+        for wanted in all_wanted:
+            number, read_range, numbers = wanted
+            file = self.catalog.files[number]
+            most_chunks = max(4 * file.size_bytes / LIMITS.chunk_bytes, 1 / 32)  # a small file is little work
+            chunks = min(len(numbers), read_range.expected_segments, most_chunks)
+            workers = self._workers_for(wanted, chunks, total_chunks)
+            layout, count = self.catalog.memo.layout(file), self.catalog.count(number, read_range)
+            memos = self._trusted(self.catalog.memo.strand(file, read_range.slot).chunks)
+            for worker in range(workers):
+                requests.append(Request(number, file, layout, read_range, numbers[worker::workers], memos, count))
+                size += chunks / workers
+                if size >= job_chunks or workers > 1:
+                    yield requests
+                    requests, size = [], 0.0
+        if requests:
+            yield requests
+
+    def _workers_for(self, wanted: Wanted, chunks: float, total_chunks: float) -> int:
+        """Say how many workers share a read range. Each reads all of it, and tokenizes every n-th chunk.
+
+        Decompressing is several times faster than tokenizing, so that pays for workers that would otherwise idle.
+        """
+        numbers = wanted.numbers
+        if chunks < 4 or not is_local(self.catalog.files[wanted.file].url):
+            return 1
+        if numbers[-1] - numbers[0] >= 4 * len(numbers):  # most of what they read would be skipped
+            return 1
+        own_chunks = wanted.read_range.slots if numbers == EVERY_CHUNK else chunks
+        idle = math.ceil(self.workers.count * own_chunks / max(total_chunks, own_chunks) - 0.25)
+        return max(min(idle, _MOST_WORKERS_A_RANGE, int(chunks) // 2), 1)
+
+    def _trusted(self, memos: dict[int, ChunkMemo]) -> dict[int, ChunkMemo]:
         """Keep the memos that a worker may rely on. Under --force, those are of the chunks that this run has made."""
         if not self.blank_job.force:
             return memos
-        return {
-            number: memo for number, memo in memos.items() if memo.key and memo.key in self.progress.chunks.tokenized
-        }
-
-    def _batches(self, wanted: Iterable[Wanted], total_chunks: float) -> Iterator[list[Request]]:
-        """Group the work into jobs large enough to hide their overhead, and small enough to keep every worker busy."""
-        workers = self.workers.count
-        job_chunks = min(_JOB_CHUNKS, total_chunks / (4 * workers))
-        batch: list[Request] = []
-        size = 0.0
-        for number, strand, segments in wanted:
-            file = self.catalog.files[number]
-            layout, known = self.catalog.memo.layout(file), self.catalog.memo.strand(file, strand.slot)
-            chunks = min(len(segments), strand.expected_segments, max(4 * file.size_bytes / LIMITS.chunk_bytes, 1 / 32))
-            lanes = 1
-            if chunks >= 4 and is_local(file.url) and segments[-1] < 4 * len(segments) + segments[0]:
-                # Decompressing is several times faster than tokenizing, so workers that would idle can each
-                # decompress one local stream and take every n-th segment.
-                share = strand.slots if segments == EVERY_SEGMENT else chunks
-                idle = math.ceil(workers * share / max(total_chunks, share) - 0.25)
-                lanes = max(min(idle, _MOST_LANES, int(chunks) // 2), 1)
-            memos, count = self._trusted_memos(known.chunks), self.catalog.count(number, strand)
-            for lane in range(lanes):
-                batch.append(Request(number, file, layout, strand, segments[lane::lanes], memos, count))
-                size += chunks / lanes
-                if size >= job_chunks or lanes > 1:
-                    yield batch
-                    batch, size = [], 0.0
-        if batch:
-            yield batch
+        return {number: memo for number, memo in memos.items() if memo.key and memo.key in self.counts.tokenized}

@@ -1,40 +1,52 @@
 """A disposable record of what reading each file revealed, valid for as long as the file's stamp holds.
 
-It is a log of small files, so that ranks and concurrent runs can add to it without a lock.
+In the store it is a log of small files, so that ranks and concurrent runs can add to it without a lock.
 """
 
 import contextlib
 import itertools
 import operator
 import time
-from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import msgspec
 
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder
 from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.fs.owners import unique_name
-from tokenblend.fs.spill import Scratch, Spool
+from tokenblend.fs.spill import DiskTable
 from tokenblend.hashing import checksum
+from tokenblend.limits import LIMITS
 from tokenblend.selection.jobs import ChunkMemo
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.segments import Layout, Strand, slot_count, strands_of
+from tokenblend.sources.segments import Layout, Strand, strands_of
 
 _SAVE_EVERY_SECONDS = 10
-_MOST_ITEMS_A_FILE = 20_000
-"""An item is a chunk's memo, or as many bytes of a layout."""
 _ITEM_BYTES = 50
-_COMPACT_ABOVE = 8
+"""An item of the log is a chunk's memo, or this much of a layout."""
+_COMPACT_ABOVE_FILES = 8
 _READS_AT_ONCE = 16
-T = TypeVar("T")
+
+
+class ChunkAddress(NamedTuple):
+    """Where a chunk comes from. Addresses sort in input order."""
+
+    file: int
+    """The file's number in its listing."""
+    range_start: int = 0
+    """Where its read range starts in the file, in units of `LIMITS.chunk_bytes`."""
+    number: int = 0
+    """How many chunks come before it in that range."""
 
 
 class StrandMemo(msgspec.Struct, array_like=True):
+    """What is known of one read range."""
+
     chunks: dict[int, ChunkMemo] = {}
-    """By segment."""
+    """By their numbers in the range."""
     count: int | None = None
+    """How many chunks it has, if only reading it could tell."""
 
     def joined(self, news: "StrandMemo") -> "StrandMemo":
         return StrandMemo(self.chunks | news.chunks, self.count if news.count is None else news.count)
@@ -46,156 +58,137 @@ class _Entry(msgspec.Struct, array_like=True):
     origin: str
     stamp: str
     layout: Layout | None = None
-    strands: list[tuple[int, StrandMemo]] = []
-    """Each with its slot."""
+    ranges: list[tuple[int, StrandMemo]] = []
+    """Each after its start."""
 
-
-def _items(layout: Layout | None, strands: Iterable[tuple[int, StrandMemo]]) -> int:
-    of_layout = len(msgspec.msgpack.encode(layout)) // _ITEM_BYTES if layout else 0
-    return of_layout + sum(len(memo.chunks) or 1 for _, memo in strands)
-
-
-def _latest(entries: Iterable[_Entry]) -> Iterator[_Entry]:
-    """Join one input file's entries since its stamp last changed, and give them a strand at a time."""
-    origin, stamp, layout = "", "", None
-    strands: dict[int, StrandMemo] = {}
-    for entry in entries:
-        if entry.stamp != stamp:
-            origin, stamp, layout, strands = entry.origin, entry.stamp, None, {}
-        layout = entry.layout or layout
-        for slot, news in entry.strands:
-            strands[slot] = strands.get(slot, StrandMemo()).joined(news)
-    yield _Entry(origin, stamp, layout)
-    yield from (_Entry(origin, stamp, None, [strand]) for strand in strands.items())
+    def items(self) -> int:
+        layout_items = len(msgspec.msgpack.encode(self.layout)) // _ITEM_BYTES if self.layout else 0
+        return layout_items + sum(len(memo.chunks) or 1 for _, memo in self.ranges)
 
 
 class SourceMemo:
     """What the log says of `files`. Other files' entries are only carried along when the log is compacted."""
 
     def __init__(self, folder: Folder, files: Iterable[InputFile]) -> None:
-        self._folder = folder
         self._files: list[InputFile] = []
         self._numbers: dict[str, int] = {}
         for file in files:
-            if self._numbers.setdefault(self._name(file), len(self._files)) == len(self._files):
+            name = self._name(file)
+            if name not in self._numbers:
+                self._numbers[name] = len(self._files)
                 self._files.append(file)
-        self._strands = PlaceTable(StrandMemo, self._files)
-        self._layouts, self._layout_addresses = Scratch(), array("q", bytes(8 * len(self._files)))
-        self._last_layout: tuple[int, Layout | None] = (0, None)
-        self._outdated = bytearray(len(self._files))
-        self._unsaved: list[_Entry] = []
-        self._unsaved_items = self._distinct_items = 0
-        self._saved_at = time.monotonic()
-        self._loaded = [file.name for file in folder.files() if not file.name.endswith(TEMPORARY_SUFFIX)]
+        self._layouts = DiskTable(Layout)
+        self._ranges = DiskTable(tuple[int, StrandMemo])
+        """By the address of each one's first chunk."""
+        self._range_ends = [0] * len(self._files)
+        """By file: no known range starts here or later. It saves asking the table while a file is first read."""
+        self._has_layout = bytearray(len(self._files))
+        self._is_outdated = bytearray(len(self._files))
+        self._latest_layout: tuple[int, Layout | None] = (-1, None)
+        self._log = _Log(folder)
+        self._distinct_items = 0
         for number, entry in self._read_log():
             self._load(number, entry)
 
     def _name(self, file: InputFile) -> str:
         """Name a file by its URL, which costs no memory, unless it is listed again with another stamp."""
-        first = self._files[self._numbers[file.url]] if file.url in self._numbers else file
-        return file.url if first is file or first.full_stamp == file.full_stamp else f"{file.url}\0{file.full_stamp}"
+        if file.url in self._numbers and self._files[self._numbers[file.url]].full_stamp != file.full_stamp:
+            return f"{file.url}\0{file.full_stamp}"
+        return file.url
 
     def _number(self, file: InputFile) -> int:
         number = self._numbers[file.url]
         return number if self._files[number] is file else self._numbers[self._name(file)]
 
     def _read_log(self) -> Iterator[tuple[int | None, _Entry]]:
-        """Yield the entries, oldest first, each with its file's number."""
-        numbers = {file.origin: number for number, file in enumerate(self._files)} if self._loaded else {}
-        with ahead(
-            self._folder.read_if_there, self._loaded, at_once(self._folder.url, most=_READS_AT_ONCE)
-        ) as contents:
-            for name, raw in zip(self._loaded, contents, strict=True):
-                if raw and name.endswith(checksum(raw)):
-                    for entry in msgspec.msgpack.decode(raw, type=list[_Entry]):
-                        yield numbers.get(entry.origin), entry
+        """Yield the entries, oldest first, each after its file's number if it has one."""
+        if not self._log.found_names:
+            return
+        numbers = {file.origin: number for number, file in enumerate(self._files)}
+        for entry in self._log.read():
+            yield numbers.get(entry.origin), entry
 
     def _load(self, number: int | None, entry: _Entry) -> None:
         if number is None:
-            self._distinct_items += _items(entry.layout, entry.strands)
+            self._distinct_items += entry.items()
             return
-        self._outdated[number] = entry.stamp != self._files[number].full_stamp
-        if self._outdated[number]:
-            self._strands.forget(number)
-            self._layout_addresses[number] = 0
+        self._is_outdated[number] = entry.stamp != self._files[number].full_stamp
+        if self._is_outdated[number]:
+            self._ranges.delete_between(ChunkAddress(number), ChunkAddress(number + 1))
+            self._has_layout[number] = False
             return
         if entry.layout:
             self._keep_layout(number, entry.layout)
-        for slot, news in entry.strands:
-            self._keep_strand(number, slot, news)
+        for start, news in entry.ranges:
+            self._keep_range(number, start, news)
 
     def _keep_layout(self, number: int, layout: Layout) -> None:
-        self._distinct_items += 0 if self._layout_addresses[number] else _items(layout, ())
-        self._layout_addresses[number] = self._layouts.add(msgspec.msgpack.encode(layout))
+        if not self._has_layout[number]:
+            self._distinct_items += _Entry("", "", layout).items()
+        self._layouts.put(number, layout)
+        self._has_layout[number], self._latest_layout = True, (number, layout)
 
-    def _keep_strand(self, number: int, slot: int, news: StrandMemo) -> None:
-        if known := self._strands.get(number, slot, 0):
-            self._distinct_items -= len(known.chunks)
-            news = known.joined(news)
-        self._distinct_items += len(news.chunks)
-        self._strands.put(number, slot, 0, news)
+    def _keep_range(self, number: int, start: int, news: StrandMemo) -> None:
+        known = self._known_range(number, start)
+        joined = known.joined(news)
+        self._distinct_items += len(joined.chunks) - len(known.chunks)
+        self._ranges.put(ChunkAddress(number, start), (start, joined))
+        self._range_ends[number] = max(self._range_ends[number], start + 1)
+
+    def _known_range(self, number: int, start: int) -> StrandMemo:
+        found = self._ranges.get(ChunkAddress(number, start)) if start < self._range_ends[number] else None
+        return found[1] if found else StrandMemo()
+
+    def _known_ranges(self, number: int) -> list[tuple[int, StrandMemo]]:
+        return self._ranges.between(ChunkAddress(number), ChunkAddress(number + 1))
 
     def has_layout(self, file: InputFile) -> bool:
-        return bool(self._layout_addresses[self._number(file)])
+        return bool(self._has_layout[self._number(file)])
 
     def layout(self, file: InputFile) -> Layout | None:
-        address, last = self._layout_addresses[self._number(file)], self._last_layout
-        if address != last[0]:  # a file's strands are asked for in a row, and its layout may list thousands
-            layout = msgspec.msgpack.decode(self._layouts.get(address), type=Layout) if address else None
-            self._last_layout = last = (address, layout)
-        return last[1]
+        number = self._number(file)
+        if not self._has_layout[number]:
+            return None
+        # A file's read ranges are asked for in a row, and its layout may list thousands.
+        latest = self._latest_layout
+        if latest[0] != number:
+            self._latest_layout = latest = (number, self._layouts.get(number))
+        return latest[1]
 
-    def strand(self, file: InputFile, slot: int) -> StrandMemo:
-        return self._strands.get(self._number(file), slot, 0) or StrandMemo()
+    def strand(self, file: InputFile, start: int) -> StrandMemo:
+        return self._known_range(self._number(file), start)
 
     def chunks(self, file: InputFile) -> Iterator[ChunkMemo]:
-        return (chunk for _, memo in self._strands.of_file(self._number(file)) for chunk in memo.chunks.values())
+        for _, memo in self._known_ranges(self._number(file)):
+            yield from memo.chunks.values()
 
     def read_bytes(self, file: InputFile) -> int:
         """Count the bytes of the file that need not be read again."""
+        known = dict(self._known_ranges(self._number(file)))
 
-        def is_known(strand: Strand) -> bool:
-            memo = self.strand(file, strand.slot)
-            count = strand.segments if memo.count is None else memo.count
+        def is_known(read_range: Strand) -> bool:
+            memo = known.get(read_range.slot, StrandMemo())
+            count = read_range.segments if memo.count is None else memo.count
             return count is not None and len(memo.chunks) >= count
 
         layout = self.layout(file)
         if all(map(is_known, strands_of(file, layout) if layout else [Strand(0, segments=None)])):
             return file.size_bytes
-        return min(file.size_bytes, sum(chunk.input_bytes for chunk in self.chunks(file)))
+        return min(file.size_bytes, sum(chunk.input_bytes for memo in known.values() for chunk in memo.chunks.values()))
 
     def has_outdated(self, file: InputFile) -> bool:
-        return bool(self._outdated[self._number(file)])
+        return bool(self._is_outdated[self._number(file)])
 
     def add_layout(self, file: InputFile, layout: Layout) -> None:
         self._keep_layout(self._number(file), layout)
-        self._log(file, layout, [])
+        self._log.append(_Entry(file.origin, file.full_stamp, layout))
 
-    def add_strand(self, file: InputFile, slot: int, news: StrandMemo) -> None:
-        self._keep_strand(self._number(file), slot, news)
-        self._log(file, None, [(slot, news)])
-
-    def _log(self, file: InputFile, layout: Layout | None, strands: list[tuple[int, StrandMemo]]) -> None:
-        self._append(_Entry(file.origin, file.full_stamp, layout, strands))
-
-    def _append(self, entry: _Entry) -> None:
-        last = self._unsaved[-1] if self._unsaved else None
-        if last and (last.origin, last.stamp) == (entry.origin, entry.stamp) and not entry.layout:
-            last.strands += entry.strands
-        else:
-            self._unsaved.append(entry)
-        self._unsaved_items += _items(entry.layout, entry.strands)
-        if self._unsaved_items >= _MOST_ITEMS_A_FILE:
-            self._write()
-
-    def _write(self) -> None:
-        if self._unsaved:
-            raw = msgspec.msgpack.encode(self._unsaved)
-            self._folder.write(f"{time.time_ns()}-{unique_name()}-{checksum(raw)}", raw, durable=False)
-            self._unsaved, self._unsaved_items = [], 0
+    def add_strand(self, file: InputFile, start: int, news: StrandMemo) -> None:
+        self._keep_range(self._number(file), start, news)
+        self._log.append(_Entry(file.origin, file.full_stamp, None, [(start, news)]))
 
     def save_if_due(self) -> None:
-        if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
+        if time.monotonic() - self._log.saved_at > _SAVE_EVERY_SECONDS:
             self.save()
 
     @contextlib.contextmanager
@@ -209,75 +202,84 @@ class SourceMemo:
         self.save()
 
     def save(self) -> None:
-        if self._unsaved and len(self._loaded) > _COMPACT_ABOVE + 2 * self._distinct_items // _MOST_ITEMS_A_FILE:
-            self._compact()
-        self._write()
-        self._saved_at = time.monotonic()
+        most_files = _COMPACT_ABOVE_FILES + 2 * self._distinct_items // LIMITS.memo_file_items
+        if self._log.unsaved and len(self._log.found_names) > most_files:
+            self._log.replace_with(self._all_that_is_known())
+        self._log.save()
 
-    def _compact(self) -> None:
-        """Write all that is known, and then delete the files that said it."""
-        self._unsaved, self._unsaved_items = [], 0
-        origin = operator.attrgetter("origin")
-        others = Spool(_Entry, (entry for number, entry in self._read_log() if number is None), origin)
-        for _, entries in itertools.groupby(others, origin):
-            for entry in _latest(entries):
-                self._append(entry)
+    def _all_that_is_known(self) -> Iterator[_Entry]:
+        of_other_files = DiskTable(_Entry)
+        for age, (number, entry) in enumerate(self._read_log()):
+            if number is None:
+                of_other_files.put((entry.origin, age), entry)
+        for _, entries in itertools.groupby(of_other_files, operator.attrgetter("origin")):
+            yield from _latest(entries)
         for number, file in enumerate(self._files):
-            if layout := self.layout(file):
-                self._log(file, layout, [])
-            for strand in self._strands.of_file(number):
-                self._log(file, None, [strand])
-        self._write()
-        self._folder.delete(*self._loaded)
-        self._loaded = []
+            yield from _in_small_entries(file.origin, file.full_stamp, self.layout(file), self._known_ranges(number))
 
 
-class PlaceTable(Generic[T]):
-    """A tree of rows in one array: files, then a file's slots, then a slot's segments.
+def _latest(entries: Iterable[_Entry]) -> Iterator[_Entry]:
+    """Join one input file's entries since its stamp last changed."""
+    origin, stamp, layout = "", "", None
+    ranges: dict[int, StrandMemo] = {}
+    for entry in entries:
+        if entry.stamp != stamp:
+            origin, stamp, layout, ranges = entry.origin, entry.stamp, None, {}
+        layout = entry.layout or layout
+        for start, news in entry.ranges:
+            ranges[start] = ranges.get(start, StrandMemo()).joined(news)
+    return _in_small_entries(origin, stamp, layout, ranges.items())
 
-    A row is its length and then its cells. A cell is 0 when empty, a value's address, or minus the start of a row.
-    An address stands for a row of that one cell, so that a slot with one segment needs no row of its own.
-    """
 
-    def __init__(self, kind: type[T], files: Sequence[InputFile]) -> None:
-        self._files, self._scratch, self._cells = files, Scratch(), array("q", [0])
-        self._decode = msgspec.msgpack.Decoder(kind).decode
+def _in_small_entries(
+    origin: str, stamp: str, layout: Layout | None, ranges: Iterable[tuple[int, StrandMemo]]
+) -> Iterator[_Entry]:
+    """Give an entry for each read range, so that a file of the log can end between any two."""
+    if layout:
+        yield _Entry(origin, stamp, layout)
+    for known in ranges:
+        yield _Entry(origin, stamp, None, [known])
 
-    def _row(self, cell: int) -> Sequence[int]:
-        return [cell] if cell >= 0 else self._cells[1 - cell : 1 - cell + self._cells[-cell]]
 
-    def _position(self, parent: int, index: int, expected: int) -> int:
-        """Find a cell of the row that the cell at `parent` leads to. A row that is too short moves to the end."""
-        cells = self._cells
-        if cells[parent] >= 0 or index >= cells[-cells[parent]]:
-            row = self._row(cells[parent])
-            length = max(index + 1, expected if expected > index else 2 * len(row))
-            cells[parent] = -len(cells)
-            cells.extend([length, *row])
-            cells.frombytes(bytes(cells.itemsize * (length - len(row))))
-        return 1 - cells[parent] + index
+class _Log:
+    """A folder of files that each hold some entries. A file's name has its age and its checksum."""
 
-    def put(self, file: int, slot: int, segment: int, value: T) -> None:
-        at = self._position(0, file, len(self._files))
-        at = self._position(at, slot, 0 if self._cells[at] else slot_count(self._files[file]))
-        if segment or self._cells[at] < 0:
-            at = self._position(at, segment, 0)
-        self._cells[at] = self._scratch.add(msgspec.msgpack.encode(value))
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self.found_names = [file.name for file in folder.files() if not file.name.endswith(TEMPORARY_SUFFIX)]
+        """The files that were there at the start."""
+        self.unsaved: list[_Entry] = []
+        self._unsaved_items = 0
+        self.saved_at = time.monotonic()
 
-    def get(self, file: int, slot: int, segment: int) -> T | None:
-        cells, cell = self._cells, self._cells[0]
-        for index in (file, slot, segment):
-            if cell < 0:
-                cell = cells[1 - cell + index] if index < cells[-cell] else 0
-            elif index:
-                return None
-        return self._decode(self._scratch.get(cell)) if cell else None
+    def read(self) -> Iterator[_Entry]:
+        count = at_once(self._folder.url, most=_READS_AT_ONCE)
+        with ahead(self._folder.read_if_there, self.found_names, count) as contents:
+            for name, raw in zip(self.found_names, contents, strict=True):
+                if raw and name.endswith(checksum(raw)):
+                    yield from msgspec.msgpack.decode(raw, type=list[_Entry])
 
-    def of_file(self, file: int) -> Iterator[tuple[int, T]]:
-        """Yield a file's values in input order, each with its slot."""
-        for slot, cell in enumerate(self._row(self._cells[self._position(0, file, len(self._files))])):
-            for address in filter(None, self._row(cell)):
-                yield slot, self._decode(self._scratch.get(address))
+    def append(self, entry: _Entry) -> None:
+        last = self.unsaved[-1] if self.unsaved else None
+        if last and (last.origin, last.stamp) == (entry.origin, entry.stamp) and not entry.layout:
+            last.ranges += entry.ranges
+        else:
+            self.unsaved.append(entry)
+        self._unsaved_items += entry.items()
+        if self._unsaved_items >= LIMITS.memo_file_items:
+            self.save()
 
-    def forget(self, file: int) -> None:
-        self._cells[self._position(0, file, len(self._files))] = 0
+    def save(self) -> None:
+        if self.unsaved:
+            raw = msgspec.msgpack.encode(self.unsaved)
+            self._folder.write(f"{time.time_ns()}-{unique_name()}-{checksum(raw)}", raw, durable=False)
+        self.unsaved, self._unsaved_items, self.saved_at = [], 0, time.monotonic()
+
+    def replace_with(self, entries: Iterable[_Entry]) -> None:
+        """Write the entries in place of the unsaved ones, and then delete the files that were found."""
+        self.unsaved, self._unsaved_items = [], 0
+        for entry in entries:
+            self.append(entry)
+        self.save()
+        self._folder.delete(*self.found_names)
+        self.found_names = []

@@ -44,6 +44,7 @@ from tokenblend.store.origins import (
 from tokenblend.store.records import Pick, read_record, write_record
 
 _BLOCK_DOCUMENTS = 1 << 18
+"""A block is one file of an entry of origins."""
 FIRST_LINES = "first-lines.json"
 """In a copy's entry of origins: the counts, since the input does not travel with it."""
 
@@ -88,7 +89,8 @@ def record_origins(
     sample = sample_ids(np.empty(0, np.uint64))
     for job, (block, its_sample) in workers.run(_write_block, jobs):
         blocks[job.split][job.number] = block
-        sample = join_samples(sample, its_sample) if job.split == "train" else sample
+        if job.split == "train":
+            sample = join_samples(sample, its_sample)
     in_order = {split: [found[number] for number in sorted(found)] for split, found in blocks.items()}
     origins = Origins(name, in_order, options_keys, write_block(folder, ID_SAMPLE, sample, 0))
     write_record(folder, MANIFEST, origins)
@@ -98,9 +100,9 @@ def record_origins(
 def _blocks(picks: PlacedPicks) -> Iterator[list[tuple[Pick, ChunkOrigin]]]:
     block: list[tuple[Pick, ChunkOrigin]] = []
     documents = 0
-    for one in picks:
-        block.append(one)
-        documents += one[0].documents
+    for pick, origin in picks:
+        block.append((pick, origin))
+        documents += pick.documents
         if len(block) == LIMITS.origins_file_chunks or documents >= _BLOCK_DOCUMENTS:
             yield block
             block, documents = [], 0
@@ -113,12 +115,12 @@ def _write_block(job: _BlockJob) -> tuple[BlockRecord, IdSample]:
     picks, prompts = [pick for pick, _ in job.picks], bytearray()
     with ahead(lambda pick: read_index(job.chunks, pick.key), picks, at_once(job.chunks.url)) as indexes:
         for pick, index in zip(picks, indexes, strict=True):
-            own, chosen = documents[start : (start := start + pick.documents)], pick.chosen(len(index.hashes))
-            own["line"], own["id"], own["tokens_hash"] = (
-                index.lines[chosen],
-                index.text_hashes[chosen],
-                index.hashes[chosen],
-            )
+            chosen = pick.chosen(len(index.hashes))
+            own = documents[start : start + pick.documents]
+            own["line"] = index.lines[chosen]
+            own["id"] = index.text_hashes[chosen]
+            own["tokens_hash"] = index.hashes[chosen]
+            start += pick.documents
             if index.packed_prompts:
                 prompts += np.unique(index.prompts[chosen]).tobytes()
     block = OriginBlock([origin for _, origin in job.picks], documents.tobytes(), bytes(prompts))
@@ -135,7 +137,8 @@ def locate(store: Folder, source: SourceRecord, split: str, documents: Sequence[
     starts = list(itertools.accumulate((record.documents for record in records), initial=0))
     found: dict[int, Origin] = {}
     counted = read_first_lines(store / origins.name).lines
-    for number, wanted in itertools.groupby(sorted(set(documents)), lambda one: bisect.bisect_right(starts, one) - 1):
+    by_block = itertools.groupby(sorted(set(documents)), lambda document: bisect.bisect_right(starts, document) - 1)
+    for number, wanted in by_block:
         block = read_block(store, origins, records[number], OriginBlock)
         chunk_starts = list(itertools.accumulate((chunk.documents for chunk in block.chunks), initial=starts[number]))
         for document in wanted:
@@ -148,20 +151,21 @@ def locate(store: Folder, source: SourceRecord, split: str, documents: Sequence[
 def _origin(
     chunk: ChunkOrigin, line: int, id: int, options_keys: tuple[str, ...], counted: Mapping[int, int]
 ) -> Origin:
-    if (first := counted.get(chunk.start_bytes, chunk.first_line)) is None:
+    name = chunk.file.name
+    first = counted.get(chunk.start_bytes, chunk.first_line)
+    if first is None:
         first = _lines_before(chunk, options_keys)
     if first is None:
-        return Origin(
-            chunk.file.name, None, f"{id:016x}", f"{chunk.file.name}, row {line + 1:,} after byte {chunk.start_bytes:,}"
-        )
+        return Origin(name, None, f"{id:016x}", f"{name}, row {line + 1:,} after byte {chunk.start_bytes:,}")
     # A cell may hold line breaks, and a spreadsheet's row would then be another.
-    unit = "line" if re.search(r"\.[ct]sv(\.\w+)?$", chunk.file.name, re.IGNORECASE) else "row"
-    return Origin(chunk.file.name, first + line + 1, f"{id:016x}", f"{chunk.file.name}, {unit} {first + line + 1:,}")
+    unit = "line" if re.search(r"\.[ct]sv(\.\w+)?$", name, re.IGNORECASE) else "row"
+    row = first + line + 1
+    return Origin(name, row, f"{id:016x}", f"{name}, {unit} {row:,}")
 
 
 @functools.lru_cache(maxsize=1024)
 def _lines_before(chunk: ChunkOrigin, options_keys: tuple[str, ...]) -> int | None:
-    """Count the lines before a chunk of JSON Lines, if its file can be read and still holds it at that place."""
+    """Count the lines before a chunk of JSON Lines, if its file can be read and still holds it there."""
     if not options_keys:
         return None
     try:

@@ -1,12 +1,10 @@
 """A source's selection as the store records it: its counts, its picks, and where they came from."""
 
-import itertools
-
 import msgspec
 
 from tokenblend.documents.findings import refusal
 from tokenblend.errors import DataError, TokenblendError
-from tokenblend.fs.spill import Spool
+from tokenblend.fs.spill import sorted_distinct
 from tokenblend.hashing import checksum_of_blocks
 from tokenblend.run.context import Context
 from tokenblend.selection.accounting import (
@@ -79,7 +77,7 @@ def tokenize_source(
     options_keys = [] if resolved.recipe.shard_format else [text_key(resolved.recipe), chat_key(resolved.recipe)]
     picks = place_picks(consumed_inputs(resolved, train, valid))
     origins = record_origins(store, context.workers, resolved.chunks, record.tokens_key, options_keys, picks, force)
-    cached = existed and not context.progress[resolved.source.name].chunks.tokenized
+    cached = existed and not context.chunk_counts[resolved.source.name].tokenized
     return TokenizedSource(request, record, origins, cached)
 
 
@@ -107,7 +105,7 @@ def describe_selection(
         raise DataError(problem)
     if not counts.tokens and request.cap_tokens != 0:
         raise DataError("\n  ".join([_why_empty(counts), *describe_findings(found, counts.records)]))
-    selection = Selection(totals.train, totals.valid, Spool(str, (key for key, _ in itertools.groupby(totals.keys))))
+    selection = Selection(totals.train, totals.valid, sorted_distinct(totals.keys))
     train_key, valid_key = keys.picks_key(selection.train), keys.picks_key(selection.valid)
     record = Tokenized(
         name="",

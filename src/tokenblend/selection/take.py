@@ -1,7 +1,10 @@
-"""Taking a source's documents in sample order until a limit is met."""
+"""Taking a source's documents in sample order until a limit is met. This is where a sample is chosen.
+
+`take` gets the chunks from `walk`, by their first positions, with the documents that filters leave out already marked.
+It sorts the other documents by position (see `order`), and keeps them up to the one that reaches the limit.
+"""
 
 import math
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -10,89 +13,15 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.fs.spill import Spool
-from tokenblend.hashing import HashSet
+from tokenblend.fs.spill import DiskTable
+from tokenblend.hashing import Hashes, HashSet
 from tokenblend.selection.fetch import ChunkFetcher, FetchedChunk
 from tokenblend.selection.filters.filter import Mask
-from tokenblend.selection.walk import OrderedChunk, SampleOrder, Step
+from tokenblend.selection.walk import OrderedChunk, SampleOrder, Stretch
 from tokenblend.store.chunks import ChunkIndex, read_index
 from tokenblend.store.records import Pick, unpacked
 
-
-class ConsumedChunk(msgspec.Struct, array_like=True):
-    chunk: FetchedChunk
-    pick: Pick | None
-    duplicates: int
-
-
-def _no_chunks() -> Spool[ConsumedChunk]:
-    return Spool(ConsumedChunk, key=operator.attrgetter("chunk.place"))
-
-
-@dataclass
-class DocumentSelection:
-    consumed: Spool[ConsumedChunk] = field(default_factory=_no_chunks)
-    """They are read in input order."""
-    tokens: int = 0
-    documents: int = 0
-    exhausted: bool = True
-    repeated: tuple[int, int] = (0, 0)
-    """The tokens and documents among these that earlier stages have too."""
-
-    def add(
-        self, chunk: FetchedChunk, chosen: NDArray[np.bool_] | None, documents: int, tokens: int, duplicates: int = 0
-    ) -> None:
-        pick = None
-        if documents:
-            bits = None if chosen is None or documents == chunk.summary.documents else np.packbits(chosen).tobytes()
-            pick = Pick(chunk.memo.key, chunk.summary.content, documents, tokens, bits)
-            self.tokens += tokens
-            self.documents += documents
-        self.consumed.append(ConsumedChunk(chunk, pick, duplicates))
-
-    def add_whole(self, chunk: FetchedChunk) -> None:
-        """Add the documents that no mask covers."""
-        summary = chunk.summary
-        chosen = ~unpacked(summary.covered, summary.documents) if summary.covered else None
-        self.add(chunk, chosen, summary.free_documents, summary.free_tokens)
-
-    def add_repeats(self, more: "DocumentSelection") -> None:
-        """Join a selection of other documents of the same source, which earlier stages have too."""
-        pairs = self.beside(more)
-        self.consumed, self.tokens, self.documents = _no_chunks(), 0, 0
-        for pair in pairs:
-            both = list(filter(None, pair))
-            chunk, picks = both[-1].chunk, [one.pick for one in both if one.pick]
-            chosen = np.any([pick.chosen(chunk.summary.documents) for pick in picks], axis=0) if picks else None
-            documents, tokens = sum(pick.documents for pick in picks), sum(pick.tokens for pick in picks)
-            self.add(chunk, chosen, documents, tokens, sum(one.duplicates for one in both))
-        self.exhausted = more.exhausted
-        self.repeated = (self.repeated[0] + more.tokens, self.repeated[1] + more.documents)
-
-    def picks(self) -> Iterator[Pick]:
-        return (one.pick for one in self.consumed if one.pick)
-
-    def beside(self, other: "DocumentSelection") -> Iterator[tuple[ConsumedChunk | None, ConsumedChunk | None]]:
-        """Go through the places that either consumed, in input order, and give what each has there."""
-        return _paired(iter(self.consumed), iter(other.consumed))
-
-
-def _paired(
-    left: Iterator[ConsumedChunk], right: Iterator[ConsumedChunk]
-) -> Iterator[tuple[ConsumedChunk | None, ConsumedChunk | None]]:
-    other = next(right, None)
-    for one in left:
-        while other and other.chunk.place < one.chunk.place:
-            yield None, other
-            other = next(right, None)
-        if other and other.chunk.place == one.chunk.place:
-            yield one, other
-            other = next(right, None)
-        else:
-            yield one, None
-    while other:
-        yield None, other
-        other = next(right, None)
+_INDEXES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -102,13 +31,11 @@ class Seen:
     earlier: HashSet = field(default_factory=HashSet)
     own: HashSet = field(default_factory=HashSet)
 
-
-def read_indexes(fetcher: ChunkFetcher, keys: Iterable[str]) -> list[ChunkIndex]:
-    folder = fetcher.blank_job.chunks
-    if folder.is_local:
-        return [read_index(folder, key) for key in keys]
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(lambda key: read_index(folder, key), keys))
+    def are_new(self, ids: Hashes) -> NDArray[np.bool_]:
+        """Tell which ids have not been seen, and are the first of their value here."""
+        is_first = np.zeros(len(ids), bool)
+        is_first[np.unique(ids, return_index=True)[1]] = True
+        return is_first & ~self.earlier.holds(ids) & ~self.own.holds(ids)
 
 
 def take(
@@ -117,21 +44,24 @@ def take(
     max_tokens: int | None,
     max_documents: int | None,
     seen: Seen | None = None,
-) -> DocumentSelection:
-    """Take a prefix of the sample order, without what the masks cover, and without repeats if `seen` is given."""
-    taken, fetcher = DocumentSelection(), order.fetcher
-    fetcher.progress.restart()
+) -> "DocumentSelection":
+    """Take a prefix of the sample order, without what the filters leave out, and without repeats if `seen` is given."""
+    fetcher = order.fetcher
     if max_tokens is None and max_documents is None:
-        # Quicker than walking the order, which only `dedup` then needs.
+        # Quicker than walking the order. Only `dedup` then needs that, to know which copy comes first.
+        everything = DocumentSelection()
+        fetcher.progress.restart()
         for chunk in fetcher.everything(masks):
             if seen is None:
-                taken.add_whole(chunk)
+                everything.add_whole(chunk)
         if seen is None:
-            return taken
-        fetcher.progress.restart()
-    taker = _Taker(fetcher, max_tokens or math.inf, max_documents or math.inf, seen)
-    for step in order.steps(masks, taker.room_tokens, taker.room_documents):
-        if taker.advance(step):
+            return everything
+    fetcher.progress.restart()
+    tokens, documents = max_tokens or math.inf, max_documents or math.inf
+    taker = _Taker(fetcher, tokens, documents, seen)
+    for stretch in order.walk(masks, tokens, documents):
+        taker.advance(stretch)
+        if taker.is_full:
             break
     return taker.finish()
 
@@ -151,77 +81,178 @@ class _Taker:
     """Takes whole chunks by their summaries while the limits are far off, and looks at documents only near the end."""
 
     def __init__(self, fetcher: ChunkFetcher, tokens: float, documents: float, seen: Seen | None) -> None:
-        self.room_tokens, self.room_documents = tokens, documents
-        self._fetcher, self._seen, self._taken = fetcher, seen, DocumentSelection()
+        self._fetcher, self._seen = fetcher, seen
+        self._room_tokens, self._room_documents = tokens, documents
+        self._taken = DocumentSelection()
         self._unopened: list[OrderedChunk] = []
         self._open: list[_OpenChunk] = []
 
-    def advance(self, step: Step) -> bool:
-        """Decide on the documents before the step's frontier, and tell whether a limit has been met."""
-        for ordered in step.chunks:
+    @property
+    def is_full(self) -> bool:
+        return self._room_tokens <= 0 or self._room_documents <= 0
+
+    def advance(self, stretch: Stretch) -> None:
+        """Decide on the documents before the stretch's frontier."""
+        for ordered in stretch.chunks:
             if ordered.chunk.summary.free_documents:
                 self._unopened.append(ordered)
             else:
                 self._taken.add_whole(ordered.chunk)
-        summaries = [ordered.chunk.summary for ordered in self._unopened]
-        all_fit = (
-            sum(summary.free_tokens for summary in summaries) < self.room_tokens
-            and sum(summary.free_documents for summary in summaries) < self.room_documents
-        )
-        if all_fit and not self._open and self._seen is None:
-            for ordered in (one for one in self._unopened if one.end <= step.frontier):
-                self._taken.add_whole(ordered.chunk)
-                self.room_tokens -= ordered.chunk.summary.free_tokens
-                self.room_documents -= ordered.chunk.summary.free_documents
-            self._unopened = [one for one in self._unopened if one.end > step.frontier]
-            return False
+        if self._seen is None and not self._open and self._unopened_fit():
+            self._take_chunks_before(stretch.frontier)
+            return
         indexes = read_indexes(self._fetcher, (ordered.chunk.memo.key for ordered in self._unopened))
         self._open += map(_OpenChunk, self._unopened, indexes)
         self._unopened = []
-        self._decide_before(step.frontier)
-        self._taken.exhausted = self.room_tokens > 0 and self.room_documents > 0
-        return not self._taken.exhausted
+        if self._open:
+            self._take_documents_before(stretch.frontier)
 
-    def _decide_before(self, frontier: float) -> None:
-        if not self._open:
-            return
-        due = [np.flatnonzero(one.undecided & (one.positions < frontier)) for one in self._open]
-        pairs = list(zip(self._open, due, strict=True))
-        order = np.argsort(np.concatenate([one.positions[numbers] for one, numbers in pairs]), kind="stable")
-        lengths = np.concatenate([one.lengths[numbers] for one, numbers in pairs])[order]
-        is_new = np.ones(len(order), bool)
-        if self._seen:
-            ids = np.concatenate([one.ids[numbers] for one, numbers in pairs])[order]
-            is_new[:] = False
-            is_new[np.unique(ids, return_index=True)[1]] = True
-            is_new &= ~(self._seen.earlier.holds(ids) | self._seen.own.holds(ids))
-        # Up to and including the document that reaches either limit.
-        reached = min(
-            np.searchsorted(np.cumsum(lengths * is_new), self.room_tokens),
-            np.searchsorted(np.cumsum(is_new), self.room_documents),
+    def _unopened_fit(self) -> bool:
+        tokens = sum(ordered.chunk.summary.free_tokens for ordered in self._unopened)
+        documents = sum(ordered.chunk.summary.free_documents for ordered in self._unopened)
+        return tokens < self._room_tokens and documents < self._room_documents
+
+    def _take_chunks_before(self, frontier: float) -> None:
+        for ordered in self._unopened:
+            if ordered.end <= frontier:
+                self._taken.add_whole(ordered.chunk)
+                self._room_tokens -= ordered.chunk.summary.free_tokens
+                self._room_documents -= ordered.chunk.summary.free_documents
+        self._unopened = [ordered for ordered in self._unopened if ordered.end > frontier]
+
+    def _take_documents_before(self, frontier: float) -> None:
+        due = [(opened, np.flatnonzero(opened.undecided & (opened.positions < frontier))) for opened in self._open]
+        positions = np.concatenate([opened.positions[numbers] for opened, numbers in due])
+        lengths = np.concatenate([opened.lengths[numbers] for opened, numbers in due])
+        ids = np.concatenate([opened.ids[numbers] for opened, numbers in due])
+        order = np.argsort(positions, kind="stable")
+        is_chosen, is_duplicate = np.empty(len(order), bool), np.empty(len(order), bool)
+        is_chosen[order], is_duplicate[order] = self._choose(lengths[order], ids[order])
+        start = 0
+        for opened, numbers in due:
+            own = slice(start, start + len(numbers))
+            start = own.stop
+            opened.undecided[numbers] = False
+            opened.chosen[numbers] = is_chosen[own]
+            opened.duplicates += int(is_duplicate[own].sum())
+            if not opened.undecided.any():
+                self._close(opened)
+        self._open = [opened for opened in self._open if opened.undecided.any()]
+
+    def _choose(self, lengths: NDArray[np.uint32], ids: Hashes) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Tell which of these documents, in sample order, are taken, and which are skipped as duplicates."""
+        is_new = self._seen.are_new(ids) if self._seen else np.ones(len(ids), bool)
+        # The document that reaches either limit is the last to be taken.
+        last = min(
+            np.searchsorted(np.cumsum(np.where(is_new, lengths, 0)), self._room_tokens),
+            np.searchsorted(np.cumsum(is_new), self._room_documents),
         )
-        is_reached = np.arange(len(order)) <= reached
-        is_chosen = is_new & is_reached
-        self.room_tokens -= int(lengths[is_chosen].sum())
-        self.room_documents -= int(is_chosen.sum())
+        is_reached = np.arange(len(ids)) <= last
+        is_chosen = is_reached & is_new
+        self._room_tokens -= int(lengths[is_chosen].sum())
+        self._room_documents -= int(is_chosen.sum())
         if self._seen:
             self._seen.own.add(ids[is_chosen])
-        fates = np.empty((2, len(order)), bool)
-        fates[:, order] = is_chosen, is_reached & ~is_new
-        for (one, numbers), (chosen, repeats) in zip(
-            pairs, np.split(fates, np.cumsum(list(map(len, due)))[:-1], 1), strict=True
-        ):
-            one.undecided[numbers], one.chosen[numbers] = False, chosen
-            one.duplicates += int(repeats.sum())
-            if not one.undecided.any():
-                self._close(one)
-        self._open = [one for one in self._open if one.undecided.any()]
+        return is_chosen, is_reached & ~is_new
 
-    def _close(self, one: _OpenChunk) -> None:
-        documents, tokens = int(one.chosen.sum()), int(one.lengths[one.chosen].sum())
-        self._taken.add(one.chunk, one.chosen, documents, tokens, one.duplicates)
+    def _close(self, opened: _OpenChunk) -> None:
+        documents, tokens = int(opened.chosen.sum()), int(opened.lengths[opened.chosen].sum())
+        self._taken.add(opened.chunk, opened.chosen, documents, tokens, opened.duplicates)
 
-    def finish(self) -> DocumentSelection:
-        for one in self._open:
-            self._close(one)
+    def finish(self) -> "DocumentSelection":
+        for opened in self._open:
+            self._close(opened)
+        self._taken.exhausted = not self.is_full
         return self._taken
+
+
+def read_indexes(fetcher: ChunkFetcher, keys: Iterable[str]) -> list[ChunkIndex]:
+    folder = fetcher.blank_job.chunks
+    if folder.is_local:
+        return [read_index(folder, key) for key in keys]
+    with ThreadPoolExecutor(_INDEXES_AT_ONCE) as pool:
+        return list(pool.map(lambda key: read_index(folder, key), keys))
+
+
+class ConsumedChunk(msgspec.Struct, array_like=True):
+    """A chunk that the sample reached."""
+
+    chunk: FetchedChunk
+    pick: Pick | None
+    """Its row of the selection, if any of its documents was taken."""
+    duplicates: int
+
+
+_Pair = tuple[ConsumedChunk | None, ConsumedChunk | None]
+
+
+@dataclass
+class DocumentSelection:
+    """What `take` took for one split."""
+
+    consumed: DiskTable[ConsumedChunk] = field(default_factory=lambda: DiskTable(ConsumedChunk))
+    """By address, so they are read in input order."""
+    tokens: int = 0
+    documents: int = 0
+    exhausted: bool = True
+    """Whether the source ended before a limit was met."""
+    repeated: tuple[int, int] = (0, 0)
+    """The tokens and documents among these that earlier stages have too."""
+
+    def add(
+        self, chunk: FetchedChunk, chosen: NDArray[np.bool_] | None, documents: int, tokens: int, duplicates: int = 0
+    ) -> None:
+        pick = None
+        if documents:
+            bits = None if chosen is None or documents == chunk.summary.documents else np.packbits(chosen).tobytes()
+            pick = Pick(chunk.memo.key, chunk.summary.content, documents, tokens, bits)
+            self.tokens += tokens
+            self.documents += documents
+        self.consumed.put(chunk.address, ConsumedChunk(chunk, pick, duplicates))
+
+    def add_whole(self, chunk: FetchedChunk) -> None:
+        """Add the documents that no filter leaves out."""
+        summary = chunk.summary
+        chosen = ~unpacked(summary.covered, summary.documents) if summary.covered else None
+        self.add(chunk, chosen, summary.free_documents, summary.free_tokens)
+
+    def add_repeats(self, more: "DocumentSelection") -> None:
+        """Join a selection of other documents of the same source, which earlier stages have too."""
+        pairs = self.beside(more)
+        self.consumed, self.tokens, self.documents = DiskTable(ConsumedChunk), 0, 0
+        for pair in pairs:
+            both = [consumed for consumed in pair if consumed]
+            chunk = both[-1].chunk
+            picks = [consumed.pick for consumed in both if consumed.pick]
+            chosen = np.any([pick.chosen(chunk.summary.documents) for pick in picks], axis=0) if picks else None
+            documents, tokens = sum(pick.documents for pick in picks), sum(pick.tokens for pick in picks)
+            self.add(chunk, chosen, documents, tokens, sum(consumed.duplicates for consumed in both))
+        self.exhausted = more.exhausted
+        self.repeated = (self.repeated[0] + more.tokens, self.repeated[1] + more.documents)
+
+    def picks(self) -> Iterator[Pick]:
+        return (consumed.pick for consumed in self.consumed if consumed.pick)
+
+    def beside(self, other: "DocumentSelection") -> Iterator[_Pair]:
+        """Go through the chunks that either consumed, in input order, and give what each has of them."""
+        return _paired(iter(self.consumed), iter(other.consumed))
+
+
+def _paired(lefts: Iterator[ConsumedChunk], rights: Iterator[ConsumedChunk]) -> Iterator[_Pair]:
+    left, right = next(lefts, None), next(rights, None)
+    while left and right:
+        if left.chunk.address < right.chunk.address:
+            yield left, None
+            left = next(lefts, None)
+        elif right.chunk.address < left.chunk.address:
+            yield None, right
+            right = next(rights, None)
+        else:
+            yield left, right
+            left, right = next(lefts, None), next(rights, None)
+    while left:
+        yield left, None
+        left = next(lefts, None)
+    while right:
+        yield None, right
+        right = next(rights, None)

@@ -1,9 +1,10 @@
-"""Walking the sample order: fetching a source's chunks in the order of their first position, and working ahead.
+"""Going through a source's chunks in the sample order, which `order` defines.
 
-A cap takes the documents of lowest position. Positions do not depend on the cap, which is why samples nest.
+`SampleOrder` knows each file's chunks in their order, and `_Walk` merges the files by position. What comes follows from
+the input and the seed alone. `_WorkAhead` only guesses how far to fetch, to keep the workers busy: it moves no sample.
 
-A stream has to be read from its start for any of its chunks. So it is read once to count them, once for its first
-round, which tells how far the cap reaches, and once for the rest. One that is wanted whole is read just once.
+A stream is a file that has to be read from its start for any of its chunks. So it is read once to count them, once for
+its first chunks, which tell how far the cap reaches, and once for the rest. One that is wanted whole is read just once.
 """
 
 import functools
@@ -18,305 +19,379 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.selection.catalog import FileOrder, is_small
-from tokenblend.selection.fetch import EVERY_SEGMENT, ChunkFetcher, FetchedChunk, Wanted
-from tokenblend.selection.file_memo import PlaceTable
+from tokenblend.fs.spill import DiskTable
+from tokenblend.selection.catalog import SortedFiles, is_small
+from tokenblend.selection.fetch import EVERY_CHUNK, ChunkFetcher, FetchedChunk, Wanted
+from tokenblend.selection.file_memo import ChunkAddress
 from tokenblend.selection.filters.filter import Mask
 from tokenblend.selection.order import (
     FileShare,
+    chunk_bounds,
     chunk_order,
     chunks_before,
     document_positions,
     file_shares,
-    round_of,
     round_width,
     stream_order,
 )
 from tokenblend.sources.segments import Strand
 from tokenblend.store.chunks import ChunkIndex
 
-_STEP_CHUNKS = 16
+_STRETCH_CHUNKS = 16
 
 _MOST_GROWTH, _LEAST_GROWTH = 64, 1.25
+"""The factors by which the horizon may move at once."""
 
 _STREAM_MARGIN, _MOST_STREAM_MARGIN = 1.1, 3.0
 """How far past the horizon a stream is tokenized when it has to be read, so that it need not be read again."""
 
-_HEAD_ROUNDS = 0.25
-"""How much of a round is read from heads before the first guess. The decompressor reads ahead of a single chunk."""
+_FIRST_HEADS = 0.25
+"""The part of the smallest sample that is read from heads before the first guess. Decompressors read ahead."""
 
 _JUST_BEFORE = 1 - 1e-12
 
-_SEGMENTS = 1 << 32
-"""Packs a slot and a segment into one number: slot x this + segment."""
+_RANGE_FACTOR = 1 << 32
+"""Packs a chunk's address within its file into one integer: `range_start` x this + `number`."""
 
 
 class OrderedChunk(NamedTuple):
     chunk: FetchedChunk
+    start: float
     end: float
-    """None of its documents lies beyond this."""
+    """Its documents' positions lie between these."""
     positions: Callable[[ChunkIndex], NDArray[np.float64]]
 
 
-class Step(NamedTuple):
+class Stretch(NamedTuple):
+    """The next few chunks of the order."""
+
     chunks: list[OrderedChunk]
     frontier: float
-    """No document of a later step lies before this."""
+    """No document of a later stretch lies before this position."""
 
 
-class _Turn(NamedTuple):
-    """A file's next chunk. Turns sort by position."""
+class _Cursor(NamedTuple):
+    """A file's next chunk. Cursors sort by position."""
 
     position: float
     file: int
-    number: int
+    rank: int = 0
     """How many of the file's chunks came before."""
     bytes_before: int = 0
 
 
 class _FilePlan(NamedTuple):
-    """How a file's chunks come: in a known order, from the head of a stream, or, for a small file, all at once."""
+    """How a file's chunks come. With neither field, the file is small, and they come all at once."""
 
-    ordered: range | None = None
-    """Its part of `SampleOrder.places`."""
+    shuffled: range | None = None
+    """They come in a known order, which is this part of the packed addresses."""
     head: Strand | None = None
+    """They come as they lie in this stream, under `sampling: quick`. How many there are is not known."""
 
 
 class SampleOrder:
+    """The order of one listing's chunks. Files are given by their numbers, and opened only when they are due."""
+
     def __init__(self, fetcher: ChunkFetcher) -> None:
-        self.fetcher, self._catalog = fetcher, fetcher.catalog
-        self.places = array("q")
-        """The packed slots and segments of the files planned so far, each file's in its order."""
-        self._starts, self._stops = (array("q", [-1]) * len(self._catalog.files) for _ in range(2))
+        self.fetcher, self.catalog = fetcher, fetcher.catalog
+        self._packed = array("q")
+        """The addresses of the chunks of the files that have been shuffled so far, each file's in its order."""
+        self._starts = array("q", [-1]) * len(self.catalog.files)
+        self._stops = array("q", [-1]) * len(self.catalog.files)
+        """By file: its part of those."""
         self._heads: dict[int, Strand] = {}
+
+    def walk(self, masks: Sequence[Mask], tokens: float, documents: float) -> Iterator[Stretch]:
+        """Fetch the chunks in order. The limits only say how far to work ahead, never what comes."""
+        return _Walk(self, masks, tokens, documents).stretches()
+
+    def wanted_before(self, horizon: float, is_mine: Callable[[], bool]) -> Iterator[Wanted]:
+        """List one rank's part of a sample of that size. `is_mine` is asked once a read range, in a fixed order."""
+        cursors = itertools.takewhile(lambda cursor: cursor.position < horizon, self.first_cursors())
+        mine = [cursor for cursor in cursors if not self.is_stream(cursor.file) or is_mine()]
+        whole, partly = self.uncounted((cursor.file for cursor in mine), horizon)
+        self.fetcher.count_chunks(partly)
+
+        def listed() -> Iterator[Wanted]:
+            for file, read_range in whole.items():
+                yield Wanted(file, read_range, EVERY_CHUNK)
+            for cursor in mine:
+                if cursor.file in whole:
+                    continue
+                for wanted in self.wanted(cursor.file, 0, self.reach(cursor, horizon)):
+                    if self.is_stream(cursor.file) or is_mine():
+                        yield wanted
+
+        return listed()
 
     @functools.cached_property
     def shares(self) -> list[FileShare]:
-        return file_shares(self._catalog.seed, self._catalog.files, self._catalog.heads_only)
+        return file_shares(self.catalog.seed, self.catalog.files, self.catalog.heads_only)
 
     @functools.cached_property
-    def _file_order(self) -> FileOrder:
-        return FileOrder(share.position(0.0) for share in self.shares)
+    def _by_position(self) -> SortedFiles:
+        return SortedFiles(share.position(0.0) for share in self.shares)
 
-    def first_turns(self) -> Iterator[_Turn]:
-        return (_Turn(position, file, 0) for position, file in self._file_order)
+    def first_cursors(self) -> Iterator[_Cursor]:
+        return (_Cursor(position, file) for position, file in self._by_position)
 
-    def steps(self, masks: Sequence[Mask], tokens: float, documents: float) -> Iterator[Step]:
-        """Fetch the chunks in order. The limits only say how far to work ahead, never what comes."""
-        return _Walk(self, masks, tokens, documents).steps()
-
-    def wanted_before(self, horizon: float, is_mine: Callable[[], bool]) -> Iterator[Wanted]:
-        """List the strands that a sample of that size needs. `is_mine` is asked once for each, in a fixed order."""
-        turns = itertools.takewhile(lambda turn: turn.position < horizon, self.first_turns())
-        mine = [turn for turn in turns if not self.is_stream(turn.file) or is_mine()]
-        whole, partly = self.uncounted((turn.file for turn in mine), horizon)
-        self.fetcher.count_segments(partly)
-        parts = (
-            wanted
-            for turn in mine
-            if turn.file not in whole
-            for wanted in self.wanted(turn.file, 0, self.reach(turn, horizon))
-            if self.is_stream(turn.file) or is_mine()
-        )
-        return itertools.chain(((file, strand, EVERY_SEGMENT) for file, strand in whole.items()), parts)
-
-    def _strands(self, file: int) -> Sequence[Strand]:
-        return self._catalog.strands(file, self._file_order.upcoming(file)) or [Strand(0, segments=0)]
+    def _read_ranges(self, file: int) -> Sequence[Strand]:
+        return self.catalog.strands(file, self._by_position.upcoming(file)) or [Strand(0, segments=0)]
 
     def is_stream(self, file: int) -> bool:
-        return not is_small(self._catalog.files[file]) and self._strands(file)[0].segments is None
+        return not is_small(self.catalog.files[file]) and self._read_ranges(file)[0].segments is None
 
     def needs_count(self, file: int) -> bool:
         """Tell whether the file has to be read through before its chunks can be put in order."""
-        if self._catalog.heads_only or self._starts[file] >= 0 or not self.is_stream(file):
+        if self.catalog.heads_only or self._starts[file] >= 0 or not self.is_stream(file):
             return False
-        return self._catalog.count(file, self._strands(file)[0]) is None
+        return self.catalog.count(file, self._read_ranges(file)[0]) is None
 
     def uncounted(self, files: Iterable[int], horizon: float) -> tuple[dict[int, Strand], dict[int, Strand]]:
         """Give the streams of unknown length: those that lie wholly before `horizon`, and the others."""
-        whole: dict[int, Strand] = {}
-        partly: dict[int, Strand] = {}
+        whole, partly = {}, {}
         for file in filter(self.needs_count, files):
-            (whole if self.shares[file].position(_JUST_BEFORE) < horizon else partly)[file] = self._strands(file)[0]
+            if self.shares[file].position(_JUST_BEFORE) < horizon:
+                whole[file] = self._read_ranges(file)[0]
+            else:
+                partly[file] = self._read_ranges(file)[0]
         return whole, partly
 
     def plan(self, file: int) -> _FilePlan:
-        if self._starts[file] < 0 and file not in self._heads and not is_small(self._catalog.files[file]):
+        if self._starts[file] < 0 and file not in self._heads and not is_small(self.catalog.files[file]):
             self._make_plan(file)
         if self._starts[file] < 0:
             return _FilePlan(head=self._heads.get(file))
-        return _FilePlan(range(self._starts[file], self._stops[file]))
+        return _FilePlan(shuffled=range(self._starts[file], self._stops[file]))
 
-    def _make_plan(self, number: int) -> None:
-        catalog, file, strands = self._catalog, self._catalog.files[number], self._strands(number)
-        if self.is_stream(number) and catalog.heads_only:
-            self._heads[number] = strands[0]
+    def _make_plan(self, file: int) -> None:
+        if self.catalog.heads_only and self.is_stream(file):
+            self._heads[file] = self._read_ranges(file)[0]
             return
-        counts = ((strand.slot, catalog.count(number, strand) or 0) for strand in strands)
-        places = np.fromiter(
-            (slot * _SEGMENTS + segment for slot, count in counts for segment in range(count)), np.int64
-        )
-        if self.is_stream(number):
-            ordered = places[stream_order(catalog.seed, file, self.shares[number], len(places))]
-        else:
-            ordered = places[chunk_order(catalog.seed, file, len(places))]
-        if catalog.heads_only:  # each strand keeps its turns, and gives its segments from its start
-            ordered[np.argsort(ordered // _SEGMENTS, kind="stable")] = places
-        self._starts[number], self._stops[number] = len(self.places), len(self.places) + len(places)
-        self.places.frombytes(ordered.tobytes())
+        shuffled = self._shuffle(file)
+        self._starts[file], self._stops[file] = len(self._packed), len(self._packed) + len(shuffled)
+        self._packed.frombytes(shuffled.tobytes())
 
-    def reach(self, turn: _Turn, horizon: float) -> int:
-        """Count the file's chunks through the turn's, and on to `horizon`. From a stream's head, that is a guess."""
-        plan, share, count = self.plan(turn.file), self.shares[turn.file], turn.number + 1
+    def _shuffle(self, file: int) -> NDArray[np.int64]:
+        catalog = self.catalog
+        packed = (
+            read_range.slot * _RANGE_FACTOR + number
+            for read_range in self._read_ranges(file)
+            for number in range(catalog.count(file, read_range) or 0)
+        )
+        in_input_order = np.fromiter(packed, np.int64)
+        if self.is_stream(file):
+            order = stream_order(catalog.seed, catalog.files[file], self.shares[file], len(in_input_order))
+        else:
+            order = chunk_order(catalog.seed, catalog.files[file], len(in_input_order))
+        shuffled = in_input_order[order]
+        if catalog.heads_only:  # each read range keeps its ranks, and fills them from its start
+            shuffled[np.argsort(shuffled // _RANGE_FACTOR, kind="stable")] = in_input_order
+        return shuffled
+
+    def address(self, cursor: _Cursor) -> ChunkAddress:
+        """Give the address of the next chunk of a shuffled file."""
+        return ChunkAddress(cursor.file, *divmod(self._packed[self._starts[cursor.file] + cursor.rank], _RANGE_FACTOR))
+
+    def reach(self, cursor: _Cursor, horizon: float) -> int:
+        """Count the file's chunks through the cursor's, and on to `horizon`. From a stream's head, that is a guess."""
+        plan, share, count = self.plan(cursor.file), self.shares[cursor.file], cursor.rank + 1
         if not plan.head:
-            return chunks_before(share, len(plan.ordered or ()), horizon, count)
+            return chunks_before(share, len(plan.shuffled or ()), horizon, count)
         if horizon >= 1:
             return sys.maxsize
-        reached = turn.bytes_before / self._catalog.files[turn.file].size_bytes
-        stride = reached / turn.number if reached else 1 / plan.head.expected_segments
-        while share.position(reached := reached + stride) < horizon:
+        part_read = cursor.bytes_before / self.catalog.files[cursor.file].size_bytes
+        part_a_chunk = part_read / cursor.rank if part_read else 1 / plan.head.expected_segments
+        part_read += part_a_chunk
+        while share.position(part_read) < horizon:
+            part_read += part_a_chunk
             count += 1
         return count
 
     def wanted(self, file: int, start: int, stop: int) -> Iterator[Wanted]:
-        """Yield a range of the file's chunks, counted in their order."""
-        plan, strands = self.plan(file), iter(self._strands(file))
-        if plan.ordered is None:
-            yield file, next(strands), range(start, stop) if plan.head else EVERY_SEGMENT
+        """Yield the file's chunks of the ranks from `start` to before `stop`, by read range."""
+        plan, read_ranges = self.plan(file), iter(self._read_ranges(file))
+        if plan.shuffled is None:
+            yield Wanted(file, next(read_ranges), range(start, stop) if plan.head else EVERY_CHUNK)
             return
-        part = plan.ordered[start:stop]
-        in_input_order = sorted(self.places[part.start : part.stop])
-        for slot, places in itertools.groupby(in_input_order, lambda place: place // _SEGMENTS):
-            strand = next(strand for strand in strands if strand.slot == slot)
-            yield file, strand, [place % _SEGMENTS for place in places]
+        part = plan.shuffled[start:stop]
+        in_input_order = sorted(self._packed[part.start : part.stop])
+        for range_start, of_range in itertools.groupby(in_input_order, lambda packed: packed // _RANGE_FACTOR):
+            read_range = next(read_range for read_range in read_ranges if read_range.slot == range_start)
+            yield Wanted(file, read_range, [packed % _RANGE_FACTOR for packed in of_range])
 
     def count_wanted(self, file: int, start: int, stop: int) -> int:
-        """Guess how many chunks that range holds."""
+        """Guess how many chunks `wanted` gives."""
         plan = self.plan(file)
-        if plan.ordered is not None:
-            return len(plan.ordered[start:stop])
+        if plan.shuffled is not None:
+            return len(plan.shuffled[start:stop])
         return min(stop - start, math.ceil(plan.head.expected_segments)) if plan.head else 1
 
 
 class _Walk:
-    """One pass over the order. What it yields follows from the input alone; only how far it fetches is a guess."""
+    """One pass over the order: it merges the files' chunks by their first positions."""
 
     def __init__(self, order: SampleOrder, masks: Sequence[Mask], tokens: float, documents: float) -> None:
-        self._order, self._masks, self._tokens, self._documents = order, masks, tokens, documents
-        self._catalog = order.fetcher.catalog
-        self._turns = list(order.first_turns())
-        self._fetched = PlaceTable(FetchedChunk, self._catalog.files)
+        self._order = order
+        self._cursors = list(order.first_cursors())
+        """A heap, with a cursor for each file that has chunks left."""
+        self._ahead = _WorkAhead(order, self._cursors, masks, tokens, documents)
+
+    def stretches(self) -> Iterator[Stretch]:
+        while self._cursors:
+            self._ahead.move_to(self._frontier())
+            due = self._pop_due()
+            self._ahead.fetch(due)
+            chunks = [chunk for cursor in due for chunk in self._chunks_at(cursor)]
+            self._ahead.note(chunks)
+            yield Stretch(chunks, self._frontier())
+
+    def _frontier(self) -> float:
+        return self._cursors[0].position if self._cursors else math.inf
+
+    def _pop_due(self) -> list[_Cursor]:
+        """Pop the cursors of a stretch: all that start first, and more if they are few."""
+        due: list[_Cursor] = []
+        while self._cursors and (len(due) < _STRETCH_CHUNKS or self._cursors[0].position == due[-1].position):
+            if self._order.needs_count(self._cursors[0].file):
+                self._ahead.count_streams_through(self._frontier())
+            cursor = heapq.heappop(self._cursors)
+            due.append(cursor)
+            shuffled = self._order.plan(cursor.file).shuffled
+            if shuffled and cursor.rank + 1 < len(shuffled):
+                start, _ = chunk_bounds(self._order.shares[cursor.file], cursor.rank + 1, len(shuffled))
+                self._push_next(cursor, start)
+        return due
+
+    def _push_next(self, cursor: _Cursor, within_file: float, bytes_before: int = 0) -> None:
+        position = self._order.shares[cursor.file].position(within_file)
+        heapq.heappush(self._cursors, _Cursor(position, cursor.file, cursor.rank + 1, bytes_before))
+
+    def _chunks_at(self, cursor: _Cursor) -> Iterator[OrderedChunk]:
+        """Yield the cursor's chunk, or all of a small file's. Where no record starts, there is none."""
+        file, fetched = cursor.file, self._ahead.fetched
+        plan = self._order.plan(file)
+        if plan.shuffled:
+            if chunk := fetched.get(self._order.address(cursor)):
+                yield self._ordered(chunk, *chunk_bounds(self._order.shares[file], cursor.rank, len(plan.shuffled)))
+        elif plan.head:
+            if chunk := fetched.get(ChunkAddress(file, 0, cursor.rank)):
+                # A stream advances by the compressed bytes that it has used, whatever its text compresses to.
+                size_bytes = self._order.catalog.files[file].size_bytes
+                bytes_after = cursor.bytes_before + chunk.memo.input_bytes
+                self._push_next(cursor, bytes_after / size_bytes, bytes_after)
+                yield self._ordered(chunk, cursor.bytes_before / size_bytes, bytes_after / size_bytes)
+        else:
+            for chunk in fetched.between(ChunkAddress(file), ChunkAddress(file + 1)):
+                yield self._ordered(chunk, 0.0, 1.0)
+
+    def _ordered(self, chunk: FetchedChunk, start: float, end: float) -> OrderedChunk:
+        """Give a chunk its positions in the source, from its bounds in its file."""
+        seed, share = self._order.catalog.seed, self._order.shares[chunk.address.file]
+        end = max(start, end * _JUST_BEFORE)  # at the very end of a period, the position leaps to the next
+
+        def positions(index: ChunkIndex) -> NDArray[np.float64]:
+            return document_positions(seed, share, start, end, index.text_hashes)
+
+        return OrderedChunk(chunk, share.position(start), share.position(end), positions)
+
+
+class _WorkAhead:
+    """Fetches a walk's chunks up to the horizon: the position at which the limits are expected to be met."""
+
+    def __init__(
+        self, order: SampleOrder, cursors: list[_Cursor], masks: Sequence[Mask], tokens: float, documents: float
+    ) -> None:
+        self._order, self._catalog = order, order.catalog
+        self._cursors = cursors
+        """The walk's own heap, which is only read here."""
+        self._masks, self._tokens, self._documents = masks, tokens, documents
+        self.fetched = DiskTable(FetchedChunk)
         self._asked = array("q", [0]) * len(self._catalog.files)
         """By file: how many of its chunks have been asked for."""
-        self._given: list[tuple[float, float, float]] = []
-        """For each chunk not yet passed: its first and last position, and the part of the limit that it could meet."""
+        self._unpassed: list[tuple[float, float, float]] = []
+        """For each chunk that reaches past the walk: its start, its end, and the part of the limit that it meets."""
         self._met = 0.0
-        """The part of the limit that the chunks before those could meet."""
-        first = _HEAD_ROUNDS * round_width(self._catalog.files) if self._catalog.heads_only else 0.0
-        self._horizon = math.inf if tokens == documents == math.inf else first
-        """The position at which the limits are expected to be met."""
+        """The part of the limit that the passed chunks meet."""
         self._margin = _STREAM_MARGIN
+        if tokens == documents == math.inf:
+            self._horizon = math.inf
+        elif self._catalog.heads_only:
+            self._horizon = _FIRST_HEADS * round_width(self._catalog.files)
+        else:
+            self._horizon = 0.0
 
-    def steps(self) -> Iterator[Step]:
-        while self._turns:
-            position = self._turns[0].position
-            self._met += sum(part for _, end, part in self._given if end <= position)
-            self._given = [given for given in self._given if given[1] > position]
-            if position >= self._horizon:
-                self._move_horizon(position)
-            turns = self._next_turns()
-            if any(turn.number >= self._asked[turn.file] for turn in turns):
-                self._fetch_ahead(turns)
-            chunks = [chunk for turn in turns for chunk in self._take(turn)]
-            yield Step(chunks, self._turns[0].position if self._turns else math.inf)
+    def note(self, chunks: list[OrderedChunk]) -> None:
+        for chunk, start, end, _ in chunks:
+            part = max(chunk.summary.free_tokens / self._tokens, chunk.summary.free_documents / self._documents)
+            self._unpassed.append((start, end, part))
 
-    def _move_horizon(self, position: float) -> None:
-        """Guess anew from what lies before `position`."""
-        met = self._met + sum(
-            part * min(1, (position - start) / (end - start) if end > start else 1) for start, end, part in self._given
-        )
-        self._horizon = position * (_LEAST_GROWTH if met >= 1 else 1 / max(met, 1 / _MOST_GROWTH))
+    def move_to(self, position: float) -> None:
+        """Follow the walk. Once it reaches the horizon, guess a new one from what lies behind it."""
+        self._met += sum(part for _, end, part in self._unpassed if end <= position)
+        self._unpassed = [(start, end, part) for start, end, part in self._unpassed if end > position]
+        if position < self._horizon:
+            return
+        met = self._met + sum(part * _passed(position, start, end) for start, end, part in self._unpassed)
+        growth = _LEAST_GROWTH if met >= 1 else 1 / max(met, 1 / _MOST_GROWTH)
+        self._horizon = position * growth
         if met >= _LEAST_GROWTH:  # `dedup` is skipping many, so there is no telling how far it will go
             self._margin = min(self._margin**4, _MOST_STREAM_MARGIN)
 
-    def _next_turns(self) -> list[_Turn]:
-        """Pop a step's turns: all that start first, and more if they are few."""
-        turns: list[_Turn] = []
-        while self._turns and (len(turns) < _STEP_CHUNKS or self._turns[0].position == turns[-1].position):
-            if self._order.needs_count(self._turns[0].file):
-                self._count(self._turns_before(max(self._horizon, math.nextafter(self._turns[0].position, math.inf))))
-            turn = heapq.heappop(self._turns)
-            turns.append(turn)
-            share, ordered = self._order.shares[turn.file], self._order.plan(turn.file).ordered
-            if ordered and turn.number + 1 < len(ordered):
-                start = round_of(turn.number + 1, share.lanes, len(ordered))[0]
-                heapq.heappush(self._turns, _Turn(share.position(start), turn.file, turn.number + 1))
-        return turns
+    def fetch(self, due: list[_Cursor]) -> None:
+        """See that the due chunks are there. If any is not, fetch all that begin before the horizon with it."""
+        if all(cursor.rank < self._asked[cursor.file] for cursor in due):
+            return
+        upcoming = self._cursors_before(self._horizon)
+        self._count_streams(upcoming)
+        furthest = {cursor.file: cursor for cursor in [*due, *upcoming]}
+        before, chunks = self._asked[:], 0
+        for file, cursor in furthest.items():
+            self._asked[file] = self._chunks_to_ask(cursor, before[file])
+            if self._asked[file] > before[file]:
+                chunks += self._order.count_wanted(file, before[file], self._asked[file])
+        files = (file for file in furthest if self._asked[file] > before[file])
+        wanted = (self._order.wanted(file, before[file], self._asked[file]) for file in files)
+        self._fetch(itertools.chain.from_iterable(wanted), chunks)
 
-    def _turns_before(self, position: float) -> list[_Turn]:
-        return sorted(turn for turn in self._turns if turn.position < position)
+    def _chunks_to_ask(self, cursor: _Cursor, asked: int) -> int:
+        """Say how many of the file's chunks to have asked for, given how many have been."""
+        reach = self._order.reach(cursor, self._horizon)
+        if reach <= asked:
+            return asked
+        if not self._order.is_stream(cursor.file) or self._are_stored(cursor.file, asked, reach):
+            return reach
+        reach = self._order.reach(cursor, self._horizon * self._margin)
+        if self._catalog.heads_only:  # there `reach` is a guess, which may fall short time and again
+            return max(reach, 3 * asked // 2)
+        return reach
 
-    def _count(self, turns: list[_Turn]) -> None:
-        """Read through those of the turns' files whose length is unknown."""
-        whole, partly = self._order.uncounted((turn.file for turn in turns), self._horizon)
-        chunks = sum(math.ceil(strand.expected_segments) for strand in whole.values())
-        self._fetch(((file, strand, EVERY_SEGMENT) for file, strand in whole.items()), chunks)
+    def _are_stored(self, stream: int, start: int, stop: int) -> bool:
+        known = self._catalog.memo.strand(self._catalog.files[stream], 0).chunks
+        return all(number in known for wanted in self._order.wanted(stream, start, stop) for number in wanted.numbers)
+
+    def count_streams_through(self, position: float) -> None:
+        """Count the chunks of the streams that begin at `position`, and of those that will be due soon."""
+        self._count_streams(self._cursors_before(max(self._horizon, math.nextafter(position, math.inf))))
+
+    def _count_streams(self, cursors: list[_Cursor]) -> None:
+        """Read through those of the cursors' files whose length is unknown, and keep what is wanted whole."""
+        whole, partly = self._order.uncounted((cursor.file for cursor in cursors), self._horizon)
+        chunks = sum(math.ceil(read_range.expected_segments) for read_range in whole.values())
+        self._fetch((Wanted(file, read_range, EVERY_CHUNK) for file, read_range in whole.items()), chunks)
         for file in whole:
             self._asked[file] = sys.maxsize
-        self._order.fetcher.count_segments(partly)
+        self._order.fetcher.count_chunks(partly)
 
-    def _fetch_ahead(self, turns: list[_Turn]) -> None:
-        upcoming = self._turns_before(self._horizon)
-        self._count(upcoming)
-        latest = {turn.file: turn for turn in [*turns, *upcoming]}
-        before, chunks = self._asked[:], 0
-        for file, turn in latest.items():
-            reach = self._order.reach(turn, self._horizon)
-            if reach <= before[file]:
-                continue
-            if self._order.is_stream(file) and not self._is_stored(file, before[file], reach):
-                reach = self._order.reach(turn, self._horizon * self._margin)
-                if self._catalog.heads_only:  # there `reach` is a guess, which may fall short time and again
-                    reach = max(reach, 3 * before[file] // 2)
-            chunks += self._order.count_wanted(file, before[file], reach)
-            self._asked[file] = reach
-        files = (file for file in latest if self._asked[file] > before[file])
-        self._fetch(
-            (part for file in files for part in self._order.wanted(file, before[file], self._asked[file])), chunks
-        )
-
-    def _is_stored(self, file: int, start: int, stop: int) -> bool:
-        known = self._catalog.memo.strand(self._catalog.files[file], 0).chunks
-        return all(segment in known for *_, segments in self._order.wanted(file, start, stop) for segment in segments)
+    def _cursors_before(self, position: float) -> list[_Cursor]:
+        return sorted(cursor for cursor in self._cursors if cursor.position < position)
 
     def _fetch(self, wanted: Iterable[Wanted], chunks: int) -> None:
         if chunks:
             for chunk in self._order.fetcher.towards(self._tokens, self._documents, self._masks, wanted, chunks):
-                self._fetched.put(*chunk.place, chunk)
+                self.fetched.put(chunk.address, chunk)
 
-    def _take(self, turn: _Turn) -> Iterator[OrderedChunk]:
-        plan, share = self._order.plan(turn.file), self._order.shares[turn.file]
-        if plan.ordered:
-            slot, segment = divmod(self._order.places[plan.ordered[turn.number]], _SEGMENTS)
-            if chunk := self._fetched.get(turn.file, slot, segment):
-                yield self._ordered(chunk, *round_of(turn.number, share.lanes, len(plan.ordered)))
-        elif not plan.head:
-            yield from (self._ordered(chunk, 0.0, 1.0) for _, chunk in self._fetched.of_file(turn.file))
-        elif chunk := self._fetched.get(turn.file, 0, turn.number):
-            # A stream advances by the compressed bytes that it has used, whatever its text compresses to.
-            size, bytes_after = self._catalog.files[turn.file].size_bytes, turn.bytes_before + chunk.memo.input_bytes
-            heapq.heappush(
-                self._turns, _Turn(share.position(bytes_after / size), turn.file, turn.number + 1, bytes_after)
-            )
-            yield self._ordered(chunk, turn.bytes_before / size, bytes_after / size)
 
-    def _ordered(self, chunk: FetchedChunk, start: float, end: float) -> OrderedChunk:
-        share, summary = self._order.shares[chunk.place.file], chunk.summary
-        end = max(start, end * _JUST_BEFORE)  # at the very end of a period, the position leaps to the next
-        part = max(summary.free_tokens / self._tokens, summary.free_documents / self._documents)
-        self._given.append((share.position(start), share.position(end), part))
-
-        def positions(index: ChunkIndex) -> NDArray[np.float64]:
-            return document_positions(self._catalog.seed, share, start, end, index.text_hashes)
-
-        return OrderedChunk(chunk, share.position(end), positions)
+def _passed(position: float, start: float, end: float) -> float:
+    """Give the part of an interval that lies before `position`."""
+    return min(1, (position - start) / (end - start)) if end > start else 1

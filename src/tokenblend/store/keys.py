@@ -6,7 +6,7 @@ key may gain an element only when the feature that it stands for is in use.
 
 from collections.abc import Iterable
 
-from tokenblend.fs.spill import Spool
+from tokenblend.fs.spill import DiskList
 from tokenblend.hashing import checksum, checksum_of_blocks, key_of, streamed_key_of
 from tokenblend.limits import LIMITS
 from tokenblend.spec.model import Entry
@@ -97,7 +97,7 @@ def select_key(requests: Iterable[tuple[str, str, str, str | None]]) -> str:
     return key_of(SELECTION_VERSION, list(requests))
 
 
-def picks_key(picks: Spool[Pick]) -> str:
+def picks_key(picks: DiskList[Pick]) -> str:
     fields = ((pick.key, pick.content, pick.documents, pick.tokens, pick.bits) for pick in picks)
     return checksum_of_blocks(packed_list(len(picks), fields))
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tokenblend.fs.spill import Spool
+from tokenblend.fs.spill import DiskList
 from tokenblend.limits import LIMITS
 from tokenblend.store.records import Pick
 
@@ -20,7 +20,7 @@ class PartSize:
     tokens: int = 0
 
 
-def split_into_parts(picks: Spool[Pick], token_bytes: int) -> list[PartSize]:
+def split_into_parts(picks: DiskList[Pick], token_bytes: int) -> list[PartSize]:
     """Group the picks into parts of about equal size: a short last one could hang Megatron's split."""
 
     def load_of(pick: Pick) -> float:

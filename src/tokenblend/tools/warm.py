@@ -10,7 +10,7 @@ from tokenblend.limits import LIMITS
 from tokenblend.run.context import Context
 from tokenblend.selection.choosing import SourceRequest, make_order
 from tokenblend.selection.estimate import estimate_once
-from tokenblend.selection.fetch import EVERY_SEGMENT
+from tokenblend.selection.fetch import EVERY_CHUNK, Wanted
 from tokenblend.sources.files import Listing
 from tokenblend.steps.resolve import Resolve
 from tokenblend.store.layout import entry_name, reservation_name
@@ -101,7 +101,7 @@ def _warm_source(context: Context, request: SourceRequest, rank: int, world_size
                 if _is_shared_by_file(listing, world_size):
                     by_size = sorted(listing.files, key=lambda file: -file.size_bytes)
                     catalog.passed_over, takes = {file.url for file in by_size if not is_mine()}, lambda: True
-                everything = ((*one, EVERY_SEGMENT) for one in catalog.all_strands() if takes())
+                everything = (Wanted(*found, EVERY_CHUNK) for found in catalog.all_strands() if takes())
                 for _ in order.fetcher.share((), everything if fraction >= 1 else order.wanted_before(fraction, takes)):
                     pass
     context.progress[name].stage = "complete"
