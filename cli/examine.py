@@ -47,7 +47,9 @@ def inspect(arguments: Namespace) -> int:
     if arguments.json:
         print_json({"datasets": found})
         return 0
-    rows = [(one.name, one.format, f"{one.tokens:,}", optional(one.documents, ",")) for one in found]
+    rows = [
+        (dataset.name, dataset.format, f"{dataset.tokens:,}", optional(dataset.documents, ",")) for dataset in found
+    ]
     print_table(("dataset", "format", "tokens", "documents"), rows, (0, 1))
     _print_samples(found)
     return 0
@@ -61,23 +63,23 @@ def _inspect_blend_file(arguments: Namespace) -> int:
     else:
         rows = [
             (
-                one.name,
-                *(f"{count:,}" for count in (one.records, one.documents, one.tokens, one.trainable_tokens)),
-                describe_notes(one.dropped, one.truncated, one.repaired),
+                source.name,
+                *(f"{count:,}" for count in (source.records, source.documents, source.tokens, source.trainable_tokens)),
+                describe_notes(source.dropped, source.truncated, source.repaired),
             )
-            for one in found
+            for source in found
         ]
         print_table(("source", "records read", "documents", "tokens", "trainable", "notes"), rows, (0, 5))
         say("\nThese counts are of each source's first records. Nothing was published.")
         _print_samples(found)
-    tell("warning", (f"{one.name}: {warning}" for one in found for warning in one.warnings))
-    tell("error", (f"source {one.name}: {one.error}" for one in found if one.error))
-    return int(any(one.error for one in found))
+    tell("warning", (f"{source.name}: {warning}" for source in found for warning in source.warnings))
+    tell("error", (f"source {source.name}: {source.error}" for source in found if source.error))
+    return int(any(source.error for source in found))
 
 
 def _print_samples(found: Sequence[inspection.Inspected | SourcePreview]) -> None:
-    if any(not stretch.trained for one in found for sample in one.samples for stretch in sample.stretches):
+    if any(not stretch.trained for dataset in found for sample in dataset.samples for stretch in sample.stretches):
         say("\n\u27e6Text in these brackets\u27e7 is masked.")
-    for one in found:
-        for sample in one.samples:
-            say(f"\n{one.name}, {counted(sample.tokens, 'token')}:\n{textwrap.indent(with_brackets(sample), '  ')}")
+    for dataset in found:
+        for sample in dataset.samples:
+            say(f"\n{dataset.name}, {counted(sample.tokens, 'token')}:\n{textwrap.indent(with_brackets(sample), '  ')}")

@@ -29,7 +29,7 @@ def fit(arguments: Namespace) -> int:
 
 
 def _print_metrics(result: FitResult) -> None:
-    rows = [(one.name, str(one.law), one.cross_validation, one.predicted_loss) for one in result.metrics]
+    rows = [(metric.name, str(metric.law), metric.cross_validation, metric.predicted_loss) for metric in result.metrics]
     if len(rows) > 1:
         rows.append(("mean of all", "", result.cross_validation, result.predicted_loss))
     say(f"Fitted {counted(result.runs, 'run')}. Spearman and the mean error are those of held-out runs.\n")

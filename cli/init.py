@@ -31,7 +31,7 @@ def init(arguments: Namespace) -> int:
     elif found.file:
         _print_sources(found.sources)
     skipped = (
-        f"{some_of(path.removeprefix(here) or '.' for path in one.paths)}: {one.reason}." for one in found.skipped
+        f"{some_of(path.removeprefix(here) or '.' for path in skip.paths)}: {skip.reason}." for skip in found.skipped
     )
     tell("skipped", skipped)
     tell("warning", found.warnings)
@@ -48,23 +48,23 @@ def init(arguments: Namespace) -> int:
 def _print_sources(sources: list[FoundSource]) -> None:
     rows = [
         (
-            one.name,
-            one.kind,
-            f"{one.files:,}",
-            short_bytes(one.input_bytes),
-            short_count(one.tokens),
-            "yes" if "validation" in one.keys else "no",
-            ", ".join(_reading(key, one.keys[key]) for key in _READING_KEYS if key in one.keys),
+            source.name,
+            source.kind,
+            f"{source.files:,}",
+            short_bytes(source.input_bytes),
+            short_count(source.tokens),
+            "yes" if "validation" in source.keys else "no",
+            ", ".join(_reading(key, source.keys[key]) for key in _READING_KEYS if key in source.keys),
         )
-        for one in sources
+        for source in sources
     ]
     print_table(("source", "kind", "files", "size", "tokens", "validation", "read from"), rows, (0, 1, 5, 6))
-    for one in sources:
-        if one.sample:
-            text, half = with_brackets(one.sample), _SAMPLE_CHARS // 2
+    for source in sources:
+        if source.sample:
+            text, half = with_brackets(source.sample), _SAMPLE_CHARS // 2
             text = text if len(text) <= _SAMPLE_CHARS else f"{text[:half]} \u2026 {text[-half:]}"
-            masked = "" if all(part.trained for part in one.sample.stretches) else " (\u27e6not trained on\u27e7)"
-            say(f"\nFirst document of {one.name}{masked}:\n{textwrap.indent(text.rstrip(), '  ')}")
+            masked = "" if all(part.trained for part in source.sample.stretches) else " (\u27e6not trained on\u27e7)"
+            say(f"\nFirst document of {source.name}{masked}:\n{textwrap.indent(text.rstrip(), '  ')}")
 
 
 def _reading(key: str, value: str) -> str:

@@ -24,8 +24,8 @@ def merge(arguments: Namespace) -> int:
     )
     # A shell glob names each dataset twice, by its .bin and its .idx.
     inputs = [
-        one
-        for one, given in zip(inputs, arguments.prefixes, strict=True)
+        prefix
+        for prefix, given in zip(inputs, arguments.prefixes, strict=True)
         if not (given.endswith(".idx") and f"{given[:-4]}.bin" in arguments.prefixes)
     ]
     joined = join_prefixes(inputs, output)
@@ -54,11 +54,11 @@ def _places_of(target: str) -> tuple[str, str]:
 def _print_usage(usage: list[Usage]) -> None:
     rows = [
         (
-            one.blend or "(no blend)",
-            one.source,
-            *(short_bytes(size) if size else "-" for size in (one.kept_bytes, one.shared_bytes, one.unused_bytes)),
+            row.blend or "(no blend)",
+            row.source,
+            *(short_bytes(size) if size else "-" for size in (row.kept_bytes, row.shared_bytes, row.unused_bytes)),
         )
-        for one in usage
+        for row in usage
     ]
     say()
     print_table(("blend", "source", "kept", "of that shared", "unused"), rows, (0, 1))

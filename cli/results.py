@@ -32,7 +32,7 @@ def print_result(result: BlendResult, blend: Blend) -> None:
         say("\nChanges from the version before:" + "".join(f"\n  {change}" for change in result.changes))
     if result.version:
         say(f"\n{verb} {result.tokens:,} tokens in {result.output_dir} (see report.html there).")
-        if any(one.epochs and one.epochs > NOTABLE_EPOCHS for one in result.sources):
+        if any(source.epochs and source.epochs > NOTABLE_EPOCHS for source in result.sources):
             say("Each is counted once. The trainer sees more, since some sources repeat.")
         say(f"Content id: {result.content_id}")
         first = result.stages[0] if result.stages else result
@@ -62,19 +62,19 @@ def _print_sources(sources: Sequence[SourceResult], exports: Mapping[str, Export
     header = ("source", "status", "weight", "cap", "tokens", "trainable", "documents", "epochs", "held out")
     rows = [
         (
-            one.name,
-            one.status,
-            optional(one.weight, ".2%"),
-            optional(one.cap, ","),
-            f"{one.tokens:,}",
-            f"{one.trainable_tokens:,}",
-            f"{one.documents:,}",
-            optional(one.epochs, ".2f"),
-            f"{one.held_out:,}",
-            f"{one.chunks_tokenized:,}/{one.chunks_reused:,}",
-            describe_notes(one.dropped, one.truncated, one.repaired),
+            source.name,
+            source.status,
+            optional(source.weight, ".2%"),
+            optional(source.cap, ","),
+            f"{source.tokens:,}",
+            f"{source.trainable_tokens:,}",
+            f"{source.documents:,}",
+            optional(source.epochs, ".2f"),
+            f"{source.held_out:,}",
+            f"{source.chunks_tokenized:,}/{source.chunks_reused:,}",
+            describe_notes(source.dropped, source.truncated, source.repaired),
         )
-        for one in sources
+        for source in sources
     ]
     if rows:
         print_table((*header, "chunks new/reused", "notes"), rows, (0, 1, 10))
@@ -88,14 +88,14 @@ def _print_exports(exports: Mapping[str, ExportResult]) -> None:
     rows = [
         (
             name,
-            one.name,
-            f"{one.tokens:,}",
-            f"{one.trainable_tokens:,}",
-            lost(one.truncated_tokens, one.truncated),
-            lost(one.dropped_tokens, one.dropped),
+            source.name,
+            f"{source.tokens:,}",
+            f"{source.trainable_tokens:,}",
+            lost(source.truncated_tokens, source.truncated),
+            lost(source.dropped_tokens, source.dropped),
         )
         for name, export in exports.items()
-        for one in export.sources
+        for source in export.sources
     ]
     if rows:
         say()
@@ -118,10 +118,10 @@ def _print_arguments(
 
 
 def _print_variants(result: BlendResult) -> None:
-    names, shown = [one.name for one in result.sources][:_MOST_SHOWN_SOURCES], result.variants[:_MOST_SHOWN_VARIANTS]
+    names = [source.name for source in result.sources[:_MOST_SHOWN_SOURCES]]
+    shown = result.variants[:_MOST_SHOWN_VARIANTS]
+    rows = [(variant.name, *(f"{variant.weights.get(name, 0):.2%}" for name in names)) for variant in shown]
     say()
-    print_table(
-        ("variant", *names), [(one.name, *(f"{one.weights.get(name, 0):.2%}" for name in names)) for one in shown]
-    )
+    print_table(("variant", *names), rows)
     if (len(names), len(shown)) != (len(result.sources), len(result.variants)):
         say("... weights.csv has them all.")

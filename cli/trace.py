@@ -147,10 +147,10 @@ def _as_arguments(run: MegatronRun) -> str:
     )
 
 
-def _show(one: TracedDocument, in_full: bool) -> None:
-    say(f"  {one.id}  {one.source}: {one.place}")
-    say(f"    document {one.document}, tokens {one.start:,} to {one.stop - 1:,} of {one.tokens:,}")
-    text = one.text if in_full else " ".join(one.text.split())
+def _show(traced: TracedDocument, in_full: bool) -> None:
+    say(f"  {traced.id}  {traced.source}: {traced.place}")
+    say(f"    document {traced.document}, tokens {traced.start:,} to {traced.stop - 1:,} of {traced.tokens:,}")
+    text = traced.text if in_full else " ".join(traced.text.split())
     if not in_full and len(text) > _SHOWN_CHARACTERS:
         text = text[:_SHOWN_CHARACTERS] + " \u2026"
     say(textwrap.indent(text, "    | ", lambda _: True))

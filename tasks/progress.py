@@ -29,7 +29,9 @@ class _Cards:
 
     def send_one(self) -> None:
         """Make the one request that is most due."""
-        new = [name for name, one in self._sources.items() if one.stage in BUSY_STAGES and name not in self._shown]
+        new = [
+            name for name, source in self._sources.items() if source.stage in BUSY_STAGES and name not in self._shown
+        ]
         done = [name for name in self._shown if self._sources[name].stage not in BUSY_STAGES]
         if new and len(self._shown) < _MOST_CARDS:
             text, key = describe(new[0], self._sources[new[0]]), artifact_key(self._blend, new[0], "progress")

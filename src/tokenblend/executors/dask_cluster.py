@@ -1,6 +1,7 @@
 """Running jobs on Dask. Its workers need tokenblend installed, and access to the input and the store."""
 
 import contextlib
+import functools
 import importlib.util
 import logging
 import math
@@ -12,17 +13,39 @@ import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from tokenblend.errors import BlendFileError, TokenblendError, TransientError, explain, redact
 from tokenblend.executors.backend import WORKER_ENVIRONMENT, Preload, Result
-from tokenblend.executors.build import source_digest
 from tokenblend.executors.dask_copies import Receipt, confirm, with_receipt
 from tokenblend.executors.dask_startup import Target, running_cluster
+from tokenblend.hashing import checksum, key_of
 from tokenblend.limits import LIMITS
 from tokenblend.spec.model import Cluster
 
 _CONFIRMED_AT_ONCE = 16
+
+
+@functools.cache
+def source_digest() -> str:
+    """Tell one build from another of the same version number, by a hash of its modules.
+
+    A checkout has links where a wheel has folders, and gives the same.
+    """
+    package = Path(__file__).parents[1]
+    modules = [
+        Path(folder, name)
+        for folder, _, names in os.walk(package, followlinks=True)
+        for name in names
+        if name.endswith(".py")
+    ]
+    checksums = {
+        module.relative_to(package).as_posix(): checksum(module.read_bytes())
+        for module in modules
+        if all(map(str.isidentifier, module.relative_to(package).with_suffix("").parts))  # not an editor's leftovers
+    }
+    return key_of(checksums)[:12]
 
 
 def _in_worker(driver_digest: str, pickled_job: bytes) -> Receipt:

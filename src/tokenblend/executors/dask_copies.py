@@ -49,7 +49,8 @@ _receipt: contextvars.ContextVar[Receipt | None] = contextvars.ContextVar("recei
 
 def with_receipt(function: Callable[..., object], *arguments: object) -> Receipt:
     """Run a job in a worker."""
-    token = _receipt.set(receipt := Receipt())
+    receipt = Receipt()
+    token = _receipt.set(receipt)
     try:
         receipt.result = function(*arguments)
     except Exception as error:
@@ -62,23 +63,28 @@ def with_receipt(function: Callable[..., object], *arguments: object) -> Receipt
 
 
 def open_local(path: str, listed_stamp: str) -> IO[bytes]:
-    if (receipt := _receipt.get()) is None or not listed_stamp:
+    receipt = _receipt.get()
+    if receipt is None or not listed_stamp:
         return open(path, "rb")
-    if (status := status_of(path)) and local_stamp(status) == listed_stamp:
+    status = status_of(path)
+    if status and local_stamp(status) == listed_stamp:
         receipt.originals.add(path)
         return open(path, "rb")
-    receipt.copies.append(copy := _Copy(path, listed_stamp, status and status.st_size))
+    copy = _Copy(path, listed_stamp, status.st_size if status else None)
+    receipt.copies.append(copy)
     return io.BufferedReader(_SummedFile(copy))
 
 
 def is_left_to_driver(path: str) -> bool:
     """Tell whether this job should not judge a local file by its stamp."""
-    return (receipt := _receipt.get()) is not None and path not in receipt.originals
+    receipt = _receipt.get()
+    return receipt is not None and path not in receipt.originals
 
 
 def once_confirmed(write: Callable[[], object]) -> None:
     """Make a write that is named by a listed stamp. If it rests on a copy, the driver makes it after comparing."""
-    if (receipt := _receipt.get()) and receipt.copies:
+    receipt = _receipt.get()
+    if receipt and receipt.copies:
         receipt.held_back.append(write)
     else:
         write()
@@ -123,8 +129,9 @@ def confirm(receipt: Receipt) -> Any:
     for copy in receipt.copies:
         shown = legible(copy.path)
         status = status_of(copy.path)
-        difference = status and _difference(copy, status.st_size)
-        if not (status := status_of(copy.path)) or local_stamp(status) != copy.listed_stamp:
+        difference = _difference(copy, status.st_size) if status else None
+        status = status_of(copy.path)  # again, since it may have changed during the comparison
+        if not status or local_stamp(status) != copy.listed_stamp:
             raise TransientError(f"{shown} changed while it was being read. Run again once it is complete.")
         if difference:
             raise DataError(

@@ -91,7 +91,9 @@ def _asked_wait_seconds(error: BaseException) -> int:
     """Read the wait from Retry-After, or from the Hub's `RateLimit: "api";r=0;t=55`."""
     headers = getattr(getattr(error, "response", error), "headers", None) or {}
     asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
-    if asked := asked or re.search(r"\br=0;\s*t=(\d+)", headers.get("RateLimit", "")):
+    if not asked:
+        asked = re.search(r"\br=0;\s*t=(\d+)", headers.get("RateLimit", ""))
+    if asked:
         return int(asked[1])
     return _asked_wait_seconds(error.__cause__) if error.__cause__ else 0
 

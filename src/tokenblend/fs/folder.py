@@ -17,11 +17,10 @@ from typing import IO, Any, NamedTuple, TypeVar
 from tokenblend.errors import TransientError, redact
 from tokenblend.fs.filesystems import filesystem, is_azure, is_local, is_object_store, is_s3, request_to
 from tokenblend.fs.listing import local_files, remote_files
-from tokenblend.fs.local import is_folder, is_link
+from tokenblend.fs.local import is_folder, is_link, make_folders, share
 from tokenblend.fs.overlap import at_once, each
 from tokenblend.fs.owners import owner_is_dead, unique_name
 from tokenblend.fs.s3 import call_s3
-from tokenblend.fs.sharing import make_folders, share
 from tokenblend.hashing import Bytes
 
 TEMPORARY_SUFFIX = ".tmp"

@@ -32,7 +32,8 @@ def local_files(folder: str) -> Iterator[tuple[str, os.stat_result]]:
             raise MissingFolder(f"{folder} is a broken link. Mount the disk that it leads to, or remove it.") from None
         return
     for path in paths:
-        if (status := status_of(path, follow_links=False)) is None:  # deleted meanwhile
+        status = status_of(path, follow_links=False)
+        if status is None:  # deleted meanwhile
             continue
         if stat.S_ISDIR(status.st_mode):
             yield from local_files(path)
@@ -108,9 +109,11 @@ def _s3_children(fs: Any, url: str, folder: str, stem: str) -> list[dict[str, An
     items = []
     while True:
         page = request_to(url, lambda: fs.call_s3("list_objects_v2", **fs.req_kw, **asked))
-        items += [{"name": f"{bucket}/{one['Prefix']}", "type": "directory"} for one in page.get("CommonPrefixes", [])]
-        for one in page.get("Contents", []):
-            items.append({**one, "name": f"{bucket}/{one['Key']}", "type": "file", "size": one["Size"]})
+        items += [
+            {"name": f"{bucket}/{item['Prefix']}", "type": "directory"} for item in page.get("CommonPrefixes", [])
+        ]
+        for item in page.get("Contents", []):
+            items.append({**item, "name": f"{bucket}/{item['Key']}", "type": "file", "size": item["Size"]})
         if not page["IsTruncated"]:
             return items
         asked["ContinuationToken"] = page["NextContinuationToken"]
@@ -125,6 +128,6 @@ def _children(fs: Any, folder: str) -> list[dict[str, Any]]:
             siblings = fs.ls(posixpath.dirname(folder), detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        if any(one["type"] == "directory" and one["name"].rstrip("/") == folder for one in siblings):
+        if any(item["type"] == "directory" and item["name"].rstrip("/") == folder for item in siblings):
             raise TransientError(f"Cannot list {redact(folder)}, though it exists. Try again later.") from None
         return []

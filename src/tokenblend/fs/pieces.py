@@ -8,10 +8,10 @@ from typing import IO, Protocol
 
 from tokenblend.fs.filesystems import is_s3
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, naming, temporary_beside
+from tokenblend.fs.local import make_folders, share
 from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.fs.owners import owner_is_dead, unique_name
 from tokenblend.fs.s3 import Upload, call_s3, part_bytes
-from tokenblend.fs.sharing import make_folders, share
 from tokenblend.hashing import Bytes
 from tokenblend.limits import LIMITS
 

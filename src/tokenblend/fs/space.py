@@ -11,7 +11,10 @@ _OFF_SWITCH = "TOKENBLEND_IGNORE_FREE_SPACE"
 
 
 def _nearest_existing(path: str) -> str:
-    while not os.path.exists(path) and (parent := os.path.dirname(path) or ".") != path:
+    while not os.path.exists(path):
+        parent = os.path.dirname(path) or "."
+        if parent == path:
+            break
         path = parent
     return path
 
@@ -27,10 +30,10 @@ def free_bytes(folder: Folder) -> int | None:
     return usage.free if usage.total else None
 
 
-def on_one_disk(one: Folder, other: Folder) -> bool:
-    if not (one.is_local and other.is_local):
+def on_one_disk(first: Folder, other: Folder) -> bool:
+    if not (first.is_local and other.is_local):
         return False
-    return os.stat(_nearest_existing(one.url)).st_dev == os.stat(_nearest_existing(other.url)).st_dev
+    return os.stat(_nearest_existing(first.url)).st_dev == os.stat(_nearest_existing(other.url)).st_dev
 
 
 def held_bytes(folder: Folder, prefix: str = "") -> int:
@@ -50,5 +53,6 @@ def refusal(folder: Folder, what: str, needed_bytes: float, free: int, fix: str)
 
 
 def require_room(folder: Folder, what: str, needed_bytes: int, fix: str) -> None:
-    if (free := free_bytes(folder)) is not None and needed_bytes > free:
+    free = free_bytes(folder)
+    if free is not None and needed_bytes > free:
         raise refusal(folder, what, needed_bytes, free, fix)

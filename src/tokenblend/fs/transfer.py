@@ -12,8 +12,8 @@ from tokenblend.errors import DataError, redact
 from tokenblend.fs.checksums import DamagedFile, FileSum, check_piece, check_size
 from tokenblend.fs.filesystems import is_s3
 from tokenblend.fs.folder import Folder, naming
+from tokenblend.fs.local import make_folders, share
 from tokenblend.fs.s3 import HeldPart, Upload, part_bytes
-from tokenblend.fs.sharing import make_folders, share
 
 PARTIAL_SUFFIX = ".partial"
 _LEAST_BLOCK_BYTES = 5 << 20

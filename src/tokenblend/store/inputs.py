@@ -114,7 +114,7 @@ def pack_inputs(header: Header, lists: Iterable[PackedList]) -> bytes:
 def inputs_key(header: Header) -> str:
     """Key the lists of files. The rest of the record needs no file, and serves for as long as the tokens stay."""
     groups = (header.sources, header.benchmarks)
-    return key_of([{name: [one.train, one.valid] for name, one in group.items()} for group in groups])
+    return key_of([{name: [source.train, source.valid] for name, source in group.items()} for group in groups])
 
 
 def _as_json(record: object) -> str:

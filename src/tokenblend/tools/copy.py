@@ -61,7 +61,7 @@ def copy(url: str, dest: str, all_rows: bool = False, show: Callable[[Copied], N
     try:
         plans = [_plan(*version, all_rows, result.warnings) for version in versions]
         result.files = sum(len(plan.transfers) for plan in plans)
-        result.size_bytes = sum(one.expected.size_bytes for plan in plans for one in plan.transfers)
+        result.size_bytes = sum(transfer.expected.size_bytes for plan in plans for transfer in plan.transfers)
         missing_bytes = result.size_bytes - (held_bytes(target) if target.is_local else 0)
         require_room(target, "The copy", missing_bytes, "Free space there, or name another disk or a URL.")
         for plan in reversed(plans):
@@ -145,7 +145,7 @@ def _send(transfers: list[Transfer], result: Copied, show: Callable[[Copied], No
 
     # Only the second pool holds data. It closes first, which ends the files that are waiting for it.
     with _threads() as files, _threads() as blocks:
-        for done in as_completed([files.submit(one.run, blocks, note_bytes) for one in transfers]):
+        for done in as_completed([files.submit(transfer.run, blocks, note_bytes) for transfer in transfers]):
             done.result()
 
 

@@ -27,9 +27,14 @@ class RegisteredVersion:
     """Empty when the folder is gone, or another user's."""
     is_another_users: bool = False
 
+    @property
+    def name(self) -> str:
+        return self.registration.version
+
 
 def _read_version(store: Store, file: Listed) -> RegisteredVersion:
-    if (registration := read_record(store.published, file.name, Registration)) is None:
+    registration = read_record(store.published, file.name, Registration)
+    if registration is None:
         path = redact(store.published.path(file.name))
         version = file.name.removesuffix(".json").rpartition("-")[2]
         raise DataError(
@@ -96,7 +101,7 @@ def sort_versions(
     files = sorted(own_files(store.published, "published"), key=lambda file: -file.modified)
     for version in store.root.each(functools.partial(_read_version, store), files):
         by_output[version.registration.output_dir].append(version)
-    known = {*by_output, *(one.registration.version for versions in by_output.values() for one in versions)}
+    known = {*by_output, *(version.name for versions in by_output.values() for version in versions)}
     for name in set(forget) - known:
         raise BlendFileError(
             f"--forget {redact(name)} is no version or output folder of this store. A dry run lists them."
@@ -104,37 +109,47 @@ def sort_versions(
     kept: list[RegisteredVersion] = []
     forgotten: list[RegisteredVersion] = []
     for output, versions in by_output.items():
-        if theirs := [one for one in versions if one.is_another_users]:
-            if {output, *(one.registration.version for one in versions)} & set(forget):
-                raise BlendFileError(f"You may not write {theirs[0].folder.url}. Ask its owner to forget the version.")
-            kept += versions
-            continue
         most = keep_versions if blend_output is None or _is_of_blend(output, blend_output) else None
-        may_forget = forget or most or any(one.registration.is_stage for one in versions)
-        current = _current_version(output) if may_forget else None
-        versions.sort(key=lambda one: one.registration.version != current)
-        # These are kept only if a kept version has them as a stage.
-        doubtful = [one for one in versions if one.registration.is_stage and one.registration.version != current]
-        for age, version in enumerate([one for one in versions if one not in doubtful]):
-            named = bool({output, version.registration.version} & set(forget))
-            if named and version.registration.version == current:
-                raise BlendFileError(
-                    f"{current} is the current version of {output}. Delete that folder first, then forget it."
-                )
-            too_old = most is not None and age >= most and bool(version.files)
-            (doubtful if too_old or named else kept).append(version)
-        parents = {
-            stage: one.registration.version
-            for one in kept
-            if one.registration.output_dir == output
-            for stage in one.registration.stages
-        }
-        for version in doubtful:
-            name = version.registration.version
-            if name in parents and name in forget:
-                raise BlendFileError(f"{name} is a stage of version {parents[name]}, and goes when that is forgotten.")
-            (kept if name in parents else forgotten).append(version)
+        own_kept, own_forgotten = _sort_output(output, versions, forget, most)
+        kept += own_kept
+        forgotten += own_forgotten
     return _keep_earlier(store, kept, forgotten, forget)
+
+
+def _sort_output(
+    output: str, versions: list[RegisteredVersion], forget: tuple[str, ...], most: int | None
+) -> tuple[list[RegisteredVersion], list[RegisteredVersion]]:
+    """Split the versions of one output folder, which come newest first, into kept and forgotten."""
+    theirs = [version for version in versions if version.is_another_users]
+    if theirs:
+        if output in forget or any(version.name in forget for version in versions):
+            raise BlendFileError(f"You may not write {theirs[0].folder.url}. Ask its owner to forget the version.")
+        return versions, []
+    may_forget = forget or most or any(version.registration.is_stage for version in versions)
+    current = _current_version(output) if may_forget else None
+    versions = sorted(versions, key=lambda version: version.name != current)
+    # These are kept only if a kept version has them as a stage.
+    doubtful = [version for version in versions if version.registration.is_stage and version.name != current]
+    kept = []
+    for age, version in enumerate([version for version in versions if version not in doubtful]):
+        is_named = output in forget or version.name in forget
+        if is_named and version.name == current:
+            raise BlendFileError(
+                f"{current} is the current version of {output}. Delete that folder first, then forget it."
+            )
+        is_too_old = most is not None and age >= most and bool(version.files)
+        if is_named or is_too_old:
+            doubtful.append(version)
+        else:
+            kept.append(version)
+    parents = {stage: version.name for version in kept for stage in version.registration.stages}
+    for version in doubtful:
+        if version.name in parents and version.name in forget:
+            raise BlendFileError(
+                f"{version.name} is a stage of version {parents[version.name]}, and goes when that is forgotten."
+            )
+    kept += [version for version in doubtful if version.name in parents]
+    return kept, [version for version in doubtful if version.name not in parents]
 
 
 def _keep_earlier(
@@ -149,8 +164,7 @@ def _keep_earlier(
         newly_kept = [
             version
             for version in forgotten
-            if version.registration.version in needed
-            and not {version.registration.version, version.registration.output_dir} & set(forget)
+            if version.name in needed and version.name not in forget and version.registration.output_dir not in forget
         ]
         kept, forgotten = kept + newly_kept, [version for version in forgotten if version not in newly_kept]
     return kept, forgotten

@@ -35,7 +35,7 @@ def usage_by_source(
         blend = redact(re.sub(r"(/sweep)/[^/]+$", r"\1", registration.output_dir))
         sources = manifest.sources if manifest else []
         for entry in registration.entries:
-            names = [one.name for one in sources if entry in (one.tokenized, one.merged, one.origins)]
+            names = [source.name for source in sources if entry in (source.tokenized, source.merged, source.origins)]
             for name in names or [_label(entry)]:
                 held[blend, name] |= {entry, *(f"chunks/{key}" for key in chunks_of.get(entry, ()))}
     by_blend: dict[str | None, set[str]] = defaultdict(set)
