@@ -26,7 +26,7 @@ _EVERY_RECORD = 1 - 1e-12
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _Effect:
     what: str
     fix: str
     """Both may hold {detail} and {variant}."""
@@ -36,19 +36,19 @@ class _Kind:
     """The keys which, if a source states one, keep it from stopping the run. `request_key` must list them."""
 
 
-class Stops(_Kind):
+class Stops(_Effect):
     pass
 
 
-class Drops(_Kind):
+class Drops(_Effect):
     pass
 
 
-class Damages(_Kind):
+class Damages(_Effect):
     pass
 
 
-class Surprises(_Kind):
+class Surprises(_Effect):
     pass
 
 
@@ -60,7 +60,7 @@ _SPECIAL_TOKENS_FIX = (
     "Set `parse_special_tokens: true` to give such tokens their ids, or `parse_special_tokens: false` to train on "
     "them as ordinary text."
 )
-KINDS: dict[str, _Kind] = {
+_EFFECTS: dict[str, _Effect] = {
     "lost_text": _not_rendered("the chat template left out the text of a `{detail}` message"),
     "lost_call": _not_rendered("the chat template left out a tool call"),
     "lost_arguments": _not_rendered(
@@ -181,7 +181,7 @@ KINDS: dict[str, _Kind] = {
 
 
 def can_stop(kind: str) -> bool:
-    return isinstance(KINDS.get(kind.partition(":")[0]), Stops | Drops | Damages) and not kind.endswith(f":{KEPT}")
+    return isinstance(_EFFECTS.get(kind.partition(":")[0]), Stops | Drops | Damages) and not kind.endswith(f":{KEPT}")
 
 
 def refusal(
@@ -193,16 +193,16 @@ def refusal(
     unread, stops, drops = [], [], []
     for finding in found:
         name, _, variant = finding.kind.partition(":")
-        kind = _kind_in_effect(finding.kind, finding.count, records)
-        if kind is None or stated.intersection(kind.settled_by):
+        effect = _effect_of(finding.kind, finding.count, records)
+        if effect is None or stated.intersection(effect.settled_by):
             continue
         if name == "unread_field":
             unread.append(finding)
-        elif isinstance(kind, Stops):
+        elif isinstance(effect, Stops):
             stops.append(_worded(finding, records))
-        elif isinstance(kind, Damages) and finding.count > options.max_bad_fraction * records:
+        elif isinstance(effect, Damages) and finding.count > options.max_bad_fraction * records:
             stops.append(f"{_worded(finding, records)} To accept such records, raise `max_bad_fraction`.")
-        elif isinstance(kind, Drops) and variant != KEPT:
+        elif isinstance(effect, Drops) and variant != KEPT:
             drops.append(finding)
     if unread:
         stops.append(_unread_fields(unread, records))
@@ -219,7 +219,7 @@ def refusal(
 
 def describe_finding(kind: str, count: int, records: int, place: str, detail: str) -> str | None:
     """Word the warning for `count` of a source's `records`, the first at `place`, if that calls for one."""
-    effect = _kind_in_effect(kind, count, records)
+    effect = _effect_of(kind, count, records)
     if effect is None or isinstance(effect, Stops):
         return None
     fate = ""
@@ -228,9 +228,9 @@ def describe_finding(kind: str, count: int, records: int, place: str, detail: st
     return _sentences(kind, count, records, place, detail, fate)
 
 
-def _kind_in_effect(name: str, count: int, records: int) -> _Kind | None:
-    kind = KINDS.get(name.partition(":")[0])
-    return kind if kind and count > kind.above_share * records else None
+def _effect_of(kind: str, count: int, records: int) -> _Effect | None:
+    effect = _EFFECTS.get(kind.partition(":")[0])
+    return effect if effect and count > effect.above_share * records else None
 
 
 def _worded(finding: SourceFinding, records: int) -> str:
@@ -239,9 +239,10 @@ def _worded(finding: SourceFinding, records: int) -> str:
 
 
 def _sentences(kind: str, count: int, records: int, place: str, detail: str, fate: str = "") -> str:
-    name, variant, *_ = *kind.split(":"), ""
+    name, _, rest = kind.partition(":")
+    variant = rest.partition(":")[0]
     values = {"detail": detail, "variant": variant, "field": variable(detail)}
-    what, fix = KINDS[name].what.format(**values), KINDS[name].fix.format(**values)
+    what, fix = _EFFECTS[name].what.format(**values), _EFFECTS[name].fix.format(**values)
     return f"In {count:,} of {records:,} records {what} (first: {place}). {fate}{fix}".rstrip()
 
 

@@ -44,7 +44,9 @@ def _vocabulary(folder: str) -> _Vocabulary:
     added = {token["id"]: token for token in structure["added_tokens"]}
     sizes = {id: len(_spelled(token, True) if marks_spaces else token) for token, id in tokens.items()}
     sizes |= {id: len(_spelled(token["content"], marks_spaces)) for id, token in added.items()}
-    sizes |= {tokens[name]: 1 for byte in range(256) if marks_spaces and (name := f"<0x{byte:02X}>") in tokens}
+    if marks_spaces:
+        byte_names = (f"<0x{byte:02X}>" for byte in range(256))
+        sizes |= {tokens[name]: 1 for name in byte_names if name in tokens}
     table = np.zeros(max(sizes) + 1, np.int64)
     table[list(sizes)] = list(sizes.values())
     is_added = np.isin(np.arange(len(table)), list(added))
@@ -63,8 +65,10 @@ def token_mask(recipe: Recipe, text: str, ids: bytes, spans: list[Span], parse_s
         return bytes(len(tokens))
     if recipe.engine not in EXACT_BY_DEFINITION:
         vocabulary = _vocabulary(recipe.tokenizer_folder)
-        if (in_bytes := _in_bytes(text, bounds, vocabulary)) and (found := _positions(in_bytes[0], tokens, vocabulary)):
-            return _covered(*found, in_bytes[1])
+        if in_bytes := _in_bytes(text, bounds, vocabulary):
+            spelled, byte_bounds = in_bytes
+            if positions := _positions(spelled, tokens, vocabulary):
+                return _covered(*positions, byte_bounds)
     files = TokenizerFiles.at(recipe.tokenizer_folder)
     if recipe.engine in PYTHON_ENGINES and files.folder.size_bytes(BACKEND) is None:
         raise DataError("needs a loss mask, and this tokenizer gives no character offsets. Set `loss_mask: false`.")
@@ -76,13 +80,14 @@ def token_mask(recipe: Recipe, text: str, ids: bytes, spans: list[Span], parse_s
 
 def _character_spans(text: str, files: TokenizerFiles, parse_special_tokens: bool) -> Positions:
     """Ask the reference for each token's characters. A long text is cut as it is for its ids."""
-    if (places := cut_places(text, "tokenizers", files)) is None:
+    cuts = cut_places(text, "tokenizers", files)
+    if cuts is None:
         raise BadRecordError("the text goes on too long without a space to get a loss mask; set `loss_mask: false`")
     spans_of = functools.partial(reference(files).character_spans, parse_special_tokens=parse_special_tokens)
-    parts = [
-        spans_of(text[start - 1 : end])[len(spans_of(text[start - 1])) :] + start - 1 if start else spans_of(text[:end])
-        for start, end in itertools.pairwise(places)
-    ]
+    parts = [spans_of(text[: cuts[1]])]
+    for start, end in itertools.pairwise(cuts[1:]):
+        lead_tokens = len(spans_of(text[start - 1]))
+        parts.append(spans_of(text[start - 1 : end])[lead_tokens:] + start - 1)
     return np.concatenate(parts)
 
 
@@ -115,6 +120,7 @@ def _positions(text: bytes, ids: NDArray[Any], vocabulary: _Vocabulary) -> tuple
         return ends - sizes, ends
     # Spaces were added after added tokens, or swallowed by them, so each stretch between two is fitted on its own.
     position, first, before = 0, 0, None
+    most_added_spaces = 1 if vocabulary.marks_spaces else 0
     for at in [*np.flatnonzero(vocabulary.is_added.take(ids)).tolist(), len(ids)]:
         token = vocabulary.added[int(ids[at])] if at < len(ids) else None
         content = _spelled(token["content"], vocabulary.marks_spaces) if token else b""
@@ -124,14 +130,14 @@ def _positions(text: bytes, ids: NDArray[Any], vocabulary: _Vocabulary) -> tuple
             swallowed = len(head.encode()) - len(head.lstrip(_WHITE_SPACE).encode())
             sizes[first - 1] += swallowed
             position += swallowed
-        found = text.find(content, position + max(spelled - vocabulary.marks_spaces, 0)) if token else len(text)
+        found = text.find(content, position + max(spelled - most_added_spaces, 0)) if token else len(text)
         if found < 0:
             return None
         stretch = text[position:found]
         if token and token["lstrip"]:
             stretch = stretch.decode(errors="ignore").rstrip(_WHITE_SPACE).encode()
             sizes[at] += found - position - len(stretch)
-        if spelled - len(stretch) == vocabulary.marks_spaces == 1:
+        if vocabulary.marks_spaces and spelled == len(stretch) + 1:
             sizes[first] -= 1
         elif spelled != len(stretch):
             return None

@@ -68,11 +68,12 @@ def compile_record_template(source: str, key: str) -> RecordTemplate:
         raise BlendFileError(f"`{key}` is not valid Jinja: {error}") from None
     # Jinja leaves out its own globals, and a field may be named `range`.
     called = {id(call.node) for call in tree.find_all(nodes.Call)}
-    names |= {one.name for one in tree.find_all(nodes.Name) if one.name in compiled.globals and id(one) not in called}
+    uncalled = (node for node in tree.find_all(nodes.Name) if id(node) not in called)
+    names |= {node.name for node in uncalled if node.name in compiled.globals}
     if WHOLE_RECORD in names:
-        lookups = [one for one in tree.find_all(nodes.Getitem) if getattr(one.node, "name", "") == WHOLE_RECORD]
-        inner = {str(one.arg.value) for one in lookups if isinstance(one.arg, nodes.Const)}
-        names = names - {WHOLE_RECORD} | inner if inner else names
+        lookups = [item for item in tree.find_all(nodes.Getitem) if getattr(item.node, "name", "") == WHOLE_RECORD]
+        if inner := {str(item.arg.value) for item in lookups if isinstance(item.arg, nodes.Const)}:
+            names = (names - {WHOLE_RECORD}) | inner
     if not names:
         raise BlendFileError(f"`{key}` reads no field, so every record would be the same. Write one as {{{{ name }}}}.")
     return RecordTemplate(key, tuple(sorted(names)), compiled)

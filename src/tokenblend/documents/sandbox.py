@@ -109,7 +109,7 @@ def pay_for_operator(operator: str, left: Any, right: Any) -> None:
 
 
 def _widest(arguments: Sequence[Any]) -> int:
-    return max((abs(one) if isinstance(one, int) else size_chars(one) for one in arguments), default=0)
+    return max((abs(value) if isinstance(value, int) else size_chars(value) for value in arguments), default=0)
 
 
 def _padded(subject: Any, arguments: Sequence[Any]) -> int:
@@ -155,10 +155,10 @@ GROWTH: dict[str, Callable[[Any, Sequence[Any]], int]] = {
     **dict.fromkeys(("indent", "expandtabs"), _indented),
     **dict.fromkeys(("format", "format_map"), _formatted),
     **dict.fromkeys(("translate", "urlize"), _multiplied),
-    "wordwrap": lambda subject, arguments: _multiplied(subject, [one for one in arguments if isinstance(one, str)]),
+    "wordwrap": lambda subject, arguments: _multiplied(subject, [text for text in arguments if isinstance(text, str)]),
     "round": lambda subject, arguments: _widest(arguments) * 1024,
     "join": lambda items, arguments: len(items) * _widest(arguments),
-    "sum": lambda items, arguments: len(items) * sum(len(one) for one in items if isinstance(one, list | tuple)),
+    "sum": lambda items, arguments: len(items) * sum(len(item) for item in items if isinstance(item, list | tuple)),
     "replace": _replaced,
     "fromkeys": _keyed,
 }
@@ -200,8 +200,9 @@ def _tojson(
 
 def _depth(value: Any) -> int:
     depth, level = 0, [value]
-    while level := [one for one in level if isinstance(one, dict | list | tuple)]:
-        depth, level = depth + 1, [item for one in level for item in (one.values() if isinstance(one, dict) else one)]
+    while containers := [item for item in level if isinstance(item, dict | list | tuple)]:
+        depth += 1
+        level = [item for outer in containers for item in (outer.values() if isinstance(outer, dict) else outer)]
     return depth
 
 
@@ -216,7 +217,8 @@ def _step(context: Context, value: Any) -> Any:
 
 def _paid(value: Any) -> Any:
     if type(value) is not str:
-        BUDGET.make(len(printed := repr(value)))
+        printed = repr(value)
+        BUDGET.make(len(printed))
         BUDGET.spend(printed.count("[") + printed.count("{") + printed.count(",") // 2)  # items are slow for their size
     elif len(value) >= CHARS_PER_STEP:
         BUDGET.make(len(value))
@@ -265,7 +267,7 @@ class _Meter(NodeTransformer):
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         self.generic_visit(node)
-        return _through("_paid", nodes.Concat([_pay_for(one) for one in node.nodes]))
+        return _through("_paid", nodes.Concat([_pay_for(child) for child in node.nodes]))
 
     def visit_List(self, node: nodes.List | nodes.Tuple) -> nodes.Node:
         self.generic_visit(node)
@@ -282,7 +284,7 @@ class _Meter(NodeTransformer):
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
         self.generic_visit(node)
-        node.nodes = [_pay_for(one) for one in node.nodes]
+        node.nodes = [_pay_for(child) for child in node.nodes]
         return node
 
     def visit_Add(self, node: nodes.Add) -> nodes.Node:
@@ -363,7 +365,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return _Namespace(*arguments, **options)
         # The sandbox hands out `str.format` in a wrapper.
         method = getattr(function, "__wrapped__", function) if type(function) is FunctionType else function
-        if (subject := getattr(method, "__self__", None)) is not None:
+        subject = getattr(method, "__self__", None)
+        if subject is not None:
             if method.__name__ == "join" and arguments:
                 arguments = (list(arguments[0]), *arguments[1:])
                 BUDGET.make(GROWTH["join"](arguments[0], [subject]))

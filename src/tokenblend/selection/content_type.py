@@ -23,7 +23,7 @@ _MIXTURE_SHARE = 0.1
 
 
 class _Sample(msgspec.Struct):
-    kinds: dict[str, dict[str, int]]
+    forms: dict[str, dict[str, int]]
     """By field: how many values are `json` messages, a `list` of messages, or `text`."""
 
 
@@ -36,16 +36,16 @@ def with_json_fields(recipe: Recipe, reading: Reading, entry: Entry, listing: Li
     sample = _sample([listing.files[number] for number in sorted({0, count // 2, count - 1})], reading, store)
     json_fields = set(recipe.json_fields)
     for field in fields:
-        kinds = Counter(sample.kinds.get(field, {}))
-        if min(kinds["json"], kinds["text"]) > _MIXTURE_SHARE * kinds.total() and not entry.where:
+        forms = Counter(sample.forms.get(field, {}))
+        if min(forms["json"], forms["text"]) > _MIXTURE_SHARE * forms.total() and not entry.where:
             raise DataError(
-                f"`{field}` holds a JSON list of messages in {kinds['json']:,} of the {kinds.total():,} records "
-                f"looked at, and a text in {kinds['text']:,}. Give texts and conversations a source each, with `path` "
+                f"`{field}` holds a JSON list of messages in {forms['json']:,} of the {forms.total():,} records "
+                f"looked at, and a text in {forms['text']:,}. Give texts and conversations a source each, with `path` "
                 "or `where`. To train on the JSON as it is, set `content_type: text`."
             )
-        if kinds["json"] > kinds["text"] or (kinds["list"] and not kinds["text"]):
+        if forms["json"] > forms["text"] or (forms["list"] and not forms["text"]):
             json_fields.add(field)
-        elif kinds["text"]:
+        elif forms["text"]:
             json_fields.discard(field)
     return msgspec.structs.replace(recipe, json_fields=tuple(sorted(json_fields)))
 
@@ -55,18 +55,18 @@ def _sample(files: list[InputFile], reading: Reading, store: Store) -> _Sample:
     memo = store.memo("content-types", key, _Sample)
     if sample := memo.read():
         return sample
-    kinds, is_whole = {field: Counter[str]() for field in reading.fields}, True
+    forms, is_whole = {field: Counter[str]() for field in reading.fields}, True
     for file in files:
         try:
             records = parse_records(_first_lines(file, reading), True, (), Tally())
         except DataError:  # the run reports it, if it reads this file
             is_whole = False
             continue
-        for field, counts in kinds.items():
-            counts.update(filter(None, (_kind_of(pick(record, field)) for record in records.values())))
-        if any(counts.keys() == {"list"} for counts in kinds.values()):
+        for field, counts in forms.items():
+            counts.update(filter(None, (_form_of(pick(record, field)) for record in records.values())))
+        if any(counts.keys() == {"list"} for counts in forms.values()):
             break  # data that has real lists has no need of JSON text
-    sample = _Sample({field: dict(counts) for field, counts in kinds.items()})
+    sample = _Sample({field: dict(counts) for field, counts in forms.items()})
     if is_whole:
         memo.write(sample)
     return sample
@@ -84,7 +84,7 @@ def _first_lines(file: InputFile, reading: Reading) -> list[bytes]:
     return []
 
 
-def _kind_of(value: object) -> str | None:
+def _form_of(value: object) -> str | None:
     if isinstance(value, list) and value and is_message(value[0]):
         return "list"
     if isinstance(value, str) and value.strip():

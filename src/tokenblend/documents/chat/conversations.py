@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from tokenblend.documents.chat.dialect import TOOLS, Dialect, place_reasoning, with_arguments
-from tokenblend.documents.chat.message_places import CALL, REASONING, TEXT, Gaps, Piece, trace
 from tokenblend.documents.chat.messages import (
     Conversation,
     Message,
@@ -20,6 +19,7 @@ from tokenblend.documents.chat.messages import (
     wrapped_tools,
 )
 from tokenblend.documents.chat.template import Span, Template
+from tokenblend.documents.chat.tracing import CALL, REASONING, TEXT, Fragment, Gaps, trace
 from tokenblend.documents.chat.turns import Turns, leaves_out_words
 from tokenblend.documents.findings import UNTRAINED_TURN
 from tokenblend.documents.prompt_parts import SYSTEM_FIELDS
@@ -78,9 +78,9 @@ class ConversationRenderer:
         conversation.tools, conversation.template_variables = tools, variables
         text = dialect.template.render(messages, tools)
         traced, findings = trace(dialect.template, messages, tools, text, gaps), conversation.findings
-        for piece in traced.lost:
-            if kind := _loss_kind(piece, messages):
-                findings.setdefault(kind, messages[piece.message]["role"][:60])
+        for fragment in traced.lost:
+            if kind := _loss_kind(fragment, messages):
+                findings.setdefault(kind, messages[fragment.message]["role"][:60])
         if "lost_call" in findings:
             findings.pop("lost_arguments", None)
         if tools and not _shows_tools(text, messages, tools, dialect):
@@ -122,7 +122,8 @@ class ConversationRenderer:
     def _learnt(self, own_variables: dict[str, Any] | None, has_tools: bool) -> tuple[Dialect, Turns, Gaps]:
         templates = self.recipe.chat.templates
         name = "tool_use" if has_tools and templates.get("tool_use") else "default"
-        if not (source := templates.get(name)):
+        source = templates.get(name)
+        if not source:
             raise DataError(
                 "holds conversations, and the tokenizer has no chat template, or renders them with its own "
                 "`apply_chat_template` code, which tokenblend does not run. Add `chat_template`."
@@ -156,7 +157,8 @@ def system_fields(chat: ChatRecipe) -> tuple[str, ...]:
 
 def _for_compat(message: Message, reasoning: str) -> Message:
     message = place_reasoning(message, "inline" if reasoning == "auto" else reasoning)
-    if isinstance(calls := message.get("tool_calls"), list):
+    calls = message.get("tool_calls")
+    if isinstance(calls, list):
         message["tool_calls"] = [with_arguments(call, as_text=False) for call in calls]
     return message
 
@@ -175,11 +177,11 @@ def _has_think_tags(message: Message) -> bool:
     return message["role"] == "assistant" and "</think>" in str(message.get("content"))
 
 
-def _loss_kind(piece: Piece, messages: list[Message]) -> str | None:
-    if piece.kind == TEXT or (piece.kind == REASONING and messages[piece.message]["role"] != "assistant"):
+def _loss_kind(fragment: Fragment, messages: list[Message]) -> str | None:
+    if fragment.kind == TEXT or (fragment.kind == REASONING and messages[fragment.message]["role"] != "assistant"):
         return "lost_text"
-    if piece.kind != REASONING:
+    if fragment.kind != REASONING:
         # A template that prints only a call's name has a place for calls, so that is told apart.
-        return "lost_call" if piece.kind == CALL else "lost_arguments"
-    later = (messages[number]["role"] for number in range(piece.message + 1, len(messages)))
+        return "lost_call" if fragment.kind == CALL else "lost_arguments"
+    later = (messages[number]["role"] for number in range(fragment.message + 1, len(messages)))
     return None if any(role in ("user", "assistant") for role in later) else "lost_reasoning"

@@ -55,7 +55,7 @@ class Dialect:
     @cached_property
     def needs_parts(self) -> bool:
         """Templates of vision models read only lists of parts."""
-        as_parts = [one | {"content": _parts(one["content"])} for one in (QUESTION, ANSWER)]
+        as_parts = [message | {"content": _parts(message["content"])} for message in (QUESTION, ANSWER)]
         return "@answer@" not in self.attempt([QUESTION, ANSWER]) and "@answer@" in self.attempt(as_parts)
 
     def takes_parts(self, role: str) -> bool:
@@ -64,8 +64,8 @@ class Dialect:
             before = {"assistant": [QUESTION], "tool": [QUESTION, self._call]}.get(role, [])
             after = [QUESTION] if role == "system" else []
             text = self.attempt([*self.adapt(before, "native"), RESULT | message, *self.adapt(after, "native")])
-            self._takes_parts[role] = "@one@" in text and "type" not in text.partition("@one@")[2].partition("@two@")[0]
-            self._takes_parts[role] &= "@two@" in text
+            between = text.partition("@one@")[2].partition("@two@")[0]
+            self._takes_parts[role] = "@one@" in text and "@two@" in text and "type" not in between
         return self._takes_parts[role]
 
     @cached_property
@@ -103,7 +103,8 @@ class Dialect:
         question = self.adapt([QUESTION], "native")
         for bare, as_text in ((False, False), (False, True), (True, False), (True, True)):
             message = made_up_call('{"x": "@argument@"}') if as_text else self._call
-            message |= {"tool_calls": [message["tool_calls"][0]["function"]]} if bare else {}
+            if bare:
+                message["tool_calls"] = [message["tool_calls"][0]["function"]]
             for no_content in ({}, {"content": empty}, {"content": None}):
                 text = self.attempt([*question, message | no_content]).rpartition("@question@")[2]
                 if "probe" in text and "None" not in text and "{'x'" not in text:
@@ -121,8 +122,8 @@ class Dialect:
         ]
 
     def _adapt(self, message: Message, reasoning: str) -> Message:
-        if "reasoning_content" in message:
-            reasoning = ("native" if self.takes_reasoning else "inline") if reasoning == "auto" else reasoning
+        if "reasoning_content" in message and reasoning == "auto":
+            reasoning = "native" if self.takes_reasoning else "inline"
         message = place_reasoning(message, reasoning)
         if calls := message.get("tool_calls"):
             as_text, bare, no_content = self._call_form
@@ -143,7 +144,8 @@ class Dialect:
     def _prints_results_as_json(self) -> bool:
         """Whether it writes out a tool's structured result itself, and not as Python does."""
         asked = self.adapt([QUESTION, self._call], "native")
-        texts = [self.attempt([*asked, RESULT | {"content": one}]) for one in ({"x": "@result@"}, [{"x": "@result@"}])]
+        results = ({"x": "@result@"}, [{"x": "@result@"}])
+        texts = [self.attempt([*asked, RESULT | {"content": result}]) for result in results]
         return all("@result@" in text and "'@result@'" not in text for text in texts)
 
 
@@ -161,9 +163,9 @@ def place_reasoning(message: Message, mode: str) -> Message:
     if mode == "native":  # templates disagree on the field's name, and `transformers` fills in both
         if names := [key for key in ("reasoning_content", "thinking", "reasoning") if key in message]:
             message = {"thinking": message[names[0]]} | message | {"reasoning_content": message[names[0]]}
-    elif (reasoning := message.pop("reasoning_content", None)) and mode == "inline":
-        return _with_thought(message, reasoning)
-    return message
+        return message
+    reasoning = message.pop("reasoning_content", None)
+    return _with_thought(message, reasoning) if reasoning and mode == "inline" else message
 
 
 def with_arguments(call: Any, as_text: bool) -> Any:
@@ -175,4 +177,5 @@ def with_arguments(call: Any, as_text: bool) -> Any:
     arguments = call.get("arguments")
     if as_text:
         return call if isinstance(arguments, str) else call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
-    return call | {"arguments": parsed} if isinstance(parsed := parsed_if_json(arguments), dict) else call
+    parsed = parsed_if_json(arguments)
+    return call | {"arguments": parsed} if isinstance(parsed, dict) else call

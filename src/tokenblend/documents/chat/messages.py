@@ -102,7 +102,9 @@ def read_messages(written: list[Any], known_words: Container[str]) -> Conversati
 def _add(conversation: Conversation, written: Any, number: int, known_words: Container[str]) -> None:
     message, messages = _with_role_and_content(written, number), conversation.messages
     spelled = message["role"].strip().lower()
-    role = _OTHER_SPELLINGS.get(spelled) or (spelled not in known_words and _UNLESS_KNOWN.get(spelled)) or spelled
+    role = _OTHER_SPELLINGS.get(spelled, spelled)
+    if spelled in _UNLESS_KNOWN and spelled not in known_words:
+        role = _UNLESS_KNOWN[spelled]
     if role in ROLES or role in _UNLESS_KNOWN:
         message["role"] = role
     elif message["role"] not in known_words:
@@ -121,11 +123,12 @@ def _add(conversation: Conversation, written: Any, number: int, known_words: Con
         follows_turn = messages and messages[-1]["role"] == "assistant" and "reasoning_content" not in message
         if follows_turn and is_trained and len(messages) - 1 not in conversation.flagged:
             before = messages[-1]  # a call that has a message of its own belongs to the turn that it follows
-            messages[-1] = before | {"tool_calls": before.get("tool_calls", []) + [_call(one, number) for one in calls]}
+            calls = [_call(call, number) for call in calls]
+            messages[-1] = before | {"tool_calls": before.get("tool_calls", []) + calls}
             return
     results = _read_content(message, calls, conversation.findings, number)
     if calls:
-        message["tool_calls"] = [_call(one, number) for one in calls]
+        message["tool_calls"] = [_call(call, number) for call in calls]
     for key in sorted(message.keys() - _UNDERSTOOD_KEYS):
         if key in known_words:
             continue
@@ -147,7 +150,8 @@ def is_content(message: Message, key: str) -> bool:
     if key in _UNDERSTOOD_KEYS or not isinstance(message[key], str | list | dict):
         return False
     texts, content = leaves([message[key]]), message.get("content")
-    if all(text.strip() in content for text in texts) if isinstance(content, str) else not texts:
+    repeats_content = isinstance(content, str) and all(text.strip() in content for text in texts)
+    if not texts or repeats_content:
         return False
     is_prose = isinstance(message[key], str) and len(message[key].split()) >= _LEAST_PROSE_WORDS
     return key in _CONTENT_KEYS or is_prose
@@ -166,9 +170,10 @@ def _with_role_and_content(written: Any, number: int) -> Message:
     if not isinstance(written, dict):
         raise BadRecordError(f"message {number} is {type(written).__name__}; expected an object with role and content")
     message = {key: value for key, value in written.items() if value is not None}  # as `apply_chat_template` does
-    if "role" not in message and isinstance(speaker := message.pop("from", None), str):
-        message = {"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower())} | message
-        message["role"] = speaker.lower() if speaker.lower() in _CALL_ROLES else message["role"]
+    speaker = None if "role" in message else message.pop("from", None)
+    if isinstance(speaker, str):
+        speaker = speaker.lower()
+        message = {"role": speaker if speaker in _CALL_ROLES else _SHAREGPT_ROLES.get(speaker, speaker)} | message
     if "content" not in message and "value" in message:
         message["content"] = message.pop("value")
     if not isinstance(message.get("role"), str):
@@ -206,15 +211,20 @@ def _as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     value = parsed_if_json(value)
-    return list(value) if isinstance(value, list) else [value] if value else []
+    if isinstance(value, list):
+        return list(value)
+    return [value] if value else []
 
 
 def _calls_in_content(message: Message, number: int) -> list[Any]:
     content = message.pop("content", None)
-    if isinstance(content, str) and (match := _THOUGHT_THEN_CALL.fullmatch(content)):
-        content = match[2]
-        message |= {"reasoning_content": match[1].strip()} if match[1] else {}
-    if not (calls := _as_list(content)):
+    match = _THOUGHT_THEN_CALL.fullmatch(content) if isinstance(content, str) else None
+    if match:
+        thought, content = match[1], match[2]
+        if thought:
+            message["reasoning_content"] = thought.strip()
+    calls = _as_list(content)
+    if not calls:
         raise BadRecordError(f"message {number} is a tool call, and is empty")
     return calls
 
@@ -289,9 +299,11 @@ def read_as_modelopt(written: list[Any]) -> Conversation:
     """Read messages for `compat`, which must not improve on the other tool: only ShareGPT's names are changed."""
     messages = [_with_role_and_content(message, number) for number, message in enumerate(written, 1)]
     for message in messages:
-        message["role"] = "assistant" if message["role"] == "function_call" else message["role"]
+        if message["role"] == "function_call":
+            message["role"] = "assistant"
         message.setdefault("content", "")
-        if isinstance(calls := parsed_if_json(message.get("tool_calls")), list):
+        calls = parsed_if_json(message.get("tool_calls"))
+        if isinstance(calls, list):
             message["tool_calls"] = calls
     return Conversation(messages)
 

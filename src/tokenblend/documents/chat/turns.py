@@ -1,6 +1,6 @@
 """From where the assistant's words are in a rendering to its whole turns: from the header through the stop token.
 
-Between the pieces of two messages lies only what the template wrote, so headers and stop tokens are looked for there
+Between the fragments of two messages lies only what the template wrote, so headers and stop tokens are looked for there
 alone, and no span can hold another role's words.
 """
 
@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tokenblend.documents.chat.dialect import ANSWER, QUESTION, RESULT, Dialect, made_up_call
-from tokenblend.documents.chat.message_places import ARGUMENT, CALL, Placed, Trace
 from tokenblend.documents.chat.messages import Message
 from tokenblend.documents.chat.template import Span
+from tokenblend.documents.chat.tracing import ARGUMENT, CALL, Placed, Trace
 from tokenblend.documents.records import BadRecordError
 
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -40,18 +40,20 @@ class _Ending(NamedTuple):
     """GLM's turns end only with the header of the next."""
 
 
-def _shared_start(one: str, other: str) -> str:
+def _shared_start(first: str, second: str) -> str:
     """Give what two texts start with, without half a tag: <think> and <tool_call> share nothing."""
-    shared = os.path.commonprefix([one, other])
-    return shared if shared in (one, other) else re.sub(r"<[^<>]*$|\[[^\[\]]*$", "", shared)
+    shared = os.path.commonprefix([first, second])
+    return shared if shared in (first, second) else re.sub(r"<[^<>]*$|\[[^\[\]]*$", "", shared)
 
 
 def _first_tag(text: str) -> str:
-    return match[0] if (match := _TAG.match(text.lstrip())) else ""
+    match = _TAG.match(text.lstrip())
+    return match[0] if match else ""
 
 
 def _last_tag(text: str) -> str:
-    return tags[-1] if (tags := _TAG.findall(text)) else text.strip()
+    tags = _TAG.findall(text)
+    return tags[-1] if tags else text.strip()
 
 
 class Turns:
@@ -70,7 +72,8 @@ class Turns:
     def _opening(self, before: list[Message], word: str) -> _Opening | None:
         answers = ([ANSWER], [ANSWER, _FOLLOW_UP], [ANSWER | {"reasoning_content": "@answer@"}])
         gaps = [self._after([*before, *answer], word, "@answer@") for answer in answers]
-        if (header := gaps[0]) is None:
+        header = gaps[0]
+        if header is None:
             return None
         closing, prompt = self._after(before, word) or "", self._after(before, word, prompt=True) or ""
         prompts = prompt != closing
@@ -114,7 +117,8 @@ class Turns:
         if gap is None or (stop and stop in gap):
             return stop
         shared = _shared_start(self._after(asked, "@argument@") or "", gap)
-        return (not self._ending.closes_last and _first_tag(gap[len(shared) :])) or _last_tag(shared)
+        next_header = "" if self._ending.closes_last else _first_tag(gap[len(shared) :])
+        return next_header or _last_tag(shared)
 
     @property
     def missing_last_stop(self) -> str:
@@ -124,36 +128,38 @@ class Turns:
     def spans(self, messages: list[Message], untrained: set[int], text: str, trace: Trace) -> list[Span]:
         """Find the characters that are trained on."""
         placed = _without_echoes(trace.placed)
-        if trace.generated and (spans := _generated_spans(trace.generated, placed, messages, untrained)) is not None:
+        spans = _generated_spans(trace.generated, placed, messages, untrained) if trace.generated else None
+        if spans is not None:
             return spans
         spans, start, floor = [], -1, 0
-        for at, (piece_start, piece_end, piece) in enumerate(placed):
-            if messages[piece.message]["role"] != "assistant":
-                floor = piece_end
+        for at, (fragment_start, fragment_end, fragment) in enumerate(placed):
+            if messages[fragment.message]["role"] != "assistant":
+                floor = fragment_end
                 continue
             if start < 0:
                 role_before = messages[placed[at - 1][2].message]["role"] if at else "system"
-                start = self._start(text, floor, piece_start, role_before, piece.kind == CALL)
+                start = self._start(text, floor, fragment_start, role_before, fragment.kind == CALL)
             following = placed[at + 1] if at + 1 < len(placed) else None
             gap_end = following[0] if following else len(text)
-            in_call = piece.kind in (CALL, ARGUMENT)
-            if following and following[2].message == piece.message:
+            in_call = fragment.kind in (CALL, ARGUMENT)
+            if following and following[2].message == fragment.message:
                 # Gemma 4 prints a tool's result inside the message that called it.
                 stop = self._call_stop if in_call else ""
-                if not stop or stop == self._ending.stop or text.find(stop, piece_end, gap_end) < 0:
+                if not stop or stop == self._ending.stop or text.find(stop, fragment_end, gap_end) < 0:
                     continue
-            if not following and piece.message == len(messages) - 1:
-                floor = max(piece_end, len(text.rstrip().removesuffix(self._ending.trailer).rstrip()))
+            if not following and fragment.message == len(messages) - 1:
+                floor = max(fragment_end, len(text.rstrip().removesuffix(self._ending.trailer).rstrip()))
             else:
                 goes_on = following is None or messages[following[2].message]["role"] == "assistant"
-                floor = self._end(text, piece_end, gap_end, "tool_calls" in messages[piece.message], goes_on)
-            if piece.message not in untrained:
+                floor = self._end(text, fragment_end, gap_end, "tool_calls" in messages[fragment.message], goes_on)
+            if fragment.message not in untrained:
                 spans.append((start, floor))
             start = -1
         return spans
 
     def _start(self, text: str, floor: int, first: int, role_before: str, is_call: bool) -> int:
-        if (opening := self._after_question) is None:
+        opening = self._after_question
+        if opening is None:
             raise BadRecordError(_NO_MASK)
         at = text.rfind(opening.header, floor, first)
         if at < 0 and role_before != "user" and self._after_result and self._after_result.header:
@@ -169,7 +175,12 @@ class Turns:
 
     def _end(self, text: str, last: int, gap_end: int, has_calls: bool, goes_on: bool) -> int:
         stops = [stop for stop in (self._ending.stop, self._call_stop if has_calls else "") if stop]
-        if ends := [at + len(stop) for stop in stops if (at := text.find(stop, last, gap_end)) >= 0]:
+        ends = []
+        for stop in stops:
+            at = text.find(stop, last, gap_end)
+            if at >= 0:
+                ends.append(at + len(stop))
+        if ends:
             return min(ends)
         if self._ending.stop and self._ending.closes_last and not goes_on:
             raise BadRecordError(_NO_MASK)
@@ -182,12 +193,12 @@ def _without_echoes(placed: list[Placed]) -> list[Placed]:
     """Keep the first place of each call's name: templates repeat it in the header of the result."""
     seen: set[int] = set()
     kept = []
-    for one in placed:
-        if one[2].kind == CALL:
-            if id(one[2]) in seen:
+    for start, end, fragment in placed:
+        if fragment.kind == CALL:
+            if id(fragment) in seen:
                 continue
-            seen.add(id(one[2]))
-        kept.append(one)
+            seen.add(id(fragment))
+        kept.append((start, end, fragment))
     return kept
 
 
@@ -198,7 +209,8 @@ def _generated_spans(
     starts, spans = [start for start, _, _ in placed], []
     for start, end in generated:
         inside = {
-            piece.message for _, _, piece in placed[bisect.bisect_left(starts, start) : bisect.bisect_left(starts, end)]
+            fragment.message
+            for _, _, fragment in placed[bisect.bisect_left(starts, start) : bisect.bisect_left(starts, end)]
         }
         if any(messages[number]["role"] != "assistant" for number in inside):
             return None
@@ -206,15 +218,17 @@ def _generated_spans(
             return None
         if untrained and not inside:  # no telling whose it is
             return None
-        spans += [] if inside & untrained else [(start, end)]
+        if not inside & untrained:
+            spans.append((start, end))
     return spans
 
 
 def leaves_out_words(spans: list[Span], trace: Trace, messages: list[Message], untrained: set[int]) -> bool:
     """Say whether some words of a turn that should be trained on lie outside the spans."""
     starts = [start for start, _ in spans]
-    return any(
-        not (at := bisect.bisect_right(starts, start)) or spans[at - 1][1] < end
-        for start, end, piece in _without_echoes(trace.placed)
-        if piece.text and messages[piece.message]["role"] == "assistant" and piece.message not in untrained
-    )
+    for start, end, fragment in _without_echoes(trace.placed):
+        if fragment.text and messages[fragment.message]["role"] == "assistant" and fragment.message not in untrained:
+            spans_begun = bisect.bisect_right(starts, start)
+            if not spans_begun or spans[spans_begun - 1][1] < end:
+                return True
+    return False

@@ -42,7 +42,9 @@ def write_pin(store: Store, memo_name: str, pin: Pin) -> None:
 
 def find_intact(store: Store, memo_name: str) -> tuple[Pin, Tokenizer] | None:
     """Find the tokenizer that a memo leads to, if all its files are as they were written."""
-    if not (pin := read_pin(store, memo_name)) or not (tokenizer := _read_manifest(store, pin)):
+    pin = read_pin(store, memo_name)
+    tokenizer = _read_manifest(store, pin) if pin else None
+    if not pin or not tokenizer:
         return None
     folder = store.tokenizer(pin.folder_key)
     listing = _remote_listing(folder)  # spares a run with nothing to do the download
@@ -56,11 +58,13 @@ def find_intact(store: Store, memo_name: str) -> tuple[Pin, Tokenizer] | None:
 
 def read_copy(store: Store, memo_name: str) -> Copy | None:
     """Read the tokenizer that a memo leads to, if all its files are as they were written."""
-    return read_pinned(store, pin) if (pin := read_pin(store, memo_name)) else None
+    pin = read_pin(store, memo_name)
+    return read_pinned(store, pin) if pin else None
 
 
 def read_pinned(store: Store, pin: Pin) -> Copy | None:
-    if not (tokenizer := _read_manifest(store, pin)):
+    tokenizer = _read_manifest(store, pin)
+    if not tokenizer:
         return None
     contents = _read_contents(store.tokenizer(pin.folder_key), tokenizer)
     return None if contents is None else Copy(tokenizer, contents)
@@ -70,7 +74,8 @@ def read_saved(folder: Folder, tokenizer: Tokenizer) -> dict[str, bytes]:
     """Read the files that a version publishes: those that were pinned, whatever else has been put beside them."""
 
     def read(name: str) -> tuple[str, bytes]:
-        if checksum(data := folder.read(name)) != tokenizer.checksums[name]:
+        data = folder.read(name)
+        if checksum(data) != tokenizer.checksums[name]:
             raise TokenblendError(f"{redact(folder.path(name))} is damaged. `tokenblend run --force` repairs it.")
         return name.removeprefix(f"{SAVED}/"), data
 
@@ -88,7 +93,8 @@ def write_copy(store: Store, memo_name: str, copy: Copy, commit: str | None) -> 
     there = read_record(folder, MANIFEST, Tokenizer)
 
     def write(name: str) -> None:
-        if (found := folder.read_if_there(name)) != (data := copy.contents[name]):
+        found, data = folder.read_if_there(name), copy.contents[name]
+        if found != data:
             folder.write(name, data)
             if found is not None:
                 _log.warning("Repaired %s.", redact(folder.path(name)))
@@ -96,7 +102,8 @@ def write_copy(store: Store, memo_name: str, copy: Copy, commit: str | None) -> 
     folder.each(write, copy.contents)
     if there != tokenizer:
         write_record(folder, MANIFEST, tokenizer)
-    write_pin(store, memo_name, pin := Pin(commit, folder_key, content_key, _remote_listing(folder)))
+    pin = Pin(commit, folder_key, content_key, _remote_listing(folder))
+    write_pin(store, memo_name, pin)
     return pin
 
 
@@ -113,7 +120,8 @@ def _read_manifest(store: Store, pin: Pin) -> Tokenizer | None:
 def _read_contents(folder: Folder, tokenizer: Tokenizer) -> dict[str, bytes] | None:
     contents = {}
     for name, recorded in tokenizer.checksums.items():
-        if (data := folder.read_if_there(name)) is None or checksum(data) != recorded:
+        data = folder.read_if_there(name)
+        if data is None or checksum(data) != recorded:
             _log_damage(folder, name)
             return None
         contents[name] = data
@@ -135,7 +143,8 @@ def _holds_other_saved_files(folder: Folder, copy: Copy) -> bool:
     A file that the manifest records with this tokenizer's checksum is merely damaged. Without a recorded checksum
     there is no telling, and the folder is left to whoever uses it.
     """
-    if not (there := read_record(folder, MANIFEST, Tokenizer)):
+    there = read_record(folder, MANIFEST, Tokenizer)
+    if not there:
         return False
     return any(
         there.checksums.get(name) != copy.tokenizer.checksums[name] and folder.read_if_there(name) not in (None, data)

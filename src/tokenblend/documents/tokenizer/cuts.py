@@ -43,7 +43,8 @@ def cut_places(text: str, engine: str, files: TokenizerFiles) -> list[int] | Non
     """Give the bounds of the text's parts, from 0 to its length. None means that a part would be too long."""
     if len(text) <= most_whole_chars(engine):
         return [0, len(text)]
-    pattern, limit = None if engine in PYTHON_ENGINES else _pattern_of(files), most_uncut_bytes(engine)
+    pattern = None if engine in PYTHON_ENGINES else _pattern_of(files)
+    limit = most_uncut_bytes(engine)
     places = [0]
     while places[-1] < len(text):
         start = places[-1] + (LIMITS.text_part_chars if pattern else 0)

@@ -31,7 +31,8 @@ def exit_on_fault(scratch: str) -> None:
 
 def raise_fault(scratch: str, name: str) -> None:
     """Raise the fault that ended the child, if one did."""
-    if not (note := Path(scratch, _FAULT)).exists():
+    note = Path(scratch, _FAULT)
+    if not note.exists():
         return
     status, headers = json.loads(note.read_text())
     if status == 402:

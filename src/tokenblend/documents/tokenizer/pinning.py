@@ -56,7 +56,8 @@ def pin_tokenizer(name: str, store: Store, trust_remote_code: bool, force: bool 
     libraries = [version(library) for library in ("transformers", "tokenizers", "fastokens", "gigatoken")]
     memo_name = key_of(name, state, trust_remote_code, libraries, PINNING_VERSION)
     may_reuse = state is not None and not force
-    if may_reuse and (found := find_intact(store, memo_name)):
+    found = find_intact(store, memo_name) if may_reuse else None
+    if found:
         pin, tokenizer = found
     else:
         copy = _read_cached(memo_name) if may_reuse else None
@@ -119,21 +120,26 @@ def _commit(name: str, store: Store, last_name: str) -> str | None:
     except Exception as error:
         if not is_transient(error):
             return None  # `transformers` may have it in its cache, and says best why not
-        if not (commit := _last_commit(store, last_name)):
+        commit = _last_commit(store, last_name)
+        if not commit:
             raise TransientError(f"Cannot reach the Hub for the tokenizer {name}: {error}") from error
         _log.warning("Cannot reach the Hub, so the tokenizer %s is used as it was at commit %s.", name, commit)
         return commit
 
 
 def _last_commit(store: Store, last_name: str) -> str | None:
-    if not (last := read_pin(store, last_name)):
+    last = read_pin(store, last_name)
+    if not last:
         with _user_cache() as cache:
             last = read_pin(cache, last_name)
     return last.commit if last else None
 
 
 def _note_commit(store: Store, last_name: str, pin: Pin) -> None:
-    if pin.commit and not ((last := read_pin(store, last_name)) and last.commit == pin.commit):
+    if not pin.commit:
+        return
+    last = read_pin(store, last_name)
+    if not last or last.commit != pin.commit:
         write_pin(store, last_name, pin)
 
 
@@ -208,7 +214,8 @@ def restore_tokenizer(
 def _load_published(recorded: TokenizerInputs, folder: Folder, trust_remote_code: bool) -> Copy | None:
     described, saved = recorded.description, {}
     for path, expected in described.checksums.items():
-        if (name := path.removeprefix(f"{SAVED}/")) != path:
+        if path.startswith(f"{SAVED}/"):
+            name = path.removeprefix(f"{SAVED}/")
             data = recorded.replaced[name].encode() if name in recorded.replaced else folder.read_if_there(name)
             if data is None or checksum(data) != expected or ".." in name.split("/"):
                 return None
@@ -216,7 +223,8 @@ def _load_published(recorded: TokenizerInputs, folder: Folder, trust_remote_code
     with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
         for path, data in saved.items():
             Folder(scratch).write(path, data, durable=False)
-        if not (loaded := load_saved(f"{scratch}/{SAVED}", trust_remote_code)):
+        loaded = load_saved(f"{scratch}/{SAVED}", trust_remote_code)
+        if not loaded:
             return None
     # Chunks are keyed by `key`, so it has to be true. For a tokenizer in Python it is the hash of the saved files.
     if loaded.tokenizer.key != described.key and not loaded.tokenizer.engine == described.engine == "transformers":
