@@ -1,7 +1,7 @@
 """A prompt and its response: joined as plain text, or put through the chat template."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
 from tokenblend.documents.chat.conversations import system_fields
 from tokenblend.documents.chat.dialect import think_block
@@ -153,5 +153,5 @@ def _as_messages(side: Any, role: str) -> list[Any]:
     return side if isinstance(side, list) else [side]
 
 
-def _is_thought(value: Any) -> bool:
+def _is_thought(value: Any) -> TypeGuard[str]:
     return isinstance(value, str) and (len(value.split()) > 1 or len(value.strip()) > _MOST_SWITCH_CHARS)
