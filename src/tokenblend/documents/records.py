@@ -104,7 +104,7 @@ def parse_records(
             tally.reject(number, str(value))
         elif not isinstance(value, dict):
             tally.reject(number, f"expected a JSON object, found {type(value).__name__}")
-        elif absent := next((field for field in fields if pick(value, field) is msgspec.UNSET), None):
+        elif absent := next((field for field in fields if value_at(value, field) is msgspec.UNSET), None):
             missing.append(describe_missing(value, absent))
             tally.reject(number, missing[-1])
         else:
@@ -142,19 +142,19 @@ def leaves(values: Iterable[Any], found: list[str] | None = None) -> list[str]:
 def describe_missing(record: dict[str, Any], field: str) -> str:
     reason = f"no field `{field}`; the record has: {some_of(_field_names(record), 30) or 'no field'}"
     for name, value in (record | _inner_fields(record)).items():
-        if isinstance(value, list) and value and pick(value[0], field) not in (msgspec.UNSET, None):
+        if isinstance(value, list) and value and value_at(value[0], field) not in (msgspec.UNSET, None):
             return f"{reason}; to read the records in its list, set `records_field: {ascii(name[:60])[1:-1]}`"
     return reason
 
 
-def pick(record: Any, field: str) -> Any:
+def value_at(record: Any, field: str) -> Any:
     """The value at `field`, where dots reach into objects; UNSET if there is none."""
     if not isinstance(record, dict):
         return None if record is None else msgspec.UNSET
     if field in record:
         return record[field]
     outer, dot, inner = field.partition(".")
-    return pick(record[outer], inner) if dot and outer in record else msgspec.UNSET
+    return value_at(record[outer], inner) if dot and outer in record else msgspec.UNSET
 
 
 def _inner_fields(record: dict[str, Any]) -> dict[str, Any]:

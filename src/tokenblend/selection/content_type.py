@@ -4,7 +4,7 @@ from collections import Counter
 
 import msgspec
 
-from tokenblend.documents.records import JSON_MESSAGES, is_message, parse_records, pick, split_lines
+from tokenblend.documents.records import JSON_MESSAGES, is_message, parse_records, split_lines, value_at
 from tokenblend.errors import DataError
 from tokenblend.hashing import key_of
 from tokenblend.sources.files import InputFile, Listing
@@ -63,7 +63,7 @@ def _sample(files: list[InputFile], reading: Reading, store: Store) -> _Sample:
             is_whole = False
             continue
         for field, counts in forms.items():
-            counts.update(filter(None, (_form_of(pick(record, field)) for record in records.values())))
+            counts.update(filter(None, (_form_of(value_at(record, field)) for record in records.values())))
         if any(counts.keys() == {"list"} for counts in forms.values()):
             break  # data that has real lists has no need of JSON text
     sample = _Sample({field: dict(counts) for field, counts in forms.items()})

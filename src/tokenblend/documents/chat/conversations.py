@@ -23,7 +23,7 @@ from tokenblend.documents.chat.tracing import CALL, REASONING, TEXT, Fragment, G
 from tokenblend.documents.chat.turns import Turns, leaves_out_words
 from tokenblend.documents.findings import UNTRAINED_TURN
 from tokenblend.documents.prompt_parts import SYSTEM_FIELDS
-from tokenblend.documents.records import BadRecordError, leaves, pick
+from tokenblend.documents.records import BadRecordError, leaves, value_at
 from tokenblend.errors import DataError
 from tokenblend.store.options import ChatRecipe, Recipe
 
@@ -100,7 +100,7 @@ class ConversationRenderer:
 
     def _tools(self, record: dict[str, Any]) -> list[Any] | None:
         field = self.recipe.chat.tools_field
-        written = pick(record, field)
+        written = value_at(record, field)
         tools = None if written is msgspec.UNSET else read_tools(written)
         if tools is None and field == "tools" and not self.recipe.compat:
             return read_tools(record.get(FUNCTIONS_FIELD), wrapped=True)
@@ -137,7 +137,7 @@ class ConversationRenderer:
         if context:
             conversation.untrained |= set(range(len(read_messages(context, template.words).messages)))
         for field in system_fields(self.recipe.chat):
-            system = pick(record, field)
+            system = value_at(record, field)
             if not system or field in self.recipe.read_fields:
                 continue
             if not isinstance(system, str):

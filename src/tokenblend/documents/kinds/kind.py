@@ -20,8 +20,8 @@ from tokenblend.documents.records import (
     JSON_MESSAGES,
     PYTHON_MESSAGES,
     BadRecordError,
-    pick,
     read_records,
+    value_at,
 )
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
@@ -136,7 +136,7 @@ class RecordKind(ABC):
             self._note_absent_fields(line, record, template)
             value = template.render(record)
         else:
-            value = pick(record, field)
+            value = value_at(record, field)
         if not value or not isinstance(value, str) or self.recipe.content_type == "text":
             return value
         return self._messages_or_text(value, record, field, may_be_text)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tokenblend.documents.chat.messages import parsed_if_json
 from tokenblend.documents.record_templates import RecordTemplate, compile_record_template
-from tokenblend.documents.records import is_message, pick
+from tokenblend.documents.records import is_message, value_at
 from tokenblend.selection.benchmarks.evidence import LONGEST_SPAN, MOST_SHARING, Text
 from tokenblend.selection.benchmarks.letters import unescaped
 from tokenblend.store.options import Recipe
@@ -59,7 +59,7 @@ def read_item(record: dict[str, Any], recipe: Recipe) -> tuple[str, tuple[Part, 
             value = template.render(record)
             parts += _template_parts(template, record, value, is_answer)
         else:
-            value = pick(record, field)
+            value = value_at(record, field)
         is_json = field in recipe.json_fields or recipe.content_type == "messages"
         parsed = parsed_if_json(value) if is_json else value
         texts += _strings(parsed)

@@ -13,7 +13,7 @@ from tokenblend.documents.prompt_parts import (
     part_shape,
     variable,
 )
-from tokenblend.documents.records import leaves, pick
+from tokenblend.documents.records import leaves, value_at
 from tokenblend.selection.filters.text_values import read_text
 
 Record = dict[str, Any]
@@ -59,7 +59,7 @@ def prompt_parts(records: list[Record], prompt: str, response: str) -> dict[str,
 
 
 def _pair(record: Record, prompt: str, response: str) -> tuple[str, Any]:
-    return "\n".join(leaves([pick(record, prompt)])), pick(record, response)
+    return "\n".join(leaves([value_at(record, prompt)])), value_at(record, response)
 
 
 def unread_options(records: list[Record], prompt: str, response: str) -> list[str]:
@@ -82,8 +82,8 @@ def reasoning_field(records: list[Record]) -> str | None:
 def first_option_number(records: list[Record], response: str, shapes: dict[str, str], columns: list[str]) -> int | None:
     """If the response is the number of a lettered option, tell whether they count from 0 or from 1."""
     listed = next((name for name, shape in shapes.items() if shape == "choices"), None)
-    answered = [record for record in records if pick(record, response) not in (None, "")]
-    written = [str(pick(record, response)).strip() for record in answered]
+    answered = [record for record in records if value_at(record, response) not in (None, "")]
+    written = [str(value_at(record, response)).strip() for record in answered]
     if not (listed or columns) or not all(text.isdecimal() and len(text) < 3 for text in written):
         return None
     numbers = list(map(int, written))
