@@ -58,7 +58,7 @@ class Limits:
     text_part_chars: int = 1 << 16
     memo_file_items: int = 20_000
     recent_chunk_keys: int = 4096
-    disk_list_batch_values: int = 256
+    disk_table_held_bytes: int = 1 << 20
     selection_read_bytes: int = 8 << 20
     survey_job_pieces: int = 16
     blocks_sorted_at_once: int = 1 << 20

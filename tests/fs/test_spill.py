@@ -7,6 +7,12 @@ import pytest
 
 from tokenblend.errors import TokenblendError
 from tokenblend.fs.spill import DiskList, DiskTable, sorted_distinct
+from tokenblend.limits import LIMITS
+
+
+@pytest.fixture(autouse=True)
+def little_held(monkeypatch):
+    monkeypatch.setattr(LIMITS, "disk_table_held_bytes", 3000)
 
 
 @pytest.mark.parametrize("count", [0, 1, 256, 1000])

@@ -35,7 +35,7 @@ def test_spilling_everything_gives_the_same_entries(project, monkeypatch, sampli
     project.tokenizers.seed(project.root / "other")
     monkeypatch.setattr(LIMITS, "memo_file_items", 3)
     monkeypatch.setattr(LIMITS, "recent_chunk_keys", 3)
-    monkeypatch.setattr(LIMITS, "disk_list_batch_values", 3)
+    monkeypatch.setattr(LIMITS, "disk_table_held_bytes", 700)
     assert entries("other") == held
 
 

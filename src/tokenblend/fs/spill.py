@@ -4,7 +4,6 @@ They live in temporary SQLite databases, which move to an unnamed file past a fe
 nothing behind. One thread at a time may use each.
 """
 
-import functools
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +22,10 @@ T = TypeVar("T")
 Key = int | tuple[int | str, ...]
 """Keys are compared as MessagePack, in which numbers from 0 up, and tuples of as many of them, keep their order."""
 
+_ENTRY_BYTES = 150
+"""What Python adds to an entry that waits to be written."""
+_ROWS_A_STATEMENT = 64
+_LIST_BATCH_VALUES = 256
 _encode = msgspec.msgpack.encode
 
 
@@ -51,51 +54,73 @@ class _Database:
                 "then run again; finished work is kept."
             ) from error
 
+    def write(self, table: str, rows: Iterable[Sequence[Any]]) -> None:
+        """Write many rows to a statement, since a statement costs more than a row."""
+        for batch in batched(rows, _ROWS_A_STATEMENT):
+            row = f"({', '.join('?' * len(batch[0]))})"
+            self.run(f"REPLACE INTO {table} VALUES {', '.join([row] * len(batch))}", list(itertools.chain(*batch)))
+
 
 class DiskTable(Generic[T]):
     """Values by key, which are read in the order of their keys."""
 
     def __init__(self, kind: type[T]) -> None:
         self._decode = msgspec.msgpack.Decoder(kind).decode
-        self._database = _Database("CREATE TABLE entries (key BLOB PRIMARY KEY, value BLOB)")
+        self._unwritten: dict[bytes, bytes] = {}
+        self._unwritten_bytes = 0
+        self._database: _Database | None = None
+
+    def _written(self) -> _Database:
+        """Give the database, with all the entries in it."""
+        if self._database is None:
+            self._database = _Database("CREATE TABLE entries (key BLOB PRIMARY KEY, value BLOB)")
+        if self._unwritten:
+            self._database.write("entries", self._unwritten.items())
+            self._unwritten, self._unwritten_bytes = {}, 0
+        return self._database
 
     def put(self, key: Key, value: T) -> None:
-        self._database.run("REPLACE INTO entries VALUES (?, ?)", (_encode(key), _encode(value)))
+        packed = self._unwritten[_encode(key)] = _encode(value)
+        self._unwritten_bytes += len(packed) + _ENTRY_BYTES
+        if self._unwritten_bytes > LIMITS.disk_table_held_bytes:
+            self._written()
 
     def get(self, key: Key) -> T | None:
-        found = self._database.run("SELECT value FROM entries WHERE key = ?", (_encode(key),)).fetchone()
+        packed_key = _encode(key)
+        if packed_key in self._unwritten:
+            return self._decode(self._unwritten[packed_key])
+        if self._database is None:
+            return None
+        found = self._database.run("SELECT value FROM entries WHERE key = ?", (packed_key,)).fetchone()
         return self._decode(found[0]) if found else None
 
     def between(self, start: Key, stop: Key) -> list[T]:
         statement = "SELECT value FROM entries WHERE key >= ? AND key < ? ORDER BY key"
-        return [self._decode(value) for (value,) in self._database.run(statement, (_encode(start), _encode(stop)))]
+        return [self._decode(value) for (value,) in self._written().run(statement, (_encode(start), _encode(stop)))]
 
     def delete_between(self, start: Key, stop: Key) -> None:
-        self._database.run("DELETE FROM entries WHERE key >= ? AND key < ?", (_encode(start), _encode(stop)))
+        self._written().run("DELETE FROM entries WHERE key >= ? AND key < ?", (_encode(start), _encode(stop)))
 
     def __iter__(self) -> Iterator[T]:
-        for (value,) in self._database.run("SELECT value FROM entries ORDER BY key"):
-            yield self._decode(value)
+        if self._database or self._unwritten:
+            for (value,) in self._written().run("SELECT value FROM entries ORDER BY key"):
+                yield self._decode(value)
 
 
 class DiskList(Generic[T]):
     """Values that are appended, and then read from the start any number of times."""
 
     def __init__(self, kind: type[T], values: Iterable[T] = ()) -> None:
-        self._kind = kind
+        self._batches: DiskTable[list[T]] = DiskTable(list[kind])  # type: ignore[valid-type]
         self._latest: list[T] = []
         self._count = 0
         for value in values:
             self.append(value)
 
-    @functools.cached_property
-    def _batches(self) -> DiskTable[list[T]]:
-        return DiskTable(list[self._kind])  # type: ignore[name-defined]
-
     def append(self, value: T) -> None:
         self._latest.append(value)
         self._count += 1
-        if len(self._latest) == LIMITS.disk_list_batch_values:
+        if len(self._latest) == _LIST_BATCH_VALUES:
             self._batches.put(self._count, self._latest)
             self._latest = []
 
@@ -103,13 +128,11 @@ class DiskList(Generic[T]):
         return self._count
 
     def __iter__(self) -> Iterator[T]:
-        stored = self._batches if self._count > len(self._latest) else ()
-        return itertools.chain(itertools.chain.from_iterable(stored), self._latest)
+        return itertools.chain(itertools.chain.from_iterable(self._batches), self._latest)
 
 
 def sorted_distinct(texts: Iterable[str]) -> DiskList[str]:
     """Give what `sorted(set(texts))` would."""
     database = _Database("CREATE TABLE texts (text TEXT)")
-    for batch in batched(texts, LIMITS.disk_list_batch_values):
-        database.run("INSERT INTO texts VALUES " + ", ".join(["(?)"] * len(batch)), batch)
+    database.write("texts", ((text,) for text in texts))
     return DiskList(str, (text for (text,) in database.run("SELECT text FROM texts GROUP BY text ORDER BY text")))
