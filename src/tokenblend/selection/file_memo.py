@@ -6,6 +6,7 @@ In the store it is a log of small files, so that ranks and concurrent runs can a
 import contextlib
 import itertools
 import operator
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -85,6 +86,7 @@ class SourceMemo:
         self._has_layout = bytearray(len(self._files))
         self._is_outdated = bytearray(len(self._files))
         self._latest_layout: tuple[int, Layout | None] = (-1, None)
+        self._layout_lock = threading.Lock()
         self._log = _Log(folder)
         self._distinct_items = 0
         for number, entry in self._read_log():
@@ -149,11 +151,11 @@ class SourceMemo:
         number = self._number(file)
         if not self._has_layout[number]:
             return None
-        # A file's read ranges are asked for in a row, and its layout may list thousands.
-        latest = self._latest_layout
-        if latest[0] != number:
-            self._latest_layout = latest = (number, self._layouts.get(number))
-        return latest[1]
+        with self._layout_lock:  # an estimate asks from several threads
+            # A file's read ranges are asked for in a row, and its layout may list thousands.
+            if self._latest_layout[0] != number:
+                self._latest_layout = (number, self._layouts.get(number))
+            return self._latest_layout[1]
 
     def strand(self, file: InputFile, start: int) -> StrandMemo:
         return self._known_range(self._number(file), start)
@@ -185,7 +187,7 @@ class SourceMemo:
 
     def add_strand(self, file: InputFile, start: int, news: StrandMemo) -> None:
         self._keep_range(self._number(file), start, news)
-        self._log.append(_Entry(file.origin, file.full_stamp, None, [(start, news)]))
+        self._log.append_range(file, start, news)
 
     def save_if_due(self) -> None:
         if time.monotonic() - self._log.saved_at > _SAVE_EVERY_SECONDS:
@@ -250,6 +252,7 @@ class _Log:
         """The files that were there at the start."""
         self.unsaved: list[_Entry] = []
         self._unsaved_items = 0
+        self._latest_file: tuple[InputFile, str, str] | None = None
         self.saved_at = time.monotonic()
 
     def read(self) -> Iterator[_Entry]:
@@ -258,6 +261,13 @@ class _Log:
             for name, raw in zip(self.found_names, contents, strict=True):
                 if raw and name.endswith(checksum(raw)):
                     yield from msgspec.msgpack.decode(raw, type=list[_Entry])
+
+    def append_range(self, file: InputFile, start: int, news: StrandMemo) -> None:
+        # A file's ranges come in a row, and its origin takes a while to work out.
+        if self._latest_file is None or self._latest_file[0] is not file:
+            self._latest_file = (file, file.origin, file.full_stamp)
+        _, origin, stamp = self._latest_file
+        self.append(_Entry(origin, stamp, None, [(start, news)]))
 
     def append(self, entry: _Entry) -> None:
         last = self.unsaved[-1] if self.unsaved else None
