@@ -60,8 +60,8 @@ def test_the_same_files_give_the_same_tokens(project, on_node):
     sources = [{"path": str(file), "where": "score > 12"} for file in sorted((project.root / "data").iterdir())]
     alone = project.another("alone")
     assert digest(project.run(*sources, backend=on_node)) == digest(alone.run(*sources))
-    marks = [sorted(file.name for file in one.store.glob("memos/marks/*/*")) for one in (project, alone)]
-    assert marks[0] == marks[1] != []
+    answers = [sorted(file.name for file in one.store.glob("memos/filters/*/*")) for one in (project, alone)]
+    assert answers[0] == answers[1] != []
 
 
 def test_one_other_byte_under_the_same_size_and_mtime_is_caught_and_leaves_no_trace(project, on_node):

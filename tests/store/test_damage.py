@@ -149,7 +149,11 @@ def test_deleting_what_verify_names_and_running_again_repairs_it_without_tokeniz
 @pytest.mark.parametrize("change", ["same", "cap", "export", "input", "after"])
 def test_a_later_run_gives_the_clean_bytes_or_names_the_file(blend, change, caplog):
     kinds = blend.one_file_of_each_kind()
-    assert {name.split("/")[1] for name, _ in kinds if name.startswith("memos/")} >= {"benchmarks", "marks", "selects"}
+    assert {name.split("/")[1] for name, _ in kinds if name.startswith("memos/")} >= {
+        "benchmarks",
+        "filters",
+        "selects",
+    }
     for name, file in kinds:
         is_tokens = re.match(r"merged/.*(bin|idx|mask)$|out/.*llmq/", name)
         if (change == "same" and is_tokens) or (change in ("cap", "export", "input") and name.startswith("out/")):

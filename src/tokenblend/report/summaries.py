@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from tokenblend.selection.filters.table import filters_of
 from tokenblend.spec.checked import Spec
 from tokenblend.store.manifest import Manifest
 from tokenblend.wording import some_of
@@ -21,31 +22,32 @@ def grouped_warnings(warnings: list[str], names: Iterable[str]) -> list[tuple[st
 
 
 @dataclass
-class Filter:
+class FilterRow:
     rule: str
     sources: list[str] = field(default_factory=list)
     dropped: int = 0
     records: int = 0
 
 
-def filters_in_use(spec: Spec, manifest: Manifest) -> list[Filter]:
+def filters_in_use(spec: Spec, manifest: Manifest) -> list[FilterRow]:
     """List each rule of the blend file that leaves documents out, with what it has dropped."""
-    blend, found = spec.blend, dict[str, Filter]()
+    blend, found = spec.blend, dict[str, FilterRow]()
     for source in manifest.sources:
         entry = spec.sources[source.name].entry
-        rules = {
-            "filtered": entry.where and f"where: {entry.where}",
-            "too_short": entry.min_document_tokens and f"min_document_tokens: {entry.min_document_tokens}",
-            "too_long": entry.overlong == "drop" and f"max_document_tokens: {entry.max_document_tokens}",
-            "excluded": blend.exclude and "exclude",
-            "contaminated": spec.benchmarks and f"decontaminate: {some_of(one.name for one in spec.benchmarks)}",
-            "already_used": manifest.after and f"after: {some_of(manifest.after)}",
-            "duplicate": blend.dedup and f"dedup: {blend.dedup}",
-        }
+        rules = {filter.reason: f"{name}: {getattr(entry, name)}" for name, filter in filters_of(entry).items()}
+        if entry.overlong == "drop":
+            rules["too_long"] = f"max_document_tokens: {entry.max_document_tokens}"
+        if blend.exclude:
+            rules["excluded"] = "exclude"
+        if spec.benchmarks:
+            rules["contaminated"] = f"decontaminate: {some_of(benchmark.name for benchmark in spec.benchmarks)}"
+        if manifest.after:
+            rules["already_used"] = f"after: {some_of(manifest.after)}"
+        if blend.dedup:
+            rules["duplicate"] = f"dedup: {blend.dedup}"
         for reason, rule in rules.items():
-            if isinstance(rule, str):
-                one = found.setdefault(rule, Filter(rule))
-                one.sources.append(source.name)
-                one.dropped += source.counts.dropped.get(reason, 0)
-                one.records += source.counts.records
+            row = found.setdefault(rule, FilterRow(rule))
+            row.sources.append(source.name)
+            row.dropped += source.counts.dropped.get(reason, 0)
+            row.records += source.counts.records
     return list(found.values())

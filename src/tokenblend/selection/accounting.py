@@ -16,9 +16,9 @@ from tokenblend.fs.spill import DiskList
 from tokenblend.limits import LIMITS
 from tokenblend.selection.benchmarks.stored import Item
 from tokenblend.selection.fetch import FetchedChunk
+from tokenblend.selection.filters.filter import NOT_SAMPLED
+from tokenblend.selection.filters.in_validation import InValidation
 from tokenblend.selection.take import ConsumedChunk, DocumentSelection
-from tokenblend.selection.used import IN_OTHER_STAGE
-from tokenblend.selection.validation import IN_VALIDATION, LEFT_FOR_TRAINING
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.readers.jsonl import count_lines_between
 from tokenblend.store.origins import ChunkOrigin, OriginFile
@@ -153,8 +153,8 @@ class Totals:
         summary, tally = consumed.chunk.summary, consumed.chunk.summary.tally
         self.not_sampled += summary.documents - (consumed.pick.documents if consumed.pick else 0)
         self.records += summary.documents
-        for reason, documents in (summary.covered_documents | {"duplicate": consumed.duplicates}).items():
-            if documents and reason not in (LEFT_FOR_TRAINING, IN_OTHER_STAGE):
+        for reason, documents in (summary.left_out_documents | {"duplicate": consumed.duplicates}).items():
+            if documents and reason != NOT_SAMPLED:
                 self.dropped[reason] += documents
                 self.not_sampled -= documents
         for reason, records in tally.dropped.items():
@@ -187,7 +187,7 @@ def add_up(train: DocumentSelection, valid: DocumentSelection, own_validation_fi
             if not own_validation_files:
                 totals.input_bytes += held.chunk.memo.input_bytes
         elif held and held.pick:  # training's filter leaves out these and their copies, and only copies are dropped
-            totals.dropped[IN_VALIDATION] -= held.pick.documents
+            totals.dropped[InValidation.reason] -= held.pick.documents
     return totals
 
 

@@ -4,11 +4,11 @@ import msgspec
 
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer
 from tokenblend.errors import DataError, TokenblendError
-from tokenblend.selection.choosing import SourceRequest
+from tokenblend.selection.choosing import Earlier, SourceRequest
 from tokenblend.selection.estimate import Estimate, estimate, held_out_tokens
+from tokenblend.selection.filters.used import Used
 from tokenblend.selection.rules import Rules
 from tokenblend.selection.source import ResolvedSource
-from tokenblend.selection.used import Earlier, Used
 from tokenblend.spec.budget import Budget, Shares, Spent, shares, sized_sources
 from tokenblend.spec.checked import Spec
 
@@ -36,19 +36,19 @@ class ResolvedBlend(msgspec.Struct, frozen=True):
         return self.budget.caps
 
     def source(self, name: str) -> ResolvedSource:
-        if isinstance(found := self.sources[name], TokenblendError):
+        found = self.sources[name]
+        if isinstance(found, TokenblendError):
             raise found
         return found
 
     def request(self, name: str, resolved: ResolvedSource | None = None) -> SourceRequest:
         resolved, earlier, supply = resolved or self.source(name), None, self.budget.supply
         if self.used:
-            spent, pool, most = (
-                supply.spent.get(name, Spent()),
-                supply.pools.get(name),
-                resolved.source.entry.max_samples,
-            )
-            earlier = Earlier(self.used, pool and max(0, pool - spent.tokens), most and max(0, most - spent.documents))
+            spent, pool = supply.spent.get(name, Spent()), supply.pools.get(name)
+            max_samples = resolved.source.entry.max_samples
+            new_tokens = None if pool is None else max(0, pool - spent.tokens)
+            new_documents = None if max_samples is None else max(0, max_samples - spent.documents)
+            earlier = Earlier(self.used, new_tokens, new_documents)
         return SourceRequest(resolved, self.rules, self.caps.get(name), earlier)
 
     def with_budget(self, budget: Budget) -> "ResolvedBlend":
@@ -68,9 +68,11 @@ class ResolvedBlend(msgspec.Struct, frozen=True):
 
     def asked_shares(self, spec: Spec) -> Shares:
         """Turn weights into shares. Those by size, without a budget, are left out: they wait for the real sizes."""
-        if (sized := sized_sources(spec.tree)) and not spec.blend.target_tokens:
+        sized = sized_sources(spec.tree)
+        if sized and not spec.blend.target_tokens:
             return {}
         sizes = {
-            one.name: self.estimated(one.name, "Weights by size need").within(one.entry.max_samples) for one in sized
+            source.name: self.estimated(source.name, "Weights by size need").within(source.entry.max_samples)
+            for source in sized
         }
         return shares(spec.tree, sizes)

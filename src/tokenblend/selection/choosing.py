@@ -1,28 +1,40 @@
-"""Choosing one source's documents: its order, its masks, its validation, and then its cap."""
+"""Choosing one source's documents: its order, its filters, its validation, and then its cap."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import msgspec
-import numpy as np
 
 from tokenblend.errors import DataError
-from tokenblend.hashing import HashSet
+from tokenblend.hashing import HashSet, key_of
 from tokenblend.run.context import Context
 from tokenblend.selection.decontaminate import benchmarks_for
 from tokenblend.selection.fetch import ChunkFetcher
 from tokenblend.selection.file_memo import SourceMemo
 from tokenblend.selection.filter_check import check_filter
-from tokenblend.selection.filters.filter import Contaminated, HashList, Mask, ShorterThan, Unmatched
+from tokenblend.selection.filters.after import AlreadyUsed
+from tokenblend.selection.filters.filter import Filter, TextFilter
+from tokenblend.selection.filters.table import filters_of
+from tokenblend.selection.filters.used import Used
 from tokenblend.selection.jobs import Job
 from tokenblend.selection.prompts import SourcePrompts
 from tokenblend.selection.rules import Rules
 from tokenblend.selection.source import ResolvedSource
-from tokenblend.selection.take import DocumentSelection, Seen
-from tokenblend.selection.used import Earlier, Used, take_next
+from tokenblend.selection.take import DocumentSelection, Seen, take
 from tokenblend.selection.validation import hold_out
 from tokenblend.selection.walk import SampleOrder
 from tokenblend.sources.files import Listing
 from tokenblend.store import keys
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What a source must know of the stages before this one."""
+
+    used: Used
+    new_tokens: int | None
+    new_documents: int | None
+    """How much more of the source the run may reach, under `simulate_tokens` and `max_samples`."""
 
 
 class SourceRequest(msgspec.Struct, frozen=True):
@@ -34,26 +46,44 @@ class SourceRequest(msgspec.Struct, frozen=True):
     """0 asks for validation only."""
     earlier: Earlier | None = None
 
+    @property
+    def filters(self) -> dict[str, Filter]:
+        """By their keys in the blend file."""
+        return filters_of(self.resolved.source.entry, self.rules.pinned)
+
     def key(self) -> str:
-        resolved, source, earlier = self.resolved, self.resolved.source, self.earlier
-        return keys.request_key(
-            source.entry,
-            resolved.reading_key,
-            resolved.recipe.engine,
-            resolved.listing_key(),
-            (source.label, resolved.tokenizer_label),
-            resolved.seed,
-            self.cap_tokens,
-            self.rules.key,
-            (earlier.used.keys, earlier.new_tokens, earlier.new_documents) if earlier else None,
+        """Key all that a tokenize step is given. A memo leads from it to the step's output."""
+        resolved, entry, earlier = self.resolved, self.resolved.source.entry, self.earlier
+        validation = entry.validation
+        return key_of(
+            [keys.SELECTION_VERSION, resolved.reading_key, resolved.recipe.engine, resolved.listing_key()],
+            [resolved.source.label, resolved.tokenizer_label],
+            [resolved.seed, self.rules.sampling, self.rules.dedup],
+            [self.cap_tokens, entry.max_samples, entry.max_bad_fraction],
+            [validation.tokens, validation.documents, validation.fraction] if validation else None,
+            sorted(entry.model_fields_set & {"unrendered", "parse_special_tokens"}),  # stating one lets a run go on
+            [filter.key() for filter in self.filters.values()],
+            [earlier.used.keys, earlier.new_tokens, earlier.new_documents] if earlier else None,
         )
+
+    def own_filters(self) -> dict[str, Filter]:
+        """Prepare the filters that hold for both splits alike, which is all but `after`."""
+        resolved = self.resolved
+        pinned = self.rules.pinned | {"decontaminate": benchmarks_for(resolved, self.rules.benchmarks), "after": None}
+        filters = filters_of(resolved.source.entry, pinned)
+        return {name: filter.prepared(resolved.store) for name, filter in filters.items()}
+
+    def refuse_filters_without_text(self) -> None:
+        for name, filter in self.filters.items():
+            if isinstance(filter, TextFilter) and self.resolved.recipe.shard_format:
+                raise DataError(f"`{name}` needs text, and token shards hold none. Use their text, or remove the key.")
 
 
 @dataclass(frozen=True)
 class Avoided:
     """What other sources have put out of reach."""
 
-    masks: list[Mask]
+    filters: list[Filter]
     earlier_ids: HashSet
     shared: Used | None = None
     """What they have taken of the same input. It is taken again only when nothing else is left."""
@@ -70,9 +100,8 @@ def make_order(
         recipe=resolved.recipe,
         chunks=resolved.chunks,
         footers=resolved.store.memos("footers"),
-        marks=context.store.memos("marks"),
-        where=resolved.source.entry.where,
-        benchmarks=benchmarks_for(resolved, request.rules.benchmarks),
+        filter_cache=context.store.memos("filters"),
+        own_filters=list(request.own_filters().values()),
         force=force,
     )
     name, catalog = resolved.source.name, resolved.catalog(listing, memo)
@@ -80,28 +109,12 @@ def make_order(
     return SampleOrder(fetcher)
 
 
-def own_masks(request: SourceRequest) -> list[Mask]:
-    """List the masks that follow from the blend file alone, in the order in which their reasons count."""
-    entry, rules, store = request.resolved.source.entry, request.rules, request.resolved.store
-    masks: list[Mask] = []
-    if entry.where:
-        masks.append(Unmatched("filtered"))
-    if entry.min_document_tokens:
-        masks.append(ShorterThan("too_short", entry.min_document_tokens))
-    if rules.packed_excluded:
-        masks.append(HashList.saved("excluded", "text", np.frombuffer(rules.packed_excluded, "<u8"), store))
-    if rules.benchmarks:
-        masks.append(Contaminated("contaminated"))
-    return masks
-
-
 def choose_documents(
     context: Context, request: SourceRequest, force: bool, avoided: Avoided | None = None
 ) -> tuple[DocumentSelection, DocumentSelection]:
     """Choose the training and validation documents. It writes chunks and memos, and nothing else."""
     resolved, rules, entry = request.resolved, request.rules, request.resolved.source.entry
-    if rules.benchmarks and resolved.recipe.shard_format:
-        raise DataError("`decontaminate` needs text, and token shards hold none. Use their text, or remove the key.")
+    request.refuse_filters_without_text()
     context.progress[resolved.source.name].cap_tokens = request.cap_tokens
     # Sources that slice one input take turns, or each would tokenize the same chunks at the same time.
     with context.lock_for(f"{resolved.chunks.url} {resolved.listing_key()}"):
@@ -109,25 +122,72 @@ def choose_documents(
         order = valid_order = make_order(context, request, resolved.listing, memo, force)
         if resolved.valid_listing:
             valid_order = make_order(context, request, resolved.valid_listing, memo, force)
-        valid, masks = DocumentSelection(), own_masks(request)
         with memo.saved_afterwards():
             if entry.where:
                 check_filter(entry.where, order.fetcher.catalog)
-            prompts = SourcePrompts(order, masks)
+            prompts, dedup = SourcePrompts(order), bool(rules.dedup)
+            after = AlreadyUsed(rules.after) if rules.after else None
+            valid, filters = DocumentSelection(), list[Filter]()
             if entry.validation:
-                own_files, dedup = resolved.valid_listing is not None, bool(rules.dedup)
-                trained_on = rules.after.trained.masks() if rules.after else []
-                trained_on += prompts.used_in(rules.after.trained, "train") if rules.after else []
+                own_files = resolved.valid_listing is not None
+                trained_on = prompts.sparing_common([after.for_validation(prompts.exist)]) if after else []
                 valid, held_out = hold_out(
-                    entry.validation, valid_order, masks, trained_on, prompts, dedup, own_files, context.store
+                    entry.validation, valid_order, trained_on, prompts, dedup, own_files, context.store
                 )
-                masks += held_out
+                filters.append(held_out)
             if request.cap_tokens == 0:
                 return DocumentSelection(exhausted=False), valid
-            masks += avoided.masks if avoided else []
-            masks += rules.after.trained_or_held_out.masks() if rules.after else []
-            masks += prompts.used_in(rules.after.trained_or_held_out, "valid") if rules.after else []
-            masks = prompts.sparing_common(masks)
-            seen = Seen(avoided.earlier_ids if avoided else HashSet()) if rules.dedup else None
-            shared = avoided.shared if avoided else None
-            return take_next(order, masks, request.cap_tokens, entry.max_samples, seen, request.earlier, shared), valid
+            avoided = avoided or Avoided([], HashSet())
+            filters += avoided.filters
+            if after:
+                filters.append(after.for_training(prompts.exist))
+            filters = prompts.sparing_common(filters)
+            seen = Seen(avoided.earlier_ids) if dedup else None
+            return _take_next(order, filters, request, seen, avoided.shared), valid
+
+
+def _take_next(
+    order: SampleOrder, filters: Sequence[Filter], request: SourceRequest, seen: Seen | None, shared: Used | None
+) -> DocumentSelection:
+    """Go on in the sample order where the earlier stages stopped. When it runs out, start again with the least used.
+
+    `shared` has what other sources have taken of the same input. Those documents come last.
+    """
+
+    def take_unshared_first(tokens: int | None, documents: int | None, *of_stage: Filter) -> DocumentSelection:
+        if shared is None:
+            return take(order, [*filters, *of_stage], tokens, documents, seen)
+
+        def take_more(tokens: int | None, documents: int | None, of_sharing: Filter) -> DocumentSelection:
+            return take(order, [*filters, *of_stage, of_sharing], tokens, documents, seen)
+
+        taken = take_more(tokens, documents, shared.unless_used(0))
+        _fill_up(taken, shared, tokens, documents, take_more)
+        taken.repeated = (0, 0)  # they are new to this source
+        return taken
+
+    max_tokens, max_documents, earlier = request.cap_tokens, request.resolved.source.entry.max_samples, request.earlier
+    if earlier is None or max_tokens is None:
+        return take_unshared_first(max_tokens, max_documents)
+    taken = DocumentSelection()
+    if 0 not in (earlier.new_tokens, earlier.new_documents):
+        new_tokens = min(max_tokens, earlier.new_tokens or max_tokens)
+        taken = take_unshared_first(new_tokens, earlier.new_documents, earlier.used.unless_used(0))
+    _fill_up(taken, earlier.used, max_tokens, max_documents, take_unshared_first)
+    return taken
+
+
+def _fill_up(
+    taken: DocumentSelection,
+    used: Used,
+    max_tokens: int | None,
+    max_documents: int | None,
+    take_more: Callable[[int | None, int | None, Filter], DocumentSelection],
+) -> None:
+    """Add documents that have been used once, then twice and so on, until a limit is met."""
+    for times in range(1, len(used.groups) + 1):
+        room_tokens = None if max_tokens is None else max(0, max_tokens - taken.tokens)
+        room_documents = None if max_documents is None else max_documents - taken.documents
+        if 0 in (room_tokens, room_documents):
+            return
+        taken.add_repeats(take_more(room_tokens, room_documents, used.unless_used(times)))

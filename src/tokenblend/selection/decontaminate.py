@@ -24,7 +24,7 @@ from tokenblend.selection.benchmarks.index import SCAN_VERSION, build_index
 from tokenblend.selection.benchmarks.items import BenchmarkItem, Part, read_item
 from tokenblend.selection.benchmarks.stored import Benchmarks, Item, StoredBenchmarks, load_benchmarks, load_items
 from tokenblend.selection.filters.expression import compile_filter
-from tokenblend.selection.filters.marks import matching_lines
+from tokenblend.selection.filters.where import Where, matching_lines
 from tokenblend.selection.looks import Look, looks_at, opened_strand, spread_points
 from tokenblend.selection.source import ResolvedSource, resolve_source
 from tokenblend.sources.large_lines import blocks_of
@@ -161,9 +161,8 @@ def benchmarks_for(resolved: ResolvedSource, benchmarks: Benchmarks | None) -> B
     if benchmarks is None or resolved.recipe.shard_format:
         return benchmarks
     where = resolved.source.entry.where
-    name = key_of(
-        _RULE_VERSION, benchmarks.index_key, resolved.reading_key, resolved.listing_key(), keys.filter_key(where)
-    )
+    where_key = Where(where).key() if where else None
+    name = key_of(_RULE_VERSION, benchmarks.index_key, resolved.reading_key, resolved.listing_key(), where_key)
     memo = resolved.store.memo("boilerplate", name, _Ignored)
     known = memo.read()
     if known is None:

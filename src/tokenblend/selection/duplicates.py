@@ -18,14 +18,14 @@ def sample_ids(ids: NDArray[np.uint64]) -> IdSample:
     return _lowest(*np.unique(ids, return_counts=True), _ALL)
 
 
-def join_samples(one: IdSample, other: IdSample) -> IdSample:
-    (ids, counts), (more_ids, more_counts) = _unpacked(one), _unpacked(other)
+def join_samples(sample: IdSample, other: IdSample) -> IdSample:
+    (ids, counts), (more_ids, more_counts) = _unpacked(sample), _unpacked(other)
     at, is_known = np.searchsorted(ids, more_ids), among(more_ids, ids)
     totals = counts.copy()
     totals[at[is_known]] += more_counts[is_known]
-    new = np.flatnonzero(~is_known & (more_ids <= np.uint64(one.limit)))
+    new = np.flatnonzero(~is_known & (more_ids <= np.uint64(sample.limit)))
     ids, totals = np.insert(ids, at[new], more_ids[new]), np.insert(totals, at[new], more_counts[new])
-    return _lowest(ids, totals, min(one.limit, other.limit))
+    return _lowest(ids, totals, min(sample.limit, other.limit))
 
 
 def _lowest(ids: NDArray[np.uint64], counts: NDArray[np.int64], limit: int) -> IdSample:
@@ -57,4 +57,4 @@ def count_duplicates(samples: Mapping[str, IdSample]) -> list[Duplicates]:
         source, holder = (names[number] for number in divmod(pair, len(names)))
         limit = min(samples[source].limit, samples[holder].limit)
         found.append(Duplicates(source, holder, round(sampled * (_ALL + 1) / (limit + 1)), estimated=limit < _ALL))
-    return sorted(found, key=lambda one: -one.documents)
+    return sorted(found, key=lambda duplicates: -duplicates.documents)

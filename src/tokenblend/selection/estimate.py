@@ -26,13 +26,15 @@ from tokenblend.limits import LIMITS
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.filters.expression import compile_filter
-from tokenblend.selection.filters.marks import matching_lines
+from tokenblend.selection.filters.table import filters_of, judge
+from tokenblend.selection.filters.where import matching_lines
 from tokenblend.selection.looks import Look, every_look, looks_at, opened_strand, share_of, spread_points
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import Segment, Strand, TokenRows
-from tokenblend.store import keys
 from tokenblend.store.records import BadLine, read_record, write_record
+
+_VERSION = 1
 
 _POINTS = {16: 256, 32: 8, 64: 8, 128: 8, 256: 0}
 """The numbers of points to try. Each is enough once the error is small, and so many chunks' bytes have been read."""
@@ -117,8 +119,8 @@ _SampleStrands = Callable[[Iterable[Look]], Iterable[_StrandSample]]
 
 
 def _memo_name(resolved: ResolvedSource) -> str:
-    key = keys.estimate_key(resolved.source.entry, resolved.reading_key, resolved.listing_key(), resolved.seed)
-    return key_of(key, resolved.sampling)
+    filters = [filter.key() for filter in filters_of(resolved.source.entry).values()]
+    return key_of(_VERSION, resolved.reading_key, resolved.listing_key(), resolved.seed, resolved.sampling, filters)
 
 
 def _stored(resolved: ResolvedSource) -> Estimate | None:
@@ -199,9 +201,11 @@ def _sample_segment(
     thin = _thinned(matching, wanted_bytes)
     chunk = encode_segment(thin.data, resolved.recipe, cross_check=False)
     index, whole = chunk.index, weigh_lines(matching) if isinstance(matching, bytes) else chunk.index.tally
-    is_kept = index.lengths >= (entry.min_document_tokens or 0)
+    filters = [filter.prepared(resolved.store) for filter in filters_of(entry).values()]
+    is_dropped, reasons_dropped = judge(filters, index, thin.data, resolved.recipe)
+    is_kept = ~is_dropped
     lengths = index.lengths[is_kept]
-    left_out = Counter(filtered=round(filtered / thin.row_scale), too_short=len(is_kept) - len(lengths))
+    left_out = Counter(reasons_dropped, filtered=round(filtered / thin.row_scale))
     reasons = {record.line: record.reason for record in whole.bad if whole.bad_bytes}
     reasons |= {thin.lines[record.line]: record.reason for record in index.tally.bad}
     after_byte = slot * LIMITS.chunk_bytes if segment.first_line is None and slot else None

@@ -15,7 +15,7 @@ from tokenblend.run.chunk_counts import ChunkCounts
 from tokenblend.run.progress import SourceProgress
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.file_memo import ChunkAddress, StrandMemo
-from tokenblend.selection.filters.filter import Mask
+from tokenblend.selection.filters.filter import Filter
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Job, Request, RequestResult
 from tokenblend.selection.worker import preload_for, run_job
 from tokenblend.sources.segments import Strand
@@ -49,23 +49,23 @@ class ChunkFetcher:
     counts: ChunkCounts
     progress: SourceProgress
 
-    def everything(self, masks: Sequence[Mask]) -> Iterator[FetchedChunk]:
+    def everything(self, filters: Sequence[Filter]) -> Iterator[FetchedChunk]:
         """Fetch every chunk, in no particular order."""
         wanted = (Wanted(file, read_range, EVERY_CHUNK) for file, read_range in self.catalog.all_strands())
-        return self.share(masks, wanted)
+        return self.share(filters, wanted)
 
-    def share(self, masks: Sequence[Mask], wanted: Iterable[Wanted]) -> Iterator[FetchedChunk]:
+    def share(self, filters: Sequence[Filter], wanted: Iterable[Wanted]) -> Iterator[FetchedChunk]:
         """Fetch the wanted chunks, showing progress by the source's bytes."""
         total_bytes = self.catalog.size_bytes
-        for chunk in self._fetch(wanted, total_bytes / LIMITS.chunk_bytes, masks):
+        for chunk in self._fetch(wanted, total_bytes / LIMITS.chunk_bytes, filters):
             self._show(chunk, chunk.memo.input_bytes / max(total_bytes, 1))
             yield chunk
 
     def towards(
-        self, tokens: float, documents: float, masks: Sequence[Mask], wanted: Iterable[Wanted], chunks: int
+        self, tokens: float, documents: float, filters: Sequence[Filter], wanted: Iterable[Wanted], chunks: int
     ) -> Iterator[FetchedChunk]:
         """Fetch the wanted chunks, of which there are about `chunks`, showing progress by the limits."""
-        for chunk in self._fetch(wanted, chunks, masks):
+        for chunk in self._fetch(wanted, chunks, filters):
             of_limit = max(chunk.summary.free_tokens / tokens, chunk.summary.free_documents / documents)
             # Under a small cap, one chunk would meet it, but all that are wanted have to be fetched.
             self._show(chunk, min(of_limit, 1 / max(chunks, 1)))
@@ -80,9 +80,11 @@ class ChunkFetcher:
     def _show(self, chunk: FetchedChunk, fraction: float) -> None:
         self.progress.advance(chunk.summary.tokens if chunk.summary.is_new else 0, fraction)
 
-    def _fetch(self, wanted: Iterable[Wanted], total_chunks: float, masks: Sequence[Mask]) -> Iterator[FetchedChunk]:
+    def _fetch(
+        self, wanted: Iterable[Wanted], total_chunks: float, filters: Sequence[Filter]
+    ) -> Iterator[FetchedChunk]:
         jobs = (
-            msgspec.structs.replace(self.blank_job, requests=requests, masks=masks)
+            msgspec.structs.replace(self.blank_job, requests=requests, filters=filters)
             for requests in self._in_jobs(wanted, total_chunks)
         )
         for job, results in self.workers.run(run_job, jobs, preload_for):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import msgspec
 
 from tokenblend.fs.folder import Folder
-from tokenblend.selection.benchmarks.stored import Benchmarks
+from tokenblend.selection.filters.contaminated import Hit
 from tokenblend.selection.filters.expression import Gaps
-from tokenblend.selection.filters.filter import Mask
+from tokenblend.selection.filters.filter import Filter
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import Layout, OddRows, Strand
 from tokenblend.store.chunks import Tally
@@ -47,23 +47,14 @@ class Job(msgspec.Struct, kw_only=True):
     reading_key: str
     recipe: Recipe
     chunks: Folder
-    marks: Folder
     footers: Folder
-    where: str | None
-    benchmarks: Benchmarks | None
-    masks: Sequence[Mask] = ()
+    filter_cache: Folder
+    own_filters: Sequence[Filter]
+    """The source's, which hold for all its jobs."""
+    filters: Sequence[Filter] = ()
+    """Those of one pass over the source. They come after its own, and need only a chunk's index."""
     force: bool
     """Whether to make chunks anew though they are stored. Only a request's memos are then believed."""
-
-
-class Hit(msgspec.Struct, array_like=True):
-    """A document of a chunk that holds a benchmark's item."""
-
-    document: int
-    line: int
-    id: int
-    item: int
-    is_dropped: bool
 
 
 class ChunkSummary(msgspec.Struct, array_like=True):
@@ -75,11 +66,11 @@ class ChunkSummary(msgspec.Struct, array_like=True):
     """Whether it has a loss mask."""
     documents: int = 0
     tokens: int = 0
-    covered: bytes | None = None
-    """A bit for each document, set if one of the job's masks covers it; None if they cover none."""
-    covered_documents: dict[str, int] = {}
+    left_out: bytes | None = None
+    """A bit for each document, set if one of the job's filters drops it; None if they drop none."""
+    left_out_documents: dict[str, int] = {}
     """By reason."""
-    covered_tokens: int = 0
+    left_out_tokens: int = 0
     hits: Sequence[Hit] = ()
     is_new: bool = False
     gaps: Gaps | None = None
@@ -89,11 +80,13 @@ class ChunkSummary(msgspec.Struct, array_like=True):
 
     @property
     def free_documents(self) -> int:
-        return self.documents - sum(self.covered_documents.values()) if self.covered_documents else self.documents
+        if not self.left_out_documents:  # the driver asks several times for every chunk
+            return self.documents
+        return self.documents - sum(self.left_out_documents.values())
 
     @property
     def free_tokens(self) -> int:
-        return self.tokens - self.covered_tokens
+        return self.tokens - self.left_out_tokens
 
 
 Found = tuple[ChunkMemo, ChunkSummary | None]

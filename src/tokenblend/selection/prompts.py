@@ -4,7 +4,7 @@ Two documents share a prompt if they have the same first question, or the same s
 that very many of a source's documents have, such as "Hi", is common: it ties no documents together.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,12 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.fs.spill import batched
-from tokenblend.selection.filters.filter import Flags, Mask, SamePrompt
+from tokenblend.selection.filters.filter import Filter, Flags
+from tokenblend.selection.filters.listed import Listed, joined
 from tokenblend.selection.take import DocumentSelection, read_indexes, take
-from tokenblend.selection.used import ALREADY_USED, Used
 from tokenblend.selection.walk import SampleOrder
 from tokenblend.store.chunks import ChunkIndex
-from tokenblend.store.origins import prompts_of
 
 SAMPLE_DOCUMENTS = 1000
 _MOST_RARE_DOCUMENTS = 16
@@ -30,10 +29,6 @@ def chosen_documents(taken: DocumentSelection, order: SampleOrder) -> Iterator[t
     for picks in batched(taken.picks(), _INDEXES_AT_ONCE):
         for pick, index in zip(picks, read_indexes(order.fetcher, (pick.key for pick in picks)), strict=True):
             yield index, pick.chosen(len(index.hashes))
-
-
-def joined(parts: Iterable[NDArray[np.uint64]]) -> NDArray[np.uint64]:
-    return np.concatenate([np.empty(0, np.uint64), *(part.ravel() for part in parts)])
 
 
 class Prompted(NamedTuple):
@@ -56,16 +51,20 @@ def prompts_in(taken: DocumentSelection, order: SampleOrder) -> Prompted:
 class SourcePrompts:
     """What the first documents in a source's sample order say about its prompts. No cap moves that."""
 
-    def __init__(self, order: SampleOrder, masks: Sequence[Mask]) -> None:
-        self._order, self._masks = order, list(masks)
+    def __init__(self, order: SampleOrder) -> None:
+        self._order = order
 
     def first(self, documents: int) -> Prompted:
-        return prompts_in(take(self._order, self._masks, None, documents), self._order)
+        return prompts_in(take(self._order, (), None, documents), self._order)
 
     @cached_property
     def _sample(self) -> NDArray[np.uint64]:
         one_document = self.first(1).keys  # plain text is not read any further
         return self.first(SAMPLE_DOCUMENTS).keys if len(one_document) else one_document
+
+    @property
+    def exist(self) -> bool:
+        return len(self._sample) > 0
 
     @cached_property
     def common(self) -> tuple[int, ...]:
@@ -89,17 +88,11 @@ class SourcePrompts:
         has_them = np.isin(self._sample, np.array(keys, np.uint64)).all(axis=1)
         return 2 * int(has_them.sum()) > len(self._sample)
 
-    def sparing_common(self, masks: Iterable[Mask]) -> list[Mask]:
-        """Keep the masks from covering documents by a prompt that is common in this source."""
-        return [
-            msgspec.structs.replace(mask, common=self.common) if isinstance(mask, SamePrompt) else mask
-            for mask in masks
-        ]
-
-    def used_in(self, used: Used, split: str) -> list[Mask]:
-        """Cover the documents whose prompt is in that split of an earlier blend."""
-        if not len(self._sample):
-            return []
-        splits = (one for group in used.groups for one in group if one.split == split)
-        keys = joined(block for one in splits for block in prompts_of(one.store, one.origins, split))
-        return self.sparing_common(SamePrompt.of(ALREADY_USED, keys, used.store))
+    def sparing_common(self, filters: Iterable[Filter]) -> list[Filter]:
+        """Keep the filters from dropping documents by a prompt that is common in this source."""
+        spared = []
+        for filter in filters:
+            if isinstance(filter, Listed) and filter.prompts:
+                filter = msgspec.structs.replace(filter, common_prompts=self.common)
+            spared.append(filter)
+        return spared

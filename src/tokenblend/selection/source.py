@@ -79,7 +79,9 @@ class ResolvedSource:
     @cached_property
     def _listing_key(self) -> str:
         listings = filter(None, (self.listing, self.valid_listing))
-        return keys.listing_key(((file.origin, file.name, file.full_stamp) for file in one.files) for one in listings)
+        return keys.listing_key(
+            ((file.origin, file.name, file.full_stamp) for file in listing.files) for listing in listings
+        )
 
     def load_memo(self) -> SourceMemo:
         name = f"{self.source.label}-{keys.memo_key(input_names(self.source.entry), self.reading_key)}"
@@ -101,7 +103,8 @@ def resolve_source(
     else:
         listing, valid_listing = list_source(entry, store, [spec.store, spec.blend.output_dir])
         places = places_of(entry)
-    if locked and (recorded := locked.recorded(source)) and recorded.delimiter_id is not None:
+    recorded = locked.recorded(source) if locked else None
+    if recorded and recorded.delimiter_id is not None:
         reading = msgspec.structs.replace(make_reading(entry, recipe, None), delimiter_id=recorded.delimiter_id)
     else:
         maker = _shard_tokenizer(entry, spec, pinned, store) if recipe.shard_format else None

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tokenblend.fs.spill import DiskTable
 from tokenblend.hashing import Hashes, HashSet
 from tokenblend.selection.fetch import ChunkFetcher, FetchedChunk
-from tokenblend.selection.filters.filter import Mask
+from tokenblend.selection.filters.filter import Filter
 from tokenblend.selection.walk import OrderedChunk, SampleOrder, Stretch
 from tokenblend.store.chunks import ChunkIndex, read_index
 from tokenblend.store.records import Pick, unpacked
@@ -40,7 +40,7 @@ class Seen:
 
 def take(
     order: SampleOrder,
-    masks: Sequence[Mask],
+    filters: Sequence[Filter],
     max_tokens: int | None,
     max_documents: int | None,
     seen: Seen | None = None,
@@ -51,7 +51,7 @@ def take(
         # Quicker than walking the order. Only `dedup` then needs that, to know which copy comes first.
         everything = DocumentSelection()
         fetcher.progress.restart()
-        for chunk in fetcher.everything(masks):
+        for chunk in fetcher.everything(filters):
             if seen is None:
                 everything.add_whole(chunk)
         if seen is None:
@@ -59,7 +59,7 @@ def take(
     fetcher.progress.restart()
     tokens, documents = max_tokens or math.inf, max_documents or math.inf
     taker = _Taker(fetcher, tokens, documents, seen)
-    for stretch in order.walk(masks, tokens, documents):
+    for stretch in order.walk(filters, tokens, documents):
         taker.advance(stretch)
         if taker.is_full:
             break
@@ -72,7 +72,7 @@ class _OpenChunk:
     def __init__(self, ordered: OrderedChunk, index: ChunkIndex) -> None:
         self.chunk, self.lengths, self.ids = ordered.chunk, index.lengths, index.text_hashes
         self.positions = ordered.positions(index)
-        self.undecided = ~unpacked(self.chunk.summary.covered, len(self.lengths))
+        self.undecided = ~unpacked(self.chunk.summary.left_out, len(self.lengths))
         self.chosen = np.zeros(len(self.lengths), bool)
         self.duplicates = 0
 
@@ -213,7 +213,7 @@ class DocumentSelection:
     def add_whole(self, chunk: FetchedChunk) -> None:
         """Add the documents that no filter leaves out."""
         summary = chunk.summary
-        chosen = ~unpacked(summary.covered, summary.documents) if summary.covered else None
+        chosen = ~unpacked(summary.left_out, summary.documents) if summary.left_out else None
         self.add(chunk, chosen, summary.free_documents, summary.free_tokens)
 
     def add_repeats(self, more: "DocumentSelection") -> None:

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenblend.errors import DataError
-from tokenblend.selection.filters.filter import HashList, Mask, PromptsAbove, SamePrompt
-from tokenblend.selection.prompts import SAMPLE_DOCUMENTS, SourcePrompts, chosen_documents, joined, prompts_in
+from tokenblend.selection.filters.filter import Filter
+from tokenblend.selection.filters.in_validation import InValidation, PromptsAbove
+from tokenblend.selection.filters.listed import joined
+from tokenblend.selection.prompts import SAMPLE_DOCUMENTS, SourcePrompts, chosen_documents, prompts_in
 from tokenblend.selection.take import DocumentSelection, Seen, take
 from tokenblend.selection.walk import SampleOrder
 from tokenblend.spec.source_options import Validation
 from tokenblend.store.layout import Store
 
-IN_VALIDATION = "in_validation"
-LEFT_FOR_TRAINING = "left_for_training"
-"""The reason of the mask that narrows what validation may take. It drops nothing."""
 _LAST_KEY = 2**64 - 1
 _MOST_LOST_SHARE = 0.02
 """Of the training documents, to prompts of which validation holds only some of the responses."""
@@ -24,32 +23,32 @@ _MOST_LOST_SHARE = 0.02
 def hold_out(
     rule: Validation,
     order: SampleOrder,
-    masks: Sequence[Mask],
-    trained_on: Sequence[Mask],
+    trained_on: Sequence[Filter],
     prompts: SourcePrompts,
     dedup: bool,
     own_files: bool,
     store: Store,
-) -> tuple[DocumentSelection, list[Mask]]:
-    """Choose the validation documents, and give the masks that keep them, their copies and prompts out of training.
+) -> tuple[DocumentSelection, Filter]:
+    """Choose the validation documents, and give the filter that keeps them, their copies and prompts out of training.
 
-    `trained_on` covers what an earlier blend has trained on, which would make a false validation.
+    `trained_on` drops what an earlier blend has trained on, which would make a false validation.
     """
-    chooser = _Chooser(rule, order, [*masks, *trained_on], dedup)
-    keys = PromptsAbove(LEFT_FOR_TRAINING, max(int(rule.fraction * 2**64), 1) - 1 if rule.fraction else _LAST_KEY)
+    chooser = _Chooser(rule, order, trained_on, dedup)
+    keys = PromptsAbove(max(int(rule.fraction * 2**64), 1) - 1 if rule.fraction else _LAST_KEY)
     taken = chooser.take(keys)
     if taken.tokens and not own_files and not rule.fraction:
-        limits = rule.tokens and 2 * taken.tokens, rule.documents and 2 * taken.documents
-        twice = take(order, masks, *limits, Seen() if dedup else None)
+        tokens = 2 * taken.tokens if rule.tokens else None
+        documents = 2 * taken.documents if rule.documents else None
+        twice = take(order, (), tokens, documents, Seen() if dedup else None)
         if twice.exhausted:
             raise DataError(too_much_validation(twice.tokens, twice.documents))
     if not own_files and (rule.fraction or len(prompts_in(taken, order).ids)):
         if prompts.common:
-            keys = PromptsAbove(keys.reason, keys.last, prompts.common, not prompts.are_mostly_common)
+            keys = PromptsAbove(keys.last, prompts.common, not prompts.are_mostly_common)
             taken = chooser.take(keys)
         if not rule.fraction:
             taken = chooser.with_whole_prompts(taken, keys, prompts)
-    return taken, _covering(taken, order, store)
+    return taken, _keeping_out(taken, order, store)
 
 
 def too_much_validation(tokens: int, documents: int, is_estimate: bool = False) -> str:
@@ -64,12 +63,12 @@ def too_much_validation(tokens: int, documents: int, is_estimate: bool = False) 
 class _Chooser:
     rule: Validation
     order: SampleOrder
-    masks: Sequence[Mask]
+    filters: Sequence[Filter]
     dedup: bool
 
     def take(self, keys: PromptsAbove, whole: bool = False) -> DocumentSelection:
         limits = (None, None) if whole else (self.rule.tokens, self.rule.documents)
-        return take(self.order, [*self.masks, keys], *limits, Seen() if self.dedup else None)
+        return take(self.order, [*self.filters, keys], *limits, Seen() if self.dedup else None)
 
     def with_whole_prompts(
         self, taken: DocumentSelection, keys: PromptsAbove, prompts: SourcePrompts
@@ -100,16 +99,12 @@ class _Chooser:
         return int(found[order[min(enough, len(order) - 1)]])
 
 
-def _covering(taken: DocumentSelection, order: SampleOrder, store: Store) -> list[Mask]:
-    """Cover `taken`, its copies, the texts that differ only in what the options cut off, and its prompts."""
+def _keeping_out(taken: DocumentSelection, order: SampleOrder, store: Store) -> Filter:
+    """List `taken`, its copies, the texts that differ only in what the options cut off, and its prompts."""
     tokens, ids, prompts = [], [], []
     for index, chosen in chosen_documents(taken, order):
         tokens.append(index.hashes[chosen])
         if index.packed_prompts:  # texts of one id have the same tokens, and conversations may not
             ids.append(index.text_hashes[chosen])
             prompts.append(index.prompts[chosen])
-    return [
-        *([HashList.saved(IN_VALIDATION, "tokens", joined(tokens), store)] if tokens else []),
-        *([HashList.saved(IN_VALIDATION, "text", joined(ids), store)] if ids else []),
-        *SamePrompt.of(IN_VALIDATION, joined(prompts), store),
-    ]
+    return InValidation.of(store, joined(ids), joined(tokens), joined(prompts))

@@ -23,7 +23,7 @@ from tokenblend.fs.spill import DiskTable
 from tokenblend.selection.catalog import SortedFiles, is_small
 from tokenblend.selection.fetch import EVERY_CHUNK, ChunkFetcher, FetchedChunk, Wanted
 from tokenblend.selection.file_memo import ChunkAddress
-from tokenblend.selection.filters.filter import Mask
+from tokenblend.selection.filters.filter import Filter
 from tokenblend.selection.order import (
     FileShare,
     chunk_bounds,
@@ -101,9 +101,9 @@ class SampleOrder:
         """By file: its part of those."""
         self._heads: dict[int, Strand] = {}
 
-    def walk(self, masks: Sequence[Mask], tokens: float, documents: float) -> Iterator[Stretch]:
+    def walk(self, filters: Sequence[Filter], tokens: float, documents: float) -> Iterator[Stretch]:
         """Fetch the chunks in order. The limits only say how far to work ahead, never what comes."""
-        return _Walk(self, masks, tokens, documents).stretches()
+        return _Walk(self, filters, tokens, documents).stretches()
 
     def wanted_before(self, horizon: float, is_mine: Callable[[], bool]) -> Iterator[Wanted]:
         """List one rank's part of a sample of that size. `is_mine` is asked once a read range, in a fixed order."""
@@ -231,11 +231,11 @@ class SampleOrder:
 class _Walk:
     """One pass over the order: it merges the files' chunks by their first positions."""
 
-    def __init__(self, order: SampleOrder, masks: Sequence[Mask], tokens: float, documents: float) -> None:
+    def __init__(self, order: SampleOrder, filters: Sequence[Filter], tokens: float, documents: float) -> None:
         self._order = order
         self._cursors = list(order.first_cursors())
         """A heap, with a cursor for each file that has chunks left."""
-        self._ahead = _WorkAhead(order, self._cursors, masks, tokens, documents)
+        self._ahead = _WorkAhead(order, self._cursors, filters, tokens, documents)
 
     def stretches(self) -> Iterator[Stretch]:
         while self._cursors:
@@ -300,12 +300,12 @@ class _WorkAhead:
     """Fetches a walk's chunks up to the horizon: the position at which the limits are expected to be met."""
 
     def __init__(
-        self, order: SampleOrder, cursors: list[_Cursor], masks: Sequence[Mask], tokens: float, documents: float
+        self, order: SampleOrder, cursors: list[_Cursor], filters: Sequence[Filter], tokens: float, documents: float
     ) -> None:
         self._order, self._catalog = order, order.catalog
         self._cursors = cursors
         """The walk's own heap, which is only read here."""
-        self._masks, self._tokens, self._documents = masks, tokens, documents
+        self._filters, self._tokens, self._documents = filters, tokens, documents
         self.fetched = DiskTable(FetchedChunk)
         self._asked = array("q", [0]) * len(self._catalog.files)
         """By file: how many of its chunks have been asked for."""
@@ -388,7 +388,7 @@ class _WorkAhead:
 
     def _fetch(self, wanted: Iterable[Wanted], chunks: int) -> None:
         if chunks:
-            for chunk in self._order.fetcher.towards(self._tokens, self._documents, self._masks, wanted, chunks):
+            for chunk in self._order.fetcher.towards(self._tokens, self._documents, self._filters, wanted, chunks):
                 self.fetched.put(chunk.address, chunk)
 
 

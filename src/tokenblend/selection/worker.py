@@ -1,4 +1,4 @@
-"""What a worker does with a job: read segments, get their chunks, and apply the masks."""
+"""What a worker does with a job: read segments, get their chunks, and apply the filters."""
 
 import bisect
 import contextlib
@@ -7,10 +7,10 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenblend.documents.tokenizer.engines import PYTHON_ENGINES, TokenizerFiles, load_engine, reference
 from tokenblend.executors.backend import Preload
@@ -18,30 +18,28 @@ from tokenblend.executors.dask_copies import once_confirmed
 from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.overlap import HomeThread, ahead, at_once, each
 from tokenblend.hashing import key_of
-from tokenblend.selection.benchmarks.stored import Benchmarks, load_benchmarks
 from tokenblend.selection.chunk_maker import ChunkMaker
+from tokenblend.selection.filters.contaminated import hits_in
 from tokenblend.selection.filters.expression import compile_filter
-from tokenblend.selection.filters.filter import ChunkFacts, apply_masks
-from tokenblend.selection.filters.marks import (
-    FilterMarks,
-    HitMarks,
-    mark_filter,
-    mark_hits,
-    needs_recount,
-    read_marks,
-    recount,
-    tally_of_matching,
-    write_marks,
+from tokenblend.selection.filters.filter import (
+    Answer,
+    ChunkFacts,
+    Filter,
+    RecordFilter,
+    Records,
+    TextFilter,
+    apply_filters,
 )
-from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Found, Hit, Job, Request, RequestResult
+from tokenblend.selection.filters.where import Matches, Where
+from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Found, Job, Request, RequestResult
 from tokenblend.sources.read_loop import open_file, segments_of
 from tokenblend.sources.segments import OpenFile, Segment, TokenRows
 from tokenblend.store.chunks import ChunkIndex, Finding, Tally
-from tokenblend.store.keys import filter_key
 from tokenblend.store.options import Recipe
 
 _FILES_AT_ONCE = 32
 _SEGMENTS_AT_ONCE = 8
+_Answers = dict[type[Filter], Answer]
 _Rest = Callable[[], Found]
 """What is left to do for a segment once it has been read. Any thread may call it."""
 
@@ -84,13 +82,17 @@ class _Asked:
     """A request, the numbers of its segments that may exist, and its result so far."""
 
     def __init__(self, request: Request) -> None:
-        self.request, self.result, self.numbers = request, RequestResult({}, request.count), request.segments
+        self.request = request
+        self.result = RequestResult({}, request.count)
+        self.numbers = request.segments
         if request.count is not None:
             self.numbers = self.numbers[: bisect.bisect_left(self.numbers, request.count)]
         self.wanted: Container[int] = self.numbers if isinstance(self.numbers, range) else set(self.numbers)
 
     def maybe_stored(self) -> Sequence[int]:
-        return self.numbers if self.request.count is not None else [n for n in self.request.memos if n in self.wanted]
+        if self.request.count is not None:
+            return self.numbers
+        return [number for number in self.request.memos if number in self.wanted]
 
 
 def _finish(read: tuple[RequestResult, int, _Rest]) -> tuple[RequestResult, int, Found]:
@@ -103,37 +105,46 @@ class _FileWork:
 
     def __init__(self, job: Job, home: HomeThread) -> None:
         self.job, self.home, self.chunks = job, home, ChunkMaker(job, home)
+        self.where = next((filter for filter in job.own_filters if isinstance(filter, Where)), None)
+        self.text_filters = [filter for filter in job.own_filters if isinstance(filter, TextFilter)]
 
     def results(self, requests: list[Request]) -> list[RequestResult]:
         job, file = self.job, requests[0].file
-        asked = [_Asked(request) for request in requests]
-        known = [(one, number) for one in asked for number in one.maybe_stored()]
+        all_asked = [_Asked(request) for request in requests]
+        known = [(asked, number) for asked in all_asked for number in asked.maybe_stored()]
         stored = job.chunks.each(lambda pair: self._from_store(pair[0].request, pair[1]), known)
-        for (one, number), found in zip(known, stored, strict=True):
+        for (asked, number), found in zip(known, stored, strict=True):
             if found:
-                one.result.found[number] = _with_odd_rows(found)
-        if unanswered := [one for one in asked if len(one.result.found) < len(one.numbers)]:
-            filter_fields = compile_filter(job.where).fields if job.where else ()
+                asked.result.found[number] = _with_odd_rows(found)
+        unanswered = [asked for asked in all_asked if len(asked.result.found) < len(asked.numbers)]
+        if unanswered:
+            filter_fields = compile_filter(self.where.expression).fields if self.where else ()
             with open_file(file, job.reading, filter_fields, requests[0].layout, job.footers) as opened:
-                read = (rest for one in unanswered for rest in self._read(one, opened))
+                read = (rest for asked in unanswered for rest in self._read(asked, opened))
                 count = _SEGMENTS_AT_ONCE if self.home.is_serving else 1
                 with contextlib.closing(read), ahead(_finish, read, count) as finished:
                     for result, number, found in finished:
                         result.found[number] = found
-        return [one.result for one in asked]
+        return [asked.result for asked in all_asked]
 
     def _from_store(self, request: Request, number: int) -> Found | None:
-        marks, memo = self._stored_filter_marks(request, number), request.memos.get(number)
-        if marks and marks.is_void:
-            return _without_chunk(marks)
-        if memo is None or (self.job.where and marks is None):
+        """Answer without the file, if the chunk and every filter's answer are stored."""
+        matches: Matches | None = None
+        if self.where:
+            matches = self._cached(self.where, self._address(request, number))
+            if matches is None:
+                return None
+            if matches.is_void:
+                return _without_chunk(matches)
+        memo = request.memos.get(number)
+        if memo is None:
             return None
         if not memo.key:
             return memo, None
-        index, hits = self.chunks.stored(memo.key), self._stored_hits(memo.key)
-        if index is None or (self.job.benchmarks and hits is None):
+        index, answers = self.chunks.stored(memo.key), self._cached_answers(memo.key)
+        if index is None or len(answers) < len(self.text_filters):
             return None
-        return memo, self.home.call(self._summary, index, marks, hits, False)
+        return memo, self.home.call(self._summary, index, matches, answers, False)
 
     def _read(self, asked: _Asked, opened: OpenFile) -> Iterator[tuple[RequestResult, int, _Rest]]:
         request, result = asked.request, asked.result
@@ -148,94 +159,92 @@ class _FileWork:
 
     def _load(self, request: Request, number: int, segment: Segment) -> _Rest:
         """Read as much of a segment as is needed, which only the thread that has the stream may do."""
-        job, memo = self.job, request.memos.get(number)
-        marks = self.home.call(mark_filter, job.where, segment.filter_lines(), segment) if job.where else None
-        is_void = bool(marks and marks.is_void)
-        index = self.chunks.stored(memo.key) if memo and memo.key and not is_void else None
-        stored = (memo.key, index, False) if memo and index else None
-        hits = self._stored_hits(stored[0]) if stored else None
-        needs_data = not is_void and (
-            not stored or (job.benchmarks and hits is None) or (marks and needs_recount(stored[1].tally, marks))
+        matches = self.home.call(self.where.examine, segment.filter_lines(), segment) if self.where else None
+        if matches and matches.is_void:
+            return functools.partial(self._pass_over, request, number, matches)
+        memo = request.memos.get(number)
+        stored_key = memo.key if memo else ""
+        stored = self.chunks.stored(stored_key) if stored_key else None
+        cached = self._cached_answers(stored_key) if stored else {}
+        needs_records = (
+            stored is None or len(cached) < len(self.text_filters) or (matches and matches.needs_recount(stored.tally))
         )
-        data = (segment.load_bounded or segment.load)() if needs_data else b""
-        place = (segment.input_bytes, segment.first_line, segment.odd_rows)
-
-        def save(marks: FilterMarks) -> None:
-            once_confirmed(functools.partial(write_marks, job.marks, self._filter_name(request, number), marks))
+        records = (segment.load_bounded or segment.load)() if needs_records else b""
+        extent = (segment.input_bytes, segment.first_line, segment.odd_rows)
 
         def rest() -> Found:
-            if marks and is_void:
-                save(marks)
-                return _without_chunk(marks)
-            if not stored and not (len(data.starts) if isinstance(data, TokenRows) else data):
-                return ChunkMemo("", *place), None
-            key, index, is_new = stored or self.chunks.chunk_of(data)
-            if marks:
-                if needs_recount(index.tally, marks):
-                    marks.matching_tally = self.home.call(recount, marks, data, job.recipe)
-                save(marks)
-            found = hits if stored else self._stored_hits(key)
-            if (benchmarks := job.benchmarks) and found is None:
-                found = self.home.call(mark_hits, benchmarks, data, job.recipe)
-                write_marks(job.marks, f"{benchmarks.key}/{key}", found)
-            return ChunkMemo(key, *place), self.home.call(self._summary, index, marks, found, is_new)
+            if stored:
+                key, index, is_new, answers = stored_key, stored, False, cached
+            elif _is_empty(records):
+                return ChunkMemo("", *extent), None
+            else:
+                key, index, is_new = self.chunks.chunk_of(records)
+                answers = self._cached_answers(key)
+            if matches:
+                if matches.needs_recount(index.tally):
+                    matches.matching_tally = self.home.call(matches.recount, records, self.job.recipe)
+                self._save_matches(request, number, matches)
+            for filter in self.text_filters:
+                if type(filter) not in answers:
+                    answers[type(filter)] = self.home.call(filter.examine, records, self.job.recipe)
+                    filter.cache(self.job.filter_cache, key).write(answers[type(filter)])
+            return ChunkMemo(key, *extent), self.home.call(self._summary, index, matches, answers, is_new)
 
         return rest
 
-    def _filter_name(self, request: Request, number: int) -> str:
-        """Name a filter's marks by their place: a table's chunk holds only the content, and says nothing of a score."""
+    def _pass_over(self, request: Request, number: int, matches: Matches) -> Found:
+        self._save_matches(request, number, matches)
+        return _without_chunk(matches)
+
+    def _address(self, request: Request, number: int) -> str:
         file = request.file
-        place = key_of(self.job.reading_key, file.origin, file.full_stamp, request.strand.slot, number)
-        return f"{filter_key(self.job.where)}/{place}"
+        return key_of(self.job.reading_key, file.origin, file.full_stamp, request.strand.slot, number)
 
-    def _stored_filter_marks(self, request: Request, number: int) -> FilterMarks | None:
-        may_reuse = self.job.where and not self.job.force
-        return read_marks(self.job.marks, self._filter_name(request, number), FilterMarks) if may_reuse else None
+    def _save_matches(self, request: Request, number: int, matches: Matches) -> None:
+        assert self.where
+        cache = self.where.cache(self.job.filter_cache, self._address(request, number))
+        once_confirmed(functools.partial(cache.write, matches))
 
-    def _stored_hits(self, key: str) -> HitMarks | None:
-        benchmarks = self.job.benchmarks if not self.job.force else None
-        return read_marks(self.job.marks, f"{benchmarks.key}/{key}", HitMarks) if benchmarks else None
+    def _cached(self, filter: RecordFilter, name: str) -> Any:
+        return None if self.job.force else filter.cache(self.job.filter_cache, name).read()
 
-    def _summary(
-        self, index: ChunkIndex, marks: FilterMarks | None, hits: HitMarks | None, is_new: bool
-    ) -> ChunkSummary:
-        unmatched = np.frombuffer(marks.packed_unmatched + marks.packed_unreadable if marks else b"", "<u4")
-        found = _hits_in(index, hits, unmatched, self.job.benchmarks) if hits and self.job.benchmarks else []
-        facts = ChunkFacts(index, unmatched, np.array([hit.line for hit in found if hit.is_dropped], np.uint32))
-        covered, counts = apply_masks(self.job.masks, facts)
+    def _cached_answers(self, chunk_key: str) -> _Answers:
+        found = ((type(filter), self._cached(filter, chunk_key)) for filter in self.text_filters)
+        return {kind: answer for kind, answer in found if answer is not None}
+
+    def _summary(self, index: ChunkIndex, matches: Matches | None, answers: _Answers, is_new: bool) -> ChunkSummary:
+        chunk = ChunkFacts(index, {**answers, Where: matches} if matches else answers)
+        dropped, counts = apply_filters([*self.job.own_filters, *self.job.filters], chunk)
         lengths = index.lengths
-        summary = ChunkSummary(
-            tally=tally_of_matching(index.tally, marks, index.lines) if marks else index.tally,
+        return ChunkSummary(
+            tally=matches.tally(index) if matches else index.tally,
             content=index.content,
             masked=index.masked,
             documents=len(lengths),
             tokens=int(lengths.sum()),
-            covered=np.packbits(covered).tobytes() if counts else None,
-            covered_documents=counts,
-            covered_tokens=int(lengths[covered].sum()),
-            hits=found or (),
+            left_out=np.packbits(dropped).tobytes() if counts else None,
+            left_out_documents=counts,
+            left_out_tokens=int(lengths[dropped].sum()),
+            hits=hits_in(chunk) or (),
             is_new=is_new,
+            gaps=matches.gaps if matches else None,
+            unreadable=matches.unreadable if matches else 0,
         )
-        return _with_gaps(summary, marks) if marks else summary
 
 
-def _with_gaps(summary: ChunkSummary, marks: FilterMarks) -> ChunkSummary:
-    tally, gaps = summary.tally, marks.gaps
-    if gaps.undecided:
-        finding = Finding(gaps.undecided, gaps.first_line, gaps.first_field)
-        tally = msgspec.structs.replace(tally, findings=tally.findings | {"undecided": finding})
-    return msgspec.structs.replace(summary, tally=tally, gaps=gaps, unreadable=len(marks.packed_unreadable) // 4)
+def _is_empty(records: Records) -> bool:
+    return len(records.starts) == 0 if isinstance(records, TokenRows) else not records
 
 
-def _without_chunk(marks: FilterMarks) -> Found:
-    filtered = len(marks.unmatched)
-    summary = _with_gaps(ChunkSummary(Tally(marks.lines, {"filtered": filtered})), marks) if filtered else None
-    return ChunkMemo("", marks.input_bytes, marks.first_line, marks.odd_rows), summary
+def _without_chunk(matches: Matches) -> Found:
+    summary = ChunkSummary(matches.tally(None), gaps=matches.gaps) if len(matches.unmatched) else None
+    return ChunkMemo("", matches.input_bytes, matches.first_line, matches.odd_rows), summary
 
 
 def _with_odd_rows(found: Found) -> Found:
     memo, summary = found
-    if not (odd := memo.odd_rows):
+    odd = memo.odd_rows
+    if not odd:
         return found
     summary = summary or ChunkSummary(Tally())
     dropped = Counter(summary.tally.dropped) + Counter(empty=odd.empty, repeated_header=odd.repeated_headers)
@@ -246,16 +255,3 @@ def _with_odd_rows(found: Found) -> Found:
         findings["short_row"] = Finding(odd.short, odd.first_short_line, "")
     tally = msgspec.structs.replace(summary.tally, dropped=dict(dropped), findings=findings)
     return memo, msgspec.structs.replace(summary, tally=tally)
-
-
-def _hits_in(index: ChunkIndex, marks: HitMarks, unmatched: NDArray[np.uint32], benchmarks: Benchmarks) -> list[Hit]:
-    """Keep the hits whose record became a document and matches `where`."""
-    if not marks.hits:
-        return []
-    items, left_out = load_benchmarks(benchmarks).items, set(unmatched.tolist())
-    documents = {line: number for number, line in enumerate(index.lines.tolist()) if line not in left_out}
-    return [
-        Hit(documents[line], line, int(index.text_hashes[documents[line]]), item, items[item].is_dropped)
-        for line, item in marks.hits
-        if line in documents
-    ]

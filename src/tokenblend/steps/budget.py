@@ -10,8 +10,8 @@ from tokenblend.export.merge import MergedSource
 from tokenblend.export.row_cuts import kept_share, rules_under_budget
 from tokenblend.export.shares import spent_so_far
 from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.filters.used import Recorded, Used
 from tokenblend.selection.recording import SelectedBlend
-from tokenblend.selection.used import Recorded, Used
 from tokenblend.spec.budget import Spent, make_budget
 from tokenblend.steps.step import Step
 

@@ -8,9 +8,9 @@ from tokenblend.documents.recipe import make_recipe
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 from tokenblend.errors import DataError, TokenblendError, explain
 from tokenblend.run.context import Context
-from tokenblend.selection.after import resolve_after
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.decontaminate import index_benchmarks, resolve_benchmarks
+from tokenblend.selection.filters.after import resolve_after
 from tokenblend.selection.filters.expression import compile_filter
 from tokenblend.selection.gone_files import CurrentInputs, current_inputs
 from tokenblend.selection.ignored_keys import refuse_ignored_keys

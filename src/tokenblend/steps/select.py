@@ -21,12 +21,12 @@ from tokenblend.run.context import Context
 from tokenblend.selection.choosing import Avoided
 from tokenblend.selection.duplicates import count_duplicates
 from tokenblend.selection.estimate import estimate
-from tokenblend.selection.filters.filter import HashList, Mask, SamePrompt
+from tokenblend.selection.filters.filter import Filter
+from tokenblend.selection.filters.in_validation import InValidation
+from tokenblend.selection.filters.listed import joined
+from tokenblend.selection.filters.used import Recorded, Used
 from tokenblend.selection.ignored_keys import refuse_ignored_keys
-from tokenblend.selection.prompts import joined
 from tokenblend.selection.recording import SelectedBlend, TokenizedSource, follow_link, tokenize_source
-from tokenblend.selection.used import Recorded, Used
-from tokenblend.selection.validation import IN_VALIDATION
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.step import StoredStep
 from tokenblend.store import keys
@@ -123,9 +123,9 @@ def _check_meaning(spec: Spec, tokenized: Mapping[str, TokenizedSource]) -> None
 
 def _avoided(context: Context, earlier: list[Origins], held_out: "_HeldOut", earlier_ids: HashSet) -> Avoided:
     if context.spec.blend.dedup or not earlier:
-        return Avoided(held_out.masks, earlier_ids)
+        return Avoided(held_out.filters, earlier_ids)
     groups = [[Recorded(context.store.root, origins, "train")] for origins in earlier]
-    return Avoided(held_out.masks, earlier_ids, Used(context.store, groups))
+    return Avoided(held_out.filters, earlier_ids, Used(context.store, groups))
 
 
 def _sharing_documents(root: Folder, sources: Mapping[str, TokenizedSource]) -> list[str]:
@@ -180,14 +180,8 @@ class _HeldOut:
         self.prompts = np.unique(joined(keys))
 
     @functools.cached_property
-    def masks(self) -> list[Mask]:
-        if not len(self.ids):
-            return []
-        return [
-            HashList.saved(IN_VALIDATION, "text", self.ids, self._store),
-            HashList.saved(IN_VALIDATION, "tokens", self.tokens_hashes, self._store),
-            *SamePrompt.of(IN_VALIDATION, self.prompts, self._store),
-        ]
+    def filters(self) -> list[Filter]:
+        return [InValidation.of(self._store, self.ids, self.tokens_hashes, self.prompts)] if len(self.ids) else []
 
 
 def _collides(root: Folder, origins: Origins, held_out: _HeldOut, earlier_ids: HashSet) -> bool:

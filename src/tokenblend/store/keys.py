@@ -1,15 +1,15 @@
 """The keys of the store's entries and of published versions, each with its fields listed.
 
-The keys of chunks are in `options`; `tokenizers` and `exports` have their own. Users' stores rest on these digests: a
-key may gain an element only when the feature that it stands for is in use.
+The keys of chunks are in `options`, and `tokenizers` and `exports` have their own. A selection is found by
+`SourceRequest.key`, which has its filters' keys. Users' stores rest on these digests: a key may gain an element only
+when the feature that it stands for is in use.
 """
 
 from collections.abc import Iterable
 
 from tokenblend.fs.spill import DiskList
-from tokenblend.hashing import checksum, checksum_of_blocks, key_of, streamed_key_of
+from tokenblend.hashing import checksum_of_blocks, key_of, streamed_key_of
 from tokenblend.limits import LIMITS
-from tokenblend.spec.model import Entry
 from tokenblend.store.layout import INPUTS
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Part, Pick, Tokenized
@@ -18,9 +18,6 @@ from tokenblend.store.selections import packed_list
 SELECTION_VERSION = 3
 """Raise it when the same chunks and options would give another selection. Likewise for the steps below."""
 MERGE_VERSION = 1
-ESTIMATE_VERSION = 1
-FILTER_VERSION = 3
-"""Raise it when the same `where` could match other records."""
 _UNVERSIONED_FILES = ("report.html", "bad_records.jsonl", "contamination.jsonl", INPUTS)
 """They hold messages or files' dates, and say nothing that the other fields do not decide."""
 
@@ -35,65 +32,13 @@ def memo_key(input_names: list[str], reading_key: str) -> str:
     return key_of(input_names, reading_key)
 
 
-def filter_key(where: str | None) -> str | None:
-    return key_of(FILTER_VERSION, where) if where else None
-
-
-def estimate_key(entry: Entry, reading_key: str, listing_key: str, seed: int) -> str:
-    filters = _if_used(where=filter_key(entry.where), min_document_tokens=entry.min_document_tokens)
-    return key_of(ESTIMATE_VERSION, reading_key, listing_key, seed, *([filters] if filters else []))
-
-
-def request_key(
-    entry: Entry,
-    reading_key: str,
-    engine: str,
-    listing_key: str,
-    labels: tuple[str, str],
-    seed: int,
-    cap_tokens: int | None,
-    rules_key: str,
-    earlier: tuple[list[list[str]], int | None, int | None] | None = None,
-) -> str:
-    """Key all that a tokenize step is given. A memo leads from it to the step's output.
-
-    `earlier` holds the earlier stages' origins, and the new tokens and documents that are left to this one.
-    """
-    rule = entry.validation
-    validation = rule and [rule.tokens, rule.documents, rule.fraction]
-    later = _if_used(
-        rules=rules_key, where=filter_key(entry.where), min_document_tokens=entry.min_document_tokens, earlier=earlier
-    )
-    return key_of(
-        [SELECTION_VERSION, reading_key, engine, listing_key],
-        labels,
-        [seed, cap_tokens, entry.max_samples, validation, entry.max_bad_fraction],
-        sorted(entry.model_fields_set & {"unrendered", "parse_special_tokens"}),  # stating one lets a run go on
-        later,
-    )
-
-
-def rules_key(
-    sampling: str, dedup: str | None, excluded: bytes, benchmarks_key: str | None, after: list[list[str]] | None = None
-) -> str:
-    """Key the blend's rules for choosing documents."""
-    rules = _if_used(
-        sampling=sampling,
-        dedup=dedup,
-        excluded=checksum(excluded) if excluded else None,
-        benchmarks=benchmarks_key,
-        after=after,
-    )
-    return key_of(rules)
-
-
 def benchmarks_key(scan_version: int, benchmarks: Iterable[tuple[str, int, str, str, str]]) -> str:
     """Key an index of benchmarks, given each one's name, n-gram, action, `reading_key` and `listing_key`."""
     return key_of(scan_version, list(benchmarks))
 
 
 def select_key(requests: Iterable[tuple[str, str, str, str | None]]) -> str:
-    """Key all that the select step is given: each source's name, `request_key`, tokenized entry and origins."""
+    """Key all that the select step is given: each source's name, request's key, tokenized entry and origins."""
     return key_of(SELECTION_VERSION, list(requests))
 
 

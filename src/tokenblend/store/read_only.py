@@ -11,7 +11,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.store.layout import Store
 
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
-_ONLY_READ = ("files", "filters", "marks")
+_ONLY_READ = ("files", "filters", "filters")
 _MADE_ANEW = ("benchmarks", "held-out")
 """These memos are opened by their folder's URL, so they must lie in one place."""
 

@@ -64,8 +64,7 @@ def forecast(context: Context, request: SourceRequest, tokenized: Tokenized | No
     files = [file for listing in (resolved.listing, resolved.valid_listing) if listing for file in listing.files]
     if sum(map(expected_chunks, files)) <= LIMITS.rehearsed_chunks:
         return _rehearse(context, request)
-    if request.rules.benchmarks and resolved.recipe.shard_format:
-        raise DataError("`decontaminate` needs text, and token shards hold none. Use their text, or remove the key.")
+    request.refuse_filters_without_text()
     whole = estimate(resolved)
     found = _from_estimate(resolved, whole, request.rules.used_tokens(resolved.source.name))
     found.cuts, found.masked = _cuts_in_sample(context, resolved, whole.sampled)

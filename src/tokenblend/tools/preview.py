@@ -22,14 +22,12 @@ from tokenblend.fs.folder import Folder
 from tokenblend.report.decoding import Decode, Decoded, decode_document, load_decoder
 from tokenblend.run.context import make_context
 from tokenblend.selection.accounting import describe_findings
-from tokenblend.selection.benchmarks.stored import load_benchmarks
 from tokenblend.selection.blend import ResolvedBlend
-from tokenblend.selection.choosing import SourceRequest, own_masks
-from tokenblend.selection.decontaminate import benchmarks_for
+from tokenblend.selection.choosing import SourceRequest
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.filters.expression import compile_filter
-from tokenblend.selection.filters.filter import ChunkFacts, apply_masks
-from tokenblend.selection.filters.marks import mark_hits, matching_lines
+from tokenblend.selection.filters.table import judge
+from tokenblend.selection.filters.where import matching_lines
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.read_loop import read_segments
@@ -125,11 +123,11 @@ def _preview(spec: Spec, resolved: ResolvedBlend, name: str, samples: int, decod
 
 def _first_chunks(request: SourceRequest) -> Iterator[tuple[InputFile, Chunk]]:
     """Tokenize the first segment of a few files. At a file's start, line numbers are known and easy to look up."""
-    source, masks = request.resolved, own_masks(request)
+    source = request.resolved
     files, read_bytes, where = source.listing.files, 0, source.source.entry.where
     if where:
         check_filter(where, source.catalog(source.listing, source.load_memo()))
-    benchmarks = benchmarks_for(source, request.rules.benchmarks)
+    filters = list(request.own_filters().values())
     for file in files[:: -(-len(files) // _MOST_FILES) or 1]:
         with read_segments(file, source.reading, compile_filter(where).fields if where else ()) as segments:
             segment = next(segments, None)
@@ -137,12 +135,7 @@ def _first_chunks(request: SourceRequest) -> Iterator[tuple[InputFile, Chunk]]:
                 continue
             data, filtered = matching_lines(segment, where) if where else (segment.load(), 0)
             chunk = encode_segment(data, source.recipe, cross_check=False)
-        contaminated = []
-        if benchmarks and isinstance(data, bytes):
-            items, hits = load_benchmarks(benchmarks).items, mark_hits(benchmarks, data, source.recipe)
-            contaminated = [line for line, item in hits.hits if items[item].is_dropped]
-        facts = ChunkFacts(chunk.index, np.empty(0, np.uint32), np.array(contaminated, np.uint32))
-        covered, counts = apply_masks(masks, facts)
+        covered, counts = judge(filters, chunk.index, data, source.recipe)
         yield file, _without(chunk, covered, +Counter(counts | {"filtered": filtered}))
         read_bytes += len(data) if isinstance(data, bytes) else data.ids.nbytes
         if read_bytes >= _ENOUGH_BYTES:

@@ -7,9 +7,9 @@ from tokenblend.errors import redact
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.catalog import is_small
 from tokenblend.selection.choosing import SourceRequest
-from tokenblend.selection.decontaminate import benchmarks_for
 from tokenblend.selection.estimate import Estimate, estimate
 from tokenblend.selection.file_memo import SourceMemo
+from tokenblend.selection.filters.filter import TextFilter
 from tokenblend.selection.order import (
     FileShare,
     chunks_before,
@@ -21,7 +21,6 @@ from tokenblend.selection.order import (
 )
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
-from tokenblend.store.keys import filter_key
 from tokenblend.store.manifest import Manifest
 from tokenblend.store.records import Tokenized
 from tokenblend.store.selections import read_selection
@@ -64,7 +63,7 @@ def remaining_work(
     memo = resolved.load_memo()
     files = [file for listing in (resolved.listing, resolved.valid_listing) if listing for file in listing.files]
     remembered = {key for file in files for key in _chunk_bytes(memo, file)}
-    usable, new_rule = _marked_chunks(request, stored, names_in)
+    usable, new_rule = _judged_chunks(request, stored, names_in)
     to_read = _unread_bytes(request, memo, usable)
     if outdated := sum(map(memo.has_outdated, files)):
         return to_read, f"{outdated:,} of {len(files):,} files changed or were touched; unchanged chunks are reused"
@@ -84,14 +83,18 @@ def _chunk_bytes(memo: SourceMemo, file: InputFile) -> dict[str, int]:
     return {one.key: one.input_bytes for one in memo.chunks(file) if one.key}
 
 
-def _marked_chunks(request: SourceRequest, stored: set[str], names_in: NamesIn) -> tuple[set[str], str | None]:
-    """Keep the chunks whose text no rule has still to look at, and name the rule that has."""
-    marks, where = request.resolved.store.memos("marks"), request.resolved.source.entry.where
-    if (key := filter_key(where)) and not names_in(marks / key):
+def _judged_chunks(request: SourceRequest, stored: set[str], names_in: NamesIn) -> tuple[set[str], str | None]:
+    """Keep the chunks whose text no filter has still to look at, and name a filter that has."""
+    cache, where = request.resolved.store.memos("filters"), request.filters.get("where")
+    if where and not names_in(cache / where.key()):
         return set(), "where"
-    if benchmarks := benchmarks_for(request.resolved, request.rules.benchmarks):
-        return stored & names_in(marks / benchmarks.key), "decontaminate"
-    return stored, None
+    judged, unfinished = stored, None
+    for name, filter in request.own_filters().items():
+        if isinstance(filter, TextFilter):
+            answered = names_in(cache / filter.key())
+            if not judged <= answered:
+                judged, unfinished = judged & answered, name
+    return judged, unfinished
 
 
 def _unread_bytes(request: SourceRequest, memo: SourceMemo, usable: set[str]) -> int:

@@ -7,6 +7,7 @@ from tokenblend.export.merge import MergedSource
 from tokenblend.export.trainers import loading_problems
 from tokenblend.selection.accounting import describe_findings
 from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.filters.table import FILTERS
 from tokenblend.spec.budget import Budget
 from tokenblend.spec.checked import Spec
 from tokenblend.store.manifest import Manifest, SourceRecord
@@ -15,7 +16,6 @@ from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, some_of
 
 _NOTABLE_OVERSHOOT = 1.05
 _NOTABLE_LOSS = 0.2
-_ASKED_FOR = ("filtered", "too_short", "too_long", "excluded", "contaminated", "duplicate", "already_used")
 _MOST_PAIRS = 5
 
 
@@ -101,7 +101,8 @@ def _source_warnings(source: SourceRecord) -> Iterator[str]:
     counts = source.counts
     if bad := counts.dropped.get("bad"):
         yield f"{source.name}: skipped {counted(bad, 'bad record')}; see bad_records.jsonl."
-    lost = {reason: count for reason, count in counts.dropped.items() if reason not in ("bad", *_ASKED_FOR)}
+    expected = {"bad", "too_long", "duplicate", *(kind.reason for kind in FILTERS.values())}
+    lost = {reason: count for reason, count in counts.dropped.items() if reason not in expected}
     if source.weight and sum(lost.values()) > _NOTABLE_LOSS * counts.records:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in lost.items())
         suspect = "`max_document_tokens`" if counts.truncated else "its fields and roles"

@@ -172,7 +172,8 @@ class RowFilter:
     ) -> SortedLines:
         """Sort the lines of JSON Lines. `shared` has the fields that hold for every record which lacks them."""
         records = self._records(data)
-        if shared := {name: value for name, value in (shared or {}).items() if name in self.fields}:
+        shared = {name: value for name, value in (shared or {}).items() if name in self.fields}
+        if shared:
             records = [(line, None if record is None else shared | record) for line, record in records]
         matching, unmatched, unreadable, undecided, truth_of = [], [], [], [], self.truth
         try:
@@ -301,7 +302,11 @@ def _logic(node: nodes.Node, conditions: dict[int, Condition], missing_flag: Tru
     right, decisive = others[0], isinstance(node, nodes.Or)
 
     def truth(record: Record) -> Truth:
-        if (first := left(record)) is decisive or (second := right(record)) is decisive:
+        first = left(record)
+        if first is decisive:
+            return decisive
+        second = right(record)
+        if second is decisive:
             return decisive
         return None if first is None or second is None else not decisive
 

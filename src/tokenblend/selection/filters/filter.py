@@ -1,167 +1,119 @@
-"""The one way to leave documents out: a named mask over a chunk's documents.
+"""A filter leaves documents out of a selection. It owns its reason, its key and, if it reads records, its cache.
 
-A mask never changes a chunk, so no new filter, bound or benchmark tokenizes anything again. What it covers is counted
-under its reason, and does not use up the cap. A document that several masks cover counts for the first.
+A filter never changes a chunk, so a new one tokenizes nothing again. What it drops is counted under its reason, and
+does not use up the cap. A document that several filters drop counts for the first.
 """
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.errors import TransientError
+from tokenblend.documents.kinds import contents_of
 from tokenblend.fs.folder import Folder
-from tokenblend.hashing import among, checksum
-from tokenblend.store.chunks import ChunkIndex
+from tokenblend.hashing import key_of
+from tokenblend.sources.large_lines import SpooledLines, blocks_of
+from tokenblend.sources.segments import TokenRows
+from tokenblend.store.chunks import ChunkIndex, Tally
 from tokenblend.store.layout import Store
+from tokenblend.store.memos import PackedMemo
+from tokenblend.store.options import Recipe
 
 Flags = NDArray[np.bool_]
+Records = bytes | SpooledLines | TokenRows
 
-Hashed = Literal["text", "tokens"]
-"""Which of a document's two hashes is meant. No tokenizer or option moves that of its text, which is its id."""
+NOT_SAMPLED = "not_sampled"
+"""The reason of a filter that only steers a sample. What it passes over is not reported as dropped."""
+
+
+class Answer(msgspec.Struct):
+    """What a filter found in a chunk's records."""
+
+    packed_dropped: bytes
+    """The lines of the records that it drops."""
 
 
 @dataclass(frozen=True)
 class ChunkFacts:
-    """What masks know of a chunk."""
+    """What filters know of a chunk."""
 
     index: ChunkIndex
-    unmatched_lines: NDArray[np.uint32]
-    """The records that `where` does not match."""
-    contaminated_lines: NDArray[np.uint32]
-    """The records that hold an item of a benchmark whose action is `drop`."""
-
-    def hashes(self, of: Hashed) -> NDArray[np.uint64]:
-        return self.index.text_hashes if of == "text" else self.index.hashes
+    answers: Mapping[type["Filter"], Answer]
 
 
-class Mask(msgspec.Struct, frozen=True):
-    reason: str
+class Filter(msgspec.Struct, frozen=True):
+    """Its fields are its settings. It travels to the workers with every job."""
 
-    def covers(self, chunk: ChunkFacts) -> Flags:
+    reason: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Raise it when the same settings would drop other documents."""
+
+    def key(self) -> str:
+        """Key all that decides what it drops. Override it only if a field is no plain value, or names a place."""
+        return key_of(type(self).__name__, self.version, msgspec.to_builtins(self, order="deterministic"))
+
+    def prepared(self, store: Store) -> "Filter":
+        """Give the filter to apply, after any work that its key does not need."""
+        return self
+
+    def drops(self, chunk: ChunkFacts) -> Flags:
+        """Flag the documents to leave out."""
         raise NotImplementedError
 
 
-class Unmatched(Mask, frozen=True):
-    def covers(self, chunk: ChunkFacts) -> Flags:
-        return np.isin(chunk.index.lines, chunk.unmatched_lines)
+class RecordFilter(Filter, frozen=True):
+    """Needs more than a chunk's index. Its answers are cached, so that the input is read once for each key."""
+
+    answer_type: ClassVar[type[Answer]] = Answer
+
+    def cache(self, folder: Folder, name: str) -> PackedMemo[Any]:
+        return PackedMemo(folder, f"{self.key()}/{name}", self.answer_type)
+
+    def drops(self, chunk: ChunkFacts) -> Flags:
+        return np.isin(chunk.index.lines, unpack_lines(chunk.answers[type(self)].packed_dropped))
 
 
-class Contaminated(Mask, frozen=True):
-    def covers(self, chunk: ChunkFacts) -> Flags:
-        return np.isin(chunk.index.lines, chunk.contaminated_lines)
+class TextFilter(RecordFilter, frozen=True):
+    """Reads each record's text. Its answer is cached under the chunk's key."""
+
+    def drops_text(self, text: str) -> bool:
+        raise NotImplementedError
+
+    def examine(self, records: Records, recipe: Recipe) -> Answer:
+        """Override this in place of `drops_text` to judge many texts at once, or to keep more in the answer."""
+        dropped = []
+        for texts in texts_by_line(records, recipe):
+            dropped += [line for line, text in texts.items() if self.drops_text(text)]
+        return Answer(pack_lines(dropped))
 
 
-class ShorterThan(Mask, frozen=True):
-    tokens: int
-
-    def covers(self, chunk: ChunkFacts) -> Flags:
-        return chunk.index.lengths < self.tokens
-
-
-class PromptsAbove(Mask, frozen=True):
-    """Covers the documents whose prompt has a key above `last`. A text's key is its id."""
-
-    last: int
-    common: tuple[int, ...] = ()
-    """Keys that are passed over: for the whole prompt's, and then for the document's id."""
-    covers_common: bool = False
-    """Whether it also covers every document whose whole prompt is common."""
-
-    def up_to(self, last: int) -> "PromptsAbove":
-        return msgspec.structs.replace(self, last=last)
-
-    def keys_of(self, index: ChunkIndex) -> NDArray[np.uint64]:
-        keys = index.text_hashes
-        for column in index.prompts.T[::-1] if index.packed_prompts else ():
-            keys = np.where(np.isin(column, np.array(self.common, np.uint64)), keys, column)
-        return keys
-
-    def covers(self, chunk: ChunkFacts) -> Flags:
-        covered = self.keys_of(chunk.index) > np.uint64(self.last)
-        if self.covers_common:
-            covered |= np.isin(chunk.index.prompts, np.array(self.common, np.uint64)).all(axis=1)
-        return covered
+def texts_by_line(records: Records, recipe: Recipe) -> Iterator[dict[int, str]]:
+    """Yield the records' texts, a bounded number at a time. Token shards have none."""
+    if isinstance(records, TokenRows):
+        return
+    for lines_before, block in blocks_of(records):
+        yield {lines_before + line: text for line, text in contents_of(block, recipe, Tally()).items()}
 
 
-class SamePrompt(Mask, frozen=True):
-    """Covers the pairs and conversations that have a prompt whose key is in a file of the store."""
-
-    folder: str
-    name: str
-    common: tuple[int, ...] = ()
-    """Keys that cover nothing."""
-
-    @classmethod
-    def of(cls, reason: str, keys: NDArray[np.uint64], store: Store) -> list[Mask]:
-        return [cls(reason, *save_hashes(np.unique(keys), store))] if len(keys) else []
-
-    def covers(self, chunk: ChunkFacts) -> Flags:
-        if not chunk.index.packed_prompts:
-            return np.zeros(len(chunk.index.hashes), bool)
-        keys = chunk.index.prompts.ravel()
-        is_held = among(keys, _saved_hashes(self.folder, self.name)) & ~np.isin(keys, np.array(self.common, np.uint64))
-        return np.asarray(is_held.reshape(-1, 2).any(axis=1))
+def pack_lines(lines: Sequence[int], lines_before: int = 0) -> bytes:
+    return (np.array(lines, "<u4") + lines_before).tobytes()
 
 
-class HashList(Mask, frozen=True):
-    """Covers the documents whose hash is in a file of the store, which keeps jobs small however many there are."""
-
-    of: Hashed
-    folder: str
-    name: str
-
-    @classmethod
-    def saved(cls, reason: str, of: Hashed, hashes: NDArray[np.uint64], store: Store) -> "HashList":
-        return cls(reason, of, *save_hashes(np.unique(hashes), store))
-
-    def covers(self, chunk: ChunkFacts) -> Flags:
-        return among(chunk.hashes(self.of), _saved_hashes(self.folder, self.name))
+def unpack_lines(packed: bytes) -> NDArray[np.uint32]:
+    return np.frombuffer(packed, "<u4")
 
 
-class NotUsedTimes(Mask, frozen=True):
-    """Covers the documents that are not in exactly so many of the earlier stages, by their text or their tokens."""
-
-    times: int
-    text_hashes: tuple[str, str]
-    tokens_hashes: tuple[str, str]
-    """Each as `save_hashes` gave it, with a hash once for each stage that holds it."""
-
-    def covers(self, chunk: ChunkFacts) -> Flags:
-        by_text = _occurrences(chunk.hashes("text"), _saved_hashes(*self.text_hashes))
-        return (
-            np.maximum(by_text, _occurrences(chunk.hashes("tokens"), _saved_hashes(*self.tokens_hashes))) != self.times
-        )
-
-
-def _occurrences(hashes: NDArray[np.uint64], known: NDArray[np.uint64]) -> NDArray[np.intp]:
-    return np.searchsorted(known, hashes, "right") - np.searchsorted(known, hashes, "left")
-
-
-def save_hashes(in_order: NDArray[np.uint64], store: Store) -> tuple[str, str]:
-    """Write sorted hashes where workers find them, and give the folder and the name."""
-    packed, folder = in_order.astype("<u8", copy=False).view(np.uint8).data, store.memos("held-out")
-    folder.write(name := checksum(packed), packed, durable=False)
-    return folder.url, name
-
-
-@functools.lru_cache(maxsize=16)
-def _saved_hashes(folder: str, name: str) -> NDArray[np.uint64]:
-    if checksum(packed := Folder(folder).read(name)) != name:
-        raise TransientError(f"{folder}/{name} fails its checksum.")
-    return np.frombuffer(packed, "<u8")
-
-
-def apply_masks(masks: Sequence[Mask], chunk: ChunkFacts) -> tuple[Flags, dict[str, int]]:
-    """Give the documents that any mask covers, and how many each reason accounts for."""
-    covered = np.zeros(len(chunk.index.lengths), bool)
+def apply_filters(filters: Sequence[Filter], chunk: ChunkFacts) -> tuple[Flags, dict[str, int]]:
+    """Flag the documents that any filter drops, and count them by reason."""
+    dropped = np.zeros(len(chunk.index.lines), bool)
     counts: dict[str, int] = {}
-    for mask in masks:
-        if count := int(np.count_nonzero(new := mask.covers(chunk) & ~covered)):
-            counts[mask.reason] = counts.get(mask.reason, 0) + count
-            covered |= new
-    return covered, counts
+    for filter in filters:
+        newly_dropped = filter.drops(chunk) & ~dropped
+        count = int(np.count_nonzero(newly_dropped))
+        if count:
+            counts[filter.reason] = counts.get(filter.reason, 0) + count
+            dropped |= newly_dropped
+    return dropped, counts

@@ -108,9 +108,10 @@ def _arithmetic(operate: Operation) -> tuple[Operation, Operation]:
     """Give an operator's method, and its reflection. Without them, "1" + "2" would be 12."""
 
     def apply(*operands: Any) -> Any:
-        if any(type(one) is str for one in operands):
-            return operate(*map(str, operands)) if all(isinstance(one, str) for one in operands) else NotImplemented
-        return operate(*(one.number() if isinstance(one, SpelledValue) else one for one in operands))
+        if any(type(operand) is str for operand in operands):
+            are_texts = all(isinstance(operand, str) for operand in operands)
+            return operate(*map(str, operands)) if are_texts else NotImplemented
+        return operate(*(operand.number() if isinstance(operand, SpelledValue) else operand for operand in operands))
 
     return apply, lambda self, other: apply(other, self)
 

@@ -1,4 +1,4 @@
-"""Opening the versions that `after` names, and those that they came after in turn."""
+"""`after`: the documents of the versions that it names, and of those that they came after in turn."""
 
 import itertools
 import json
@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.checksums import DamagedFile
 from tokenblend.fs.folder import Folder
-from tokenblend.selection.used import Recorded, Used
+from tokenblend.hashing import key_of
+from tokenblend.selection.filters.filter import Filter
+from tokenblend.selection.filters.listed import Listed, joined, save_if_any
+from tokenblend.selection.filters.used import Recorded, Used
 from tokenblend.spec.checked import Spec
 from tokenblend.store.layout import CURRENT, STAGES, Store, version_in, version_name
 from tokenblend.store.manifest import Manifest, SourceRecord, open_stages, open_version
-from tokenblend.store.origins import read_origins
+from tokenblend.store.origins import prompts_of, read_origins
 
 _Version = tuple[Folder, Manifest]
 
@@ -25,6 +28,33 @@ class After:
     manifests: list[Manifest]
     trained: Used
     trained_or_held_out: Used
+
+
+class AlreadyUsed(Filter, frozen=True):
+    """Stands for two filters, since validation may hold what the earlier blends held out, and training may not."""
+
+    reason = "already_used"
+    after: After
+
+    def key(self) -> str:
+        return key_of(self.reason, self.version, self.after.trained_or_held_out.keys)
+
+    def for_validation(self, has_prompts: bool) -> Filter:
+        return _used_list(self.after.trained, "train" if has_prompts else None)
+
+    def for_training(self, has_prompts: bool) -> Filter:
+        return _used_list(self.after.trained_or_held_out, "valid" if has_prompts else None)
+
+
+class _UsedList(Listed, frozen=True):
+    reason = AlreadyUsed.reason
+
+
+def _used_list(used: Used, prompts_split: str | None) -> Filter:
+    """List the documents, and the prompts of those in one split."""
+    splits = (recorded for group in used.groups for recorded in group if recorded.split == prompts_split)
+    prompts = joined(block for split in splits for block in prompts_of(split.store, split.origins, split.split))
+    return _UsedList(*used.saved(), save_if_any(prompts, used.store))
 
 
 def resolve_after(spec: Spec, store: Store) -> After | None:
@@ -55,7 +85,8 @@ def _with_earlier(named: list[_Version]) -> list[Manifest]:
             continue
         found |= {stage.version: stage for _, stage in open_stages(folder, whole).values()} | {whole.version: whole}
         for url, content_id in itertools.zip_longest(whole.after, whole.after_content_ids):
-            if earlier := _find(url, content_id, known):
+            earlier = _find(url, content_id, known)
+            if earlier:
                 known.append(earlier)
             else:
                 lost.append((whole, url, content_id))
@@ -74,7 +105,8 @@ def _with_earlier(named: list[_Version]) -> list[Manifest]:
 def _find(url: str, content_id: str | None, known: list[_Version]) -> _Version | None:
     """Open an earlier version where it was, or in a known output folder, which may have a newer one by now."""
     places = [url]
-    if version := version_in(url):
+    version = version_in(url)
+    if version:
         places += [f"{folder.url.rpartition('/')[0]}/{version}" for folder, _ in known if version_in(folder.url)]
     for place in places:
         try:
@@ -98,8 +130,10 @@ def _open(url: str, output_dir: str) -> _Version:
         folder, manifest = open_version(url)
     except DataError as error:
         raise BlendFileError(f"`after`: {error}") from None
-    if url.endswith(f"/{CURRENT}") and (target := Folder(parent := url.rpartition("/")[0]).pointer(CURRENT)):
-        folder = Folder(parent) / target if target == version_name(manifest.version) else folder
+    if url.endswith(f"/{CURRENT}"):
+        parent, name = Folder(url.rpartition("/")[0]), version_name(manifest.version)
+        if parent.pointer(CURRENT) == name:
+            folder = parent / name
     return folder, manifest
 
 
@@ -107,7 +141,8 @@ def _documents(manifest: Manifest, source: SourceRecord, split: str) -> Recorded
     store = Folder(manifest.store)
     if not source.origins:
         raise BlendFileError(f"`after`: {manifest.name} records no document ids. Run its blend again, which does.")
-    if origins := read_origins(store, source.origins):
+    origins = read_origins(store, source.origins)
+    if origins:
         return Recorded(store, origins, split)
     raise BlendFileError(
         f"`after`: the document ids of {source.name} in {manifest.name} are missing from "
