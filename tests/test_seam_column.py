@@ -1,5 +1,6 @@
 """A new column is one entry of the table: no other code knows of the two that these tests add."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +8,14 @@ import pytest
 
 import tokenblend
 from support import EOS, ids_of, texts
+from tokenblend.export.formats.hf import FORMAT as HF
+from tokenblend.export.formats.llmq import FORMAT as LLMQ
+from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
 from tokenblend.store.columns import COLUMNS, Column
+from tokenblend.tools.copy import copy
+from tokenblend.tools.gc_names import own_files
+from tokenblend.tools.verify import verify
 
 
 def equal_documents(documents):
@@ -81,3 +88,63 @@ def test_columns_reach_the_samples_of_load(project, sources):
         nearby = nearby_of(ids.tolist()) if source == "pairs" else [[-1] * 3] * end
         assert sample["nearby"].tolist() == nearby + [[-2] * 3] * (256 - end)
     assert seen == {"web", "pairs"}
+
+
+@pytest.mark.parametrize(
+    "output, format, options", [("hf", HF, {"seq_length": 64, "pack": True}), ("llmq", LLMQ, {"pad_to": 128})]
+)
+def test_a_format_that_asks_for_columns_is_given_them(project, sources, monkeypatch, output, format, options):
+    given, write = [], format.write
+
+    def noting(self, export, extent, rows):
+        rows = list(rows)
+        given.extend((export.sources, batch) for batch, _ in rows)
+        return write(self, export, extent, rows)
+
+    monkeypatch.setattr(format, "columns", (*format.columns, WEIGHT, NEARBY))
+    monkeypatch.setattr(format, "write", noting)
+    sources[1]["overlong"] = "truncate"
+    result = project.run(*sources, target_tokens=3000, outputs=[{output: options}])
+    merged, seen = {source.name: ids_of(source) for source in result.sources}, set()
+    for mixed, batch in given:
+        for number in range(len(batch)):
+            fragment, name = batch[number : number + 1], mixed[batch.sources[number]].name
+            whole = merged[name][batch.numbers[number]]
+            ids = whole[batch.starts[number] :][: len(fragment.ids)]
+            padding = len(fragment.ids) - len(ids)
+            assert fragment.ids[: len(ids)].tolist() == ids
+            assert fragment.values(WEIGHT).tolist() == weights_of(whole)[: len(ids)] + [0] * padding
+            nearby = nearby_of(ids) if name == "pairs" else [[-1] * 3] * len(ids)
+            assert fragment.values(NEARBY).tolist() == nearby + [[-2] * 3] * padding
+            seen.add(name)
+    assert seen == {"web", "pairs"}
+
+
+def test_copy_verify_and_gc_know_their_files(project, sources):
+    project.run(*sources, target_tokens=3000)
+    merged = Folder(str(project.store / "merged"))
+    assert sorted(own_files(merged, "merged")) == sorted(merged.files())
+    copied = project.root / "copy"
+    copy(str(project.out), str(copied))
+    assert not verify(str(copied)).problems
+    [file] = copied.rglob("*.nearby")
+    data = file.read_bytes()
+    file.unlink()  # it may be a link into the store
+    file.write_bytes(data[::-1])
+    [problem] = verify(str(copied)).problems
+    assert file.name in problem
+
+
+def test_other_values_are_never_taken_from_the_store(project, sources, monkeypatch):
+    project.run(*sources, target_tokens=3000)
+    before = project.manifest()["content_id"]
+    halves = replace(WEIGHT, version=2, compute=lambda documents: np.full(len(documents.ids), 0.5))
+    monkeypatch.setitem(COLUMNS, WEIGHT.name, halves)
+    web, _ = project.run(*sources, target_tokens=3000).sources
+    assert set(np.fromfile(f"{web.train[0]}.weight", "<f4")) == {0.5}
+    assert project.manifest()["content_id"] != before
+
+
+def test_values_of_the_wrong_shape_are_refused(project, sources, monkeypatch):
+    monkeypatch.setitem(COLUMNS, WEIGHT.name, replace(WEIGHT, compute=lambda documents: documents.lengths))
+    assert "The column `weight` was computed with shape" in project.error(*sources)

@@ -164,7 +164,7 @@ def test_the_shards_are_shared_among_jobs(project, monkeypatch):
     jobs = []
     monkeypatch.setattr(LIMITS, "export_job_tokens", 6000)
     run(project, "llmc", backend=Counting)
-    assert [[extent.number for extent in job.extents] for job in jobs] == [[0, 1], [2, 3], [4, 5], [6], [0]]
+    assert [[extent.number for extent in job.reader.extents] for job in jobs] == [[0, 1], [2, 3], [4, 5], [6], [0]]
 
 
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(0, 2**64 - 1))

@@ -58,6 +58,10 @@ class SourceTokens(msgspec.Struct, frozen=True):
     most_overshoot: int | None = None
     """If its last text would pass `drawn_tokens` by more than this, the text is cut there."""
 
+    @property
+    def passes(self) -> float:
+        return self.drawn_tokens / max(self.tokens, 1)
+
 
 @dataclass
 class Export:
@@ -83,7 +87,7 @@ class Export:
 
 @dataclass(frozen=True)
 class Batch(Documents):
-    """Documents of an export, with where each comes from. It has the columns that the format asks for, if any has."""
+    """Documents of an export, with where each comes from. It has the columns that the format asks for, if stored."""
 
     sources: Integers
     """Each document's number in `Export.sources`."""
@@ -114,7 +118,7 @@ class Rows(NamedTuple):
 
     batch: Batch
     bounds: Integers
-    """The first document of each row, and the count of all. In a plain stream, each document is a row."""
+    """The first document of each row, and the count of all. A format without rows has one for each document."""
 
 
 def row_each(batch: Batch) -> Rows:

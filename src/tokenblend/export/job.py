@@ -12,18 +12,18 @@ from tokenblend.export.batches import Export, MergedPart, SourceTokens, Vocabula
 from tokenblend.export.formats.format import ExportFormat, export_format
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.rows import Draw, allowed_overshoot, overlong_of
+from tokenblend.export.shard_set import ShardSet
 from tokenblend.export.shares import source_records
-from tokenblend.export.stream import Stream
 from tokenblend.fs.checksums import FileSum
 from tokenblend.fs.folder import Folder
 from tokenblend.run.context import Context
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.checked import Spec
 from tokenblend.store import keys
-from tokenblend.store.columns import LOSS_MASK, in_table_order
+from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.exports import ExportCounts, Exported, export_key
 from tokenblend.store.layout import Store, export_name
-from tokenblend.store.manifest import SourceRecord
+from tokenblend.store.manifest import SourceRecord, columns_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,10 @@ class ExportJob:
 
     @property
     def name(self) -> str:
-        supplies = [[(one.identity, one.drawn_tokens, one.eod_id) for one in split] for split in self.splits.values()]
+        supplies = [
+            [(source.identity, source.drawn_tokens, source.eod_id) for source in split]
+            for split in self.splits.values()
+        ]
         vocabulary = (self.vocabulary.size, self.vocabulary.delimiter_id, self.vocabulary.pad_id)
         format_parts = self.format.key_parts(self.vocabulary, self._names)
         sources = [*self.splits["train"], *self.splits["valid"]]
@@ -57,26 +60,26 @@ class ExportJob:
 
     @property
     def _names(self) -> dict[str, list[str]]:
-        return {split: [one.name for one in supplies] for split, supplies in self.splits.items()}
+        return {split: [source.name for source in supplies] for split, supplies in self.splits.items()}
 
     def check_options(self) -> None:
         self.format.check_options(self.vocabulary)
 
-    def streams(self) -> list[Stream]:
-        """List the streams in the order of their shards. The first is the training split."""
+    def shard_sets(self) -> list[ShardSet]:
+        """List the sets in the order of their shards. The first is the training split."""
         valid, folder, names = self.splits["valid"], self.folder, self._names
-        valid_mixes = [[one] for one in valid] if self.format.validation_by_source else [valid]
+        valid_mixes = [[source] for source in valid] if self.format.validation_by_source else [valid]
         mixes = [("train", self.splits["train"]), *(("valid", mix) for mix in valid_mixes if mix)]
         exports = (
             Export(folder, self.vocabulary, self.columns, self.seed, self.has_budget, split, names[split], mix)
             for split, mix in mixes
         )
-        return [Stream(self.format, export) for export in exports]
+        return [ShardSet(self.format, export) for export in exports]
 
     @property
     def eos_id(self) -> int:
         """Give the token that was appended to the texts. If there is none, or several, give the tokenizer's EOS."""
-        appended = {one.eod_id for one in self.splits["train"] if one.eod_id is not None}
+        appended = {source.eod_id for source in self.splits["train"] if source.eod_id is not None}
         return appended.pop() if len(appended) == 1 else self.vocabulary.eos_id
 
 
@@ -112,23 +115,21 @@ def describe_export(
         end_id = None if record.name in with_chat and end_id != delimiter else end_id
         rows = format.row_rule(overlong_of(record))
         for split, parts in (("train", record.train), ("valid", record.valid)):
-            if tokens := sum(part.tokens for part in parts):
+            tokens = sum(part.tokens for part in parts)
+            if tokens:
                 folder = store.root / record.merged
-                own = [MergedPart(folder.path(one.name), record.dtype, one.columns, one.sequences) for one in parts]
+                own = [MergedPart(folder.path(part.name), record.dtype, part.columns, part.sequences) for part in parts]
                 sums |= {folder.path(name): file for part in parts for name, file in part.files.items()}
                 once = SourceTokens(own, tokens, tokens, end_id, keys.parts_key(parts), record.name, tokens, rows)
                 supplies[split].append(_for_training(once, record) if split == "train" else once)
     valid_once = {supply.identity: supply for supply in supplies["valid"]}  # sources may share one validation file
     # Sorted by content, so that the order of the sources in the file changes nothing.
     train, valid = (
-        sorted(split, key=lambda one: (one.identity, one.drawn_tokens))
+        sorted(split, key=lambda source: (source.identity, source.drawn_tokens))
         for split in (supplies["train"], valid_once.values())
     )
-    columns = in_table_order(
-        name for record in records for part in record.train + record.valid for name in part.columns
-    )
     splits, has_budget = {"train": train, "valid": valid}, bool(spec.blend.target_tokens)
-    return ExportJob(store, format, vocabulary, columns, spec.blend.seed, has_budget, splits, sums)
+    return ExportJob(store, format, vocabulary, columns_of(records), spec.blend.seed, has_budget, splits, sums)
 
 
 def _for_training(source: SourceTokens, record: SourceRecord) -> SourceTokens:

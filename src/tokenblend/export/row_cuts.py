@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
-import numpy as np
-
 from tokenblend.errors import DamagedChunk
 from tokenblend.export.formats.format import export_format
 from tokenblend.export.outputs import exports_of
@@ -52,9 +50,9 @@ def cuts_of_picks(chunks: Folder, picks: Iterable[Pick], rule: RowRule) -> Cuts:
     cuts = Cuts()
     with ahead(lambda pick: (pick, read_chunk(chunks, pick.key)), picks, at_once(chunks.url)) as read:
         for pick, chunk in read:
-            lengths = chunk.index.lengths
-            chosen = pick.chosen(len(lengths))
-            cuts.add(lengths[chosen], chunk.mask[np.repeat(chosen, lengths)] if chunk.index.masked else None, rule)
+            documents = chunk.documents
+            chosen = documents.where(pick.chosen(len(documents)))
+            cuts.add(chosen.lengths, chosen.mask, rule)
     return cuts
 
 

@@ -27,7 +27,7 @@ class ShardRule(NamedTuple):
 
 
 class ShardExtent(NamedTuple):
-    """Where a shard lies in its stream. Documents are numbered before any is dropped."""
+    """Where a shard lies in the order of its set. Documents are numbered before any is dropped."""
 
     number: int
     first: int
@@ -40,9 +40,14 @@ class ShardExtent(NamedTuple):
     splits_last: bool = False
     """Whether it also holds a part of the document `stop`."""
 
+    @property
+    def reach(self) -> int:
+        """Give the first document of which it holds nothing."""
+        return self.stop + 1 if self.splits_last else self.stop
+
 
 def shard_extents(sizes: Iterable[NDArray[np.integer]], rule: ShardRule) -> Iterator[ShardExtent]:
-    """Yield a stream's shards. `sizes` are the tokens that each document takes, 0 for a dropped one, in arrays."""
+    """Yield a set's shards. `sizes` are the tokens that each document takes, 0 for a dropped one, in arrays."""
     return _within_documents(sizes, rule.tokens) if rule.splits_documents else _between_documents(sizes, rule)
 
 

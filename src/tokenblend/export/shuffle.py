@@ -1,10 +1,12 @@
-"""Shuffles each source in bounded memory, and mixes the sources so that every stretch has the blend's mix."""
+"""Shuffles one source in bounded memory.
+
+Neighbouring documents form a block. The blocks are shuffled, and then the documents within each window of blocks.
+"""
 
 import io
 import itertools
 import math
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -15,13 +17,14 @@ from tokenblend.export.batches import SourceTokens, gather, gather_column
 from tokenblend.export.rows import fragments_of, kept_lengths
 from tokenblend.hashing import scramble, seed_of
 from tokenblend.limits import LIMITS
-from tokenblend.store.columns import COLUMNS, LOSS_MASK
+from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.prefixes import LENGTHS_OFFSET_BYTES
 
 _BLOCK_TOKENS = 32 << 10
 _BLOCK_DOCUMENTS = 256
 SHORTER, PLAIN, LONGER = 1, 2, 4
-ANY_KIND = SHORTER | PLAIN | LONGER
+"""Bits for what a format does to a document's length."""
+ANY_CHANGE = SHORTER | PLAIN | LONGER
 Table = NDArray[np.void]
 """An array with named fields."""
 BLOCK = np.dtype(
@@ -31,25 +34,32 @@ BLOCK = np.dtype(
         ("offset_tokens", "<i8"),
         ("documents", "<u2"),
         ("tokens", "<u4"),  # those that the format's rows keep
-        ("kinds", "u1"),  # the union of its documents' kinds; see `Stream.kinds`
+        ("changes", "u1"),  # the union of its documents' changes; see `ShardSet.changes`
     ]
 )
 _WINDOW_BLOCKS = 1024
 """Shared among the sources."""
 _LEAST_WINDOW_BLOCKS = 16
-# These bound what a worker holds at once. They have no effect on the order.
-_SPAN_DOCUMENTS = 1 << 19
-_SPAN_WINDOWS = 1 << 10
+_WORKER_WINDOWS = 1 << 10
+"""Bounds what a worker holds at once. It has no effect on the order."""
 _FRAGMENT = np.dtype(
-    [(name, "<i8") for name in ("source", "part", "number", "offset_tokens", "start", "length", "cut_off", "kinds")]
+    [(name, "<i8") for name in ("source", "part", "number", "offset_tokens", "start", "length", "cut_off", "changes")]
 )
 """`start` is within the document. A dropped document has length 0. Its first fragment counts what it has `cut_off`."""
 
 
-def blocks_of(
-    part: int, first: int, bounds: Integers, previous_start: int, kept: Integers, kinds: NDArray[np.uint8]
-) -> tuple[Table, bool]:
-    """Group the documents from `first` on, and tell whether the first block goes on with the one before them.
+class Outline(NamedTuple):
+    """What the shuffle keeps of consecutive documents."""
+
+    blocks: Table
+    goes_on: bool
+    """Whether the first block began with the documents before these."""
+
+
+def outline_of(
+    part: int, first: int, bounds: Integers, previous_start: int, kept: Integers, changes: NDArray[np.uint8]
+) -> Outline:
+    """Outline a part's documents from `first` on.
 
     `bounds` are their offsets and the last one's end. `previous_start` is the offset of the document before.
     """
@@ -60,8 +70,8 @@ def blocks_of(
     blocks["part"], blocks["first"], blocks["offset_tokens"] = part, first + firsts, bounds[firsts]
     blocks["documents"] = np.diff(firsts, append=len(is_new))
     blocks["tokens"] = np.add.reduceat(kept, firsts)
-    blocks["kinds"] = np.bitwise_or.reduceat(kinds, firsts)
-    return blocks, not is_new[0]
+    blocks["changes"] = np.bitwise_or.reduceat(changes, firsts)
+    return Outline(blocks, not is_new[0])
 
 
 class Spilled(NamedTuple):
@@ -83,15 +93,21 @@ class Spilled(NamedTuple):
         return np.frombuffer(self.file.read((min(stop, self.length) - start) * self.dtype.itemsize), self.dtype)
 
 
-def whole_blocks(groups: Iterable[tuple[Table, bool]]) -> Iterator[Table]:
-    """Join the blocks that `blocks_of` gave in two halves."""
+def spill(file: IO[bytes], outlines: Iterable[Outline]) -> Spilled:
+    """Put the outlines of a whole source into a file."""
+    return Spilled.of(file, BLOCK, _whole_blocks(outlines))
+
+
+def _whole_blocks(outlines: Iterable[Outline]) -> Iterator[Table]:
+    """Join the blocks that two outlines each have half of."""
     last = np.empty(0, BLOCK)
-    for blocks, goes_on in groups:
+    for blocks, goes_on in outlines:
         if goes_on:
             last["documents"] += blocks["documents"][0]
             last["tokens"] += blocks["tokens"][0]
-            last["kinds"] |= blocks["kinds"][0]
-        blocks = np.concatenate([last, blocks[int(goes_on) :]])
+            last["changes"] |= blocks["changes"][0]
+            blocks = blocks[1:]
+        blocks = np.concatenate([last, blocks])
         yield blocks[:-1]
         last = blocks[-1:]
     yield last
@@ -110,7 +126,8 @@ def shuffled(blocks: Spilled, seed: int, held: int, scratch: IO[bytes]) -> Itera
 
     def sorted_run(start: int) -> tuple[Spilled, Spilled, Integers]:
         run = blocks.read(start, start + LIMITS.blocks_sorted_at_once)
-        order = np.argsort(keys := scramble(seed, len(run), start))
+        keys = scramble(seed, len(run), start)
+        order = np.argsort(keys)
         keys = keys[order]
         bounds = np.append(np.searchsorted(keys, limits), len(keys))
         return Spilled.of(scratch, BLOCK, [run.take(order)]), Spilled.of(scratch, keys.dtype, [keys]), bounds
@@ -132,40 +149,36 @@ class _Window(NamedTuple):
     blocks: bytes
 
 
-class Span(NamedTuple):
+class Shuffled(NamedTuple):
+    """All that a worker needs to list what a source supplies between two times."""
+
     start_time: float
     end_time: float
-    windows: list[list[_Window]]
-    """By source."""
+    windows: list[_Window]
 
 
-def spans(sources: Sequence[SourceTokens], blocks: Sequence[Spilled], seed: int) -> Iterator[Span]:
-    """Cut the stream into spans of time, each small enough for a worker's memory."""
-    total = sum(source.drawn_tokens for source in sources)
-    sizes = [max(_LEAST_WINDOW_BLOCKS, _WINDOW_BLOCKS * source.drawn_tokens // total) for source in sources]
-    count = _span_count(sources, [-(-one.length // size) for one, size in zip(blocks, sizes, strict=True)])
-    with tempfile.TemporaryFile(prefix="tokenblend-") as scratch:
-        waiting = [_windows(*one, seed, scratch) for one in zip(sources, blocks, sizes, strict=True)]
-        windows = [[next(one)] for one in waiting]
-        for number in range(count):
-            end_time = (number + 1) / count if number + 1 < count else math.inf  # a last document may end past 1
-            for source, own, rest in zip(sources, windows, waiting, strict=True):
-                while own[-1].end_tokens / source.drawn_tokens < end_time and (window := next(rest, None)):
-                    own.append(window)
-            yield Span(number / count, end_time, windows)
-            windows = [own[-1:] for own in windows]
+class Shuffle:
+    """A source's shuffled documents, pass after pass. A document's time is the share drawn up to its middle."""
 
+    def __init__(self, source: SourceTokens, blocks: Spilled, all_tokens: int, seed: int, scratch: IO[bytes]) -> None:
+        """`all_tokens` are those drawn from all the sources that it is mixed with."""
+        size = max(_LEAST_WINDOW_BLOCKS, _WINDOW_BLOCKS * source.drawn_tokens // all_tokens)
+        self.worker_loads = source.passes * math.ceil(blocks.length / size) / _WORKER_WINDOWS
+        """How many times over it would fill the memory that a worker has for shuffling."""
+        self._drawn_tokens = source.drawn_tokens
+        self._coming = _windows(source, blocks, size, seed, scratch)
+        self._current = next(self._coming)
 
-def _span_count(sources: Sequence[SourceTokens], windows_per_pass: Sequence[int]) -> int:
-    passes = np.array([source.drawn_tokens / max(source.tokens, 1) for source in sources])
-    parts = [part for source in sources for part in source.parts]
-    columns = {name for part in parts for name in part.columns}
-    token_bytes = np.dtype(parts[0].dtype).itemsize + sum(COLUMNS[name].token_bytes for name in columns)
-    size_bytes = token_bytes * sum(source.drawn_tokens for source in sources)
-    documents = passes @ [sum(part.documents for part in source.parts) for source in sources]
-    documents += sum(source.drawn_tokens // source.rows.length for source in sources if source.rows)
-    windows = passes @ windows_per_pass
-    return math.ceil(max(size_bytes / LIMITS.span_bytes, documents / _SPAN_DOCUMENTS, windows / _SPAN_WINDOWS))
+    def between(self, start_time: float, end_time: float) -> Shuffled:
+        """Each call starts where the one before it ended."""
+        windows = [self._current]
+        while self._current.end_tokens / self._drawn_tokens < end_time:
+            following = next(self._coming, None)
+            if following is None:
+                break
+            self._current = following
+            windows.append(following)
+        return Shuffled(start_time, end_time, windows)
 
 
 def _windows(source: SourceTokens, blocks: Spilled, size: int, seed: int, scratch: IO[bytes]) -> Iterator[_Window]:
@@ -190,20 +203,16 @@ def _in_groups(tables: Iterable[Table], size: int) -> Iterator[Table]:
         yield rest
 
 
-def documents_in(span: Span, sources: Sequence[SourceTokens]) -> Table:
-    """List a span's fragments in the stream's order. It reads lengths, the masks of what is cut, and no tokens."""
-    tables, times = zip(*(_timed(span, number, source) for number, source in enumerate(sources)), strict=True)
-    return np.concatenate(tables).take(np.argsort(np.concatenate(times), kind="stable"))
-
-
-def _timed(span: Span, source_number: int, source: SourceTokens) -> tuple[Table, np.ndarray]:
-    windows = span.windows[source_number]
+def timed_fragments(supplied: Shuffled, source_number: int, source: SourceTokens) -> tuple[Table, NDArray[np.float64]]:
+    """List a source's fragments and their times. It reads lengths, the masks of what is cut, and no tokens."""
+    start_time, end_time, windows = supplied
     blocks = np.frombuffer(b"".join(window.blocks for window in windows), BLOCK)
     parts, firsts, counts = (blocks[name].astype(np.int64) for name in ("part", "first", "documents"))
     indexes = [f"{part.prefix}.idx" for part in source.parts]
     lengths = gather(indexes, "<i4", parts, firsts, counts, LENGTHS_OFFSET_BYTES)
     bounds, block_starts = bounds_of(lengths), bounds_of(counts)
-    window_starts = block_starts[bounds_of(np.array([len(one.blocks) // BLOCK.itemsize for one in windows]))].tolist()
+    window_sizes = np.array([len(window.blocks) // BLOCK.itemsize for window in windows])
+    window_starts = block_starts[bounds_of(window_sizes)].tolist()
     order = np.concatenate(
         [
             start + np.argsort(scramble(window.seed, stop - start))
@@ -220,17 +229,17 @@ def _timed(span: Span, source_number: int, source: SourceTokens) -> tuple[Table,
         lengths=np.where(is_clipped, np.maximum(source.drawn_tokens - drawn, 2), fragments.lengths)
     )
     times = (drawn + fragments.lengths / 2) / source.drawn_tokens
-    is_drawn = drawn + (fragments.lengths > 0) <= source.drawn_tokens
-    is_own = is_drawn & (span.start_time <= times) & (times < span.end_time)
+    is_drawn = np.where(fragments.lengths > 0, drawn < source.drawn_tokens, drawn <= source.drawn_tokens)
+    is_own = is_drawn & (start_time <= times) & (times < end_time)
     own, starts = fragments.documents[is_own], fragments.starts[is_own]
     block = blocks_of[own]
     before = bounds_of(np.array([part.documents for part in source.parts]))
     table = np.empty(len(own), _FRAGMENT)
-    table["source"], table["part"], table["kinds"] = source_number, parts[block], blocks["kinds"][block]
+    table["source"], table["part"], table["changes"] = source_number, parts[block], blocks["changes"][block]
     table["number"] = before[parts[block]] + firsts[block] + order[own] - block_starts[block]
     table["offset_tokens"], table["start"], table["length"] = offsets[own] + starts, starts, fragments.lengths[is_own]
-    table["cut_off"] = (lengths - kept)[own] * (starts == 0)
-    table["kinds"][is_clipped[is_own]] = ANY_KIND
+    table["cut_off"] = np.where(starts == 0, (lengths - kept)[own], 0)
+    table["changes"][is_clipped[is_own]] = ANY_CHANGE
     return table, times[is_own]
 
 

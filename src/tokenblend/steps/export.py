@@ -1,4 +1,4 @@
-"""The export step: write the merged sources as one interleaved stream, in another trainer's format."""
+"""The export step: write the merged sources shuffled and mixed, in another trainer's format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -62,14 +62,15 @@ def _check_epochs(spec: Spec, job: ExportJob, record: Exported) -> None:
 
 def _write(job: ExportJob, workers: Workers, force: bool) -> Exported:
     job.check_options()
-    folder, totals = job.folder, Totals(streams := job.streams())
+    folder, shard_sets = job.folder, job.shard_sets()
+    totals = Totals(shard_sets)
     folder.sweep()
     folder.delete(MANIFEST)  # it must not vouch for files that are being replaced
     if force:
         forget_finished(folder)
     for finished in finished_earlier(workers, folder):
         totals.add(finished)
-    write_missing(workers, streams, job.sums, totals)
+    write_missing(workers, shard_sets, job.sums, totals)
     counts = dict(sorted((+totals.counts).items()))
     exported = Exported(job.name, totals.shards, counts, totals.sources, totals.passes)
     write_record(folder, MANIFEST, exported)

@@ -49,12 +49,12 @@ class ExportCounts(msgspec.Struct):
 class FinishedShard(msgspec.Struct):
     """What a later run needs of a shard in order not to write it again."""
 
-    stream: int
+    shard_set: int = msgspec.field(name="stream")
     number: int
     shard: Shard | None
     """None if its documents were only counted."""
     sources: list[ExportCounts]
-    """Of the documents that end in it, in the order of the stream's sources."""
+    """Of the documents that end in it, in the order of the set's sources."""
     counts: dict[str, int]
 
 

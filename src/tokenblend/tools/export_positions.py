@@ -11,8 +11,7 @@ from tokenblend.documents.tokenizer.pinning import PinnedTokenizer
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.export.formats.format import export_format, format_class
 from tokenblend.export.job import ExportJob, describe_export
-from tokenblend.export.shards import planning, run_here
-from tokenblend.export.stream import ShardReader
+from tokenblend.export.mixing import planning, run_here
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
@@ -90,18 +89,18 @@ def _original_job(manifest: Manifest, spec: Spec, format: str) -> ExportJob:
 def _placed(manifest: Manifest, spec: Spec, file: ExportedFile, start_tokens: int = 0) -> Iterator[Placed]:
     """Yield the file's documents that end after a token. The earlier files are only planned, and not arranged."""
     job, shards = _original_job(manifest, spec, file.format), manifest.exports[file.format].shards
-    streams = [stream for stream in job.streams() if stream.export.split == file.shard.split]
+    shard_sets = [shard_set for shard_set in job.shard_sets() if shard_set.export.split == file.shard.split]
     number = [shard for shard in shards if shard.split == file.shard.split].index(file.shard)
-    with planning(run_here, streams, job.sums, checked=False) as plans:
+    with planning(run_here, shard_sets, job.sums, checked=False) as plans:
         extents = ((plan, extent) for plan in plans for extent in plan.extents() if extent.tokens)
         found = next(itertools.islice(extents, number, None), None)
         if found is None:
             raise DataError(f"The sources' tokens do not reach as far as {file.name}. Run `tokenblend verify`.")
         plan, extent = found
-        reader = ShardReader(plan.stream, next(plan.spans_of([[extent]])), [extent])
-    export, offset, earlier_rows = plan.stream.export, -extent.skip_tokens, 0
+        reader = next(plan.readers([[extent]]))
+    export, offset, earlier_rows = plan.shard_set.export, -extent.skip_tokens, 0
     batches = reader.batches(extent, [ExportCounts() for _ in export.sources])
-    for batch, row_bounds in plan.stream.format.layout(export, extent, batches):
+    for batch, row_bounds in plan.shard_set.format.layout(export, extent, batches):
         for index in np.flatnonzero(offset + batch.bounds[1:] > start_tokens).tolist():
             start, end = batch.bounds[index : index + 2].tolist()
             source = export.sources[batch.sources[index]]

@@ -4,6 +4,7 @@ import re
 
 from tokenblend.export.formats.format import all_formats
 from tokenblend.fs.folder import Folder, Listed
+from tokenblend.store.columns import COLUMNS
 from tokenblend.store.layout import FINISHED_SHARD, INPUTS, MANIFEST, SELECTION, TOP_LEVEL
 from tokenblend.store.prefixes import HASH_PATTERN
 
@@ -12,7 +13,6 @@ _SOURCE_ENTRY = rf"[^/]+/[^/]+/(full|tokens\d+)-{_KEY}"
 _TOP_LEVEL = "|".join(map(re.escape, TOP_LEVEL))
 _OWN_NAMES = {
     "tokenized": rf"{_SOURCE_ENTRY}/({MANIFEST}|{SELECTION}|{_TEMPORARY})",
-    "merged": rf"{_SOURCE_ENTRY}/({MANIFEST}|(train|valid)(-\d+)?(-{HASH_PATTERN})?\.(bin|idx|mask|json)|{_TEMPORARY})",
     "origins": rf"{_KEY}/({MANIFEST}|sample|(train|valid)-\d+|{_TEMPORARY})",
     "tokenizers": rf"{_KEY}/.+",
     "chunks": rf"[0-9a-f]{{16}}/[0-9a-f]{{2}}/({_KEY}(\.index)?|{_TEMPORARY})",
@@ -22,6 +22,9 @@ _OWN_NAMES = {
 
 
 def _pattern_of(kind: str) -> str:
+    if kind == "merged":
+        part = rf"(train|valid)(-\d+)?(-{HASH_PATTERN})?\.(bin|idx|json|{'|'.join(COLUMNS)})"
+        return rf"{_SOURCE_ENTRY}/({MANIFEST}|{part}|{_TEMPORARY})"
     if kind not in ("exports", "versions"):
         return _OWN_NAMES[kind]
     formats = all_formats()
