@@ -205,7 +205,7 @@ def _sample_segment(
     is_dropped, reasons_dropped = judge(filters, index, thin.data, resolved.recipe)
     is_kept = ~is_dropped
     lengths = index.lengths[is_kept]
-    left_out = Counter(reasons_dropped, filtered=round(filtered / thin.row_scale))
+    left_out = Counter(reasons_dropped) + Counter(filtered=round(filtered / thin.row_scale))
     reasons = {record.line: record.reason for record in whole.bad if whole.bad_bytes}
     reasons |= {thin.lines[record.line]: record.reason for record in index.tally.bad}
     after_byte = slot * LIMITS.chunk_bytes if segment.first_line is None and slot else None
