@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenblend.documents.bad_bytes import too_many_bad_bytes, too_many_bad_records
-from tokenblend.documents.findings import describe_finding
+from tokenblend.documents.findings import describe_finding, too_many_bad_bytes, too_many_bad_records
 from tokenblend.errors import DataError
 from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.spill import DiskList

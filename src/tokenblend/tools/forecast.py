@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokenblend.documents.bad_bytes import too_many_bad_bytes, too_many_bad_records
+from tokenblend.documents.findings import too_many_bad_bytes, too_many_bad_records
 from tokenblend.errors import DataError
 from tokenblend.executors.workers import Workers
 from tokenblend.export.outputs import exports_for

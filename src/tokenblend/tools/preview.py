@@ -12,9 +12,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.documents.bad_bytes import too_many_bad_bytes
 from tokenblend.documents.encode import encode_segment
-from tokenblend.documents.findings import refusal
+from tokenblend.documents.findings import refusal, too_many_bad_bytes
 from tokenblend.errors import explain, explaining
 from tokenblend.export.row_cuts import cutting_rules, describe_cuts
 from tokenblend.export.rows import Cuts
