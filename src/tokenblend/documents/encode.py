@@ -18,7 +18,7 @@ from tokenblend.documents.tokenizer.cuts import cut_places, most_uncut_bytes, mo
 from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION, Encoded, TokenizerFiles, load_engine, reference
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
-from tokenblend.sources.large_lines import SpooledLines, blocks_of, is_large
+from tokenblend.sources.record_lines import SpooledLines, blocks_of, is_large
 from tokenblend.sources.segments import TokenRows
 from tokenblend.store.chunks import Chunk, Finding, Tally, chunk_of_payload, packed, with_prompts
 from tokenblend.store.columns import COLUMNS, LOSS_MASK, Values

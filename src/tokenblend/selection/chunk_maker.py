@@ -10,7 +10,7 @@ from tokenblend.errors import DamagedChunk, redact
 from tokenblend.fs.overlap import HomeThread
 from tokenblend.hashing import checksum
 from tokenblend.selection.jobs import Job
-from tokenblend.sources.large_lines import SpooledLines
+from tokenblend.sources.record_lines import SpooledLines
 from tokenblend.sources.segments import TokenRows
 from tokenblend.store.chunks import ChunkIndex, read_index, write_chunk
 from tokenblend.store.options import chat_key, chunk_key, text_key

@@ -8,8 +8,8 @@ from tokenblend.documents.records import JSON_MESSAGES, is_message, parse_record
 from tokenblend.errors import DataError
 from tokenblend.hashing import key_of
 from tokenblend.sources.files import InputFile, Listing
-from tokenblend.sources.large_lines import blocks_of
 from tokenblend.sources.read_loop import read_segments
+from tokenblend.sources.record_lines import blocks_of
 from tokenblend.sources.segments import TokenRows
 from tokenblend.spec.model import Entry
 from tokenblend.store.chunks import Tally
@@ -76,7 +76,7 @@ def _first_lines(file: InputFile, reading: Reading) -> list[bytes]:
     """Give the first records of a file, or as many as its first segment holds."""
     with read_segments(file, reading) as segments:
         for segment in segments:
-            data = (segment.load_bounded or segment.load)()
+            data = segment.load_bounded()
             assert not isinstance(data, TokenRows)
             for _, block in blocks_of(data):
                 if block.strip():

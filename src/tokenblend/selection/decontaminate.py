@@ -23,12 +23,11 @@ from tokenblend.selection.benchmarks.common_phrases import find_boilerplate
 from tokenblend.selection.benchmarks.index import SCAN_VERSION, build_index
 from tokenblend.selection.benchmarks.items import BenchmarkItem, Part, read_item
 from tokenblend.selection.benchmarks.stored import Benchmarks, Item, StoredBenchmarks, load_benchmarks, load_items
-from tokenblend.selection.filters.expression import compile_filter
-from tokenblend.selection.filters.where import Where, matching_lines
+from tokenblend.selection.filters.where import Where, fields_read_by, matching_lines
 from tokenblend.selection.looks import Look, looks_at, opened_strand, spread_points
 from tokenblend.selection.source import ResolvedSource, resolve_source
-from tokenblend.sources.large_lines import blocks_of
 from tokenblend.sources.read_loop import naming_file, read_segments
+from tokenblend.sources.record_lines import blocks_of
 from tokenblend.sources.segments import Segment, TokenRows
 from tokenblend.spec.model import Benchmark
 from tokenblend.store import keys
@@ -60,7 +59,8 @@ def resolve_benchmarks(context: Context, pinned: PinnedTokenizer) -> list[Resolv
 def index_benchmarks(context: Context, resolved: list[ResolvedSource]) -> Benchmarks | None:
     """Find the index in the store, or build it."""
     spec, store = context.spec, context.store
-    if not (entries := {one.name: one.entry for one in spec.benchmarks if isinstance(one.entry, Benchmark)}):
+    entries = {source.name: source.entry for source in spec.benchmarks if isinstance(source.entry, Benchmark)}
+    if not entries:
         return None
     key = keys.benchmarks_key(
         SCAN_VERSION,
@@ -195,7 +195,7 @@ def _sample(resolved: ResolvedSource) -> list[str]:
     def read(look: Look) -> bytes:
         lines: list[bytes] = []
         depth = points[look] * _SEGMENTS_PER_POINT + (_DEEP_SEGMENTS if look in deep_looks else 0)
-        with opened_strand(catalog, look, compile_filter(where).fields if where else ()) as segments:
+        with opened_strand(catalog, look, fields_read_by(where)) as segments:
             for segment in itertools.islice(segments, depth):
                 lines = _first_by_hash([*lines, *_lines_of(segment, where)], points[look] * _SAMPLE_BYTES // count)
         return b"\n".join([*lines, b""])
@@ -208,7 +208,7 @@ def _sample(resolved: ResolvedSource) -> list[str]:
 
 
 def _lines_of(segment: Segment, where: str | None) -> Iterator[bytes]:
-    data = matching_lines(segment, where)[0] if where else (segment.load_bounded or segment.load)()
+    data = matching_lines(segment, where)[0] if where else segment.load_bounded()
     assert not isinstance(data, TokenRows)
     for _, block in blocks_of(data):
         yield from (line for line in block.split(b"\n") if 0 < len(line) <= _LONGEST_LINE_BYTES)

@@ -25,14 +25,14 @@ from tokenblend.hashing import key_of, seed_of
 from tokenblend.limits import LIMITS
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.filter_check import check_filter
-from tokenblend.selection.filters.expression import compile_filter
 from tokenblend.selection.filters.table import filters_of, judge
-from tokenblend.selection.filters.where import matching_lines
+from tokenblend.selection.filters.where import fields_read_by, matching_lines
 from tokenblend.selection.looks import Look, every_look, looks_at, opened_strand, share_of, spread_points
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import Segment, Strand, TokenRows
-from tokenblend.store.records import BadLine, read_record, write_record
+from tokenblend.store.memos import Memo
+from tokenblend.store.records import BadLine
 
 _VERSION = 1
 
@@ -118,25 +118,24 @@ class _StrandSample:
 _SampleStrands = Callable[[Iterable[Look]], Iterable[_StrandSample]]
 
 
-def _memo_name(resolved: ResolvedSource) -> str:
+def _memo(resolved: ResolvedSource) -> Memo[Estimate]:
     filters = [filter.key() for filter in filters_of(resolved.source.entry).values()]
-    return key_of(_VERSION, resolved.reading_key, resolved.listing_key(), resolved.seed, resolved.sampling, filters)
+    key = key_of(_VERSION, resolved.reading_key, resolved.listing_key(), resolved.seed, resolved.sampling, filters)
+    return resolved.store.memo("estimates", key, Estimate)
 
 
-def _stored(resolved: ResolvedSource) -> Estimate | None:
-    return read_record(resolved.store.memos("estimates"), _memo_name(resolved), Estimate)
+def estimate(resolved: ResolvedSource) -> Estimate:
+    return _memo(resolved).read_or_make(lambda: _estimate(resolved))
 
 
 def estimate_once(resolved: ResolvedSource) -> Estimate:
     """Estimate in just one of many processes that start together."""
-    find, make = functools.partial(_stored, resolved), functools.partial(estimate, resolved)
+    memo, make = _memo(resolved), functools.partial(estimate, resolved)
     waiting = f"Waiting for another process to estimate the size of {resolved.source.name}."
-    return find() or made_once(resolved.store.leases, f"estimate-{_memo_name(resolved)}", find, make, waiting)
+    return memo.read() or made_once(resolved.store.leases, f"estimate-{memo.key}", memo.read, make, waiting)
 
 
-def estimate(resolved: ResolvedSource) -> Estimate:
-    if known := _stored(resolved):
-        return known
+def _estimate(resolved: ResolvedSource) -> Estimate:
     catalog, where = resolved.catalog(resolved.listing, resolved.load_memo()), resolved.source.entry.where
     if where:
         check_filter(where, catalog)
@@ -151,9 +150,7 @@ def estimate(resolved: ResolvedSource) -> Estimate:
     is_everywhere = bool(everything) and all(len(strand.samples) == strand.segments for strand in strands)
     samples = [sample for strand in strands for sample in strand.samples]
     strand_chunks = statistics.fmean([read.strand.segments for read in strands if read.strand.segments] or [1])
-    found = Estimate(round(totals[0]), _sampled(resolved, samples, round(totals[1]), is_everywhere), strand_chunks)
-    write_record(resolved.store.memos("estimates"), _memo_name(resolved), found)
-    return found
+    return Estimate(round(totals[0]), _sampled(resolved, samples, round(totals[1]), is_everywhere), strand_chunks)
 
 
 def _sample_at_points(catalog: Catalog, sample: _SampleStrands) -> tuple[list[_StrandSample], NDArray[np.float64]]:
@@ -181,7 +178,7 @@ def _sample_strand(resolved: ResolvedSource, catalog: Catalog, head_only: bool, 
     samples: dict[int, _SegmentSample] = {}
     phase, spacing, count, input_bytes = seed_of(catalog.seed, file.name, look.strand.slot), 1, 0, 0
     limit = wanted // 2 if head_only else None
-    with opened_strand(catalog, look, compile_filter(where).fields if where else ()) as segments:
+    with opened_strand(catalog, look, fields_read_by(where)) as segments:
         for segment in itertools.islice(segments, limit):
             if (phase + count) % spacing == 0:
                 samples[phase + count] = _sample_segment(resolved, file, look.strand.slot, segment, segment_bytes)
@@ -197,10 +194,11 @@ def _sample_segment(
     resolved: ResolvedSource, file: InputFile, slot: int, segment: Segment, wanted_bytes: int
 ) -> _SegmentSample:
     entry = resolved.source.entry
-    matching, filtered = matching_lines(segment, entry.where) if entry.where else (segment.load(), 0)
+    matching, filtered = matching_lines(segment, entry.where)
     thin = _thinned(matching, wanted_bytes)
     chunk = encode_segment(thin.data, resolved.recipe, cross_check=False)
-    index, whole = chunk.index, weigh_lines(matching) if isinstance(matching, bytes) else chunk.index.tally
+    index = chunk.index
+    whole = weigh_lines(matching) if isinstance(matching, bytes) else index.tally
     filters = [filter.prepared(resolved.store) for filter in filters_of(entry).values()]
     is_dropped, reasons_dropped = judge(filters, index, thin.data, resolved.recipe)
     is_kept = ~is_dropped
@@ -269,6 +267,10 @@ def _thinned(data: bytes | TokenRows, wanted_bytes: int) -> _Thinned:
 
 def held_out_tokens(resolved: ResolvedSource, whole: Estimate) -> int:
     """Estimate what validation takes of a source's own files."""
-    if not (rule := resolved.source.entry.validation) or resolved.valid_listing:
+    rule = resolved.source.entry.validation
+    if not rule or resolved.valid_listing:
         return 0
-    return int(rule.tokens or whole.tokens * (rule.fraction or (rule.documents or 0) / max(whole.sampled.documents, 1)))
+    if rule.tokens:
+        return int(rule.tokens)
+    share = rule.fraction or (rule.documents or 0) / max(whole.sampled.documents, 1)
+    return int(whole.tokens * share)

@@ -20,7 +20,6 @@ from tokenblend.fs.overlap import HomeThread, ahead, at_once, each
 from tokenblend.hashing import key_of
 from tokenblend.selection.chunk_maker import ChunkMaker
 from tokenblend.selection.filters.contaminated import hits_in
-from tokenblend.selection.filters.expression import compile_filter
 from tokenblend.selection.filters.filter import (
     Answer,
     ChunkFacts,
@@ -30,7 +29,7 @@ from tokenblend.selection.filters.filter import (
     TextFilter,
     apply_filters,
 )
-from tokenblend.selection.filters.where import Matches, Where
+from tokenblend.selection.filters.where import Matches, Where, fields_read_by
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Found, Job, Request, RequestResult
 from tokenblend.sources.read_loop import open_file, segments_of
 from tokenblend.sources.segments import OpenFile, Segment, TokenRows
@@ -118,7 +117,7 @@ class _FileWork:
                 asked.result.found[number] = _with_odd_rows(found)
         unanswered = [asked for asked in all_asked if len(asked.result.found) < len(asked.numbers)]
         if unanswered:
-            filter_fields = compile_filter(self.where.expression).fields if self.where else ()
+            filter_fields = fields_read_by(self.where.expression if self.where else None)
             with open_file(file, job.reading, filter_fields, requests[0].layout, job.footers) as opened:
                 read = (rest for asked in unanswered for rest in self._read(asked, opened))
                 count = _SEGMENTS_AT_ONCE if self.home.is_serving else 1
@@ -169,7 +168,7 @@ class _FileWork:
         needs_records = (
             stored is None or len(cached) < len(self.text_filters) or (matches and matches.needs_recount(stored.tally))
         )
-        records = (segment.load_bounded or segment.load)() if needs_records else b""
+        records = segment.load_bounded() if needs_records else b""
         extent = (segment.input_bytes, segment.first_line, segment.odd_rows)
 
         def rest() -> Found:

@@ -1,9 +1,13 @@
 """The JSON Lines that every reader of text yields: a line for each record, or one that says why there is none."""
 
+import io
+import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 import numpy as np
+import xxhash
 
 from tokenblend.limits import LIMITS, Limits
 
@@ -61,3 +65,40 @@ def count_lines(data: bytes) -> int:
     """Count the lines, with or without a final newline. NumPy is several times faster at it than `bytes.count`."""
     newlines = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
     return newlines + 1 if data and not data.endswith(b"\n") else newlines
+
+
+class SpooledLines(tempfile.SpooledTemporaryFile[bytes]):
+    """A segment's lines. They move to a temporary file if they are very large, as in a table sorted by length."""
+
+    def __init__(self) -> None:
+        super().__init__(LIMITS.large_segment_bytes, prefix="tokenblend-")
+
+    def __del__(self) -> None:
+        self.close()
+
+    def whole(self) -> bytes:
+        self.seek(0)
+        return self.read()
+
+    def checksum(self) -> str:
+        """Give the `hashing.checksum` of the whole."""
+        digest = xxhash.xxh3_128()
+        for _, block in blocks_of(self):
+            digest.update(block)
+        return digest.hexdigest()
+
+
+def is_large(data: bytes | SpooledLines) -> bool:
+    return (len(data) if isinstance(data, bytes) else data.seek(0, io.SEEK_END)) > LIMITS.large_segment_bytes
+
+
+def blocks_of(data: bytes | SpooledLines) -> Iterator[tuple[int, bytes]]:
+    """Yield each block of whole lines, with the number of lines before it. A usual segment is one block."""
+    if not is_large(data):
+        yield 0, data if isinstance(data, bytes) else data.whole()
+        return
+    stream, lines = io.BytesIO(data) if isinstance(data, bytes) else data, 0
+    stream.seek(0)
+    while block := stream.read(LIMITS.line_group_bytes) + stream.readline():
+        yield lines, block
+        lines += block.count(b"\n")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.large_lines import SpooledLines
+from tokenblend.sources.record_lines import SpooledLines
 from tokenblend.store.options import Reading
 
 EXPANSION = 3.5
@@ -73,11 +73,15 @@ class Segment:
     load_filter_fields: Callable[[], bytes] | None = None
     """From a reader that leaves fields out: the fields that `where` reads, line for line with `load`."""
     odd_rows: OddRows | None = None
-    load_bounded: Callable[[], bytes | SpooledLines] | None = None
+    load_spooled: Callable[[], bytes | SpooledLines] | None = None
     """From a reader whose segments can be very large: as `load`, but such a one stays in a temporary file."""
     content_fields: tuple[str, ...] = ()
     partition_fields: Mapping[str, str | None] | None = None
     """These two are for `where`: the fields that hold documents, and those that the file's folders give each record."""
+
+    def load_bounded(self) -> bytes | SpooledLines | TokenRows:
+        """Load it without holding a very large one in memory."""
+        return (self.load_spooled or self.load)()
 
     def filter_lines(self) -> bytes:
         data = (self.load_filter_fields or self.load)()

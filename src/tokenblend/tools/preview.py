@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,16 +24,15 @@ from tokenblend.selection.accounting import describe_findings
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.choosing import SourceRequest
 from tokenblend.selection.filter_check import check_filter
-from tokenblend.selection.filters.expression import compile_filter
 from tokenblend.selection.filters.table import judge
-from tokenblend.selection.filters.where import matching_lines
+from tokenblend.selection.filters.where import fields_read_by, matching_lines
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.read_loop import read_segments
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import SHIPPED_BLENDS, BlendInput, load_spec
 from tokenblend.steps.resolve import Resolve
-from tokenblend.store.chunks import Chunk, Tally, build_chunk
+from tokenblend.store.chunks import Chunk, Tally
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.prefixes import Document
 from tokenblend.store.records import BadLine, SourceFinding
@@ -64,6 +63,33 @@ class SourcePreview:
     error: str | None = None
 
 
+@dataclass(frozen=True)
+class _Head:
+    """The first chunk of a file, and what the filters make of it."""
+
+    file: InputFile
+    chunk: Chunk
+    is_kept: NDArray[np.bool_]
+    dropped: Counter[str]
+
+    @property
+    def tally(self) -> Tally:
+        return self.chunk.index.tally
+
+    @property
+    def kept_lengths(self) -> NDArray[np.integer]:
+        return self.chunk.index.lengths[self.is_kept]
+
+    @property
+    def kept_mask(self) -> NDArray[np.uint8]:
+        return self.chunk.mask[np.repeat(self.is_kept, self.chunk.index.lengths)]
+
+    def kept_documents(self) -> Iterator[Document]:
+        ids, mask, ends = self.chunk.ids, self.chunk.mask, np.cumsum(self.chunk.index.lengths)
+        for end, length in zip(ends[self.is_kept].tolist(), self.kept_lengths.tolist(), strict=True):
+            yield Document(ids[end - length : end], mask[end - length : end])
+
+
 def is_blend_file(target: str) -> bool:
     """Tell a blend file, or a shipped blend's name, from the data that `inspect` also takes."""
     path, name = os.path.expanduser(target), target.rpartition("/")[2]
@@ -90,102 +116,85 @@ def preview(blend: BlendInput, samples: int, only: Sequence[str], overrides: Map
 def _preview(spec: Spec, resolved: ResolvedBlend, name: str, samples: int, decode: Decode) -> SourcePreview:
     try:
         source = resolved.source(name)
-        chunks = list(_first_chunks(SourceRequest(source, resolved.rules, None)))
+        heads = list(_heads(SourceRequest(source, resolved.rules, None)))
     except Exception as error:
         return SourcePreview(name, error=str(explain(error)))
-    documents = [document for _, chunk in chunks for document in _documents(chunk)]
-    tallies = [chunk.index.tally for _, chunk in chunks]
-    dropped = sum((Counter(tally.dropped) for tally in tallies), Counter[str]())
-    records = len(documents) + dropped.total()
-    warnings = [
-        *source.listing.warnings,
-        *describe_findings(_findings(chunks), records),
-        *_bad_records(chunks),
-        *_bad_bytes(source, tallies),
-        *_export_losses(spec, source, [chunk for _, chunk in chunks]),
-    ]
+    documents = sum(len(head.kept_lengths) for head in heads)
+    dropped = sum((head.dropped for head in heads), Counter[str]())
+    records, findings = documents + dropped.total(), _findings(heads)
+    shown = itertools.islice((document for head in heads for document in head.kept_documents()), samples)
+    problem = refusal(findings, records, dropped, source.source.entry)
     return SourcePreview(
         name,
         records,
-        len(documents),
-        tokens=sum(len(chunk.ids) for _, chunk in chunks),
-        trainable_tokens=sum(int(np.count_nonzero(chunk.mask)) for _, chunk in chunks),
+        documents,
+        tokens=sum(int(head.kept_lengths.sum()) for head in heads),
+        trainable_tokens=sum(int(np.count_nonzero(head.kept_mask)) for head in heads),
         dropped=dict(sorted(dropped.items())),
-        truncated=sum(tally.truncated for tally in tallies),
-        repaired=sum(tally.repaired for tally in tallies),
-        samples=[decode_document(document, decode, _SHOWN_TOKENS) for document in documents[:samples]],
-        warnings=warnings,
-        error=refusal(_findings(chunks), records, dropped, source.source.entry)
-        or _refusal(source, records, len(documents), dropped["bad"]),
+        truncated=sum(head.tally.truncated for head in heads),
+        repaired=sum(head.tally.repaired for head in heads),
+        samples=[decode_document(document, decode, _SHOWN_TOKENS) for document in shown],
+        warnings=[
+            *source.listing.warnings,
+            *describe_findings(findings, records),
+            *_bad_records(source, heads),
+            *_export_losses(spec, source, heads),
+        ],
+        error=problem or _refusal(source, records, documents, dropped["bad"]),
     )
 
 
-def _first_chunks(request: SourceRequest) -> Iterator[tuple[InputFile, Chunk]]:
+def _heads(request: SourceRequest) -> Iterator[_Head]:
     """Tokenize the first segment of a few files. At a file's start, line numbers are known and easy to look up."""
     source = request.resolved
     files, read_bytes, where = source.listing.files, 0, source.source.entry.where
     if where:
         check_filter(where, source.catalog(source.listing, source.load_memo()))
     filters = list(request.own_filters().values())
-    for file in files[:: -(-len(files) // _MOST_FILES) or 1]:
-        with read_segments(file, source.reading, compile_filter(where).fields if where else ()) as segments:
+    for file in files[:: max(1, math.ceil(len(files) / _MOST_FILES))]:
+        with read_segments(file, source.reading, fields_read_by(where)) as segments:
             segment = next(segments, None)
             if segment is None:
                 continue
-            data, filtered = matching_lines(segment, where) if where else (segment.load(), 0)
+            data, unmatched = matching_lines(segment, where)
             chunk = encode_segment(data, source.recipe, cross_check=False)
-        covered, counts = judge(filters, chunk.index, data, source.recipe)
-        yield file, _without(chunk, covered, +Counter(counts | {"filtered": filtered}))
+        is_dropped, counts = judge(filters, chunk.index, data, source.recipe)
+        yield _Head(file, chunk, ~is_dropped, Counter(chunk.index.tally.dropped) + Counter(counts, filtered=unmatched))
         read_bytes += len(data) if isinstance(data, bytes) else data.ids.nbytes
         if read_bytes >= _ENOUGH_BYTES:
             return
 
 
-def _without(chunk: Chunk, covered: NDArray[np.bool_], reasons: Counter[str]) -> Chunk:
-    index, kept = chunk.index, list(itertools.compress(_documents(chunk), ~covered))
-    tally = msgspec.structs.replace(index.tally, dropped=dict(Counter(index.tally.dropped) + reasons))
-    documents, masks = [one.ids.tobytes() for one in kept], [one.mask.tobytes() for one in kept if one.mask is not None]
-    lines, ids = index.lines[~covered].tolist(), index.text_hashes[~covered]
-    return build_chunk(documents, masks, index.dtype, index.engine, tally, lines, ids)
-
-
-def _documents(chunk: Chunk) -> Iterator[Document]:
-    lengths, ids, mask = chunk.index.lengths, chunk.ids, chunk.mask
-    for end, length in zip(np.cumsum(lengths).tolist(), lengths.tolist(), strict=True):
-        yield Document(ids[end - length : end], mask[end - length : end])
-
-
-def _findings(chunks: list[tuple[InputFile, Chunk]]) -> list[SourceFinding]:
+def _findings(heads: list[_Head]) -> list[SourceFinding]:
     found: dict[str, SourceFinding] = {}
-    for file, chunk in chunks:
-        for kind, finding in chunk.index.tally.findings.items():
-            first = BadLine(legible(file.name), finding.line + 1, finding.detail)
+    for head in heads:
+        for kind, finding in head.tally.findings.items():
+            first = BadLine(legible(head.file.name), finding.line + 1, finding.detail)
             found.setdefault(kind, SourceFinding(kind, 0, first)).count += finding.count
     return [found[kind] for kind in sorted(found)]
 
 
-def _bad_records(chunks: list[tuple[InputFile, Chunk]]) -> list[str]:
-    bad = [(file, record) for file, chunk in chunks for record in chunk.index.tally.bad]
-    return [f"bad record in {file.shown}, line {one.line + 1}: {one.reason}" for file, one in bad[:_SHOWN_BAD_RECORDS]]
+def _bad_records(source: ResolvedSource, heads: list[_Head]) -> Iterator[str]:
+    bad = [(head.file, record) for head in heads for record in head.tally.bad]
+    for file, record in bad[:_SHOWN_BAD_RECORDS]:
+        yield f"bad record in {file.shown}, line {record.line + 1}: {record.reason}"
+    bad_bytes, read_bytes = sum(head.tally.bad_bytes for head in heads), sum(head.tally.size_bytes for head in heads)
+    if problem := too_many_bad_bytes(bad_bytes, read_bytes, source.source.entry.max_bad_fraction):
+        yield f"If the rest is alike, a run will fail. {problem}"
 
 
-def _bad_bytes(source: ResolvedSource, tallies: list[Tally]) -> list[str]:
-    sizes = sum(one.bad_bytes for one in tallies), sum(one.size_bytes for one in tallies)
-    problem = too_many_bad_bytes(*sizes, source.source.entry.max_bad_fraction)
-    return [f"If the rest is alike, a run will fail. {problem}"] if problem else []
-
-
-def _export_losses(spec: Spec, source: ResolvedSource, chunks: list[Chunk]) -> Iterator[str]:
-    has_chat = any(chunk.index.tally.has_chat for chunk in chunks)
+def _export_losses(spec: Spec, source: ResolvedSource, heads: list[_Head]) -> Iterator[str]:
+    has_chat = any(head.tally.has_chat for head in heads)
     for format, rule in cutting_rules(spec, spec.blend.outputs.exports, source, has_chat).items():
         cuts = Cuts()
-        for chunk in chunks:
-            cuts.add(chunk.index.lengths, chunk.mask, rule)
+        for head in heads:
+            cuts.add(head.kept_lengths, head.kept_mask, rule)
         yield from describe_cuts(format, rule, cuts)
 
 
 def _refusal(source: ResolvedSource, records: int, documents: int, bad: int) -> str | None:
-    if bad > (tolerance := source.source.entry.max_bad_fraction) * records:
+    tolerance = source.source.entry.max_bad_fraction
+    if bad > tolerance * records:
         return (
             f"{counted(bad, 'bad record')} in the {records:,} read is over the tolerance of {tolerance:g}. If the rest "
             "is alike, a run will fail. Check the source's fields, mend the records, or raise `max_bad_fraction`."

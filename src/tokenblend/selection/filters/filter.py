@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tokenblend.documents.kinds import contents_of
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
-from tokenblend.sources.large_lines import SpooledLines, blocks_of
+from tokenblend.sources.record_lines import SpooledLines, blocks_of
 from tokenblend.sources.segments import TokenRows
 from tokenblend.store.chunks import ChunkIndex, Tally
 from tokenblend.store.layout import Store

@@ -14,8 +14,7 @@ from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.findings import can_stop
 from tokenblend.selection.filters.expression import Gaps, SortedLines, compile_filter
 from tokenblend.selection.filters.filter import Answer, RecordFilter, Records, pack_lines, unpack_lines
-from tokenblend.sources.large_lines import blocks_of
-from tokenblend.sources.record_lines import count_lines
+from tokenblend.sources.record_lines import blocks_of, count_lines
 from tokenblend.sources.segments import OddRows, Segment, TokenRows
 from tokenblend.store.chunks import ChunkIndex, Finding, Tally
 from tokenblend.store.options import Recipe
@@ -104,9 +103,16 @@ class Where(RecordFilter, frozen=True):
         )
 
 
-def matching_lines(segment: Segment, where: str) -> tuple[bytes | TokenRows, int]:
+def fields_read_by(where: str | None) -> tuple[str, ...] | None:
+    """Give the `filter_fields` with which to open a file."""
+    return compile_filter(where).fields if where else ()
+
+
+def matching_lines(segment: Segment, where: str | None) -> tuple[bytes | TokenRows, int]:
     """Give a segment with the records that do not match left blank, and how many those are."""
     records = segment.load()
+    if not where:
+        return records, 0
     unmatched = _sort_lines(where, segment.filter_lines(), segment).unmatched
     return _blanked(records, unmatched), len(unmatched)
 

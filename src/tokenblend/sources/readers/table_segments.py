@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
-from tokenblend.sources.large_lines import SpooledLines, is_large
 from tokenblend.sources.readers.tables import as_json_lines, wanted_table, with_floats_as_printed
-from tokenblend.sources.record_lines import OVERSIZED
+from tokenblend.sources.record_lines import OVERSIZED, SpooledLines, is_large
 from tokenblend.sources.segments import OpenFile, Segment
 from tokenblend.store.options import Reading
 
@@ -51,10 +50,10 @@ class SegmentRows:
             input_bytes,
             self.first_row,
             lambda: self._filter_lines().whole(),
-            load_bounded=self._load_bounded,
+            load_spooled=self._load_spooled,
         )
 
-    def _load_bounded(self) -> bytes | SpooledLines:
+    def _load_spooled(self) -> bytes | SpooledLines:
         lines = self._content_lines()
         return lines if is_large(lines) else lines.whole()
 
