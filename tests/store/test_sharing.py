@@ -102,8 +102,8 @@ def test_a_run_that_starts_during_gc_waits_for_it(project, monkeypatch):
     first = publish(project, "same")
     shutil.rmtree(project.out)
     decided, go_on = threading.Event(), threading.Event()
-    is_used = collection._is_used
-    monkeypatch.setattr(collection, "_is_used", lambda *given: (decided.set(), go_on.wait(120), is_used(*given))[2])
+    delete = collection.delete_leftover
+    monkeypatch.setattr(collection, "delete_leftover", lambda *given: (decided.set(), go_on.wait(120), delete(*given)))
     with ThreadPoolExecutor(2) as pool:
         collecting = pool.submit(gc, project, delete=True, forget=(str(project.out),))
         assert decided.wait(120)

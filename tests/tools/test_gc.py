@@ -1,5 +1,6 @@
 """gc deletes nothing on the word of a listing or a record that it could not read."""
 
+import functools
 import json
 import os
 import shutil
@@ -7,7 +8,7 @@ import shutil
 import msgspec
 import pytest
 
-from support import loopback, sweep_steps, texts
+from support import loopback, run_steps, sweep_steps, texts
 from support.disk_faults import LISTING, READING, STATUS, fail_disk
 from support.loopback import ALWAYS
 from tokenblend.cli.main import main
@@ -43,6 +44,8 @@ def files(project):
         (LISTING, "/chunks/"),
         (STATUS, "/published/"),
         (STATUS, "/current$"),
+        (LISTING, "/memos/uses$"),
+        (READING, "/memos/uses/"),
         (READING, "/published/"),
         (READING, "/tokenized/.*manifest"),
         (READING, "/selection"),
@@ -245,3 +248,67 @@ def test_keep_versions_spares_what_a_kept_version_came_after(project):
     gc(project.store, keep_versions=1)
     assert versions_in(project.root / "first") == needed | {current}
     assert project.source(data, target_tokens=2000, after="second").documents
+
+
+def decontaminated(project, tag):
+    """Give the keys of a blend whose benchmark is unlike any other tag's."""
+    benchmark = project.write(f"{tag}.jsonl", texts(3, tag, words=60))
+    return {"decontaminate": [{"path": benchmark}], "target_tokens": 1000}
+
+
+def indexes(project):
+    return set(project.store.glob("memos/benchmarks/index-*"))
+
+
+def stamps(project):
+    return {path: path.stat().st_mtime_ns for path in files(project)}
+
+
+def test_the_memos_of_a_version_go_with_it(project):
+    data = project.write("a.jsonl", texts(60))
+    project.run(data, **decontaminated(project, "old"))
+    old = indexes(project)
+    project.run(data, **decontaminated(project, "new"))
+    both = indexes(project)
+    assert not gc(project.store).files["memos"] and len(both) == 2
+    gc(project.store, keep_versions=1)
+    assert indexes(project) == both - old
+    for kind, count in {"benchmarks": 3, "selections": 1, "selects": 1, "uses": 1}.items():
+        assert len(list(project.store.glob(f"memos/{kind}/*"))) == count, kind
+
+
+@pytest.mark.parametrize("kind", ["plain", "stages", "sweep"])
+def test_a_rerun_after_it_writes_nothing(project, kind):
+    sources = [{"path": project.write(f"{name}.jsonl", texts(60, name)), "max_epochs": 0.9} for name in "ab"]
+    keys = decontaminated(project, "items")
+    if kind == "stages":
+        del keys["target_tokens"]
+        keys["stages"] = [{"name": name, "target_tokens": 500} for name in ("main", "anneal")]
+    blend = project.blend(*sources, **keys)
+    run = functools.partial(sweep_steps, blend, 2) if kind == "sweep" else functools.partial(run_steps, blend)
+    assert run().changed
+    gc(project.store, keep_versions=1, drop_chunks=True)
+    before = stamps(project)
+    again = run()
+    assert (again.status, again.changed) == ("complete", False) and stamps(project) == before
+
+
+def test_a_new_budget_after_it_opens_no_input(project, monkeypatch):
+    sources = [project.write(f"{name}.jsonl", texts(60, name)) for name in "ab"]
+    project.run(*sources, target_tokens=1000)
+    project.run(*sources, target_tokens=1000, outputs=["megatron", "llmc"])  # it finds the sources finished
+    gc(project.store, keep_versions=1)
+    fail_disk(monkeypatch, READING, r"/[ab]\.jsonl$")
+    assert project.run(*sources, target_tokens=1500).changed
+
+
+def test_memos_stay_while_a_blend_has_not_said_which_it_uses(project):
+    data = project.write("a.jsonl", texts(60))
+    for tag in ("old", "new"):
+        project.run(data, **decontaminated(project, tag))
+    shutil.rmtree(project.store / "memos/uses")  # as earlier releases leave a store
+    gc(project.store, keep_versions=1)
+    assert len(indexes(project)) == 2
+    assert not run_steps(str(project.root / "blend.yaml")).changed
+    gc(project.store)
+    assert len(indexes(project)) == 1

@@ -7,6 +7,7 @@ import math
 import os
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tokenblend.errors import BlendFileError, redact
@@ -17,6 +18,7 @@ from tokenblend.fs.pieces import delete_leftover
 from tokenblend.store.copies import refuse_copy_as_store
 from tokenblend.store.layout import ENTRY_DEPTH, KINDS, MANIFEST, Store, source_and_cap_key
 from tokenblend.store.manifest import Manifest
+from tokenblend.store.memos import KEPT_ALWAYS, KEPT_WITH_CHUNKS, NEVER_KEPT, USES, Memo, MemoUse
 from tokenblend.store.records import Tokenized, read_record
 from tokenblend.store.selections import read_selection
 from tokenblend.tools.gc_names import own_files
@@ -25,6 +27,7 @@ from tokenblend.tools.store_usage import Usage, usage_by_source
 from tokenblend.wording import some_of
 
 _SELECTIONS_AT_ONCE = 8
+_KEY_CHARS = 32
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,37 @@ class Collected:
     usage: list[Usage] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Needed:
+    """What the kept versions need of the store, and the ranks that are at work for a run to come."""
+
+    entries: set[str]
+    chunks: set[str] | None
+    """None when any chunk may be needed, and likewise for `memos`."""
+    memos: set[str] | None
+    reserved_chunk_folders: set[str]
+    drops_chunks: bool
+
+    def has(self, kind: str, name: str) -> bool:
+        if name.endswith(TEMPORARY_SUFFIX):
+            return False
+        if kind == "chunks":
+            folder, *_, key = name.split("/")
+            return self.chunks is None or key in self.chunks or folder in self.reserved_chunk_folders
+        if kind == "memos":
+            return self._has_memo(name.partition("/")[0], name[-_KEY_CHARS:])
+        return _item_of(kind, name) in self.entries
+
+    def _has_memo(self, kind: str, key: str) -> bool:
+        if kind in NEVER_KEPT:
+            return False
+        if kind in KEPT_ALWAYS or self.reserved_chunk_folders:
+            return True
+        if kind in KEPT_WITH_CHUNKS:
+            return not self.drops_chunks
+        return self.memos is None or f"{kind}/{key}" in self.memos
+
+
 def collect(store: Store, policy: Policy) -> Collected:
     """Find what is unused, and delete it if the policy says so and no run, which may use anything, holds a lease."""
     refuse_copy_as_store(store.root)
@@ -62,7 +96,8 @@ def collect(store: Store, policy: Policy) -> Collected:
     deadline = time.monotonic() + policy.wait_seconds
     while True:
         with lease(store.leases, "gc"):
-            if not (runs := len(live_leases(store.leases, "run"))):
+            runs = len(live_leases(store.leases, "run"))
+            if not runs:
                 return _collect(store, policy, blocked_by_runs=0)
         if time.monotonic() >= deadline:
             return _collect(store, policy, blocked_by_runs=runs)
@@ -73,27 +108,12 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
     result = Collected(deleted=policy.delete and not blocked_by_runs, blocked_by_runs=blocked_by_runs)
     result.store = redact(store.root.url)
     kept, forgotten = sort_versions(store, policy.forget, policy.keep_versions, policy.blend_output)
-    if others := [one for one in kept if one.is_another_users]:
-        outputs = some_of(dict.fromkeys(one.registration.output_dir for one in others), 20)
-        result.warnings.append(f"Every version is kept in the output folders that you may not write: {outputs}.")
-    if missing := dict.fromkeys(one.registration.version for one in kept if not one.files and one not in others):
-        result.warnings.append(
-            f"Kept, because their folders are gone and may have been moved: {some_of(missing, 20)}. If they were "
-            "deleted, name them with --forget."
-        )
-    result.kept_versions, result.forgotten = ([one.folder.url for one in group] for group in (kept, forgotten))
-    entries = {entry for one in kept for entry in one.registration.entries}
-    entries |= {entry for named in store.root.each(_tokens_if_released, kept) for entry in named}
-    chunks_of = _chunks_of(store, {entry for one in kept + forgotten for entry in one.registration.entries})
-    needed = [] if policy.drop_chunks else sorted(name for name in entries if name.startswith("tokenized/"))
-    chunks = {key for name in needed for key in chunks_of.get(name, ())}
-    damaged = [name for name in needed if name not in chunks_of]
-    if damaged:
-        result.warnings.append(
-            "Every chunk is kept, because the records of these entries are missing or damaged: "
-            f"{some_of(damaged)}. Run their blends again, or forget their versions."
-        )
-    reserved = _reserved_folders(store, kept)
+    result.warnings += _warnings_of(kept)
+    result.kept_versions = [version.folder.url for version in kept]
+    result.forgotten = [version.folder.url for version in forgotten]
+    chunks_of = _chunks_of(store, {entry for version in kept + forgotten for entry in version.registration.entries})
+    needed = _needed_by(store, kept, chunks_of, policy.drop_chunks, result.warnings)
+
     unused: list[tuple[Folder, Listed]] = []
     for version in forgotten:
         if other := _other_store(store, version.folder):
@@ -103,26 +123,83 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
         else:
             unused += [(version.folder, file) for file in _manifests_first(version.files)]
         unused.append((store.published, Listed(version.registration_file.name, 0, 0)))
-    result.files["versions"], result.size_bytes["versions"] = len(unused), sum(file.size_bytes for _, file in unused)
+    result.files["versions"] = len(unused)
+    result.size_bytes["versions"] = sum(file.size_bytes for _, file in unused)
+
     kept_bytes, unused_bytes = Counter[str](), Counter[str]()
     for kind, files in zip(KINDS, store.root.each(lambda kind: own_files(store.root / kind, kind), KINDS), strict=True):
         for file in _manifests_first(files):
-            is_used = _is_used(kind, file.name, entries, None if damaged else chunks, reserved, policy)
-            (kept_bytes if is_used else unused_bytes)[_item_of(kind, file.name)] += file.size_bytes
-            if not is_used:
+            if needed.has(kind, file.name):
+                kept_bytes[_item_of(kind, file.name)] += file.size_bytes
+            else:
+                unused_bytes[_item_of(kind, file.name)] += file.size_bytes
                 unused.append((store.root / kind, file))
                 result.files[kind] += 1
                 result.size_bytes[kind] += file.size_bytes
-    count = at_once(*(one.folder.url for one in kept + forgotten))
-    with ahead(lambda one: (one.registration, manifest_of(one)), kept + forgotten, count) as versions:
+    count = at_once(*(version.folder.url for version in kept + forgotten))
+    with ahead(lambda version: (version.registration, manifest_of(version)), kept + forgotten, count) as versions:
         result.usage = usage_by_source(versions, chunks_of, kept_bytes, unused_bytes)
     if result.deleted:
-        # Only files of one rank go at the same time, so that no entry loses a file while it has a manifest.
-        for (folder, _), group in itertools.groupby(unused, lambda pair: (pair[0], _rank(pair[1]))):
-            folder.each(functools.partial(delete_leftover, folder), [file.name for _, file in group])
-        for folder, name in {(folder, os.path.dirname(file.name)) for folder, file in unused if folder.is_local}:
-            _remove_if_empty(folder, name)
+        _delete(unused)
     return result
+
+
+def _warnings_of(kept: list[RegisteredVersion]) -> Iterator[str]:
+    outputs = [version.registration.output_dir for version in kept if version.is_another_users]
+    if outputs:
+        yield (
+            "Every version is kept in the output folders that you may not write: "
+            f"{some_of(dict.fromkeys(outputs), 20)}."
+        )
+    missing = [version.registration.version for version in kept if not version.files and not version.is_another_users]
+    if missing:
+        yield (
+            f"Kept, because their folders are gone and may have been moved: {some_of(dict.fromkeys(missing), 20)}. "
+            "If they were deleted, name them with --forget."
+        )
+
+
+def _needed_by(
+    store: Store, kept: list[RegisteredVersion], chunks_of: dict[str, set[str]], drops_chunks: bool, warnings: list[str]
+) -> _Needed:
+    entries = {entry for version in kept for entry in version.registration.entries}
+    entries |= {entry for named in store.root.each(_tokens_if_released, kept) for entry in named}
+    tokenized = [] if drops_chunks else sorted(name for name in entries if name.startswith("tokenized/"))
+    damaged = [name for name in tokenized if name not in chunks_of]
+    if damaged:
+        warnings.append(
+            "Every chunk is kept, because the records of these entries are missing or damaged: "
+            f"{some_of(damaged)}. Run their blends again, or forget their versions."
+        )
+    chunks = None if damaged else {key for name in tokenized for key in chunks_of[name]}
+    return _Needed(entries, chunks, _memos_of(store, kept), _reserved_folders(store, kept), drops_chunks)
+
+
+def _memos_of(store: Store, kept: list[RegisteredVersion]) -> set[str] | None:
+    """Name the memos that the runs of kept versions have asked for. None means that some blend has not said."""
+    folder = store.memos(USES)
+    keys = [file.name for file in folder.files() if len(file.name) == _KEY_CHARS]
+    versions = {version.registration.version for version in kept}
+    memos: set[str] = set()
+    accounted_for: set[str] = set()
+    for use in folder.each(lambda key: Memo(folder, key, MemoUse).read(), keys):
+        if use and use.versions & versions:
+            memos |= use.memos | {f"{USES}/{use.key}"}
+            accounted_for |= use.versions
+    # A killed run does not say, nor did earlier releases. The latest version of each blend must still rerun at once.
+    latest = {}
+    for version in sorted(kept, key=lambda version: version.registration_file.modified):
+        if not version.registration.is_stage:
+            latest[version.registration.output_dir] = version.registration.version
+    return memos if accounted_for.issuperset(latest.values()) else None
+
+
+def _delete(unused: list[tuple[Folder, Listed]]) -> None:
+    # Only files of one rank go at the same time, so that no entry loses a file while it has a manifest.
+    for (folder, _), group in itertools.groupby(unused, lambda pair: (pair[0], _rank(pair[1]))):
+        folder.each(functools.partial(delete_leftover, folder), [file.name for _, file in group])
+    for folder, name in {(folder, os.path.dirname(file.name)) for folder, file in unused if folder.is_local}:
+        _remove_if_empty(folder, name)
 
 
 def _reserved_folders(store: Store, kept: list[RegisteredVersion]) -> set[str]:
@@ -140,21 +217,6 @@ def _reserved_folders(store: Store, kept: list[RegisteredVersion]) -> set[str]:
     }
 
 
-def _is_used(
-    kind: str, name: str, entries: set[str], chunks: set[str] | None, reserved: set[str], policy: Policy
-) -> bool:
-    """Tell whether a file of the store is needed. `chunks` is None when any chunk may be."""
-    parts = f"{kind}/{name}".split("/")
-    if name.endswith(TEMPORARY_SUFFIX):
-        return False
-    if kind == "chunks":
-        return chunks is None or parts[-1] in chunks or parts[1] in reserved
-    if kind == "memos":  # files and marks speak of chunks, and held-out sets are written anew by each run
-        of_chunks = parts[1] in ("files", "marks", "footers")
-        return parts[1] != "held-out" and not (of_chunks and policy.drop_chunks and not reserved)
-    return "/".join(parts[: ENTRY_DEPTH[kind]]) in entries
-
-
 def _item_of(kind: str, name: str) -> str:
     """Name the entry or the chunk that a file of the store is part of."""
     parts = f"{kind}/{name}".split("/")
@@ -166,7 +228,9 @@ def _item_of(kind: str, name: str) -> str:
 def _tokens_if_released(version: RegisteredVersion) -> list[str]:
     """Name a version's merges by its manifest too, if its registration is of the first release and has no checksum."""
     entries = version.registration.entries
-    manifest = None if not entries or any(name.startswith("origins/") for name in entries) else manifest_of(version)
+    if not entries or any(name.startswith("origins/") for name in entries):
+        return []
+    manifest = manifest_of(version)
     return [source.merged for source in manifest.sources] if manifest else []
 
 
