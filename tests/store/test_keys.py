@@ -8,10 +8,10 @@ import msgspec
 import pytest
 
 from support import run_steps, texts
+from tokenblend.export.merge import split_into_pieces
 from tokenblend.fs.folder import Folder
 from tokenblend.store import keys
 from tokenblend.store.layout import MANIFEST
-from tokenblend.store.pieces import split_into_pieces
 from tokenblend.store.records import BadLine, BenchmarkHit, Pick, SourceFinding, Tokenized, read_record
 
 

@@ -1,7 +1,12 @@
-"""Has the workers write a source's selected documents and their columns, in pieces at known offsets."""
+"""Has the workers write a source's selected documents as .bin/.idx pairs, with one more file for each column.
+
+A part is one such pair. A piece is what one worker writes of it, at a known offset, and has its own checksum. The rules
+for both are part of the stored format: the checksums seed the shuffle, so another rule would give other exports.
+"""
 
 import contextlib
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -19,13 +24,13 @@ from tokenblend.fs.checksums import FileSum, sum_of_stream
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.fs.pieces import PiecedFile, begin_pieces, cut
-from tokenblend.fs.spill import DiskTable
+from tokenblend.fs.spill import DiskList, DiskTable
 from tokenblend.hashing import Bytes, key_of
+from tokenblend.limits import LIMITS
 from tokenblend.selection.recording import TokenizedSource
 from tokenblend.store import keys
 from tokenblend.store.chunks import read_chunk
 from tokenblend.store.columns import COLUMNS, LOSS_MASK
-from tokenblend.store.pieces import PartSize, split_into_pieces
 from tokenblend.store.prefixes import write_document_index
 from tokenblend.store.records import Merged, Part, Pick
 
@@ -47,6 +52,49 @@ def bytes_per_token(source: TokenizedSource) -> dict[str, int]:
     """Give what a token takes in each of a merged source's files but the index, by suffix."""
     widths = {COLUMNS[name].suffix: COLUMNS[name].token_bytes for name in _columns_of(source)}
     return {".bin": np.dtype(source.record.dtype).itemsize} | widths
+
+
+@dataclass
+class PartSize:
+    picks: int = 0
+    documents: int = 0
+    tokens: int = 0
+
+
+def split_into_parts(picks: DiskList[Pick], token_bytes: int) -> list[PartSize]:
+    """Group the picks into parts of about equal size: a short last one could hang Megatron's split."""
+
+    def load_of(pick: Pick) -> float:
+        return max(pick.tokens * token_bytes / LIMITS.part_bytes, pick.documents / LIMITS.part_documents)
+
+    total, end = sum(map(load_of, picks)), 0.0
+    parts: list[PartSize] = []
+    previous = None
+    for pick in picks:
+        load = load_of(pick)
+        end += load
+        number = int((end - load / 2) / total * math.ceil(total))
+        if number != previous:
+            parts.append(PartSize())
+        part, previous = parts[-1], number
+        part.picks += 1
+        part.documents += pick.documents
+        part.tokens += pick.tokens
+    return parts
+
+
+def split_into_pieces(picks: Iterable[Pick]) -> Iterator[list[Pick]]:
+    """Group a part's picks into pieces. A piece ends with the pick that brings it to LIMITS.piece_tokens."""
+    piece: list[Pick] = []
+    tokens = 0
+    for pick in picks:
+        piece.append(pick)
+        tokens += pick.tokens
+        if tokens >= LIMITS.piece_tokens:
+            yield piece
+            piece, tokens = [], 0
+    if piece:
+        yield piece
 
 
 class Target(NamedTuple):
@@ -96,7 +144,9 @@ def piece_jobs(
         following: list[Pick] = []
         for target in targets.values():
             end_bytes = target.boundary_bytes(end_tokens)
-            while target.boundary_bytes(start_tokens) < end_bytes > reach_tokens * target.token_bytes:
+            if target.boundary_bytes(start_tokens) == end_bytes:  # an earlier job writes all of this piece
+                continue
+            while reach_tokens * target.token_bytes < end_bytes:
                 if len(following) == len(looked_at):
                     looked_at.append(next(unread))
                 following.append(looked_at[len(following)])

@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenblend.documents.framing import split_tokens
 from tokenblend.errors import DamagedChunk, DataError
-from tokenblend.export.merge import MergedSource, merged_key, write_part
+from tokenblend.export.merge import MergedSource, merged_key, split_into_parts, write_part
 from tokenblend.export.rows import MOST_LOST_SHARE, OVERLONG_CHOICES
 from tokenblend.fs.checksums import all_present, first_damaged
 from tokenblend.run.context import Context
@@ -19,7 +19,6 @@ from tokenblend.selection.recording import SelectedBlend, TokenizedSource
 from tokenblend.steps.step import SourceStep
 from tokenblend.store.layout import MANIFEST, Store, merged_name
 from tokenblend.store.origins import documents_of
-from tokenblend.store.pieces import split_into_parts
 from tokenblend.store.prefixes import hash_of, label_of, part_names
 from tokenblend.store.records import EntryLink, Merged, Part, read_record, write_record
 from tokenblend.store.selections import read_selection
