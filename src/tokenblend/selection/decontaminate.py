@@ -62,20 +62,19 @@ def index_benchmarks(context: Context, resolved: list[ResolvedSource]) -> Benchm
     entries = {source.name: source.entry for source in spec.benchmarks if isinstance(source.entry, Benchmark)}
     if not entries:
         return None
-    key = keys.benchmarks_key(
-        SCAN_VERSION,
-        (
-            (name := one.source.name, entries[name].ngram, entries[name].action, one.reading_key, one.listing_key())
-            for one in resolved
-        ),
-    )
+    described = []
+    for benchmark in resolved:
+        name = benchmark.source.name
+        entry = entries[name]
+        described.append((name, entry.ngram, entry.action, benchmark.reading_key, benchmark.listing_key()))
+    key = keys.benchmarks_key(SCAN_VERSION, described)
     memo = store.memo("benchmarks", key, Benchmarks)
     folder = memo.folder
     known = None if context.force else memo.read()
     if known and all(folder.size_bytes(known.name(file)) == size for file, (size, _) in known.files.items()):
         return msgspec.structs.replace(known, folder=folder.url)
     listed, items = [], []
-    for benchmark in sorted(resolved, key=lambda one: entries[one.source.name].action != "drop"):
+    for benchmark in sorted(resolved, key=lambda benchmark: entries[benchmark.source.name].action != "drop"):
         context.raise_if_stopped()
         name = benchmark.source.name
         with _naming(name):

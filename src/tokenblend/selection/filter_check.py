@@ -39,7 +39,7 @@ def check_filter(where: str, catalog: Catalog) -> None:
     for file, first_line, line, record in _records(catalog, row_filter.fields):
         rows += 1
         unseen = {path for path in unseen if value_at(record, path) is msgspec.UNSET}
-        for condition in [one for one in failing if one.applies_to(record)]:
+        for condition in [condition for condition in failing if condition.applies_to(record)]:
             try:
                 condition.test(record)
                 del failing[condition]

@@ -133,10 +133,11 @@ def _count(context: Context, request: SourceRequest) -> Forecast:
 
 
 def _from_estimate(resolved: ResolvedSource, whole: Estimate, used_tokens: int) -> Forecast:
-    name, entry, documents = resolved.source.name, resolved.source.entry, max(whole.sampled.documents, 1)
+    name, entry = resolved.source.name, resolved.source.entry
     left = whole.tokens - held_out_tokens(resolved, whole) - used_tokens
     found = Forecast(max(0, left), _USUAL_MARGIN)
-    if entry.max_samples and (limited := whole.tokens * entry.max_samples // documents) < found.tokens:
+    limited = whole.within(entry.max_samples)
+    if entry.max_samples and limited < found.tokens:
         # Two standard errors: of the documents that the run will draw, and of those that the estimate drew.
         chance = 2 * whole.sampled.length_variation * math.sqrt(1 / entry.max_samples + 1 / whole.sampled.kept)
         found.tokens, found.margin = limited, found.margin + chance

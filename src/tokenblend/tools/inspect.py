@@ -94,12 +94,13 @@ def _prefix(name: str, prefix: Prefix, samples: int, decode: Decode) -> Inspecte
 
 def _inspect_file(folder: Folder, name: str, samples: int, decode: Decode) -> Inspected:
     path, size = folder.path(name), folder.size_bytes(name)
-    if folder.size_bytes(stem := re.sub(r"\.bin$", ".idx", name)) is not None and stem != name:
+    if name.endswith(".bin") and folder.size_bytes(f"{name.removesuffix('.bin')}.idx") is not None:
         return _prefix(name, Prefix(path.removesuffix(".bin")), samples, decode)
     if size is None:
         raise DataError(f"{redact(path)} is missing.")
     with open_input(InputFile(path, name, size, "")) as file:
-        if (format := format_of(name, file)) is None:
+        format = format_of(name, file)
+        if format is None:
             raise DataError(
                 f"{redact(path)} is no intact file of tokens in a known format, and has no .idx beside it. To see "
                 "what a file of records would become, inspect a blend file that names it."
@@ -107,7 +108,8 @@ def _inspect_file(folder: Folder, name: str, samples: int, decode: Decode) -> In
         tokens, stretches = format_class(format).read(redact(path), file, size)
         stretches = format_class(format).with_masks(folder, name, stretches)
         documents = stretches if format_class(format).marks_documents else _runs(stretches)
-        decoded = [decode_document(one, decode, _SHOWN_TOKENS) for one in itertools.islice(documents, samples)]
+        shown = itertools.islice(documents, samples)
+        decoded = [decode_document(document, decode, _SHOWN_TOKENS) for document in shown]
     return Inspected(name, format, tokens, None, decoded)
 
 

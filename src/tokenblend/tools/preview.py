@@ -77,7 +77,7 @@ class _Head:
         return self.chunk.index.tally
 
     @property
-    def kept_lengths(self) -> NDArray[np.integer]:
+    def kept_lengths(self) -> NDArray[np.int64]:
         return self.chunk.index.lengths[self.is_kept]
 
     @property
@@ -159,7 +159,8 @@ def _heads(request: SourceRequest) -> Iterator[_Head]:
             data, unmatched = matching_lines(segment, where)
             chunk = encode_segment(data, source.recipe, cross_check=False)
         is_dropped, counts = judge(filters, chunk.index, data, source.recipe)
-        yield _Head(file, chunk, ~is_dropped, Counter(chunk.index.tally.dropped) + Counter(counts, filtered=unmatched))
+        dropped = Counter(chunk.index.tally.dropped) + Counter(counts) + Counter(filtered=unmatched)
+        yield _Head(file, chunk, ~is_dropped, dropped)
         read_bytes += len(data) if isinstance(data, bytes) else data.ids.nbytes
         if read_bytes >= _ENOUGH_BYTES:
             return

@@ -41,7 +41,8 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 def _from_environment() -> tuple[int | None, int | None]:
     def number(name: str, default: int = 0) -> int:
-        if not (value := os.environ.get(name, str(default))).isdecimal():
+        value = os.environ.get(name, str(default))
+        if not value.isdecimal():
             raise BlendFileError(f"${name} is {value!r}, which is no number. Give --rank and --world-size.")
         return int(value)
 
@@ -51,7 +52,8 @@ def _from_environment() -> tuple[int | None, int | None]:
         return (rank, size) if launcher else (None, None)
     first, count = number("SLURM_ARRAY_TASK_MIN"), number("SLURM_ARRAY_TASK_COUNT")
     step = max(number("SLURM_ARRAY_TASK_STEP", 1), 1)
-    if number("SLURM_ARRAY_TASK_MAX", last := first + (count - 1) * step) != last:
+    last = first + (count - 1) * step
+    if number("SLURM_ARRAY_TASK_MAX", last) != last:
         raise BlendFileError("This job array has gaps, so its tasks cannot be numbered. Give --rank and --world-size.")
     return (number("SLURM_ARRAY_TASK_ID") - first) // step * size + rank, count * size
 

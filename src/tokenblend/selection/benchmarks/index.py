@@ -119,11 +119,11 @@ def build_index(items: Sequence[BenchmarkItem], preferred: int = 0) -> Benchmark
     wholes, runs = evidence.wholes, evidence.runs
     lengths = np.concatenate([wholes.lengths, runs.lengths])
     sizes = np.searchsorted(_HEAD_LETTERS, lengths, "right") - 1
-    heads = {
-        head_letters: _head_table(evidence.hash(head_letters)[chosen], lengths[chosen])
-        for size, head_letters in enumerate(_HEAD_LETTERS)
-        if (chosen := sizes == size).any()
-    }
+    heads = {}
+    for size, head_letters in enumerate(_HEAD_LETTERS):
+        chosen = sizes == size
+        if chosen.any():
+            heads[head_letters] = _head_table(evidence.hash(head_letters)[chosen], lengths[chosen])
     owners = np.concatenate([2 * wholes.items + 1, 2 * runs.items]).astype(np.uint32)
     unmatchable = np.flatnonzero(np.bincount(owners // 2, minlength=len(items)) == 0).tolist()
     hashes = evidence.hash()
@@ -146,7 +146,8 @@ def _candidates(
         for asked, held in heads.find(hashes, LENGTH_BITS):
             starts, lengths = words[asked], (heads.keys[held] & _LENGTH_MASK).view(np.int64)
             stops = window.start + starts + lengths
-            if (ends_word := (stops < len(begins_word)) & begins_word.take(stops, mode="clip")).any():
+            ends_word = (stops < len(begins_word)) & begins_word.take(stops, mode="clip")
+            if ends_word.any():
                 yield starts[ends_word], lengths[ends_word]
 
 

@@ -82,8 +82,8 @@ def _fold(character: str) -> str:
     if unicode_data.category(character)[0] in "PSZ" and not _is_ignored(character):
         return " "
     folded = unicode_data.normalize("NFKD", character).casefold().replace("ı", "i")
-    kinds = ((one, unicode_data.category(one)) for one in folded if not _is_ignored(one))
-    return "".join(one if kind[0] in "LMN" or kind == "Cn" else " " for one, kind in kinds)
+    kinds = ((letter, unicode_data.category(letter)) for letter in folded if not _is_ignored(letter))
+    return "".join(letter if kind[0] in "LMN" or kind == "Cn" else " " for letter, kind in kinds)
 
 
 @functools.cache
@@ -100,7 +100,8 @@ def _tables() -> tuple[NDArray[np.uint32], NDArray[np.uint32], Integers]:
     codes += [code for start, stop in _NEWER_CASED_BLOCKS for code in range(start, stop)]
     table, expansions = plain.copy(), list[str]()
     for code in codes:
-        if len(folded := _fold(chr(code))) == 1:
+        folded = _fold(chr(code))
+        if len(folded) == 1:
             table[code] = plain[ord(folded)]
         else:
             table[code] = _EXPANDS + len(expansions)
@@ -118,7 +119,8 @@ def _look_up(text: str) -> NDArray[np.unsignedinteger]:
     if text.isascii():
         return np.frombuffer(text.encode().translate(table[:256].astype(np.uint8).tobytes()), np.uint8)
     codes = table.take(_code_points(text), mode="clip")  # here and below: twice as fast as checking the bounds
-    if not len(places := np.flatnonzero(codes >= _EXPANDS)):
+    places = np.flatnonzero(codes >= _EXPANDS)
+    if not len(places):
         return codes
     numbers = codes[places] - _EXPANDS
     sizes = bounds[numbers + 1] - bounds[numbers]
