@@ -23,7 +23,7 @@ from tokenblend.sources.files import InputFile, read_range
 from tokenblend.sources.listing.hub import list_dataset
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.read_loop import layout_of, open_file, segments_of
-from tokenblend.sources.readers import parquet_footers
+from tokenblend.sources.readers import parquet as parquet_reader
 from tokenblend.sources.segments import strands_of
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.model import Entry
@@ -40,7 +40,7 @@ RESOLVES = "GET .*/resolve/.*/data/"
 
 def as_a_new_process():
     hub_downloads._locations.clear()
-    parquet_footers._in_memory.clear()
+    parquet_reader._in_memory.clear()
 
 
 def without_the_tokens(project):
