@@ -11,7 +11,7 @@ class Limits:
     chunk_bytes: int = 2 << 20
     small_file_bytes: int = 256 << 10
     one_parquet_segment_bytes: int = 8 << 20
-    sample_places: int = 64
+    smallest_sample_chunks: int = 64
     part_bytes: int = 128 << 30
     part_documents: int = 1 << 30
     piece_tokens: int = 8 << 20

@@ -103,7 +103,7 @@ def test_quick_changes_nothing_where_any_chunk_can_be_read(project):
 def test_many_streams_give_their_true_share_however_well_they_compress(project, monkeypatch, sampling):
     read = streams._SmallReads.readinto  # a decompressor's reads must shrink with the chunks
     monkeypatch.setattr(streams._SmallReads, "readinto", lambda self, buffer: read(self, memoryview(buffer)[:16]))
-    monkeypatch.setattr(LIMITS, "sample_places", 8)
+    monkeypatch.setattr(LIMITS, "smallest_sample_chunks", 8)
     monkeypatch.setattr(LIMITS, "small_file_bytes", 0)
     for number in range(24):
         rows = texts(600, f"prose {number}", words=12)

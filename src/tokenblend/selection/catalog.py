@@ -51,7 +51,7 @@ class Catalog:
     ) -> None:
         self.files, self.reading, self.memo, self.seed, self.footers = files, reading, memo, seed, footers
         self.heads_only = heads_only
-        """`sampling: quick`: the rows are shuffled, so the start of a strand stands for all of it."""
+        """`sampling: quick`: the rows are shuffled, so the start of a read range stands for all of it."""
         self.size_bytes = sum(file.size_bytes for file in files)
         self.passed_over: set[str] = set()
         """Files that count as having no read ranges, and so are never opened: those of other ranks."""

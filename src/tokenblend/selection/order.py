@@ -51,18 +51,18 @@ _NUMBERED = re.compile(r"(.*?)(\d{1,18})((?:-of-\d+)?\D*)", re.DOTALL)
 class FileShare:
     """A file's part in the order. It follows from sizes and names alone, so files stay unopened until they are due."""
 
-    lanes: int
+    round_chunks: int
     is_large: bool
     """Whether its size gives it a chunk of the smallest sample. Then it takes no turns."""
     periods: int
-    groups: int
+    turns: int
     turn: int
     """[0, 1) has `periods` equal parts, and each of those has `turns`. The file has the same turn in each period."""
 
     def position(self, within_file: Any) -> Any:
         """Map positions among the file's documents to positions in the source. It keeps their order and density."""
         period, within_period = divmod(within_file * self.periods, 1)
-        return (period + (self.turn + within_period) / self.groups) / self.periods
+        return (period + (self.turn + within_period) / self.turns) / self.periods
 
 
 def expected_chunks(file: InputFile) -> float:
@@ -75,9 +75,9 @@ def expected_chunks(file: InputFile) -> float:
     return max(file.size_bytes * expansion / LIMITS.chunk_bytes, _LEAST_CHUNKS)
 
 
-def round_width(files: Sequence[InputFile]) -> float:
+def smallest_sample(files: Sequence[InputFile]) -> float:
     """Give the part of the source that even the smallest sample reads: the first round of chunks."""
-    return LIMITS.sample_places / sum(map(expected_chunks, files))
+    return LIMITS.smallest_sample_chunks / sum(map(expected_chunks, files))
 
 
 def looks_like_stream(file: InputFile) -> bool:
@@ -86,7 +86,7 @@ def looks_like_stream(file: InputFile) -> bool:
 
 
 def file_shares(seed: int, files: Sequence[InputFile], heads_only: bool) -> list[FileShare]:
-    smallest = round_width(files)
+    smallest = smallest_sample(files)
     shared = functools.cache(FileShare)  # most files are like many others, and there may be a million
     shares = []
     for file in files:
@@ -97,13 +97,13 @@ def file_shares(seed: int, files: Sequence[InputFile], heads_only: bool) -> list
             is_stream = looks_like_stream(file) if periods > 1 else bool(COMPRESSED_NAME.search(file.name))
             exact_turns = 1 / (periods * smallest)
             if is_stream:
-                exact_turns *= LIMITS.sample_places / _STREAMS_IN_A_TURN
+                exact_turns *= LIMITS.smallest_sample_chunks / _STREAMS_IN_A_TURN
             turns = max(1, math.ceil(exact_turns - 0.2))
             if turns > 1 and is_stream and not heads_only:
                 periods = 1  # any chunk of it costs reading all of it, so it gives all of them in its one turn
-        lanes = max(1, math.floor(max(chunks, 1) * smallest + 0.2))
+        round_chunks = max(1, math.floor(max(chunks, 1) * smallest + 0.2))
         turn = int(_spaced(seed, "turn", file.name, _GOLDEN) * turns)
-        shares.append(shared(lanes, is_large, periods, turns, turn))
+        shares.append(shared(round_chunks, is_large, periods, turns, turn))
     return shares
 
 
@@ -134,8 +134,8 @@ def _golden_order(start: int, count: int) -> NDArray[np.intp]:
 
 def chunk_bounds(share: FileShare, rank: int, chunks: int) -> tuple[float, float]:
     """Give the interval of a file's positions that its `rank`-th chunk in order shares with the rest of its round."""
-    first = rank - rank % share.lanes
-    return first / chunks, min(first + share.lanes, chunks) / chunks
+    first = rank - rank % share.round_chunks
+    return first / chunks, min(first + share.round_chunks, chunks) / chunks
 
 
 def document_positions(
@@ -149,7 +149,7 @@ def document_positions(
 
 def chunks_before(share: FileShare, chunks: int, horizon: float, at_least: int = 1) -> int:
     """Count how many of a file's `chunks` begin before the position `horizon`. The first round always counts."""
-    count = max(at_least, min(share.lanes, chunks))
+    count = max(at_least, min(share.round_chunks, chunks))
     while count < chunks and share.position(chunk_bounds(share, count, chunks)[0]) < horizon:
         count += 1
     return count
@@ -158,6 +158,6 @@ def chunks_before(share: FileShare, chunks: int, horizon: float, at_least: int =
 def part_tokenized(file: InputFile, share: FileShare, smallest: float, fraction: float) -> float:
     """Give the part of a file that a sample of that fraction tokenizes: whole rounds, on average over the seeds."""
     step = smallest
-    if share.lanes == 1:
-        step = max(step, 1 / expected_chunks(file) / share.groups)
+    if share.round_chunks == 1:
+        step = max(step, 1 / expected_chunks(file) / share.turns)
     return min(1, max(1, math.ceil(fraction / step)) * step)

@@ -139,7 +139,7 @@ class _Taker:
                 self._close(opened)
         self._open = [opened for opened in self._open if opened.undecided.any()]
 
-    def _choose(self, lengths: NDArray[np.uint32], ids: Hashes) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    def _choose(self, lengths: NDArray[np.int64], ids: Hashes) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Tell which of these documents, in sample order, are taken, and which are skipped as duplicates."""
         is_new = self._seen.are_new(ids) if self._seen else np.ones(len(ids), bool)
         # The document that reaches either limit is the last to be taken.

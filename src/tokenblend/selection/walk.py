@@ -31,7 +31,7 @@ from tokenblend.selection.order import (
     chunks_before,
     document_positions,
     file_shares,
-    round_width,
+    smallest_sample,
     stream_order,
 )
 from tokenblend.sources.segments import Strand
@@ -100,6 +100,7 @@ class SampleOrder:
         self._stops = array("q", [-1]) * len(self.catalog.files)
         """By file: its part of those."""
         self._heads: dict[int, Strand] = {}
+        self._are_streams: list[bool | None] = [None] * len(self.catalog.files)
 
     def walk(self, filters: Sequence[Filter], tokens: float, documents: float) -> Iterator[Stretch]:
         """Fetch the chunks in order. The limits only say how far to work ahead, never what comes."""
@@ -139,7 +140,11 @@ class SampleOrder:
         return self.catalog.strands(file, self._by_position.upcoming(file)) or [Strand(0, segments=0)]
 
     def is_stream(self, file: int) -> bool:
-        return not is_small(self.catalog.files[file]) and self._read_ranges(file)[0].segments is None
+        is_stream = self._are_streams[file]
+        if is_stream is None:
+            is_stream = not is_small(self.catalog.files[file]) and self._read_ranges(file)[0].segments is None
+            self._are_streams[file] = is_stream
+        return is_stream
 
     def needs_count(self, file: int) -> bool:
         """Tell whether the file has to be read through before its chunks can be put in order."""
@@ -317,7 +322,7 @@ class _WorkAhead:
         if tokens == documents == math.inf:
             self._horizon = math.inf
         elif self._catalog.heads_only:
-            self._horizon = _FIRST_HEADS * round_width(self._catalog.files)
+            self._horizon = _FIRST_HEADS * smallest_sample(self._catalog.files)
         else:
             self._horizon = 0.0
 

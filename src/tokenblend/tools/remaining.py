@@ -1,6 +1,5 @@
 """What a run would still have to read of a source, and why."""
 
-import math
 from collections.abc import Callable
 
 from tokenblend.errors import redact
@@ -13,10 +12,10 @@ from tokenblend.selection.filters.filter import TextFilter
 from tokenblend.selection.order import (
     FileShare,
     chunks_before,
-    expected_chunks,
     file_shares,
     looks_like_stream,
-    round_width,
+    part_tokenized,
+    smallest_sample,
     stream_order,
 )
 from tokenblend.selection.source import ResolvedSource
@@ -43,12 +42,6 @@ def needed_fraction(request: SourceRequest, estimate: Callable[[ResolvedSource],
     passed = ((rule and rule.tokens) or 0) + request.rules.used_tokens(resolved.source.name)
     tokens = min(cap, whole.within(entry.max_samples)) + passed
     return min(1.0, tokens / whole.tokens) if whole.tokens else 1.0
-
-
-def _in_rounds(file: InputFile, share: FileShare, width: float, fraction: float) -> float:
-    """Round a fraction of a file up to whole rounds of its chunks, on average over the seeds."""
-    step = max(width, 1 / expected_chunks(file) / share.groups if share.lanes == 1 else 0)
-    return min(1, max(1, math.ceil(fraction / step)) * step)
 
 
 def remaining_work(
@@ -106,15 +99,15 @@ def _unread_bytes(request: SourceRequest, memo: SourceMemo, usable: set[str]) ->
 
     resolved, fraction = request.resolved, needed_fraction(request)
     files, heads_only = resolved.listing.files, resolved.sampling == "quick"
-    width, unread, needed, known, size_bytes = round_width(files), 0, 0.0, 0, 0
+    smallest, unread, needed, known, size_bytes = smallest_sample(files), 0, 0.0, 0, 0
     for file, share in zip(files, file_shares(resolved.seed, files, heads_only), strict=True):
         if fraction < 1 and not heads_only and _is_stream(memo, file):
             unread += file.size_bytes * _is_read_through(resolved.seed, memo, file, share, fraction, usable)
         else:
-            needed += file.size_bytes * _in_rounds(file, share, width, fraction)
+            needed += file.size_bytes * part_tokenized(file, share, smallest, fraction)
             known, size_bytes = known + known_bytes(file), size_bytes + file.size_bytes
-    # A sample is read in whole rounds, whose bytes are known only roughly.
-    if not (known and needed < size_bytes and needed - known < size_bytes * width / 2):
+    # A sample is read in whole chunks, whose bytes are known only roughly.
+    if not (known and needed < size_bytes and needed - known < size_bytes * smallest / 2):
         missing = max(0.0, needed - known) / max(size_bytes, 1)
         strand_chunks = estimate(resolved).strand_chunks if fraction < 1 and not heads_only else 1
         unread += round(size_bytes * _with_skipped(missing, strand_chunks))
