@@ -21,6 +21,10 @@ from tokenblend.store.options import Reading
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
+class _ReaderError(DataError):
+    """It says itself what it is about, which may be another shard or a Hub dataset."""
+
+
 def layout_of(file: InputFile, reading: Reading, footers: Folder | None = None) -> Layout:
     """Find out how a file is stored, and where it can be cut, without reading its records."""
     with open_input(file) as stream:
@@ -53,10 +57,13 @@ def open_file(
 def segments_of(opened: OpenFile, strand: Strand | None = None) -> Generator[Segment, None, None]:
     """Yield the segments of one strand, or of the whole file. It reads only as far as it is asked."""
     reader, from_folders = reader_for(opened.layout), _partition_fields(opened.file)
-    for wanted in [strand] if strand else strands_of(opened.file, opened.layout):
-        for segment in reader.segments(opened, wanted):
-            raise_if_stopping()  # reading a compressed file through can take minutes
-            yield dataclasses.replace(segment, content_fields=opened.reading.fields, partition_fields=from_folders)
+    try:
+        for wanted in [strand] if strand else strands_of(opened.file, opened.layout):
+            for segment in reader.segments(opened, wanted):
+                raise_if_stopping()  # reading a compressed file through can take minutes
+                yield dataclasses.replace(segment, content_fields=opened.reading.fields, partition_fields=from_folders)
+    except DataError as error:
+        raise _ReaderError(str(error)) from error
 
 
 @contextlib.contextmanager
@@ -74,9 +81,8 @@ def naming_file(file: InputFile) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        if any(named.shown in str(error) for named in (file, *file.companions)):
-            raise
-        raise DataError(f"{file.shown} {error}") from None
+        is_named = isinstance(error, _ReaderError) or file.shown in str(error)
+        raise DataError(str(error) if is_named else f"{file.shown} {error}") from None
 
 
 def _check_unchanged(file: InputFile) -> None:
