@@ -1,6 +1,6 @@
 """A table and a list for values that are too many to hold, such as one for each chunk.
 
-They live in temporary SQLite databases, which move to an unnamed file past a few megabytes. So a killed run leaves
+They live in temporary SQLite databases, which move to an unnamed file past a megabyte. So a killed run leaves
 nothing behind. One thread at a time may use each.
 """
 
@@ -24,6 +24,7 @@ Key = int | tuple[int | str, ...]
 
 _ENTRY_BYTES = 150
 """What Python adds to an entry that waits to be written."""
+_CACHE_KIB = 1024
 _ROWS_A_STATEMENT = 64
 _LIST_BATCH_VALUES = 256
 _encode = msgspec.msgpack.encode
@@ -43,6 +44,7 @@ class _Database:
         self._connection = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, self._connection.close)
         self.run("PRAGMA journal_mode = OFF")
+        self.run(f"PRAGMA cache_size = -{_CACHE_KIB}")
         self.run(schema)
 
     def run(self, statement: str, parameters: Sequence[Any] = ()) -> "sqlite3.Cursor":
@@ -75,7 +77,7 @@ class DiskTable(Generic[T]):
         if self._database is None:
             self._database = _Database("CREATE TABLE entries (key BLOB PRIMARY KEY, value BLOB)")
         if self._unwritten:
-            self._database.write("entries", self._unwritten.items())
+            self._database.write("entries", sorted(self._unwritten.items()))  # so that neighbours share a page
             self._unwritten, self._unwritten_bytes = {}, 0
         return self._database
 

@@ -131,15 +131,16 @@ class SourceMemo:
         self._has_layout[number], self._latest_layout = True, (number, layout)
 
     def _keep_range(self, number: int, start: int, news: StrandMemo) -> None:
-        known = self._known_range(number, start)
-        joined = known.joined(news)
-        self._distinct_items += len(joined.chunks) - len(known.chunks)
-        self._ranges.put(ChunkAddress(number, start), (start, joined))
+        if known := self._known_range(number, start):
+            self._distinct_items -= len(known.chunks)
+            news = known.joined(news)
+        self._distinct_items += len(news.chunks)
+        self._ranges.put(ChunkAddress(number, start), (start, news))
         self._range_ends[number] = max(self._range_ends[number], start + 1)
 
-    def _known_range(self, number: int, start: int) -> StrandMemo:
+    def _known_range(self, number: int, start: int) -> StrandMemo | None:
         found = self._ranges.get(ChunkAddress(number, start)) if start < self._range_ends[number] else None
-        return found[1] if found else StrandMemo()
+        return found[1] if found else None
 
     def _known_ranges(self, number: int) -> list[tuple[int, StrandMemo]]:
         return self._ranges.between(ChunkAddress(number), ChunkAddress(number + 1))
@@ -158,7 +159,7 @@ class SourceMemo:
             return self._latest_layout[1]
 
     def strand(self, file: InputFile, start: int) -> StrandMemo:
-        return self._known_range(self._number(file), start)
+        return self._known_range(self._number(file), start) or StrandMemo()
 
     def chunks(self, file: InputFile) -> Iterator[ChunkMemo]:
         for _, memo in self._known_ranges(self._number(file)):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
 import msgspec
+import xxhash
 
 from tokenblend.fs.folder import Folder, naming
 from tokenblend.fs.spill import DiskList, batched
@@ -57,13 +58,13 @@ def has_selection(root: Folder, tokenized: Tokenized) -> bool:
 
 def read_selection(root: Folder, tokenized: Tokenized) -> Selection | None:
     """Read an entry's selection. None means that it is absent or damaged."""
-    step = LIMITS.selection_read_bytes
-    with tempfile.SpooledTemporaryFile(step, prefix="tokenblend-") as copy:
+    with tempfile.SpooledTemporaryFile(LIMITS.disk_table_held_bytes, prefix="tokenblend-") as copy:
+        digest = xxhash.xxh3_128()
         for data in _stored_bytes(root / tokenized.name):
+            digest.update(data)
             with naming(tempfile.gettempdir()):
                 copy.write(data)
-        copy.seek(0)
-        if checksum_of_blocks(iter(lambda: copy.read(step), b"")) != tokenized.selection_checksum:
+        if digest.hexdigest() != tokenized.selection_checksum:
             return None
         copy.seek(0)
         return _unpack(copy)
