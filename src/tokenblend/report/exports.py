@@ -19,10 +19,10 @@ def export_results(manifest: Manifest) -> dict[str, ExportResult]:
             for counts in (export.sources["train"], export.sources["valid"])
         )
         results[format] = ExportResult(
-            tokens=sum(one.tokens for one in train),
-            trainable_tokens=sum(one.trainable_tokens for one in train),
-            truncated_tokens=sum(one.truncated_tokens for one in train),
-            dropped_tokens=sum(one.dropped_tokens for one in train),
+            tokens=sum(source.tokens for source in train),
+            trainable_tokens=sum(source.trainable_tokens for source in train),
+            truncated_tokens=sum(source.truncated_tokens for source in train),
+            dropped_tokens=sum(source.dropped_tokens for source in train),
             sources=train,
             valid_sources=valid,
             packing_efficiency=export.packing_efficiency,

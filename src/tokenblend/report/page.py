@@ -36,7 +36,7 @@ def _histograms(manifest: Manifest) -> dict[str, list[tuple[int, int]]]:
 def _samples(sources: list[SourceRecord], store: Folder, decode: Decode) -> dict[str, list[Decoded]]:
     def read(source: SourceRecord) -> list[Decoded]:
         documents = sample_documents(store / source.merged, source.train[0], _SAMPLES) if source.train else []
-        return [decode_document(one, decode, _SAMPLE_TOKENS) for one in documents]
+        return [decode_document(document, decode, _SAMPLE_TOKENS) for document in documents]
 
     return dict(zip((source.name for source in sources), store.each(read, sources), strict=True))
 
@@ -60,7 +60,7 @@ def render_report(
         exports=exports,
         carries_masks=carries_masks(manifest.exports),
         export_shares={
-            f"In {name}": {one.name: one.tokens / export.tokens for one in export.sources}
+            f"In {name}": {source.name: source.tokens / export.tokens for source in export.sources}
             for name, export in exports.items()
         },
         filters=filters_in_use(spec, manifest),

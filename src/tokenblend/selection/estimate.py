@@ -31,6 +31,7 @@ from tokenblend.selection.looks import Look, every_look, looks_at, opened_strand
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import Segment, Strand, TokenRows
+from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.memos import Memo
 from tokenblend.store.records import BadLine
 
@@ -211,7 +212,7 @@ def _sample_segment(
         tokens=thin.byte_scale * int(lengths.sum()),
         documents=thin.row_scale * len(lengths),
         lengths=lengths,
-        mask=chunk.mask[np.repeat(is_kept, index.lengths)],
+        mask=chunk.documents.values(LOSS_MASK)[np.repeat(is_kept, index.lengths)],
         has_chat=index.tally.has_chat,
         dropped=Counter(index.tally.dropped) + left_out,
         bad=[

@@ -140,10 +140,6 @@ class Chunk:
             rest = rest[size_bytes:]
         return Documents(self.index.lengths, ids, columns)
 
-    @property
-    def mask(self) -> NDArray[np.uint8]:
-        return self.documents.values(LOSS_MASK)
-
 
 def packed(column: Column, values: Values) -> bytes:
     """Give a column's values as a payload holds them."""

@@ -190,7 +190,8 @@ def read_current(output: Folder) -> tuple[Folder, Manifest] | None:
 def open_version(url: str) -> tuple[Folder, Manifest]:
     """Open the current version of an output folder, a version's own folder, or DIR/stages/NAME. It may list stages."""
     parent, _, name = url.rpartition(f"/{STAGES}/")
-    if parent and "/" not in name and (run := _read_version(Folder(parent))) and run[1].stages:
+    run = _read_version(Folder(parent)) if parent and "/" not in name else None
+    if run and run[1].stages:
         if stage := open_stages(*run).get(name):
             return stage
         hint = did_you_mean(name, [stage.name for stage in run[1].stages], "stages")
@@ -231,7 +232,8 @@ def open_stages(folder: Folder, manifest: Manifest) -> dict[str, tuple[Folder, M
 
 
 def _open_copied_stage(copy: Folder, stage: StageRecord) -> tuple[Folder, Manifest]:
-    found = _read_version(folder := copy / f"{STAGES}/{stage.name}")
+    folder = copy / f"{STAGES}/{stage.name}"
+    found = _read_version(folder)
     if not found or found[1].version != stage.version:
         raise DataError(f"{redact(folder.url)} does not hold version {stage.version}. Run `tokenblend copy` again.")
     return found
@@ -246,8 +248,10 @@ def _read_version(folder: Folder) -> tuple[Folder, Manifest] | None:
         return None
     if manifest.is_copy:
         manifest.store = folder.path(DATA)
-    elif not version and (own := folder / version_name(manifest.version)).size_bytes(MANIFEST) is not None:
-        folder = own  # an output folder that lost its link on the way, as with `rsync -r` or an upload
+    elif not version:
+        own = folder / version_name(manifest.version)
+        if own.size_bytes(MANIFEST) is not None:
+            folder = own  # an output folder that lost its link on the way, as with `rsync -r` or an upload
     is_released = manifest.content_id is None and not manifest.is_copy
     if is_released and not released_manifest_holds(folder, manifest.files, manifest.weighted_prefixes("train")):
         raise _damaged(folder)

@@ -33,6 +33,7 @@ from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import SHIPPED_BLENDS, BlendInput, load_spec
 from tokenblend.steps.resolve import Resolve
 from tokenblend.store.chunks import Chunk, Tally
+from tokenblend.store.columns import LOSS_MASK, Documents
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.prefixes import Document
 from tokenblend.store.records import BadLine, SourceFinding
@@ -77,17 +78,14 @@ class _Head:
         return self.chunk.index.tally
 
     @property
-    def kept_lengths(self) -> NDArray[np.int64]:
-        return self.chunk.index.lengths[self.is_kept]
-
-    @property
-    def kept_mask(self) -> NDArray[np.uint8]:
-        return self.chunk.mask[np.repeat(self.is_kept, self.chunk.index.lengths)]
+    def kept(self) -> Documents:
+        return self.chunk.documents.where(self.is_kept)
 
     def kept_documents(self) -> Iterator[Document]:
-        ids, mask, ends = self.chunk.ids, self.chunk.mask, np.cumsum(self.chunk.index.lengths)
-        for end, length in zip(ends[self.is_kept].tolist(), self.kept_lengths.tolist(), strict=True):
-            yield Document(ids[end - length : end], mask[end - length : end])
+        kept = self.kept
+        mask = kept.values(LOSS_MASK)
+        for start, end in itertools.pairwise(kept.bounds.tolist()):
+            yield Document(kept.ids[start:end], mask[start:end])
 
 
 def is_blend_file(target: str) -> bool:
@@ -119,7 +117,7 @@ def _preview(spec: Spec, resolved: ResolvedBlend, name: str, samples: int, decod
         heads = list(_heads(SourceRequest(source, resolved.rules, None)))
     except Exception as error:
         return SourcePreview(name, error=str(explain(error)))
-    documents = sum(len(head.kept_lengths) for head in heads)
+    documents = sum(len(head.kept.lengths) for head in heads)
     dropped = sum((head.dropped for head in heads), Counter[str]())
     records, findings = documents + dropped.total(), _findings(heads)
     shown = itertools.islice((document for head in heads for document in head.kept_documents()), samples)
@@ -128,8 +126,8 @@ def _preview(spec: Spec, resolved: ResolvedBlend, name: str, samples: int, decod
         name,
         records,
         documents,
-        tokens=sum(int(head.kept_lengths.sum()) for head in heads),
-        trainable_tokens=sum(int(np.count_nonzero(head.kept_mask)) for head in heads),
+        tokens=sum(int(head.kept.lengths.sum()) for head in heads),
+        trainable_tokens=sum(int(np.count_nonzero(head.kept.values(LOSS_MASK))) for head in heads),
         dropped=dict(sorted(dropped.items())),
         truncated=sum(head.tally.truncated for head in heads),
         repaired=sum(head.tally.repaired for head in heads),
@@ -189,7 +187,8 @@ def _export_losses(spec: Spec, source: ResolvedSource, heads: list[_Head]) -> It
     for format, rule in cutting_rules(spec, spec.blend.outputs.exports, source, has_chat).items():
         cuts = Cuts()
         for head in heads:
-            cuts.add(head.kept_lengths, head.kept_mask, rule)
+            kept = head.kept
+            cuts.add(kept.lengths, kept.values(LOSS_MASK), rule)
         yield from describe_cuts(format, rule, cuts)
 
 

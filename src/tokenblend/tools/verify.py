@@ -114,9 +114,11 @@ def verify(url: str) -> Verdict:
         linked = read_record(Folder(absolute(target, output.path(STAGES))), MANIFEST, Manifest) if target else None
         if target and output.is_local and (not linked or linked.version != stage.version):
             verdict.problems.append(f"{output.path(STAGES)}/{name} does not lead to the current version's stage.")
-    if not verdict.problems and (problem := registration_problem(manifest)):
+    problem = None if verdict.problems else registration_problem(manifest)
+    if problem:
         verdict.warnings.append(problem)
-    verdict.problems, verdict.warnings = (list(dict.fromkeys(one)) for one in (verdict.problems, verdict.warnings))
+    verdict.problems = list(dict.fromkeys(verdict.problems))
+    verdict.warnings = list(dict.fromkeys(verdict.warnings))
     verdict.fix = repair_advice(folder) if verdict.problems else None
     return verdict
 
@@ -129,7 +131,7 @@ def _check_version(checker: _Checker, folder: Folder, manifest: Manifest) -> Non
         if format := formats.get(name):
             _check_export(folder.path(name), format, expected.size_bytes, manifest)
 
-    files = [(one.size_bytes, functools.partial(check_own, name, one)) for name, one in manifest.files.items()]
+    files = [(file.size_bytes, functools.partial(check_own, name, file)) for name, file in manifest.files.items()]
     checker.note_problems(folder.url, files)
     strays = stray_shards(folder, manifest)
     checker.verdict.problems += [f"{describe_stray(folder.path(name))} Remove it." for name in strays]
@@ -142,7 +144,7 @@ def _check_version(checker: _Checker, folder: Folder, manifest: Manifest) -> Non
             checks.append((_size_of([part]), functools.partial(_check_part, checker, manifest, source, part)))
         checks.append((0, functools.partial(_check_share, manifest, source)))
     if not manifest.is_copy:  # a copy lists these among its own files
-        checks += [(0, functools.partial(_check_origins, manifest, one)) for one in manifest.sources]
+        checks += [(0, functools.partial(_check_origins, manifest, source)) for source in manifest.sources]
         checks.append((0, functools.partial(_check_records, folder, manifest)))
     checker.note_problems(manifest.store, checks)
     if not checker.verdict.problems:
@@ -210,7 +212,7 @@ def _check_export(path: str, format: str, size_bytes: int, manifest: Manifest) -
 def _check_share(manifest: Manifest, source: SourceRecord) -> None:
     tokens = sum(part.tokens for part in source.train)
     longest = 2 ** max((len(part.length_histogram) for part in source.train), default=0)
-    asked = source.weight * sum(one.drawn_tokens for one in manifest.sources)
+    asked = source.weight * sum(other.drawn_tokens for other in manifest.sources)
     if abs(source.drawn_tokens - asked) > len(manifest.sources) + 1e-9 * asked or tokens != source.counts.tokens:
         raise DataError(f"{source.name} does not have the share of {source.weight:.2%} that the manifest states.")
     if source.cap and tokens >= source.cap + longest:
@@ -237,11 +239,11 @@ def _check_leaks(verdict: Verdict, manifest: Manifest) -> None:
         return Counter(name for hash in hashes for name in holders.get(hash, ()))
 
     sources, store = manifest.sources, manifest.store
-    all_held = _run_all(store, [(_size_of(one.valid), functools.partial(held_out, one)) for one in sources])
+    all_held = _run_all(store, [(_size_of(source.valid), functools.partial(held_out, source)) for source in sources])
     for source, hashes in zip(sources, all_held, strict=True):
         for hash in hashes:
             holders[hash].add(source.name)
-    all_leaks = _run_all(store, [(_size_of(one.train), functools.partial(leaks, one)) for one in sources])
+    all_leaks = _run_all(store, [(_size_of(source.train), functools.partial(leaks, source)) for source in sources])
     for source, counts in zip(sources, all_leaks, strict=True):
         for holder, count in counts.items():
             finding = f"{source.name} trains on {counted(count, 'document')} of the validation set of {holder}."
