@@ -42,7 +42,9 @@ def read_index(folder, key):
 
 def run_job(job):
     def answer(request):
-        memo = request.memos.get(0) or ChunkMemo(key_of(request.number, request.strand.slot), LIMITS.chunk_bytes, None)
+        memo = request.memos.get(0) or ChunkMemo(
+            key_of(request.number, request.read_range.start), LIMITS.chunk_bytes, None
+        )
         content = int(memo.key[:16], 16)
         summary = ChunkSummary(Tally(DOCUMENTS), content, False, DOCUMENTS, CHUNK_TOKENS, is_new=not request.memos)
         return RequestResult({0: (memo, summary)}, 1)
@@ -51,10 +53,10 @@ def run_job(job):
 
 
 def write_piece(job):
-    tokens, target = sum(pick.tokens for pick in job.picks), job.targets[".bin"]
+    tokens, target = sum(row.tokens for row in job.rows), job.targets[".bin"]
     os.truncate(target.file.temporary, target.size_bytes)
-    lengths = np.full(sum(pick.documents for pick in job.picks), LENGTHS[0], np.int32)
-    return Piece(lengths, tokens, {".bin": (2 * tokens, key_of(job.picks[0].key))}, {".bin": []})
+    lengths = np.full(sum(row.documents for row in job.rows), LENGTHS[0], np.int32)
+    return Piece(lengths, tokens, {".bin": (2 * tokens, key_of(job.rows[0].key))}, {".bin": []})
 
 
 class InstantWorkers:

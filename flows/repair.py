@@ -63,9 +63,9 @@ def _discard_selection(context: Context, source: TokenizedSource) -> bool:
     if selection is None:
         _log.warning("The selection in %s is missing or damaged. Making it again.", redact(root.path(record.name)))
     else:
-        picks = ((pick.key, pick.content) for pick in itertools.chain(selection.train, selection.valid))
+        rows = ((row.key, row.content) for row in itertools.chain(selection.train, selection.valid))
         check = functools.partial(delete_damaged_chunks, root / record.chunks)
-        for _, (are_usable, faults) in context.workers.run(check, batched(picks, _CHUNKS_A_JOB)):
+        for _, (are_usable, faults) in context.workers.run(check, batched(rows, _CHUNKS_A_JOB)):
             is_damaged |= not are_usable
             for fault in faults:
                 _log.warning("%s Making it again.", redact(fault))

@@ -9,7 +9,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
 from tokenblend.limits import LIMITS
 from tokenblend.run.chunk_counts import ChunkCounts
-from tokenblend.selection.file_memo import SourceMemo, StrandMemo
+from tokenblend.selection.file_memo import RangeMemo, SourceMemo
 from tokenblend.selection.jobs import ChunkMemo
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import Layout
@@ -59,7 +59,7 @@ def test_compacting_keeps_each_files_latest_memos_once(tmp_path):
         memo = memo or SourceMemo(folder, [file])
         with memo.saved_afterwards():
             memo.add_layout(file, Layout("jsonl"))
-            memo.add_strand(file, 1, StrandMemo({segment: ChunkMemo(f"{file.name}{segment}", 1, None)}))
+            memo.add_range(file, 1, RangeMemo({segment: ChunkMemo(f"{file.name}{segment}", 1, None)}))
 
     def keys(file):
         return sorted(chunk.key for chunk in SourceMemo(folder, [file]).chunks(file))

@@ -19,12 +19,12 @@ from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
 from tokenblend.run.context import make_context
 from tokenblend.sources import hub_downloads
-from tokenblend.sources.files import InputFile, read_range
+from tokenblend.sources.files import InputFile, read_bytes_between
 from tokenblend.sources.listing.hub import list_dataset
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.read_loop import layout_of, open_file, segments_of
 from tokenblend.sources.readers import parquet as parquet_reader
-from tokenblend.sources.segments import strands_of
+from tokenblend.sources.segments import read_ranges_of
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.model import Entry
 from tokenblend.steps.resolve import Resolve
@@ -76,9 +76,9 @@ def test_a_worker_resolves_a_file_once_and_fetches_a_chunk_in_one_request(projec
     hub.calls.clear()
     hub.cdn.calls.clear()
     chunks = []
-    for strand in strands_of(file, layout):
+    for read_range in read_ranges_of(file, layout):
         with open_file(file, source.reading, ("score",), layout, footers) as opened:
-            chunks += [segment.load() for segment in segments_of(opened, strand)]
+            chunks += [segment.load() for segment in segments_of(opened, read_range)]
     assert [json.loads(line)["text"] for line in b"".join(chunks).strip().splitlines()] == [row["text"] for row in rows]
     assert len(hub.matching(RESOLVES)) == 1 and len(hub.cdn.calls) <= len(chunks) > 3
     assert hub.cdn.sent_bytes() < 1.05 * len(content)
@@ -115,7 +115,7 @@ def test_a_signed_url_is_kept_until_it_expires(hub, caplog):
 
     def read(file):
         with open_input(file) as stream:
-            return read_range(stream, 1000, 2000)
+            return read_bytes_between(stream, 1000, 2000)
 
     for resolves in (2, 4):
         with ThreadPoolExecutor(4) as pool:

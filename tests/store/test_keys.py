@@ -12,7 +12,7 @@ from tokenblend.export.merge import split_into_pieces
 from tokenblend.fs.folder import Folder
 from tokenblend.store import keys
 from tokenblend.store.layout import MANIFEST
-from tokenblend.store.records import BadLine, BenchmarkHit, Pick, SourceFinding, Tokenized, read_record
+from tokenblend.store.records import BadLine, BenchmarkHit, SelectionRow, SourceFinding, Tokenized, read_record
 
 
 def other(value):
@@ -44,10 +44,10 @@ def test_every_field_of_a_selections_manifest_moves_its_key(project):
     assert [name for name, one in changes.items() if keys.tokenized_key(one) == keys.tokenized_key(record)] == []
 
 
-def test_a_piece_ends_with_the_pick_that_brings_it_to_8_mi_tokens():
+def test_a_piece_ends_with_the_row_that_brings_it_to_8_mi_tokens():
     sizes = [2**23 - 1, 1, 2**23 - 2, 1, 5, 2**24, 7]
-    pieces = split_into_pieces([Pick("key", 0, 1, tokens, None) for tokens in sizes])
-    assert [[pick.tokens for pick in piece] for piece in pieces] == [sizes[:2], sizes[2:5], sizes[5:6], sizes[6:]]
+    pieces = split_into_pieces([SelectionRow("key", 0, 1, tokens, None) for tokens in sizes])
+    assert [[row.tokens for row in piece] for piece in pieces] == [sizes[:2], sizes[2:5], sizes[5:6], sizes[6:]]
 
 
 def test_the_order_of_an_export_of_several_pieces_is_the_first_releases(project):

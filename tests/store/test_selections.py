@@ -10,21 +10,21 @@ from tokenblend.fs.folder import Folder
 from tokenblend.fs.spill import DiskList
 from tokenblend.hashing import checksum, key_of, streamed_key_of
 from tokenblend.limits import LIMITS
-from tokenblend.store.records import Pick
+from tokenblend.store.records import SelectionRow
 from tokenblend.store.selections import Selection, has_selection, read_selection, write_selection
 
 
 def stored(tmp_path, train, valid, bits_bytes):
     rng = random.Random(train)
 
-    def pick():
+    def row():
         numbers = (rng.getrandbits(rng.choice([7, 8, 16, 32, 64])) for _ in range(3))
-        return Pick(rng.randbytes(16).hex(), *numbers, rng.randbytes(rng.choice(bits_bytes)) or None)
+        return SelectionRow(rng.randbytes(16).hex(), *numbers, rng.randbytes(rng.choice(bits_bytes)) or None)
 
-    lists = {"train": [pick() for _ in range(train)], "valid": [pick() for _ in range(valid)]}
+    lists = {"train": [row() for _ in range(train)], "valid": [row() for _ in range(valid)]}
     lists["consumed"] = sorted(one.key for one in lists["train"])
     selection = Selection(
-        DiskList(Pick, lists["train"]), DiskList(Pick, lists["valid"]), DiskList(str, lists["consumed"])
+        DiskList(SelectionRow, lists["train"]), DiskList(SelectionRow, lists["valid"]), DiskList(str, lists["consumed"])
     )
     write_selection(Folder(f"{tmp_path}/a"), selection)
     raw = (tmp_path / "a/selection.msgpack").read_bytes()

@@ -90,7 +90,7 @@ def test_every_cut_keeps_the_ids(tmp_path, monkeypatch, make):
     monkeypatch.setattr(LIMITS, "slow_uncut_bytes", 8000)
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
     text = "".join(random.Random(0).choices([*BITS, *added[:4], *added[-4:]], k=6000))
-    places = cuts.cut_places(text, "tokenizers", files)
+    places = cuts.cut_points(text, "tokenizers", files)
     assert len(places) > 20
 
     def ids(text):
@@ -106,8 +106,8 @@ def test_every_cut_keeps_the_ids(tmp_path, monkeypatch, make):
 def test_an_unknown_rule_is_never_cut(tmp_path, small_limits):
     unknown = [{"type": "Split", "pattern": {"Regex": "[a-z ]+"}, "behavior": "Isolated", "invert": False}]
     files = files_of(byte_level(unknown), tmp_path)
-    assert cuts.cut_places("a b " * 200, "tokenizers", files) == [0, 800]
-    assert cuts.cut_places("a b " * 201, "tokenizers", files) is None
+    assert cuts.cut_points("a b " * 200, "tokenizers", files) == [0, 800]
+    assert cuts.cut_points("a b " * 201, "tokenizers", files) is None
 
 
 @pytest.mark.parametrize("engine", ["auto", "reference"])

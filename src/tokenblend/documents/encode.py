@@ -14,7 +14,7 @@ from tokenblend.documents.kinds import renderer_for
 from tokenblend.documents.kinds.kind import RenderedText, ids_of
 from tokenblend.documents.loss_masks import token_mask
 from tokenblend.documents.records import BadRecordError
-from tokenblend.documents.tokenizer.cuts import cut_places, most_uncut_bytes, most_whole_chars
+from tokenblend.documents.tokenizer.cuts import cut_points, most_uncut_bytes, most_whole_chars
 from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION, Encoded, TokenizerFiles, load_engine, reference
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
@@ -113,7 +113,7 @@ def _bodies(batch: list[RenderedText], recipe: Recipe, cross_check: bool) -> lis
 def _in_parts(rendered: RenderedText, recipe: Recipe, cross_check: bool) -> bytes:
     """Tokenize a long text part by part, which gives the same ids. See `documents/tokenizer/cuts.py`."""
     [text] = _prepared([rendered.text], recipe, rendered.is_chat)
-    cuts = cut_places(text, recipe.engine, TokenizerFiles.at(recipe.tokenizer_folder))
+    cuts = cut_points(text, recipe.engine, TokenizerFiles.at(recipe.tokenizer_folder))
     if cuts is None:
         raise BadRecordError(
             f"the text goes on for over {most_uncut_bytes(recipe.engine) >> 20} MiB with no place where this tokenizer "

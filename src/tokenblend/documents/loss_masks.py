@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tokenblend.documents.chat.template import Span
 from tokenblend.documents.records import BadRecordError
-from tokenblend.documents.tokenizer.cuts import cut_places
+from tokenblend.documents.tokenizer.cuts import cut_points
 from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION, PYTHON_ENGINES, TokenizerFiles, reference
 from tokenblend.errors import DataError
 from tokenblend.store.options import Recipe
@@ -80,7 +80,7 @@ def token_mask(recipe: Recipe, text: str, ids: bytes, spans: list[Span], parse_s
 
 def _character_spans(text: str, files: TokenizerFiles, parse_special_tokens: bool) -> Positions:
     """Ask the reference for each token's characters. A long text is cut as it is for its ids."""
-    cuts = cut_places(text, "tokenizers", files)
+    cuts = cut_points(text, "tokenizers", files)
     if cuts is None:
         raise BadRecordError("the text goes on too long without a space to get a loss mask; set `loss_mask: false`")
     spans_of = functools.partial(reference(files).character_spans, parse_special_tokens=parse_special_tokens)

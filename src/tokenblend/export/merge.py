@@ -32,7 +32,7 @@ from tokenblend.store import keys
 from tokenblend.store.chunks import read_chunk
 from tokenblend.store.columns import COLUMNS, LOSS_MASK
 from tokenblend.store.prefixes import write_document_index
-from tokenblend.store.records import Merged, Part, Pick
+from tokenblend.store.records import Merged, Part, SelectionRow
 
 _NO_LENGTHS = np.empty(0, np.int32)
 
@@ -56,40 +56,40 @@ def bytes_per_token(source: TokenizedSource) -> dict[str, int]:
 
 @dataclass
 class PartSize:
-    picks: int = 0
+    rows: int = 0
     documents: int = 0
     tokens: int = 0
 
 
-def split_into_parts(picks: DiskList[Pick], token_bytes: int) -> list[PartSize]:
-    """Group the picks into parts of about equal size: a short last one could hang Megatron's split."""
+def split_into_parts(rows: DiskList[SelectionRow], token_bytes: int) -> list[PartSize]:
+    """Group the rows into parts of about equal size: a short last one could hang Megatron's split."""
 
-    def load_of(pick: Pick) -> float:
-        return max(pick.tokens * token_bytes / LIMITS.part_bytes, pick.documents / LIMITS.part_documents)
+    def load_of(row: SelectionRow) -> float:
+        return max(row.tokens * token_bytes / LIMITS.part_bytes, row.documents / LIMITS.part_documents)
 
-    total, end = sum(map(load_of, picks)), 0.0
+    total, end = sum(map(load_of, rows)), 0.0
     parts: list[PartSize] = []
     previous = None
-    for pick in picks:
-        load = load_of(pick)
+    for row in rows:
+        load = load_of(row)
         end += load
         number = int((end - load / 2) / total * math.ceil(total))
         if number != previous:
             parts.append(PartSize())
         part, previous = parts[-1], number
-        part.picks += 1
-        part.documents += pick.documents
-        part.tokens += pick.tokens
+        part.rows += 1
+        part.documents += row.documents
+        part.tokens += row.tokens
     return parts
 
 
-def split_into_pieces(picks: Iterable[Pick]) -> Iterator[list[Pick]]:
-    """Group a part's picks into pieces. A piece ends with the pick that brings it to LIMITS.piece_tokens."""
-    piece: list[Pick] = []
+def split_into_pieces(rows: Iterable[SelectionRow]) -> Iterator[list[SelectionRow]]:
+    """Group a part's rows into pieces. A piece ends with the row that brings it to LIMITS.piece_tokens."""
+    piece: list[SelectionRow] = []
     tokens = 0
-    for pick in picks:
-        piece.append(pick)
-        tokens += pick.tokens
+    for row in rows:
+        piece.append(row)
+        tokens += row.tokens
         if tokens >= LIMITS.piece_tokens:
             yield piece
             piece, tokens = [], 0
@@ -116,9 +116,9 @@ class PieceJob:
 
     number: int
     offset_tokens: int
-    picks: list[Pick]
-    following: list[Pick]
-    """The picks after the piece that reach as far as those boundaries."""
+    rows: list[SelectionRow]
+    following: list[SelectionRow]
+    """The rows after the piece that reach as far as those boundaries."""
     chunks: Folder
     columns: list[str]
     targets: dict[str, Target]
@@ -134,14 +134,14 @@ class Piece:
 
 
 def piece_jobs(
-    picks: Iterable[Pick], chunks: Folder, columns: list[str], targets: dict[str, Target]
+    rows: Iterable[SelectionRow], chunks: Folder, columns: list[str], targets: dict[str, Target]
 ) -> Iterator[PieceJob]:
-    start_tokens, unread = 0, iter(picks)
-    looked_at: deque[Pick] = deque()  # the picks after the piece that have been read
+    start_tokens, unread = 0, iter(rows)
+    looked_at: deque[SelectionRow] = deque()  # the rows after the piece that have been read
     rest = iter(lambda: looked_at.popleft() if looked_at else next(unread, None), None)
     for number, piece in enumerate(split_into_pieces(rest)):
-        end_tokens = reach_tokens = start_tokens + sum(pick.tokens for pick in piece)
-        following: list[Pick] = []
+        end_tokens = reach_tokens = start_tokens + sum(row.tokens for row in piece)
+        following: list[SelectionRow] = []
         for target in targets.values():
             end_bytes = target.boundary_bytes(end_tokens)
             if target.boundary_bytes(start_tokens) == end_bytes:  # an earlier job writes all of this piece
@@ -155,24 +155,24 @@ def piece_jobs(
         start_tokens = end_tokens
 
 
-def _read_pick(job: PieceJob, pick: Pick) -> tuple[NDArray[np.int32], dict[str, Bytes]]:
+def _read_row(job: PieceJob, row: SelectionRow) -> tuple[NDArray[np.int32], dict[str, Bytes]]:
     """Give the chosen documents' lengths, and their bytes by suffix."""
-    chunk = read_chunk(job.chunks, pick.key)
-    if chunk.index.content != pick.content:
-        raise DamagedChunk(f"The chunk {pick.key} was made again with other tokens.")
+    chunk = read_chunk(job.chunks, row.key)
+    if chunk.index.content != row.content:
+        raise DamagedChunk(f"The chunk {row.key} was made again with other tokens.")
     documents = chunk.documents
-    if pick.bits is not None:
-        documents = documents.where(pick.chosen(len(documents)))
+    if row.bits is not None:
+        documents = documents.where(row.chosen(len(documents)))
     arrays = {COLUMNS[name].suffix: documents.values(COLUMNS[name]) for name in job.columns} | {".bin": documents.ids}
     data: dict[str, Bytes] = {suffix: array.reshape(-1).view(np.uint8).data for suffix, array in arrays.items()}
     return documents.lengths.astype(np.int32), data
 
 
 def write_piece(job: PieceJob) -> Piece:
-    picks = itertools.chain(job.picks, job.following)
-    with ahead(lambda pick: _read_pick(job, pick), picks, at_once(job.chunks.url)) as results:
+    rows = itertools.chain(job.rows, job.following)
+    with ahead(lambda row: _read_row(job, row), rows, at_once(job.chunks.url)) as results:
         read = list(results)
-    own, tokens = read[: len(job.picks)], sum(pick.tokens for pick in job.picks)
+    own, tokens = read[: len(job.rows)], sum(row.tokens for row in job.rows)
     sums, receipts = {}, {}
     for suffix, target in job.targets.items():
         digest = xxhash.xxh3_128()
@@ -207,7 +207,7 @@ class _Lengths:
 
 
 def write_part(
-    folder: Folder, name: str, picks: Iterator[Pick], size: PartSize, source: TokenizedSource, workers: Workers
+    folder: Folder, name: str, rows: Iterator[SelectionRow], size: PartSize, source: TokenizedSource, workers: Workers
 ) -> Part:
     tokens, lengths = size.tokens, _Lengths()
     chunks = source.resolved.store.root / source.record.chunks
@@ -216,7 +216,7 @@ def write_part(
         for suffix, width in bytes_per_token(source).items():
             targets[suffix] = Target(begin_pieces(folder, name + suffix, tokens * width), width, tokens * width)
             on_failure.callback(targets[suffix].file.discard)
-        written = workers.run(write_piece, piece_jobs(picks, chunks, _columns_of(source), targets))
+        written = workers.run(write_piece, piece_jobs(rows, chunks, _columns_of(source), targets))
         done = {job.number: lengths.take_from(piece, job.number) for job, piece in written}
         pieces = [done[number] for number in range(len(done))]
         for suffix, target in targets.items():

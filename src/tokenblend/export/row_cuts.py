@@ -14,7 +14,7 @@ from tokenblend.selection.recording import SelectedBlend, TokenizedSource
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.spec.checked import Spec
 from tokenblend.store.chunks import read_chunk
-from tokenblend.store.records import Pick, read_record, write_record
+from tokenblend.store.records import SelectionRow, read_record, write_record
 from tokenblend.store.selections import read_selection
 
 _CUTS_VERSION = 1
@@ -46,12 +46,16 @@ def rules_under_budget(spec: Spec, selected: SelectedBlend) -> dict[str, list[Ro
     }
 
 
-def cuts_of_picks(chunks: Folder, picks: Iterable[Pick], rule: RowRule) -> Cuts:
+def cuts_of_selection(chunks: Folder, selection_rows: Iterable[SelectionRow], rule: RowRule) -> Cuts:
     cuts = Cuts()
-    with ahead(lambda pick: (pick, read_chunk(chunks, pick.key)), picks, at_once(chunks.url)) as read:
-        for pick, chunk in read:
+    with ahead(
+        lambda selection_row: (selection_row, read_chunk(chunks, selection_row.key)),
+        selection_rows,
+        at_once(chunks.url),
+    ) as read:
+        for selection_row, chunk in read:
             documents = chunk.documents
-            chosen = documents.where(pick.chosen(len(documents)))
+            chosen = documents.where(selection_row.chosen(len(documents)))
             cuts.add(chosen.lengths, chosen.mask, rule)
     return cuts
 
@@ -69,7 +73,7 @@ def _count_cuts(source: TokenizedSource, rule: RowRule) -> Cuts:
     root, record = source.resolved.store.root, source.record
     if (selection := read_selection(root, record)) is None:
         raise DamagedChunk(f"The selection in {root.path(record.name)} is missing or damaged.")
-    cuts = cuts_of_picks(root / record.chunks, selection.train, rule)
+    cuts = cuts_of_selection(root / record.chunks, selection.train, rule)
     write_record(root / record.name, _record_name(rule), cuts)
     return cuts
 

@@ -21,11 +21,11 @@ from tokenblend.selection.take import ConsumedChunk, DocumentSelection
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.readers.jsonl import count_lines_between
 from tokenblend.store.origins import ChunkOrigin, OriginFile
-from tokenblend.store.records import BadLine, BenchmarkHit, Counts, Pick, SourceFinding
+from tokenblend.store.records import BadLine, BenchmarkHit, Counts, SelectionRow, SourceFinding
 from tokenblend.wording import legible
 
 _COUNT_LINES_WITHIN_BYTES = 256 << 20
-PlacedPicks = DiskList[tuple[Pick, ChunkOrigin]]
+RowsWithOrigins = DiskList[tuple[SelectionRow, ChunkOrigin]]
 MOST_LISTED = 10_000
 _NOTABLE_LENGTHS = 10
 """A bad line as long as so many average records may be a hole."""
@@ -35,8 +35,8 @@ class ChunkUse(NamedTuple):
     """A consumed chunk, and the row that each split's selection has for its address."""
 
     chunk: FetchedChunk
-    train: Pick | None
-    valid: Pick | None
+    train: SelectionRow | None
+    valid: SelectionRow | None
 
 
 class _FileLines:
@@ -96,7 +96,7 @@ class Consumed:
                 chunk = valid.chunk
             else:
                 continue
-            yield ChunkUse(chunk, train.pick if train else None, valid.pick if valid else None)
+            yield ChunkUse(chunk, train.row if train else None, valid.row if valid else None)
 
 
 def _with_lines(inputs: list[Consumed]) -> Iterator[tuple[ChunkUse, _FileLines]]:
@@ -109,9 +109,9 @@ def _with_lines(inputs: list[Consumed]) -> Iterator[tuple[ChunkUse, _FileLines]]
                 yield use, lines
 
 
-def place_picks(inputs: list[Consumed]) -> dict[str, PlacedPicks]:
+def rows_with_origins(inputs: list[Consumed]) -> dict[str, RowsWithOrigins]:
     """Pair the rows of each split's selection, in input order, with where their chunks lie in their files."""
-    found = {split: DiskList(tuple[Pick, ChunkOrigin]) for split in ("train", "valid")}
+    found = {split: DiskList(tuple[SelectionRow, ChunkOrigin]) for split in ("train", "valid")}
     for consumed in inputs:
         splits = [split for split in consumed.splits if split == "train" or consumed.valid.tokens]
         for input_file, uses in consumed.by_file():
@@ -120,10 +120,10 @@ def place_picks(inputs: list[Consumed]) -> dict[str, PlacedPicks]:
             for use in uses:
                 lines.move_to(use.chunk)
                 for split in splits:
-                    pick = use.train if split == "train" else use.valid
-                    if pick:
-                        origin = ChunkOrigin(file, lines.start_bytes, lines.first_line, pick.key, pick.documents)
-                        found[split].append((pick, origin))
+                    row = use.train if split == "train" else use.valid
+                    if row:
+                        origin = ChunkOrigin(file, lines.start_bytes, lines.first_line, row.key, row.documents)
+                        found[split].append((row, origin))
     return found
 
 
@@ -131,8 +131,8 @@ def place_picks(inputs: list[Consumed]) -> dict[str, PlacedPicks]:
 class Totals:
     """What one pass over the consumed chunks adds up."""
 
-    train: DiskList[Pick] = field(default_factory=lambda: DiskList(Pick))
-    valid: DiskList[Pick] = field(default_factory=lambda: DiskList(Pick))
+    train: DiskList[SelectionRow] = field(default_factory=lambda: DiskList(SelectionRow))
+    valid: DiskList[SelectionRow] = field(default_factory=lambda: DiskList(SelectionRow))
     keys: DiskList[str] = field(default_factory=lambda: DiskList(str))
     """Of the chunks. One comes as often as the input repeats it."""
     dropped: Counter[str] = field(default_factory=Counter)
@@ -150,7 +150,7 @@ class Totals:
 
     def add(self, consumed: ConsumedChunk) -> None:
         summary, tally = consumed.chunk.summary, consumed.chunk.summary.tally
-        self.not_sampled += summary.documents - (consumed.pick.documents if consumed.pick else 0)
+        self.not_sampled += summary.documents - (consumed.row.documents if consumed.row else 0)
         self.records += summary.documents
         for reason, documents in (summary.left_out_documents | {"duplicate": consumed.duplicates}).items():
             if documents and reason != NOT_SAMPLED:
@@ -177,16 +177,16 @@ def add_up(train: DocumentSelection, valid: DocumentSelection, own_validation_fi
         if trained:
             totals.add(trained)
             totals.input_bytes += trained.chunk.memo.input_bytes
-            if trained.pick:
-                totals.train.append(trained.pick)
-        if held and held.pick and valid.tokens:
-            totals.valid.append(held.pick)
+            if trained.row:
+                totals.train.append(trained.row)
+        if held and held.row and valid.tokens:
+            totals.valid.append(held.row)
         if held and (own_validation_files or not trained):
             totals.add(held)
             if not own_validation_files:
                 totals.input_bytes += held.chunk.memo.input_bytes
-        elif held and held.pick:  # training's filter leaves out these and their copies, and only copies are dropped
-            totals.dropped[InValidation.reason] -= held.pick.documents
+        elif held and held.row:  # training's filter leaves out these and their copies, and only copies are dropped
+            totals.dropped[InValidation.reason] -= held.row.documents
     return totals
 
 
@@ -277,9 +277,9 @@ def benchmark_hits(inputs: list[Consumed], items: list[Item]) -> tuple[list[Benc
         if not summary.hits:
             continue
         is_taken = np.zeros(summary.documents, bool)
-        for pick in (use.train, use.valid):
-            if pick and pick.key == use.chunk.memo.key:
-                is_taken |= pick.chosen(summary.documents)
+        for row in (use.train, use.valid):
+            if row and row.key == use.chunk.memo.key:
+                is_taken |= row.chosen(summary.documents)
         hits = [hit for hit in summary.hits if hit.is_dropped or is_taken[hit.document]]
         documents = {(items[hit.item].benchmark, hit.document) for hit in hits}
         counts.update(benchmark for benchmark, _ in documents)

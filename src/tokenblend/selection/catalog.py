@@ -11,10 +11,10 @@ from tokenblend.limits import LIMITS
 from tokenblend.selection.file_memo import SourceMemo
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.read_loop import layout_of
-from tokenblend.sources.segments import Layout, Strand, strands_of
+from tokenblend.sources.segments import Layout, ReadRange, read_ranges_of
 from tokenblend.store.options import Reading
 
-_SMALL_FILE = (Strand(0, segments=None),)
+_SMALL_FILE = (ReadRange(0, segments=None),)
 _PROBES_AT_ONCE = 8
 
 
@@ -64,7 +64,7 @@ class Catalog:
     def _probe(self, file: InputFile) -> Layout:
         return layout_of(file, self.reading, self.footers)
 
-    def strands(self, number: int, upcoming: Iterable[int] = ()) -> Sequence[Strand]:
+    def read_ranges(self, number: int, upcoming: Iterable[int] = ()) -> Sequence[ReadRange]:
         """Give a file's read ranges. If that takes opening it, the `upcoming` files are opened at the same time."""
         file = self.files[number]
         if file.url in self.passed_over:
@@ -72,7 +72,7 @@ class Catalog:
         if self._needs_probe(file):
             self._probe_together(file, [self.files[other] for other in upcoming])
         layout = self.memo.layout(file)
-        return strands_of(file, layout) if layout else _SMALL_FILE
+        return read_ranges_of(file, layout) if layout else _SMALL_FILE
 
     def _probe_together(self, file: InputFile, others: list[InputFile]) -> None:
         own = self._probers.submit(self._probe, file)
@@ -83,15 +83,15 @@ class Catalog:
             if probe.exception() is None:  # its fault is raised if the order gets to it
                 self.memo.add_layout(other, probe.result())
 
-    def count(self, number: int, strand: Strand) -> int | None:
+    def count(self, number: int, read_range: ReadRange) -> int | None:
         """Give a read range's number of chunks. That of a stream is None until it has been read to its end."""
-        if strand.segments is not None:
-            return strand.segments
-        return self.memo.strand(self.files[number], strand.slot).count
+        if read_range.segments is not None:
+            return read_range.segments
+        return self.memo.of_range(self.files[number], read_range.start).count
 
-    def all_strands(self) -> Iterator[tuple[int, Strand]]:
+    def all_ranges(self) -> Iterator[tuple[int, ReadRange]]:
         """Yield every read range. Large files come first, so that no worker is left with one at the end."""
         by_size = SortedFiles(-file.size_bytes for file in self.files)
         for _, number in by_size:
-            for strand in self.strands(number, by_size.upcoming(number)):
-                yield number, strand
+            for read_range in self.read_ranges(number, by_size.upcoming(number)):
+                yield number, read_range

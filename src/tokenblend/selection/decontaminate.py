@@ -24,7 +24,7 @@ from tokenblend.selection.benchmarks.index import SCAN_VERSION, build_index
 from tokenblend.selection.benchmarks.items import BenchmarkItem, Part, read_item
 from tokenblend.selection.benchmarks.stored import Benchmarks, Item, StoredBenchmarks, load_benchmarks, load_items
 from tokenblend.selection.filters.where import Where, fields_read_by, matching_lines
-from tokenblend.selection.looks import Look, looks_at, opened_strand, spread_points
+from tokenblend.selection.looks import Look, looks_at, opened_range, spread_points
 from tokenblend.selection.source import ResolvedSource, resolve_source
 from tokenblend.sources.read_loop import naming_file, read_segments
 from tokenblend.sources.record_lines import blocks_of
@@ -194,7 +194,7 @@ def _sample(resolved: ResolvedSource) -> list[str]:
     def read(look: Look) -> bytes:
         lines: list[bytes] = []
         depth = points[look] * _SEGMENTS_PER_POINT + (_DEEP_SEGMENTS if look in deep_looks else 0)
-        with opened_strand(catalog, look, fields_read_by(where)) as segments:
+        with opened_range(catalog, look, fields_read_by(where)) as segments:
             for segment in itertools.islice(segments, depth):
                 lines = _first_by_hash([*lines, *_lines_of(segment, where)], points[look] * _SAMPLE_BYTES // count)
         return b"\n".join([*lines, b""])

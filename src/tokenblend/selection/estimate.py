@@ -1,6 +1,6 @@
 """A source's size in tokens, estimated from a thin sample. It depends on the input alone, and stores no chunk.
 
-Points are spread over the source's bytes. The strand at each is read through, and a few of its records from start to
+Points are spread over the source's bytes. The range at each is read through, and a few of its records from start to
 end are tokenized. The mean of their tokens per byte, times the source's bytes, is the estimate.
 """
 
@@ -27,10 +27,10 @@ from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.filters.table import filters_of, judge
 from tokenblend.selection.filters.where import fields_read_by, matching_lines
-from tokenblend.selection.looks import Look, every_look, looks_at, opened_strand, share_of, spread_points
+from tokenblend.selection.looks import Look, every_look, looks_at, opened_range, share_of, spread_points
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.segments import Segment, Strand, TokenRows
+from tokenblend.sources.segments import ReadRange, Segment, TokenRows
 from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.memos import Memo
 from tokenblend.store.records import BadLine
@@ -78,8 +78,8 @@ class Sampled(msgspec.Struct):
 class Estimate(msgspec.Struct):
     tokens: int
     sampled: Sampled
-    strand_chunks: float
-    """The mean chunks of a strand that is no stream, such as a row group."""
+    range_chunks: float
+    """The mean chunks of a read range that is no stream, such as a row group."""
 
     def within(self, max_samples: int | None) -> int:
         """Count the tokens that `max_samples` leaves."""
@@ -102,12 +102,12 @@ class _SegmentSample:
 
 
 @dataclass(frozen=True)
-class _StrandSample:
+class _RangeSample:
     samples: list[_SegmentSample]
     segments: int
     input_bytes: int
     """These two are of all that was read, for which the samples stand."""
-    strand: Strand
+    read_range: ReadRange
 
     @property
     def totals(self) -> NDArray[np.float64]:
@@ -116,7 +116,7 @@ class _StrandSample:
         return np.array(sums) * self.segments / max(len(self.samples), 1)
 
 
-_SampleStrands = Callable[[Iterable[Look]], Iterable[_StrandSample]]
+_SampleRanges = Callable[[Iterable[Look]], Iterable[_RangeSample]]
 
 
 def _memo(resolved: ResolvedSource) -> Memo[Estimate]:
@@ -141,58 +141,66 @@ def _estimate(resolved: ResolvedSource) -> Estimate:
     if where:
         check_filter(where, catalog)
     everything = every_look(catalog, _WHOLE_FILTERED_CHUNKS if where else _WHOLE_CHUNKS)
-    sample_strand = functools.partial(_sample_strand, resolved, catalog, catalog.heads_only and not everything)
+    sample_range = functools.partial(_sample_range, resolved, catalog, catalog.heads_only and not everything)
     with ThreadPoolExecutor(_THREADS) as pool:
         if everything:
-            strands = list(pool.map(sample_strand, sorted(everything, key=lambda look: (look.file, look.strand.slot))))
-            totals = sum((strand.totals for strand in strands), np.zeros(2))
+            read_ranges = list(
+                pool.map(sample_range, sorted(everything, key=lambda look: (look.file, look.read_range.start)))
+            )
+            totals = sum((read_range.totals for read_range in read_ranges), np.zeros(2))
         else:
-            strands, totals = _sample_at_points(catalog, functools.partial(pool.map, sample_strand))
-    is_everywhere = bool(everything) and all(len(strand.samples) == strand.segments for strand in strands)
-    samples = [sample for strand in strands for sample in strand.samples]
-    strand_chunks = statistics.fmean([read.strand.segments for read in strands if read.strand.segments] or [1])
-    return Estimate(round(totals[0]), _sampled(resolved, samples, round(totals[1]), is_everywhere), strand_chunks)
+            read_ranges, totals = _sample_at_points(catalog, functools.partial(pool.map, sample_range))
+    is_everywhere = bool(everything) and all(
+        len(read_range.samples) == read_range.segments for read_range in read_ranges
+    )
+    samples = [sample for read_range in read_ranges for sample in read_range.samples]
+    range_chunks = statistics.fmean(
+        [read.read_range.segments for read in read_ranges if read.read_range.segments] or [1]
+    )
+    return Estimate(round(totals[0]), _sampled(resolved, samples, round(totals[1]), is_everywhere), range_chunks)
 
 
-def _sample_at_points(catalog: Catalog, sample: _SampleStrands) -> tuple[list[_StrandSample], NDArray[np.float64]]:
-    """Look at more points until they agree. Gives the strands read, and the source's tokens and documents."""
-    strands: dict[Look, _StrandSample] = {}
+def _sample_at_points(catalog: Catalog, sample: _SampleRanges) -> tuple[list[_RangeSample], NDArray[np.float64]]:
+    """Look at more points until they agree. Gives the read ranges read, and the source's tokens and documents."""
+    read_ranges: dict[Look, _RangeSample] = {}
     for count, enough_chunks in _POINTS.items():
         looks = list(looks_at(catalog, np.sort(spread_points(catalog.seed, count))))
-        new = [look for look in dict.fromkeys(looks) if look not in strands]
-        strands.update(zip(new, sample(new), strict=True))
-        per_byte = np.array([strands[look].totals / max(strands[look].input_bytes, 1) for look in looks])
+        new = [look for look in dict.fromkeys(looks) if look not in read_ranges]
+        read_ranges.update(zip(new, sample(new), strict=True))
+        per_byte = np.array([read_ranges[look].totals / max(read_ranges[look].input_bytes, 1) for look in looks])
         # Each stretch has a point, so only the differences between neighbours are left to chance.
         error = math.sqrt(np.mean(np.diff(per_byte[:, 0]) ** 2) / 2 / count)
-        read_bytes = sum(strand.input_bytes for strand in strands.values())
+        read_bytes = sum(read_range.input_bytes for read_range in read_ranges.values())
         if error < _MOST_ERROR * per_byte[:, 0].mean() and read_bytes >= enough_chunks * LIMITS.chunk_bytes:
             break
-    return list(strands.values()), per_byte.mean(axis=0) * catalog.size_bytes
+    return list(read_ranges.values()), per_byte.mean(axis=0) * catalog.size_bytes
 
 
-def _sample_strand(resolved: ResolvedSource, catalog: Catalog, head_only: bool, look: Look) -> _StrandSample:
+def _sample_range(resolved: ResolvedSource, catalog: Catalog, head_only: bool, look: Look) -> _RangeSample:
     """Sample evenly spaced segments. Their number is unknown, so the spacing doubles whenever there are too many."""
     file, where, share = catalog.files[look.file], resolved.source.entry.where, share_of(catalog, look)
     wanted = max(_LEAST_SEGMENTS, round(_SEGMENTS * share))
-    strand_bytes = max(LIMITS.least_estimate_bytes, LIMITS.estimate_bytes * share)
-    segment_bytes = round(strand_bytes / min(wanted, look.strand.expected_segments))
+    range_bytes = max(LIMITS.least_estimate_bytes, LIMITS.estimate_bytes * share)
+    segment_bytes = round(range_bytes / min(wanted, look.read_range.expected_segments))
     samples: dict[int, _SegmentSample] = {}
-    phase, spacing, count, input_bytes = seed_of(catalog.seed, file.name, look.strand.slot), 1, 0, 0
+    phase, spacing, count, input_bytes = seed_of(catalog.seed, file.name, look.read_range.start), 1, 0, 0
     limit = wanted // 2 if head_only else None
-    with opened_strand(catalog, look, fields_read_by(where)) as segments:
+    with opened_range(catalog, look, fields_read_by(where)) as segments:
         for segment in itertools.islice(segments, limit):
             if (phase + count) % spacing == 0:
-                samples[phase + count] = _sample_segment(resolved, file, look.strand.slot, segment, segment_bytes)
+                samples[phase + count] = _sample_segment(resolved, file, look.read_range.start, segment, segment_bytes)
             if len(samples) > 2 * wanted:
                 spacing *= 2
                 samples = {number: sample for number, sample in samples.items() if number % spacing == 0}
             count, input_bytes = count + 1, input_bytes + segment.input_bytes
-    is_whole_file = count != limit and look.strand.slots * LIMITS.chunk_bytes >= file.size_bytes
-    return _StrandSample(list(samples.values()), count, file.size_bytes if is_whole_file else input_bytes, look.strand)
+    is_whole_file = count != limit and look.read_range.size * LIMITS.chunk_bytes >= file.size_bytes
+    return _RangeSample(
+        list(samples.values()), count, file.size_bytes if is_whole_file else input_bytes, look.read_range
+    )
 
 
 def _sample_segment(
-    resolved: ResolvedSource, file: InputFile, slot: int, segment: Segment, wanted_bytes: int
+    resolved: ResolvedSource, file: InputFile, range_start: int, segment: Segment, wanted_bytes: int
 ) -> _SegmentSample:
     entry = resolved.source.entry
     matching, filtered = matching_lines(segment, entry.where)
@@ -207,7 +215,7 @@ def _sample_segment(
     left_out = Counter(reasons_dropped) + Counter(filtered=round(filtered / thin.row_scale))
     reasons = {record.line: record.reason for record in whole.bad if whole.bad_bytes}
     reasons |= {thin.lines[record.line]: record.reason for record in index.tally.bad}
-    after_byte = slot * LIMITS.chunk_bytes if segment.first_line is None and slot else None
+    after_byte = range_start * LIMITS.chunk_bytes if segment.first_line is None and range_start else None
     return _SegmentSample(
         tokens=thin.byte_scale * int(lengths.sum()),
         documents=thin.row_scale * len(lengths),

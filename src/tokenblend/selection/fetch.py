@@ -14,11 +14,11 @@ from tokenblend.limits import LIMITS
 from tokenblend.run.chunk_counts import ChunkCounts
 from tokenblend.run.progress import SourceProgress
 from tokenblend.selection.catalog import Catalog
-from tokenblend.selection.file_memo import ChunkAddress, StrandMemo
+from tokenblend.selection.file_memo import ChunkAddress, RangeMemo
 from tokenblend.selection.filters.filter import Filter
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Job, Request, RequestResult
 from tokenblend.selection.worker import preload_for, run_job
-from tokenblend.sources.segments import Strand
+from tokenblend.sources.segments import ReadRange
 
 EVERY_CHUNK = range(sys.maxsize)
 _PAST_THE_END = EVERY_CHUNK[-1:]
@@ -30,7 +30,7 @@ class Wanted(NamedTuple):
     """Some chunks of one read range."""
 
     file: int
-    read_range: Strand
+    read_range: ReadRange
     numbers: Sequence[int]
     """In rising order. They may reach past the range's end."""
 
@@ -51,7 +51,7 @@ class ChunkFetcher:
 
     def everything(self, filters: Sequence[Filter]) -> Iterator[FetchedChunk]:
         """Fetch every chunk, in no particular order."""
-        wanted = (Wanted(file, read_range, EVERY_CHUNK) for file, read_range in self.catalog.all_strands())
+        wanted = (Wanted(file, read_range, EVERY_CHUNK) for file, read_range in self.catalog.all_ranges())
         return self.share(filters, wanted)
 
     def share(self, filters: Sequence[Filter], wanted: Iterable[Wanted]) -> Iterator[FetchedChunk]:
@@ -71,7 +71,7 @@ class ChunkFetcher:
             self._show(chunk, min(of_limit, 1 / max(chunks, 1)))
             yield chunk
 
-    def count_chunks(self, streams: Mapping[int, Strand]) -> None:
+    def count_chunks(self, streams: Mapping[int, ReadRange]) -> None:
         """Read through streams, given by their files' numbers, and tokenize nothing. The memo notes their lengths."""
         if streams:
             wanted = [Wanted(file, read_range, _PAST_THE_END) for file, read_range in streams.items()]
@@ -95,7 +95,7 @@ class ChunkFetcher:
                         continue
                     if memo.key:
                         self.counts.note(memo.key, summary.is_new)
-                    yield FetchedChunk(ChunkAddress(request.number, request.strand.slot, number), memo, summary)
+                    yield FetchedChunk(ChunkAddress(request.number, request.read_range.start, number), memo, summary)
             self.catalog.memo.save_if_due()
 
     def _remember(self, request: Request, result: RequestResult) -> None:
@@ -108,7 +108,7 @@ class ChunkFetcher:
         }
         count = None if result.count == request.count else result.count
         if memos or count is not None:
-            self.catalog.memo.add_strand(request.file, request.strand.slot, StrandMemo(memos, count))
+            self.catalog.memo.add_range(request.file, request.read_range.start, RangeMemo(memos, count))
 
     def _in_jobs(self, all_wanted: Iterable[Wanted], total_chunks: float) -> Iterator[list[Request]]:
         """Group the work into jobs large enough to hide their overhead, and small enough to keep every worker busy."""
@@ -122,7 +122,7 @@ class ChunkFetcher:
             chunks = min(len(numbers), read_range.expected_segments, most_chunks)
             workers = self._workers_for(wanted, chunks, total_chunks)
             layout, count = self.catalog.memo.layout(file), self.catalog.count(number, read_range)
-            memos = self._trusted(self.catalog.memo.strand(file, read_range.slot).chunks)
+            memos = self._trusted(self.catalog.memo.of_range(file, read_range.start).chunks)
             for worker in range(workers):
                 requests.append(Request(number, file, layout, read_range, numbers[worker::workers], memos, count))
                 size += chunks / workers
@@ -142,7 +142,7 @@ class ChunkFetcher:
             return 1
         if numbers[-1] - numbers[0] >= 4 * len(numbers):  # most of what they read would be skipped
             return 1
-        own_chunks = wanted.read_range.slots if numbers == EVERY_CHUNK else chunks
+        own_chunks = wanted.read_range.size if numbers == EVERY_CHUNK else chunks
         idle = math.ceil(self.workers.count * own_chunks / max(total_chunks, own_chunks) - 0.25)
         return max(min(idle, _MOST_WORKERS_A_RANGE, int(chunks) // 2), 1)
 

@@ -21,7 +21,7 @@ from tokenblend.hashing import checksum
 from tokenblend.limits import LIMITS
 from tokenblend.selection.jobs import ChunkMemo
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.segments import Layout, Strand, strands_of
+from tokenblend.sources.segments import Layout, ReadRange, read_ranges_of
 
 _SAVE_EVERY_SECONDS = 10
 _ITEM_BYTES = 50
@@ -41,7 +41,7 @@ class ChunkAddress(NamedTuple):
     """How many chunks come before it in that range."""
 
 
-class StrandMemo(msgspec.Struct, array_like=True):
+class RangeMemo(msgspec.Struct, array_like=True):
     """What is known of one read range."""
 
     chunks: dict[int, ChunkMemo] = {}
@@ -49,8 +49,8 @@ class StrandMemo(msgspec.Struct, array_like=True):
     count: int | None = None
     """How many chunks it has, if only reading it could tell."""
 
-    def joined(self, news: "StrandMemo") -> "StrandMemo":
-        return StrandMemo(self.chunks | news.chunks, self.count if news.count is None else news.count)
+    def joined(self, news: "RangeMemo") -> "RangeMemo":
+        return RangeMemo(self.chunks | news.chunks, self.count if news.count is None else news.count)
 
 
 class _Entry(msgspec.Struct, array_like=True):
@@ -59,7 +59,7 @@ class _Entry(msgspec.Struct, array_like=True):
     origin: str
     stamp: str
     layout: Layout | None = None
-    ranges: list[tuple[int, StrandMemo]] = []
+    ranges: list[tuple[int, RangeMemo]] = []
     """Each after its start."""
 
     def items(self) -> int:
@@ -79,7 +79,7 @@ class SourceMemo:
                 self._numbers[name] = len(self._files)
                 self._files.append(file)
         self._layouts = DiskTable(Layout)
-        self._ranges = DiskTable(tuple[int, StrandMemo])
+        self._ranges = DiskTable(tuple[int, RangeMemo])
         """By the address of each one's first chunk."""
         self._range_ends = [0] * len(self._files)
         """By file: no known range starts here or later. It saves asking the table while a file is first read."""
@@ -130,7 +130,7 @@ class SourceMemo:
         self._layouts.put(number, layout)
         self._has_layout[number], self._latest_layout = True, (number, layout)
 
-    def _keep_range(self, number: int, start: int, news: StrandMemo) -> None:
+    def _keep_range(self, number: int, start: int, news: RangeMemo) -> None:
         if known := self._known_range(number, start):
             self._distinct_items -= len(known.chunks)
             news = known.joined(news)
@@ -138,11 +138,11 @@ class SourceMemo:
         self._ranges.put(ChunkAddress(number, start), (start, news))
         self._range_ends[number] = max(self._range_ends[number], start + 1)
 
-    def _known_range(self, number: int, start: int) -> StrandMemo | None:
+    def _known_range(self, number: int, start: int) -> RangeMemo | None:
         found = self._ranges.get(ChunkAddress(number, start)) if start < self._range_ends[number] else None
         return found[1] if found else None
 
-    def _known_ranges(self, number: int) -> list[tuple[int, StrandMemo]]:
+    def _known_ranges(self, number: int) -> list[tuple[int, RangeMemo]]:
         return self._ranges.between(ChunkAddress(number), ChunkAddress(number + 1))
 
     def has_layout(self, file: InputFile) -> bool:
@@ -158,8 +158,8 @@ class SourceMemo:
                 self._latest_layout = (number, self._layouts.get(number))
             return self._latest_layout[1]
 
-    def strand(self, file: InputFile, start: int) -> StrandMemo:
-        return self._known_range(self._number(file), start) or StrandMemo()
+    def of_range(self, file: InputFile, start: int) -> RangeMemo:
+        return self._known_range(self._number(file), start) or RangeMemo()
 
     def chunks(self, file: InputFile) -> Iterator[ChunkMemo]:
         for _, memo in self._known_ranges(self._number(file)):
@@ -169,13 +169,13 @@ class SourceMemo:
         """Count the bytes of the file that need not be read again."""
         known = dict(self._known_ranges(self._number(file)))
 
-        def is_known(read_range: Strand) -> bool:
-            memo = known.get(read_range.slot, StrandMemo())
+        def is_known(read_range: ReadRange) -> bool:
+            memo = known.get(read_range.start, RangeMemo())
             count = read_range.segments if memo.count is None else memo.count
             return count is not None and len(memo.chunks) >= count
 
         layout = self.layout(file)
-        if all(map(is_known, strands_of(file, layout) if layout else [Strand(0, segments=None)])):
+        if all(map(is_known, read_ranges_of(file, layout) if layout else [ReadRange(0, segments=None)])):
             return file.size_bytes
         return min(file.size_bytes, sum(chunk.input_bytes for memo in known.values() for chunk in memo.chunks.values()))
 
@@ -186,7 +186,7 @@ class SourceMemo:
         self._keep_layout(self._number(file), layout)
         self._log.append(_Entry(file.origin, file.full_stamp, layout))
 
-    def add_strand(self, file: InputFile, start: int, news: StrandMemo) -> None:
+    def add_range(self, file: InputFile, start: int, news: RangeMemo) -> None:
         self._keep_range(self._number(file), start, news)
         self._log.append_range(file, start, news)
 
@@ -224,18 +224,18 @@ class SourceMemo:
 def _latest(entries: Iterable[_Entry]) -> Iterator[_Entry]:
     """Join one input file's entries since its stamp last changed."""
     origin, stamp, layout = "", "", None
-    ranges: dict[int, StrandMemo] = {}
+    ranges: dict[int, RangeMemo] = {}
     for entry in entries:
         if entry.stamp != stamp:
             origin, stamp, layout, ranges = entry.origin, entry.stamp, None, {}
         layout = entry.layout or layout
         for start, news in entry.ranges:
-            ranges[start] = ranges.get(start, StrandMemo()).joined(news)
+            ranges[start] = ranges.get(start, RangeMemo()).joined(news)
     return _in_small_entries(origin, stamp, layout, ranges.items())
 
 
 def _in_small_entries(
-    origin: str, stamp: str, layout: Layout | None, ranges: Iterable[tuple[int, StrandMemo]]
+    origin: str, stamp: str, layout: Layout | None, ranges: Iterable[tuple[int, RangeMemo]]
 ) -> Iterator[_Entry]:
     """Give an entry for each read range, so that a file of the log can end between any two."""
     if layout:
@@ -263,7 +263,7 @@ class _Log:
                 if raw and name.endswith(checksum(raw)):
                     yield from msgspec.msgpack.decode(raw, type=list[_Entry])
 
-    def append_range(self, file: InputFile, start: int, news: StrandMemo) -> None:
+    def append_range(self, file: InputFile, start: int, news: RangeMemo) -> None:
         # A file's ranges come in a row, and its origin takes a while to work out.
         if self._latest_file is None or self._latest_file[0] is not file:
             self._latest_file = (file, file.origin, file.full_stamp)

@@ -9,7 +9,7 @@ from tokenblend.selection.filters.contaminated import Hit
 from tokenblend.selection.filters.expression import Gaps
 from tokenblend.selection.filters.filter import Filter
 from tokenblend.sources.files import InputFile
-from tokenblend.sources.segments import Layout, OddRows, Strand
+from tokenblend.sources.segments import Layout, OddRows, ReadRange
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Reading, Recipe
 
@@ -25,20 +25,20 @@ class ChunkMemo(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Request(msgspec.Struct):
-    """Some segments of one strand."""
+    """Some segments of one read range."""
 
     number: int
     file: InputFile
     layout: Layout | None
-    strand: Strand
+    read_range: ReadRange
     segments: Sequence[int]
-    """In rising order. They may reach past the strand's end."""
+    """In rising order. They may reach past the read range's end."""
     memos: dict[int, ChunkMemo]
     count: int | None
 
     def __post_init__(self) -> None:
-        # The worker needs no other strand, and a large file has tens of thousands to pickle.
-        self.layout = self.layout and msgspec.structs.replace(self.layout, strands=())
+        # The worker needs no other read range, and a large file has tens of thousands to pickle.
+        self.layout = self.layout and msgspec.structs.replace(self.layout, read_ranges=())
 
 
 class Job(msgspec.Struct, kw_only=True):

@@ -20,17 +20,17 @@ from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.order import expected_chunks
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.read_loop import open_file, segments_of
-from tokenblend.sources.segments import Segment, Strand
+from tokenblend.sources.segments import ReadRange, Segment
 
 _MOST_READ_THROUGH = 8
 _PROBES_AHEAD = 7
 
 
 class Look(NamedTuple):
-    """A strand, and the number of its file."""
+    """A read range, and the number of its file."""
 
     file: int
-    strand: Strand
+    read_range: ReadRange
 
 
 def spread_points(seed: int, count: int) -> NDArray[np.float64]:
@@ -48,42 +48,42 @@ def spread_points(seed: int, count: int) -> NDArray[np.float64]:
 
 
 def looks_at(catalog: Catalog, points: NDArray[np.float64]) -> Iterator[Look]:
-    """Yield the strand at each point of the source's bytes. A file is opened when its point's turn comes."""
+    """Yield the read range at each point of the source's bytes. A file is opened when its point's turn comes."""
     ends = np.cumsum([file.size_bytes for file in catalog.files])
     offsets = (points * ends[-1]).astype(np.int64)
     numbers = np.minimum(ends.searchsorted(offsets, "right"), len(ends) - 1).tolist()
     for turn, number in enumerate(numbers):
-        strands = catalog.strands(number, set(numbers[turn + 1 : turn + 1 + _PROBES_AHEAD]) - {number})
-        slot = (offsets[turn] - ends[number] + catalog.files[number].size_bytes) // LIMITS.chunk_bytes
-        after = bisect.bisect_right(strands, slot, key=operator.attrgetter("slot"))
-        yield Look(number, strands[after - 1] if after else Strand(0, segments=0))
+        read_ranges = catalog.read_ranges(number, set(numbers[turn + 1 : turn + 1 + _PROBES_AHEAD]) - {number})
+        range_start = (offsets[turn] - ends[number] + catalog.files[number].size_bytes) // LIMITS.chunk_bytes
+        after = bisect.bisect_right(read_ranges, range_start, key=operator.attrgetter("start"))
+        yield Look(number, read_ranges[after - 1] if after else ReadRange(0, segments=0))
 
 
 def every_look(catalog: Catalog, most_chunks: int) -> Iterator[Look] | None:
-    """Give all the strands of a source that has no more chunks than that."""
+    """Give all the read ranges of a source that has no more chunks than that."""
     if sum(map(expected_chunks, catalog.files)) > most_chunks:
         return None
-    return itertools.starmap(Look, catalog.all_strands())
+    return itertools.starmap(Look, catalog.all_ranges())
 
 
 def share_of(catalog: Catalog, look: Look) -> float:
-    """Give the strand's part of the source's bytes."""
-    size_bytes = min(catalog.files[look.file].size_bytes, look.strand.slots * LIMITS.chunk_bytes)
+    """Give the read range's part of the source's bytes."""
+    size_bytes = min(catalog.files[look.file].size_bytes, look.read_range.size * LIMITS.chunk_bytes)
     return size_bytes / max(catalog.size_bytes, 1)
 
 
 @contextlib.contextmanager
-def opened_strand(catalog: Catalog, look: Look, filter_fields: tuple[str, ...] | None) -> Iterator[Iterator[Segment]]:
-    """Give a strand's segments, from its start. `filter_fields` are for `Segment.filter_lines`; None means all."""
+def opened_range(catalog: Catalog, look: Look, filter_fields: tuple[str, ...] | None) -> Iterator[Iterator[Segment]]:
+    """Give a read range's segments, from its start. `filter_fields` are for `Segment.filter_lines`; None means all."""
     file = catalog.files[look.file]
     layout = catalog.memo.layout(file)
-    strand = look.strand if layout else None  # a small file is one strand
-    if look.strand.segments == 0:
+    read_range = look.read_range if layout else None  # a small file is one read range
+    if look.read_range.segments == 0:
         yield iter(())
         return
     with (
         open_file(file, catalog.reading, filter_fields, layout, catalog.footers) as opened,
-        contextlib.closing(segments_of(opened, strand)) as segments,
+        contextlib.closing(segments_of(opened, read_range)) as segments,
     ):
         yield segments
 
@@ -101,11 +101,11 @@ def segments_across(
             continue
         seen.add(look)
         wanted = max(1, math.ceil(chunks * share_of(catalog, look)))
-        with opened_strand(catalog, look, filter_fields) as segments:
+        with opened_range(catalog, look, filter_fields) as segments:
             if everything:
                 chosen = segments
             elif len(seen) <= _MOST_READ_THROUGH and not catalog.heads_only:
-                chosen = itertools.islice(segments, 0, None, math.ceil(look.strand.expected_segments / wanted))
+                chosen = itertools.islice(segments, 0, None, math.ceil(look.read_range.expected_segments / wanted))
             else:
                 chosen = itertools.islice(segments, wanted)
             yield from ((catalog.files[look.file], segment) for segment in chosen)

@@ -18,7 +18,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.hashing import checksum
 from tokenblend.limits import LIMITS
-from tokenblend.selection.accounting import PlacedPicks
+from tokenblend.selection.accounting import RowsWithOrigins
 from tokenblend.selection.duplicates import join_samples, sample_ids
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
@@ -41,7 +41,7 @@ from tokenblend.store.origins import (
     read_origins,
     write_block,
 )
-from tokenblend.store.records import Pick, read_record, write_record
+from tokenblend.store.records import SelectionRow, read_record, write_record
 
 _BLOCK_DOCUMENTS = 1 << 18
 """A block is one file of an entry of origins."""
@@ -63,7 +63,7 @@ class _BlockJob:
     split: str
     number: int
     chunks: Folder
-    picks: list[tuple[Pick, ChunkOrigin]]
+    selection_rows: list[tuple[SelectionRow, ChunkOrigin]]
 
 
 def record_origins(
@@ -72,18 +72,20 @@ def record_origins(
     chunks: Folder,
     tokens_key: str,
     options_keys: list[str],
-    splits: Mapping[str, PlacedPicks],
+    splits: Mapping[str, RowsWithOrigins],
     force: bool,
 ) -> Origins:
-    name = origins_name(tokens_key, {split: (origin for _, origin in picks) for split, picks in splits.items()})
+    name = origins_name(
+        tokens_key, {split: (origin for _, origin in selection_rows) for split, selection_rows in splits.items()}
+    )
     if not force and (origins := read_origins(store.root, name)):
         return origins
     folder = store.root / name
     folder.sweep()
     jobs = (
         _BlockJob(folder, split, number, chunks, block)
-        for split, picks in splits.items()
-        for number, block in enumerate(_blocks(picks))
+        for split, selection_rows in splits.items()
+        for number, block in enumerate(_blocks(selection_rows))
     )
     blocks: dict[str, dict[int, BlockRecord]] = {split: {} for split in splits}
     sample = sample_ids(np.empty(0, np.uint64))
@@ -97,12 +99,12 @@ def record_origins(
     return origins
 
 
-def _blocks(picks: PlacedPicks) -> Iterator[list[tuple[Pick, ChunkOrigin]]]:
-    block: list[tuple[Pick, ChunkOrigin]] = []
+def _blocks(selection_rows: RowsWithOrigins) -> Iterator[list[tuple[SelectionRow, ChunkOrigin]]]:
+    block: list[tuple[SelectionRow, ChunkOrigin]] = []
     documents = 0
-    for pick, origin in picks:
-        block.append((pick, origin))
-        documents += pick.documents
+    for selection_row, origin in selection_rows:
+        block.append((selection_row, origin))
+        documents += selection_row.documents
         if len(block) == LIMITS.origins_file_chunks or documents >= _BLOCK_DOCUMENTS:
             yield block
             block, documents = [], 0
@@ -111,19 +113,21 @@ def _blocks(picks: PlacedPicks) -> Iterator[list[tuple[Pick, ChunkOrigin]]]:
 
 
 def _write_block(job: _BlockJob) -> tuple[BlockRecord, IdSample]:
-    documents, start = np.empty(sum(pick.documents for pick, _ in job.picks), DOCUMENT), 0
-    picks, prompts = [pick for pick, _ in job.picks], bytearray()
-    with ahead(lambda pick: read_index(job.chunks, pick.key), picks, at_once(job.chunks.url)) as indexes:
-        for pick, index in zip(picks, indexes, strict=True):
-            chosen = pick.chosen(len(index.hashes))
-            own = documents[start : start + pick.documents]
+    documents, start = np.empty(sum(selection_row.documents for selection_row, _ in job.selection_rows), DOCUMENT), 0
+    selection_rows, prompts = [selection_row for selection_row, _ in job.selection_rows], bytearray()
+    with ahead(
+        lambda selection_row: read_index(job.chunks, selection_row.key), selection_rows, at_once(job.chunks.url)
+    ) as indexes:
+        for selection_row, index in zip(selection_rows, indexes, strict=True):
+            chosen = selection_row.chosen(len(index.hashes))
+            own = documents[start : start + selection_row.documents]
             own["line"] = index.lines[chosen]
             own["id"] = index.text_hashes[chosen]
             own["tokens_hash"] = index.hashes[chosen]
-            start += pick.documents
+            start += selection_row.documents
             if index.packed_prompts:
                 prompts += np.unique(index.prompts[chosen]).tobytes()
-    block = OriginBlock([origin for _, origin in job.picks], documents.tobytes(), bytes(prompts))
+    block = OriginBlock([origin for _, origin in job.selection_rows], documents.tobytes(), bytes(prompts))
     return write_block(job.folder, f"{job.split}-{job.number:05d}", block, len(documents)), sample_ids(documents["id"])
 
 

@@ -26,9 +26,9 @@ _INDEXES_AT_ONCE = 256
 
 
 def chosen_documents(taken: DocumentSelection, order: SampleOrder) -> Iterator[tuple[ChunkIndex, Flags]]:
-    for picks in batched(taken.picks(), _INDEXES_AT_ONCE):
-        for pick, index in zip(picks, read_indexes(order.fetcher, (pick.key for pick in picks)), strict=True):
-            yield index, pick.chosen(len(index.hashes))
+    for rows in batched(taken.rows(), _INDEXES_AT_ONCE):
+        for row, index in zip(rows, read_indexes(order.fetcher, (row.key for row in rows)), strict=True):
+            yield index, row.chosen(len(index.hashes))
 
 
 class Prompted(NamedTuple):

@@ -1,4 +1,4 @@
-"""A source's selection as the store records it: its counts, its picks, and where they came from."""
+"""A source's selection as the store records it: its counts, its rows, and where they came from."""
 
 import msgspec
 
@@ -16,7 +16,7 @@ from tokenblend.selection.accounting import (
     describe_findings,
     findings,
     notable_bad_bytes,
-    place_picks,
+    rows_with_origins,
 )
 from tokenblend.selection.benchmarks.stored import load_benchmarks
 from tokenblend.selection.choosing import Avoided, SourceRequest, choose_documents
@@ -75,8 +75,8 @@ def tokenize_source(
         write_selection(folder, selection)
         write_record(folder, MANIFEST, record)
     options_keys = [] if resolved.recipe.shard_format else [text_key(resolved.recipe), chat_key(resolved.recipe)]
-    picks = place_picks(consumed_inputs(resolved, train, valid))
-    origins = record_origins(store, context.workers, resolved.chunks, record.tokens_key, options_keys, picks, force)
+    rows = rows_with_origins(consumed_inputs(resolved, train, valid))
+    origins = record_origins(store, context.workers, resolved.chunks, record.tokens_key, options_keys, rows, force)
     cached = existed and not context.chunk_counts[resolved.source.name].tokenized
     return TokenizedSource(request, record, origins, cached)
 
@@ -106,7 +106,7 @@ def describe_selection(
     if not counts.tokens and request.cap_tokens != 0:
         raise DataError("\n  ".join([_why_empty(counts, request), *describe_findings(found, counts.records)]))
     selection = Selection(totals.train, totals.valid, sorted_distinct(totals.keys))
-    train_key, valid_key = keys.picks_key(selection.train), keys.picks_key(selection.valid)
+    train_key, valid_key = keys.rows_key(selection.train), keys.rows_key(selection.valid)
     record = Tokenized(
         name="",
         chunks=resolved.chunks.url.removeprefix(f"{resolved.store.root.url}/"),

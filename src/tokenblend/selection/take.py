@@ -19,7 +19,7 @@ from tokenblend.selection.fetch import ChunkFetcher, FetchedChunk
 from tokenblend.selection.filters.filter import Filter
 from tokenblend.selection.walk import OrderedChunk, SampleOrder, Stretch
 from tokenblend.store.chunks import ChunkIndex, read_index
-from tokenblend.store.records import Pick, unpacked
+from tokenblend.store.records import SelectionRow, unpacked
 
 _INDEXES_AT_ONCE = 16
 
@@ -178,7 +178,7 @@ class ConsumedChunk(msgspec.Struct, array_like=True):
     """A chunk that the sample reached."""
 
     chunk: FetchedChunk
-    pick: Pick | None
+    row: SelectionRow | None
     """Its row of the selection, if any of its documents was taken."""
     duplicates: int
 
@@ -202,13 +202,13 @@ class DocumentSelection:
     def add(
         self, chunk: FetchedChunk, chosen: NDArray[np.bool_] | None, documents: int, tokens: int, duplicates: int = 0
     ) -> None:
-        pick = None
+        row = None
         if documents:
             bits = None if chosen is None or documents == chunk.summary.documents else np.packbits(chosen).tobytes()
-            pick = Pick(chunk.memo.key, chunk.summary.content, documents, tokens, bits)
+            row = SelectionRow(chunk.memo.key, chunk.summary.content, documents, tokens, bits)
             self.tokens += tokens
             self.documents += documents
-        self.consumed.put(chunk.address, ConsumedChunk(chunk, pick, duplicates))
+        self.consumed.put(chunk.address, ConsumedChunk(chunk, row, duplicates))
 
     def add_whole(self, chunk: FetchedChunk) -> None:
         """Add the documents that no filter leaves out."""
@@ -223,15 +223,15 @@ class DocumentSelection:
         for pair in pairs:
             both = [consumed for consumed in pair if consumed]
             chunk = both[-1].chunk
-            picks = [consumed.pick for consumed in both if consumed.pick]
-            chosen = np.any([pick.chosen(chunk.summary.documents) for pick in picks], axis=0) if picks else None
-            documents, tokens = sum(pick.documents for pick in picks), sum(pick.tokens for pick in picks)
+            rows = [consumed.row for consumed in both if consumed.row]
+            chosen = np.any([row.chosen(chunk.summary.documents) for row in rows], axis=0) if rows else None
+            documents, tokens = sum(row.documents for row in rows), sum(row.tokens for row in rows)
             self.add(chunk, chosen, documents, tokens, sum(consumed.duplicates for consumed in both))
         self.exhausted = more.exhausted
         self.repeated = (self.repeated[0] + more.tokens, self.repeated[1] + more.documents)
 
-    def picks(self) -> Iterator[Pick]:
-        return (consumed.pick for consumed in self.consumed if consumed.pick)
+    def rows(self) -> Iterator[SelectionRow]:
+        return (consumed.row for consumed in self.consumed if consumed.row)
 
     def beside(self, other: "DocumentSelection") -> Iterator[_Pair]:
         """Go through the chunks that either consumed, in input order, and give what each has of them."""

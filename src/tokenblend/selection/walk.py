@@ -34,7 +34,7 @@ from tokenblend.selection.order import (
     smallest_sample,
     stream_order,
 )
-from tokenblend.sources.segments import Strand
+from tokenblend.sources.segments import ReadRange
 from tokenblend.store.chunks import ChunkIndex
 
 _STRETCH_CHUNKS = 16
@@ -85,7 +85,7 @@ class _FilePlan(NamedTuple):
 
     shuffled: range | None = None
     """They come in a known order, which is this part of the packed addresses."""
-    head: Strand | None = None
+    head: ReadRange | None = None
     """They come as they lie in this stream, under `sampling: quick`. How many there are is not known."""
 
 
@@ -99,7 +99,7 @@ class SampleOrder:
         self._starts = array("q", [-1]) * len(self.catalog.files)
         self._stops = array("q", [-1]) * len(self.catalog.files)
         """By file: its part of those."""
-        self._heads: dict[int, Strand] = {}
+        self._heads: dict[int, ReadRange] = {}
         self._are_streams: list[bool | None] = [None] * len(self.catalog.files)
 
     def walk(self, filters: Sequence[Filter], tokens: float, documents: float) -> Iterator[Stretch]:
@@ -136,8 +136,8 @@ class SampleOrder:
     def first_cursors(self) -> Iterator[_Cursor]:
         return (_Cursor(position, file) for position, file in self._by_position)
 
-    def _read_ranges(self, file: int) -> Sequence[Strand]:
-        return self.catalog.strands(file, self._by_position.upcoming(file)) or [Strand(0, segments=0)]
+    def _read_ranges(self, file: int) -> Sequence[ReadRange]:
+        return self.catalog.read_ranges(file, self._by_position.upcoming(file)) or [ReadRange(0, segments=0)]
 
     def is_stream(self, file: int) -> bool:
         is_stream = self._are_streams[file]
@@ -152,7 +152,7 @@ class SampleOrder:
             return False
         return self.catalog.count(file, self._read_ranges(file)[0]) is None
 
-    def uncounted(self, files: Iterable[int], horizon: float) -> tuple[dict[int, Strand], dict[int, Strand]]:
+    def uncounted(self, files: Iterable[int], horizon: float) -> tuple[dict[int, ReadRange], dict[int, ReadRange]]:
         """Give the streams of unknown length: those that lie wholly before `horizon`, and the others."""
         whole, partly = {}, {}
         for file in filter(self.needs_count, files):
@@ -180,7 +180,7 @@ class SampleOrder:
     def _shuffle(self, file: int) -> NDArray[np.int64]:
         catalog = self.catalog
         packed = (
-            read_range.slot * _RANGE_FACTOR + number
+            read_range.start * _RANGE_FACTOR + number
             for read_range in self._read_ranges(file)
             for number in range(catalog.count(file, read_range) or 0)
         )
@@ -222,7 +222,7 @@ class SampleOrder:
         part = plan.shuffled[start:stop]
         in_input_order = sorted(self._packed[part.start : part.stop])
         for range_start, of_range in itertools.groupby(in_input_order, lambda packed: packed // _RANGE_FACTOR):
-            read_range = next(read_range for read_range in read_ranges if read_range.slot == range_start)
+            read_range = next(read_range for read_range in read_ranges if read_range.start == range_start)
             yield Wanted(file, read_range, [packed % _RANGE_FACTOR for packed in of_range])
 
     def count_wanted(self, file: int, start: int, stop: int) -> int:
@@ -372,7 +372,7 @@ class _WorkAhead:
         return reach
 
     def _are_stored(self, stream: int, start: int, stop: int) -> bool:
-        known = self._catalog.memo.strand(self._catalog.files[stream], 0).chunks
+        known = self._catalog.memo.of_range(self._catalog.files[stream], 0).chunks
         return all(number in known for wanted in self._order.wanted(stream, start, stop) for number in wanted.numbers)
 
     def count_streams_through(self, position: float) -> None:

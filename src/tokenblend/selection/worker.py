@@ -148,7 +148,9 @@ class _FileWork:
     def _read(self, asked: _Asked, opened: OpenFile) -> Iterator[tuple[RequestResult, int, _Rest]]:
         request, result = asked.request, asked.result
         count = 0
-        for segment in segments_of(opened, request.strand if request.layout else None):  # a small file is one strand
+        for segment in segments_of(
+            opened, request.read_range if request.layout else None
+        ):  # a small file is one read range
             if count in asked.wanted and count not in result.found:
                 yield result, count, self._load(request, count, segment)
             count += 1
@@ -197,7 +199,7 @@ class _FileWork:
 
     def _address(self, request: Request, number: int) -> str:
         file = request.file
-        return key_of(self.job.reading_key, file.origin, file.full_stamp, request.strand.slot, number)
+        return key_of(self.job.reading_key, file.origin, file.full_stamp, request.read_range.start, number)
 
     def _save_matches(self, request: Request, number: int, matches: Matches) -> None:
         assert self.where

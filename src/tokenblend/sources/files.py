@@ -74,6 +74,6 @@ def remote_stamp(info: dict[str, Any]) -> str | None:
     return None
 
 
-def read_range(stream: IO[bytes], start: int, end: int) -> bytes:
+def read_bytes_between(stream: IO[bytes], start: int, end: int) -> bytes:
     stream.seek(start)
     return stream.read(end - start)

@@ -8,7 +8,7 @@ from typing import IO, Any
 from tokenblend.errors import TransientError
 from tokenblend.executors.dask_copies import open_local
 from tokenblend.fs.filesystems import filesystem, is_local, protocol_of, request_to
-from tokenblend.sources.files import InputFile, read_range
+from tokenblend.sources.files import InputFile, read_bytes_between
 from tokenblend.sources.hub_client import stoppable_call
 from tokenblend.sources.hub_downloads import fetch_range, is_in_repository
 from tokenblend.sources.remote_file import RemoteFile, check_whole_answer
@@ -40,7 +40,7 @@ def _range_reader(file: InputFile) -> Callable[[int, int], bytes]:
 
 def _local_range(file: InputFile, start: int, end: int) -> bytes:
     with open_local(file.url, file.stamp) as stream:
-        return read_range(stream, start, end)
+        return read_bytes_between(stream, start, end)
 
 
 def _whole_range(file: InputFile, fetch: Callable[[int, int], bytes], start: int, end: int) -> bytes:

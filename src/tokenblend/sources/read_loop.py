@@ -15,7 +15,7 @@ from tokenblend.fs.stopping import raise_if_stopping
 from tokenblend.sources.files import InputFile, remote_stamp
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
-from tokenblend.sources.segments import Layout, OpenFile, Segment, Strand, strands_of
+from tokenblend.sources.segments import Layout, OpenFile, ReadRange, Segment, read_ranges_of
 from tokenblend.store.options import Reading
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -54,11 +54,11 @@ def open_file(
     _check_unchanged(file)
 
 
-def segments_of(opened: OpenFile, strand: Strand | None = None) -> Generator[Segment, None, None]:
-    """Yield the segments of one strand, or of the whole file. It reads only as far as it is asked."""
+def segments_of(opened: OpenFile, read_range: ReadRange | None = None) -> Generator[Segment, None, None]:
+    """Yield the segments of one read range, or of the whole file. It reads only as far as it is asked."""
     reader, from_folders = reader_for(opened.layout), _partition_fields(opened.file)
     try:
-        for wanted in [strand] if strand else strands_of(opened.file, opened.layout):
+        for wanted in [read_range] if read_range else read_ranges_of(opened.file, opened.layout):
             for segment in reader.segments(opened, wanted):
                 raise_if_stopping()  # reading a compressed file through can take minutes
                 yield dataclasses.replace(segment, content_fields=opened.reading.fields, partition_fields=from_folders)

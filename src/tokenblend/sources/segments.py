@@ -1,6 +1,6 @@
 """Defines how a file is cut, by a rule that depends on that file alone.
 
-A file has one *slot* per 2 MiB of its size. A *strand* covers one or more slots and can be read without the
+A file has one *slot* per 2 MiB of its size. A *read range* covers one or more slots and can be read without the
 rest of the file. It yields *segments*, from its start only. Each segment becomes one chunk of the store.
 """
 
@@ -22,9 +22,10 @@ EXPANSION = 3.5
 """How much text usually grows when it is decompressed."""
 
 
-class Strand(msgspec.Struct, frozen=True, array_like=True):
-    slot: int
-    slots: int = 1
+class ReadRange(msgspec.Struct, frozen=True, array_like=True):
+    start: int
+    size: int = 1
+    """These two are in units of `LIMITS.chunk_bytes`."""
     segments: int | None = 1
     """None until the end has been read."""
     expected_segments: float = 1.0
@@ -38,8 +39,8 @@ class Layout(msgspec.Struct, frozen=True):
     compression: str | None = None
     encoding: str = "utf-8"
     crlf: bool = False
-    strands: tuple[Strand, ...] | None = None
-    """None means one strand of one segment per slot."""
+    read_ranges: tuple[ReadRange, ...] | None = msgspec.field(default=None, name="strands")
+    """None means one read range of one segment per slot."""
 
 
 @dataclass(frozen=True)
@@ -107,9 +108,9 @@ class OpenFile:
 class Reader(Protocol):
     """A module that reads one type of file."""
 
-    def strands(self, opened: OpenFile) -> tuple[Strand, ...] | None: ...
+    def read_ranges(self, opened: OpenFile) -> tuple[ReadRange, ...] | None: ...
 
-    def segments(self, opened: OpenFile, strand: Strand) -> Iterator[Segment]: ...
+    def segments(self, opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]: ...
 
 
 def slot_count(file: InputFile) -> int:
@@ -117,30 +118,30 @@ def slot_count(file: InputFile) -> int:
 
 
 @dataclass(frozen=True)
-class _OnePerSlot(Sequence[Strand]):
-    """Makes each strand when it is asked for: a file of 1 TiB has half a million."""
+class _OnePerSlot(Sequence[ReadRange]):
+    """Makes each read range when it is asked for: a file of 1 TiB has half a million."""
 
     slots: range
 
     def __len__(self) -> int:
         return len(self.slots)
 
-    def __iter__(self) -> Iterator[Strand]:
-        return map(Strand, self.slots)
+    def __iter__(self) -> Iterator[ReadRange]:
+        return map(ReadRange, self.slots)
 
     def __getitem__(self, index: Any) -> Any:
-        return _OnePerSlot(self.slots[index]) if isinstance(index, slice) else Strand(self.slots[index])
+        return _OnePerSlot(self.slots[index]) if isinstance(index, slice) else ReadRange(self.slots[index])
 
 
-def strands_of(file: InputFile, layout: Layout) -> Sequence[Strand]:
-    return _OnePerSlot(range(slot_count(file))) if layout.strands is None else layout.strands
+def read_ranges_of(file: InputFile, layout: Layout) -> Sequence[ReadRange]:
+    return _OnePerSlot(range(slot_count(file))) if layout.read_ranges is None else layout.read_ranges
 
 
-def whole_file(opened: OpenFile) -> tuple[Strand, ...]:
-    """Make the one strand of a file that can only be read from its start."""
+def whole_file(opened: OpenFile) -> tuple[ReadRange, ...]:
+    """Make the one read range of a file that can only be read from its start."""
     expansion = EXPANSION if opened.layout.compression else 1.0
     return (
-        Strand(0, slot_count(opened.file), None, max(1.0, opened.file.size_bytes * expansion / LIMITS.chunk_bytes)),
+        ReadRange(0, slot_count(opened.file), None, max(1.0, opened.file.size_bytes * expansion / LIMITS.chunk_bytes)),
     )
 
 

@@ -108,13 +108,13 @@ def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
         raise DamagedChunk(f"The selection in {root.path(tokenized.name)} is missing or damaged.")
     folder, most_tokens = root / name, split_tokens(source.resolved.recipe)
     parts: dict[str, list[Part]] = {"train": [], "valid": []}
-    for split, picks in (("train", selection.train), ("valid", selection.valid)):
-        sizes, rest = split_into_parts(picks, np.dtype(tokenized.dtype).itemsize), iter(picks)
+    for split, rows in (("train", selection.train), ("valid", selection.valid)):
+        sizes, rest = split_into_parts(rows, np.dtype(tokenized.dtype).itemsize), iter(rows)
         # An upload to S3 needs its name before the first byte, so the hashes cannot come from the workers.
         hashes = (documents["tokens_hash"] for documents in documents_of(root, source.origins, split))
         names = part_names(split, [size.documents for size in sizes], hashes, most_tokens)
         for size, part_name in zip(sizes, names, strict=True):
-            group = itertools.islice(rest, size.picks)
+            group = itertools.islice(rest, size.rows)
             record_name = f"{label_of(part_name)}.json"
             part = None if context.force else read_record(folder, record_name, Part)
             if (
@@ -124,7 +124,7 @@ def _write(context: Context, source: TokenizedSource, name: str) -> Merged:
                 or first_damaged(folder, part.files)
             ):
                 part = write_part(folder, part_name, group, size, source, context.workers)
-            for _ in group:  # the picks of a part that was there already
+            for _ in group:  # the rows of a part that was there already
                 pass
             write_record(folder, record_name, part)
             parts[split].append(part)

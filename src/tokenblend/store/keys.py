@@ -12,7 +12,7 @@ from tokenblend.hashing import checksum_of_blocks, key_of, streamed_key_of
 from tokenblend.limits import LIMITS
 from tokenblend.store.layout import INPUTS
 from tokenblend.store.manifest import Manifest
-from tokenblend.store.records import Part, Pick, Tokenized
+from tokenblend.store.records import Part, SelectionRow, Tokenized
 from tokenblend.store.selections import packed_list
 
 SELECTION_VERSION = 3
@@ -42,13 +42,13 @@ def select_key(requests: Iterable[tuple[str, str, str, str | None]]) -> str:
     return key_of(SELECTION_VERSION, list(requests))
 
 
-def picks_key(picks: DiskList[Pick]) -> str:
-    fields = ((pick.key, pick.content, pick.documents, pick.tokens, pick.bits) for pick in picks)
-    return checksum_of_blocks(packed_list(len(picks), fields))
+def rows_key(rows: DiskList[SelectionRow]) -> str:
+    fields = ((row.key, row.content, row.documents, row.tokens, row.bits) for row in rows)
+    return checksum_of_blocks(packed_list(len(rows), fields))
 
 
 def tokens_key(train_key: str, valid_key: str) -> str:
-    """Key the selected tokens alone, given each split's `picks_key`."""
+    """Key the selected tokens alone, given each split's `rows_key`."""
     return key_of(train_key, valid_key)
 
 

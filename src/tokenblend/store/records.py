@@ -109,7 +109,7 @@ class Duplicates(msgspec.Struct):
     estimated: bool
 
 
-class Pick(msgspec.Struct, frozen=True, array_like=True):
+class SelectionRow(msgspec.Struct, frozen=True, array_like=True):
     """The chosen documents of one chunk."""
 
     key: str

@@ -15,7 +15,7 @@ from tokenblend.fs.spill import DiskList, batched
 from tokenblend.hashing import checksum_of_blocks
 from tokenblend.limits import LIMITS
 from tokenblend.store.layout import SELECTION
-from tokenblend.store.records import Pick, Tokenized
+from tokenblend.store.records import SelectionRow, Tokenized
 
 _VALUES_AT_ONCE = 256
 
@@ -23,8 +23,8 @@ _VALUES_AT_ONCE = 256
 class Selection(NamedTuple):
     """Each split has a row for every chunk that gives it documents, in input order."""
 
-    train: DiskList[Pick]
-    valid: DiskList[Pick]
+    train: DiskList[SelectionRow]
+    valid: DiskList[SelectionRow]
     consumed: DiskList[str]
     """The key of every chunk that making this selection again would need."""
 
@@ -86,12 +86,12 @@ def _stored_bytes(folder: Folder) -> Iterator[bytes]:
 def _unpack(file: IO[bytes]) -> Selection:
     import msgpack
 
-    selection = Selection(DiskList(Pick), DiskList(Pick), DiskList(str))
+    selection = Selection(DiskList(SelectionRow), DiskList(SelectionRow), DiskList(str))
     unpacker = msgpack.Unpacker(file)
     for _ in range(unpacker.read_map_header()):
         name = unpacker.unpack()
         values = getattr(selection, name)
         for _ in range(unpacker.read_array_header()):
             value = unpacker.unpack()
-            values.append(value if name == "consumed" else Pick(*value))
+            values.append(value if name == "consumed" else SelectionRow(*value))
     return selection

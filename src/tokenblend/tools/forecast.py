@@ -16,7 +16,7 @@ from tokenblend.documents.findings import too_many_bad_bytes, too_many_bad_recor
 from tokenblend.errors import DataError
 from tokenblend.executors.workers import Workers
 from tokenblend.export.outputs import exports_for
-from tokenblend.export.row_cuts import cuts_of_picks, cutting_rules
+from tokenblend.export.row_cuts import cuts_of_selection, cutting_rules
 from tokenblend.export.rows import Cuts, RowRule
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
@@ -126,7 +126,7 @@ def _count(context: Context, request: SourceRequest) -> Forecast:
         request = msgspec.structs.replace(request, resolved=replace(request.resolved, store=scratch))
         record, selection = describe_selection(request, *choose_documents(context, request, force=False))
         cuts = [
-            (format, rule, cuts_of_picks(scratch.root / record.chunks, selection.train, rule))
+            (format, rule, cuts_of_selection(scratch.root / record.chunks, selection.train, rule))
             for format, rule in _rules(context, request.resolved, record.has_chat).items()
         ]
     return Forecast(record.counts.tokens, cuts=cuts, masked=record.masked)

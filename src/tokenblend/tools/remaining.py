@@ -109,21 +109,21 @@ def _unread_bytes(request: SourceRequest, memo: SourceMemo, usable: set[str]) ->
     # A sample is read in whole chunks, whose bytes are known only roughly.
     if not (known and needed < size_bytes and needed - known < size_bytes * smallest / 2):
         missing = max(0.0, needed - known) / max(size_bytes, 1)
-        strand_chunks = estimate(resolved).strand_chunks if fraction < 1 and not heads_only else 1
-        unread += round(size_bytes * _with_skipped(missing, strand_chunks))
+        range_chunks = estimate(resolved).range_chunks if fraction < 1 and not heads_only else 1
+        unread += round(size_bytes * _with_skipped(missing, range_chunks))
     valid_files = resolved.valid_listing.files if resolved.valid_listing else []
     return unread + sum(file.size_bytes - known_bytes(file) for file in valid_files)
 
 
-def _with_skipped(fraction: float, strand_chunks: float) -> float:
-    """Give the part of the input that is read for an evenly spread part of its chunks: each strand up to its last."""
-    wanted = fraction * strand_chunks
-    return fraction * (strand_chunks + 1) / 2 if wanted < 1 else 1 - (1 - fraction) / (2 * wanted)
+def _with_skipped(fraction: float, range_chunks: float) -> float:
+    """Give the part of the input that is read for an evenly spread part of its chunks: each range up to its last."""
+    wanted = fraction * range_chunks
+    return fraction * (range_chunks + 1) / 2 if wanted < 1 else 1 - (1 - fraction) / (2 * wanted)
 
 
 def _is_stream(memo: SourceMemo, file: InputFile) -> bool:
     if layout := memo.layout(file):
-        return any(strand.segments is None for strand in layout.strands or ())
+        return any(read_range.segments is None for read_range in layout.read_ranges or ())
     return looks_like_stream(file) and not is_small(file)
 
 
@@ -133,7 +133,7 @@ def _is_read_through(
     """Tell whether a sample of that size needs a chunk of the stream that the store lacks."""
     if share.position(0.0) > fraction:
         return False
-    known = memo.strand(file, 0)
+    known = memo.of_range(file, 0)
     if known.count is None:
         return True
     wanted = stream_order(seed, file, share, known.count)[: chunks_before(share, known.count, fraction)]

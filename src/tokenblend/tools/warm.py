@@ -74,13 +74,13 @@ def warm(context: Context, rank: int, world_size: int) -> dict[str, TokenblendEr
 
 
 def _is_shared_by_file(listing: Listing, world_size: int) -> bool:
-    """Tell whether whole files make even shares. To count strands, each rank would ask the Hub for each file."""
+    """Tell whether whole files make even shares. To count read ranges, each rank would ask the Hub for each file."""
     most_bytes = listing.size_bytes / (_LEAST_FILES_A_RANK * world_size)
     return all(file.on_hub and file.size_bytes <= most_bytes for file in listing.files)
 
 
 def _warm_source(context: Context, request: SourceRequest, rank: int, world_size: int) -> None:
-    """Fetch every n-th strand, or file. All ranks list the same ones in the same order."""
+    """Fetch every n-th read range, or file. All ranks list the same ones in the same order."""
     resolved, name = request.resolved, request.resolved.source.name
     # No blend uses these chunks until `run` has published one, so tell `gc` to wait for it.
     entry = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, request.cap_tokens, "")
@@ -103,7 +103,7 @@ def _warm_source(context: Context, request: SourceRequest, rank: int, world_size
                 if _is_shared_by_file(listing, world_size):
                     by_size = sorted(listing.files, key=lambda file: -file.size_bytes)
                     catalog.passed_over, takes = {file.url for file in by_size if not is_mine()}, lambda: True
-                everything = (Wanted(*found, EVERY_CHUNK) for found in catalog.all_strands() if takes())
+                everything = (Wanted(*found, EVERY_CHUNK) for found in catalog.all_ranges() if takes())
                 for _ in order.fetcher.share((), everything if fraction >= 1 else order.wanted_before(fraction, takes)):
                     pass
     context.progress[name].stage = "complete"

@@ -39,7 +39,7 @@ def most_whole_chars(engine: str) -> int:
     return most_uncut_bytes(engine) // 4
 
 
-def cut_places(text: str, engine: str, files: TokenizerFiles) -> list[int] | None:
+def cut_points(text: str, engine: str, files: TokenizerFiles) -> list[int] | None:
     """Give the bounds of the text's parts, from 0 to its length. None means that a part would be too long."""
     if len(text) <= most_whole_chars(engine):
         return [0, len(text)]

@@ -12,7 +12,7 @@ import msgspec
 
 from tokenblend.errors import DataError, TransientError, redact
 from tokenblend.sources.extensions import EXTENSIONS, extension_of
-from tokenblend.sources.files import InputFile, Listing, read_range
+from tokenblend.sources.files import InputFile, Listing, read_bytes_between
 from tokenblend.sources.listing.globs import expand_braces
 from tokenblend.sources.listing.source import find_at, list_source
 from tokenblend.sources.opening import open_input
@@ -136,8 +136,8 @@ def _may_continue(file: InputFile, old_bytes: int) -> bool:
     if file.size_bytes <= old_bytes or is_binary or file.options.get("streamed"):
         return False
     with open_input(file) as stream:
-        head = read_range(stream, 0, 16)
-        before, after = read_range(stream, max(old_bytes - 4, 0), old_bytes), stream.read(16)
+        head = read_bytes_between(stream, 0, 16)
+        before, after = read_bytes_between(stream, max(old_bytes - 4, 0), old_bytes), stream.read(16)
     if compression := compression_of(head):
         return compression_of(after) == compression
     last = before.rstrip(b"\0")[-1:]  # UTF-16 and UTF-32 pad it

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
-from tokenblend.sources.files import read_range
+from tokenblend.sources.files import read_bytes_between
 from tokenblend.sources.readers.table_segments import SegmentRows, own_bytes, row_bytes
 from tokenblend.sources.readers.tables import naming_damage, read_columns, wanted_columns
 from tokenblend.sources.remote_file import will_read
-from tokenblend.sources.segments import OpenFile, Segment, Strand, whole_file
+from tokenblend.sources.segments import OpenFile, ReadRange, Segment, whole_file
 
 _FRAME_MARKS = (0x184D2204, 0xFD2FB528)  # LZ4 and zstd
 _HEAD_BYTES = 1 << 20
@@ -82,18 +82,18 @@ def _decompressed_bytes(data: bytes | memoryview) -> int:
     return int(sizes[(sizes > 0) & (sizes < 1 << 40)].sum())
 
 
-def strands(opened: OpenFile) -> tuple[Strand, ...]:
+def read_ranges(opened: OpenFile) -> tuple[ReadRange, ...]:
     return whole_file(opened)
 
 
 def _batches(opened: OpenFile, bounded: _BatchStream) -> Iterator[pa.RecordBatch]:
     stream, size = opened.stream, opened.file.size_bytes
-    if read_range(stream, 0, 6) == b"ARROW1":
+    if read_bytes_between(stream, 0, 6) == b"ARROW1":
         reader = pa.ipc.open_file(pa.PythonFile(bounded, "r"))
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
         # pyarrow takes a stream that was cut between two batches for a whole one.
-        if read_range(stream, max(0, size - 8), size) != _END_OF_STREAM:
+        if read_bytes_between(stream, max(0, size - 8), size) != _END_OF_STREAM:
             raise DataError(f"{opened.file.shown} is cut off: it has no end marker. Copy or save it again.")
         stream.seek(0)
         batches = reader = pa.ipc.open_stream(pa.PythonFile(bounded, "r"))
@@ -108,7 +108,7 @@ def _copies(part: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     return (pa.concat_batches([part.slice(start, step)]) for start in range(0, len(part), step))
 
 
-def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
     with naming_damage(opened):
         stream = _BatchStream(opened)
         batches = _batches(opened, stream)

@@ -12,7 +12,7 @@ from tokenblend.limits import LIMITS
 from tokenblend.sources.readers.fields import missing_field, without_idle_fields
 from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, gather, with_filter_lines
 from tokenblend.sources.record_lines import HOLE, bad_line, hole_line, record_line
-from tokenblend.sources.segments import OddRows, OpenFile, Segment, Strand, whole_file
+from tokenblend.sources.segments import OddRows, OpenFile, ReadRange, Segment, whole_file
 from tokenblend.wording import some_of
 
 _TITLE_LINES = 20
@@ -22,11 +22,11 @@ _NUMBER = re.compile(r"\s*[-+]?\d[\d.:/-]*\s*")
 _WORD = re.compile(r"\s*\S{1,64}\s*")
 
 
-def strands(opened: OpenFile) -> tuple[Strand, ...]:
+def read_ranges(opened: OpenFile) -> tuple[ReadRange, ...]:
     return whole_file(opened)
 
 
-def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
     csv.field_size_limit(LIMITS.record_bytes)
     with decoded(opened) as text:
         table = _Table(opened)

@@ -13,7 +13,7 @@ import msgspec
 from tokenblend.errors import DataError
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.extensions import COMPRESSED_NAME, EXTENSIONS, extension_of
-from tokenblend.sources.files import InputFile, read_range
+from tokenblend.sources.files import InputFile, read_bytes_between
 from tokenblend.sources.readers import llmc_header
 from tokenblend.sources.readers.streams import decompressed
 from tokenblend.sources.segments import Layout, OpenFile, Reader
@@ -66,12 +66,12 @@ def probe(file: InputFile, stream: IO[bytes], reading: Reading, footers: Folder 
         opened = dataclasses.replace(opened, layout=_layout_of(opened))
     if reading.records_field and opened.layout.format != "json":
         raise DataError(f"{file.shown} is not JSON, so `records_field` does not apply. Remove it.")
-    return msgspec.structs.replace(opened.layout, strands=reader_for(opened.layout).strands(opened))
+    return msgspec.structs.replace(opened.layout, read_ranges=reader_for(opened.layout).read_ranges(opened))
 
 
 def _layout_of(opened: OpenFile) -> Layout:
     file, stated = opened.file, opened.reading.format
-    head = read_range(opened.stream, 0, _HEAD_BYTES)
+    head = read_bytes_between(opened.stream, 0, _HEAD_BYTES)
     if stated == "megatron":  # a .bin can start with anything
         return Layout(stated)
     if compression := compression_of(head):

@@ -9,7 +9,7 @@ from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
 from tokenblend.sources.readers.streams import as_segments, decoded, gather
 from tokenblend.sources.record_lines import has_too_many_values, raw_line
-from tokenblend.sources.segments import OpenFile, Segment, Strand, whole_file
+from tokenblend.sources.segments import OpenFile, ReadRange, Segment, whole_file
 from tokenblend.store.options import Reading
 from tokenblend.wording import some_of
 
@@ -17,11 +17,11 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _BEFORE_OBJECT = re.compile(r"\[\s*(?=\{)")
 
 
-def strands(opened: OpenFile) -> tuple[Strand, ...]:
+def read_ranges(opened: OpenFile) -> tuple[ReadRange, ...]:
     return whole_file(opened)
 
 
-def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
     with decoded(opened) as text:
         yield from as_segments(opened, gather(_Scanner(text, opened.file.shown, opened.reading).records()))
 

@@ -7,15 +7,15 @@ from tokenblend.limits import LIMITS
 from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, decompressed, gather
 from tokenblend.sources.record_lines import OVERSIZED, count_lines, raw_line
 from tokenblend.sources.remote_file import will_read
-from tokenblend.sources.segments import OpenFile, Segment, Strand, loaded, whole_file
+from tokenblend.sources.segments import OpenFile, ReadRange, Segment, loaded, whole_file
 
 
-def strands(opened: OpenFile) -> tuple[Strand, ...] | None:
+def read_ranges(opened: OpenFile) -> tuple[ReadRange, ...] | None:
     layout = opened.layout
     return whole_file(opened) if layout.compression or layout.encoding != "utf-8" else None
 
 
-def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
     if opened.layout.encoding != "utf-8":
         with decoded(opened) as text:
             lines = (OVERSIZED if line is None else raw_line(line) for line in bounded_lines(text))
@@ -24,7 +24,7 @@ def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
         with decompressed(opened) as stream:
             yield from as_segments(opened, _blocks(stream))
     else:
-        start = strand.slot * LIMITS.chunk_bytes
+        start = read_range.start * LIMITS.chunk_bytes
         size = min(LIMITS.chunk_bytes, opened.file.size_bytes - start)
         will_read(opened.stream, [range(max(start - 1, 0), start + size)], size + 1)
         yield loaded(lines_starting_in(opened.stream, start, start + size), size, None if start else 0)

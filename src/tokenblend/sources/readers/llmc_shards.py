@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
-from tokenblend.sources.files import InputFile, read_range
+from tokenblend.sources.files import InputFile, read_bytes_between
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers import llmc_header
-from tokenblend.sources.segments import OpenFile, Segment, Strand, TokenRows, loaded
+from tokenblend.sources.segments import OpenFile, ReadRange, Segment, TokenRows, loaded
 
 _NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")
 
@@ -58,7 +58,7 @@ def _following(numbered: list[tuple[int, InputFile]], position: int) -> tuple[In
 
 def _header(opened: OpenFile, file: InputFile, stream: IO[bytes]) -> tuple[np.dtype[np.integer], int]:
     variant, tokens = llmc_header.parse_header(
-        file.shown, read_range(stream, 0, llmc_header.HEADER_BYTES), file.size_bytes
+        file.shown, read_bytes_between(stream, 0, llmc_header.HEADER_BYTES), file.size_bytes
     )
     if opened.reading.gpt2_implied and variant != llmc_header.VARIANTS["gpt2"]:
         raise DataError(f"{file.shown} has the Llama-3 header, which names no tokenizer. Add `tokenized_with`.")
@@ -67,18 +67,18 @@ def _header(opened: OpenFile, file: InputFile, stream: IO[bytes]) -> tuple[np.dt
 
 def _tokens(stream: IO[bytes], dtype: np.dtype[np.integer], start: int, stop: int) -> NDArray[np.integer]:
     first, last = (llmc_header.HEADER_BYTES + token * dtype.itemsize for token in (start, stop))
-    data = read_range(stream, first, last)
+    data = read_bytes_between(stream, first, last)
     return np.frombuffer(data, dtype, len(data) // dtype.itemsize)
 
 
-def strands(opened: OpenFile) -> None:
+def read_ranges(opened: OpenFile) -> None:
     _header(opened, opened.file, opened.stream)
 
 
-def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
     dtype, tokens = _header(opened, opened.file, opened.stream)
     step = LIMITS.chunk_bytes // dtype.itemsize
-    start, stop = min(strand.slot * step, tokens), min((strand.slot + 1) * step, tokens)
+    start, stop = min(read_range.start * step, tokens), min((read_range.start + 1) * step, tokens)
     ids = _tokens(opened.stream, dtype, start, stop)
     delimiters = np.flatnonzero(ids == opened.reading.delimiter_id)
     starts = delimiters + 1

@@ -10,9 +10,9 @@ import numpy as np
 
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
-from tokenblend.sources.files import InputFile, read_range
+from tokenblend.sources.files import InputFile, read_bytes_between
 from tokenblend.sources.opening import open_input
-from tokenblend.sources.segments import OpenFile, Segment, Strand, TokenRows, loaded, slot_count
+from tokenblend.sources.segments import OpenFile, ReadRange, Segment, TokenRows, loaded, slot_count
 from tokenblend.store.prefixes import Index
 
 
@@ -30,10 +30,10 @@ def pair_prefixes(files: list[InputFile]) -> list[InputFile]:
 def _index(opened: OpenFile) -> Iterator[Index]:
     [file] = opened.file.companions
     with open_input(file) as stream:
-        yield Index.open(file.shown, functools.partial(read_range, stream), file.size_bytes)
+        yield Index.open(file.shown, functools.partial(read_bytes_between, stream), file.size_bytes)
 
 
-def strands(opened: OpenFile) -> tuple[Strand, ...]:
+def read_ranges(opened: OpenFile) -> tuple[ReadRange, ...]:
     slots, before = slot_count(opened.file), 0
     firsts: dict[int, int] = {}
     with _index(opened) as index:
@@ -44,12 +44,12 @@ def strands(opened: OpenFile) -> tuple[Strand, ...]:
                 firsts.setdefault(int(slot), before + int(first))
             before += len(starts_in)
     bounds = itertools.pairwise([*firsts.items(), (slots, before)])
-    return tuple(Strand(slot, end - slot, first=first, last=last) for (slot, first), (end, last) in bounds)
+    return tuple(ReadRange(slot, end - slot, first=first, last=last) for (slot, first), (end, last) in bounds)
 
 
-def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
     with _index(opened) as index:
-        offsets = index.document_offsets(strand.first, strand.last)
-    data = read_range(opened.stream, int(offsets[0]) * index.token_bytes, int(offsets[-1]) * index.token_bytes)
+        offsets = index.document_offsets(read_range.first, read_range.last)
+    data = read_bytes_between(opened.stream, int(offsets[0]) * index.token_bytes, int(offsets[-1]) * index.token_bytes)
     offsets -= offsets[0]
-    yield loaded(TokenRows(np.frombuffer(data, index.dtype), offsets[:-1], offsets[1:]), len(data), strand.first)
+    yield loaded(TokenRows(np.frombuffer(data, index.dtype), offsets[:-1], offsets[1:]), len(data), read_range.first)

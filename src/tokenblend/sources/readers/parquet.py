@@ -1,4 +1,4 @@
-"""Reads Parquet. A strand is the run of row groups that start in one slot; only the wanted columns are read."""
+"""Reads Parquet. A read range is the run of row groups that start in one slot; only the wanted columns are read."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from tokenblend.limits import LIMITS
 from tokenblend.sources.readers.table_segments import SegmentRows, own_bytes
 from tokenblend.sources.readers.tables import naming_damage, read_columns, wanted_columns
 from tokenblend.sources.remote_file import will_read
-from tokenblend.sources.segments import OpenFile, Segment, Strand, slot_count
+from tokenblend.sources.segments import OpenFile, ReadRange, Segment, slot_count
 from tokenblend.store.memos import PackedMemo
 
 _BATCH_BYTES = 1 << 20
@@ -70,7 +70,7 @@ def _most_batch_rows(stored: list[pq.ColumnChunkMetaData], rows: int) -> int:
     return min(LIMITS.parquet_batch_bytes // longest, usual, _MOST_BATCH_ROWS)
 
 
-def strands(opened: OpenFile) -> tuple[Strand, ...]:
+def read_ranges(opened: OpenFile) -> tuple[ReadRange, ...]:
     with naming_damage(opened):
         file = _open(opened)
     wanted_columns(opened, file.schema_arrow)
@@ -83,17 +83,17 @@ def strands(opened: OpenFile) -> tuple[Strand, ...]:
     found = []
     for (slot, first), (next_slot, last) in itertools.pairwise([*firsts.items(), (slots, len(groups))]):
         count = -(-sum(group.num_rows for group in groups[first:last]) // _rows_per_segment(groups[first:last]))
-        found.append(Strand(slot, next_slot - slot, count, max(count, 1), first, last))
+        found.append(ReadRange(slot, next_slot - slot, count, max(count, 1), first, last))
     return tuple(found)
 
 
-def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
     with naming_damage(opened):
         file = _open(opened)
-        numbers = range(strand.first, strand.last)
+        numbers = range(read_range.first, read_range.last)
         groups = [file.metadata.row_group(number) for number in numbers]
         rows, stored_bytes = sum(group.num_rows for group in groups), sum(map(_stored_bytes, groups))
-        row = sum(file.metadata.row_group(number).num_rows for number in range(strand.first))
+        row = sum(file.metadata.row_group(number).num_rows for number in range(read_range.first))
         step, columns = _rows_per_segment(groups), read_columns(opened, file.schema_arrow)
         stored = _column_chunks(groups, columns)
         will_read(opened.stream, _ranges(stored), LIMITS.one_parquet_segment_bytes)

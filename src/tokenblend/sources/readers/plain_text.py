@@ -8,14 +8,14 @@ from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
 from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, gather
 from tokenblend.sources.record_lines import HOLE, OVERSIZED, hole_line, record_line
-from tokenblend.sources.segments import OpenFile, Segment, Strand, whole_file
+from tokenblend.sources.segments import OpenFile, ReadRange, Segment, whole_file
 
 
-def strands(opened: OpenFile) -> tuple[Strand, ...]:
+def read_ranges(opened: OpenFile) -> tuple[ReadRange, ...]:
     return whole_file(opened)
 
 
-def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
     if len(opened.reading.fields) + len(opened.reading.template_fields) > 1:
         raise DataError(f"{opened.file.shown} is plain text, so it has no prompt and response fields, nor any others.")
     records = {"file": _whole, "paragraph": _paragraphs, "line": _lines}[opened.reading.text_unit]

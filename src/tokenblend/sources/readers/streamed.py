@@ -10,14 +10,14 @@ from tokenblend.sources.hub_client import loading_arguments, naming_faults, quie
 from tokenblend.sources.readers.fields import without_idle_fields
 from tokenblend.sources.readers.streams import gather, with_filter_lines
 from tokenblend.sources.readers.tables import row_line, with_floats_as_printed
-from tokenblend.sources.segments import OpenFile, Segment, Strand, loaded, whole_file
+from tokenblend.sources.segments import OpenFile, ReadRange, Segment, loaded, whole_file
 
 
-def strands(opened: OpenFile) -> tuple[Strand, ...]:
+def read_ranges(opened: OpenFile) -> tuple[ReadRange, ...]:
     return whole_file(opened)
 
 
-def segments(opened: OpenFile, strand: Strand) -> Iterator[Segment]:
+def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
     reading = opened.reading
     wanted = {name for field in (*reading.delivered, *reading.beside) for name in (field, field.split(".")[0])}
     filter_lines: list[bytes] = []

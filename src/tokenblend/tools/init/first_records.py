@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from tokenblend.documents.records import parse_records, split_lines
 from tokenblend.errors import DataError
-from tokenblend.sources.files import InputFile, read_range
+from tokenblend.sources.files import InputFile, read_bytes_between
 from tokenblend.sources.read_loop import open_file, segments_of
 from tokenblend.sources.readers.streams import bounded_lines, decoded
 from tokenblend.sources.readers.tables import naming_damage
@@ -53,7 +53,7 @@ def _columns_without_bytes(opened: OpenFile) -> tuple[str, ...]:
         if opened.layout.format == "parquet":
             schema = pq.read_schema(opened.stream)
         else:
-            is_file = read_range(opened.stream, 0, 6) == b"ARROW1"
+            is_file = read_bytes_between(opened.stream, 0, 6) == b"ARROW1"
             opened.stream.seek(0)
             schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(opened.stream).schema
     return tuple(column.name for column in schema if "binary" not in str(column.type))

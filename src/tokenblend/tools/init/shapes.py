@@ -13,7 +13,7 @@ from tokenblend.documents.records import CONVERSATION_FIELDS, JSON_MESSAGES, PYT
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
 from tokenblend.sources.extensions import COMPRESSED_NAME, extension_of
-from tokenblend.sources.files import InputFile, read_range
+from tokenblend.sources.files import InputFile, read_bytes_between
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers import llmc_header
 from tokenblend.sources.segments import EXPANSION
@@ -56,7 +56,7 @@ def shape_of(file: InputFile) -> Shape:
     """Raises a DataError that says why the file cannot be a source."""
     if extension_of(file.name) == "bin":
         with open_input(file) as stream:
-            head = read_range(stream, 0, llmc_header.HEADER_BYTES)
+            head = read_bytes_between(stream, 0, llmc_header.HEADER_BYTES)
         if not llmc_header.is_shard(head):
             raise DataError("a .bin needs an llm.c header, or Megatron's .idx beside it")
         is_gpt2 = llmc_header.parse_header(file.shown, head, file.size_bytes)[0] == llmc_header.VARIANTS["gpt2"]
