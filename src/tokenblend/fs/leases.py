@@ -8,12 +8,16 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from tokenblend.background import alongside
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.fs.owners import has_owner, owner_is_dead, unique_name
+from tokenblend.fs.stopping import raise_if_stopping
 from tokenblend.limits import LIMITS
+
+T = TypeVar("T")
 
 
 def _write(folder: Folder, name: str, seconds: float) -> None:
@@ -117,3 +121,10 @@ def turn(
                 return
             if not live_leases(folder, kind):
                 break
+
+
+def made_once(leases: Folder, kind: str, find: Callable[[], T | None], make: Callable[[], T], waiting: str) -> T:
+    """Wait for whoever is making it, or make it. `make` must leave its result where `find` looks."""
+    with turn(leases, kind, waiting, raise_if_stopping, is_needless=lambda: find() is not None):
+        found = find()
+        return make() if found is None else found

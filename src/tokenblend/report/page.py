@@ -1,26 +1,100 @@
-"""Renders report.html. Jinja escapes every value that the page shows."""
+"""Renders report.html, with its samples and its summaries."""
 
 import functools
+import re
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
+import numpy as np
 from markupsafe import Markup
 
+from tokenblend.errors import redact
 from tokenblend.export.trainers import carries_masks
 from tokenblend.fs.folder import Folder
 from tokenblend.report.decoding import Decode, Decoded, decode_document, load_decoder
 from tokenblend.report.engine import describe_engine
 from tokenblend.report.exports import export_results
-from tokenblend.report.samples import sample_documents
-from tokenblend.report.summaries import filters_in_use, grouped_warnings
+from tokenblend.selection.filters.table import filters_of
 from tokenblend.spec.checked import Spec
+from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.manifest import Manifest, SourceRecord
-from tokenblend.store.records import BadLine, BenchmarkHit
-from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, short_count
+from tokenblend.store.prefixes import Document, Index
+from tokenblend.store.records import BadLine, BenchmarkHit, Part
+from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, short_count, some_of
 
+_SMALL_INDEX_BYTES = 1 << 20
 _MOST_ROWS, _BAD_RECORDS = 100, 3
 _SAMPLES, _SAMPLE_TOKENS = 3, 160
+
+
+def sample_documents(folder: Folder, part: Part, count: int) -> list[Document]:
+    """Read up to `count` evenly spaced documents, in few requests: the part's record says what files it has."""
+    name = f"{part.name}.idx"
+    size_bytes = part.files[name].size_bytes
+    whole = folder.read(name) if size_bytes <= _SMALL_INDEX_BYTES else None
+    index = Index.open(
+        redact(folder.path(name)),
+        lambda start, end: folder.read(name, start, end) if whole is None else whole[start:end],
+        size_bytes,
+    )
+
+    def read(number: int) -> Document:
+        # A document with no tokens has no sequence, so the sequences are the documents worth showing.
+        start_bytes, tokens = int(index.starts_bytes(number, number + 1)[0]), int(index.lengths(number, number + 1)[0])
+        data = folder.read(f"{part.name}.bin", start_bytes, start_bytes + tokens * index.token_bytes)
+        ids, start = np.frombuffer(data, index.dtype), start_bytes // index.token_bytes
+        if LOSS_MASK.name not in part.columns:
+            return Document(ids)
+        return Document(ids, np.frombuffer(folder.read(part.name + LOSS_MASK.suffix, start, start + tokens), np.uint8))
+
+    count = min(count, index.sequences)
+    return folder.each(read, [number * index.sequences // count for number in range(count)])
+
+
+def grouped_warnings(warnings: list[str], names: Iterable[str]) -> list[tuple[str, list[str]]]:
+    """Group the warnings that differ only in names, numbers and places. A group's title is its first, shortened."""
+    named = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})(?!\w)")
+    groups: dict[str, tuple[str, list[str]]] = {}
+    for warning in warnings:
+        title = named.sub(lambda name: name[0] if len(name[0]) <= 16 else f"{name[0][:15]}\u2026", warning)
+        kind = re.sub(r"\S*[\d/]\S*|s\b", "", named.sub("", warning))  # the last is a plural
+        groups.setdefault(kind, (title, []))[1].append(warning)
+    return list(groups.values())
+
+
+@dataclass
+class FilterRow:
+    rule: str
+    sources: list[str] = field(default_factory=list)
+    dropped: int = 0
+    records: int = 0
+
+
+def filters_in_use(spec: Spec, manifest: Manifest) -> list[FilterRow]:
+    """List each rule of the blend file that leaves documents out, with what it has dropped."""
+    blend, found = spec.blend, dict[str, FilterRow]()
+    for source in manifest.sources:
+        entry = spec.sources[source.name].entry
+        rules = {filter.reason: f"{name}: {getattr(entry, name)}" for name, filter in filters_of(entry).items()}
+        if entry.overlong == "drop":
+            rules["too_long"] = f"max_document_tokens: {entry.max_document_tokens}"
+        if blend.exclude:
+            rules["excluded"] = "exclude"
+        if spec.benchmarks:
+            rules["contaminated"] = f"decontaminate: {some_of(benchmark.name for benchmark in spec.benchmarks)}"
+        if manifest.after:
+            rules["already_used"] = f"after: {some_of(manifest.after)}"
+        if blend.dedup:
+            rules["duplicate"] = f"dedup: {blend.dedup}"
+        for reason, rule in rules.items():
+            row = found.setdefault(rule, FilterRow(rule))
+            row.sources.append(source.name)
+            row.dropped += source.counts.dropped.get(reason, 0)
+            row.records += source.counts.records
+    return list(found.values())
 
 
 def _histograms(manifest: Manifest) -> dict[str, list[tuple[int, int]]]:

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.records import weigh_lines
-from tokenblend.fs.once import made_once
+from tokenblend.fs.leases import made_once
 from tokenblend.hashing import key_of, seed_of
 from tokenblend.limits import LIMITS
 from tokenblend.selection.catalog import Catalog

@@ -109,9 +109,9 @@ def export_name(format: str, key: str) -> str:
     return f"exports/{format}-{key}"
 
 
-def finished_shard_name(stream: int, number: int) -> str:
+def finished_shard_name(shard_set: int, number: int) -> str:
     """Name the record that commits one shard. It is there until the export has its manifest."""
-    return f"shard-{stream}-{number:06d}.json"
+    return f"shard-{shard_set}-{number:06d}.json"
 
 
 def is_finished_shard(name: str) -> bool:

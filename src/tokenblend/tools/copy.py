@@ -2,30 +2,38 @@
 
 import contextlib
 import json
+import logging
 import os
+import re
 import threading
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 
 import msgspec
 
-from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.errors import BlendFileError, DataError, TokenblendError, explain, redact
 from tokenblend.fs.checksums import DamagedFile, FileSum, sum_of_bytes
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.local import exists, is_folder
 from tokenblend.fs.space import held_bytes, require_room
 from tokenblend.fs.transfer import Transfer
+from tokenblend.limits import LIMITS
+from tokenblend.selection.origins import FIRST_LINES, count_first_lines, read_first_lines
 from tokenblend.store.copies import DATA, MARKER, PATH_LISTS, CopyMarker, is_copy
 from tokenblend.store.layout import MANIFEST, STAGES
 from tokenblend.store.manifest import Manifest, encode_manifest, open_stages, open_version, repair_advice
-from tokenblend.store.records import SEAL, read_record, write_record
-from tokenblend.tools.copy_benchmarks import without_items
-from tokenblend.tools.copy_rows import count_rows
-from tokenblend.tools.stored_files import token_files, tracing_files
-from tokenblend.wording import some_of
+from tokenblend.store.origins import ChunkOrigin, OriginBlock, OriginFile, Origins, read_block
+from tokenblend.store.records import SEAL, encode_record, read_record, write_record
+from tokenblend.tools.stored_files import all_origins, token_files, tracing_files
+from tokenblend.wording import counted, short_bytes, some_of
 
 _AT_ONCE = 8
+_HITS_SECTION = re.compile(rb"<section><h2>Benchmark hits</h2>.*?</section>", re.DOTALL)
+_ITEM_TEXT = re.compile(rb'<br><span class="soft">[^<]*</span>')
+_INPUT_BYTES_PER_COPIED_BYTE = 10
+"""To count rows, `copy` reads the larger of these two amounts without being asked."""
 
 
 @dataclass
@@ -155,3 +163,72 @@ def _finish(plan: _Plan) -> None:
             plan.target.write(name, data)
             if plan.target.read(name) != data:
                 raise DataError(f"{redact(plan.target.path(name))} does not hold what was written to it.")
+
+
+def without_items(manifest: Manifest, folder: Folder, files: Mapping[str, FileSum]) -> dict[str, bytes]:
+    """Give those of `files` that may quote items, without the quotes. Each hit still names its item's row."""
+    quoting = [source for source in manifest.sources if source.benchmark_hits]
+    edits = {"contamination.jsonl": _edit_hits, "report.html": _edit_report} if quoting else {}
+    store = f"{DATA}/" if manifest.is_copy else ""
+    edits |= {f"{store}{source.tokenized}/{MANIFEST}": _edit_record for source in quoting}
+    return {name: edit(_read(folder, name, files[name])) for name, edit in edits.items() if name in files}
+
+
+def _read(folder: Folder, name: str, expected: FileSum) -> bytes:
+    data = folder.read_if_there(name)
+    if data is None or sum_of_bytes(data) != expected:
+        raise DamagedFile(f"{redact(folder.path(name))} is missing or damaged.")
+    return data
+
+
+def _edit_hits(data: bytes) -> bytes:
+    return "".join(json.dumps(json.loads(line) | {"item_text": ""}) + "\n" for line in data.splitlines()).encode()
+
+
+def _edit_report(data: bytes) -> bytes:
+    return _HITS_SECTION.sub(lambda section: _ITEM_TEXT.sub(b"", section[0]), data)
+
+
+def _edit_record(data: bytes) -> bytes:
+    record = {name: value for name, value in json.loads(data).items() if name != SEAL}
+    return encode_record(record | {"hits": [hit | {"item_text": ""} for hit in record["hits"]]})
+
+
+def count_rows(manifest: Manifest, target: Folder, copied_bytes: int | None, warnings: list[str]) -> dict[str, bytes]:
+    """Count the rows that the run skipped, while the input is at hand. With `copied_bytes`, only if that is cheap."""
+    entries = [origins for origins in all_origins(manifest) if origins.options_keys]
+    found = {origins.name: read_first_lines(target / origins.name) for origins in entries}  # by an earlier try
+    waiting = [
+        (origins, file, chunks)
+        for origins in entries
+        for file, chunks in _uncounted(manifest, origins).items()
+        if file.url not in found[origins.name].lines
+    ]
+    input_bytes = sum(max(chunk.start_bytes for chunk in chunks) for _, _, chunks in waiting)
+    effect = "`trace` on the copy will name some rows by their distance from a byte of the file"
+    if copied_bytes is not None and input_bytes > max(
+        LIMITS.counted_input_bytes, _INPUT_BYTES_PER_COPIED_BYTE * copied_bytes
+    ):
+        warnings.append(f"{effect}. To number all rows, add --count-rows, which reads {short_bytes(input_bytes)}.")
+        waiting = []
+    elif input_bytes > 1 << 30:
+        logging.getLogger(__name__).info("Reading %s of input to number its rows.", short_bytes(input_bytes))
+    failures = {}
+    for origins, file, chunks in waiting:
+        try:
+            found[origins.name].lines[file.url] = dict(count_first_lines(file, chunks, origins.options_keys))
+        except (OSError, TokenblendError) as error:
+            failures[file.url] = str(explain(error)).rstrip(".")
+    if failures:
+        url, reason = next(iter(failures.items()))
+        warnings.append(f"{effect}: the rows of {counted(len(failures), 'file')} cannot be counted. {url}: {reason}.")
+    return {f"{name}/{FIRST_LINES}": encode_record(record) for name, record in found.items() if record.lines}
+
+
+def _uncounted(manifest: Manifest, origins: Origins) -> dict[OriginFile, list[ChunkOrigin]]:
+    files = defaultdict(list)
+    for record in (block for blocks in origins.blocks.values() for block in blocks):
+        for chunk in read_block(Folder(manifest.store), origins, record, OriginBlock).chunks:
+            if chunk.first_line is None:
+                files[chunk.file].append(chunk)
+    return files

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import msgspec
 
 from tokenblend.errors import DataError, TransientError, redact
-from tokenblend.fs.once import made_once
+from tokenblend.fs.leases import made_once
 from tokenblend.hashing import key_of
 from tokenblend.limits import LIMITS
 from tokenblend.sources.extensions import EXTENSIONS, extension_of
