@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenblend import BlendFileError
-from tokenblend.experiments.tables import name_key, read_shares, read_table, table_bytes
-from tokenblend.limits import LIMITS
+from tokenblend.experiments.tables import MAX_BYTES, name_key, read_shares, read_table, table_bytes
 
 CLEAN = "run,web,code\na,0.75,0.25\nb,0.125,0.875\n"
 SHARES = {"a": {"web": 0.75, "code": 0.25}, "b": {"web": 0.125, "code": 0.875}}
@@ -82,7 +81,7 @@ def test_sources_that_differ_in_case_keep_their_columns(tmp_path):
         (CLEAN.replace("\nb,", "\né,").encode("cp1252"), "line 3: this is not UTF-8"),
         (b"PK\x03\x04\x14\0", "spreadsheet"),
         ("", "no rows of numbers"),
-        pytest.param(b"a,1\n" * (LIMITS.blend_file_bytes // 4 + 1), "over 8 MiB", id="large"),
+        pytest.param(b"a,1\n" * (MAX_BYTES // 4 + 1), "over 8 MiB", id="large"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(tmp_path, content, message):

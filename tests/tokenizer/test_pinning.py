@@ -185,7 +185,7 @@ def test_a_cached_tokenizer_needs_no_heavy_import_and_no_thread(tmp_path, name):
     pin(name, tmp_path / "a")
     script = f"""
 import os, sys, psutil
-from tokenblend.tokenizer import engines, pinning
+from tokenblend.documents.tokenizer import engines, pinning
 pinned = pinning.pin_tokenizer({name!r}, pinning.Store(pinning.Folder({str(tmp_path / "b")!r})), False)
 assert not {{"transformers", "prefect", "tokenizers", "fastokens"}} & set(sys.modules)
 files, threads = engines.TokenizerFiles.at(pinned.folder), psutil.Process().num_threads()

@@ -81,7 +81,7 @@ class OlmoCore(bare_ids.BareIds):
             "def data_options(names):",
             f'    options = dict(tokenizer=tokenizer_config, sequence_length={length}, work_dir="dataset-cache")',
             *(['    options["label_mask_paths"] = [f"{folder}/{name}.mask" for name in names]'] if masked else []),
-            '    return dict(self.options, paths=[f"{folder}/{name}.npy" for name in names], dtype=dtype)',
+            '    return dict(options, paths=[f"{folder}/{name}.npy" for name in names], dtype=dtype)',
             f'train_names = [f"train-{{n:05d}}.{dtype}" for n in range({len(export.shards("train"))})]',
         ]
         return "\n".join(lines + _training_lines(masked) + _validation_lines(export.shards("valid")))
