@@ -57,7 +57,14 @@ def test_the_links_of_the_docs_lead_to_a_file_and_a_heading():
 
 
 def test_the_architecture_names_modules_that_exist():
-    folders = (ROOT / name for name in ("src", "cli", "flows", "tasks"))
+    folders = (ROOT / name for name in ("src", "cli", "flows", "tasks", "tests"))
     modules = [path.as_posix() for folder in folders for path in folder.rglob("*.py")]
     named = re.findall(r"`([a-z_/]+\.py)`", prose_of(ROOT / "docs/architecture.md"))
     assert named and not [name for name in named if not any(module.endswith(f"/{name}") for module in modules)]
+
+
+def test_the_architectures_examples_are_those_that_tests_run():
+    examples = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/architecture.md").read_text())
+    tests = [path.read_text() for path in ROOT.glob("tests/test_seam_*.py")]
+    assert len(examples) == len(tests) == 3
+    assert [example for example in examples if not any(example in test for test in tests)] == []
