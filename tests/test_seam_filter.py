@@ -2,10 +2,12 @@
 
 import pytest
 
+import tokenblend
 from support import texts, texts_of
 from tokenblend.selection.filters.filter import TextFilter
 from tokenblend.selection.filters.table import FILTERS
-from tokenblend.spec.model import Blend, Entry
+from tokenblend.spec.model import Benchmark, Blend, Entry
+from tokenblend.spec.source_options import FilterOptions
 from tokenblend.tools.preview import preview
 
 
@@ -66,3 +68,19 @@ def test_its_answers_are_cached(project, without_word, monkeypatch):
 def test_each_filter_has_a_key_of_the_blend_file_and_a_reason_of_its_own():
     assert FILTERS.keys() <= Blend.model_fields.keys()
     assert len({kind.reason for kind in FILTERS.values()}) == len(FILTERS)
+
+
+def test_a_look_that_meets_only_dropped_documents_foretells_no_failure(project, without_word):
+    without_word("river")
+    blend = project.blend(project.write("a.jsonl", [*(f"river {number}" for number in range(20_000)), "kept"]))
+    [planned], [inspected] = tokenblend.plan(blend).sources, preview(blend, 1, (), {})
+    assert (planned.error, inspected.error) == (None, None)
+    assert texts_of(project.source("a.jsonl")) == ["kept"]
+
+
+def test_a_benchmark_takes_no_filter():
+    own_keys = FILTERS.keys() & Entry.model_fields.keys()
+    assert own_keys == FilterOptions.model_fields.keys()
+    for key in own_keys:
+        with pytest.raises(ValueError, match=f"read whole, as text; remove `{key}`"):
+            Benchmark.model_validate({"path": "a.jsonl", key: "5"})

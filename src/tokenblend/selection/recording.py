@@ -21,6 +21,7 @@ from tokenblend.selection.accounting import (
 from tokenblend.selection.benchmarks.stored import load_benchmarks
 from tokenblend.selection.choosing import Avoided, SourceRequest, choose_documents
 from tokenblend.selection.filter_check import check_files
+from tokenblend.selection.filters.table import keys_that_dropped
 from tokenblend.selection.origins import record_origins
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.selection.take import DocumentSelection
@@ -104,7 +105,7 @@ def describe_selection(
     if problem := refusal(found, counts.records, counts.dropped, resolved.source.entry):
         raise DataError(problem)
     if not counts.tokens and request.cap_tokens != 0:
-        raise DataError("\n  ".join([_why_empty(counts, request), *describe_findings(found, counts.records)]))
+        raise DataError("\n  ".join([_why_empty(counts), *describe_findings(found, counts.records)]))
     selection = Selection(totals.train, totals.valid, sorted_distinct(totals.keys))
     train_key, valid_key = keys.rows_key(selection.train), keys.rows_key(selection.valid)
     record = Tokenized(
@@ -131,15 +132,15 @@ def describe_selection(
     return record, selection
 
 
-def _why_empty(counts: Counts, request: SourceRequest) -> str:
+def _why_empty(counts: Counts) -> str:
     if counts.dropped.get("no_trainable_tokens"):
         return (
             "No document has a trainable token: there is no assistant turn, or `max_document_tokens` cuts it off. "
             "Check the roles, or set `loss_mask: false` to train on every token."
         )
     reasons = ", ".join(f"{number:,} {reason}" for reason, number in counts.dropped.items()) or "none"
-    causes = [f"`{name}`" for name, filter in request.filters.items() if counts.dropped.get(filter.reason)]
-    fix = causes[-1] if causes else "the input"
+    filters = keys_that_dropped(counts.dropped)
+    fix = f"`{filters[-1]}`" if filters else "the input"
     return (
         f"The source has no tokens to train on ({counts.records:,} records; dropped: {reasons}). Check {fix}, "
         "or set `weight: 0`."

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tokenblend.spec.outputs import MegatronOutput, Outputs, Trainer, outputs_as_mapping
-from tokenblend.spec.source_options import SourceOptions
+from tokenblend.spec.source_options import FilterOptions, SourceOptions
 from tokenblend.spec.values import Count, Cron, LibraryOptions, Positive, Section, Text, Texts, Weight
 
 
@@ -73,7 +73,7 @@ class Benchmark(Entry):
 
     @model_validator(mode="after")
     def _is_read_whole(self) -> Self:
-        keys = ("weight", "sources", "validation", "max_samples", "where", "min_document_tokens", "tokenized_with")
+        keys = ("weight", "sources", "validation", "max_samples", "tokenized_with", *FilterOptions.model_fields)
         if stray := self.given(*keys):
             raise ValueError(f"a benchmark is read whole, as text; remove `{stray[0]}`")
         return self

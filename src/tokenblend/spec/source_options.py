@@ -57,7 +57,16 @@ RIVAL_KEYS = {
 """Keys that say the same thing in another way. Setting one puts aside those that are inherited."""
 
 
-class SourceOptions(Section):
+class FilterOptions(Section):
+    """The keys of the filters that a source can set by itself."""
+
+    min_document_tokens: Count | None = None
+    """Leave out documents with fewer tokens, special tokens included."""
+    where: Text | None = None
+    """A Jinja expression over a record's fields. Those of the file, the group and the source must all hold."""
+
+
+class SourceOptions(FilterOptions):
     """Keys that a source takes from its group or from the top of the file, unless it sets them itself."""
 
     content_field: Text = "text"
@@ -110,10 +119,6 @@ class SourceOptions(Section):
     """Keep empty texts as documents."""
     max_document_tokens: Annotated[Count, Field(ge=4)] | None = None
     """The longest document, special tokens included."""
-    min_document_tokens: Count | None = None
-    """Leave out documents with fewer tokens, special tokens included."""
-    where: Text | None = None
-    """A Jinja expression over a record's fields. Those of the file, the group and the source must all hold."""
     overlong: Literal["truncate", "drop", "split"] = "truncate"
     """What happens to a document past `max_document_tokens`, or to a conversation that is longer than a row."""
     compat: Literal["megatron", "modelopt"] | None = None

@@ -24,6 +24,7 @@ from tokenblend.limits import LIMITS
 from tokenblend.run.context import Context
 from tokenblend.selection.choosing import SourceRequest, choose_documents
 from tokenblend.selection.estimate import Estimate, Sampled, estimate, held_out_tokens
+from tokenblend.selection.filters.table import keys_that_dropped
 from tokenblend.selection.order import expected_chunks
 from tokenblend.selection.recording import describe_selection
 from tokenblend.selection.source import ResolvedSource
@@ -171,16 +172,17 @@ def _check_tokens(resolved: ResolvedSource, whole: Estimate) -> list[str]:
         return []
     sample, dropped = whole.sampled, Counter(whole.sampled.dropped)
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()) or "none"
-    causes = {"no_trainable_tokens": "the roles", "filtered": "`where`"}
-    fix = next((cause for reason, cause in causes.items() if dropped[reason]), "the input")
+    filters = keys_that_dropped(dropped)
+    fix = f"`{filters[-1]}`" if filters else "the input"
+    if dropped["no_trainable_tokens"]:
+        fix = "the roles"
     problem = (
         f"A sample of the source has no tokens to train on ({sample.records:,} records; dropped: {reasons}). "
         f"Check {fix}, or set `weight: 0`."
     )
     # A filter may be after rare documents, which a sample can miss.
-    is_filtered = dropped["filtered"] > 0 or dropped["too_short"] > 0
     nothing_matches = sample.is_everywhere and dropped["filtered"] == sample.records
-    return _foreseen(resolved, problem, nothing_matches or not is_filtered)
+    return _foreseen(resolved, problem, nothing_matches or not filters)
 
 
 def _check_validation(resolved: ResolvedSource, whole: Estimate) -> list[str]:

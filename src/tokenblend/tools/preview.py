@@ -24,7 +24,7 @@ from tokenblend.selection.accounting import describe_findings
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.choosing import SourceRequest
 from tokenblend.selection.filter_check import check_filter
-from tokenblend.selection.filters.table import judge
+from tokenblend.selection.filters.table import judge, keys_that_dropped
 from tokenblend.selection.filters.where import fields_read_by, matching_lines
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
@@ -138,7 +138,7 @@ def _preview(spec: Spec, resolved: ResolvedBlend, name: str, samples: int, decod
             *_bad_records(source, heads),
             *_export_losses(spec, source, heads),
         ],
-        error=problem or _refusal(source, records, documents, dropped["bad"]),
+        error=problem or _refusal(source, records, documents, dropped),
     )
 
 
@@ -192,13 +192,13 @@ def _export_losses(spec: Spec, source: ResolvedSource, heads: list[_Head]) -> It
         yield from describe_cuts(format, rule, cuts)
 
 
-def _refusal(source: ResolvedSource, records: int, documents: int, bad: int) -> str | None:
-    tolerance = source.source.entry.max_bad_fraction
+def _refusal(source: ResolvedSource, records: int, documents: int, dropped: Counter[str]) -> str | None:
+    tolerance, bad = source.source.entry.max_bad_fraction, dropped["bad"]
     if bad > tolerance * records:
         return (
             f"{counted(bad, 'bad record')} in the {records:,} read is over the tolerance of {tolerance:g}. If the rest "
             "is alike, a run will fail. Check the source's fields, mend the records, or raise `max_bad_fraction`."
         )
-    if not documents and not source.source.entry.where:  # its matches may lie further on
+    if not documents and not keys_that_dropped(dropped):  # what a filter keeps may lie further on
         return f"No document came of the {counted(records, 'record')} read. Check the source's fields and roles."
     return None

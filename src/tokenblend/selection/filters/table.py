@@ -34,6 +34,11 @@ def filters_of(entry: Entry, pinned: Mapping[str, object] | None = None) -> dict
     return filters
 
 
+def keys_that_dropped(dropped: Mapping[str, int]) -> list[str]:
+    """Name the filters that dropped a document, given the counts by reason."""
+    return [name for name, kind in FILTERS.items() if dropped.get(kind.reason)]
+
+
 def judge(
     filters: Sequence[Filter], index: ChunkIndex, records: Records, recipe: Recipe
 ) -> tuple[Flags, dict[str, int]]:
