@@ -10,6 +10,7 @@ from support import jsonl, texts
 from support.kill_harness import Started, kill_repeatedly
 from support.scenes import Exports
 from tokenblend.cli.main import main
+from tokenblend.flows.server.importing import importing_prefect
 
 
 def test_crash_safe_under_kill_9(project, prefect_server):
@@ -42,3 +43,11 @@ def test_a_signal_that_a_library_turns_into_an_error_still_stops_the_command(pro
 
     monkeypatch.setattr("tokenblend.flows.launch.find_server", interrupted)
     assert main(["run", project.blend(project.write("a.jsonl", texts(5)))]) == status
+
+
+def test_a_signal_waits_for_the_end_of_prefects_import():
+    reached, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    with pytest.raises(KeyboardInterrupt), importing_prefect():
+        signal.raise_signal(signal.SIGINT)
+        reached.append("the end")
+    assert reached == ["the end"] and signal.signal(signal.SIGINT, before) is signal.default_int_handler

@@ -25,7 +25,7 @@ def test_the_rate_of_requests_does_not_grow_with_the_sources(monkeypatch):
     for name in ("create_progress_artifact", "update_progress_artifact"):
         monkeypatch.setattr(cards, name, lambda *arguments: requests.append(arguments) or len(requests))
     monkeypatch.setattr(cards, "delete_artifacts", lambda ids: None)
-    assert 60 / cards.SECONDS_PER_REQUEST <= 400 / 3
+    assert 60 / LIMITS.progress_request_seconds <= 400 / 3
     monkeypatch.setattr(LIMITS, "progress_request_seconds", 0.01)
     started = time.monotonic()
     with cards.showing_progress("blend", sources):
