@@ -53,16 +53,6 @@ def test_a_preload_runs_once_for_all_workers_even_those_started_before_it(worker
     assert (loaded, len(set(processes)), (tmp_path / "log").read_text()) == ((1,) * 4, 2, "x")
 
 
-def test_a_preload_can_begin_before_the_first_job_and_without_a_thread(workers, tmp_path):
-    threads, log = threading.active_count(), tmp_path / "log"
-    preload = functools.partial(exec, f"import sys; sys.loaded = 1; open({str(log)!r}, 'a').write('x')")
-    workers.start_preload(preload)
-    assert threading.active_count() == threads
-    until(log.exists)
-    assert results(workers, eval, ["__import__('sys').loaded"]) == [1]
-    assert (results(workers, abs, [-1], preload), log.read_text()) == ([1], "x")
-
-
 def test_a_preload_that_starts_a_thread_is_not_forked_from(workers):
     code = "import sys, threading, time; sys.loaded = 1; threading.Thread(target=time.sleep, args=[99]).start()"
     assert results(workers, eval, ["hasattr(__import__('sys'), 'loaded')"], functools.partial(exec, code)) == [False]

@@ -33,9 +33,6 @@ class Backend(Protocol):
         self, function: Callable[..., Result], *arguments: Any, preload: Preload | None = None
     ) -> Future[Result]: ...
 
-    def start_preload(self, preload: Preload) -> None:
-        """Begin a preload before the first job. It does not wait, and starts no thread."""
-
     def is_loss(self, error: BaseException) -> bool:
         """Tell whether the job died with its worker, and so may be submitted again."""
 

@@ -185,9 +185,6 @@ class DaskWorkers:
         job = self._executor.submit(_in_worker, source_digest(), pickle.dumps((function, arguments)))
         return _confirmed(job, self._confirming)
 
-    def start_preload(self, preload: Preload) -> None:
-        """Each worker loads its own tokenizer, with its first job."""
-
     def is_loss(self, error: BaseException) -> bool:
         """Tell whether the job was lost. Dask cancels every job when its scheduler goes."""
         return isinstance(error, CancelledError) or type(error).__name__ == "KilledWorker"

@@ -92,11 +92,6 @@ class LocalProcesses:
     ) -> Future[Result]:
         return self._threads.submit(self._run, function, arguments, preload)
 
-    def start_preload(self, preload: Preload) -> None:
-        if not self._has_preloaded:
-            self._has_preloaded = True
-            self._live_parent().preload(preload)
-
     def _run(self, function: Callable[..., Result], arguments: tuple[Any, ...], preload: Preload | None) -> Result:
         thread = threading.get_ident()
         try:
@@ -131,8 +126,9 @@ class LocalProcesses:
         return worker
 
     def _fork(self, function: Callable[..., object], preload: Preload | None) -> Connection:
-        if preload:
-            self.start_preload(preload)
+        if preload and not self._has_preloaded:
+            self._has_preloaded = True
+            self._live_parent().preload(preload)
         if not self._live_parent().can_fork():
             _log.debug("The tokenizer cannot be shared, so each worker loads its own.")
             self._parent = None

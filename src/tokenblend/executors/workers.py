@@ -44,9 +44,6 @@ class Workers:
     def count(self) -> int:
         return self._backend.count
 
-    def start_preload(self, preload: Preload) -> None:
-        self._backend.start_preload(preload)
-
     def run(
         self,
         function: Callable[[Job], Result],

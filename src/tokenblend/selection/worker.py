@@ -48,11 +48,8 @@ def preload_for(job: Job) -> Preload | None:
     is_known = all(
         len(request.memos) >= min(len(request.segments), request.count or math.inf) for request in job.requests
     )
-    return None if is_known else preload_of(job.recipe)
-
-
-def preload_of(recipe: Recipe) -> Preload | None:
-    if recipe.shard_format or recipe.engine in PYTHON_ENGINES:
+    recipe = job.recipe
+    if is_known or recipe.shard_format or recipe.engine in PYTHON_ENGINES:
         return None
     # Reading from object storage starts a thread, after which a process cannot fork.
     return functools.partial(_load_tokenizer, recipe) if is_local(recipe.tokenizer_folder) else None

@@ -102,9 +102,6 @@ class _InThisThread:
         future.set_result(function(*arguments))
         return future
 
-    def start_preload(self, preload: object) -> None:
-        pass
-
     def is_loss(self, error: BaseException) -> bool:
         return False
 
