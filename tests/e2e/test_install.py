@@ -48,7 +48,8 @@ def test_installed_outside_the_checkout_it_runs_a_blend(tmp_path, origin):
     found = json.loads(run("env/bin/tokenblend", "init", site / "tokenblend/blends/quickstart", "--json"))
     assert [source["kind"] for source in found["sources"]] == ["pairs", "text", "text"]
     result = json.loads(run("env/bin/tokenblend", "run", "blend.yaml", "--json"))
-    assert result["tokens"] == sum(source["tokens"] for source in found["sources"])
+    held_out_tokens = sum(source["valid_tokens"] for source in result["sources"])
+    assert result["tokens"] + held_out_tokens == sum(source["tokens"] for source in found["sources"])
     assert "is intact" in run("env/bin/tokenblend", "verify", "out/blend")
     if origin == "wheel":
         planned = json.loads(run("env/bin/tokenblend", "plan", "quickstart", "--json"))
