@@ -165,8 +165,8 @@ def _write_files(
 
     folder.each(write, contents)
     for name, export in manifest.exports.items():
-        files = {file_name: file for shard in export.shards for file_name, file in shard.files.items()}
+        files = [file_name for shard in export.shards for file_name in shard.files]
         copy = functools.partial((folder / name).copy_from, store.root / export.entry)
         each(copy, files, at_once(folder.url, store.root.url, most=_COPIES_AT_ONCE))
-        manifest.files |= {f"{name}/{file_name}": file for file_name, file in files.items()}
+    manifest.files |= exported_files(manifest)
     folder.write(MANIFEST, encode_manifest(manifest))
