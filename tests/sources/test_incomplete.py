@@ -18,7 +18,7 @@ from tokenblend.store.layout import Store
 from tokenblend.tools.plan import plan
 from tokenblend.tools.preview import preview
 
-s3, hub, only_loopback = loopback.s3, loopback_hub.hub, loopback.only_loopback
+s3, hub, only_loopback, put = loopback.s3, loopback_hub.hub, loopback.only_loopback, loopback.put
 ROW = jsonl(["a"])
 LINE = "\n  incomplete: allow"
 
@@ -29,24 +29,6 @@ def shards(*numbers, total=4, folder=""):
 
 def listing(project, **keys):
     return list_source(Entry(**keys), Store(Folder(str(project.store))), [])[0]
-
-
-@pytest.fixture(params=["local", "s3", "hub"])
-def put(request, project):
-    """Stores files in in/, and gives a function from a pattern to the keys of a source that reads it."""
-
-    def store(files):
-        files = files if isinstance(files, dict) else dict.fromkeys(files, ROW)
-        if request.param == "hub":
-            request.getfixturevalue("hub").commit("org/data", {f"in/{name}": data for name, data in files.items()})
-            return lambda pattern: {"hf_dataset": "org/data", "files": pattern}
-        for name, data in files.items():
-            if request.param == "s3":
-                request.getfixturevalue("s3").put(f"s3://bucket/in/{name}", data)
-            project.write(f"in/{name}", data)
-        return lambda pattern: {"path": f"{'s3://bucket' if request.param == 's3' else project.root}/{pattern}"}
-
-    return store
 
 
 def test_a_missing_or_empty_shard_is_refused_unless_the_pattern_leaves_it_out(project, put):

@@ -16,34 +16,24 @@ from tokenblend.spec.model import Entry
 from tokenblend.store.layout import Store
 from tokenblend.tools.init.draft import init
 
-s3, hub, only_loopback = loopback.s3, loopback_hub.hub, loopback.only_loopback
+s3, hub, only_loopback, put = loopback.s3, loopback_hub.hub, loopback.only_loopback, loopback.put
 ROW = jsonl(["a"])
 
 
-@pytest.fixture(params=["local", "s3", "hub"])
-def storage(request, project):
+@pytest.fixture
+def storage(put, project):
     """Stores files, and gives a function from a pattern to the names and warnings of its listing."""
 
-    def put(files):
-        files = files if isinstance(files, dict) else dict.fromkeys(files, ROW)
-        if request.param == "hub":
-            request.getfixturevalue("hub").commit("org/data", {f"in/{name}": data for name, data in files.items()})
-        for name, data in files.items():
-            if request.param == "s3":
-                request.getfixturevalue("s3").put(f"s3://bucket/in/{name}", data)
-            project.write(f"in/{name}", data)
+    def store(files):
+        keys_for = put(files)
+
+        def listed(pattern):
+            listing, _ = list_source(Entry(**keys_for(pattern)), Store(Folder(str(project.store))), [])
+            return [file.url.rpartition("/in/")[2] for file in listing.files], " ".join(listing.warnings)
+
         return listed
 
-    def listed(pattern):
-        keys = {
-            "local": {"path": f"{project.root}/{pattern}"},
-            "s3": {"path": f"s3://bucket/{pattern}"},
-            "hub": {"hf_dataset": "org/data", "files": pattern},
-        }[request.param]
-        listing, _ = list_source(Entry(**keys), Store(Folder(str(project.store))), [])
-        return [file.url.rpartition("/in/")[2] for file in listing.files], " ".join(listing.warnings)
-
-    return put
+    return store
 
 
 def test_a_folder_that_a_pattern_matches_is_read(storage):

@@ -20,7 +20,7 @@ import yaml
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from support import GPT2, SMOL
+from support import GPT2, SMOL, jsonl
 from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
 
@@ -257,3 +257,21 @@ def s3(only_loopback, monkeypatch, tmp_path):
         server.client.create_bucket(Bucket="bucket")
         yield server
         S3FileSystem.clear_instance_cache()
+
+
+@pytest.fixture(params=["local", "s3", "hub"])
+def put(request, project):
+    """Stores files in in/, and gives a function from a pattern to the keys of a source that reads it."""
+
+    def store(files):
+        files = files if isinstance(files, dict) else dict.fromkeys(files, jsonl(["a"]))
+        if request.param == "hub":
+            request.getfixturevalue("hub").commit("org/data", {f"in/{name}": data for name, data in files.items()})
+            return lambda pattern: {"hf_dataset": "org/data", "files": pattern}
+        for name, data in files.items():
+            if request.param == "s3":
+                request.getfixturevalue("s3").put(f"s3://bucket/in/{name}", data)
+            project.write(f"in/{name}", data)
+        return lambda pattern: {"path": f"{'s3://bucket' if request.param == 's3' else project.root}/{pattern}"}
+
+    return store
