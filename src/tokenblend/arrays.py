@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
+Table = NDArray[np.void]
+"""An array with named fields."""
 
 
 def bounds_of(sizes: NDArray[np.integer] | NDArray[np.bool_]) -> Integers:

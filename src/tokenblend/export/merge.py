@@ -29,6 +29,7 @@ from tokenblend.hashing import Bytes, key_of
 from tokenblend.limits import LIMITS
 from tokenblend.selection.recording import TokenizedSource
 from tokenblend.store import keys
+from tokenblend.store.annotations import Annotated
 from tokenblend.store.chunks import read_chunk
 from tokenblend.store.columns import COLUMNS, LOSS_MASK
 from tokenblend.store.prefixes import write_document_index
@@ -41,6 +42,8 @@ class MergedSource(msgspec.Struct, frozen=True):
     tokenized: TokenizedSource
     record: Merged
     cached: bool
+    predictions: dict[str, Annotated] = {}
+    """By split, once the annotate step has added them."""
 
 
 def _columns_of(source: TokenizedSource) -> list[str]:

@@ -19,12 +19,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.arrays import Integers, bounds_of
+from tokenblend.arrays import Integers, Table, bounds_of
 from tokenblend.export.batches import Batch, SourceTokens
 from tokenblend.export.rows import Cuts, Draw, drawn_after_cuts
 from tokenblend.export.shard_set import ShardSet
 from tokenblend.export.sharding import ShardExtent, shard_extents
-from tokenblend.export.shuffle import Outline, Shuffle, Shuffled, Spilled, Table, spill, timed_fragments
+from tokenblend.export.shuffle import Outline, Shuffle, Shuffled, Spilled, spill, timed_fragments
 from tokenblend.export.survey import Survey, check, ranges_of, survey, survey_jobs
 from tokenblend.fs.checksums import FileSum
 from tokenblend.limits import LIMITS

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.arrays import Integers, bounds_of
+from tokenblend.arrays import Integers, Table, bounds_of
 from tokenblend.export.batches import Batch, Export, gather, gather_column
 from tokenblend.export.formats.format import ExportFormat
 from tokenblend.export.sharding import ShardRule
-from tokenblend.export.shuffle import LONGER, PLAIN, SHORTER, Table
+from tokenblend.export.shuffle import LONGER, PLAIN, SHORTER
 from tokenblend.store.columns import COLUMNS
 
 

@@ -12,7 +12,8 @@ from tokenblend.export.row_cuts import overlong_in_rows
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.budget import Spent, drawn_tokens, shares
 from tokenblend.spec.checked import Spec
-from tokenblend.store.manifest import InputRecord, SourceRecord
+from tokenblend.store.annotations import Annotated
+from tokenblend.store.manifest import InputRecord, PredictionsRecord, SourceRecord
 from tokenblend.store.records import Tokenized
 
 
@@ -77,7 +78,13 @@ def _validation_only(record: SourceRecord) -> SourceRecord:
     """Leave out the training tokens of a source at weight 0. They were prepared for other variants."""
     counts = record.counts
     counts = msgspec.structs.replace(counts, tokens=0, documents=0, not_sampled=counts.not_sampled + counts.documents)
-    return msgspec.structs.replace(record, counts=counts, train=[], cap=0)
+    predictions = {split: stored for split, stored in record.predictions.items() if split != "train"}
+    return msgspec.structs.replace(record, counts=counts, train=[], cap=0, predictions=predictions)
+
+
+def _predictions_record(annotated: Annotated) -> PredictionsRecord:
+    loss = annotated.loss_sum / max(annotated.tokens - annotated.contexts, 1)
+    return PredictionsRecord(annotated.name, annotated.tokens, loss, annotated.kept_mass_sum / max(annotated.tokens, 1))
 
 
 def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
@@ -108,4 +115,5 @@ def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
         origins=merged.tokenized.link.origins,
         benchmark_hits=tokenized.hit_counts,
         overlong_in_rows=overlong_in_rows(resolved, tokenized.has_chat),
+        predictions={split: _predictions_record(annotated) for split, annotated in merged.predictions.items()},
     )

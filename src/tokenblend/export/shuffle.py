@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.arrays import Fragments, Integers, bounds_of
+from tokenblend.arrays import Fragments, Integers, Table, bounds_of
 from tokenblend.export.batches import SourceTokens, gather, gather_column
 from tokenblend.export.rows import fragments_of, kept_lengths
 from tokenblend.hashing import scramble, seed_of
@@ -25,8 +25,6 @@ _BLOCK_DOCUMENTS = 256
 SHORTER, PLAIN, LONGER = 1, 2, 4
 """Bits for what a format does to a document's length."""
 ANY_CHANGE = SHORTER | PLAIN | LONGER
-Table = NDArray[np.void]
-"""An array with named fields."""
 BLOCK = np.dtype(
     [
         ("part", "<u4"),

@@ -109,6 +109,7 @@ def version_key(manifest: Manifest) -> str:
             [source.name, source.weight, source.cap, source.drawn_tokens, source.tokenized, source.merged],
             [source.options_key, source.validation_rule, source.origins],
             [source.input.location, source.input.commit, source.input.files, source.input.size_bytes],
+            *sorted([split, predictions.entry] for split, predictions in source.predictions.items()),
         ]
         for source in manifest.sources
     ]

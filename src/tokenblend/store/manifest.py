@@ -31,6 +31,28 @@ class TokenizerRecord(msgspec.Struct):
     engine: str | None = None
 
 
+class TeacherRecord(msgspec.Struct):
+    model: str
+    commit: str | None
+    key: str
+    """Of its weights, and of the options that move its output."""
+    top_k: int
+    seq_length: int
+    """The row length that its contexts were made for."""
+
+
+class PredictionsRecord(msgspec.Struct):
+    """The teacher's predictions for one split of a source."""
+
+    entry: str
+    """The entry of the store that says where they are."""
+    tokens: int
+    loss: float
+    """In nats a token, prompts included."""
+    kept_mass: float
+    """The probability of the `top_k` ids together, on average."""
+
+
 class InputRecord(msgspec.Struct):
     location: list[str]
     commit: str | None
@@ -66,6 +88,8 @@ class SourceRecord(msgspec.Struct):
     """For a stage: what it and the stages before it draw from this source, and how many different tokens that is."""
     overlong_in_rows: Literal["split", "truncate", "drop", "unstated"] | None = None
     """What becomes of a document that is longer than a row. Earlier releases did not record it."""
+    predictions: dict[str, PredictionsRecord] = {}
+    """By split, if the version has a teacher."""
 
     @property
     def epochs(self) -> float:
@@ -133,6 +157,7 @@ class Manifest(msgspec.Struct):
     """Their content ids, by which they are known after a move."""
     ends_in_pad: list[str] = []
     """The sources whose documents end in the tokenizer's pad token."""
+    teacher: TeacherRecord | None = None
 
     @property
     def columns(self) -> list[str]:
@@ -279,12 +304,16 @@ def released_manifest_holds(version: Folder, files: Mapping[str, FileSum], prefi
 
 
 def content_id(manifest: Manifest) -> str:
-    """Hash the tokens, their columns and the weights. No name, path, store or output format is part of it."""
+    """Hash the tokens, their columns, the weights and the teacher. No name, path, store or output format is part of it.
+
+    Nor are the teacher's predictions, whose last bits vary with the device and the batch.
+    """
     splits = [
         sorted([*part_content(part), f"{weight:.12g}"] for weight, _, part in parts)
         for parts in map(manifest.weighted_parts, ("train", "valid"))
     ]
-    return key_of(splits)[:_DIGITS]
+    teacher = manifest.teacher
+    return key_of(splits, *([teacher.key, teacher.top_k, teacher.seq_length] if teacher else []))[:_DIGITS]
 
 
 def content_id_of_stages(stages: list[Manifest]) -> str:
