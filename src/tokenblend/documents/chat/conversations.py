@@ -34,13 +34,33 @@ KWARGS_FIELD = "chat_template_kwargs"
 
 
 @dataclass(slots=True)
+class Adapted:
+    """A conversation in the form that its template takes."""
+
+    conversation: Conversation
+    """As the record holds it. It has the tools and the findings."""
+    messages: list[Message]
+    """As the template gets them."""
+    dialect: Dialect
+    turns: Turns
+    gaps: Gaps
+
+    @property
+    def first_answer(self) -> int:
+        """The number of the first message that is trained on. If none is, it is how many there are."""
+        answers = (number for number, message in enumerate(self.messages) if message["role"] == "assistant")
+        return next((number for number in answers if number not in self.conversation.untrained), len(self.messages))
+
+    def as_prompt(self, messages: int) -> str:
+        """Render the first so many messages, and what opens the answer to them."""
+        return self.dialect.template.render(self.messages[:messages], self.conversation.tools, prompt=True)
+
+
+@dataclass(slots=True)
 class Rendering:
     text: str
-    messages: list[Message]
-    """As the template got them."""
     trained: list[Span] | None
     conversation: Conversation
-    """As the record holds it. It has the findings."""
 
     @property
     def is_incomplete(self) -> bool:
@@ -59,8 +79,8 @@ class ConversationRenderer:
         self._variables = recipe.chat.variables | recipe.chat.kwargs
         self._variables_json = json.dumps(self._variables)
 
-    def render(self, written: list[Any], record: dict[str, Any], context: list[Any] | None = None) -> Rendering:
-        """Render `context` and `written` as one conversation. Nothing in `context` is trained on."""
+    def adapt(self, written: list[Any], record: dict[str, Any], context: list[Any] | None = None) -> Adapted:
+        """Read `context` and `written` as one conversation. Nothing in `context` is trained on."""
         recipe, chat = self.recipe, self.recipe.chat
         tools, variables = self._tools(record), self._own_variables(record)
         dialect, turns, gaps = self._learnt(variables, tools is not None)
@@ -76,8 +96,14 @@ class ConversationRenderer:
             if tools and any("function" not in tool for tool in tools) and dialect.needs_wrapped_tools:
                 tools = wrapped_tools(tools)
         conversation.tools, conversation.template_variables = tools, variables
+        return Adapted(conversation, messages, dialect, turns, gaps)
+
+    def render(self, adapted: Adapted, finds_turns: bool = True) -> Rendering:
+        """Render a conversation, and note what the template leaves out of it."""
+        recipe, chat, conversation = self.recipe, self.recipe.chat, adapted.conversation
+        dialect, turns, messages, tools = adapted.dialect, adapted.turns, adapted.messages, conversation.tools
         text = dialect.template.render(messages, tools)
-        traced, findings = trace(dialect.template, messages, tools, text, gaps), conversation.findings
+        traced, findings = trace(dialect.template, messages, tools, text, adapted.gaps), conversation.findings
         for fragment in traced.lost:
             if kind := _loss_kind(fragment, messages):
                 findings.setdefault(kind, messages[fragment.message]["role"][:60])
@@ -87,9 +113,11 @@ class ConversationRenderer:
             findings["lost_tools"] = ""
         if "<think>" in text and any(map(_has_think_tags, messages)) and dialect.misplaces_think_tags:
             findings["think_in_answer"] = ""
+        rendering = Rendering(text, None, conversation)
+        if not finds_turns:
+            return rendering
         if conversation.flagged:
             findings[UNTRAINED_TURN if recipe.loss_mask else "flags_ignored"] = ""
-        rendering = Rendering(text, messages, None, conversation)
         if recipe.loss_mask and (chat.unrendered == "keep" or not rendering.is_incomplete):
             rendering.trained = turns.spans(messages, conversation.untrained, text, traced)
             if traced.generated and leaves_out_words(rendering.trained, traced, messages, conversation.untrained):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tokenblend.documents.chat.conversations import ConversationRenderer
+from tokenblend.documents.chat.conversations import KWARGS_FIELD, Adapted, ConversationRenderer
 from tokenblend.documents.chat.dialect import is_parts, think_block
 from tokenblend.documents.chat.messages import Conversation, Message, is_content, parsed_if_json, usual_role
 from tokenblend.documents.findings import KEPT
@@ -35,8 +35,6 @@ class RenderedConversation(RenderedText):
 
     conversation: Conversation
     """As the record holds it, whatever its layout and its template."""
-    messages: list[Message]
-    """As the template got them."""
 
     def content(self) -> str:
         return self._joined(map(_said, self.conversation.messages))
@@ -69,6 +67,7 @@ class RenderedConversation(RenderedText):
 class ConversationKind(RecordKind):
     name = "conversation"
     parts = ("content",)
+    column_names = ("messages",)
     beside = (CHOSEN_FIELD,)
     has_plain_texts = True  # those that `keep_empty` keeps
 
@@ -93,29 +92,56 @@ class ConversationKind(RecordKind):
             return self.render_list(line, record, field, value)
         return RenderedText(line, as_text(field, value))
 
+    def columns(self, line: int, record: Record) -> Record:
+        [field] = self.recipe.fields
+        value = self.value(line, record, field)
+        if not isinstance(value, list):
+            return {"text": value.replace("\n", " ") if self.recipe.flatten_newlines else value}
+        adapted = self.adapt(record, self.as_messages(field, value))
+        return self.chat_columns(adapted, messages=slice(None))
+
+    def as_messages(self, field: str, items: list[Any]) -> list[Any]:
+        """Read a field that holds a whole conversation: as messages, or as texts that take turns."""
+        if not all(isinstance(item, str) and not item.lstrip().startswith("{") for item in items):
+            return items
+        if self.recipe.content_type != "messages":
+            raise BadRecordError(
+                f"`{field}` is a list of texts; set `content_type: messages` if user and assistant take turns in "
+                f"it, or join them with `content_template: \"{{{{ {field} | join(' ') }}}}\"`"
+            )
+        return [{"role": "assistant" if turn % 2 else "user", "content": text} for turn, text in enumerate(items)]
+
     def render_list(self, line: int, record: Record, field: str, items: list[Any]) -> RenderedConversation:
-        """Render a field that holds the whole conversation: as messages, or as texts that take turns."""
-        if all(isinstance(item, str) and not item.lstrip().startswith("{") for item in items):
-            if self.recipe.content_type != "messages":
-                raise BadRecordError(
-                    f"`{field}` is a list of texts; set `content_type: messages` if user and assistant take turns in "
-                    f"it, or join them with `content_template: \"{{{{ {field} | join(' ') }}}}\"`"
-                )
-            items = [{"role": "assistant" if turn % 2 else "user", "content": text} for turn, text in enumerate(items)]
-        rendered = self.render_messages(line, record, items)
-        is_unanswered = rendered.messages and rendered.messages[-1]["role"] != "assistant"
+        adapted = self.adapt(record, self.as_messages(field, items))
+        rendered = self.render_messages(line, adapted)
+        is_unanswered = adapted.messages and adapted.messages[-1]["role"] != "assistant"
         if is_unanswered and field not in (CHOSEN_FIELD, *self.templates) and record.get(CHOSEN_FIELD):
             self.tally.note(f"unread_response:{CHOSEN_FIELD}", line, field)
         return rendered
 
-    def render_messages(
-        self, line: int, record: Record, written: list[Any], context: list[Any] | None = None
-    ) -> RenderedConversation:
-        """Render `context` and `written` as one conversation. Nothing in `context` is trained on."""
+    def adapt(self, record: Record, written: list[Any], context: list[Any] | None = None) -> Adapted:
+        """Read `context` and `written` as one conversation. Nothing in `context` is trained on."""
         self.tally.has_chat = True
         if self.tally.size_bytes > LIMITS.conversation_chars:
             check_size_of_turns(len(str([written, context])))
-        rendering = self._renderer.render(written, record, context)
+        return self._renderer.adapt(written, record, context)
+
+    def chat_columns(self, adapted: Adapted, **ranges: slice) -> Record:
+        """Give a column for each range of the messages, and those for what else the template gets."""
+        conversation = adapted.conversation
+        messages = [
+            message | {"weight": 0} if number in conversation.flagged else message
+            for number, message in enumerate(adapted.messages)
+        ]
+        columns: Record = {name: messages[numbers] for name, numbers in ranges.items()}
+        if conversation.tools:
+            columns["tools"] = conversation.tools
+        if variables := self.recipe.chat.kwargs | (conversation.template_variables or {}):
+            columns[KWARGS_FIELD] = variables
+        return columns
+
+    def render_messages(self, line: int, adapted: Adapted, finds_turns: bool = True) -> RenderedConversation:
+        rendering = self._renderer.render(adapted, finds_turns)
         findings = rendering.conversation.findings
         if rendering.is_incomplete and self.recipe.chat.unrendered == "drop":
             first_loss = next(name for name in findings if name.startswith("lost_"))  # so that the counts add up
@@ -123,9 +149,7 @@ class ConversationKind(RecordKind):
             raise DroppedRecordError("not_rendered")
         for name, detail in findings.items():
             self.tally.note(f"{name}:{KEPT}" if name.startswith("lost_") else name, line, detail)
-        return RenderedConversation(
-            line, rendering.text, rendering.trained, conversation=rendering.conversation, messages=rendering.messages
-        )
+        return RenderedConversation(line, rendering.text, rendering.trained, conversation=rendering.conversation)
 
 
 def is_empty(content: Any, recipe: Recipe) -> bool:

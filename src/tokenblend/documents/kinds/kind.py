@@ -75,6 +75,8 @@ class RecordKind(ABC):
     name: ClassVar[str]
     parts: ClassVar[tuple[str, ...]]
     """Each is named by a source's `PART_field` or `PART_template`. If there are several, the first is the prompt."""
+    column_names: ClassVar[tuple[str, ...]]
+    """TRL's standard columns for the kind."""
     beside: ClassVar[tuple[str, ...]] = ()
     """Other fields that `render` looks at. The readers of tables deliver only what is asked for."""
     own_keys: ClassVar[tuple[str, ...]] = ()
@@ -98,6 +100,13 @@ class RecordKind(ABC):
     @abstractmethod
     def render(self, line: int, record: Record) -> RenderedText:
         """Render one record, or raise BadRecordError or DroppedRecordError."""
+
+    @abstractmethod
+    def columns(self, line: int, record: Record) -> Record:
+        """Give a record that `render` accepts in TRL's standard columns, of which TRL makes the same text.
+
+        They hold texts, or messages as the chat template gets them, with any `tools` and `chat_template_kwargs`.
+        """
 
     def texts_at_once(self, data: bytes) -> list[str] | None:
         """Give a plain text for every line, if that needs no look at each record. Otherwise count nothing."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
-from tokenblend.documents.chat.conversations import system_fields
+from tokenblend.documents.chat.conversations import Adapted, system_fields
 from tokenblend.documents.chat.dialect import think_block
 from tokenblend.documents.chat.messages import REASONING_KEYS
 from tokenblend.documents.kinds.conversation import ConversationKind
@@ -51,6 +51,7 @@ class RenderedPair(RenderedText):
 class PairKind(RecordKind):
     name = "pair"
     parts = ("prompt", "response")
+    column_names = ("prompt", "completion")
     beside = (*PROMPT_PARTS, *OPTION_FIELDS, *REASONING_KEYS)
     own_keys = ("prompt_format", "separator")
 
@@ -70,44 +71,60 @@ class PairKind(RecordKind):
         self._reasoning_keys = [key for key in REASONING_KEYS if key not in read] if takes_reasoning else []
 
     def render(self, line: int, record: Record) -> RenderedText:
-        prompt_field, response_field = self.recipe.fields
-        prompt = self.value(line, record, prompt_field, may_be_text=True)
-        response = self.value(line, record, response_field, may_be_text=True)
-        prompt, response = _text_or_messages(prompt_field, prompt), _text_or_messages(response_field, response)
-        if not response:
-            raise DroppedRecordError("empty")
-        is_chat = self.recipe.prompt_format == "chat" or not isinstance(prompt, str) or not isinstance(response, str)
+        prompt, response = self._sides(line, record)
+        is_chat = self._is_chat(prompt, response)
         if "prompt_template" not in self.templates:
             self._note_unread(line, record, prompt, response, is_chat)
-        reasoning = self._reasoning(record, response)
+        texts = [side for side in (prompt, response) if isinstance(side, str)]
         if is_chat:
-            return self._as_chat(line, record, prompt, response, reasoning)
-        return self._as_plain_text(line, prompt, response, reasoning)
+            if self.recipe.content_type == "auto" and any(map(JSON_MESSAGES.match, texts)):
+                self.tally.note("json_messages", line)
+            return self._conversations.render_messages(line, self._adapted(record, prompt, response))
+        note_lookalike(line, texts, self.recipe, self.tally)
+        return self._as_plain_text(line, record, prompt, response)
 
-    def _as_plain_text(self, line: int, prompt: str, response: str, reasoning: str) -> RenderedPair:
-        recipe = self.recipe
-        note_lookalike(line, (prompt, response), recipe, self.tally)
+    def columns(self, line: int, record: Record) -> Record:
+        prompt, response = self._sides(line, record)
+        if not self._is_chat(prompt, response):
+            text = self._as_plain_text(line, record, prompt, response).text
+            text = text.replace("\n", " ") if self.recipe.flatten_newlines else text
+            start = len(prompt + self.recipe.separator) if prompt else 0  # TRL puts nothing between the two
+            return {"prompt": text[:start], "completion": text[start:]}
+        adapted = self._adapted(record, prompt, response)
+        start = adapted.first_answer
+        return self._conversations.chat_columns(adapted, prompt=slice(start), completion=slice(start, None))
+
+    def _sides(self, line: int, record: Record) -> tuple[Any, Any]:
+        prompt, response = (
+            _text_or_messages(field, self.value(line, record, field, may_be_text=True)) for field in self.recipe.fields
+        )
+        if not response:
+            raise DroppedRecordError("empty")
+        return prompt, response
+
+    def _is_chat(self, *sides: Any) -> bool:
+        return self.recipe.prompt_format == "chat" or not all(isinstance(side, str) for side in sides)
+
+    def _as_plain_text(self, line: int, record: Record, prompt: str, response: str) -> RenderedPair:
+        recipe, reasoning = self.recipe, self._reasoning(record, response)
         answer = think_block(reasoning) + response if reasoning else response
         shown = response if recipe.chat.reasoning_content == "strip" else answer
         text = f"{prompt}{recipe.separator}{shown}" if prompt else shown
         trained = [(len(text) - len(shown), len(text))] if recipe.loss_mask else None
         return RenderedPair(line, text, trained, prompt=prompt, answer=answer)
 
-    def _as_chat(self, line: int, record: Record, prompt: Any, response: Any, reasoning: str) -> RenderedText:
-        texts = [side for side in (prompt, response) if isinstance(side, str)]
-        if self.recipe.content_type == "auto" and any(map(JSON_MESSAGES.match, texts)):
-            self.tally.note("json_messages", line)
+    def _adapted(self, record: Record, prompt: Any, response: Any) -> Adapted:
         asked, answered = _as_messages(prompt, "user"), _as_messages(response, "assistant")
         if isinstance(prompt, str) and answered[0].get("role", answered[0].get("from")) in ("system", "user", "human"):
             asked = []  # preference data repeats the prompt at the start of each answer
         elif answered[: len(asked)] == asked:
             answered = answered[len(asked) :]
-        last = answered[-1] if answered else None
+        last, reasoning = answered[-1] if answered else None, self._reasoning(record, response)
         if reasoning and isinstance(last, dict) and not any(map(last.get, REASONING_KEYS)):
             answered = [*answered[:-1], last | {"reasoning_content": reasoning}]
         if isinstance(prompt, str):
-            return self._conversations.render_messages(line, record, asked + answered)
-        return self._conversations.render_messages(line, record, answered, context=asked)
+            return self._conversations.adapt(record, asked + answered)
+        return self._conversations.adapt(record, answered, context=asked)
 
     def _reasoning(self, record: Record, response: Any) -> str:
         """Give the reasoning that lies beside the response, unless the response has some already."""

@@ -28,6 +28,7 @@ class TextKind(RecordKind):
 
     name = "text"
     parts = ("content",)
+    column_names = ("text",)
     beside = ConversationKind.beside
     has_plain_texts = True
 
@@ -65,6 +66,9 @@ class TextKind(RecordKind):
         text = as_text(field, value)
         note_lookalike(line, [text], self.recipe, self.tally)
         return RenderedText(line, text)
+
+    def columns(self, line: int, record: Record) -> Record:
+        return self._conversations.columns(line, record)
 
 
 def note_lookalike(line: int, texts: Iterable[str], recipe: Recipe, tally: Tally) -> None:
