@@ -218,6 +218,9 @@ def build_parser() -> argparse.ArgumentParser:
         help="forget one version, or all of a deleted output folder",
     )
     gc.add_argument("--drop-chunks", action="store_true", help="keep merged data only; new weights will tokenize again")
+    gc.add_argument(
+        "--drop-predictions", action="store_true", help="also free a teacher's predictions that no kept version has"
+    )
     gc.add_argument("--wait", type=_at_least(0), default=0, metavar="SECONDS", help="how long to wait for runs to end")
     return parser
 

@@ -51,6 +51,14 @@ def inspect(arguments: Namespace) -> int:
         (dataset.name, dataset.format, f"{dataset.tokens:,}", optional(dataset.documents, ",")) for dataset in found
     ]
     print_table(("dataset", "format", "tokens", "documents"), rows, (0, 1))
+    teacher_rows = [
+        (dataset.name, f"{dataset.teacher_loss:.3f}", f"{dataset.teacher_kept_mass:.1%}")
+        for dataset in found
+        if dataset.teacher_loss is not None
+    ]
+    if teacher_rows:
+        say()
+        print_table(("dataset", "teacher's loss", "mass kept"), teacher_rows)
     _print_samples(found)
     return 0
 

@@ -71,7 +71,15 @@ def gc(arguments: Namespace) -> int:
     if not store:
         raise BlendFileError("Name a blend file or an output folder, or the store itself with --store.")
     forget = tuple(name if re.fullmatch(r"[0-9a-f]{20}", name) else as_location(name) for name in arguments.forget)
-    policy = Policy(arguments.delete, arguments.keep_versions, forget, arguments.drop_chunks, arguments.wait, output)
+    policy = Policy(
+        delete=arguments.delete,
+        keep_versions=arguments.keep_versions,
+        forget=forget,
+        drop_chunks=arguments.drop_chunks,
+        wait_seconds=arguments.wait,
+        blend_output=output,
+        drop_predictions=arguments.drop_predictions,
+    )
     found = collect(Store(Folder(as_location(store))), policy)
     if arguments.json:
         print_json(found)

@@ -73,6 +73,9 @@ class Limits:
     least_upload_part_bytes: int = 5 << 20
     compared_at_once_documents: int = 1 << 21
     counted_input_bytes: int = 4 << 30
+    sorted_at_once_rows: int = 1 << 18
+    predictions_file_bytes: int = 64 << 20
+    least_teacher_job_tokens: int = 4096
     rehearsed_chunks: int = 3
     """Tokenizing a source of this size costs about as much as sampling a large one."""
 
@@ -91,6 +94,9 @@ class Limits:
     dask_ask_seconds: float = 30
     """While there is no worker: how often the batch system is asked. A worker has as long to restart."""
     dask_recount_seconds: float = 2
+    teacher_job_seconds: float = 20
+    unpublished_predictions_seconds: float = 30
+    """How long a job that takes longer than planned may hold its predictions back."""
     progress_request_seconds: float = 0.5
     """120 requests a minute, however many sources there are. Prefect Cloud allows 400 in all."""
 

@@ -7,7 +7,7 @@ source are: a row for each context, by sequence and start, and then the number o
 import functools
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 
 from tokenblend.arrays import Integers, Table
 from tokenblend.errors import DataError, redact
-from tokenblend.fs.checksums import DamagedFile, FileSum, sum_of_stream
+from tokenblend.fs.checksums import DamagedFile, FileSum, check_file, sum_of_stream
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
+from tokenblend.limits import LIMITS
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.predictions import CacheFile, Predictions, decompress, read_context
 from tokenblend.store.records import read_record, write_record
@@ -67,6 +68,15 @@ def open_annotated(store: Folder, entry: str) -> Annotated:
     if (annotated := read_record(store / entry, MANIFEST, Annotated)) is None:
         raise DamagedFile(f"{redact(store.path(entry))}/{MANIFEST} is missing or damaged.")
     return annotated
+
+
+def read_table(store: Folder, annotated: Annotated) -> Iterator[Table]:
+    """Check an entry's table, and yield its rows in blocks."""
+    folder, step = store / annotated.name, LIMITS.sorted_at_once_rows
+    check_file(folder, annotated.table, annotated.table_sum)
+    for first in range(0, annotated.contexts, step):
+        bounds = (TABLE_ROW.itemsize * row for row in (first, min(first + step, annotated.contexts)))
+        yield np.frombuffer(folder.read(annotated.table, *bounds), TABLE_ROW)
 
 
 def write_annotated(store: Folder, annotated: Annotated, blocks: Iterable[Table]) -> Annotated:

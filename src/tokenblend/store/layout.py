@@ -36,8 +36,8 @@ TOP_LEVEL = (
 )
 """The current version's files that an output folder also has at its top."""
 
-ENTRY_DEPTH = {"tokenized": 4, "merged": 4, "origins": 2, "exports": 2, "tokenizers": 2}
-KINDS = (*ENTRY_DEPTH, "chunks", "memos")
+ENTRY_DEPTH = {"tokenized": 4, "merged": 4, "origins": 2, "annotations": 2, "exports": 2, "tokenizers": 2}
+KINDS = (*ENTRY_DEPTH, "predictions", "chunks", "memos")
 FINISHED_SHARD = r"shard-\d+-\d+\.json"
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenblend.arrays import Table
 from tokenblend.errors import DataError, redact
-from tokenblend.fs.checksums import DamagedFile
+from tokenblend.fs.checksums import DamagedFile, FileSum, check_size
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import Bytes, checksum, key_of
 
@@ -121,6 +121,10 @@ def decompress(contexts: list[tuple[bytes, int]], top_k: int) -> Predictions:
     return Predictions(_from_planes(kept[:_ID_BYTES], "<i4").view(np.int32), logprobs, true_logprobs)
 
 
+def file_with(index: Table) -> CacheFile:
+    return CacheFile(f"{checksum(index.tobytes())}-{len(index)}", int(index["size_bytes"].sum()) + index.nbytes)
+
+
 class FileWriter:
     """Collects contexts for the next file of a cache."""
 
@@ -132,20 +136,18 @@ class FileWriter:
 
     def add(self, hash: bytes, predictions: Predictions) -> None:
         loss, kept_mass = -predictions.true_logprobs[:-1].sum(), np.exp(predictions.logprobs).sum()
-        self.add_compressed(hash, len(predictions.ids), compress(predictions), float(loss), float(kept_mass))
-
-    def add_compressed(self, hash: bytes, tokens: int, data: bytes, loss: float, kept_mass: float) -> None:
+        data, tokens = compress(predictions), len(predictions.ids)
         self._rows.append((hash, tokens, self.size_bytes, len(data), xxhash.xxh32_intdigest(data), loss, kept_mass))
         self._contexts.append(data)
         self.size_bytes += len(data)
 
-    def publish(self) -> tuple[CacheFile, Table]:
-        """Write the file, and begin another. Gives its index too."""
+    def publish(self) -> CacheFile:
+        """Write the file, and begin another."""
         index = np.array(self._rows, INDEX_ROW)
-        file = CacheFile(f"{checksum(index.tobytes())}-{len(index)}", self.size_bytes + index.nbytes)
+        file = file_with(index)
         self._cache.write(file.name, *self._contexts, index.tobytes())
         self._contexts, self._rows, self.size_bytes = [], [], 0
-        return file, index
+        return file
 
 
 def _read(cache: Folder, name: str, start_bytes: int, end_bytes: int) -> bytes:
@@ -174,10 +176,11 @@ def read_index(cache: Folder, file: CacheFile) -> Table:
     return np.frombuffer(data, INDEX_ROW)
 
 
-def read_file(cache: Folder, file: CacheFile) -> tuple[Table, memoryview]:
-    """Read a file's index and all its contexts, and compare each with its checksum."""
+def read_file(cache: Folder, file: CacheFile) -> memoryview:
+    """Read all of a file's contexts, and compare each with its checksum."""
+    check_size(cache, file.name, FileSum([(file.size_bytes, "")]))
     index = read_index(cache, file)
     contexts = memoryview(_read(cache, file.name, 0, file.size_bytes - index.nbytes))
     for offset_bytes, size_bytes, expected in index[["offset_bytes", "size_bytes", "checksum"]].tolist():
         _check_context(cache, file.name, offset_bytes, expected, contexts[offset_bytes : offset_bytes + size_bytes])
-    return index, contexts
+    return contexts

@@ -26,7 +26,8 @@ from tokenblend.store.layout import MANIFEST, STAGES
 from tokenblend.store.manifest import Manifest, encode_manifest, open_stages, open_version, repair_advice
 from tokenblend.store.origins import ChunkOrigin, OriginBlock, OriginFile, Origins, read_block
 from tokenblend.store.records import SEAL, encode_record, read_record, write_record
-from tokenblend.tools.stored_files import all_origins, token_files, tracing_files
+from tokenblend.tools.copy_predictions import PredictionsCopy
+from tokenblend.tools.stored_files import all_origins, annotation_entries, token_files, tracing_files
 from tokenblend.wording import counted, short_bytes, some_of
 
 _AT_ONCE = 8
@@ -55,6 +56,7 @@ class _Plan:
     target: Folder
     version: str
     transfers: list[Transfer]
+    predictions: list[PredictionsCopy]
     written: dict[str, bytes]
     """The files that only a copy has, or that it has otherwise. The last is its manifest."""
 
@@ -70,11 +72,14 @@ def copy(url: str, dest: str, all_rows: bool = False, show: Callable[[Copied], N
         plans = [_plan(*version, all_rows, result.warnings) for version in versions]
         result.files = sum(len(plan.transfers) for plan in plans)
         result.size_bytes = sum(transfer.expected.size_bytes for plan in plans for transfer in plan.transfers)
+        predictions = [split for plan in plans for split in plan.predictions]
+        result.files += sum(len(split.annotated.files) for split in predictions)
+        result.size_bytes += sum(split.count_bytes() for split in predictions)
         missing_bytes = result.size_bytes - (held_bytes(target) if target.is_local else 0)
         require_room(target, "The copy", missing_bytes, "Free space there, or name another disk or a URL.")
         for plan in reversed(plans):
             write_record(plan.target, MARKER, CopyMarker(plan.version))
-        _send([transfer for plan in plans for transfer in plan.transfers], result, show)
+        _send([transfer for plan in plans for transfer in plan.transfers], predictions, result, show)
     except DamagedFile as error:
         raise DataError(f"{error} Nothing damaged was copied. {repair_advice(folder)}") from None
     for plan in plans:
@@ -111,7 +116,9 @@ def _plan(target: Folder, folder: Folder, manifest: Manifest, all_rows: bool, wa
         records = tracing_files(manifest, warnings)
         size_bytes = sum(file.size_bytes for file in tokens.values())
         counted = count_rows(manifest, target / DATA, None if all_rows else size_bytes, warnings)
+    predictions = [PredictionsCopy(store, target / DATA, entry) for entry in annotation_entries(manifest)]
     names = [*own, *records, *tokens, *(stage.name for stage in manifest.stages)]
+    names += [name for split in predictions for name in (split.annotated.name, split.annotated.cache)]
     if outside := [name for name in names if ".." in name.split("/")]:
         raise DataError(f"{redact(folder.path(MANIFEST))} is damaged: it names {outside[0]}, outside its folder.")
     own_edits, record_edits = without_items(manifest, folder, own), without_items(manifest, store, records)
@@ -129,7 +136,7 @@ def _plan(target: Folder, folder: Folder, manifest: Manifest, all_rows: bool, wa
     if edited["version"] != manifest.version:
         raise DataError(f"{redact(folder.url)} was replaced by another version meanwhile. Run the command again.")
     written[MANIFEST] = encode_manifest({name: value for name, value in edited.items() if name != SEAL})
-    return _Plan(target, manifest.version, transfers, written)
+    return _Plan(target, manifest.version, transfers, predictions, written)
 
 
 @contextlib.contextmanager
@@ -142,7 +149,9 @@ def _threads() -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-def _send(transfers: list[Transfer], result: Copied, show: Callable[[Copied], None]) -> None:
+def _send(
+    transfers: list[Transfer], predictions: list[PredictionsCopy], result: Copied, show: Callable[[Copied], None]
+) -> None:
     lock = threading.Lock()
 
     def note_bytes(size_bytes: int, was_sent: bool) -> None:
@@ -155,6 +164,8 @@ def _send(transfers: list[Transfer], result: Copied, show: Callable[[Copied], No
     with _threads() as files, _threads() as blocks:
         for done in as_completed([files.submit(transfer.run, blocks, note_bytes) for transfer in transfers]):
             done.result()
+    for split in predictions:
+        split.run(note_bytes)
 
 
 def _finish(plan: _Plan) -> None:

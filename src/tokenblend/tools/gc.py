@@ -15,6 +15,7 @@ from tokenblend.fs.folder import TEMPORARY_SUFFIX, Folder, Listed
 from tokenblend.fs.leases import lease, live_leases
 from tokenblend.fs.overlap import ahead, at_once, each
 from tokenblend.fs.pieces import delete_leftover
+from tokenblend.store.annotations import Annotated
 from tokenblend.store.copies import refuse_copy_as_store
 from tokenblend.store.layout import ENTRY_DEPTH, KINDS, MANIFEST, Store, source_and_cap_key
 from tokenblend.store.manifest import Manifest
@@ -40,6 +41,8 @@ class Policy:
     wait_seconds: float = 0
     blend_output: str | None = None
     """The output folder of the blend that `keep_versions` is for. Without it, that is for all blends."""
+    drop_predictions: bool = False
+    """Whether a teacher's predictions count as unused if no kept version has them."""
 
 
 @dataclass
@@ -61,8 +64,9 @@ class _Needed:
 
     entries: set[str]
     chunks: set[str] | None
-    """None when any chunk may be needed, and likewise for `memos`."""
+    """None when any chunk may be needed, and likewise for the next two."""
     memos: set[str] | None
+    predictions: set[str] | None
     reserved_chunk_folders: set[str]
     drops_chunks: bool
 
@@ -72,6 +76,8 @@ class _Needed:
         if kind == "chunks":
             folder, *_, key = name.split("/")
             return self.chunks is None or key in self.chunks or folder in self.reserved_chunk_folders
+        if kind == "predictions":
+            return self.predictions is None or f"{kind}/{name}" in self.predictions
         if kind == "memos":
             return self._has_memo(name.partition("/")[0], name[-_KEY_CHARS:])
         return _item_of(kind, name) in self.entries
@@ -112,7 +118,7 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
     result.kept_versions = [version.folder.url for version in kept]
     result.forgotten = [version.folder.url for version in forgotten]
     chunks_of = _chunks_of(store, {entry for version in kept + forgotten for entry in version.registration.entries})
-    needed = _needed_by(store, kept, chunks_of, policy.drop_chunks, result.warnings)
+    needed = _needed_by(store, kept, chunks_of, policy, result.warnings)
 
     unused: list[tuple[Folder, Listed]] = []
     for version in forgotten:
@@ -160,11 +166,11 @@ def _warnings_of(kept: list[RegisteredVersion]) -> Iterator[str]:
 
 
 def _needed_by(
-    store: Store, kept: list[RegisteredVersion], chunks_of: dict[str, set[str]], drops_chunks: bool, warnings: list[str]
+    store: Store, kept: list[RegisteredVersion], chunks_of: dict[str, set[str]], policy: Policy, warnings: list[str]
 ) -> _Needed:
     entries = {entry for version in kept for entry in version.registration.entries}
     entries |= {entry for named in store.root.each(_tokens_if_released, kept) for entry in named}
-    tokenized = [] if drops_chunks else sorted(name for name in entries if name.startswith("tokenized/"))
+    tokenized = [] if policy.drop_chunks else sorted(name for name in entries if name.startswith("tokenized/"))
     damaged = [name for name in tokenized if name not in chunks_of]
     if damaged:
         warnings.append(
@@ -172,7 +178,24 @@ def _needed_by(
             f"{some_of(damaged)}. Run their blends again, or forget their versions."
         )
     chunks = None if damaged else {key for name in tokenized for key in chunks_of[name]}
-    return _Needed(entries, chunks, _memos_of(store, kept), _reserved_folders(store, kept), drops_chunks)
+    predictions = _predictions_of(store, entries, warnings) if policy.drop_predictions else None
+    memos, reserved = _memos_of(store, kept), _reserved_folders(store, kept)
+    return _Needed(entries, chunks, memos, predictions, reserved, policy.drop_chunks)
+
+
+def _predictions_of(store: Store, entries: set[str], warnings: list[str]) -> set[str] | None:
+    """Name the files of teachers' caches that the entries lead to. None means that one of them cannot say."""
+    files: set[str] = set()
+    for name in sorted(name for name in entries if name.startswith("annotations/")):
+        annotated = read_record(store.root / name, MANIFEST, Annotated)
+        if annotated is None:
+            warnings.append(
+                f"All predictions are kept, because the record of {name} is missing or damaged. Run its blend again, "
+                "or forget its versions."
+            )
+            return None
+        files.update(f"{annotated.cache}/{file.name}" for file in annotated.files)
+    return files
 
 
 def _memos_of(store: Store, kept: list[RegisteredVersion]) -> set[str] | None:

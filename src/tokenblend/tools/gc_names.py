@@ -4,8 +4,10 @@ import re
 
 from tokenblend.export.formats.format import all_formats
 from tokenblend.fs.folder import Folder, Listed
+from tokenblend.store.annotations import TABLE_PATTERN
 from tokenblend.store.columns import COLUMNS
 from tokenblend.store.layout import FINISHED_SHARD, INPUTS, MANIFEST, SELECTION, TOP_LEVEL
+from tokenblend.store.predictions import FILE_PATTERN
 from tokenblend.store.prefixes import HASH_PATTERN
 
 _KEY, _TEMPORARY = "[0-9a-f]{32}", r"\.[0-9a-f-]+(\.upload)?\.tmp"
@@ -14,6 +16,8 @@ _TOP_LEVEL = "|".join(map(re.escape, TOP_LEVEL))
 _OWN_NAMES = {
     "tokenized": rf"{_SOURCE_ENTRY}/({MANIFEST}|{SELECTION}|{_TEMPORARY})",
     "origins": rf"{_KEY}/({MANIFEST}|sample|(train|valid)-\d+|{_TEMPORARY})",
+    "annotations": rf"{_KEY}/({MANIFEST}|{TABLE_PATTERN}|{_TEMPORARY})",
+    "predictions": rf"{_KEY}/({FILE_PATTERN}|{_TEMPORARY})",
     "tokenizers": rf"{_KEY}/.+",
     "chunks": rf"[0-9a-f]{{16}}/[0-9a-f]{{2}}/({_KEY}(\.index)?|{_TEMPORARY})",
     "memos": rf"[\w-]+/(.*{_KEY}|(.*/)?{_TEMPORARY})",

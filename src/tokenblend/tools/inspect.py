@@ -34,6 +34,9 @@ class Inspected:
     documents: int | None
     """None where the format does not record it."""
     samples: list[Decoded]
+    teacher_loss: float | None = None
+    teacher_kept_mass: float | None = None
+    """These two are of the whole split, and come with its first part."""
 
 
 def inspect(url: str, samples: int, tokenizer: str | None) -> list[Inspected]:
@@ -76,10 +79,15 @@ def _blend(url: str, samples: int, tokenizer: str | None) -> Iterator[Inspected]
 def _version(folder: Folder, manifest: Manifest, samples: int, tokenizer: str | None) -> Iterator[Inspected]:
     decode = _decoder(tokenizer, folder / "tokenizer")
     for source in manifest.sources:
-        for part in source.train + source.valid:
-            shown = samples if part is (source.train or source.valid)[0] else 0
-            name = f"{source.name} ({label_of(part.name)})"
-            yield _prefix(name, Prefix(manifest.prefix(source, part)), shown, decode)
+        for split, parts in (("train", source.train), ("valid", source.valid)):
+            for part in parts:
+                shown = samples if part is (source.train or source.valid)[0] else 0
+                name = f"{source.name} ({label_of(part.name)})"
+                found = _prefix(name, Prefix(manifest.prefix(source, part)), shown, decode)
+                if part is parts[0] and split in source.predictions:
+                    predictions = source.predictions[split]
+                    found = replace(found, teacher_loss=predictions.loss, teacher_kept_mass=predictions.kept_mass)
+                yield found
     for format, export in manifest.exports.items():
         for shard in export.shards:
             yield _inspect_file(folder, f"{format}/{shard.name}", samples if shard is export.shards[0] else 0, decode)

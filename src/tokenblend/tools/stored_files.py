@@ -23,6 +23,10 @@ def token_files(manifest: Manifest) -> dict[str, FileSum]:
     }
 
 
+def annotation_entries(manifest: Manifest) -> list[str]:
+    return list(dict.fromkeys(split.entry for source in manifest.sources for split in source.predictions.values()))
+
+
 def open_origins(store: Folder, name: str) -> Origins:
     if (origins := read_record(store / name, MANIFEST, Origins)) is None:
         raise DamagedFile(f"{redact(store.path(name))}/{MANIFEST} is missing or damaged.")

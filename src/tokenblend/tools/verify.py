@@ -19,6 +19,7 @@ from tokenblend.fs.overlap import at_once, each
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.spec.loading import absolute
+from tokenblend.store.annotations import open_annotated
 from tokenblend.store.inputs import read_inputs
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, TOP_LEVEL, Store
 from tokenblend.store.manifest import (
@@ -30,11 +31,12 @@ from tokenblend.store.manifest import (
     repair_advice,
     stray_shards,
 )
+from tokenblend.store.predictions import CacheFile, read_file
 from tokenblend.store.prefixes import Prefix
 from tokenblend.store.records import Part, Tokenized, read_record
 from tokenblend.store.tokenizers import Tokenizer
 from tokenblend.tools.gc_versions import registration_problem
-from tokenblend.tools.stored_files import lies_within, open_origins, origin_files, store_problem
+from tokenblend.tools.stored_files import annotation_entries, lies_within, open_origins, origin_files, store_problem
 from tokenblend.wording import counted
 
 T = TypeVar("T")
@@ -70,6 +72,7 @@ def _size_of(parts: Iterable[Part]) -> int:
 class _Checker:
     def __init__(self, verdict: Verdict, url: str) -> None:
         self.verdict, self._url, self._counting = verdict, url, threading.Lock()
+        self._predictions: set[str] = set()
 
     def note_problems(self, url: str, checks: Sequence[tuple[int, Callable[[], None]]]) -> None:
         def problem_of(check: Callable[[], None]) -> str | None:
@@ -85,12 +88,29 @@ class _Checker:
     def check(self, folder: Folder, name: str, expected: FileSum, look: Callable[[bytes], None] | None = None) -> None:
         """Check a file against its checksums, and show each piece to `look`."""
         check_file(folder, name, expected, look)
+        self._count(folder.path(name), expected.size_bytes)
+
+    def check_predictions(self, store: Folder, entry: str) -> None:
+        """Check a table, and note the problems of the files that it leads to. Other tables may lead to them too."""
+        annotated = open_annotated(store, entry)
+        cache = store / annotated.cache
+
+        def check_contexts(file: CacheFile) -> None:
+            read_file(cache, file)
+            self._count(cache.path(file.name), file.size_bytes)
+
+        files = [file for file in annotated.files if cache.path(file.name) not in self._predictions]
+        self._predictions.update(cache.path(file.name) for file in files)
+        self.note_problems(store.url, [(file.size_bytes, functools.partial(check_contexts, file)) for file in files])
+        self.check(store / entry, annotated.table, annotated.table_sum)
+
+    def _count(self, path: str, size_bytes: int) -> None:
         with self._counting:
             self.verdict.files += 1
-            self.verdict.size_bytes += expected.size_bytes
-            if not lies_within(folder.path(name), self._url):
+            self.verdict.size_bytes += size_bytes
+            if not lies_within(path, self._url):
                 self.verdict.outside_files += 1
-                self.verdict.outside_bytes += expected.size_bytes
+                self.verdict.outside_bytes += size_bytes
 
 
 def verify(url: str) -> Verdict:
@@ -147,6 +167,9 @@ def _check_version(checker: _Checker, folder: Folder, manifest: Manifest) -> Non
         checks += [(0, functools.partial(_check_origins, manifest, source)) for source in manifest.sources]
         checks.append((0, functools.partial(_check_records, folder, manifest)))
     checker.note_problems(manifest.store, checks)
+    for entry in annotation_entries(manifest):
+        check = functools.partial(checker.check_predictions, Folder(manifest.store), entry)
+        checker.note_problems(manifest.store, [(0, check)])
     if not checker.verdict.problems:
         _check_leaks(checker.verdict, manifest)
 

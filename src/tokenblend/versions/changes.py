@@ -222,6 +222,10 @@ def _describe_pinned(a: Version, b: Version, options: list[OptionChange]) -> Ite
     before, now = a.manifest.tokenizer, b.manifest.tokenizer
     if before.commit != now.commit and before.name == now.name:
         yield f"Tokenizer: commit {before.commit} -> {now.commit}."
+    teachers = a.manifest.teacher, b.manifest.teacher
+    is_edited = any(option.key.startswith("teacher") and option.key != "teacher.top_k" for option in options)
+    if teachers[0] and teachers[1] and teachers[0].key != teachers[1].key and not is_edited:
+        yield f"Teacher: {teachers[1].model} has other weights or another config."
     saved = [one.last[1].files for one in (a, b)]
     edited = [
         name
