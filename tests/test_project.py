@@ -6,7 +6,7 @@ import re
 import tokenblend
 from support import ROOT
 from tokenblend.cli.arguments import build_parser
-from tokenblend.spec import model, outputs, source_options
+from tokenblend.spec import model, models, outputs, source_options
 from tokenblend.spec.values import Section
 
 
@@ -25,7 +25,7 @@ def test_the_json_schema_is_current():
 def test_the_docs_name_every_key_and_flag():
     sections = [
         one
-        for module in (model, outputs, source_options)
+        for module in (model, models, outputs, source_options)
         for one in vars(module).values()
         if isinstance(one, type) and issubclass(one, Section)
     ]

@@ -76,6 +76,9 @@ class Limits:
     sorted_at_once_rows: int = 1 << 18
     predictions_file_bytes: int = 64 << 20
     least_teacher_job_tokens: int = 4096
+    cpu_batch_tokens: int = 2048
+    gpu_batch_tokens: int = 16384
+    """Of a model's forward pass. A server's answers are kept by batches of the second size."""
     rehearsed_chunks: int = 3
     """Tokenizing a source of this size costs about as much as sampling a large one."""
 

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
@@ -25,6 +25,10 @@ _log = logging.getLogger(__name__)
 
 class WorkerLost(Exception):
     """The process died before it answered."""
+
+
+def _set_variables(environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)
 
 
 class _Parent:
@@ -75,13 +79,17 @@ class _Parent:
 class LocalProcesses:
     """A backend with a thread for each worker, which hands it one job at a time."""
 
-    def __init__(self, count: int | None) -> None:
+    def __init__(self, count: int | None, environments: Sequence[Mapping[str, str]] = ()) -> None:
+        """`environments` has variables for each worker. They reach the libraries that its jobs import when they run."""
         import loky
 
         self.count = count or loky.cpu_count()  # minds affinity and cgroup quotas
         self._threads = ThreadPoolExecutor(self.count, "tokenblend-worker")
         self._workers: dict[int, tuple[Connection, bool]] = {}
         """By thread: its worker, and whether that was forked after the preload."""
+        self._unclaimed = list(environments)
+        self._environments: dict[int, Mapping[str, str]] = {}
+        """By thread, so that a worker that takes a dead one's place gets its GPU."""
         self._parents: list[_Parent] = []
         self._parent: _Parent | None = None
         self._has_preloaded = self._closed = False
@@ -123,6 +131,11 @@ class LocalProcesses:
                 self._parent = None
                 worker = self._fork(function, preload)
             self._workers[thread] = (worker, self._has_preloaded)
+            if thread not in self._environments and self._unclaimed:
+                self._environments[thread] = self._unclaimed.pop()
+        if thread in self._environments:
+            worker.send((_set_variables, (self._environments[thread],)))
+            worker.recv()
         return worker
 
     def _fork(self, function: Callable[..., object], preload: Preload | None) -> Connection:

@@ -11,6 +11,8 @@ from tokenblend.executors.backend import Backend
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.stopping import watching
+from tokenblend.models.pinned import PinnedModel
+from tokenblend.models.workers import ModelWorkers
 from tokenblend.run.chunk_counts import ChunkCounts
 from tokenblend.run.locked import Locked
 from tokenblend.run.placement import check_placement, placement_warnings
@@ -30,6 +32,8 @@ class Context:
     force: bool
     store: Store
     workers: Workers
+    model_workers: ModelWorkers | None
+    """None where the other workers run the models too, as Dask's do."""
     chunk_counts: Mapping[str, ChunkCounts]
     progress: Mapping[str, SourceProgress]
     stopped: threading.Event
@@ -50,10 +54,19 @@ class Context:
     def lock_for(self, name: str) -> threading.Lock:
         return self._locks.setdefault(name, threading.Lock())
 
+    def workers_for(self, model: PinnedModel) -> Workers:
+        """Give the workers that run a model. They keep it loaded for all sources, stages and variants."""
+        return self.model_workers.of(model.options) if self.model_workers else self.workers
+
+    def close(self) -> None:
+        self.workers.close()
+        if self.model_workers:
+            self.model_workers.close()
+
     def stop(self) -> None:
         """Make the steps in progress raise Stopped soon, and keep any other from publishing."""
         self.stopped.set()
-        self.workers.close()
+        self.close()
 
     def within(self, spec: Spec) -> "Context":
         """Give the context of one stage or variant. It shares the store, the workers, the counts and the progress."""
@@ -70,7 +83,7 @@ class Context:
     def opened(self) -> Iterator[None]:
         """Keep `gc` away for the block, and end the workers after it. The block announces what it publishes."""
         check_placement(self.spec)
-        with watching(self.stopped), self.store.in_use() as self.switches.run, contextlib.closing(self.workers):
+        with watching(self.stopped), self.store.in_use() as self.switches.run, contextlib.closing(self):
             yield
             self.switches.close()
 
@@ -78,7 +91,7 @@ class Context:
     def opened_to_look(self) -> Iterator["Context"]:
         """Do as `opened`, for a command that publishes nothing and so can use a read-only store."""
         check_placement(self.spec)
-        with looking_at(self.store) as store, contextlib.closing(self.workers):
+        with looking_at(self.store) as store, contextlib.closing(self):
             yield replace(self, store=store)
 
 
@@ -92,13 +105,14 @@ def make_context(
     named = {name: held for name, held in spec.whole_tree.sources_by_name().items() if spec.sources.keys() & held}
     for name in set(only) - named.keys():
         raise BlendFileError(f"`only` names `{name}`, which is no source. {did_you_mean(name, named, 'sources')}")
-    store = Store(Folder(spec.store))
+    store, is_local = Store(Folder(spec.store)), not (backend or spec.blend.scheduler or spec.blend.cluster)
     return Context(
         spec=spec,
         wanted=tuple(name for name in spec.sources if not only or any(name in named[one] for one in only)),
         force=force,
         store=store,
         workers=Workers(backend or functools.partial(_start_backend, spec)),
+        model_workers=ModelWorkers(spec.blend.workers) if is_local else None,
         chunk_counts={name: ChunkCounts() for name in spec.sources},
         progress={name: SourceProgress() for name in spec.sources},
         stopped=threading.Event(),

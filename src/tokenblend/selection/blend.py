@@ -4,6 +4,7 @@ import msgspec
 
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer
 from tokenblend.errors import DataError, TokenblendError
+from tokenblend.models.pinned import PinnedModel
 from tokenblend.selection.choosing import Earlier, SourceRequest
 from tokenblend.selection.estimate import Estimate, estimate, held_out_tokens
 from tokenblend.selection.filters.used import Used
@@ -22,6 +23,7 @@ class ResolvedBlend(msgspec.Struct, frozen=True):
     benchmarks: list[ResolvedSource]
     budget: Budget
     warnings: list[str]
+    teacher: PinnedModel | None = None
     used: Used | None = None
     """For a stage: the documents of those before it."""
     superseded: tuple[str, ...] = ()

@@ -181,6 +181,8 @@ def _anchor(data: Any, base: str) -> Any:
         elif key in ("sources", "validation", "decontaminate"):
             for section in as_list(value):
                 _anchor(section, base)
+        elif key == "teacher" and isinstance(value, dict) and not value.get("url"):  # a server's name is no path
+            _anchor(value, base)
         elif isinstance(value, str) and value and _names_a_file(key, value, base):
             data[key] = absolute(value, base)
     return data
@@ -196,7 +198,7 @@ def _names_a_file(key: str, value: str, base: str) -> bool:
         return "{{" not in value and "{%" not in value
     if key == "exclude":
         return True
-    if key not in ("tokenizer", "tokenized_with", "hf_dataset", "extends"):
+    if key not in ("tokenizer", "tokenized_with", "hf_dataset", "extends", "model"):
         return False
     spelled_as_path = value.startswith((".", "~", "/", "file://")) or value.endswith((".json", ".yaml", ".yml"))
     return spelled_as_path or os.path.exists(absolute(value, base))

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from tokenblend.spec.models import Teacher
 from tokenblend.spec.outputs import MegatronOutput, Outputs, Trainer, outputs_as_mapping
 from tokenblend.spec.source_options import FilterOptions, SourceOptions
 from tokenblend.spec.values import Count, Cron, LibraryOptions, Positive, Section, Text, Texts, Weight
@@ -143,6 +144,8 @@ class Blend(SourceOptions):
     """The formats to write, each with its options. By default `megatron`, and `hf` if all sources have loss masks."""
     trainer: Trainer = Field(default_factory=Trainer)
     """What the blend is checked against."""
+    teacher: Teacher | None = None
+    """A model whose predictions are stored for the selected documents, to distil from."""
     schedule: Cron | None = None
     """When `serve` and `deploy` prepare the blend again: a cron line, in UTC."""
     store: Text | None = None
@@ -150,7 +153,7 @@ class Blend(SourceOptions):
     engine: Literal["auto", "reference"] = "auto"
     """`reference` tokenizes with the `tokenizers` library only."""
     trust_remote_code: bool = False
-    """Let the tokenizer's repository run its own code."""
+    """Let a tokenizer's or a model's repository run its own code."""
     workers: Annotated[Count, Field(le=100_000)] | None = None
     """Worker processes; by default one per usable CPU."""
     scheduler: Text | None = None
@@ -162,6 +165,10 @@ class Blend(SourceOptions):
     def _consistent(self) -> Self:
         if self.scheduler and self.cluster:
             raise ValueError("give `scheduler` or `cluster`, not both")
+        if self.teacher and not self.trainer.seq_length:
+            raise ValueError(
+                "`teacher` must see what the student will: add its row length, as `trainer: {seq_length: 1024}`"
+            )
         for name in self.outputs.exports:
             getattr(self.outputs, name).check_with(self.trainer)
         return self

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from tokenblend.documents.recipe import make_recipe
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 from tokenblend.errors import DataError, TokenblendError, explain
+from tokenblend.models.pinned import PinnedModel
+from tokenblend.models.teacher import pin_teacher, restore_teacher
 from tokenblend.run.context import Context
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.decontaminate import index_benchmarks, resolve_benchmarks
@@ -50,6 +52,7 @@ def _resolve(context: Context) -> ResolvedBlend:
     for source in spec.sources.values():
         if source.entry.where:
             compile_filter(source.entry.where)
+    teacher = _teacher(context, pinned)
     benchmarks, after = resolve_benchmarks(context, pinned), resolve_after(spec, context.store)
     current = None if locked else current_inputs(spec)
     if current:
@@ -66,13 +69,22 @@ def _resolve(context: Context) -> ResolvedBlend:
         raise DataError("\n".join(lost))  # the version cannot come out, so the other sources' hours would be in vain
     if not locked:
         refuse_ignored_keys(spec, {name: one for name, one in sources.items() if isinstance(one, ResolvedSource)}, {})
-    found = ResolvedBlend(pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), context.placement_warnings)
+    found = ResolvedBlend(
+        pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), context.placement_warnings, teacher
+    )
     context.raise_if_stopped()
     supply = _estimated_supply(spec, found)
     if spec.stages:
         stages = [(stage, found.asked_shares(stage)) for stage in spec.stages.values()]
         return found.with_budget(budget_of_run(spec, stages, supply))
     return found.with_budget(make_budget(spec, {"": found.asked_shares(spec)}, supply))
+
+
+def _teacher(context: Context, tokenizer: PinnedTokenizer) -> PinnedModel | None:
+    blend, locked = context.spec.blend, context.locked
+    if locked and (recorded := locked.last[1].teacher):
+        return restore_teacher(recorded, blend, locked.today.blend.teacher if locked.today else None, tokenizer)
+    return pin_teacher(blend, tokenizer, context.store)
 
 
 def _estimated_supply(spec: Spec, blend: ResolvedBlend) -> Supply:

@@ -53,6 +53,10 @@ class Store:
     def tokenizer(self, key: str) -> Folder:
         return self.root / f"tokenizers/{key}"
 
+    def probes(self, name_key: str) -> Folder:
+        """Hold what servers have answered under one name. No memos: the key of a teacher's cache is made from one."""
+        return self.root / f"probes/{name_key}"
+
     def memo(self, kind: str, key: str, type: type[T]) -> Memo[T]:
         """Give a memo. `gc` keeps it, and files beside it whose names end in its key, with what this run publishes."""
         self.memo_use.memos.add(f"{kind}/{key}")

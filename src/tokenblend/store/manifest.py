@@ -39,6 +39,8 @@ class TeacherRecord(msgspec.Struct):
     top_k: int
     seq_length: int
     """The row length that its contexts were made for."""
+    probe: tuple[float, ...] = ()
+    """Of a teacher on a server: what it answered to fixed texts, which stands for its weights."""
 
 
 class PredictionsRecord(msgspec.Struct):

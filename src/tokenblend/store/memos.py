@@ -20,8 +20,8 @@ _CHECKSUM_CHARS = 32
 
 KEPT_WITH_CHUNKS = ("files", "filters", "footers", "boilerplate", "merges")
 """The kinds that save a new weight or budget its work. A run that finds a source finished does not ask for them."""
-KEPT_ALWAYS = ("tokenizers", "datasets")
-"""They stand in for the Hub when it cannot be reached."""
+KEPT_ALWAYS = ("tokenizers", "datasets", "models")
+"""They stand in for the Hub, or a model's server, when it cannot be reached."""
 NEVER_KEPT = ("held-out",)
 """Each run writes them anew."""
 USES = "uses"

@@ -29,6 +29,12 @@ class _Overlay(Folder):
             return self.below.read(name, start, end)
 
 
+def _copied(stored: Folder, own: Folder) -> Folder:
+    for file in () if own.files() else stored.files():
+        own.write(file.name, stored.read(file.name), durable=False)
+    return own
+
+
 @dataclass(frozen=True)
 class ReadOnlyStore(Store):
     """Keeps the tokenizer and the memos that looking produces in a scratch store."""
@@ -36,10 +42,10 @@ class ReadOnlyStore(Store):
     scratch: Store
 
     def tokenizer(self, key: str) -> Folder:
-        stored, own = super().tokenizer(key), self.scratch.tokenizer(key)
-        for file in () if own.files() else stored.files():
-            own.write(file.name, stored.read(file.name), durable=False)
-        return own
+        return _copied(super().tokenizer(key), self.scratch.tokenizer(key))
+
+    def probes(self, name_key: str) -> Folder:
+        return _copied(super().probes(name_key), self.scratch.probes(name_key))
 
     def memos(self, kind: str) -> Folder:
         stored, own = super().memos(kind), self.scratch.memos(kind)
