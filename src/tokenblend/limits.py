@@ -56,6 +56,9 @@ class Limits:
     large_segment_bytes: int = 16 << 20
     tokenized_at_once_chars: int = 4 << 20
     text_part_chars: int = 1 << 16
+    candidate_tokens: int = 512 << 20
+    candidate_documents: int = 1 << 20
+    """A costly filter is asked about so many at once, if the limits are that far off."""
     memo_file_items: int = 20_000
     recent_chunk_keys: int = 4096
     disk_table_held_bytes: int = 1 << 20

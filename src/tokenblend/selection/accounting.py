@@ -136,6 +136,8 @@ class Totals:
     keys: DiskList[str] = field(default_factory=lambda: DiskList(str))
     """Of the chunks. One comes as often as the input repeats it."""
     dropped: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
+    """Those of the dropped that were decided one by one, and so were sound documents."""
     records: int = 0
     not_sampled: int = 0
     unreadable: int = 0
@@ -152,7 +154,8 @@ class Totals:
         summary, tally = consumed.chunk.summary, consumed.chunk.summary.tally
         self.not_sampled += summary.documents - (consumed.row.documents if consumed.row else 0)
         self.records += summary.documents
-        for reason, documents in (summary.left_out_documents | {"duplicate": consumed.duplicates}).items():
+        self.skipped.update(consumed.skipped)
+        for reason, documents in (*summary.left_out_documents.items(), *consumed.skipped.items()):
             if documents and reason != NOT_SAMPLED:
                 self.dropped[reason] += documents
                 self.not_sampled -= documents
@@ -205,16 +208,16 @@ def count(totals: Totals, train: DocumentSelection, valid: DocumentSelection, si
     )
 
 
-def check_bad_records(counts: Counts, unreadable: int, inputs: list[Consumed], tolerance: float) -> list[BadLine]:
-    """Hold the records that match `where` to the tolerance. The `unreadable` ones match as often as the rest do."""
+def check_bad_records(counts: Counts, totals: Totals, inputs: list[Consumed], tolerance: float) -> list[BadLine]:
+    """Hold the records that match `where` to the tolerance. The unreadable ones match as often as the rest do."""
     found = (
         (lines.file, lines.locate(record.line, record.reason))
         for use, lines in _with_lines(inputs)
         for record in use.chunk.summary.tally.bad
     )
-    bad, filtered = counts.dropped.get("bad", 0), counts.dropped.get("filtered", 0)
+    bad, filtered = counts.dropped.get("bad", 0), counts.dropped.get("filtered", 0) - totals.skipped["filtered"]
     wanted = counts.records - filtered
-    if bad - unreadable * filtered / counts.records <= tolerance * wanted:
+    if bad - totals.unreadable * filtered / counts.records <= tolerance * wanted:
         holds_holes = bool(notable_bad_bytes(counts, inputs))
         if problem := too_many_bad_bytes(*_weigh_bad_records(counts, inputs), tolerance, holds_holes):
             raise DataError("\n  ".join([problem, *_worst_lines(inputs)]))

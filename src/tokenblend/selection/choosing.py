@@ -104,9 +104,7 @@ def make_order(
         own_filters=list(request.own_filters().values()),
         force=force,
     )
-    name, catalog = resolved.source.name, resolved.catalog(listing, memo)
-    fetcher = ChunkFetcher(catalog, blank_job, context.workers, context.chunk_counts[name], context.progress[name])
-    return SampleOrder(fetcher)
+    return SampleOrder(ChunkFetcher(resolved.catalog(listing, memo), blank_job, context, resolved.source.name))
 
 
 def choose_documents(

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from tokenblend.executors.workers import Workers
 from tokenblend.fs.filesystems import is_local
 from tokenblend.limits import LIMITS
 from tokenblend.run.chunk_counts import ChunkCounts
+from tokenblend.run.context import Context
 from tokenblend.run.progress import SourceProgress
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.file_memo import ChunkAddress, RangeMemo
@@ -45,9 +45,16 @@ class FetchedChunk(msgspec.Struct, frozen=True, array_like=True):
 class ChunkFetcher:
     catalog: Catalog
     blank_job: Job
-    workers: Workers
-    counts: ChunkCounts
-    progress: SourceProgress
+    context: Context
+    source_name: str
+
+    @property
+    def counts(self) -> ChunkCounts:
+        return self.context.chunk_counts[self.source_name]
+
+    @property
+    def progress(self) -> SourceProgress:
+        return self.context.progress[self.source_name]
 
     def everything(self, filters: Sequence[Filter]) -> Iterator[FetchedChunk]:
         """Fetch every chunk, in no particular order."""
@@ -87,7 +94,7 @@ class ChunkFetcher:
             msgspec.structs.replace(self.blank_job, requests=requests, filters=filters)
             for requests in self._in_jobs(wanted, total_chunks)
         )
-        for job, results in self.workers.run(run_job, jobs, preload_for):
+        for job, results in self.context.workers.run(run_job, jobs, preload_for):
             for request, result in zip(job.requests, results, strict=True):
                 self._remember(request, result)
                 for number, (memo, summary) in result.found.items():
@@ -112,7 +119,7 @@ class ChunkFetcher:
 
     def _in_jobs(self, all_wanted: Iterable[Wanted], total_chunks: float) -> Iterator[list[Request]]:
         """Group the work into jobs large enough to hide their overhead, and small enough to keep every worker busy."""
-        job_chunks = min(_JOB_CHUNKS, total_chunks / (4 * self.workers.count))
+        job_chunks = min(_JOB_CHUNKS, total_chunks / (4 * self.context.workers.count))
         requests: list[Request] = []
         size = 0.0
         for wanted in all_wanted:
@@ -143,7 +150,7 @@ class ChunkFetcher:
         if numbers[-1] - numbers[0] >= 4 * len(numbers):  # most of what they read would be skipped
             return 1
         own_chunks = wanted.read_range.size if numbers == EVERY_CHUNK else chunks
-        idle = math.ceil(self.workers.count * own_chunks / max(total_chunks, own_chunks) - 0.25)
+        idle = math.ceil(self.context.workers.count * own_chunks / max(total_chunks, own_chunks) - 0.25)
         return max(min(idle, _MOST_WORKERS_A_RANGE, int(chunks) // 2), 1)
 
     def _trusted(self, memos: dict[int, ChunkMemo]) -> dict[int, ChunkMemo]:

@@ -2,10 +2,12 @@
 
 `take` gets the chunks from `walk`, by their first positions, with the documents that filters leave out already marked.
 It sorts the other documents by position (see `order`), and keeps them up to the one that reaches the limit.
+Only the documents that it gets to are shown to the costly filters.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -15,8 +17,11 @@ from numpy.typing import NDArray
 
 from tokenblend.fs.spill import DiskTable
 from tokenblend.hashing import Hashes, HashSet
+from tokenblend.limits import LIMITS
+from tokenblend.selection.candidates import Candidates
 from tokenblend.selection.fetch import ChunkFetcher, FetchedChunk
-from tokenblend.selection.filters.filter import Filter
+from tokenblend.selection.filters.costly import CostlyFilter, apply_costly
+from tokenblend.selection.filters.filter import Filter, Flags
 from tokenblend.selection.walk import OrderedChunk, SampleOrder, Stretch
 from tokenblend.store.chunks import ChunkIndex, read_index
 from tokenblend.store.records import SelectionRow, unpacked
@@ -47,18 +52,21 @@ def take(
 ) -> "DocumentSelection":
     """Take a prefix of the sample order, without what the filters leave out, and without repeats if `seen` is given."""
     fetcher = order.fetcher
+    costly = [filter for filter in filters if isinstance(filter, CostlyFilter)]
+    filters = [filter for filter in filters if not isinstance(filter, CostlyFilter)]
+    takes_whole_chunks = seen is None and not costly
     if max_tokens is None and max_documents is None:
-        # Quicker than walking the order. Only `dedup` then needs that, to know which copy comes first.
+        # Quicker than walking the order, which is then needed only to decide on single documents.
         everything = DocumentSelection()
         fetcher.progress.restart()
         for chunk in fetcher.everything(filters):
-            if seen is None:
+            if takes_whole_chunks:
                 everything.add_whole(chunk)
-        if seen is None:
+        if takes_whole_chunks:
             return everything
     fetcher.progress.restart()
     tokens, documents = max_tokens or math.inf, max_documents or math.inf
-    taker = _Taker(fetcher, tokens, documents, seen)
+    taker = _Taker(fetcher, tokens, documents, seen, costly)
     for stretch in order.walk(filters, tokens, documents):
         taker.advance(stretch)
         if taker.is_full:
@@ -70,22 +78,35 @@ class _OpenChunk:
     """A chunk whose documents are being decided one by one."""
 
     def __init__(self, ordered: OrderedChunk, index: ChunkIndex) -> None:
-        self.chunk, self.lengths, self.ids = ordered.chunk, index.lengths, index.text_hashes
+        self.chunk, self.index = ordered.chunk, index
         self.positions = ordered.positions(index)
-        self.undecided = ~unpacked(self.chunk.summary.left_out, len(self.lengths))
-        self.chosen = np.zeros(len(self.lengths), bool)
-        self.duplicates = 0
+        self.undecided = ~unpacked(self.chunk.summary.left_out, len(self.positions))
+        self.chosen = np.zeros(len(self.positions), bool)
+        self.skipped = Counter[str]()
 
 
 class _Taker:
     """Takes whole chunks by their summaries while the limits are far off, and looks at documents only near the end."""
 
-    def __init__(self, fetcher: ChunkFetcher, tokens: float, documents: float, seen: Seen | None) -> None:
-        self._fetcher, self._seen = fetcher, seen
-        self._room_tokens, self._room_documents = tokens, documents
+    def __init__(
+        self, fetcher: ChunkFetcher, tokens: float, documents: float, seen: Seen | None, costly: list[CostlyFilter]
+    ) -> None:
+        self._fetcher, self._seen, self._costly = fetcher, seen, costly
+        self._max_tokens, self._max_documents = tokens, documents
+        self._chosen_tokens = self._chosen_documents = 0
+        self._offered_tokens = self._offered_documents = 0
+        """Of the documents that have been decided one by one, whether or not they were chosen."""
         self._taken = DocumentSelection()
         self._unopened: list[OrderedChunk] = []
         self._open: list[_OpenChunk] = []
+
+    @property
+    def _room_tokens(self) -> float:
+        return self._max_tokens - self._chosen_tokens
+
+    @property
+    def _room_documents(self) -> float:
+        return self._max_documents - self._chosen_documents
 
     @property
     def is_full(self) -> bool:
@@ -98,13 +119,14 @@ class _Taker:
                 self._unopened.append(ordered)
             else:
                 self._taken.add_whole(ordered.chunk)
-        if self._seen is None and not self._open and self._unopened_fit():
+        if self._seen is None and not self._costly and not self._open and self._unopened_fit():
             self._take_chunks_before(stretch.frontier)
             return
         indexes = read_indexes(self._fetcher, (ordered.chunk.memo.key for ordered in self._unopened))
         self._open += map(_OpenChunk, self._unopened, indexes)
         self._unopened = []
-        if self._open:
+        waits = self._costly and stretch.frontier < math.inf and self._can_wait()
+        if self._open and not waits:
             self._take_documents_before(stretch.frontier)
 
     def _unopened_fit(self) -> bool:
@@ -116,48 +138,85 @@ class _Taker:
         for ordered in self._unopened:
             if ordered.end <= frontier:
                 self._taken.add_whole(ordered.chunk)
-                self._room_tokens -= ordered.chunk.summary.free_tokens
-                self._room_documents -= ordered.chunk.summary.free_documents
+                self._chosen_tokens += ordered.chunk.summary.free_tokens
+                self._chosen_documents += ordered.chunk.summary.free_documents
         self._unopened = [ordered for ordered in self._unopened if ordered.end > frontier]
+
+    def _can_wait(self) -> bool:
+        """Tell whether all that is open is needed anyway. A costly filter then reads the input less often."""
+        tokens = sum(int(opened.index.lengths[opened.undecided].sum()) for opened in self._open)
+        documents = sum(len(opened.undecided) for opened in self._open)
+        is_small = tokens < LIMITS.candidate_tokens and documents < LIMITS.candidate_documents
+        return is_small and tokens < self._room_tokens and documents < self._room_documents
 
     def _take_documents_before(self, frontier: float) -> None:
         due = [(opened, np.flatnonzero(opened.undecided & (opened.positions < frontier))) for opened in self._open]
-        positions = np.concatenate([opened.positions[numbers] for opened, numbers in due])
-        lengths = np.concatenate([opened.lengths[numbers] for opened, numbers in due])
-        ids = np.concatenate([opened.ids[numbers] for opened, numbers in due])
-        order = np.argsort(positions, kind="stable")
-        is_chosen, is_duplicate = np.empty(len(order), bool), np.empty(len(order), bool)
-        is_chosen[order], is_duplicate[order] = self._choose(lengths[order], ids[order])
+        order = np.argsort(np.concatenate([opened.positions[numbers] for opened, numbers in due]), kind="stable")
+        chunks = [(opened.chunk.address, opened.index, numbers) for opened, numbers in due]
+        candidates = Candidates.of(self._fetcher, chunks)[order]
+        is_chosen, decided = np.zeros(len(order), bool), 0
+        while decided < len(order) and not self.is_full:
+            step = slice(decided, decided + self._worth_deciding(candidates.lengths[decided:]))
+            is_chosen[order[step]], skipped = self._choose(candidates[step])
+            for reason, is_skipped in skipped.items():
+                places, counts = np.unique(candidates.chunks[step][is_skipped], return_counts=True)
+                for place, count in zip(places.tolist(), counts.tolist(), strict=True):
+                    self._open[place].skipped[reason] += count
+            decided = step.stop
         start = 0
         for opened, numbers in due:
-            own = slice(start, start + len(numbers))
-            start = own.stop
             opened.undecided[numbers] = False
-            opened.chosen[numbers] = is_chosen[own]
-            opened.duplicates += int(is_duplicate[own].sum())
+            opened.chosen[numbers] = is_chosen[start : start + len(numbers)]
+            start += len(numbers)
             if not opened.undecided.any():
                 self._close(opened)
         self._open = [opened for opened in self._open if opened.undecided.any()]
 
-    def _choose(self, lengths: NDArray[np.int64], ids: Hashes) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Tell which of these documents, in sample order, are taken, and which are skipped as duplicates."""
-        is_new = self._seen.are_new(ids) if self._seen else np.ones(len(ids), bool)
+    def _worth_deciding(self, lengths: NDArray[np.int64]) -> int:
+        """Guess how many of the next documents fill the room. A wrong guess costs time, and moves no sample."""
+        if not self._costly:
+            return len(lengths)
+        ends, mean = np.cumsum(lengths), float(lengths.mean()) + 1
+
+        def filling(tokens: float, documents: float) -> int:
+            return math.ceil(min(int(np.searchsorted(ends, tokens)) + 1, documents, len(lengths)))
+
+        # What was offered for each token or document taken. Few documents say little, so a step at most doubles them.
+        for_a_token = (self._offered_tokens + mean) / (self._chosen_tokens + mean)
+        for_a_document = (self._offered_documents + 1) / (self._chosen_documents + 1)
+        expected = filling(self._room_tokens * for_a_token, self._room_documents * for_a_document)
+        return max(filling(self._room_tokens, self._room_documents), min(expected, self._offered_documents))
+
+    def _choose(self, candidates: Candidates) -> tuple[Flags, dict[str, Flags]]:
+        """Tell which of these documents, in sample order, are taken, and which are skipped for each reason."""
+        lengths, ids = candidates.lengths, candidates.ids
+        is_free, skipped = np.ones(len(ids), bool), dict[str, Flags]()
+        if self._costly:
+            asked = ~self._seen.earlier.holds(ids) if self._seen else is_free
+            skipped = apply_costly(self._costly, candidates, asked)
+            is_free = ~np.any(list(skipped.values()), axis=0)
+        if self._seen:
+            skipped["duplicate"] = np.zeros(len(ids), bool)
+            skipped["duplicate"][is_free] = ~self._seen.are_new(ids[is_free])
+            is_free &= ~skipped["duplicate"]
         # The document that reaches either limit is the last to be taken.
         last = min(
-            np.searchsorted(np.cumsum(np.where(is_new, lengths, 0)), self._room_tokens),
-            np.searchsorted(np.cumsum(is_new), self._room_documents),
+            np.searchsorted(np.cumsum(np.where(is_free, lengths, 0)), self._room_tokens),
+            np.searchsorted(np.cumsum(is_free), self._room_documents),
         )
         is_reached = np.arange(len(ids)) <= last
-        is_chosen = is_reached & is_new
-        self._room_tokens -= int(lengths[is_chosen].sum())
-        self._room_documents -= int(is_chosen.sum())
+        is_chosen = is_reached & is_free
+        self._offered_tokens += int(lengths.sum())
+        self._offered_documents += len(ids)
+        self._chosen_tokens += int(lengths[is_chosen].sum())
+        self._chosen_documents += int(is_chosen.sum())
         if self._seen:
             self._seen.own.add(ids[is_chosen])
-        return is_chosen, is_reached & ~is_new
+        return is_chosen, {reason: is_reached & flags for reason, flags in skipped.items()}
 
     def _close(self, opened: _OpenChunk) -> None:
-        documents, tokens = int(opened.chosen.sum()), int(opened.lengths[opened.chosen].sum())
-        self._taken.add(opened.chunk, opened.chosen, documents, tokens, opened.duplicates)
+        documents, tokens = int(opened.chosen.sum()), int(opened.index.lengths[opened.chosen].sum())
+        self._taken.add(opened.chunk, opened.chosen, documents, tokens, opened.skipped)
 
     def finish(self) -> "DocumentSelection":
         for opened in self._open:
@@ -180,7 +239,8 @@ class ConsumedChunk(msgspec.Struct, array_like=True):
     chunk: FetchedChunk
     row: SelectionRow | None
     """Its row of the selection, if any of its documents was taken."""
-    duplicates: int
+    skipped: dict[str, int]
+    """By reason: the documents that were reached and not taken, though no filter of the chunk's job drops them."""
 
 
 _Pair = tuple[ConsumedChunk | None, ConsumedChunk | None]
@@ -200,7 +260,7 @@ class DocumentSelection:
     """The tokens and documents among these that earlier stages have too."""
 
     def add(
-        self, chunk: FetchedChunk, chosen: NDArray[np.bool_] | None, documents: int, tokens: int, duplicates: int = 0
+        self, chunk: FetchedChunk, chosen: Flags | None, documents: int, tokens: int, skipped: Mapping[str, int]
     ) -> None:
         row = None
         if documents:
@@ -208,13 +268,13 @@ class DocumentSelection:
             row = SelectionRow(chunk.memo.key, chunk.summary.content, documents, tokens, bits)
             self.tokens += tokens
             self.documents += documents
-        self.consumed.put(chunk.address, ConsumedChunk(chunk, row, duplicates))
+        self.consumed.put(chunk.address, ConsumedChunk(chunk, row, dict(skipped)))
 
     def add_whole(self, chunk: FetchedChunk) -> None:
         """Add the documents that no filter leaves out."""
         summary = chunk.summary
         chosen = ~unpacked(summary.left_out, summary.documents) if summary.left_out else None
-        self.add(chunk, chosen, summary.free_documents, summary.free_tokens)
+        self.add(chunk, chosen, summary.free_documents, summary.free_tokens, {})
 
     def add_repeats(self, more: "DocumentSelection") -> None:
         """Join a selection of other documents of the same source, which earlier stages have too."""
@@ -226,7 +286,8 @@ class DocumentSelection:
             rows = [consumed.row for consumed in both if consumed.row]
             chosen = np.any([row.chosen(chunk.summary.documents) for row in rows], axis=0) if rows else None
             documents, tokens = sum(row.documents for row in rows), sum(row.tokens for row in rows)
-            self.add(chunk, chosen, documents, tokens, sum(consumed.duplicates for consumed in both))
+            skipped = sum((Counter(consumed.skipped) for consumed in both), Counter[str]())
+            self.add(chunk, chosen, documents, tokens, skipped)
         self.exhausted = more.exhausted
         self.repeated = (self.repeated[0] + more.tokens, self.repeated[1] + more.documents)
 
