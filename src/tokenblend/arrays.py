@@ -16,6 +16,11 @@ def bounds_of(sizes: NDArray[np.integer] | NDArray[np.bool_]) -> Integers:
     return bounds
 
 
+def joined_ranges(starts: Integers, counts: Integers) -> Integers:
+    """Join the ranges that begin at `starts` and hold `counts` numbers."""
+    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+
 class Fragments(NamedTuple):
     """Fragments in the order of their documents. A dropped document has one, of length 0."""
 

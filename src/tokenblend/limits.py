@@ -20,6 +20,7 @@ class Limits:
     """A source with no more distinct documents than this is counted exactly."""
     packing_tokens: int = 4 << 20
     packings_per_file: int = 64
+    logits_file_tokens: int = 4 << 20
     checksum_bytes: int = 16 << 20
     estimate_bytes: int = 3 << 20
     least_estimate_bytes: int = 96 << 10

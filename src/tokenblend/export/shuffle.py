@@ -40,7 +40,7 @@ _WINDOW_BLOCKS = 1024
 _LEAST_WINDOW_BLOCKS = 16
 _WORKER_WINDOWS = 1 << 10
 """Bounds what a worker holds at once. It has no effect on the order."""
-_FRAGMENT = np.dtype(
+FRAGMENT = np.dtype(
     [(name, "<i8") for name in ("source", "part", "number", "offset_tokens", "start", "length", "cut_off", "changes")]
 )
 """`start` is within the document. A dropped document has length 0. Its first fragment counts what it has `cut_off`."""
@@ -232,7 +232,7 @@ def timed_fragments(supplied: Shuffled, source_number: int, source: SourceTokens
     own, starts = fragments.documents[is_own], fragments.starts[is_own]
     block = blocks_of[own]
     before = bounds_of(np.array([part.documents for part in source.parts]))
-    table = np.empty(len(own), _FRAGMENT)
+    table = np.empty(len(own), FRAGMENT)
     table["source"], table["part"], table["changes"] = source_number, parts[block], blocks["changes"][block]
     table["number"] = before[parts[block]] + firsts[block] + order[own] - block_starts[block]
     table["offset_tokens"], table["start"], table["length"] = offsets[own] + starts, starts, fragments.lengths[is_own]

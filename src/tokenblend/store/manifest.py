@@ -1,7 +1,7 @@
 """Defines and opens manifest.json: what a published version holds, and where it came from."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Literal
 
@@ -169,18 +169,24 @@ class Manifest(msgspec.Struct):
         return f"{self.store}/{source.merged}/{part.name}"
 
     def weighted_parts(self, split: str) -> list[tuple[float, SourceRecord, Part]]:
-        """List each part with its weight. A source's weight is spread over its parts by their tokens."""
-        weighted = []
-        all_valid = sum(part.tokens for source in self.sources for part in source.valid)
-        for source in self.sources:
-            parts = source.train if split == "train" else source.valid
-            tokens = sum(part.tokens for part in parts)
-            weight = tokens / all_valid if parts and split == "valid" and self.shared_validation else source.weight
-            weighted += [(weight * part.tokens / tokens, source, part) for part in parts]
-        return weighted
+        return weighted_parts(self.sources, split, self.shared_validation)
 
     def weighted_prefixes(self, split: str) -> list[tuple[float, str]]:
         return [(weight, self.prefix(source, part)) for weight, source, part in self.weighted_parts(split)]
+
+
+def weighted_parts(
+    sources: Sequence[SourceRecord], split: str, shared_validation: bool = False
+) -> list[tuple[float, SourceRecord, Part]]:
+    """List each part with its weight. A source's weight is spread over its parts by their tokens."""
+    weighted = []
+    all_valid = sum(part.tokens for source in sources for part in source.valid)
+    for source in sources:
+        parts = source.train if split == "train" else source.valid
+        tokens = sum(part.tokens for part in parts)
+        weight = tokens / all_valid if parts and split == "valid" and shared_validation else source.weight
+        weighted += [(weight * part.tokens / tokens, source, part) for part in parts]
+    return weighted
 
 
 def columns_of(sources: Iterable[SourceRecord]) -> list[str]:

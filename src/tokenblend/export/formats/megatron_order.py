@@ -9,13 +9,14 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.arrays import Fragments, Integers, bounds_of, joined_ranges
 from tokenblend.errors import BlendFileError
 from tokenblend.limits import LIMITS
 from tokenblend.store.prefixes import Index
@@ -57,6 +58,16 @@ class Sample(NamedTuple):
     prefix: int
     excerpts: list[Excerpt]
     """They hold `seq_length` + 1 tokens: the inputs, and the last label."""
+
+
+class Pieces(NamedTuple):
+    """What some samples of a prefix hold of its documents, in their order."""
+
+    fragments: Fragments
+    document_lengths: Integers
+    """Of each fragment's whole document."""
+    counts: Integers
+    """How many fragments each sample has."""
 
 
 def _normalized(values: Sequence[float] | Floats) -> Floats:
@@ -111,9 +122,18 @@ def _taken_before(weights: Floats, sample: int) -> Floats:
     return _advance(weights, ends[-1:], firsts[-1:] + steps, left)[0]
 
 
+def _shares(weights: Sequence[float]) -> Floats:
+    return _normalized(_normalized(weights))  # once by the builder, and once more by the blend
+
+
+def samples_taken(weights: Sequence[float], run: MegatronRun) -> Integers:
+    """Give the number of samples that the whole run takes from each prefix."""
+    return _taken_before(_shares(weights), run.train_samples).astype(np.int64)
+
+
 def blend_order(weights: Sequence[float], samples: range) -> Iterator[tuple[int, int]]:
     """Yield the prefix of each of these consecutive samples, and the sample's number within that prefix."""
-    shares = _normalized(_normalized(weights))  # once by the builder, and once more by the blend
+    shares = _shares(weights)
     taken = _taken_before(shares, samples.start)
     for sample in samples:
         prefix = int((shares * max(sample, 1) - taken).argmax())
@@ -121,7 +141,7 @@ def blend_order(weights: Sequence[float], samples: range) -> Iterator[tuple[int,
         taken[prefix] += 1
 
 
-def _samples_asked(weights: Sequence[float], run: MegatronRun) -> list[int]:
+def samples_asked(weights: Sequence[float], run: MegatronRun) -> list[int]:
     """Give the number of samples that each prefix is built for."""
     if run.split is None and len(weights) == 1:  # per_split.json's only prefix is not blended
         return [run.train_samples]
@@ -156,15 +176,20 @@ def _read_lengths(index: Index, documents: int) -> NDArray[np.int32]:
     return lengths
 
 
-def _prefix_samples(index: Index, asked: int, run: MegatronRun, numbers: list[int]) -> Iterator[list[Excerpt]]:
-    """Yield samples of one prefix. It holds 4 bytes for each document of each epoch, and for each sample."""
+def prefix_pieces(
+    index: Index, asked: int, run: MegatronRun, numbers: Integers, sample_tokens: int
+) -> Iterator[Pieces]:
+    """Yield the first `sample_tokens` of each of these samples of one prefix, which was built for `asked` samples.
+
+    As Megatron does, it holds 4 bytes for each document of each epoch, and some tens for each sample.
+    """
     lengths = _read_lengths(index, round(training_share(run.split) * index.sequences))
     size, tokens = run.seq_length, int(lengths.sum(dtype=np.int64))
     if not tokens:
         raise BlendFileError(f"--split {run.split} leaves no document of {index.path} to train on. Check --split.")
     epochs = -(-(asked * size + 1) // tokens)
     samples, before_last_epoch = (epochs * tokens - 1) // size, ((epochs - 1) * tokens - 1) // size
-    if max(numbers) >= samples:
+    if numbers.max(initial=-1) >= samples:
         raise BlendFileError(
             f"With these arguments Megatron would draw more than the {samples:,} samples of {index.path}, and stop. "
             "Check --train-samples and --mid-level-dataset-surplus."
@@ -176,11 +201,23 @@ def _prefix_samples(index: Index, asked: int, run: MegatronRun, numbers: list[in
     sample_order = np.arange(samples, dtype=np.uint32 if samples < 2**32 else np.int64)
     _shuffle(sample_order, before_last_epoch if is_apart else samples, random)
     firsts = sample_order[numbers].astype(np.int64) * size
-    indexes, offsets = _find_tokens(order, lengths, np.column_stack([firsts, firsts + size]))
-    for (first, last), (start, end) in zip(indexes.tolist(), offsets.tolist(), strict=True):
-        documents = order[first : last + 1].tolist()
-        starts, stops = itertools.chain([start], itertools.repeat(0)), [*lengths[documents[:-1]].tolist(), end + 1]
-        yield list(map(Excerpt, documents, starts, stops))
+    indexes, offsets = _find_tokens(order, lengths, np.column_stack([firsts, firsts + sample_tokens - 1]))
+    at_once = max(1, LIMITS.batch_tokens // size)
+    for first in range(0, len(numbers), at_once):
+        own = slice(first, first + at_once)
+        counts = indexes[own, 1] - indexes[own, 0] + 1
+        documents, bounds = order[joined_ranges(indexes[own, 0], counts)].astype(np.int64), bounds_of(counts)
+        whole = lengths[documents].astype(np.int64)
+        starts, stops = np.zeros_like(whole), whole.copy()
+        starts[bounds[:-1]], stops[bounds[1:] - 1] = offsets[own, 0], offsets[own, 1] + 1
+        yield Pieces(Fragments(documents, starts, stops - starts), whole, counts)
+
+
+def _excerpts(blocks: Iterable[Pieces]) -> Iterator[list[Excerpt]]:
+    for (documents, starts, lengths), _, counts in blocks:
+        excerpts = map(Excerpt, documents.tolist(), starts.tolist(), (starts + lengths).tolist())
+        for count in counts.tolist():
+            yield list(itertools.islice(excerpts, count))
 
 
 def training_samples(
@@ -190,9 +227,9 @@ def training_samples(
     draws, numbers = list(blend_order(weights, samples)), defaultdict(list)
     for prefix, number in draws:
         numbers[prefix].append(number)
-    asked = _samples_asked(weights, run)
+    asked = samples_asked(weights, run)
     found = {}
     for prefix, own_numbers in numbers.items():
-        # As a list, so that one prefix's order is in memory at a time.
-        found[prefix] = iter(list(_prefix_samples(indexes[prefix], asked[prefix], run, own_numbers)))
+        pieces = prefix_pieces(indexes[prefix], asked[prefix], run, np.array(own_numbers), run.seq_length + 1)
+        found[prefix] = iter(list(_excerpts(pieces)))  # as a list, so that one prefix's order is in memory at a time
     return [Sample(prefix, next(found[prefix])) for prefix, _ in draws]

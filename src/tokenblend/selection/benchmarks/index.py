@@ -8,10 +8,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.arrays import joined_ranges
 from tokenblend.hashing import among
 from tokenblend.selection.benchmarks.evidence import LENGTH_BITS, LONGEST_SPAN, find_evidence, starts_group
 from tokenblend.selection.benchmarks.items import BenchmarkItem, texts_of
-from tokenblend.selection.benchmarks.letters import Hashes, Integers, Window, letters_of, ranges, unescaped, windows
+from tokenblend.selection.benchmarks.letters import Hashes, Integers, Window, letters_of, unescaped, windows
 
 _BITS_PER_KEY = 24
 _KEYS_PER_BUCKET = 2
@@ -59,7 +60,7 @@ class HashTable(NamedTuple):
         counts = self.bucket_starts.take(buckets + 1) - firsts
         step = max(1, _KEYS_AT_ONCE // int(counts.max(initial=1)))
         for some in (slice(start, start + step) for start in range(0, len(passed), step)):
-            asked, held = np.repeat(passed[some], counts[some]), ranges(firsts[some], counts[some])
+            asked, held = np.repeat(passed[some], counts[some]), joined_ranges(firsts[some], counts[some])
             equal = np.flatnonzero((hashes.take(asked) ^ self.keys.take(held)) < np.uint64(1 << ignored_bits))
             yield asked[equal], held[equal]
 

@@ -14,6 +14,8 @@ from unicodedata import ucd_3_2_0 as unicode_data  # frozen, so every Python giv
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.arrays import joined_ranges
+
 Integers = NDArray[np.int64]
 
 Hashes = NDArray[np.uint64]
@@ -52,11 +54,6 @@ class Letters(NamedTuple):
     begins_word: NDArray[np.bool_]
     text_ends: Integers
     """Where the marks are."""
-
-
-def ranges(starts: Integers, counts: Integers) -> Integers:
-    """Join the ranges that begin at `starts` and hold `counts` numbers."""
-    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
 
 def unescaped(text: str) -> str:
@@ -125,7 +122,7 @@ def _look_up(text: str) -> NDArray[np.unsignedinteger]:
     numbers = codes[places] - _EXPANDS
     sizes = bounds[numbers + 1] - bounds[numbers]
     gaps = np.repeat(places - np.arange(len(places)), sizes)
-    return np.insert(np.delete(codes, places), gaps, expansions[ranges(bounds[numbers], sizes)])
+    return np.insert(np.delete(codes, places), gaps, expansions[joined_ranges(bounds[numbers], sizes)])
 
 
 def _in_windows(texts: Sequence[str]) -> Iterator[str]:
