@@ -18,6 +18,12 @@ def _steps(text: str) -> list[int]:
     return [_at_least(1)(word.strip()) for word in text.split(",")]
 
 
+def _trust_argument(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--trust-code", action="store_true", help="let a blend from a URL, or a version's recorded config, run code"
+    )
+
+
 def _blend_arguments(command: argparse.ArgumentParser, several: bool = False) -> None:
     name, count = ("blends", "*") if several else ("blend", "?")
     command.add_argument(name, nargs=count, metavar="BLEND", help="a blend file, or the name of a shipped blend")
@@ -28,6 +34,7 @@ def _blend_arguments(command: argparse.ArgumentParser, several: bool = False) ->
     command.add_argument(
         "--store", metavar="URL", help="default: $TOKENBLEND_STORE, else tokenblend-store beside the output"
     )
+    _trust_argument(command)
 
 
 def _worker_arguments(command: argparse.ArgumentParser) -> None:
@@ -173,6 +180,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--only", action="append", default=[], metavar="NAME", help="just this source of BLEND; may be repeated"
     )
     inspect.add_argument("--store", metavar="URL", help="in place of the store of BLEND")
+    _trust_argument(inspect)
 
     _trace_arguments(add("trace", "find the source, file and row behind a training step, a document or a token"))
 
@@ -190,12 +198,14 @@ def build_parser() -> argparse.ArgumentParser:
     serve = add("serve", "run a Prefect server, its UI, and a deployment per blend", json=False)
     serve.add_argument("blends", nargs="+", metavar="BLEND")
     _sweep_arguments(serve)
+    _trust_argument(serve)
     serve.add_argument("--host", default="127.0.0.1", help="the connection is plain HTTP, so prefer an SSH tunnel")
     serve.add_argument("--port", type=_at_least(0), default=4200)
 
     deploy = add("deploy", "create a deployment per blend on an existing Prefect server", json=False)
     deploy.add_argument("blends", nargs="+", metavar="BLEND")
     _sweep_arguments(deploy)
+    _trust_argument(deploy)
     deploy.add_argument("--pool", "--work-pool", help="the work pool (default: the one it has, else tokenblend)")
     deploy.add_argument("--image", help="the container image, for a Docker or Kubernetes pool (default: as it is)")
     deploy.add_argument("--create-pool", action="store_true", help="create it as a process pool if it is missing")

@@ -64,7 +64,7 @@ def inspect(arguments: Namespace) -> int:
 
 
 def _inspect_blend_file(arguments: Namespace) -> int:
-    overrides = {"tokenizer": arguments.tokenizer, "store": arguments.store}
+    overrides = {"tokenizer": arguments.tokenizer, "store": arguments.store, "trust_code": arguments.trust_code}
     found = preview(arguments.target, arguments.samples, arguments.only, overrides)
     if arguments.json:
         print_json({"datasets": found})

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tokenblend.run.context import Context
     from tokenblend.run.locked import Locked
 
-_OVERRIDES = ("target_tokens", "tokenizer", "output_dir", "store", "workers", "scheduler")
+_OVERRIDES = ("target_tokens", "tokenizer", "output_dir", "store", "workers", "scheduler", "trust_code")
 
 
 def _overrides(arguments: Namespace) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from tokenblend.spec.loading import load_spec
 
 def _specs(arguments: Namespace) -> list[Spec]:
     specs = [load_spec(blend) for blend in arguments.blends]
+    for spec in () if arguments.trust_code else specs:
+        spec.refuse_foreign_code()
     if not (arguments.variants or arguments.weights):
         return specs
     from tokenblend.experiments.variants import as_sweep
@@ -43,7 +45,7 @@ def serve(arguments: Namespace) -> int:
     def make_deployments() -> Sequence[Any]:
         from tokenblend.flows.deployments import deployments_for
 
-        return deployments_for(specs)
+        return deployments_for(specs, trust_code=arguments.trust_code)
 
     with contextlib.suppress(KeyboardInterrupt):
         serving.serve(make_deployments, arguments.host, arguments.port, on_ready)
@@ -60,7 +62,8 @@ def deploy(arguments: Namespace) -> int:
     with importing_prefect():
         from tokenblend.flows import deployments
 
-    pool, registered = None, deployments.deploy(specs, server, arguments.pool, arguments.create_pool, arguments.image)
+    pool, image, trust_code = None, arguments.image, arguments.trust_code
+    registered = deployments.deploy(specs, server, arguments.pool, arguments.create_pool, image, trust_code)
     for spec, done in zip(specs, registered, strict=True):
         if done.pool != pool:
             say(f"Deployed to the work pool {done.pool} at {redact(server.api_url)}:")

@@ -7,14 +7,14 @@ from typing import Any
 from uuid import UUID
 
 import coolname.data
-from prefect import Flow, flow, get_run_logger
+from prefect import Flow, flow, get_client, get_run_logger
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import FailedRun
 from prefect.runtime import deployment, flow_run
 from prefect.states import Completed, Crashed, Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from tokenblend.errors import BlendFailed, TokenblendError, explain, explaining, redact
+from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError, explain, explaining, redact
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import run_dag
 from tokenblend.flows.result import Outcome, result_of
@@ -28,12 +28,17 @@ from tokenblend.flows.server.watchdog import stop_watching, watched
 from tokenblend.fs.folder import Folder
 from tokenblend.report.page import load_templates
 from tokenblend.run.context import Context, make_context
+from tokenblend.spec.checked import Spec
+from tokenblend.spec.code import keys_that_run_code
 from tokenblend.spec.loading import load_spec
 from tokenblend.tasks.artifacts import publish_outcome, remove_artifacts
 from tokenblend.tasks.logs import logging_to_run
 from tokenblend.tasks.progress import showing_progress
 from tokenblend.tasks.steps import TaskRunner, plain_name
 from tokenblend.wording import counted
+
+TRUST_TAG = "trust-code"
+"""On a deployment that was made with --trust-code. It is no parameter, since whoever starts a run can set those."""
 
 
 def _run_name() -> str:
@@ -93,7 +98,7 @@ def prepare_blend(
     skipping = skipping_old_ticks(UUID(deployment_id)) if deployment_id else contextlib.nullcontext()
     with explaining(), logging_to_run(), watched(run_id), skipping:
         _tidy_up(run_id)
-        spec = load_spec(blend, {"target_tokens": target_tokens or None})
+        spec = _load_for_run(blend, {"target_tokens": target_tokens or None}, deployment_id)
         spec = as_sweep(spec, variants or None, weights or None) if variants or weights else spec
         # The UI's Retry repeats the parameters, and must not force again what the first try finished.
         context = make_context(spec, [name for name in only or [] if name], force and flow_run.get_run_count() <= 1)
@@ -101,6 +106,22 @@ def prepare_blend(
             with showing_progress(spec.name, context.progress):
                 outcome = _run_tasks(context, TaskRunner())
             return _report(context, outcome)
+
+
+def _load_for_run(blend: str, overrides: dict[str, Any], deployment_id: str | None) -> Spec:
+    """Let a deployment run code only for its own blend: a run's parameters can name any file that the worker reads."""
+    spec = load_spec(blend, overrides)
+    code_key = next(keys_that_run_code(spec.blend.model_dump(exclude_unset=True)), None)
+    if not (deployment_id and code_key):
+        return spec
+    with get_client(sync_client=True) as client:
+        deployed = client.read_deployment(deployment_id)
+    if blend != deployed.parameters.get("blend"):
+        raise BlendFileError(
+            f"`{code_key}` in {redact(blend)} runs code, and this deployment was made for another blend. Give it one "
+            "of its own, with `tokenblend serve` or `tokenblend deploy`."
+        )
+    return load_spec(blend, overrides | {"trust_code": True}) if TRUST_TAG in deployed.tags else spec
 
 
 def run_flow_here(

@@ -10,7 +10,7 @@ from prefect.deployments.runner import RunnerDeployment
 from prefect.types.entrypoint import EntrypointType
 
 from tokenblend.errors import BlendFileError, TokenblendError, redact
-from tokenblend.flows.blend import prepare_blend
+from tokenblend.flows.blend import TRUST_TAG, prepare_blend
 from tokenblend.flows.registration import DEFAULT_POOL, Registered, asking_to, register
 from tokenblend.flows.server.discovery import Server
 from tokenblend.flows.server.session import check_server, using_server
@@ -20,7 +20,9 @@ from tokenblend.spec.checked import Spec
 _JOB_ENVIRONMENT = {"DO_NOT_TRACK": "1"}
 
 
-def deployments_for(specs: Sequence[Spec], work_pool: str | None = None) -> list[RunnerDeployment]:
+def deployments_for(
+    specs: Sequence[Spec], work_pool: str | None = None, trust_code: bool = False
+) -> list[RunnerDeployment]:
     deployments: dict[str, RunnerDeployment] = {}
     for spec in specs:
         name, file = re.sub(r"[/%&<>]", "-", spec.name) + ("-sweep" if spec.sweep else ""), spec.file or ""
@@ -41,6 +43,7 @@ def deployments_for(specs: Sequence[Spec], work_pool: str | None = None) -> list
             name=name,
             schedules=schedules,
             parameters={"blend": file} | _sweep_parameters(spec),
+            tags=[TRUST_TAG] if trust_code else [],
             concurrency_limit=1,
             description="Tokenize what the blend still needs, and publish it.",
             work_pool_name=work_pool,
@@ -57,10 +60,15 @@ def _sweep_parameters(spec: Spec) -> dict[str, object]:
 
 
 def deploy(
-    specs: Sequence[Spec], server: Server, work_pool: str | None, create_pool: bool, image: str | None = None
+    specs: Sequence[Spec],
+    server: Server,
+    work_pool: str | None,
+    create_pool: bool,
+    image: str | None = None,
+    trust_code: bool = False,
 ) -> Iterator[Registered]:
     """Register each blend in turn."""
-    deployments = deployments_for(specs, work_pool or DEFAULT_POOL)
+    deployments = deployments_for(specs, work_pool or DEFAULT_POOL, trust_code)
     with using_server(server), get_client(sync_client=True) as client:
         check_server(server.api_url)
         for deployment in deployments:

@@ -30,7 +30,8 @@ def prepare(
     """Tokenize what a blend still needs, and publish it.
 
     `blend` is the path of a blend file, the name of a shipped blend, or a mapping with a blend file's keys.
-    `overrides` replace its top-level keys, such as `target_tokens="10B"` or `workers=8`.
+    `overrides` replace its top-level keys, such as `target_tokens="10B"` or `workers=8`. `trust_code=True` lets a
+    blend from a URL, or a version's config.yaml, run code.
 
     Raises BlendFileError if the blend is wrong, and BlendFailed, with the result, if a source or a check failed.
     When it returns or raises, on Ctrl-C too, nothing of the run is still going. A Prefect server that it has started

@@ -17,7 +17,7 @@ from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 
 from tokenblend.errors import BlendFileError, TokenblendError, redact
-from tokenblend.flows.blend import prepare_blend
+from tokenblend.flows.blend import TRUST_TAG, prepare_blend
 
 DEFAULT_POOL = "tokenblend"
 _SCHEDULE_SLUG = "blend-file"
@@ -75,12 +75,13 @@ def register(
             "Build deploy/Dockerfile, and name it with --image."
         )
     theirs = {key: value for key, value in there.parameters.items() if key not in _OWN_PARAMETERS} if there else {}
+    their_tags = [tag for tag in there.tags if tag != TRUST_TAG] if there else []
     body = wanted.model_dump(mode="json", include={"entrypoint", "parameters"})
     body |= {
         "parameters": theirs | body["parameters"],
         "parameter_openapi_schema": prepare_blend.parameters.model_dump(mode="json", exclude_unset=True),
         "job_variables": variables,
-        "tags": list(dict.fromkeys([*(there.tags if there else []), *wanted.tags])),
+        "tags": list(dict.fromkeys([*their_tags, *wanted.tags])),
     }
     chosen_queue = there.work_queue_name if there and there.work_pool_name == done.pool else None
     if chosen_queue in (None, "default", _own_queue(wanted)):

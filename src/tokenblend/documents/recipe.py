@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import msgspec
+
 from tokenblend.documents.chat.conversations import FUNCTIONS_FIELD, KWARGS_FIELD, system_fields
 from tokenblend.documents.kinds import kind_of
 from tokenblend.documents.record_templates import compile_record_template
@@ -14,7 +16,7 @@ from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Entry
 from tokenblend.spec.tree import Source
 from tokenblend.store.columns import columns_to_compute
-from tokenblend.store.options import ChatRecipe, Reading, Recipe
+from tokenblend.store.options import ChatRecipe, Mapper, Reading, Recipe
 from tokenblend.store.prefixes import dtype_for
 from tokenblend.store.tokenizers import BACKEND
 
@@ -91,7 +93,9 @@ def _fields_of(entry: Entry, parts: tuple[str, ...]) -> tuple[tuple[str, ...], d
     return tuple(fields), templates, tuple(dict.fromkeys(read))
 
 
-def make_reading(entry: Entry, recipe: Recipe, shard_tokenizer: PinnedTokenizer | None) -> Reading:
+def make_reading(
+    entry: Entry, recipe: Recipe, shard_tokenizer: PinnedTokenizer | None, mapper: Mapper | None
+) -> Reading:
     maker = shard_tokenizer if entry.format == "llmc" else None
     fields = recipe.required_fields
     beside = (*system_fields(recipe.chat), KWARGS_FIELD, FUNCTIONS_FIELD, *kind_of(entry).beside)
@@ -99,7 +103,7 @@ def make_reading(entry: Entry, recipe: Recipe, shard_tokenizer: PinnedTokenizer 
     return Reading(
         fields=fields,
         template_fields=tuple(field for field in recipe.read_fields if field not in fields),
-        beside=tuple(field for field in dict.fromkeys(beside) if field not in is_read),
+        beside=tuple(field for field in dict.fromkeys(beside) if field not in is_read and not mapper),
         content_field=recipe.content_field,
         records_field=entry.records_field,
         tools_field=entry.tools_field,
@@ -109,6 +113,7 @@ def make_reading(entry: Entry, recipe: Recipe, shard_tokenizer: PinnedTokenizer 
         delimiter_id=delimiter_id(maker, entry.eod_token) if maker else GPT2_END_ID,
         gpt2_implied=entry.tokenized_with is None,
         quoted=entry.quoted if "quoted" in entry.model_fields_set else None,
+        map=mapper or msgspec.UNSET,
     )
 
 

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -12,9 +12,11 @@ from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
 from tokenblend.sources.record_lines import (
     BAD_LINE,
+    MAPPED_OUT,
     OVERSIZED,
     UNDECODABLE,
     count_lines,
+    filled_lines,
     has_too_many_values,
     replaced_bytes,
 )
@@ -31,7 +33,6 @@ PYTHON_MESSAGES = re.compile(_MESSAGES, re.DOTALL)
 """These two match a list of messages that is stored as text."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_NOTHING = b" \t\r\x1a"
 _HOPELESS_RECORDS = 100
 _ZEROS = rb"\u0000" * 64
 
@@ -43,14 +44,6 @@ class BadRecordError(Exception):
 def split_lines(data: bytes) -> list[bytes]:
     lines = data.split(b"\n")
     return lines if lines[-1] else lines[:-1]
-
-
-def filled_lines(lines: list[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Yield the lines that are not blank, by number, without a byte order mark or white space around them."""
-    for number, line in enumerate(lines):
-        stripped = line.removeprefix(b"\xef\xbb\xbf").strip(_NOTHING)
-        if stripped:
-            yield number, stripped
 
 
 @functools.cache
@@ -73,6 +66,8 @@ def read_records(data: bytes, recipe: Recipe, tally: Tally) -> dict[int, Any]:
     lines = split_lines(data)
     tally.lines, tally.size_bytes = len(lines), len(data)
     note_zeros(data, tally)
+    for _ in range(lines.count(MAPPED_OUT)):
+        tally.drop("mapped_out")
     takes_bare = recipe.content_field is not None
     return parse_records(lines, data.endswith(b"\n"), recipe.required_fields, tally, takes_bare)
 

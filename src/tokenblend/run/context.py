@@ -11,6 +11,8 @@ from tokenblend.executors.backend import Backend
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.stopping import watching
+from tokenblend.functions.function import Function
+from tokenblend.functions.pinning import pin_function
 from tokenblend.models.pinned import PinnedModel
 from tokenblend.models.workers import ModelWorkers
 from tokenblend.run.chunk_counts import ChunkCounts
@@ -38,6 +40,8 @@ class Context:
     progress: Mapping[str, SourceProgress]
     stopped: threading.Event
     switches: Switches
+    functions: Mapping[str, Function]
+    """The user's, by their names in the blend. They are read once, so an edit during the run does not reach it."""
     locked: Locked | None = None
     """The version to make again, whose recorded inputs take the place of today's."""
     is_repairing: bool = False
@@ -106,6 +110,8 @@ def make_context(
     for name in set(only) - named.keys():
         raise BlendFileError(f"`only` names `{name}`, which is no source. {did_you_mean(name, named, 'sources')}")
     store, is_local = Store(Folder(spec.store)), not (backend or spec.blend.scheduler or spec.blend.cluster)
+    spec.refuse_foreign_code()
+    pin = locked.pin_function if locked else pin_function
     return Context(
         spec=spec,
         wanted=tuple(name for name in spec.sources if not only or any(name in named[one] for one in only)),
@@ -117,6 +123,7 @@ def make_context(
         progress={name: SourceProgress() for name in spec.sources},
         stopped=threading.Event(),
         switches=Switches(store),
+        functions={name: pin(name) for name in spec.function_names(spec.sources.values())},
         locked=locked,
     )
 

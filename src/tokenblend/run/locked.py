@@ -11,14 +11,17 @@ from tokenblend.documents.tokenizer.pinning import PinnedTokenizer, pin_tokenize
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.local import is_folder
+from tokenblend.functions.function import Function
+from tokenblend.functions.pinning import with_installed_versions
 from tokenblend.sources.files import Listing
 from tokenblend.sources.listing.recorded import find_again, places_of
 from tokenblend.sources.listing.source import list_source
 from tokenblend.spec.checked import Spec
+from tokenblend.spec.code import keys_that_run_code
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.model import Benchmark
 from tokenblend.spec.tree import Source
-from tokenblend.store.inputs import Inputs, SourceInputs, read_config, read_inputs
+from tokenblend.store.inputs import Inputs, SourceInputs, read_config, read_function, read_inputs
 from tokenblend.store.layout import CURRENT, STAGES, Store
 from tokenblend.store.manifest import Manifest, open_stages, open_version
 
@@ -74,6 +77,10 @@ class Locked:
             raise DataError(f"The tokenizer {name} has changed since the version was made. Restore it.")
         return PinnedTokenizer(name, commit, pinned.folder, pinned.tokenizer)
 
+    def pin_function(self, name: str) -> Function:
+        """Give the code that the version recorded. The check of the content shows whether today's packages serve."""
+        return with_installed_versions(read_function(*self.last, self.inputs.header, name))
+
     def list_source(self, source: Source, spec: Spec, store: Store) -> tuple[Listing, Listing | None, list[str]]:
         """List the training and validation files as they were, and give the places where they are."""
         entry, twin = source.entry, self._twin(source)
@@ -104,10 +111,11 @@ def open_locked(url: str, overrides: Mapping[str, Any], today: Spec | None = Non
         if manifest.is_copy or move.now == folder.url:
             raise BlendFileError(f"{redact(url)} lies in no output folder. Say where to publish, with --output-dir.")
         config["output_dir"] = move.now
-    if config.get("trust_remote_code") and not (today and today.blend.trust_remote_code):
+    trusts_tokenizer = today and today.blend.trust_remote_code and not today.foreign_code
+    code_keys = set(keys_that_run_code(config)) - ({"trust_remote_code"} if trusts_tokenizer else set())
+    if code_keys and not given.get("trust_code"):
         raise BlendFileError(
-            f"The tokenizer of {redact(url)} runs its own code. To allow that, also name a blend file that has "
-            "`trust_remote_code: true`: `tokenblend run BLEND --locked DIR`."
+            f"{redact(url)} runs its own code, through `{min(code_keys)}`. If you trust it, add --trust-code."
         )
     if config.get("after"):
         config["after"] = _after_today(config["after"], move, today)

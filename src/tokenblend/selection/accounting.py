@@ -122,7 +122,8 @@ def rows_with_origins(inputs: list[Consumed]) -> dict[str, RowsWithOrigins]:
                 for split in splits:
                     row = use.train if split == "train" else use.valid
                     if row:
-                        origin = ChunkOrigin(file, lines.start_bytes, lines.first_line, row.key, row.documents)
+                        place = file, lines.start_bytes, lines.first_line
+                        origin = ChunkOrigin(*place, row.key, row.documents, use.chunk.memo.input_checksum)
                         found[split].append((row, origin))
     return found
 

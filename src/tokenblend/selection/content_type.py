@@ -51,7 +51,8 @@ def with_json_fields(recipe: Recipe, reading: Reading, entry: Entry, listing: Li
 
 
 def _sample(files: list[InputFile], reading: Reading, store: Store) -> _Sample:
-    key = key_of(READING_VERSION, msgspec.to_builtins(reading), [[file.origin, file.full_stamp] for file in files])
+    options = msgspec.to_builtins(msgspec.structs.replace(reading, map=msgspec.UNSET)) | reading.map_key
+    key = key_of(READING_VERSION, options, [[file.origin, file.full_stamp] for file in files])
     memo = store.memo("content-types", key, _Sample)
     if sample := memo.read():
         return sample

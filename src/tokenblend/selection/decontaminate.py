@@ -52,7 +52,7 @@ def resolve_benchmarks(context: Context, pinned: PinnedTokenizer) -> list[Resolv
         with _naming(source.name):
             # It is never tokenized, so a tokenizer without an EOS token must not stop it.
             as_text = replace(source, entry=source.entry.model_copy(update={"append_eod": False}))
-            resolved.append(resolve_source(as_text, context.spec, pinned, context.store, context.locked))
+            resolved.append(resolve_source(context, as_text, pinned))
     return resolved
 
 

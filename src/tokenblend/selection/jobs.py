@@ -22,6 +22,7 @@ class ChunkMemo(msgspec.Struct, frozen=True, array_like=True):
     input_bytes: int
     first_line: int | None
     odd_rows: OddRows | None = None
+    input_checksum: str = ""
 
 
 class Request(msgspec.Struct):

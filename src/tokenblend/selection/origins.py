@@ -197,8 +197,8 @@ def count_first_lines(
     with open_input(InputFile(url, file.name, file.size_bytes, "")) as stream:
         for chunk in sorted(chunks, key=lambda chunk: chunk.start_bytes):
             end = min(chunk.start_bytes + LIMITS.chunk_bytes, file.size_bytes)
-            content = [checksum(lines_starting_in(stream, chunk.start_bytes, end))]
-            if chunk.key not in (chunk_key(key, content) for key in options_keys):
+            content = checksum(lines_starting_in(stream, chunk.start_bytes, end))
+            if content != chunk.input_checksum and chunk.key not in (chunk_key(key, [content]) for key in options_keys):
                 raise DataError("it has changed")
             lines += count_lines_between(stream, position, chunk.start_bytes)
             position = chunk.start_bytes

@@ -11,7 +11,7 @@ from tokenblend.documents.tokenizer.pinning import PinnedTokenizer, pin_tokenize
 from tokenblend.errors import DataError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
-from tokenblend.run.locked import Locked
+from tokenblend.run.context import Context
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.content_type import with_json_fields
 from tokenblend.selection.file_memo import SourceMemo
@@ -24,7 +24,7 @@ from tokenblend.spec.tree import Source, input_names, slug
 from tokenblend.store import keys
 from tokenblend.store.inputs import PackedList, SourceInputs
 from tokenblend.store.layout import Store
-from tokenblend.store.options import Reading, Recipe, reading_key, text_key
+from tokenblend.store.options import Mapper, Reading, Recipe, reading_key, text_key
 
 GPT2_VOCABULARY_KEY = "a063f60b6caecffdc7a0387ba9d36f93"
 
@@ -93,9 +93,8 @@ class ResolvedSource:
         return Catalog(listing.files, self.reading, memo, self.seed, footers, heads_only=self.sampling == "quick")
 
 
-def resolve_source(
-    source: Source, spec: Spec, pinned: PinnedTokenizer, store: Store, locked: Locked | None = None
-) -> ResolvedSource:
+def resolve_source(context: Context, source: Source, pinned: PinnedTokenizer) -> ResolvedSource:
+    spec, store, locked = context.spec, context.store, context.locked
     source = locked.with_template(source) if locked else source
     entry, recipe = source.entry, make_recipe(source, spec, pinned)
     if locked:
@@ -103,12 +102,15 @@ def resolve_source(
     else:
         listing, valid_listing = list_source(entry, store, [spec.store, spec.blend.output_dir])
         places = places_of(entry)
-    recorded = locked.recorded(source) if locked else None
+    recorded, mapper = locked.recorded(source) if locked else None, None
+    if entry.map:
+        mapper = Mapper(context.functions[entry.map], store.memos("mapped"), context.forces(source.name))
     if recorded and recorded.delimiter_id is not None:
-        reading = msgspec.structs.replace(make_reading(entry, recipe, None), delimiter_id=recorded.delimiter_id)
+        reading = make_reading(entry, recipe, None, mapper)
+        reading = msgspec.structs.replace(reading, delimiter_id=recorded.delimiter_id)
     else:
         maker = _shard_tokenizer(entry, spec, pinned, store) if recipe.shard_format else None
-        reading = make_reading(entry, recipe, maker)
+        reading = make_reading(entry, recipe, maker, mapper)
     recipe = with_json_fields(recipe, reading, entry, listing, store)
     name = pinned.name.removesuffix("/tokenizer.json").removesuffix(".json")
     label = slug(name.rpartition("/")[2] if name.startswith("/") else name)

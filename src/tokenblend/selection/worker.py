@@ -168,7 +168,7 @@ class _FileWork:
             stored is None or len(cached) < len(self.text_filters) or (matches and matches.needs_recount(stored.tally))
         )
         records = segment.load_bounded() if needs_records else b""
-        extent = (segment.input_bytes, segment.first_line, segment.odd_rows)
+        extent = (segment.input_bytes, segment.first_line, segment.odd_rows, segment.input_checksum)
 
         def rest() -> Found:
             if stored:
@@ -235,7 +235,8 @@ def _is_empty(records: Records) -> bool:
 
 
 def _without_chunk(matches: Matches) -> Found:
-    summary = ChunkSummary(matches.tally(None), gaps=matches.gaps) if len(matches.unmatched) else None
+    tally = matches.tally(None)
+    summary = ChunkSummary(tally, gaps=matches.gaps) if tally.dropped else None
     return ChunkMemo("", matches.input_bytes, matches.first_line, matches.odd_rows), summary
 
 

@@ -13,6 +13,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.fs.local import local_stamp
 from tokenblend.fs.stopping import raise_if_stopping
 from tokenblend.sources.files import InputFile, remote_stamp
+from tokenblend.sources.mapping import mapped_segment
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.detect import probe, reader_for
 from tokenblend.sources.segments import Layout, OpenFile, ReadRange, Segment, read_ranges_of
@@ -43,6 +44,8 @@ def open_file(
 
     A DataError of the block gets the file's name. The block fails if the file is no longer as it was listed.
     """
+    if reading.map:  # the readers deliver whole records then, and `where` reads what the function makes of them
+        filter_fields = ()
     try:
         with open_input(file) as stream:
             opened = OpenFile(file, stream, layout or probe(file, stream, reading), reading, filter_fields, footers)
@@ -61,7 +64,10 @@ def segments_of(opened: OpenFile, read_range: ReadRange | None = None) -> Genera
         for wanted in [read_range] if read_range else read_ranges_of(opened.file, opened.layout):
             for segment in reader.segments(opened, wanted):
                 raise_if_stopping()  # reading a compressed file through can take minutes
-                yield dataclasses.replace(segment, content_fields=opened.reading.fields, partition_fields=from_folders)
+                segment = dataclasses.replace(
+                    segment, content_fields=opened.reading.fields, partition_fields=from_folders
+                )
+                yield mapped_segment(segment, opened, wanted) if opened.reading.map else segment
     except DataError as error:
         raise _ReaderError(str(error)) from error
 

@@ -24,6 +24,9 @@ HOLE = "\0" * 64
 """What a broken copy has in place of its data. In CSV or plain text, it would pass for a part of one record."""
 _HOLE_LINE = BAD_LINE + b"a run of NUL bytes in a record of "
 UNDECODABLE = "not valid UTF-8; if the file has another encoding, set `encoding`"
+_NOTHING = b" \t\r\x1a"
+MAPPED_OUT = b"\x1a\t\x1a\r\x1a"
+"""The line of a record that `map` has dropped. It is blank to every parser, and is only counted."""
 _NOT_MARKS = bytes(set(range(256)) - set(b'",[{'))
 
 
@@ -59,6 +62,14 @@ def has_too_many_values(json_text: bytes) -> bool:
 
 def raw_line(line: str) -> bytes:
     return line.encode("utf-8", "surrogateescape")
+
+
+def filled_lines(lines: list[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Yield the lines that are not blank, by number, without a byte order mark or white space around them."""
+    for number, line in enumerate(lines):
+        stripped = line.removeprefix(b"\xef\xbb\xbf").strip(_NOTHING)
+        if stripped:
+            yield number, stripped
 
 
 def count_lines(data: bytes) -> int:

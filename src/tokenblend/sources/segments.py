@@ -79,6 +79,8 @@ class Segment:
     content_fields: tuple[str, ...] = ()
     partition_fields: Mapping[str, str | None] | None = None
     """These two are for `where`: the fields that hold documents, and those that the file's folders give each record."""
+    input_checksum: str = ""
+    """Under `map`, where `first_line` is unknown: of the file's own lines, by which `trace` knows them again."""
 
     def load_bounded(self) -> bytes | SpooledLines | TokenRows:
         """Load it without holding a very large one in memory."""

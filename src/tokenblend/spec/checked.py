@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from tokenblend.errors import redact
+from tokenblend.errors import BlendFileError, redact
 from tokenblend.spec.model import Blend
 from tokenblend.spec.tree import Group, Source, reweighted
 from tokenblend.spec.yaml_text import Place
@@ -53,6 +53,20 @@ class Spec:
     """Each stage as a blend of its own, whose `target_tokens` and `tree` are the stage's."""
     stage: str | None = None
     sweep: Sweep | None = None
+    foreign_code: str | None = None
+    """What would run code on the word of a URL or of a recorded config, which nobody has said to trust."""
+
+    def refuse_foreign_code(self) -> None:
+        if self.foreign_code:
+            raise BlendFileError(
+                f"{redact(self.foreign_code)} runs code, which only a local blend file may ask for. If you have read "
+                "it and trust it, add --trust-code to the command, or `trust_code=True` in Python."
+            )
+
+    def function_names(self, sources: Iterable[Source]) -> list[str]:
+        """List the user's functions that these sources and the benchmarks run."""
+        names = [source.entry.map for source in (*sources, *self.benchmarks)]
+        return sorted(set(filter(None, names)))
 
     def on_this_machine(self) -> "Spec":
         return replace(self, blend=self.blend.model_copy(update={"scheduler": None, "cluster": None}))

@@ -4,6 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from tokenblend.errors import BlendFileError, redact
 from tokenblend.hashing import checksum
 from tokenblend.limits import LIMITS
 from tokenblend.spec.checked import HOW_IT_RUNS, Base, Spec, with_stages
+from tokenblend.spec.code import FUNCTION_KEYS, keys_that_run_code
 from tokenblend.spec.filters import as_published, with_filters_joined
 from tokenblend.spec.mistakes import describe_mistakes
 from tokenblend.spec.model import Blend
@@ -27,13 +29,17 @@ _MAX_CONFIG_BYTES = 64 << 20
 """For the config.yaml of a version, in which every alias, base and path is spelled out."""
 _BASE: Any = object()
 """The key under which merged data notes its `Base`. No file can spell it."""
+_FOREIGN: Any = object()
+"""Likewise for `Spec.foreign_code`."""
 BlendInput = str | os.PathLike[str] | Mapping[str, Any]
 _LONGEST_PATH = 4096
 _WILDCARD = re.compile(r"[*?]|\[.*\]|\{.*\}")
 
 
 def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> Spec:
+    """`overrides` replace top-level keys. Only they can have `trust_code`, so that no file vouches for itself."""
     given = {key: value for key, value in (overrides or {}).items() if value is not None}
+    trusts_code = given.pop("trust_code", False)
     lines: dict[Place, int] = {}
     check_mapping(given, "argument")
     if isinstance(blend, Mapping):
@@ -42,7 +48,7 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
     else:
         file = find_blend(os.fspath(blend))
         data, lines = _read(file, ())
-    base = data.pop(_BASE, None)
+    base, foreign_code = data.pop(_BASE, None), data.pop(_FOREIGN, None)
     if base and "output_dir" in given:
         base = base._replace(lends_output_dir=False)
     if "scheduler" in given:
@@ -69,6 +75,8 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
     name = Path(redact(file).removesuffix("?***")).stem if file else checked.output_dir.rsplit("/", 1)[-1]
     store, benchmarks = _store_of(checked.store, checked.output_dir), build_benchmarks(checked, locate)
     spec = Spec(checked, name, file, tree, {}, store, benchmarks, tree, base).with_tree(checked, tree)
+    urls = (f"the function {name}" for name in spec.function_names(tree.leaves()) if "://" in name)
+    spec = replace(spec, foreign_code=None if trusts_code else foreign_code or next(urls, None))
     return with_stages(spec, locate) if checked.stages else spec
 
 
@@ -130,7 +138,11 @@ def _read(file: str, chain: tuple[str, ...]) -> tuple[dict[str, Any], dict[Place
         data["output_dir"] = absolute(data["output_dir"], os.getcwd())  # never into the installed package
     if "extends" in data:  # merged lists no longer line up with this file's
         lines = {place: line for place, line in lines.items() if place[:1] != ("sources",)}
-    return _extend(_anchor(data, os.path.dirname(file)), (*chain, file)), lines
+    data = _extend(_anchor(data, os.path.dirname(file)), (*chain, file))
+    code_key = next(keys_that_run_code(data), None)
+    if code_key and ("://" in file or _is_published(file, raw)):
+        data[_FOREIGN] = f"`{code_key}` in {shown}"
+    return data, lines
 
 
 def _read_bytes(file: str, most_bytes: int = -1) -> bytes:
@@ -183,9 +195,22 @@ def _anchor(data: Any, base: str) -> Any:
                 _anchor(section, base)
         elif key == "teacher" and isinstance(value, dict) and not value.get("url"):  # a server's name is no path
             _anchor(value, base)
+        elif key == "scores" and isinstance(value, dict):
+            for section in value.values():
+                _anchor(section, base)
+        elif key in FUNCTION_KEYS and isinstance(value, str):
+            data[key] = _anchored_function(value, base)
         elif isinstance(value, str) and value and _names_a_file(key, value, base):
             data[key] = absolute(value, base)
     return data
+
+
+def _anchored_function(reference: str, base: str) -> str:
+    """A module that lies beside the blend file is named by its path, since no worker has that folder on `sys.path`."""
+    place, _, name = reference.rpartition(":")
+    files = [place] if place.endswith(".py") else [place.replace(".", "/") + end for end in ("/__init__.py", ".py")]
+    paths = (absolute(file.removeprefix("./"), base) for file in files)
+    return next((f"{path}:{name}" for path in paths if place.endswith(".py") or os.path.isfile(path)), reference)
 
 
 def names_ids_file(item: Any) -> bool:

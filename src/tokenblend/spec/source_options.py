@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from tokenblend.spec.code import FunctionName
 from tokenblend.spec.values import (
     Count,
     Encoding,
@@ -69,6 +70,8 @@ class FilterOptions(Section):
 class SourceOptions(FilterOptions):
     """Keys that a source takes from its group or from the top of the file, unless it sets them itself."""
 
+    map: FunctionName | None = None
+    """./file.py:function or package.module:function. It gets each record first, and returns one, or None to drop it."""
     content_field: Text = "text"
     """The field that holds a text or a list of messages; `a.b` reaches into an object."""
     content_template: Text | None = None

@@ -239,7 +239,7 @@ class _TreeBuilder:
             raise self.mistake(place, f"`{entry.split}` is both the training and the validation split. Change one")
         if entry.format not in ("llmc", "megatron") and (keys := entry.given("tokenized_with", "max_shards")):
             raise self.mistake(place, f"`{keys[0]}` is for token shards. Add `format: llmc` or `format: megatron`")
-        if entry.format in ("llmc", "megatron") and entry.where:
-            raise self.mistake(place, "token shards have no fields for `where`. Set `where: null` on this source")
+        for key in entry.given("map", "where") if entry.format in ("llmc", "megatron") else ():
+            raise self.mistake(place, f"token shards have no fields for `{key}`. Set `{key}: null` on this source")
         if entry.format == "megatron" and not entry.tokenized_with:
             raise self.mistake(place, "Megatron files do not say which tokenizer made them. Add `tokenized_with`")

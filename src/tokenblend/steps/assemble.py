@@ -61,7 +61,8 @@ class Assemble(Step[Published]):
         if templates.by_name and templates.by_name != blend.pinned.tokenizer.chat_templates:
             tokenizer = with_templates(tokenizer, templates.by_name)
         contents |= {f"tokenizer/{name}": data for name, data in tokenizer.items()}
-        inputs = record_inputs(spec, blend, merged, dict(original.items() - tokenizer.items()))
+        inputs = record_inputs(context, blend, merged, dict(original.items() - tokenizer.items()))
+        contents |= inputs.code
         contents[INPUTS], manifest.inputs_key, manifest.content_id = inputs.packed, inputs.key, content_id(manifest)
         manifest.warnings += check_locked(context.locked, manifest, inputs.resolved) if context.locked else []
 

@@ -105,7 +105,7 @@ def _source_or_error(
 ) -> ResolvedSource | TokenblendError:
     context.raise_if_stopped()
     try:
-        resolved = resolve_source(context.spec.sources[name], context.spec, pinned, context.store, context.locked)
+        resolved = resolve_source(context, context.spec.sources[name], pinned)
         if current:
             current.check(resolved)
         return resolved

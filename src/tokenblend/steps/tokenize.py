@@ -25,7 +25,7 @@ class Tokenize(SourceStep[TokenizedSource]):
         if not self.lists_anew:
             return self.blend.request(self.name)
         context, spec = self.context, self.context.spec
-        source = resolve_source(spec.sources[self.name], spec, self.blend.pinned, context.store, context.locked)
+        source = resolve_source(context, spec.sources[self.name], self.blend.pinned)
         if not context.locked and (current := current_inputs(spec)):
             current.check(source)
         return self.blend.request(self.name, source)

@@ -18,6 +18,7 @@ from tokenblend.errors import DataError, redact
 from tokenblend.fs.checksums import sum_of_bytes
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.spill import batched
+from tokenblend.functions.function import Function, Module
 from tokenblend.hashing import key_of, streamed_key_of
 from tokenblend.spec.filters import as_published
 from tokenblend.store.layout import INPUTS
@@ -64,12 +65,23 @@ class TokenizerInputs(msgspec.Struct):
     """The saved files that the version's tokenizer/ has otherwise, because it carries the blend's chat template."""
 
 
+class RecordedFunction(msgspec.Struct):
+    key: str
+    without_sources: Function
+    """Those are plain files of the version, for people to read before they trust them."""
+
+    def file_name(self, module_file: str) -> str:
+        return f"code/{self.key[:8]}/{module_file}"
+
+
 class Header(msgspec.Struct):
     tokenizer: TokenizerInputs
     sources: dict[str, SourceInputs]
     benchmarks: dict[str, SourceInputs]
     excluded: list[str]
     format_version: int = FORMAT_VERSION
+    functions: dict[str, RecordedFunction] | msgspec.UnsetType = msgspec.UNSET
+    """By their names in config.yaml."""
 
 
 class PackedList(NamedTuple):
@@ -112,9 +124,31 @@ def pack_inputs(header: Header, lists: Iterable[PackedList]) -> bytes:
 
 
 def inputs_key(header: Header) -> str:
-    """Key the lists of files. The rest of the record needs no file, and serves for as long as the tokens stay."""
+    """Key the lists of files and the code. The rest needs no file, and serves for as long as the tokens stay."""
     groups = (header.sources, header.benchmarks)
-    return key_of([{name: [source.train, source.valid] for name, source in group.items()} for group in groups])
+    lists = [{name: [source.train, source.valid] for name, source in group.items()} for group in groups]
+    return key_of(lists, *sorted(function.key for function in (header.functions or {}).values()))
+
+
+def record_functions(functions: Mapping[str, Function]) -> tuple[dict[str, RecordedFunction], dict[str, bytes]]:
+    """Give the header's entries, and the version's files."""
+    records, files = {}, {}
+    for name, function in functions.items():
+        empty = {file: Module(module.path, b"") for file, module in function.modules.items()}
+        records[redact(name)] = record = RecordedFunction(
+            function.key, msgspec.structs.replace(function, modules=empty)
+        )
+        files |= {record.file_name(file): module.source for file, module in function.modules.items()}
+    return records, files
+
+
+def read_function(folder: Folder, manifest: Manifest, header: Header, name: str) -> Function:
+    record = (header.functions or {})[name]
+    modules = {
+        file: Module(module.path, _read_checked(folder, manifest, record.file_name(file)))
+        for file, module in record.without_sources.modules.items()
+    }
+    return msgspec.structs.replace(record.without_sources, modules=modules)
 
 
 def _as_json(record: object) -> str:

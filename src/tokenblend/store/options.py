@@ -4,6 +4,8 @@ from typing import Any
 
 import msgspec
 
+from tokenblend.fs.folder import Folder
+from tokenblend.functions.function import Function
 from tokenblend.hashing import key_of
 
 TOKENIZE_VERSION = 1
@@ -12,6 +14,15 @@ TURNS_VERSION = 3
 """Likewise, but only for conversations and pairs, so that plain text stays cached."""
 READING_VERSION = 3
 """Raise it when the same file would be cut into other segments."""
+
+
+class Mapper(msgspec.Struct, frozen=True):
+    """A source's `map`."""
+
+    function: Function
+    cache: Folder
+    force: bool
+    """Whether to call the function though its records are cached. These two are in no key."""
 
 
 class Reading(msgspec.Struct, frozen=True):
@@ -34,6 +45,12 @@ class Reading(msgspec.Struct, frozen=True):
     records_field: str | None = None
     content_field: str | None = None
     """The field that holds a whole text or conversation, if the source names one."""
+    map: Mapper | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def map_key(self) -> dict[str, str]:
+        """What `map` adds to a key."""
+        return {"map": self.map.function.key} if self.map else {}
 
     @property
     def delivered(self) -> tuple[str, ...]:
@@ -163,6 +180,7 @@ def _reading_options(reading: Reading) -> dict[str, object]:
         "gpt2_implied": reading.gpt2_implied,
         "quoted": reading.quoted,
         "records_field": reading.records_field,
+        **reading.map_key,
     }
 
 

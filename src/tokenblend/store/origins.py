@@ -27,13 +27,15 @@ class OriginFile(msgspec.Struct, frozen=True, array_like=True):
     size_bytes: int
 
 
-class ChunkOrigin(msgspec.Struct, frozen=True, array_like=True):
+class ChunkOrigin(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     file: OriginFile
     start_bytes: int
     first_line: int | None
     """The lines before the chunk; None if the run did not read them."""
     key: str
     documents: int
+    input_checksum: str = ""
+    """Under `map`, where the key is not made of the file's own lines: the checksum of those."""
 
 
 class OriginBlock(msgspec.Struct):
@@ -76,10 +78,11 @@ class IdSample(msgspec.Struct):
 
 
 def origins_name(tokens_key: str, chunks: Mapping[str, Iterable[ChunkOrigin]]) -> str:
-    places = [
-        ((one.file.name, one.file.url, one.file.size_bytes, one.start_bytes, one.first_line) for one in chunks[split])
-        for split in ("train", "valid")
-    ]
+    def place(chunk: ChunkOrigin) -> list[object]:
+        file, under_map = chunk.file, [chunk.input_checksum] if chunk.input_checksum else []
+        return [file.name, file.url, file.size_bytes, chunk.start_bytes, chunk.first_line, *under_map]
+
+    places = [map(place, chunks[split]) for split in ("train", "valid")]
     return f"origins/{streamed_key_of(ORIGINS_VERSION, tokens_key, places)}"
 
 

@@ -240,6 +240,9 @@ def _describe_pinned(a: Version, b: Version, options: list[OptionChange]) -> Ite
     if first.excluded != second.excluded:
         added, removed = set(second.excluded) - set(first.excluded), set(first.excluded) - set(second.excluded)
         yield f"`exclude`: {counted(len(added), 'id')} added, {len(removed):,} removed."
+    for name, function in (second.functions or {}).items():
+        if (first.functions or {}).get(name, function).key != function.key:
+            yield f"The code of {name}, or of what it imports, has changed."
     named = {name for option in options if option.key == "chat_template" for name in option.of}
     for name, source in second.sources.items():
         if name not in named and first.sources.get(name, source).chat_template != source.chat_template:

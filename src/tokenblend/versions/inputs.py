@@ -4,17 +4,18 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from tokenblend.errors import DataError, TokenblendError
 from tokenblend.export.merge import MergedSource
 from tokenblend.fs.folder import Folder
+from tokenblend.run.context import Context
 from tokenblend.run.locked import Locked
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.source import ResolvedSource
-from tokenblend.spec.checked import Spec
 from tokenblend.store import keys
-from tokenblend.store.inputs import Header, TokenizerInputs, inputs_key, pack_inputs
+from tokenblend.store.inputs import Header, TokenizerInputs, inputs_key, pack_inputs, record_functions
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.store.origins import OriginBlock, read_block, read_origins
 from tokenblend.wording import some_of
@@ -28,12 +29,15 @@ class RecordedInputs:
     packed: bytes
     resolved: list[ResolvedSource]
     """The sources and the benchmarks that it lists."""
+    code: dict[str, bytes]
+    """The files of the user's functions, by their names in the version."""
 
 
 def record_inputs(
-    spec: Spec, blend: ResolvedBlend, merged: Mapping[str, MergedSource], replaced: Mapping[str, bytes]
+    context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource], replaced: Mapping[str, bytes]
 ) -> RecordedInputs:
     """`replaced` are the tokenizer's saved files that the version publishes otherwise."""
+    spec = context.spec
     # A stage follows from those before it, and so from their sources too.
     stages = [spec.with_keys("", weights=spec.blend.weights | one.weights) for one in spec.blend.stages or []]
     read = {name for one in (spec, *stages) for name in one.sources}
@@ -44,15 +48,18 @@ def record_inputs(
         blend.pinned.tokenizer,
         {name: data.decode() for name, data in sorted(replaced.items())},
     )
+    names = spec.function_names(resolved.source for resolved in sources)
+    functions, code = record_functions({name: context.functions[name] for name in names})
     header = Header(
         tokenizer,
         {one.source.name: one.recorded.inputs for one in sources},
         {one.source.name: one.recorded.inputs for one in blend.benchmarks},
         [f"{id:016x}" for id in np.frombuffer(blend.rules.packed_excluded, "<u8").tolist()],
+        functions=functions or msgspec.UNSET,
     )
     resolved = [*sources, *blend.benchmarks]
     packed = pack_inputs(header, (files for one in resolved for files in one.recorded.lists))
-    return RecordedInputs(inputs_key(header), packed, resolved)
+    return RecordedInputs(inputs_key(header), packed, resolved, code)
 
 
 def check_locked(locked: Locked, made: Manifest, inputs: Sequence[ResolvedSource]) -> list[str]:

@@ -14,7 +14,7 @@ from tokenblend.documents.encode import encode_segment
 from tokenblend.documents.findings import can_stop
 from tokenblend.selection.filters.expression import Gaps, SortedLines, compile_filter
 from tokenblend.selection.filters.filter import Answer, RecordFilter, Records, pack_lines, unpack_lines
-from tokenblend.sources.record_lines import blocks_of, count_lines
+from tokenblend.sources.record_lines import MAPPED_OUT, blocks_of, count_lines
 from tokenblend.sources.segments import OddRows, Segment, TokenRows
 from tokenblend.store.chunks import ChunkIndex, Finding, Tally
 from tokenblend.store.options import Recipe
@@ -33,6 +33,7 @@ class Matches(Answer):
     """These three are the segment's, which may have no chunk, and so no other memo."""
     matching_tally: Tally | None = None
     """Of the matching records alone, where the chunk's tally does not say which of its records it speaks of."""
+    mapped_out: int = 0
 
     @property
     def unmatched(self) -> NDArray[np.uint32]:
@@ -55,7 +56,9 @@ class Matches(Answer):
     def tally(self, index: ChunkIndex | None) -> Tally:
         """Count the records that did not become documents as filtered if they do not match: nobody asked for them."""
         if index is None:
-            tally = Tally(self.lines, {Where.reason: len(self.unmatched)})
+            tally = Tally(
+                self.lines, dict(+Counter({Where.reason: len(self.unmatched), "mapped_out": self.mapped_out}))
+            )
         elif self.matching_tally:
             exact = self.matching_tally
             unmatched = Counter({Where.reason: len(np.setdiff1d(self.unmatched, index.lines))})
@@ -100,6 +103,7 @@ class Where(RecordFilter, frozen=True):
             input_bytes=segment.input_bytes,
             first_line=segment.first_line,
             odd_rows=segment.odd_rows,
+            mapped_out=filter_lines.count(MAPPED_OUT),
         )
 
 

@@ -18,6 +18,7 @@ from tokenblend.wording import some_of
 _TITLE_LINES = 20
 _MOST_LINES, _LEAST_SHARE, _LEAST_SEPARATORS = 200, 0.75, 3
 """These three tell a cell that holds line breaks from rows that a stray quote has swallowed."""
+_AROUND_NAMES = ' \t\xa0\ufeff"'
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.:/-]*\s*")
 _WORD = re.compile(r"\s*\S{1,64}\s*")
 
@@ -102,7 +103,13 @@ class _Table:
                 names if opened.filter_fields is None else opened.filter_fields,
             )
         )
-        self._wanted, self._last_column = list((self._columns | self._beside).items()), max(self._columns.values())
+        others = {}
+        if opened.reading.map:  # it gets every column, and may make the content of any
+            cells = (cell.strip(_AROUND_NAMES) for cell in self._header)
+            others = {name: column for column, name in enumerate(cells) if name}
+            self._columns = self._columns or dict([next(iter(others.items()))])
+        self._wanted = list((others | self._columns | self._beside).items())
+        self._last_column = max(self._columns.values())
         title, *_ = self._columns
         self._titles = {spell(title) for spell in (str, str.lower, str.upper, str.title)} | {
             self._header[self._columns[title]]
@@ -213,18 +220,17 @@ def _head(lines: Iterator[str | None]) -> list[str | None]:
 
 
 def _column_name(name: str) -> str:
-    return name.strip(' \t\xa0\ufeff"').casefold()
+    return name.strip(_AROUND_NAMES).casefold()
 
 
 def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]]:
     """Find the first line that names the wanted columns. Returns its number, its delimiter and its cells."""
     fields = (*opened.reading.fields, *opened.reading.template_fields)
     delimiters = "\t,;|" if opened.layout.format == "tsv" else ",;\t|"
-    first: list[str] = []
+    first_row: tuple[int, str, list[str]] | None = None
     widest = dict.fromkeys(delimiters, 0)
     for number, line in enumerate(head, 1):
         splits = {delimiter: next(csv.reader([line], delimiter=delimiter), []) for delimiter in delimiters}
-        first = first or max(splits.values(), key=len)
         for delimiter, cells in splits.items():
             names = [_column_name(cell) for cell in cells]
             counts = {field: names.count(_column_name(field)) for field in fields}
@@ -236,9 +242,15 @@ def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]
                 raise DataError(f"{opened.file.shown}, line {number}: two columns have the wanted name. Rename one.")
             if not missing_field(opened.reading, {field for field in fields if counts[field]}.__contains__):
                 return number, delimiter, cells
+        if not first_row and line.strip(_AROUND_NAMES + delimiters + "\r\n"):
+            delimiter = max(splits, key=lambda delimiter: len(splits[delimiter]))
+            first_row = number, delimiter, splits[delimiter]
+    if opened.reading.map and first_row:  # the function may make the wanted fields
+        return first_row
+    first_cells = first_row[2] if first_row else []
     raise DataError(
         f"{opened.file.shown} has no column `{'`, `'.join(fields)}`. Its first row has: "
-        f"{some_of((ascii(cell[:40]) for cell in first), 30)}. Set `content_field` to one of them, or make the "
+        f"{some_of((ascii(cell[:40]) for cell in first_cells), 30)}. Set `content_field` to one of them, or make the "
         "header the first row."
     )
 

@@ -16,7 +16,7 @@ def read_ranges(opened: OpenFile) -> tuple[ReadRange, ...]:
 
 
 def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
-    if len(opened.reading.fields) + len(opened.reading.template_fields) > 1:
+    if len(opened.reading.fields) + len(opened.reading.template_fields) > 1 and not opened.reading.map:
         raise DataError(f"{opened.file.shown} is plain text, so it has no prompt and response fields, nor any others.")
     records = {"file": _whole, "paragraph": _paragraphs, "line": _lines}[opened.reading.text_unit]
     with decoded(opened) as text:
@@ -24,7 +24,8 @@ def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
 
 
 def _record(opened: OpenFile, document: str) -> bytes:
-    return hole_line(len(document)) if HOLE in document else record_line({opened.reading.delivered[0]: document})
+    field = "text" if opened.reading.map else opened.reading.delivered[0]
+    return hole_line(len(document)) if HOLE in document else record_line({field: document})
 
 
 def _whole(opened: OpenFile, text: IO[str]) -> Iterator[bytes]:

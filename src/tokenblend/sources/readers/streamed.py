@@ -27,6 +27,8 @@ def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
         if schema and (floats := [schema.field(name) for name in filtered if "float" in str(schema.field(name).type)]):
             filtered |= with_floats_as_printed(pa.Table.from_pylist([filtered], pa.schema(floats))).to_pylist()[0]
         filter_lines.append(row_line(filtered))
+        if reading.map:
+            return row_line({name: row[name] for name in row if name in wanted or not _holds_bytes(row[name])})
         kept = without_idle_fields({name: row[name] for name in row if name in wanted}, reading, reading.beside)
         # A row with none of the wanted fields keeps its names, for the message that lists them.
         return row_line(kept or dict.fromkeys(row))
@@ -38,6 +40,11 @@ def segments(opened: OpenFile, read_range: ReadRange) -> Iterator[Segment]:
             lines += block.count(b"\n")
 
     return with_filter_lines(blocks(), filter_lines)
+
+
+def _holds_bytes(value: Any) -> bool:
+    """Tell a picture or a sound, which `datasets` gives as an object with its bytes and its path."""
+    return isinstance(value.get("bytes") if isinstance(value, dict) else value, bytes)
 
 
 def _rows(options: dict[str, Any]) -> Iterator[tuple[dict[str, Any], pa.Schema | None]]:

@@ -33,13 +33,16 @@ def wanted_columns(opened: OpenFile, schema: pa.Schema, with_beside: bool = True
         return next((name for name in (field, field.split(".")[0]) if name in schema.names), None)
 
     reading = opened.reading
-    if field := missing_field(reading, lambda field: column_of(field) is not None):
+    field = missing_field(reading, lambda field: column_of(field) is not None)
+    if field and not reading.map:  # the function may make it
         fix = "Set `content_field` to one of them." if field in reading.fields else "Use those in the template."
         raise DataError(
             f"{opened.file.shown} has no field `{field}`. Its fields are: {some_of(schema.names, 30)}. {fix}"
         )
     columns = map(column_of, (*reading.delivered, *(reading.beside if with_beside else ())))
-    return list(dict.fromkeys(filter(None, columns)))
+    # Pictures and sound are large, and would make every record a bad one.
+    others = [column.name for column in schema if reading.map and "binary" not in str(column.type)]
+    return list(dict.fromkeys([*others, *filter(None, columns)]))
 
 
 def read_columns(opened: OpenFile, schema: pa.Schema) -> list[str]:
@@ -49,6 +52,8 @@ def read_columns(opened: OpenFile, schema: pa.Schema) -> list[str]:
 
 def wanted_table(opened: OpenFile, table: pa.Table) -> pa.Table:
     """Keep the wanted fields. A nested field becomes a column, so its siblings are not converted."""
+    if opened.reading.map:
+        return with_floats_as_printed(table.select(wanted_columns(opened, table.schema)))
     columns = {}
     for field in (*opened.reading.delivered, *opened.reading.beside):
         outer, *inner = [field] if field in table.column_names else field.split(".")

@@ -1,0 +1,135 @@
+"""`map`: puts a user's function between a reader and all that looks at records. Each line stays in its place."""
+
+import dataclasses
+import json
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenblend.errors import DataError
+from tokenblend.functions.calling import FunctionError, calling
+from tokenblend.hashing import checksum, key_of
+from tokenblend.limits import LIMITS
+from tokenblend.sources.readers.jsonl import count_lines_between
+from tokenblend.sources.readers.streams import zstd
+from tokenblend.sources.record_lines import (
+    MAPPED_OUT,
+    SpooledLines,
+    blocks_of,
+    filled_lines,
+    has_too_many_values,
+    is_large,
+)
+from tokenblend.sources.segments import OpenFile, ReadRange, Segment, TokenRows
+from tokenblend.store.memos import PackedMemo
+from tokenblend.store.options import Mapper
+
+_COUNT_ROWS_WITHIN_BYTES = 4 << 30
+_MAPPING_VERSION = 1
+"""Raise it when the same function and lines would give other lines."""
+
+
+def mapped_segment(segment: Segment, opened: OpenFile, read_range: ReadRange) -> Segment:
+    """Give a segment whose records are the function's. It is called only if the segment is loaded."""
+    mapping = _SegmentMapping(segment, opened, read_range)
+    return dataclasses.replace(
+        segment,
+        load=lambda: mapping.lines.whole(),
+        load_filter_fields=None,
+        load_spooled=lambda: mapping.lines if is_large(mapping.lines) else mapping.lines.whole(),
+        input_checksum=checksum(segment.filter_lines()) if segment.first_line is None else "",
+    )
+
+
+class _SegmentMapping:
+    def __init__(self, segment: Segment, opened: OpenFile, read_range: ReadRange) -> None:
+        assert opened.reading.map
+        self._mapper: Mapper = opened.reading.map
+        self._segment, self._opened, self._read_range = segment, opened, read_range
+        self._lines: SpooledLines | None = None
+
+    @property
+    def lines(self) -> SpooledLines:
+        if self._lines is None:
+            records, lines = self._segment.load_bounded(), SpooledLines()
+            assert not isinstance(records, TokenRows)
+            for lines_before, block in blocks_of(records):
+                lines.write(self._cached_block(block, lines_before))
+            self._lines = lines
+        return self._lines
+
+    def _cached_block(self, block: bytes, lines_before: int) -> bytes:
+        """With the cache, a new filter or tokenizer calls nothing, and every reader gets the same records."""
+        mapper, bare_field = self._mapper, self._opened.reading.content_field
+        name = key_of(_MAPPING_VERSION, checksum(block), self._segment.partition_fields, bare_field)
+        memo = PackedMemo(mapper.cache, f"{mapper.function.key}/{name}", bytes)
+        packed = None if mapper.force else memo.read()
+        if packed is not None:
+            return zstd.decompress(packed)
+        mapped = self._mapped_block(block, lines_before)
+        memo.write(zstd.compress(mapped, level=1))
+        return mapped
+
+    def _mapped_block(self, block: bytes, lines_before: int) -> bytes:
+        lines, function = block.split(b"\n"), self._mapper.function
+        bare_field, from_folders = self._opened.reading.content_field, self._segment.partition_fields
+        with calling(function) as call:
+            for number, line in filled_lines(lines):
+                record = _parsed(line)
+                if bare_field and isinstance(record, str | list):
+                    record = {bare_field: record}
+                if not isinstance(record, dict):
+                    continue  # it is counted as a bad record
+                try:
+                    lines[number] = _as_line(call({**from_folders, **record} if from_folders else record))
+                except FunctionError as error:
+                    raise DataError(f"{self._place(lines_before + number)}: {error}") from error
+                except (TypeError, ValueError, RecursionError) as error:
+                    place = self._place(lines_before + number)
+                    raise DataError(f"{place}: `{function}` must return a record or None, but {error}.") from None
+        return b"\n".join(lines)
+
+    def _place(self, line: int) -> str:
+        file, first_line = self._opened.file, self._segment.first_line
+        start_bytes = self._read_range.start * LIMITS.chunk_bytes
+        if first_line is None and start_bytes > _COUNT_ROWS_WITHIN_BYTES:
+            return f"{file.shown}, row {line + 1:,} after byte {start_bytes:,}"
+        if first_line is None:
+            first_line = count_lines_between(self._opened.stream, 0, start_bytes)
+        return f"{file.shown}, row {first_line + line + 1}"
+
+
+def _parsed(line: bytes) -> Any:
+    """Parse all that a run would take for a record, so that none gets past the function."""
+    if len(line) > LIMITS.record_bytes or has_too_many_values(line):
+        return None
+    try:
+        return msgspec.json.decode(line)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        return json.loads(line.decode())  # Python writes NaN and lone surrogates
+    except (ValueError, RecursionError):
+        return None
+
+
+def _as_line(record: Any) -> bytes:
+    if record is None:
+        return MAPPED_OUT
+    if not isinstance(record, dict):
+        raise TypeError(f"it returned {type(record).__name__}, and a record is a dict")
+    if bytes in map(type, record.values()):  # they would be trained on as Base64
+        raise TypeError("a field holds bytes; decode them")
+    try:
+        return msgspec.json.encode(record, enc_hook=_plain_value)
+    except UnicodeEncodeError:
+        return json.dumps(record, default=_plain_value).encode()
+
+
+def _plain_value(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, str):  # a subclass, such as an HTML parser's
+        return "".join(value)
+    raise TypeError(f"a field holds {type(value).__name__}, which JSON does not have")
