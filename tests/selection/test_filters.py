@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.feather
@@ -217,3 +218,37 @@ def test_an_exclusion_that_meets_no_document_is_warned_of(project):
 def test_a_file_of_ids_that_is_empty_is_warned_of(project):
     result = project.run(project.write("a.jsonl", texts(3)), exclude=project.write("ids.txt", b""))
     assert f"`exclude`: {project.root}/ids.txt lists no id, so nothing is excluded." in result.warnings
+
+
+@pytest.mark.parametrize(
+    ("where", "keeps"),
+    [
+        (r"text is search('\bdoc \d*7\b')", lambda row: re.search(r"\bdoc \d*7\b", row["text"])),
+        (r"text is search('\\bdoc \\d*7\\b')", lambda row: re.search(r"\bdoc \d*7\b", row["text"])),
+        (r"text is not search('\p{Han}')", lambda row: "中" not in row["text"]),
+        (r"meta.topic is match('(?i)LA|children\'')", lambda row: row["meta"]["topic"] != "science"),
+        (
+            "score is fullmatch('[13]') and meta.topic | upper is search('^S')",
+            lambda row: row["score"] in (1, 3) and row["meta"]["topic"] == "science",
+        ),
+    ],
+)
+def test_regular_expressions(project, where, keeps):
+    rows = ROWS[:90]
+    assert texts_of(project.source(project.write("a.jsonl", rows), where=where)) == those(keeps, rows) != []
+
+
+def test_no_pattern_runs_away_and_a_wrong_one_stops_the_run_at_once(project):
+    path = project.write("a.jsonl", ["a" * 5000 + "!", "aaa"])
+    assert texts_of(project.source(path, where="text is fullmatch('(a+)+')")) == ["aaa"]
+    for pattern in ("(a", "(?=a)", r"(a)\1"):
+        with pytest.raises(BlendFileError, match="regular expression that is not valid"):
+            project.run(path, where=f"text is search('{pattern}')")
+
+
+def test_a_filter_that_keeps_nothing_shows_the_values(project):
+    path = project.write("a.jsonl", [row | {"rank": n / 2} for n, row in enumerate(ROWS[:90])])
+    where = "meta.topic == 'Law' or rank > 100"
+    for error in (project.error(path, where=where), tokenblend.plan(project.blend(path, where=where)).sources[0].error):
+        assert '`meta.topic` is "law" (30), "science" (30), "children\'s" (30).' in error
+        assert "In 90 rows looked at, `rank` is between 0.0 and 44.5." in error

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import json
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -14,6 +14,7 @@ from tokenblend.selection.accounting import Consumed
 from tokenblend.selection.catalog import Catalog
 from tokenblend.selection.filters.expression import (
     Condition,
+    FieldPath,
     Gaps,
     compile_filter,
     dotted_path,
@@ -21,10 +22,13 @@ from tokenblend.selection.filters.expression import (
     value_at,
     whole_records,
 )
+from tokenblend.selection.filters.text_values import is_number, read_text
 from tokenblend.selection.looks import segments_across
+from tokenblend.selection.source import ResolvedSource
 from tokenblend.wording import counted, some_of
 
 _MOST_CHUNKS = 256
+_VALUES_CHUNKS, _VALUES_SHOWN, _VALUE_CHARS = 16, 12, 60
 _TYPE_NAMES = {str: "text", int: "number", float: "number", bool: "true or false", list: "list", dict: "object"}
 
 
@@ -94,6 +98,36 @@ def check_files(where: str, inputs: list[Consumed]) -> None:
             )
 
 
+def describe_values(resolved: ResolvedSource, dropped: Mapping[str, int]) -> list[str]:
+    """For a source that has kept nothing: say what the fields that `where` reads hold, in rows from all over it."""
+    where = resolved.source.entry.where
+    if not where or not dropped.get("filtered"):
+        return []
+    catalog = resolved.catalog(resolved.listing, resolved.load_memo())
+    row_filter = compile_filter(where, catalog.reading.fields)
+    found: dict[FieldPath, Counter[str]] = {path: Counter() for part in row_filter.conditions for path in part.paths}
+    for *_, record in _records(catalog, row_filter.fields, _VALUES_CHUNKS):
+        for path, counts in found.items():
+            value = value_at(record, path)
+            text = "missing" if value in (None, msgspec.UNSET) else json.dumps(value, ensure_ascii=False)
+            counts[text if len(text) <= _VALUE_CHARS else f"{text[:_VALUE_CHARS]}..."] += 1
+    return [
+        f"In {counted(counts.total(), 'row')} looked at, `{dotted_path(path)}` is {_summary(counts)}."
+        for path, counts in found.items()
+        if counts
+    ]
+
+
+def _summary(counts: Counter[str]) -> str:
+    shown = ", ".join(f"{text} ({count:,})" for text, count in counts.most_common(_VALUES_SHOWN))
+    if len(counts) <= _VALUES_SHOWN:
+        return shown
+    values = [read_text(text.strip('"')) for text in counts if text != "missing"]
+    if all(map(is_number, values)):
+        return f"between {min(values)} and {max(values)}"
+    return f"{shown}, or one of {len(counts) - _VALUES_SHOWN:,} other values"
+
+
 def _as_expression(field: str) -> str:
     return field if field.replace(".", "_").isidentifier() else f"record[{field!r}]"
 
@@ -106,9 +140,11 @@ def _note_types(record: dict[str, Any], prefix: str, types: dict[str, set[str]])
             types[f"{prefix}{name}"[:80]].add(_TYPE_NAMES.get(type(value), "null"))
 
 
-def _records(catalog: Catalog, fields: tuple[str, ...] | None) -> Iterator[tuple[str, int | None, int, dict[str, Any]]]:
+def _records(
+    catalog: Catalog, fields: tuple[str, ...] | None, chunks: int = _MOST_CHUNKS
+) -> Iterator[tuple[str, int | None, int, dict[str, Any]]]:
     """Yield records from all over the source, each after its file's name, its segment's `first_line` and its line."""
-    for file, segment in segments_across(catalog, _MOST_CHUNKS, fields):
+    for file, segment in segments_across(catalog, chunks, fields):
         for line, record in whole_records(segment.filter_lines()):
             if record is not None:
                 yield file.shown, segment.first_line, line, {**(segment.partition_fields or {}), **record}

@@ -20,7 +20,7 @@ from tokenblend.selection.accounting import (
 )
 from tokenblend.selection.benchmarks.stored import load_benchmarks
 from tokenblend.selection.choosing import Avoided, SourceRequest, choose_documents
-from tokenblend.selection.filter_check import check_files
+from tokenblend.selection.filter_check import check_files, describe_values
 from tokenblend.selection.filters.table import keys_that_dropped
 from tokenblend.selection.origins import record_origins
 from tokenblend.selection.source import ResolvedSource
@@ -105,7 +105,8 @@ def describe_selection(
     if problem := refusal(found, counts.records, counts.dropped, resolved.source.entry):
         raise DataError(problem)
     if not counts.tokens and request.cap_tokens != 0:
-        raise DataError("\n  ".join([_why_empty(counts), *describe_findings(found, counts.records)]))
+        reasons = [_why_empty(counts), *describe_values(resolved, counts.dropped)]
+        raise DataError("\n  ".join([*reasons, *describe_findings(found, counts.records)]))
     selection = Selection(totals.train, totals.valid, sorted_distinct(totals.keys))
     train_key, valid_key = keys.rows_key(selection.train), keys.rows_key(selection.valid)
     record = Tokenized(

@@ -24,6 +24,7 @@ from tokenblend.limits import LIMITS
 from tokenblend.run.context import Context
 from tokenblend.selection.choosing import SourceRequest, choose_documents
 from tokenblend.selection.estimate import Estimate, Sampled, estimate, held_out_tokens
+from tokenblend.selection.filter_check import describe_values
 from tokenblend.selection.filters.table import keys_that_dropped
 from tokenblend.selection.order import expected_chunks
 from tokenblend.selection.recording import describe_selection
@@ -177,6 +178,7 @@ def _check_tokens(resolved: ResolvedSource, whole: Estimate) -> list[str]:
         f"A sample of the source has no tokens to train on ({sample.records:,} records; dropped: {reasons}). "
         f"Check {fix}, or set `weight: 0`."
     )
+    problem = "\n  ".join([problem, *describe_values(resolved, dropped)])
     # A filter may be after rare documents, which a sample can miss.
     nothing_matches = sample.is_everywhere and dropped["filtered"] == sample.records
     return _foreseen(resolved, problem, nothing_matches or not filters)

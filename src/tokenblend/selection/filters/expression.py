@@ -19,10 +19,11 @@ from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
 from tokenblend.documents.record_templates import WHOLE_RECORD
-from tokenblend.documents.records import filled_lines, is_message, split_lines
+from tokenblend.documents.records import is_message, split_lines
 from tokenblend.documents.sandbox import Sandbox, render
 from tokenblend.errors import BlendFileError, DataError
 from tokenblend.limits import LIMITS
+from tokenblend.selection.filters.patterns import PATTERN_TESTS, compile_pattern, has_pattern, with_raw_patterns
 from tokenblend.selection.filters.text_values import (
     DATE,
     ISO_START,
@@ -37,7 +38,7 @@ from tokenblend.selection.filters.text_values import (
     read_date,
     read_text,
 )
-from tokenblend.sources.record_lines import count_lines, has_too_many_values
+from tokenblend.sources.record_lines import count_lines, filled_lines, has_too_many_values
 from tokenblend.spec.filters import operands_of, path_of
 
 FieldPath = tuple[str | int, ...]
@@ -259,7 +260,7 @@ def compile_filter(source: str, content_fields: tuple[str, ...] = ()) -> RowFilt
     """A text in one of `content_fields` is a document, even if it looks like a list."""
     conditions: dict[int, Condition] = {}
     try:
-        match _sandbox().parse(f"{{{{ {source} }}}}").body:
+        match _sandbox().parse(f"{{{{ {with_raw_patterns(source)} }}}}").body:
             case [nodes.Output(nodes=[expression])]:
                 conditions = {id(part): _condition(part, content_fields) for part in _parts(expression)}
             case _:
@@ -281,6 +282,7 @@ def _sandbox() -> Sandbox:
     sandbox = Sandbox(undefined=jinja2.ChainableUndefined)
     spelled = {name: on_spelled_value(sandbox.tests[name]) for name in (*_TESTS_OF_FLAGS, *_TESTS_OF_TYPE)}
     sandbox.tests = sandbox.tests | spelled | {"none": lambda value: value is None or jinja2.is_undefined(value)}
+    sandbox.tests |= {name: functools.partial(has_pattern, name) for name in PATTERN_TESTS}
     sandbox.filters |= {"strptime": read_date, "_date": _date_constant}
     return sandbox
 
@@ -324,6 +326,8 @@ def _condition(node: nodes.Node, content_fields: tuple[str, ...]) -> Condition:
     match node:
         case nodes.Compare(expr=value, ops=[nodes.Operand(op="eq" | "ne" as op, expr=nodes.Const(value=None))]):
             node = nodes.Test(value, "none" if op == "eq" else "defined", [], [], None, None)
+        case nodes.Test(name=name, args=[nodes.Const(value=str(pattern))]) if name in PATTERN_TESTS:
+            compile_pattern(pattern)  # a mistake in it stops the run before any work
     found = list(_paths(node, is_minded=False))
     paths = tuple(dict.fromkeys(path for path, _ in found))
     required = tuple(path for path in paths if (path, True) not in found)
@@ -352,6 +356,9 @@ def _direct_test(node: nodes.Node, content_fields: tuple[str, ...]) -> Callable[
             return lambda record: bool(value_at(record, flag))
         return lambda record: is_set(_read_collection(value_at(record, flag)), field)
     match node:
+        case nodes.Test(name=name, node=subject, args=[nodes.Const(value=str(pattern))]) if name in PATTERN_TESTS:
+            if searched := path_of(subject):
+                return lambda record: has_pattern(name, value_at(record, searched), pattern)
         case nodes.Compare(expr=nodes.Const(value=item), ops=[nodes.Operand(op="in" | "notin" as op, expr=right)]):
             if path := path_of(right):
                 return _membership(item, path, op == "in", dotted_path(path) in content_fields)
