@@ -62,17 +62,21 @@ def _trace_arguments(command: argparse.ArgumentParser) -> None:
     step.add_argument("--seq-length", type=_at_least(1), metavar="S", help="default: `trainer.seq_length`")
     step.add_argument("--global-batch-size", type=_at_least(1), metavar="G")
     step.add_argument("--train-samples", type=_at_least(1), metavar="N", help="or --train-iters times the batch size")
-    step.add_argument("--seed", type=_at_least(0), help="Megatron's seed, not the blend's (default: 1234)")
+    step.add_argument("--seed", type=_at_least(0), help="Megatron's (default: 1234), or with --sample that of `load`")
     step.add_argument("--split", help="for a run on data_blend.txt; default: the arguments that `run` printed")
     step.add_argument("--per-split", action="store_true", default=None, help="for a run on per_split.json")
     step.add_argument("--mid-level-dataset-surplus", type=float, metavar="SHARE", help="default: 0.005")
     step.add_argument(
         "--phase-transition-iterations", type=_steps, metavar="A,B", help="with stages; default: what `run` printed"
     )
+    sample = command.add_argument_group(
+        "a sample of tokenblend.load", "It takes --seq-length, --seed and --validation."
+    )
+    sample.add_argument("--sample", type=_at_least(0), metavar="N", help="its index in the dataset, from 0")
     document = command.add_argument_group("a document of a source")
     document.add_argument("--source", metavar="NAME")
     document.add_argument("--document", type=_at_least(0), metavar="K", help="from 0, over all of the source's parts")
-    document.add_argument("--validation", action="store_true", default=None, help="count its validation documents")
+    document.add_argument("--validation", action="store_true", default=None, help="look in the validation data")
     export = command.add_argument_group("a position in an export")
     export.add_argument("--export", metavar="FILE", help="such as llmc/blend_train_000001.bin")
     export.add_argument("--offset", type=_at_least(0), metavar="N", help="a token of that file, from 0")
@@ -182,7 +186,7 @@ def build_parser() -> argparse.ArgumentParser:
     inspect.add_argument("--store", metavar="URL", help="in place of the store of BLEND")
     _trust_argument(inspect)
 
-    _trace_arguments(add("trace", "find the source, file and row behind a training step, a document or a token"))
+    _trace_arguments(add("trace", "find the source, file and row behind a step, a sample, a document or a token"))
 
     _fit_arguments(add("fit", "propose weights from the losses of small runs"))
 

@@ -12,6 +12,7 @@ from tokenblend.cli.output import print_json, say, tell
 from tokenblend.errors import BlendFileError
 from tokenblend.export.formats.megatron import advised_split, advised_surplus, stage_steps
 from tokenblend.export.formats.megatron_order import DEFAULT_SEED, DEFAULT_SURPLUS, MegatronRun
+from tokenblend.export.trainers import main_outputs
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Trainer
 from tokenblend.store.manifest import open_stages, open_version
@@ -20,6 +21,7 @@ from tokenblend.tools.trace import (
     TracedDocument,
     Version,
     trace_document,
+    trace_loaded,
     trace_row,
     trace_samples,
     trace_tokens,
@@ -30,9 +32,11 @@ _SHOWN_CHARACTERS = 200
 _RUN_FLAGS = ("seq_length", "global_batch_size", "train_samples", "seed", "split", "per_split")
 _FLAGS = {
     "step": ("step", "consumed_samples", *_RUN_FLAGS, "mid_level_dataset_surplus", "phase_transition_iterations"),
+    "sample": ("sample", "seq_length", "seed", "validation"),
     "document": ("source", "document", "validation"),
     "export": ("export", "offset", "length", "row"),
 }
+_SHARED_FLAGS = ("seq_length", "seed", "validation")
 _EXCLUSIVE = (("step", "consumed_samples"), ("split", "per_split"), ("offset", "row"), ("length", "row"))
 
 
@@ -50,18 +54,28 @@ def _require(arguments: Namespace, *names: str, why: str) -> None:
 
 
 def _kind_of_place(arguments: Namespace) -> str:
-    kinds = {kind: flags[0] for kind, names in _FLAGS.items() if (flags := _given(arguments, names))}
-    if not kinds:
-        raise BlendFileError("Say what to trace: --step N, or --source NAME --document K, or --export FILE --offset N.")
-    for flags in (list(kinds.values()), *(_given(arguments, pair) for pair in _EXCLUSIVE)):
+    given = [name for names in _FLAGS.values() for name in names if getattr(arguments, name) is not None]
+    first = next((name for name in given if name not in _SHARED_FLAGS), None)
+    if not first:
+        raise BlendFileError(
+            "Say what to trace: --step N, or --sample N, or --source NAME --document K, or --export FILE --offset N."
+        )
+    kind = next(kind for kind, names in _FLAGS.items() if first in names)
+    with_others = [_flag(first), *(_flag(name) for name in given if name not in _FLAGS[kind])]
+    for flags in (with_others, *(_given(arguments, pair) for pair in _EXCLUSIVE)):
         if len(flags) > 1:
             raise BlendFileError(f"{flags[0]} does not go with {flags[1]}. Give one of them.")
-    return next(iter(kinds))
+    return kind
+
+
+def _seq_length(arguments: Namespace, trainer: Trainer) -> int:
+    if not (seq_length := arguments.seq_length or trainer.seq_length):
+        raise BlendFileError("Give --seq-length: the blend has no `trainer.seq_length`.")
+    return seq_length
 
 
 def _megatron_run(arguments: Namespace, version: Version, trainer: Trainer) -> MegatronRun:
-    if not (seq_length := arguments.seq_length or trainer.seq_length):
-        raise BlendFileError("Give --seq-length: the blend has no `trainer.seq_length`.")
+    seq_length = _seq_length(arguments, trainer)
     seed = DEFAULT_SEED if arguments.seed is None else arguments.seed
     surplus = arguments.mid_level_dataset_surplus
     if surplus is None:
@@ -74,10 +88,21 @@ def _megatron_run(arguments: Namespace, version: Version, trainer: Trainer) -> M
     return MegatronRun(seq_length, arguments.train_samples, seed, split, surplus)
 
 
+def _require_megatron(version: Version, blend: Blend) -> None:
+    """Every run has Megatron's files, but no other trainer reads them in its order."""
+    exports = next(iter(open_stages(*version).values()))[1].exports
+    if not any(name.startswith("megatron") for name in main_outputs(blend, exports)):
+        raise BlendFileError(
+            "--step follows Megatron's order, and this blend has no `megatron` in its `outputs`. For a sample of "
+            "`tokenblend.load` give --sample N, and for an export --export FILE with --row N or --offset N."
+        )
+
+
 def _step(arguments: Namespace, url: str) -> Trace:
     _require(arguments, "step", "consumed_samples", why="both are in Megatron's log")
     version = Version(*open_version(url))
     blend = version.spec().blend
+    _require_megatron(version, blend)
     arguments.global_batch_size = arguments.global_batch_size or blend.trainer.global_batch_size
     if version.manifest.stages and arguments.global_batch_size == blend.trainer.global_batch_size is not None:
         arguments.train_samples = (
@@ -123,6 +148,15 @@ def _phase(arguments: Namespace, version: Version, blend: Blend, sample: int) ->
     return Version(*stages[name]), samples
 
 
+def _sample(arguments: Namespace, url: str) -> Trace:
+    version = Version.open(url)
+    split, seq_length = (
+        "valid" if arguments.validation else "train",
+        _seq_length(arguments, version.spec().blend.trainer),
+    )
+    return trace_loaded(version, split, seq_length, arguments.seed, arguments.sample)
+
+
 def _document(arguments: Namespace, url: str) -> Trace:
     version = Version.open(url)
     _require(arguments, "source", why="each source numbers its own documents")
@@ -157,7 +191,7 @@ def _show(traced: TracedDocument, in_full: bool) -> None:
 
 
 def trace(arguments: Namespace) -> int:
-    follow = {"step": _step, "document": _document, "export": _export}[_kind_of_place(arguments)]
+    follow = {"step": _step, "sample": _sample, "document": _document, "export": _export}[_kind_of_place(arguments)]
     found = follow(arguments, as_location(arguments.dir))
     if arguments.json:
         print_json(found)

@@ -21,9 +21,9 @@ from tokenblend.steps.step import Step
 from tokenblend.store.chunks import delete_damaged_chunks
 from tokenblend.store.exports import Exported
 from tokenblend.store.layout import MANIFEST
+from tokenblend.store.origins import origin_files
 from tokenblend.store.prefixes import label_of
 from tokenblend.store.selections import read_selection
-from tokenblend.tools.stored_files import origin_files
 
 _CHUNKS_A_JOB = 64
 _log = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ def discard_damaged(step: Step[Any]) -> bool:
             found = [_discard_origins(context, step.source), _discard_selection(context, step.source)]
         case Export():
             found = [_discard_merge(context, source) for source in step.merged.values()]
+            found += [_discard_origins(context, source.tokenized) for source in step.merged.values()]
         case Assemble():
             found = [_discard_merge(context, source) for source in step.merged.values()]
             found += [_discard_export(context, exported.record) for exported in step.exports.values()]

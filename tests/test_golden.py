@@ -9,6 +9,7 @@ import hashlib
 import io
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -197,6 +198,8 @@ def content(path):
     """Leave out what depends on the release of a library, or on the test's folder."""
     if path.suffix == ".parquet":
         return json.dumps(pq.read_table(path).to_pydict()).encode()
+    if path.suffix == ".yaml":
+        return re.sub(rb"description: .*", b"", path.read_bytes())
     if path.suffix == ".metadata":
         return path.read_bytes().partition(b"|")[2]
     return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()

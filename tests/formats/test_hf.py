@@ -30,10 +30,10 @@ def pairs(project, rows=PAIRS):
     return {"path": project.write("pairs.jsonl", rows), "prompt_field": "q", "response_field": "a"}
 
 
-def load(project):
+def load(project, config=None):
     import datasets
 
-    return datasets.load_dataset(str((project.out / "current/hf").resolve()))
+    return datasets.load_dataset(str((project.out / "current/hf").resolve()), config)
 
 
 @both_layouts
@@ -56,7 +56,7 @@ def test_rows_are_mixed_by_weight_across_files(project, monkeypatch):
     a, b = (project.write(f"{tag}.jsonl", texts(1000, tag)) for tag in "ab")
     project.run({"path": a, "weight": 3}, b, outputs=["hf"], target_tokens=50_000)
     data = load(project)
-    assert list(data) == ["train"] and len(list(project.out.glob("current/hf/*"))) == 3
+    assert list(data) == ["train"] and len(list(project.out.glob("current/hf/*.parquet"))) == 3
     from_b = np.concatenate([[source == "b"] * len(ids) for source, ids, _ in hf_documents(data["train"])])
     assert all(abs(stretch.mean() - 0.25) < 0.02 for stretch in np.array_split(from_b, 10))
 
@@ -67,6 +67,16 @@ def test_renaming_a_source_writes_hf_again_and_no_other_export(project):
     assert set(load(project)["train"]["source"]) == {"renamed"}
     assert sorted(entry.name.split("-")[0] for entry in project.store.glob("exports/*")) == ["hf", "hf", "llmq"]
     assert [one.name for one in result.exports["llmq"].sources] == ["renamed"]
+
+
+def test_the_config_for_axolotl_has_no_text_and_no_config_serves_an_earlier_versions_rows(project):
+    for rows in (PAIRS[:5], PAIRS[5:10]):
+        project.run(pairs(project, rows), outputs=["hf"], validation={"documents": 1})
+        for config, more in ((None, ["source", "id"]), ("tokens", [])):
+            data = load(project, config)
+            assert data["validation"].column_names == ["input_ids", "labels", "attention_mask", *more]
+            expected = expected_ids(f"{pair['q']}\n{pair['a']}" for pair in rows)
+            assert sorted(row["input_ids"] for split in data.values() for row in split) == sorted(expected)
 
 
 def test_pack_without_a_size_is_refused_before_any_work(project):
@@ -80,8 +90,8 @@ def test_axolotls_lines_are_yaml_that_names_the_splits(project):
     version = f"{result.output_dir}/versions/{result.version}"
     assert yaml.safe_load(result.trainer_arguments["hf"].split("\n\n")[2]) == {
         "tokenizer_config": f"{version}/tokenizer",
-        "datasets": [{"path": f"{version}/hf", "split": "train", "type": None}],
-        "test_datasets": [{"path": f"{version}/hf", "split": "validation", "type": None}],
+        "datasets": [{"path": f"{version}/hf", "name": "tokens", "split": "train", "type": None}],
+        "test_datasets": [{"path": f"{version}/hf", "name": "tokens", "split": "validation", "type": None}],
         "sequence_len": 64,
     }
 

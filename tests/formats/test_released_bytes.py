@@ -71,6 +71,7 @@ def content(path):
     """Leave out what depends on the release of a library."""
     if path.suffix == ".parquet":
         table = pq.read_table(path).combine_chunks()
+        table = table.select([name for name in table.schema.names if name != "id"])  # it came later
         parts = [str(table.schema.names).encode()]
         for column in (column.chunk(0) for column in table.columns):
             values = column.values.to_numpy(zero_copy_only=False)
@@ -83,7 +84,7 @@ def content(path):
 
 
 def sum_of(folder):
-    files = [f"{path.name} {hashlib.sha256(content(path)).hexdigest()}" for path in sorted(folder.iterdir())]
+    files = [f"{path.name} {hashlib.sha256(content(path)).hexdigest()}" for path in sorted(folder.glob("[!.]*"))]
     return f"{len(files)} {hashlib.sha256(str(files).encode()).hexdigest()[:16]}"
 
 

@@ -201,7 +201,9 @@ def test_torch_gives_the_same_batches_for_any_workers_and_ranks(blend, ranks, wo
     ]
     steps = list(zip(*loaders, strict=True))
     expected = expected[: len(expected) // ranks * ranks]
-    assert len(steps) == -(-len(expected) // 20) and {column.dtype for column in steps[0][0].values()} == {torch.int64}
+    assert len(steps) == -(-len(expected) // 20)
+    assert steps[0][0]["document_ids"][0].tolist() == dataset[0]["document_ids"].tolist()
+    assert {column.dtype for name, column in steps[0][0].items() if name != "document_ids"} == {torch.int64}
     for step, batches in enumerate(steps):
         served = [dict(zip(one, row, strict=True)) for one in batches for row in zip(*one.values(), strict=True)]
         assert sorted(rows(served)) == sorted(expected[20 * step : 20 * step + 20])
@@ -221,6 +223,7 @@ def test_a_released_version_loads_and_a_cut_off_file_does_not(tmp_path):
     sources = json.loads(file.read_text())["sources"]
     dataset = tokenblend.load(root / "blend", seq_length=8)
     assert len(dataset) > 20 and all((one["labels"][1:] != -100).any() for one in dataset)
+    assert "document_ids" not in dataset[0]
     files = [root / "store" / source["merged"] / "train.bin" for source in sources]
     for sample in dataset:
         trained = sample["input_ids"][: np.flatnonzero(sample["labels"] != -100)[-1] + 1].astype("<u2")

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pyarrow.parquet as pq
 import pytest
 
+import tokenblend
 from support import EOS, SMOL, Project, expected_ids, reference, texts, texts_of
 from support.trainers import llmc_tokens, llmq_file
 from tokenblend.cli.main import main
@@ -247,6 +248,11 @@ def test_the_printed_id_excludes_the_document(project, command):
     [
         ("", "Say what to trace"),
         ("--step 1 --source web", "--step does not go with --source"),
+        ("--seq-length 8", "Say what to trace"),
+        ("--sample 0 --global-batch-size 2", "--global-batch-size does not go with --sample"),
+        ("--source web --document 0 --seed 1", "--source does not go with --seed"),
+        ("--sample 0", "Give --seq-length"),
+        ("--sample 9999 --seq-length 64", "samples, which count from 0"),
         ("--export x --row 0 --offset 0", "--offset does not go with --row"),
         ("--step 1 --global-batch-size 4", "Give --train-samples"),
         ("--step 1 --global-batch-size 4 --train-samples 8", "Give --seq-length"),
@@ -264,6 +270,25 @@ def test_the_printed_id_excludes_the_document(project, command):
 def test_a_place_that_is_not_there_is_refused(blend, command, flags, message):
     status, out, error = command(blend[0].out, *flags.split())
     assert (status, out) == (2, "") and message in error
+
+
+@pytest.mark.parametrize(("split", "flags"), [("train", ["--seed", 5]), ("valid", ["--seed", 5, "--validation"])])
+def test_a_sample_of_load_names_the_rows_that_it_holds(project, small_parts, trace, split, flags):
+    project.run(*sources(project), validation={"documents": 4}, max_document_tokens=50, overlong="split")
+    dataset = tokenblend.load(project.out, split, seq_length=32, seed=5)
+    for number in range(0, len(dataset), len(dataset) // 6):
+        [documents], sample = trace(project.out, "--sample", number, "--seq-length", 32, *flags), dataset[number]
+        is_text = sample["labels"] != -100
+        assert tokens_from_rows(documents) == sample["input_ids"][is_text].tolist()
+        ids = [one["id"] for one in documents for _ in range(one["start"], one["stop"])]
+        assert [f"{id:016x}" for id in sample["document_ids"]] == ids + ids[-1:] * (32 - len(ids))
+
+
+@pytest.mark.parametrize("keys", [{"outputs": ["llmc"]}, {"prompt_field": "text", "response_field": "text"}])
+def test_a_step_is_refused_where_megatron_is_no_output(project, command, keys):
+    project.run(*sources(project, ["tiny"]), **keys)
+    status, out, error = command(project.out, "--step", 1, *STEP)
+    assert (status, out) == (2, "") and "no `megatron` in its `outputs`" in error
 
 
 def test_it_imports_no_trainer_and_no_prefect(blend):

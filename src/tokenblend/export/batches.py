@@ -17,6 +17,7 @@ from tokenblend.fs.checksums import DamagedFile
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
 from tokenblend.store.columns import LOSS_MASK, Column, Documents, Values, joined_columns
+from tokenblend.store.document_ids import DocumentIds
 
 _GAP_BYTES = 64 << 10
 """Up to this much is read and thrown away to save a request."""
@@ -57,6 +58,8 @@ class SourceTokens(msgspec.Struct, frozen=True):
     """None if the format has no rows."""
     most_overshoot: int | None = None
     """If its last text would pass `drawn_tokens` by more than this, the text is cut there."""
+    document_ids: DocumentIds | None = None
+    """None unless the format names documents."""
 
     @property
     def passes(self) -> float:
@@ -95,6 +98,8 @@ class Batch(Documents):
     """Each document's number in its source's split, from 0. Empty documents are not counted."""
     starts: Integers
     """Where each starts in that document, of which it may be one piece."""
+    document_ids: NDArray[np.uint64]
+    """Zeros unless the format names documents."""
 
     def _subset(self, documents: slice | NDArray[Any], tokens_of: Callable[[Values], Values]) -> Self:
         return replace(
@@ -102,6 +107,7 @@ class Batch(Documents):
             sources=self.sources[documents],
             numbers=self.numbers[documents],
             starts=self.starts[documents],
+            document_ids=self.document_ids[documents],
         )
 
     def target_mask(self) -> NDArray[np.uint8]:
@@ -133,6 +139,7 @@ def _joined(batches: Sequence[Batch]) -> Batch:
         sources=np.concatenate([batch.sources for batch in batches]),
         numbers=np.concatenate([batch.numbers for batch in batches]),
         starts=np.concatenate([batch.starts for batch in batches]),
+        document_ids=np.concatenate([batch.document_ids for batch in batches]),
     )
 
 

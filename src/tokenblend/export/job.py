@@ -21,6 +21,7 @@ from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.checked import Spec
 from tokenblend.store import keys
 from tokenblend.store.columns import LOSS_MASK
+from tokenblend.store.document_ids import DocumentIds
 from tokenblend.store.exports import ExportCounts, Exported, export_key
 from tokenblend.store.layout import Store, export_name
 from tokenblend.store.manifest import SourceRecord, columns_of
@@ -48,6 +49,8 @@ class ExportJob:
         vocabulary = (self.vocabulary.size, self.vocabulary.delimiter_id, self.vocabulary.pad_id)
         format_parts = self.format.key_parts(self.vocabulary, self._names)
         sources = [*self.splits["train"], *self.splits["valid"]]
+        if named := [source.document_ids.merged for source in sources if source.document_ids]:
+            format_parts = [format_parts, named]  # other texts may give the same tokens
         rules = [(source.share_tokens, source.rows, source.most_overshoot) for source in sources]
         rows = [self.has_budget, rules] if any(source.rows or source.most_overshoot for source in sources) else None
         masked = LOSS_MASK.name in self.columns  # each source's identity covers the values of its columns
@@ -121,6 +124,8 @@ def describe_export(
                 own = [MergedPart(folder.path(part.name), record.dtype, part.columns, part.sequences) for part in parts]
                 sums |= {folder.path(name): file for part in parts for name, file in part.files.items()}
                 once = SourceTokens(own, tokens, tokens, end_id, keys.parts_key(parts), record.name, tokens, rows)
+                if format.names_documents:
+                    once = msgspec.structs.replace(once, document_ids=DocumentIds.of(store.root, record, split))
                 supplies[split].append(_for_training(once, record) if split == "train" else once)
     valid_once = {supply.identity: supply for supply in supplies["valid"]}  # sources may share one validation file
     # Sorted by content, so that the order of the sources in the file changes nothing.

@@ -215,9 +215,11 @@ def planning(
 ) -> Iterator[list[Plan]]:
     """Survey the sources. If `checked`, that reads all of their files, and raises DamagedFile at a fault."""
     if checked:
-        parts = [part for shard_set in shard_sets for source in shard_set.export.sources for part in source.parts]
-        indexes = dict.fromkeys(f"{part.prefix}.idx" for part in parts)
-        deque(run(check, (summed for path in indexes for summed in ranges_of(path, sums))), maxlen=0)
+        sources = [source for shard_set in shard_sets for source in shard_set.export.sources]
+        indexes = {f"{part.prefix}.idx": sums[f"{part.prefix}.idx"] for source in sources for part in source.parts}
+        for ids in filter(None, (source.document_ids for source in sources)):
+            indexes |= {ids.store.path(name): file for name, file in ids.files().items()}
+        deque(run(check, (summed for path in indexes for summed in ranges_of(path, indexes))), maxlen=0)
     jobs = [
         [list(survey_jobs(shard_set, source, sums, checked)) for source in range(len(shard_set.export.sources))]
         for shard_set in shard_sets
@@ -227,8 +229,8 @@ def planning(
     )
     with tempfile.TemporaryFile(prefix="tokenblend-") as file:
         plans = []
-        for shard_set, sources in zip(shard_sets, jobs, strict=True):
-            spilled = [_spill(file, itertools.islice(surveys, len(source))) for source in sources]
+        for shard_set, by_source in zip(shard_sets, jobs, strict=True):
+            spilled = [_spill(file, itertools.islice(surveys, len(source))) for source in by_source]
             plans.append(Plan(run, shard_set, [outlines for outlines, _ in spilled], [cuts for _, cuts in spilled]))
         yield plans
 

@@ -20,41 +20,57 @@ ReadMask = Callable[[int, int], NDArray[np.integer]]
 _ROUNDS = 8
 
 
+class Row(NamedTuple):
+    """Its arrays have a value for each fragment."""
+
+    part: int
+    offsets: Integers
+    """In the part's files."""
+    fragments: Fragments
+    """Their documents are numbered over all parts."""
+
+
 class _Packed(NamedTuple):
     """The rows of documents that were packed together."""
 
     part: int
     start_tokens: int
+    first_document: int
+    document_starts: NDArray[np.uint32]
     starts: NDArray[np.uint32]
     lengths: NDArray[np.integer]
-    """These two are of its fragments, row after row. The starts count from `start_tokens`."""
+    """These two are of its fragments, row after row. All starts count from `start_tokens`."""
     bounds: NDArray[np.uint32]
     """Each row's first fragment, and the count of all."""
 
 
 @dataclass
 class RowIndex:
+    documents: int = 0
     tokens: int = 0
     lost_trainable_tokens: int = 0
     endings: int = 0
     """The conversations of which it holds the end, and not the start."""
+    document_ids: NDArray[np.uint64] | None = None
     _packed: list[_Packed] = field(default_factory=list)
     _rows_before: list[int] = field(default_factory=lambda: [0])
 
     def __len__(self) -> int:
         return self._rows_before[-1]
 
-    def row(self, number: int) -> tuple[int, list[tuple[int, int]]]:
-        """Give a row's part, and the start and the length of each of its fragments there."""
+    def row(self, number: int) -> Row:
         group = bisect.bisect_right(self._rows_before, number) - 1
         packed, number = self._packed[group], number - self._rows_before[group]
         own = slice(*packed.bounds[number : number + 2].tolist())
-        fragments = zip(packed.starts[own].tolist(), packed.lengths[own].tolist(), strict=True)
-        return packed.part, [(packed.start_tokens + start, length) for start, length in fragments]
+        documents = packed.document_starts.searchsorted(packed.starts[own], "right") - 1
+        starts, lengths = packed.starts[own].astype(np.int64), packed.lengths[own].astype(np.int64)
+        fragments = Fragments(packed.first_document + documents, starts - packed.document_starts[documents], lengths)
+        return Row(packed.part, packed.start_tokens + starts, fragments)
 
     def add(self, part: int, start_tokens: int, lengths: Integers, read_mask: ReadMask | None, rule: RowRule) -> None:
         """Pack consecutive documents."""
-        bounds = bounds_of(lengths)
+        bounds, first_document = bounds_of(lengths), self.documents
+        self.documents += len(lengths)
         mask = None
         if read_mask and lengths.max() > rule.longest:  # it matters only to what is cut
             mask = read_mask(start_tokens, start_tokens + bounds[-1])
@@ -67,7 +83,12 @@ class RowIndex:
         order = longest_first[np.argsort(rows, kind="stable")]
         row_bounds = bounds_of(np.bincount(rows)).astype(np.uint32)
         short_lengths = lengths[order].astype(np.min_scalar_type(rule.length))
-        self._packed.append(_Packed(part, start_tokens, starts[order].astype(np.uint32), short_lengths, row_bounds))
+        document_starts, starts = bounds[:-1].astype(np.uint32), starts[order]
+        self._packed.append(
+            _Packed(
+                part, start_tokens, first_document, document_starts, starts.astype(np.uint32), short_lengths, row_bounds
+            )
+        )
         self._rows_before.append(len(self) + len(row_bounds) - 1)
         self.tokens += int(lengths.sum())
 

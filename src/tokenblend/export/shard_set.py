@@ -63,4 +63,8 @@ class ShardSet:
         starts = documents["offset_tokens"]
         ids = gather([f"{part.prefix}.bin" for part in parts], parts[0].dtype, files, starts, lengths)
         columns = {name: gather_column(COLUMNS[name], parts, files, starts, lengths) for name in self.columns}
-        return Batch(lengths, ids, columns, documents["source"], documents["number"], documents["start"])
+        document_ids = np.zeros(len(documents), np.uint64)
+        for number, source in enumerate(sources):
+            if source.document_ids and (is_own := documents["source"] == number).any():
+                document_ids[is_own] = source.document_ids.ids(documents["number"][is_own])
+        return Batch(lengths, ids, columns, documents["source"], documents["number"], documents["start"], document_ids)

@@ -117,4 +117,5 @@ def _checked_batches(job: SurveyJob, bounds: Integers) -> Iterator[tuple[slice, 
         start = summed.start_bytes // ids.itemsize
         first, stop = np.searchsorted(bounds, [start, start + len(ids)])
         zeros = np.zeros(stop - first, np.int64)
-        yield slice(first, stop), Batch(np.diff(bounds[first : stop + 1]), ids, columns, zeros, zeros, zeros)
+        lengths = np.diff(bounds[first : stop + 1])
+        yield slice(first, stop), Batch(lengths, ids, columns, zeros, zeros, zeros, zeros.view(np.uint64))

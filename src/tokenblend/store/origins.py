@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.errors import Damaged
+from tokenblend.errors import Damaged, redact
+from tokenblend.fs.checksums import DamagedFile, FileSum
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import checksum, streamed_key_of
 from tokenblend.store.layout import MANIFEST
@@ -109,6 +110,17 @@ def read_origins(root: Folder, name: str) -> Origins | None:
     sizes = {file.name: file.size_bytes for file in (root / name).files()}
     blocks = [origins.id_sample, *itertools.chain(*origins.blocks.values())]
     return origins if all(sizes.get(block.name) == block.size_bytes for block in blocks) else None
+
+
+def open_origins(store: Folder, name: str) -> Origins:
+    if (origins := read_record(store / name, MANIFEST, Origins)) is None:
+        raise DamagedFile(f"{redact(store.path(name))}/{MANIFEST} is missing or damaged.")
+    return origins
+
+
+def origin_files(origins: Origins) -> dict[str, FileSum]:
+    blocks = [origins.id_sample, *(block for blocks in origins.blocks.values() for block in blocks)]
+    return {f"{origins.name}/{block.name}": FileSum([(block.size_bytes, block.checksum)]) for block in blocks}
 
 
 def prompts_of(root: Folder, origins: Origins, split: str) -> Iterator[NDArray[np.uint64]]:

@@ -22,6 +22,7 @@ _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _BLOCK = 1 << 20
+_SEARCHED_AT_ONCE = 1 << 17
 MAX_SEQUENCES = 2**31 - 1
 LENGTHS_OFFSET_BYTES = _HEADER.size
 ReadRange = Callable[[int, int], bytes]
@@ -158,6 +159,18 @@ class Index:
             bounds = self.boundaries(document, document + 2)
         lengths = self.lengths(*bounds)
         return SequencePlace(document, int(lengths.sum()), int(lengths[: sequence - bounds[0]].sum()))
+
+    def documents_with(self, sequences: NDArray[np.int64], among: range) -> NDArray[np.int64]:
+        """Find the document of each sequence, by a binary search that they make together."""
+        if not len(sequences):
+            return sequences
+        if len(among) <= _SEARCHED_AT_ONCE:
+            return among.start + np.searchsorted(self.boundaries(among.start, among.stop), sequences, "right") - 1
+        middle, documents = len(among) // 2, np.empty_like(sequences)
+        is_early = sequences < self.boundaries(among[middle], among[middle] + 1)[0]
+        documents[is_early] = self.documents_with(sequences[is_early], among[:middle])
+        documents[~is_early] = self.documents_with(sequences[~is_early], among[middle:])
+        return documents
 
     def _end_tokens(self, sequences: int) -> int:
         if sequences == 0:

@@ -6,23 +6,25 @@ import numbers
 import operator
 import os
 from collections.abc import Iterator
-from typing import Any, SupportsIndex, TypedDict, cast
+from typing import Any, NotRequired, SupportsIndex, TypedDict, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenblend.arrays import Integers
+from tokenblend.arrays import Fragments, Integers
 from tokenblend.errors import BlendFileError, DataError, explaining, redact
 from tokenblend.export.rows import MOST_LOST_SHARE, Draw, RowRule, drawn_after_cuts, overlong_of
-from tokenblend.export.samples import Mixture, RowIndex, index_rows, row_of
-from tokenblend.fs.checksums import FileSum, check_files
+from tokenblend.export.samples import Mixture, Row, RowIndex, index_rows, row_of
+from tokenblend.fs.checksums import FileSum, all_present, check_files
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import seed_of
 from tokenblend.spec.loading import absolute
 from tokenblend.store.columns import COLUMNS, LOSS_MASK, Column, Values
+from tokenblend.store.document_ids import DocumentIds
 from tokenblend.store.keys import parts_key
 from tokenblend.store.layout import STAGES
 from tokenblend.store.manifest import Manifest, SourceRecord, open_blend, open_version, repair_advice
+from tokenblend.store.origins import open_origins, origin_files
 from tokenblend.store.prefixes import LENGTHS_OFFSET_BYTES
 from tokenblend.store.records import Part
 from tokenblend.wording import counted, some_of
@@ -42,6 +44,8 @@ class Sample(TypedDict):
     """The id where the token is trained on, else -100. They are not shifted."""
     position_ids: NDArray[np.int64]
     """They start at 0 with each document, or piece of one."""
+    document_ids: NotRequired[NDArray[np.uint64]]
+    """`f"{id:016x}"` is the id that `trace` prints. The first release recorded none."""
     source_id: int
     """Its source's number in the dataset's `sources`."""
 
@@ -124,6 +128,7 @@ class _SourceRows:
         self.seed = seed_of(seed, self.key, *([manifest.stage] if manifest.stage and split == "train" else []))
         self.rule = RowRule(seq_length, overlong_of(record))
         self._parts = [_PartFiles(manifest, record, part) for part in parts]
+        self._document_ids = DocumentIds.of(Folder(manifest.store), record, split)
         # Every sample has the same keys, so that any of them can be collated.
         self._columns = [name for name in manifest.columns if name != LOSS_MASK.name]
 
@@ -132,12 +137,18 @@ class _SourceRows:
 
     @functools.cached_property
     def index(self) -> RowIndex:
-        return index_rows([(part.lengths(), part.mask.read if part.mask else None) for part in self._parts], self.rule)
+        index = index_rows([(part.lengths(), part.mask.read if part.mask else None) for part in self._parts], self.rule)
+        if self._document_ids:
+            index.document_ids = np.empty(index.documents, np.uint64)
+            for first in range(0, index.documents, _LENGTHS_AT_ONCE):
+                stop = min(first + _LENGTHS_AT_ONCE, index.documents)
+                index.document_ids[first:stop] = self._document_ids.ids(np.arange(first, stop))
+        return index
 
-    def sample(self, row: int) -> Sample:
+    def sample(self, row: Row) -> Sample:
         """Join a row's fragments, and fill it up with its last token."""
-        part_number, fragments = self.index.row(row)
-        part, positions = self._parts[part_number], np.arange(self.rule.length)
+        part, positions = self._parts[row.part], np.arange(self.rule.length)
+        fragments = list(zip(row.offsets.tolist(), row.fragments.lengths.tolist(), strict=True))
         ids, position_ids, end = np.empty_like(positions), np.empty_like(positions), 0
         for start, length in fragments:
             first, end = end, end + length
@@ -149,6 +160,10 @@ class _SourceRows:
         if part.mask:
             labels[:end][part.mask.join(fragments) == 0] = _IGNORED_LABEL
         sample = {"input_ids": ids, "labels": labels, "position_ids": position_ids, "source_id": self.number}
+        if self.index.document_ids is not None:
+            padded_lengths = row.fragments.lengths.copy()
+            padded_lengths[-1] += self.rule.length - end
+            sample["document_ids"] = self.index.document_ids[row.fragments.documents].repeat(padded_lengths)
         for name in self._columns:
             sample[name] = part.row_values(COLUMNS[name], fragments, self.rule.length)
         return cast(Sample, sample)
@@ -192,7 +207,7 @@ class BlendDataset:
             for number, source in enumerate(manifest.sources)
             if (source.train if split == "train" else source.valid)
         ]
-        _check_tokens(folder, manifest, split)
+        _check_files(folder, manifest, split)
         if split == "train":
             counts = _sample_counts(manifest, held)
         else:
@@ -209,12 +224,20 @@ class BlendDataset:
         return len(self._mixture)
 
     def __getitem__(self, index: SupportsIndex) -> Sample:
-        position = operator.index(index)
+        source, row = self._locate(operator.index(index))
+        return source.sample(row)
+
+    def fragments(self, index: int) -> tuple[str, Fragments]:
+        """Give a sample's source, and which of its sequences the sample holds."""
+        source, row = self._locate(index)
+        return source.name, row.fragments
+
+    def _locate(self, position: int) -> tuple[_SourceRows, Row]:
         if not -len(self) <= position < len(self):
             raise IndexError(f"Sample {position:,} was asked for, and the dataset has {len(self):,}.")
         number, sample = self._mixture.locate(position % len(self))
         source = self._held[number]
-        return source.sample(row_of(sample, len(source.index), source.seed))
+        return source, source.index.row(row_of(sample, len(source.index), source.seed))
 
     def __repr__(self) -> str:
         return f"<version {self.version}, {self.split}: {counted(len(self), 'sample')} of {self.seq_length:,} tokens>"
@@ -230,14 +253,18 @@ def _open(url: str, stage: str | None) -> tuple[Folder, Manifest]:
     return (folder, manifest) if stage is None else open_blend(f"{url}/{STAGES}/{stage}")
 
 
-def _check_tokens(folder: Folder, manifest: Manifest, split: str) -> None:
+def _check_files(folder: Folder, manifest: Manifest, split: str) -> None:
     """Hash a small dataset on a disk. Every process of a trainer opens it, so a larger one is left to `verify`."""
-    store, files = Folder(manifest.store), dict[str, FileSum]()
+    store, files, origins = Folder(manifest.store), dict[str, FileSum](), dict[str, FileSum]()
     for source in manifest.sources:
         for part in source.train if split == "train" else source.valid:
             files |= {f"{source.merged}/{name}": file for name, file in part.files.items()}
+        origins |= origin_files(open_origins(store, source.origins)) if source.origins else {}
+    files |= origins
     if store.is_local and sum(file.size_bytes for file in files.values()) <= _MOST_HASHED_BYTES:
         check_files(store, files, repair_advice(folder))
+    elif not all_present(store, origins):
+        check_files(store, origins, repair_advice(folder))  # which names the file
 
 
 @explaining()
@@ -249,7 +276,7 @@ def load(
     stage: str | None = None,
     seed: int | None = None,
 ) -> BlendDataset:
-    """Open a blend as a map-style dataset of `input_ids`, `labels`, `position_ids` and `source_id`.
+    """Open a blend as a dataset of `input_ids`, `labels`, `position_ids`, `document_ids` and `source_id`.
 
     `dir` is an output folder, a version or a copy. Training data is mixed by weight and shuffled by `seed`, by default
     the blend's. The split "valid" gives each validation document once. A sample holds whole documents of one source,

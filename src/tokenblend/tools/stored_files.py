@@ -3,12 +3,12 @@
 import os
 
 from tokenblend.errors import redact
-from tokenblend.fs.checksums import DamagedFile, FileSum, sum_of_bytes
+from tokenblend.fs.checksums import FileSum, sum_of_bytes
 from tokenblend.fs.filesystems import is_local
 from tokenblend.fs.folder import Folder
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.manifest import Manifest
-from tokenblend.store.origins import Origins
+from tokenblend.store.origins import Origins, open_origins, origin_files
 from tokenblend.store.records import Tokenized, read_record
 from tokenblend.store.tokenizers import BACKEND, stored_tokenizers
 from tokenblend.wording import some_of
@@ -25,17 +25,6 @@ def token_files(manifest: Manifest) -> dict[str, FileSum]:
 
 def annotation_entries(manifest: Manifest) -> list[str]:
     return list(dict.fromkeys(split.entry for source in manifest.sources for split in source.predictions.values()))
-
-
-def open_origins(store: Folder, name: str) -> Origins:
-    if (origins := read_record(store / name, MANIFEST, Origins)) is None:
-        raise DamagedFile(f"{redact(store.path(name))}/{MANIFEST} is missing or damaged.")
-    return origins
-
-
-def origin_files(origins: Origins) -> dict[str, FileSum]:
-    blocks = [origins.id_sample, *(block for blocks in origins.blocks.values() for block in blocks)]
-    return {f"{origins.name}/{block.name}": FileSum([(block.size_bytes, block.checksum)]) for block in blocks}
 
 
 def all_origins(manifest: Manifest) -> list[Origins]:

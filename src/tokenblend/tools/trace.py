@@ -1,4 +1,4 @@
-"""Leads from a Megatron step, a document's number or a position in an export to source, file, row and text."""
+"""Leads from a step, a sample, a document's number or a position in an export to source, file, row and text."""
 
 import itertools
 from collections import defaultdict
@@ -19,6 +19,7 @@ from tokenblend.spec.loading import load_spec
 from tokenblend.store.manifest import Manifest, SourceRecord, check_own_files, open_blend
 from tokenblend.store.prefixes import Prefix, SequencePlace
 from tokenblend.tools.export_positions import Placed, documents_at, documents_in_row, find_file
+from tokenblend.tools.load import load
 from tokenblend.wording import counted, did_you_mean
 
 _READS_AT_ONCE = 16
@@ -39,13 +40,13 @@ class TracedDocument:
     stop: int
     """Its tokens from `start` up to `stop` are those that were asked for."""
     text: str
-    """For a step, the text of those tokens; else that of the document, or of the piece of it that the export holds."""
+    """In a sample, the text of those tokens; else that of the document, or of the piece that the export holds."""
 
 
 @dataclass(frozen=True)
 class TracedSample:
     sample: int | None
-    """Its number in a Megatron run, from 0."""
+    """Its number in a Megatron run or in a dataset of `load`, from 0."""
     documents: list[TracedDocument]
 
 
@@ -157,6 +158,19 @@ def _place_in_source(manifest: Manifest, name: str, split: str, sequence: int) -
             return place._replace(document=before + place.document)
         sequence, before = sequence - part.sequences, before + part.documents
     raise AssertionError("an export holds only its sources' documents")
+
+
+def trace_loaded(version: Version, split: str, seq_length: int, seed: int | None, number: int) -> Trace:
+    """Trace a sample of `load`."""
+    dataset = load(version.folder.url, split, seq_length=seq_length, seed=seed)
+    if number >= len(dataset):
+        raise BlendFileError(f"--sample {number}: there are {counted(len(dataset), 'sample')}, which count from 0.")
+    (source, fragments), ids, found = dataset.fragments(number), dataset[number]["input_ids"], []
+    for sequence, start, length in np.column_stack(fragments).tolist():
+        document, tokens, skipped = _place_in_source(version.manifest, source, split, sequence)
+        found.append(_Found(source, Excerpt(document, skipped + start, skipped + start + length), tokens, ids[:length]))
+        ids = ids[length:]
+    return Trace(version.manifest.version, split, None, [TracedSample(number, *_describe(version, split, [found]))])
 
 
 def _trace_placed(version: Version, split: str, documents: list[Placed], tokens: range) -> Trace:

@@ -68,6 +68,8 @@ class ExportFormat(ABC, Generic[Options]):
     """The columns that its files hold beside the ids. The writer is given no others."""
     marks_documents: ClassVar[bool] = False
     """Whether `read` yields whole documents, and not arbitrary stretches of tokens."""
+    names_documents: ClassVar[bool] = False
+    """Whether its files hold the documents' ids."""
     validation_by_source: ClassVar[bool] = False
     """Whether each source's validation documents get shards of their own, and are not mixed."""
     changes_lengths: ClassVar[bool] = False
