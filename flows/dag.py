@@ -132,9 +132,7 @@ class _Pass:
             assert part.blend
             within = context.within(part.spec)
             prefix = "" if part.spec is context.spec else f"{_label(within)}: "
-            for format in exports_of(
-                part.spec, {name: source.tokenized.record for name, source in part.merged.items()}
-            ):
+            for format in exports_of(part.spec, (source.tokenized for source in part.merged.values())):
                 steps[number, format] = prefix + format, Export(within, format, part.blend, part.merged)
         check_room_to_export(context, [(part.spec, part.blend, part.merged) for part in blends if part.blend])
         exports = self._all(steps)

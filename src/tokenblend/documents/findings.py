@@ -103,10 +103,17 @@ _EFFECTS: dict[str, _Effect] = {
     ),
     "unread_response": Stops(
         "the conversation ends before its answer, which is in `{variant}`",
-        "To train on that answer, replace `content_field` with:\n  prompt_field: {detail}\n  response_field: {variant}"
+        "For preference pairs, replace `content_field` with:\n  prompt_field: {detail}\n  chosen_field: {variant}\n"
+        "  rejected_field: rejected\nTo train on that answer alone, replace `content_field` with:\n"
+        "  prompt_field: {detail}\n  response_field: {variant}"
         "\nTo leave it out, replace it with:\n"
         '  content_template: "{{{{ {field} if {field} is string else {field} | tojson }}}}"\n  content_type: messages',
         settled_by=("compat",),
+    ),
+    "unread_prompt": Stops(
+        "`{variant}` is filled, and the answers do not start with it",
+        "Add `prompt_field: {variant}`.",
+        0.5,
     ),
     "misspelt_field": Stops(
         "a template reads `{variant}`, and the field's name is `{detail}`", "Correct the template.", _EVERY_RECORD
@@ -140,6 +147,15 @@ _EFFECTS: dict[str, _Effect] = {
     "no_last_stop": Surprises(
         "the chat template puts no stop token after the last turn, so only earlier turns teach the model to stop",
         "To change that, use a `chat_template` that closes the last turn.",
+    ),
+    "answered_prompt": Surprises(
+        "the conversation ends in an answer, which is left out of the prompt",
+        "To train on such answers, use `content_field` in place of `prompt_field`.",
+    ),
+    "run_together": Surprises(
+        "the answer follows the prompt with no space between them",
+        'Set `prompt_format: chat` for a chat model, or `separator: "\\n"`.',
+        0.5,
     ),
     "think_in_answer": Surprises(
         "<think> text is trained as part of the answer, though the chat template has its own place for reasoning",

@@ -105,7 +105,7 @@ class Framer:
             mask = mask and mask[:limit]
         if not document and not self.recipe.keep_empty:
             self.tally.drop("empty")
-        elif mask is not None and 1 not in mask[1:]:  # nothing predicts a document's first token
+        elif mask is not None and 1 not in mask[1:] and self.recipe.has_token_output:  # nothing predicts the first
             self.tally.drop("no_trainable_tokens")
         else:
             if overlong:

@@ -24,7 +24,8 @@ GPT2_END_ID = 50256
 
 
 def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
-    entry, tokenizer = source.entry, pinned.tokenizer
+    kind, tokenizer = kind_of(source.entry), pinned.tokenizer
+    entry = source.entry.model_copy(update=kind.presets(source.entry))
     engine = tokenizer.engine
     if spec.blend.engine == "reference" and engine not in EXACT_BY_DEFINITION:
         engine = "tokenizers"
@@ -32,8 +33,7 @@ def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
         engine = "remote_code"
     # Megatron's own tools leave a margin below 65,536.
     dtype = "<i4" if entry.compat and tokenizer.highest_id + 1 >= 65_500 else dtype_for(tokenizer.highest_id)
-    kind = kind_of(entry)
-    fields, templates, read_fields = _fields_of(entry, kind.parts)
+    fields, templates, read_fields = _fields_of(entry, kind.parts_of(entry))
     return Recipe(
         tokenizer_key=tokenizer.key,
         highest_id=tokenizer.highest_id,
@@ -41,6 +41,7 @@ def make_recipe(source: Source, spec: Spec, pinned: PinnedTokenizer) -> Recipe:
         kind=kind.name,
         kind_key=kind.key(entry),
         has_plain_texts=kind.has_plain_texts,
+        has_token_output=kind.has_token_output,
         fields=fields,
         record_templates=templates,
         read_fields=read_fields,

@@ -1,32 +1,62 @@
-"""Decides which exports a blend gets, so that its loss masks reach a trainer."""
+"""Decides which exports a blend gets, so that its loss masks, prompts and preferences reach a trainer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from tokenblend.documents.findings import UNTRAINED_TURN
-from tokenblend.errors import DataError
+from tokenblend.documents.kinds import RECORD_KINDS
+from tokenblend.errors import BlendFileError, DataError
 from tokenblend.export.formats.format import format_class
+from tokenblend.selection.recording import TokenizedSource
+from tokenblend.selection.source import ResolvedSource
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.outputs import DEFAULT_FOR_MASKS
-from tokenblend.store.records import Tokenized
+
+RECORDS = "records"
 
 
-def exports_of(spec: Spec, sources: Mapping[str, Tokenized]) -> list[str]:
-    return exports_for(spec, all(source.masked for source in sources.values() if source.counts.tokens))
+def exports_of(spec: Spec, sources: Iterable[TokenizedSource]) -> list[str]:
+    sources = list(sources)
+    is_all_masked = all(source.record.masked for source in sources if source.record.counts.tokens)
+    return exports_for(spec, [source.resolved for source in sources], is_all_masked)
 
 
-def exports_for(spec: Spec, is_all_masked: bool) -> list[str]:
-    """Give those that the blend names. Without `outputs`, a blend of masked sources alone gets `hf`."""
-    if is_all_masked and "outputs" not in spec.blend.model_fields_set:
-        return [DEFAULT_FOR_MASKS]
-    return spec.blend.outputs.exports
+def exports_for(spec: Spec, sources: Iterable[ResolvedSource], is_all_masked: bool) -> list[str]:
+    """Give those that the blend names. Without `outputs`, give the one that its sources call for, if any."""
+    if "outputs" in spec.blend.model_fields_set:
+        return spec.blend.outputs.exports
+    if not all(source.recipe.has_token_output for source in sources):
+        return [RECORDS]
+    return [DEFAULT_FOR_MASKS] if is_all_masked else []
 
 
-def refuse_lost_masks(spec: Spec, sources: Mapping[str, Tokenized]) -> None:
+def refuse_tokens_of_records(spec: Spec, sources: Iterable[ResolvedSource]) -> None:
+    """Stop if the tokens of prompts or of judged answers would be trained on, or shown to a teacher."""
+    blend = spec.blend
+    named = blend.outputs.given("megatron", *blend.outputs.exports) if "outputs" in blend.model_fields_set else []
+    of_tokens = [name for name in named if name != RECORDS]
+    for source in sources:
+        if source.recipe.has_token_output:
+            continue
+        holds = f"{source.source.name} holds {RECORD_KINDS[source.recipe.kind].described}"
+        otherwise = "To fine-tune on tokens, name only `prompt_field` and `response_field`."
+        if of_tokens:
+            raise BlendFileError(
+                f"{holds}, and `{of_tokens[0]}` has only tokens to train on. Write `outputs: [records]`. {otherwise}"
+            )
+        if blend.teacher:
+            raise BlendFileError(
+                f"{holds}, and a `teacher` predicts only tokens to train on. Remove `teacher`, and give the model to "
+                f"the trainer that reads the `records`. {otherwise}"
+            )
+
+
+def refuse_lost_masks(spec: Spec, sources: Mapping[str, TokenizedSource]) -> None:
     """Stop if the blend or its records ask for a mask, and no output carries one."""
-    if any(format_class(name).carries_masks() for name in exports_of(spec, sources)):
+    if any(format_class(name).carries_masks() for name in exports_of(spec, sources.values())):
         return
-    for name, source in sources.items():
-        if not (source.masked and source.counts.tokens):
+    for name, tokenized in sources.items():
+        source = tokenized.record
+        if not (source.masked and source.counts.tokens and tokenized.resolved.recipe.has_token_output):
             continue
         marked = next((finding for finding in source.findings if finding.kind == UNTRAINED_TURN), None)
         if marked:

@@ -88,7 +88,7 @@ def check_room_to_export(
     """`blends` are the run's own, or its stages or variants."""
     exports = {}
     for spec, blend, merged in blends:
-        for format in exports_of(spec, {name: source.tokenized.record for name, source in merged.items()}):
+        for format in exports_of(spec, (source.tokenized for source in merged.values())):
             with contextlib.suppress(DataError):  # the export's own step reports it
                 job = export_job(context.within(spec), blend, merged, format)
                 records = source_records(spec, blend, merged)

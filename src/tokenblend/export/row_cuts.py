@@ -38,7 +38,7 @@ def cutting_rules(spec: Spec, formats: Iterable[str], source: ResolvedSource, ha
 
 def rules_under_budget(spec: Spec, selected: SelectedBlend) -> dict[str, list[RowRule]]:
     """List for each source the rules whose cuts it has to make up for."""
-    formats = exports_of(spec, {name: source.record for name, source in selected.sources.items()})
+    formats = exports_of(spec, selected.sources.values())
     return {
         name: list(cutting_rules(spec, formats, source.resolved, source.record.has_chat).values())
         for name, source in selected.sources.items()

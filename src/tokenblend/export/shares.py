@@ -114,6 +114,8 @@ def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
         valid=merged.record.valid,
         origins=merged.tokenized.link.origins,
         benchmark_hits=tokenized.hit_counts,
+        kind=resolved.recipe.kind,
+        has_token_output=resolved.recipe.has_token_output,
         overlong_in_rows=overlong_in_rows(resolved, tokenized.has_chat),
         predictions={split: _predictions_record(annotated) for split, annotated in merged.predictions.items()},
     )

@@ -16,7 +16,7 @@ def problems_by_output(manifest: Manifest, blend: Blend, folder: str) -> dict[st
     """Check each output of a version that lies in, or below, `folder`."""
     problems = {}
     protocol = protocol_of(folder)
-    if blend.outputs.megatron and manifest.sources:
+    if blend.outputs.megatron and manifest.sources and manifest.has_token_output:
         problems["megatron"] = list(megatron_problems(manifest, blend.trainer))
     for name, export in manifest.exports.items():
         format = export_format(blend, name)
@@ -72,7 +72,7 @@ def loading_problems(manifest: Manifest, blend: Blend, *, of_all_outputs: bool =
     for name, export in manifest.exports.items():
         yield from _losses(name, export, manifest)
     maskless = [name for name in by_output if name == "megatron" or not carries_masks([name])]
-    masked = [source.name for source in manifest.sources if source.masked]
+    masked = [source.name for source in manifest.sources if source.masked and source.has_token_output]
     if maskless and masked:
         with_masks = ", ".join(f"`{name}`" for name, format in all_formats().items() if format.carries_masks())
         yield (

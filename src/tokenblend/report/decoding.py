@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tokenblend.documents.kinds import RECORD_KINDS
 from tokenblend.fs.folder import Folder
 from tokenblend.store.prefixes import Document
 
@@ -72,7 +73,10 @@ def _decoder_of(tokenizer_json: bytes) -> Decode:
     return lambda ids: join([tokens[id] for id in ids if id in tokens])
 
 
-def decode_document(document: Document, decode: Decode, most_tokens: int) -> Decoded:
+def decode_document(document: Document, decode: Decode, most_tokens: int, kind: str | None = None) -> Decoded:
+    """`kind` is that of its source's records, if known."""
+    if kind and document.mask is not None and (titles := RECORD_KINDS[kind].titles(bool(document.mask.any()))):
+        return _by_sides(document, titles, decode, most_tokens)
     ids = document.ids[:most_tokens].tolist()
     mask = np.ones(len(ids), np.uint8) if document.mask is None else document.mask[:most_tokens]
     stretches, shown = [], ""
@@ -84,6 +88,15 @@ def decode_document(document: Document, decode: Decode, most_tokens: int) -> Dec
         )
         shown = text
     return Decoded(len(document.ids), stretches, len(ids) < len(document.ids))
+
+
+def _by_sides(document: Document, titles: tuple[str, ...], decode: Decode, most_tokens: int) -> Decoded:
+    """Show the start of a prompt and of each answer under its title. The mask changes where one of them ends."""
+    assert document.mask is not None
+    sides = np.split(document.ids, np.flatnonzero(np.diff(document.mask, prepend=0))[: len(titles) - 1])
+    texts = (decode(ids[:most_tokens].tolist()).rstrip() + " \u2026" * (len(ids) > most_tokens) for ids in sides)
+    text = "\n".join(f"[{title}] {text.lstrip()}" for title, text in zip(titles, texts, strict=False))
+    return Decoded(len(document.ids), [Stretch(text, True)], False)
 
 
 def with_brackets(sample: Decoded) -> str:

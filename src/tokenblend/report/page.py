@@ -79,7 +79,7 @@ def filters_in_use(spec: Spec, manifest: Manifest) -> list[FilterRow]:
     for source in manifest.sources:
         entry = spec.sources[source.name].entry
         rules = {filter.reason: f"{name}: {getattr(entry, name)}" for name, filter in filters_of(entry).items()}
-        if entry.overlong == "drop":
+        if entry.overlong == "drop" or (entry.max_document_tokens and not source.has_token_output):
             rules["too_long"] = f"max_document_tokens: {entry.max_document_tokens}"
         if blend.exclude:
             rules["excluded"] = "exclude"
@@ -110,7 +110,7 @@ def _histograms(manifest: Manifest) -> dict[str, list[tuple[int, int]]]:
 def _samples(sources: list[SourceRecord], store: Folder, decode: Decode) -> dict[str, list[Decoded]]:
     def read(source: SourceRecord) -> list[Decoded]:
         documents = sample_documents(store / source.merged, source.train[0], _SAMPLES) if source.train else []
-        return [decode_document(document, decode, _SAMPLE_TOKENS) for document in documents]
+        return [decode_document(document, decode, _SAMPLE_TOKENS, source.kind) for document in documents]
 
     return dict(zip((source.name for source in sources), store.each(read, sources), strict=True))
 

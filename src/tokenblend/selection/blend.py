@@ -37,6 +37,10 @@ class ResolvedBlend(msgspec.Struct, frozen=True):
     def caps(self) -> dict[str, int]:
         return self.budget.caps
 
+    @property
+    def listed(self) -> dict[str, ResolvedSource]:
+        return {name: source for name, source in self.sources.items() if isinstance(source, ResolvedSource)}
+
     def source(self, name: str) -> ResolvedSource:
         found = self.sources[name]
         if isinstance(found, TokenblendError):

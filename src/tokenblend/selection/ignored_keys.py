@@ -12,7 +12,7 @@ from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.extensions import extension_of
 from tokenblend.sources.read_loop import layout_of
 from tokenblend.spec.checked import Spec
-from tokenblend.spec.source_options import SourceOptions
+from tokenblend.spec.source_options import PART_KEYS, SourceOptions
 from tokenblend.spec.tree import Source
 
 
@@ -66,10 +66,7 @@ _RULES = (
         "text files, and these are binary",
     ),
     _Rule(
-        (
-            *("content_field", "content_template", "content_type", "prompt_field", "prompt_template"),
-            *("response_field", "response_template", "parse_special_tokens", "flatten_newlines"),
-        ),
+        (*PART_KEYS, "content_type", "parse_special_tokens", "flatten_newlines"),
         lambda found: not found.is_tokens,
         "text, and token shards hold none",
     ),

@@ -1,6 +1,6 @@
 """A source with its tokenizer, options and files pinned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,8 +13,9 @@ from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
 from tokenblend.run.context import Context
 from tokenblend.selection.catalog import Catalog
-from tokenblend.selection.content_type import with_json_fields
+from tokenblend.selection.content_type import sample_of, with_json_fields
 from tokenblend.selection.file_memo import SourceMemo
+from tokenblend.selection.judgements import ignored_label, ignored_rejections, label_refusal
 from tokenblend.sources.files import Listing
 from tokenblend.sources.listing.recorded import places_of, record_listing
 from tokenblend.sources.listing.source import list_source
@@ -111,7 +112,15 @@ def resolve_source(context: Context, source: Source, pinned: PinnedTokenizer) ->
     else:
         maker = _shard_tokenizer(entry, spec, pinned, store) if recipe.shard_format else None
         reading = make_reading(entry, recipe, maker, mapper)
-    recipe = with_json_fields(recipe, reading, entry, listing, store)
+    sample = sample_of(recipe, reading, listing, store)
+    recipe = with_json_fields(recipe, entry, sample)
+    if label := ignored_label(entry, recipe, sample):
+        if spec.blend.outputs.model_fields_set == {"records"}:  # which has a column for it
+            labelled = replace(source, entry=entry.model_copy(update={"label_field": label}))
+            return resolve_source(context, labelled, pinned)
+        if not locked:
+            raise label_refusal(label)
+    listing = msgspec.structs.replace(listing, warnings=[*listing.warnings, *ignored_rejections(entry, recipe, sample)])
     name = pinned.name.removesuffix("/tokenizer.json").removesuffix(".json")
     label = slug(name.rpartition("/")[2] if name.startswith("/") else name)
     seed, sampling = spec.blend.seed, spec.blend.sampling

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tokenblend.spec.models import Teacher
 from tokenblend.spec.outputs import MegatronOutput, Outputs, Trainer, outputs_as_mapping
-from tokenblend.spec.source_options import FilterOptions, SourceOptions
+from tokenblend.spec.source_options import FilterOptions, SourceOptions, keys_of
 from tokenblend.spec.values import Count, Cron, LibraryOptions, Positive, Section, Text, Texts, Weight
 
 
@@ -53,8 +53,8 @@ class Entry(SourceOptions):
             raise ValueError(f"`{stray[0]}` goes with `hf_dataset`; remove it, or name the dataset")
         if self.files and (stray := self.given("config", "split")):
             raise ValueError(f"give `files` or `{stray[0]}`, not both")
-        if (self.prompt_field or self.prompt_template) and "content_field" in self.model_fields_set:
-            raise ValueError("give `content_field`, or `prompt_field` and `response_field`, not both")
+        if "content_field" in self.model_fields_set and (stray := self.given(*keys_of("prompt", "chosen"))):
+            raise ValueError(f"give `content_field` or `{stray[0]}`, not both. The turns before an answer are a prompt")
         if self.sources and self.each is not None:
             raise ValueError("`each` goes on a source, not on a group")
         if self.each == {}:

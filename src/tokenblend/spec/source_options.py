@@ -46,14 +46,24 @@ class Validation(Section):
         return self
 
 
-PAIR_KEYS = ("prompt_field", "prompt_template", "response_field", "response_template")
+def keys_of(*parts: str) -> tuple[str, ...]:
+    """Give the keys that name these parts of a record."""
+    return tuple(f"{part}_{way}" for part in parts for way in ("field", "template"))
+
+
+_RIVAL_PARTS = {
+    "content": ("prompt", "response", "chosen", "rejected"),
+    "prompt": ("content",),
+    "response": ("chosen", "rejected"),
+    "chosen": ("content", "response", "label"),
+    "rejected": ("content", "response", "label"),
+    "label": ("chosen", "rejected"),
+}
+PART_KEYS = keys_of(*_RIVAL_PARTS)
 RIVAL_KEYS = {
-    "content_field": ("content_template", *PAIR_KEYS),
-    "content_template": ("content_field", *PAIR_KEYS),
-    "prompt_field": ("prompt_template", "content_field", "content_template"),
-    "prompt_template": ("prompt_field", "content_field", "content_template"),
-    "response_field": ("response_template",),
-    "response_template": ("response_field",),
+    key: tuple(rival for rival in keys_of(part, *rivals) if rival != key)
+    for part, rivals in _RIVAL_PARTS.items()
+    for key in keys_of(part)
 }
 """Keys that say the same thing in another way. Setting one puts aside those that are inherited."""
 
@@ -81,13 +91,25 @@ class SourceOptions(FilterOptions):
     records_field: Text | None = None
     """The key under which a JSON file keeps its list of records; `a.b` reaches into an object."""
     prompt_field: Text | None = None
-    """The field that holds the prompt, for prompt and response records."""
+    """The field that holds the prompt. With no answer named, the source is one of prompts alone."""
     response_field: Text | None = None
     """The field that holds the response."""
     prompt_template: Text | None = None
     """Jinja that makes the prompt from a record's fields, in place of `prompt_field`."""
     response_template: Text | None = None
     """Jinja that makes the response from a record's fields, in place of `response_field`."""
+    chosen_field: Text | None = None
+    """The field that holds a preference pair's better answer. Without `prompt_field`, it starts with the prompt."""
+    rejected_field: Text | None = None
+    """The field that holds its worse answer."""
+    label_field: Text | None = None
+    """The field that says whether the response, or a conversation's last turn, is desirable, as KTO needs."""
+    chosen_template: Text | None = None
+    """Jinja in place of `chosen_field`."""
+    rejected_template: Text | None = None
+    """Jinja in place of `rejected_field`."""
+    label_template: Text | None = None
+    """Jinja that prints true or false, in place of `label_field`."""
     prompt_format: Literal["plain", "chat"] = "plain"
     """Join prompt and response with `separator`, or put them through the chat template."""
     separator: str = "\n"
@@ -153,16 +175,19 @@ class SourceOptions(FilterOptions):
     storage_options: LibraryOptions = Field(default_factory=dict)
     """Arguments for the fsspec file system of `path`."""
 
+    def names_part(self, part: str) -> bool:
+        return any(getattr(self, key) for key in keys_of(part))
+
     @model_validator(mode="after")
     def _one_way_to_each_part(self) -> Self:
-        for part in ("content", "prompt", "response"):
+        for part in _RIVAL_PARTS:
             if (
                 getattr(self, f"{part}_template")
                 and f"{part}_field" in self.model_fields_set
                 and getattr(self, f"{part}_field")
             ):
                 raise ValueError(f"give `{part}_field` or `{part}_template`, not both")
-        if self.content_template and (stray := self.given(*PAIR_KEYS)):
+        if self.content_template and (stray := self.given(*keys_of(*_RIVAL_PARTS["content"]))):
             raise ValueError(f"give `content_template` or `{stray[0]}`, not both")
         if stray := sorted(self.chat_template_kwargs.keys() & {"messages", "tools", "add_generation_prompt"}):
             raise ValueError(f"`chat_template_kwargs` cannot set `{stray[0]}`; remove it")

@@ -169,6 +169,20 @@ def _preset(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _parts_problem(entry: Entry) -> str | None:
+    """Say why the parts that a source names make no kind of record."""
+    names = entry.names_part
+    if names("response") and not names("prompt"):
+        return "`response_field` needs `prompt_field`, or its template"
+    if names("chosen") != names("rejected"):
+        return "give both `chosen_field` and `rejected_field` (or their templates), or neither"
+    if names("chosen") and (names("response") or names("label")):
+        return "a preference pair has no `response_field` or `label_field`. Remove that, or the pair's keys"
+    if names("label") and names("prompt") and not names("response"):
+        return "`label_field` judges an answer. Add `response_field`, or name whole conversations with `content_field`"
+    return None
+
+
 def _declared_names(entries: list[Entry]) -> Iterator[str]:
     for entry in entries:
         yield from [entry.name] if entry.name else []
@@ -231,8 +245,8 @@ class _TreeBuilder:
         return type(entry).model_validate(fill(keys) | own)
 
     def check(self, entry: Entry, place: Place) -> None:
-        if bool(entry.prompt_field or entry.prompt_template) != bool(entry.response_field or entry.response_template):
-            raise self.mistake(place, "give both `prompt_field` and `response_field` (or their templates), or neither")
+        if problem := _parts_problem(entry):
+            raise self.mistake(place, problem)
         if entry.validation and not entry.hf_dataset and (keys := entry.validation.given("split", "files")):
             raise self.mistake(place, f"`validation.{keys[0]}` needs `hf_dataset`. Use `validation: {{path: ...}}`")
         if entry.validation and entry.validation.split and entry.validation.split == entry.split:

@@ -197,13 +197,12 @@ def _texts(spec: Spec, manifest: Manifest, merged: Mapping[str, MergedSource]) -
             word for weight, prefix in manifest.weighted_prefixes(split) for word in (f"{weight:.12g}", prefix)
         ] or None
 
-    texts = {
-        "data_blend.txt": "".join(
-            f"{weight:.12g} {prefix}\n" for weight, prefix in manifest.weighted_prefixes("train")
-        ),
-        "per_split.json": json.dumps({"train": words("train"), "valid": words("valid"), "test": None}, indent=2) + "\n",
-        "config.yaml": spec.as_yaml(manifest.sampling, manifest.after),
-    }
+    texts = {}
+    if manifest.has_token_output:
+        lines = (f"{weight:.12g} {prefix}\n" for weight, prefix in manifest.weighted_prefixes("train"))
+        per_split = {"train": words("train"), "valid": words("valid"), "test": None}
+        texts = {"data_blend.txt": "".join(lines), "per_split.json": json.dumps(per_split, indent=2) + "\n"}
+    texts["config.yaml"] = spec.as_yaml(manifest.sampling, manifest.after)
     bad = [(name, line) for name in spec.sources for line in merged[name].tokenized.record.bad]
     if bad:
         texts["bad_records.jsonl"] = "".join(

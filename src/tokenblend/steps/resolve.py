@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tokenblend.documents.recipe import make_recipe
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 from tokenblend.errors import DataError, TokenblendError, explain
+from tokenblend.export.outputs import refuse_tokens_of_records
 from tokenblend.models.pinned import PinnedModel
 from tokenblend.models.teacher import pin_teacher, restore_teacher
 from tokenblend.run.context import Context
@@ -67,11 +68,12 @@ def _resolve(context: Context) -> ResolvedBlend:
         lost := [f"{name}: {one}" for name in context.wanted if isinstance(one := sources[name], DataError)]
     ):
         raise DataError("\n".join(lost))  # the version cannot come out, so the other sources' hours would be in vain
-    if not locked:
-        refuse_ignored_keys(spec, {name: one for name, one in sources.items() if isinstance(one, ResolvedSource)}, {})
     found = ResolvedBlend(
         pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), context.placement_warnings, teacher
     )
+    refuse_tokens_of_records(spec, found.listed.values())
+    if not locked:
+        refuse_ignored_keys(spec, found.listed, {})
     context.raise_if_stopped()
     supply = _estimated_supply(spec, found)
     if spec.stages:

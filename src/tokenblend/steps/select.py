@@ -118,7 +118,7 @@ def _check_meaning(spec: Spec, tokenized: Mapping[str, TokenizedSource]) -> None
     has_chat = {name: record.has_chat for name, record in records.items() if record.counts.records}
     refuse_ignored_keys(spec, {name: source.resolved for name, source in tokenized.items()}, has_chat)
     if len(records) == len(spec.sources):
-        refuse_lost_masks(spec, records)
+        refuse_lost_masks(spec, tokenized)
 
 
 def _avoided(context: Context, earlier: list[Origins], held_out: "_HeldOut", earlier_ids: HashSet) -> Avoided:

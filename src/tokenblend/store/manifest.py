@@ -92,6 +92,10 @@ class SourceRecord(msgspec.Struct):
     """What becomes of a document that is longer than a row. Earlier releases did not record it."""
     predictions: dict[str, PredictionsRecord] = {}
     """By split, if the version has a teacher."""
+    kind: str | None = None
+    """Of its records. Earlier releases did not record it."""
+    has_token_output: bool = True
+    """False for prompts and judged answers, whose tokens only measure them."""
 
     @property
     def epochs(self) -> float:
@@ -164,6 +168,10 @@ class Manifest(msgspec.Struct):
     @property
     def columns(self) -> list[str]:
         return columns_of(self.sources)
+
+    @property
+    def has_token_output(self) -> bool:
+        return all(source.has_token_output for source in self.sources)
 
     def prefix(self, source: SourceRecord, part: Part) -> str:
         return f"{self.store}/{source.merged}/{part.name}"
@@ -252,6 +260,15 @@ def open_blend(url: str) -> tuple[Folder, Manifest]:
             f"{redact(url)} has stages: {some_of(names, 20)}. Name one, as in {redact(url)}/{STAGES}/{names[0]}."
         )
     return folder, manifest
+
+
+def require_token_output(url: str, manifest: Manifest) -> None:
+    """Refuse to give a trainer the tokens of prompts or of judged answers."""
+    if names := [source.name for source in manifest.sources if not source.has_token_output]:
+        raise DataError(
+            f"{redact(url)} has no tokens to train on: the records of {some_of(names)} are prompts, preference pairs "
+            "or labelled answers. Give the trainer its `records` folder, as `tokenblend args` prints it."
+        )
 
 
 def open_stages(folder: Folder, manifest: Manifest) -> dict[str, tuple[Folder, Manifest]]:

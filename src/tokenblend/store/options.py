@@ -74,10 +74,12 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     highest_id: int
     dtype: str
     kind: str
-    """The name of a kind of record in `documents/kinds/`. The next three are what it says of the source."""
+    """The name of a kind of record in `documents/kinds/`. The next four are what it says of the source."""
     kind_key: list[object] | None = None
     has_plain_texts: bool = True
     """Whether a record that no chat template renders is a plain text: one that may be split, and has no prompt."""
+    has_token_output: bool = True
+    """Whether a trainer may read its tokens. Otherwise they only measure it, and `records` is its one output."""
     fields: tuple[str, ...]
     """Where each of the kind's parts comes from: a field, or a key of `record_templates`."""
     record_templates: dict[str, str] = {}

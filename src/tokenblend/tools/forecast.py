@@ -54,7 +54,7 @@ class Forecast(msgspec.Struct):
 
 def _rules(context: Context, source: ResolvedSource, has_chat: bool) -> dict[str, RowRule]:
     """Give the rules of every export that the blend may get."""
-    return cutting_rules(context.spec, exports_for(context.spec, is_all_masked=True), source, has_chat)
+    return cutting_rules(context.spec, exports_for(context.spec, [source], is_all_masked=True), source, has_chat)
 
 
 def forecast(context: Context, request: SourceRequest, tokenized: Tokenized | None) -> Forecast:

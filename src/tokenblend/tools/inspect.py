@@ -83,7 +83,7 @@ def _version(folder: Folder, manifest: Manifest, samples: int, tokenizer: str | 
             for part in parts:
                 shown = samples if part is (source.train or source.valid)[0] else 0
                 name = f"{source.name} ({label_of(part.name)})"
-                found = _prefix(name, Prefix(manifest.prefix(source, part)), shown, decode)
+                found = _prefix(name, Prefix(manifest.prefix(source, part)), shown, decode, source.kind)
                 if part is parts[0] and split in source.predictions:
                     predictions = source.predictions[split]
                     found = replace(found, teacher_loss=predictions.loss, teacher_kept_mass=predictions.kept_mass)
@@ -93,8 +93,8 @@ def _version(folder: Folder, manifest: Manifest, samples: int, tokenizer: str | 
             yield _inspect_file(folder, f"{format}/{shard.name}", samples if shard is export.shards[0] else 0, decode)
 
 
-def _prefix(name: str, prefix: Prefix, samples: int, decode: Decode) -> Inspected:
-    decoded = [decode_document(document, decode, _SHOWN_TOKENS) for document in prefix.spread(samples)]
+def _prefix(name: str, prefix: Prefix, samples: int, decode: Decode, kind: str | None = None) -> Inspected:
+    decoded = [decode_document(document, decode, _SHOWN_TOKENS, kind) for document in prefix.spread(samples)]
     return Inspected(
         name, f"megatron, {np.dtype(prefix.index.dtype).name}", prefix.tokens, prefix.index.documents, decoded
     )

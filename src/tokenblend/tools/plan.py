@@ -79,7 +79,7 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
     with ThreadPoolExecutor(4) as pool:
         found = dict(zip(spec.sources, pool.map(lambda name: _survey(context, blend, name), spec.sources), strict=True))
     forecasts = {name: survey.forecast for name, survey in found.items() if isinstance(survey, _Survey)}
-    if not exports_for(spec, all(foreseen.masked for foreseen in forecasts.values())):
+    if not exports_for(spec, blend.listed.values(), all(foreseen.masked for foreseen in forecasts.values())):
         for foreseen in forecasts.values():
             foreseen.cuts = []
     mix, published, cached = _foresee_mix(spec, blend, forecasts), _last_version(spec), _cached(context, blend)

@@ -131,7 +131,7 @@ def _preview(spec: Spec, resolved: ResolvedBlend, name: str, samples: int, decod
         dropped=dict(sorted(dropped.items())),
         truncated=sum(head.tally.truncated for head in heads),
         repaired=sum(head.tally.repaired for head in heads),
-        samples=[decode_document(document, decode, _SHOWN_TOKENS) for document in shown],
+        samples=[decode_document(document, decode, _SHOWN_TOKENS, source.recipe.kind) for document in shown],
         warnings=[
             *source.listing.warnings,
             *describe_findings(findings, records),

@@ -98,7 +98,7 @@ class ConversationRenderer:
         conversation.tools, conversation.template_variables = tools, variables
         return Adapted(conversation, messages, dialect, turns, gaps)
 
-    def render(self, adapted: Adapted, finds_turns: bool = True) -> Rendering:
+    def render(self, adapted: Adapted, finds_turns: bool) -> Rendering:
         """Render a conversation, and note what the template leaves out of it."""
         recipe, chat, conversation = self.recipe, self.recipe.chat, adapted.conversation
         dialect, turns, messages, tools = adapted.dialect, adapted.turns, adapted.messages, conversation.tools

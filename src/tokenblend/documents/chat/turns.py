@@ -40,7 +40,7 @@ class _Ending(NamedTuple):
     """GLM's turns end only with the header of the next."""
 
 
-def _shared_start(first: str, second: str) -> str:
+def shared_start(first: str, second: str) -> str:
     """Give what two texts start with, without half a tag: <think> and <tool_call> share nothing."""
     shared = os.path.commonprefix([first, second])
     return shared if shared in (first, second) else re.sub(r"<[^<>]*$|\[[^\[\]]*$", "", shared)
@@ -81,9 +81,9 @@ class Turns:
             # The template ends every conversation with the header, perhaps without its last newline.
             header = header[: len(header) - len(header[len(closing) :].lstrip())]
         for other in [*gaps[1:], prompt if prompts else None]:
-            header = header if other is None else _shared_start(header, other)
+            header = header if other is None else shared_start(header, other)
         # The question's own ending is left out where possible, since the template may put more after a question.
-        own = _shared_start(closing, header)
+        own = shared_start(closing, header)
         if not header[len(own) :].strip():
             own = header[: header.rfind(_last_tag(header))] if own == header and _TAG.search(header) else ""
             own = _first_tag(header) if not prompts and len(_TAG.findall(header)) > 1 and word != "@result@" else own
@@ -107,7 +107,7 @@ class Turns:
         header = self._after_question.header.strip() if self._after_question else ""
         trailer = header if header and last.rstrip().endswith(header) else ""
         last = last.rstrip().removesuffix(trailer)
-        shared = last if gap is None else _shared_start(last, gap)
+        shared = last if gap is None else shared_start(last, gap)
         return _Ending(_last_tag(shared) or _first_tag(gap or ""), trailer, bool(last.strip()))
 
     @cached_property
@@ -116,7 +116,7 @@ class Turns:
         gap = self._after([*asked, RESULT], "@argument@", "@result@")
         if gap is None or (stop and stop in gap):
             return stop
-        shared = _shared_start(self._after(asked, "@argument@") or "", gap)
+        shared = shared_start(self._after(asked, "@argument@") or "", gap)
         next_header = "" if self._ending.closes_last else _first_tag(gap[len(shared) :])
         return next_header or _last_tag(shared)
 

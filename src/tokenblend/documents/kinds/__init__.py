@@ -4,7 +4,10 @@ from typing import TYPE_CHECKING
 
 from tokenblend.documents.kinds.conversation import ConversationKind
 from tokenblend.documents.kinds.kind import RecordKind
+from tokenblend.documents.kinds.labelled import LabelledKind
 from tokenblend.documents.kinds.pair import PairKind
+from tokenblend.documents.kinds.preference import PreferenceKind
+from tokenblend.documents.kinds.prompt import PromptKind
 from tokenblend.documents.kinds.text import TextKind
 from tokenblend.sources.segments import TokenRows
 from tokenblend.store.chunks import Tally
@@ -13,7 +16,9 @@ from tokenblend.store.options import Recipe
 if TYPE_CHECKING:
     from tokenblend.spec.model import Entry
 
-RECORD_KINDS: dict[str, type[RecordKind]] = {kind.name: kind for kind in (PairKind, ConversationKind, TextKind)}
+RECORD_KINDS: dict[str, type[RecordKind]] = {
+    kind.name: kind for kind in (PreferenceKind, LabelledKind, PairKind, PromptKind, ConversationKind, TextKind)
+}
 """A source has the first of these that its keys ask for."""
 
 

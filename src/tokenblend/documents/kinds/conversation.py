@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tokenblend.documents.chat.conversations import KWARGS_FIELD, Adapted, ConversationRenderer
+from tokenblend.documents.chat.conversations import KWARGS_FIELD, Adapted, ConversationRenderer, Rendering
 from tokenblend.documents.chat.dialect import is_parts, think_block
 from tokenblend.documents.chat.messages import Conversation, Message, is_content, parsed_if_json, usual_role
 from tokenblend.documents.findings import KEPT
@@ -96,7 +96,7 @@ class ConversationKind(RecordKind):
         [field] = self.recipe.fields
         value = self.value(line, record, field)
         if not isinstance(value, list):
-            return {"text": value.replace("\n", " ") if self.recipe.flatten_newlines else value}
+            return {"text": self.flattened(value)}
         adapted = self.adapt(record, self.as_messages(field, value))
         return self.chat_columns(adapted, messages=slice(None))
 
@@ -140,16 +140,21 @@ class ConversationKind(RecordKind):
             columns[KWARGS_FIELD] = variables
         return columns
 
-    def render_messages(self, line: int, adapted: Adapted, finds_turns: bool = True) -> RenderedConversation:
-        rendering = self._renderer.render(adapted, finds_turns)
-        findings = rendering.conversation.findings
-        if rendering.is_incomplete and self.recipe.chat.unrendered == "drop":
+    def render_messages(self, line: int, adapted: Adapted) -> RenderedConversation:
+        [rendering] = self.render_each(line, [adapted], finds_turns=True)
+        return RenderedConversation(line, rendering.text, rendering.trained, conversation=rendering.conversation)
+
+    def render_each(self, line: int, conversations: list[Adapted], finds_turns: bool) -> list[Rendering]:
+        """Render the conversations of one record, and count each of their findings once."""
+        renderings = [self._renderer.render(adapted, finds_turns) for adapted in conversations]
+        findings = {name: detail for each in renderings for name, detail in each.conversation.findings.items()}
+        if any(rendering.is_incomplete for rendering in renderings) and self.recipe.chat.unrendered == "drop":
             first_loss = next(name for name in findings if name.startswith("lost_"))  # so that the counts add up
             self.tally.note(first_loss, line, findings[first_loss])
             raise DroppedRecordError("not_rendered")
         for name, detail in findings.items():
             self.tally.note(f"{name}:{KEPT}" if name.startswith("lost_") else name, line, detail)
-        return RenderedConversation(line, rendering.text, rendering.trained, conversation=rendering.conversation)
+        return renderings
 
 
 def is_empty(content: Any, recipe: Recipe) -> bool:

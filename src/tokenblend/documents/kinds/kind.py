@@ -82,16 +82,34 @@ class RecordKind(ABC):
     own_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of a source that only some kinds follow, and this one does."""
     has_plain_texts: ClassVar[bool] = False
-    """See `Recipe.has_plain_texts`."""
+    has_token_output: ClassVar[bool] = True
+    """`Recipe` explains these two."""
+    described: ClassVar[str] = "documents"
+    """Its records, as a message names them."""
+
+    @classmethod
+    def parts_of(cls, entry: "Entry") -> tuple[str, ...]:
+        """Give the parts that a source must name. They are all, unless the kind has several layouts."""
+        return cls.parts
 
     @classmethod
     def is_asked_for(cls, entry: "Entry") -> bool:
-        return all(getattr(entry, f"{part}_template") or getattr(entry, f"{part}_field") for part in cls.parts)
+        return all(map(entry.names_part, cls.parts_of(entry)))
+
+    @classmethod
+    def presets(cls, entry: "Entry") -> dict[str, object]:
+        """Give the keys of a source that the kind overrules."""
+        return {}
 
     @classmethod
     def key(cls, entry: "Entry") -> list[object] | None:
         """List what a chunk's key needs besides the fields and the options that `store/options.py` has for all."""
         return [cls.name, *(getattr(entry, key) for key in cls.own_keys)]
+
+    @classmethod
+    def titles(cls, has_marked_tokens: bool) -> tuple[str, ...]:
+        """Name the stretches of a document's mask, for a kind in which that does not say what is trained on."""
+        return ()
 
     def __init__(self, recipe: Recipe, tally: Tally) -> None:
         self.recipe, self.tally = recipe, tally
@@ -149,6 +167,9 @@ class RecordKind(ABC):
         if not value or not isinstance(value, str) or self.recipe.content_type == "text":
             return value
         return self._messages_or_text(value, record, field, may_be_text)
+
+    def flattened(self, text: str) -> str:
+        return text.replace("\n", " ") if self.recipe.flatten_newlines else text
 
     def _note_absent_fields(self, line: int, record: Record, template: RecordTemplate) -> None:
         for name in template.fields:

@@ -1,0 +1,191 @@
+"""A prompt and the answers that are judged, if any. Only the `records` output can hold these.
+
+Their tokens serve budgets and length bounds: the prompt once, and then each answer. The loss mask marks the answer that
+is preferred, so that the tokens say all that the record does.
+"""
+
+import functools
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from tokenblend.documents.chat.conversations import Adapted
+from tokenblend.documents.chat.messages import Conversation, parsed_if_json
+from tokenblend.documents.chat.template import Span
+from tokenblend.documents.chat.turns import shared_start
+from tokenblend.documents.kinds.conversation import RenderedConversation
+from tokenblend.documents.kinds.kind import DroppedRecordError, Record, RenderedText
+from tokenblend.documents.kinds.prompted import PromptedKind, as_messages, opens_conversation
+from tokenblend.documents.records import BadRecordError, is_message
+from tokenblend.store.options import TURNS_VERSION
+
+if TYPE_CHECKING:
+    from tokenblend.spec.model import Entry
+
+
+class TextExchange(NamedTuple):
+    """TRL puts nothing between the prompt and an answer."""
+
+    prompt: str
+    answers: list[str]
+    question: str = ""
+    """The prompt's start, if its end is a guess."""
+
+
+class ChatExchange(NamedTuple):
+    conversations: list[Adapted]
+    """One for each answer, or the prompt alone."""
+    prompt_messages: int
+
+
+@dataclass(slots=True, kw_only=True)
+class RenderedExchange(RenderedText):
+    has_prompt: ClassVar[bool] = True
+
+    sides: list[RenderedText]
+    """The prompt, then each answer."""
+    verdicts: tuple[str, ...]
+    """One for each answer."""
+    question: str = ""
+
+    def content(self) -> str:
+        return "\n".join(side.content() for side in self.sides)
+
+    def identity(self) -> str:
+        prompt, *answers = (side.identity() for side in self.sides)
+        return prompt + "".join(
+            f"\n{verdict}\n{answer}" for verdict, answer in zip(self.verdicts, answers, strict=True)
+        )
+
+    def prompts(self) -> tuple[str, str]:
+        question, whole = self.sides[0].prompts()
+        return self.question or question.strip(), whole.strip()
+
+
+@dataclass(slots=True, kw_only=True)
+class RenderedChatExchange(RenderedExchange):
+    is_chat: ClassVar[bool] = True
+
+
+class ExchangeKind(PromptedKind):
+    has_token_output = False
+    own_keys: ClassVar[tuple[str, ...]] = ("prompt_format", "separator")
+
+    @classmethod
+    def presets(cls, entry: "Entry") -> dict[str, object]:
+        """A record that is cut would mean something else. The trainer adds end tokens, and no separator."""
+        separator = entry.separator if "separator" in entry.model_fields_set else ""
+        return {"overlong": "drop", "append_eod": False, "separator": separator}
+
+    @classmethod
+    def key(cls, entry: "Entry") -> list[object]:
+        return [cls.name, TURNS_VERSION, entry.prompt_format, entry.separator, entry.loss_mask, entry.system_field]
+
+    @abstractmethod
+    def _exchange(self, line: int, record: Record) -> TextExchange | ChatExchange:
+        """Read a record, in any of the kind's layouts."""
+
+    @abstractmethod
+    def _verdicts(self, line: int, record: Record) -> tuple[str, ...]:
+        """Call each answer `chosen` or `rejected`."""
+
+    def render(self, line: int, record: Record) -> RenderedText:
+        verdicts, exchange = self._verdicts(line, record), self._exchange(line, record)
+        if isinstance(exchange, ChatExchange):
+            return self._as_chat(line, exchange, verdicts)
+        prompt, answers, question = exchange
+        if answers and _are_run_together(prompt, answers[0]):
+            self.tally.note("run_together", line)
+        sides = [RenderedText(line, side) for side in (prompt, *answers)]
+        preferred = self._preferred(len(prompt), answers, verdicts)
+        text = prompt + "\n".join(answers)  # so that no token spans two answers
+        return RenderedExchange(line, text, preferred, sides=sides, verdicts=verdicts, question=question)
+
+    def columns(self, line: int, record: Record) -> Record:
+        exchange = self._exchange(line, record)
+        if isinstance(exchange, TextExchange):
+            return dict(zip(self.column_names, map(self.flattened, [exchange.prompt, *exchange.answers]), strict=False))
+        conversations, start = exchange
+        columns = self._conversations.chat_columns(conversations[0], prompt=slice(start))
+        for name, adapted in zip(self.column_names[1:], conversations, strict=False):
+            columns |= self._conversations.chat_columns(adapted, **{name: slice(start, None)})
+        return columns
+
+    def _side(self, line: int, record: Record, field: str) -> Any:
+        """ShareGPT's answers are single messages, which a table holds as JSON text."""
+        side = super()._side(line, record, field)
+        if isinstance(side, str) and side.startswith("{") and self.recipe.content_type != "text":
+            parsed = parsed_if_json(side)
+            if is_message(parsed) and ("content" in parsed or "value" in parsed):
+                return parsed
+        return side
+
+    def _as_chat(self, line: int, exchange: ChatExchange, verdicts: tuple[str, ...]) -> RenderedExchange:
+        conversations, start = exchange
+        texts = [
+            rendering.text for rendering in self._conversations.render_each(line, conversations, finds_turns=False)
+        ]
+        prompt, answers = conversations[0].as_prompt(start), []
+        sides = [_part_of(line, conversations[0], slice(start))]
+        if verdicts:
+            prompt = functools.reduce(shared_start, texts, prompt)
+            answers = [text[len(prompt) :] for text in texts]
+            sides += [_part_of(line, adapted, slice(start, None)) for adapted in conversations]
+        preferred = self._preferred(len(prompt), answers, verdicts)
+        return RenderedChatExchange(line, prompt + "".join(answers), preferred, sides=sides, verdicts=verdicts)
+
+    def _preferred(self, start: int, answers: list[str], verdicts: tuple[str, ...]) -> list[Span] | None:
+        if not answers or not self.recipe.loss_mask:
+            return None
+        return [(start, start + len(answers[0]))] if verdicts[0] == "chosen" else []
+
+    def _answered(self, line: int, record: Record, prompt: Any, answers: list[Any]) -> TextExchange | ChatExchange:
+        """Put a prompt, which may be empty, together with its answers."""
+        if not all(answers):
+            raise DroppedRecordError("empty")
+        self._note_doubts(line, record, prompt, *answers)
+        if not self._is_chat(prompt, *answers):
+            return TextExchange(prompt and prompt + self.recipe.separator, answers)
+        asked = as_messages(prompt, "user") if prompt else []
+        answered = [as_messages(answer, "assistant") for answer in answers]
+        conversations = []
+        for messages in answered:
+            repeats_prompt = opens_conversation(messages) and (
+                isinstance(prompt, str) or messages[: len(asked)] == asked
+            )
+            conversations.append(self._conversations.adapt(record, messages if repeats_prompt else asked + messages))
+        if asked and not any(map(opens_conversation, answered)):
+            start = len(self._conversations.adapt(record, asked).messages)
+        else:
+            start = _shared_messages(conversations)
+        if not any(message["role"] == "user" for message in conversations[0].messages[:start]):
+            raise BadRecordError("no turn of the user comes before the answer; name it with `prompt_field`")
+        if any(
+            [message["role"] for message in adapted.messages[start:][:1]] != ["assistant"] for adapted in conversations
+        ):
+            raise BadRecordError("the answers do not all start with the assistant's turn, after the same prompt")
+        return ChatExchange(conversations, start)
+
+
+def _shared_messages(conversations: list[Adapted]) -> int:
+    """Count the messages that all start with. Each keeps at least one for its answer."""
+    count = 0
+    for first, *others in zip(*(adapted.messages[:-1] for adapted in conversations), strict=False):
+        if any(other != first for other in others):
+            break
+        count += 1
+    return count
+
+
+def _part_of(line: int, adapted: Adapted, numbers: slice) -> RenderedText:
+    """Give some messages as a conversation of their own. The tools go with the first."""
+    whole = adapted.conversation
+    part = Conversation(whole.messages[numbers])
+    if not numbers.start:
+        part.tools, part.template_variables = whole.tools, whole.template_variables
+    return RenderedConversation(line, "", conversation=part)
+
+
+def _are_run_together(prompt: str, answer: str) -> bool:
+    seam = prompt[-1:] + answer[:1]
+    return len(seam.strip()) == 2 and seam.isascii()
