@@ -110,14 +110,14 @@ def describe_export(
     vocabulary = Vocabulary(pinned.tokenizer.highest_id + 1, delimiter, pad, eos, pinned.name)
     supplies: dict[str, list[SourceTokens]] = {"train": [], "valid": []}
     sums: dict[str, FileSum] = {}
-    format = export_format(spec.blend, name)
+    format = export_format(spec.blend, name).for_blend(spec, store.root, pinned.tokenizer, records)
     for record in records:
         entry = spec.sources[record.name].entry
         end_id = eod_id(pinned, entry.eod_token) if entry.append_eod else None
         # A conversation's last token came from its template, and teaches the model to stop.
         end_id = None if record.name in with_chat and end_id != delimiter else end_id
         rows = format.row_rule(overlong_of(record))
-        for split, parts in (("train", record.train), ("valid", record.valid)):
+        for split, parts in (("train", record.train), ("valid", [] if format.follows_trainer else record.valid)):
             tokens = sum(part.tokens for part in parts)
             if tokens:
                 folder = store.root / record.merged

@@ -21,8 +21,9 @@ from numpy.typing import NDArray
 
 from tokenblend.arrays import Integers, Table, bounds_of
 from tokenblend.export.batches import Batch, SourceTokens
+from tokenblend.export.listed import ListedPlan
 from tokenblend.export.rows import Cuts, Draw, drawn_after_cuts
-from tokenblend.export.shard_set import ShardSet
+from tokenblend.export.shard_set import ShardSet, add_counts
 from tokenblend.export.sharding import ShardExtent, shard_extents
 from tokenblend.export.shuffle import Outline, Shuffle, Shuffled, Spilled, spill, timed_fragments
 from tokenblend.export.survey import Survey, check, ranges_of, survey, survey_jobs
@@ -85,27 +86,6 @@ class _Held(NamedTuple):
     """Each document's index in the batch, which lacks the dropped ones."""
 
 
-def _add_counts(counts: Sequence[ExportCounts], documents: Table, batch: Batch) -> None:
-    """Add documents to the counts of their sources. `batch` has those that are not dropped."""
-    is_kept, cut_off = documents["length"] > 0, documents["cut_off"]
-    trainable = documents["length"].copy()
-    if batch.mask is not None and len(batch):
-        trainable[is_kept] = np.add.reduceat(batch.mask, batch.bounds[:-1], dtype=np.int32)
-    amounts = {
-        "documents": is_kept & (documents["start"] == 0),
-        "tokens": documents["length"],
-        "trainable_tokens": trainable,
-        "truncated": is_kept & (cut_off > 0),
-        "truncated_tokens": np.where(is_kept, cut_off, 0),
-        "dropped": ~is_kept,
-        "dropped_tokens": np.where(is_kept, 0, cut_off),
-    }
-    for name, amount in amounts.items():
-        sums = np.bincount(documents["source"], amount)
-        for source in np.flatnonzero(sums).tolist():
-            setattr(counts[source], name, getattr(counts[source], name) + int(sums[source]))
-
-
 class ShardReader:
     """Reads the documents of consecutive shards. It holds one span at a time, and reads each once."""
 
@@ -118,7 +98,7 @@ class ShardReader:
     def batches(self, extent: ShardExtent, counts: Sequence[ExportCounts]) -> Iterator[Batch]:
         """Yield the documents that a shard has any of, and count those that end in it."""
         for documents, batch in self._between(extent.first, extent.stop):
-            _add_counts(counts, documents, batch)
+            add_counts(counts, documents, batch)
             if len(batch):
                 yield batch
         yield from (batch for _, batch in self._between(extent.stop, extent.reach))
@@ -212,8 +192,13 @@ class Plan:
 @contextlib.contextmanager
 def planning(
     run: Run, shard_sets: Sequence[ShardSet], sums: Mapping[str, FileSum], checked: bool
-) -> Iterator[list[Plan]]:
+) -> Iterator[Sequence[Plan | ListedPlan]]:
     """Survey the sources. If `checked`, that reads all of their files, and raises DamagedFile at a fault."""
+    if shard_sets[0].format.follows_trainer:
+        if checked:
+            deque(run(check, (summed for path in sums for summed in ranges_of(path, sums))), maxlen=0)
+        yield list(map(ListedPlan, shard_sets))
+        return
     if checked:
         sources = [source for shard_set in shard_sets for source in shard_set.export.sources]
         indexes = {f"{part.prefix}.idx": sums[f"{part.prefix}.idx"] for source in sources for part in source.parts}

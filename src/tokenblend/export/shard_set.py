@@ -1,5 +1,6 @@
 """The documents that one numbered series of shards holds, and reading any of them. This runs in the workers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from tokenblend.export.formats.format import ExportFormat
 from tokenblend.export.sharding import ShardRule
 from tokenblend.export.shuffle import LONGER, PLAIN, SHORTER
 from tokenblend.store.columns import COLUMNS
+from tokenblend.store.exports import ExportCounts
 
 
 @dataclass(frozen=True)
@@ -68,3 +70,24 @@ class ShardSet:
             if source.document_ids and (is_own := documents["source"] == number).any():
                 document_ids[is_own] = source.document_ids.ids(documents["number"][is_own])
         return Batch(lengths, ids, columns, documents["source"], documents["number"], documents["start"], document_ids)
+
+
+def add_counts(counts: Sequence[ExportCounts], documents: Table, batch: Batch) -> None:
+    """Add documents to the counts of their sources. `batch` has those that are not dropped."""
+    is_kept, cut_off = documents["length"] > 0, documents["cut_off"]
+    trainable = documents["length"].copy()
+    if batch.mask is not None and len(batch):
+        trainable[is_kept] = np.add.reduceat(batch.mask, batch.bounds[:-1], dtype=np.int32)
+    amounts = {
+        "documents": is_kept & (documents["start"] == 0),
+        "tokens": documents["length"],
+        "trainable_tokens": trainable,
+        "truncated": is_kept & (cut_off > 0),
+        "truncated_tokens": np.where(is_kept, cut_off, 0),
+        "dropped": ~is_kept,
+        "dropped_tokens": np.where(is_kept, 0, cut_off),
+    }
+    for name, amount in amounts.items():
+        sums = np.bincount(documents["source"], amount)
+        for source in np.flatnonzero(sums).tolist():
+            setattr(counts[source], name, getattr(counts[source], name) + int(sums[source]))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from tokenblend.errors import DataError
 from tokenblend.executors.workers import Workers
+from tokenblend.export.listed import ListedPlan, ListedReader
 from tokenblend.export.mixing import Plan, ShardReader, planning
 from tokenblend.export.shard_set import ShardSet
 from tokenblend.export.sharding import ShardExtent
@@ -29,7 +30,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class ShardJob:
     set_number: int
-    reader: ShardReader
+    reader: ShardReader | ListedReader
 
 
 def read_if_whole(folder: Folder, record_name: str) -> FinishedShard | None:
@@ -123,7 +124,7 @@ def write_missing(
                 told_at = time.monotonic()
 
 
-def _refuse_losses(plan: Plan) -> None:
+def _refuse_losses(plan: Plan | ListedPlan) -> None:
     refusals = [
         f"{source.name}: {cuts.refusal(plan.shard_set.format.name, source.rows)}"
         for source, cuts in zip(plan.shard_set.export.sources, plan.cuts, strict=True)
@@ -133,14 +134,14 @@ def _refuse_losses(plan: Plan) -> None:
         raise DataError("\n".join(refusals))
 
 
-def _passes_after_cuts(plan: Plan) -> list[float | None]:
+def _passes_after_cuts(plan: Plan | ListedPlan) -> list[float | None]:
     return [
         source.drawn_tokens / source.tokens if cuts.kept_tokens < cuts.tokens else None
         for source, cuts in zip(plan.shard_set.export.sources, plan.cuts, strict=True)
     ]
 
 
-def _jobs(set_number: int, plan: Plan, extents: list[ShardExtent]) -> Iterator[ShardJob]:
+def _jobs(set_number: int, plan: Plan | ListedPlan, extents: list[ShardExtent]) -> Iterator[ShardJob]:
     """Give small shards to a worker together, since neighbours take their documents from the same reads."""
     groups: list[list[ShardExtent]] = []
     for extent in extents:

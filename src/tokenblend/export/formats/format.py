@@ -7,24 +7,26 @@ The table of formats is `spec.outputs.Outputs`. For each export there, this pack
 import importlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import IO, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from tokenblend.arrays import Integers
+from tokenblend.arrays import Fragments, Integers, Table
 from tokenblend.export.batches import Batch, Export, Rows, Vocabulary, row_each
 from tokenblend.export.formats.advice import Problem
 from tokenblend.export.rows import Overlong, RowRule, overlong_of
 from tokenblend.export.sharding import ShardExtent, ShardRule
 from tokenblend.fs.folder import Folder
+from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import ExportOptions, Outputs, Trainer
 from tokenblend.store.columns import LOSS_MASK, Column
 from tokenblend.store.exports import Shard
 from tokenblend.store.manifest import ExportRecord, SourceRecord, TokenizerRecord
 from tokenblend.store.prefixes import Document
+from tokenblend.store.tokenizers import Tokenizer
 
 Options = TypeVar("Options", bound=ExportOptions)
 
@@ -50,6 +52,13 @@ class Size(NamedTuple):
     usual: float = 0
 
 
+class OwnContexts(NamedTuple):
+    """What a trainer's student reads of a source's training documents that is no fragment of a row."""
+
+    key: str
+    blocks: Callable[[], Iterable[Fragments]]
+
+
 def least_kept_share(source: SourceRecord) -> float:
     """Give how little of a source rows may keep. They split a long text, but cut or drop a long conversation."""
     return 1 if overlong_of(source) == "split" else 0.05
@@ -72,6 +81,8 @@ class ExportFormat(ABC, Generic[Options]):
     """Whether its files hold the documents' ids."""
     validation_by_source: ClassVar[bool] = False
     """Whether each source's validation documents get shards of their own, and are not mixed."""
+    follows_trainer: ClassVar[bool] = False
+    """Whether its shards are the `listed_shards`, in a trainer's own order. Then it holds no validation."""
     changes_lengths: ClassVar[bool] = False
     """Whether `added_tokens` can be other than 0."""
     spare_tokens: ClassVar[int] = 0
@@ -80,6 +91,10 @@ class ExportFormat(ABC, Generic[Options]):
     """The kinds of storage that its trainer reads."""
     note: ClassVar[str | None] = None
     """A caution that is shown beside the trainer's arguments."""
+
+    def for_blend(self, spec: Spec, store: Folder, tokenizer: Tokenizer, sources: list[SourceRecord]) -> Self:
+        """Add what its writer needs to know of a version. Before any work, there are no `sources`."""
+        return self
 
     # The writer.
 
@@ -94,6 +109,14 @@ class ExportFormat(ABC, Generic[Options]):
     def shard_rule(self, split: str) -> ShardRule:
         """Say where the shards of a split, "train" or "valid", end."""
         return ShardRule(10**8, splits_documents=False)
+
+    def listed_shards(self, export: Export) -> Iterator[Table]:
+        """Yield each shard's documents, as rows of `shuffle.FRAGMENT`, if it `follows_trainer`."""
+        raise NotImplementedError
+
+    def own_contexts(self, source: str) -> OwnContexts | None:
+        """Ask the teacher for more of a source. They become that source's `predictions`, under the format's name."""
+        return None
 
     def longest_document(self) -> int | None:
         """Give the most tokens of a document that a row holds. The export step lays documents into such rows."""
