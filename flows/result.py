@@ -11,7 +11,7 @@ import msgspec
 from tokenblend.errors import TokenblendError, redact
 from tokenblend.export.formats.megatron import with_phases
 from tokenblend.export.merge import MergedSource
-from tokenblend.export.trainers import carries_masks, trainer_arguments
+from tokenblend.export.trainers import carries_masks, main_outputs, trainer_arguments
 from tokenblend.fs.folder import Folder
 from tokenblend.report.exports import export_results
 from tokenblend.results import BlendResult, SourceResult, StageResult, VariantResult
@@ -200,7 +200,9 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
     if outcome.spec.stage:
         new_chunks, seen_chunks = outcome.new_chunks[name], 0
     drawn, parts = outcome.blend.budget.drawn_tokens(name), record or merged.record
-    is_masked = not outcome.published or carries_masks(outcome.published.manifest.exports)
+    is_masked = not outcome.published or carries_masks(
+        main_outputs(outcome.spec.blend, outcome.published.manifest.exports)
+    )
     return SourceResult(
         name=name,
         status="cached" if merged.cached and merged.tokenized.cached and not new_chunks else "complete",

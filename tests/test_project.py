@@ -12,7 +12,7 @@ from tokenblend.spec.values import Section
 
 def test_the_public_names():
     names = "BlendFailed BlendFileError BlendPlan BlendResult SourcePlan SourceResult TokenblendError "
-    names += "fit load plan prepare sweep"
+    names += "distillation_loss fit load plan prepare sweep"
     assert " ".join(name for name in tokenblend.__all__ if callable(getattr(tokenblend, name))) == names
     assert " ".join(name for name in dir(tokenblend) if not name.startswith("__")) == names
 

@@ -1,10 +1,11 @@
 """Turn one YAML file of weighted sources into training data for Megatron, TRL and other trainers.
 
-    plan     estimates what a blend would read and write
-    prepare  tokenizes a blend and publishes it
-    sweep    prepares many weightings of a blend
-    fit      proposes weights from the losses of small runs
-    load     opens a published blend as a dataset
+    plan               estimates what a blend would read and write
+    prepare            tokenizes a blend and publishes it
+    sweep              prepares many weightings of a blend
+    fit                proposes weights from the losses of small runs
+    load               opens a published blend as a dataset
+    distillation_loss  compares a student's logits with the teacher's predictions in its samples
 
 These, their errors and their results are the whole public interface; every submodule is internal.
 """
@@ -18,6 +19,7 @@ from tokenblend.results import BlendPlan, BlendResult, SourcePlan, SourceResult
 if TYPE_CHECKING:
     from tokenblend.experiments.fit import fit
     from tokenblend.flows.launch import prepare, sweep
+    from tokenblend.tools.distillation_loss import distillation_loss
     from tokenblend.tools.load import load
     from tokenblend.tools.plan import plan
 
@@ -29,6 +31,7 @@ __all__ = [
     "SourcePlan",
     "SourceResult",
     "TokenblendError",
+    "distillation_loss",
     "fit",
     "load",
     "plan",
@@ -39,6 +42,7 @@ __all__ = [
 
 # Imported on use, so that workers and `--help` import only what they need.
 _MODULES = {
+    "distillation_loss": "tools.distillation_loss",
     "fit": "experiments.fit",
     "load": "tools.load",
     "plan": "tools.plan",

@@ -16,6 +16,7 @@ from tokenblend.export.rows import RowRule
 from tokenblend.fs.checksums import DamagedFile
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
+from tokenblend.store.annotations import PredictionReader
 from tokenblend.store.columns import LOSS_MASK, Column, Documents, Values, joined_columns
 from tokenblend.store.document_ids import DocumentIds
 
@@ -60,6 +61,8 @@ class SourceTokens(msgspec.Struct, frozen=True):
     """If its last text would pass `drawn_tokens` by more than this, the text is cut there."""
     document_ids: DocumentIds | None = None
     """None unless the format names documents."""
+    predictions: PredictionReader | None = None
+    """None unless the format carries the blend's teacher."""
 
     @property
     def passes(self) -> float:

@@ -20,6 +20,7 @@ from tokenblend.run.context import Context
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.checked import Spec
 from tokenblend.store import keys
+from tokenblend.store.annotations import PredictionReader
 from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.document_ids import DocumentIds
 from tokenblend.store.exports import ExportCounts, Exported, export_key
@@ -51,6 +52,8 @@ class ExportJob:
         sources = [*self.splits["train"], *self.splits["valid"]]
         if named := [source.document_ids.merged for source in sources if source.document_ids]:
             format_parts = [format_parts, named]  # other texts may give the same tokens
+        if annotated := [source.predictions.entry for source in sources if source.predictions]:
+            format_parts = [format_parts, annotated]
         rules = [(source.share_tokens, source.rows, source.most_overshoot) for source in sources]
         rows = [self.has_budget, rules] if any(source.rows or source.most_overshoot for source in sources) else None
         masked = LOSS_MASK.name in self.columns  # each source's identity covers the values of its columns
@@ -126,6 +129,9 @@ def describe_export(
                 once = SourceTokens(own, tokens, tokens, end_id, keys.parts_key(parts), record.name, tokens, rows)
                 if format.names_documents:
                     once = msgspec.structs.replace(once, document_ids=DocumentIds.of(store.root, record, split))
+                if format.top_k:
+                    reader = PredictionReader(store.root, record.predictions[split].entry)
+                    once = msgspec.structs.replace(once, predictions=reader)
                 supplies[split].append(_for_training(once, record) if split == "train" else once)
     valid_once = {supply.identity: supply for supply in supplies["valid"]}  # sources may share one validation file
     # Sorted by content, so that the order of the sources in the file changes nothing.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from tokenblend.documents.findings import UNTRAINED_TURN
 from tokenblend.documents.kinds import RECORD_KINDS
 from tokenblend.errors import BlendFileError, DataError
-from tokenblend.export.formats.format import format_class
+from tokenblend.export.trainers import carries_masks, main_outputs
 from tokenblend.selection.recording import TokenizedSource
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.spec.checked import Spec
@@ -52,7 +52,7 @@ def refuse_tokens_of_records(spec: Spec, sources: Iterable[ResolvedSource]) -> N
 
 def refuse_lost_masks(spec: Spec, sources: Mapping[str, TokenizedSource]) -> None:
     """Stop if the blend or its records ask for a mask, and no output carries one."""
-    if any(format_class(name).carries_masks() for name in exports_of(spec, sources.values())):
+    if carries_masks(main_outputs(spec.blend, exports_of(spec, sources.values()))):
         return
     for name, tokenized in sources.items():
         source = tokenized.record

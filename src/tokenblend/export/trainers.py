@@ -8,8 +8,12 @@ from tokenblend.export.formats.format import PublishedExport, all_formats, expor
 from tokenblend.export.formats.megatron import megatron_arguments, megatron_problems
 from tokenblend.fs.filesystems import protocol_of
 from tokenblend.spec.model import Blend
+from tokenblend.spec.outputs import Trainer
 from tokenblend.store.manifest import ExportRecord, Manifest
 from tokenblend.wording import some_of
+
+LOAD = "load"
+"""Stands among the outputs for `tokenblend.load`, which reads what every run makes."""
 
 
 def problems_by_output(manifest: Manifest, blend: Blend, folder: str) -> dict[str, list[Problem]]:
@@ -27,6 +31,8 @@ def problems_by_output(manifest: Manifest, blend: Blend, folder: str) -> dict[st
                 "`tokenblend copy DIR DEST`."
             )
             problems[name].append(Obstacle(reason, until_copied=True))
+    if manifest.teacher and manifest.sources:
+        problems[LOAD] = []
     return problems
 
 
@@ -46,16 +52,18 @@ def refuse_useless_outputs(manifest: Manifest, blend: Blend) -> None:
 
 
 def main_outputs(blend: Blend, exports: Collection[str]) -> list[str]:
-    """Name the outputs that a run speaks of. An export that it adds for the masks' sake takes Megatron's place."""
-    has_added_export = exports and "outputs" not in blend.model_fields_set
-    if blend.outputs.megatron and not has_added_export:
-        return ["megatron", *exports]
-    return list(exports)
+    """Name the outputs that a run speaks of. What it adds for a mask or a teacher takes the default's place."""
+    asked = ["megatron", *exports] if blend.outputs.megatron else list(exports)
+    if "outputs" not in blend.model_fields_set:
+        return [*exports, LOAD] if blend.teacher else list(exports) or asked
+    if blend.teacher and not any(format_class(name).carries_teacher for name in exports):
+        return [*asked, LOAD]
+    return asked
 
 
-def carries_masks(exports: Collection[str]) -> bool:
+def carries_masks(outputs: Collection[str]) -> bool:
     """Tell whether any trainer gets the loss masks. If none does, every token is trained on."""
-    return any(format_class(name).carries_masks() for name in exports)
+    return any(name == LOAD or (name != "megatron" and format_class(name).carries_masks()) for name in outputs)
 
 
 def loading_problems(manifest: Manifest, blend: Blend, *, of_all_outputs: bool = False) -> Iterator[str]:
@@ -71,7 +79,7 @@ def loading_problems(manifest: Manifest, blend: Blend, *, of_all_outputs: bool =
                 yield problem.reason
     for name, export in manifest.exports.items():
         yield from _losses(name, export, manifest)
-    maskless = [name for name in by_output if name == "megatron" or not carries_masks([name])]
+    maskless = [name for name in by_output if not carries_masks([name])]
     masked = [source.name for source in manifest.sources if source.masked and source.has_token_output]
     if maskless and masked:
         with_masks = ", ".join(f"`{name}`" for name, format in all_formats().items() if format.carries_masks())
@@ -112,6 +120,22 @@ def trainer_arguments(manifest: Manifest, blend: Blend, version_folder: str) -> 
 def _unchecked_arguments(output: str, manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, str]:
     if output == "megatron":
         return megatron_arguments(manifest, version_folder, blend.trainer)
+    if output == LOAD:
+        return {LOAD: _distillation_loop(version_folder, blend.trainer)}
     format = export_format(blend, output)
     export = PublishedExport(version_folder, manifest.exports[output], manifest.tokenizer, blend.trainer)
     return {output: format.trainer_arguments(export), **format.other_arguments(export)}
+
+
+def _distillation_loop(version_folder: str, trainer: Trainer) -> str:
+    return f"""\
+# Python that distils the teacher into `model`. Each document must attend only to itself, as it did for the teacher:
+# keep position_ids and use_cache=False, and give no attention_mask. Flash attention also needs a batch size of 1.
+import tokenblend, torch
+train = tokenblend.load({version_folder!r}, seq_length={trainer.seq_length})
+optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4)
+for batch in torch.utils.data.DataLoader(train, batch_size={trainer.batch_size}):
+    inputs = {{name: batch[name].to(model.device) for name in ("input_ids", "position_ids")}}
+    tokenblend.distillation_loss(model(**inputs, use_cache=False).logits, batch).backward()
+    optimizer.step()
+    optimizer.zero_grad()"""

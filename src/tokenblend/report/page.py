@@ -12,7 +12,7 @@ import numpy as np
 from markupsafe import Markup
 
 from tokenblend.errors import redact
-from tokenblend.export.trainers import carries_masks
+from tokenblend.export.trainers import carries_masks, main_outputs
 from tokenblend.fs.folder import Folder
 from tokenblend.report.decoding import Decode, Decoded, decode_document, load_decoder
 from tokenblend.report.engine import describe_engine
@@ -132,7 +132,7 @@ def render_report(
         manifest=manifest,
         warnings=grouped_warnings(manifest.warnings, spec.sources),
         exports=exports,
-        carries_masks=carries_masks(manifest.exports),
+        carries_masks=carries_masks(main_outputs(spec.blend, manifest.exports)),
         export_shares={
             f"In {name}": {source.name: source.tokens / export.tokens for source in export.sources}
             for name, export in exports.items()

@@ -169,6 +169,11 @@ class Blend(SourceOptions):
             raise ValueError(
                 "`teacher` must see what the student will: add its row length, as `trainer: {seq_length: 1024}`"
             )
+        if self.teacher and self.outputs.hf and self.outputs.hf.seq_length not in (None, self.trainer.seq_length):
+            raise ValueError(
+                f"`teacher` reads rows of `trainer.seq_length`, {self.trainer.seq_length}, and its predictions hold "
+                "for no others: give `hf` the same `seq_length`"
+            )
         for name in self.outputs.exports:
             getattr(self.outputs, name).check_with(self.trainer)
         return self

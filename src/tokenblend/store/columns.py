@@ -58,6 +58,9 @@ class Column:
 LOSS_MASK = Column(name="mask", dtype="u1", fill=1, is_flag=True)
 """1 where the token is trained on. It follows from the record's turns, so it is made with the ids."""
 
+IGNORED_LABEL = -100
+"""What PyTorch's losses take for a token that is not trained on."""
+
 COLUMNS = {column.name: column for column in [LOSS_MASK]}
 
 

@@ -19,7 +19,8 @@ from tokenblend.fs.checksums import FileSum, all_present, check_files
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import seed_of
 from tokenblend.spec.loading import absolute
-from tokenblend.store.columns import COLUMNS, LOSS_MASK, Column, Values
+from tokenblend.store.annotations import PredictionReader
+from tokenblend.store.columns import COLUMNS, IGNORED_LABEL, LOSS_MASK, Column, Values
 from tokenblend.store.document_ids import DocumentIds
 from tokenblend.store.keys import parts_key
 from tokenblend.store.layout import STAGES
@@ -29,7 +30,8 @@ from tokenblend.store.prefixes import LENGTHS_OFFSET_BYTES
 from tokenblend.store.records import Part
 from tokenblend.wording import counted, some_of
 
-_IGNORED_LABEL = -100
+_PADDING_LOGPROB = -1e4
+"""A probability of 0 that stays finite, also in float16."""
 _MOST_HASHED_BYTES = 1 << 30
 _LENGTHS_AT_ONCE = 1 << 20
 _SPLITS = {"train": "train", "valid": "valid", "validation": "valid"}
@@ -48,6 +50,9 @@ class Sample(TypedDict):
     """`f"{id:016x}"` is the id that `trace` prints. The first release recorded none."""
     source_id: int
     """Its source's number in the dataset's `sources`."""
+    teacher_ids: NotRequired[NDArray[np.int64]]
+    teacher_logprobs: NotRequired[NDArray[np.float32]]
+    """These two are [seq_length, k]. Row t is about token t + 1, and is normalised over the whole vocabulary."""
 
 
 def _unreadable(folder: Folder, name: str, fault: str) -> DataError:
@@ -129,6 +134,8 @@ class _SourceRows:
         self.rule = RowRule(seq_length, overlong_of(record))
         self._parts = [_PartFiles(manifest, record, part) for part in parts]
         self._document_ids = DocumentIds.of(Folder(manifest.store), record, split)
+        predictions = record.predictions.get(split)
+        self._predictions = predictions and PredictionReader(Folder(manifest.store), predictions.entry)
         # Every sample has the same keys, so that any of them can be collated.
         self._columns = [name for name in manifest.columns if name != LOSS_MASK.name]
 
@@ -156,14 +163,18 @@ class _SourceRows:
             position_ids[first:end] = positions[:length]
         ids[end:], position_ids[end:] = ids[end - 1], positions[end:] - first
         labels = ids.copy()
-        labels[end:] = _IGNORED_LABEL
+        labels[end:] = IGNORED_LABEL
         if part.mask:
-            labels[:end][part.mask.join(fragments) == 0] = _IGNORED_LABEL
+            labels[:end][part.mask.join(fragments) == 0] = IGNORED_LABEL
         sample = {"input_ids": ids, "labels": labels, "position_ids": position_ids, "source_id": self.number}
         if self.index.document_ids is not None:
             padded_lengths = row.fragments.lengths.copy()
             padded_lengths[-1] += self.rule.length - end
             sample["document_ids"] = self.index.document_ids[row.fragments.documents].repeat(padded_lengths)
+        if self._predictions:
+            teacher = self._predictions.read(*row.fragments)
+            sample["teacher_ids"] = _padded(teacher.ids, self.rule.length, np.int64(0))
+            sample["teacher_logprobs"] = _padded(teacher.logprobs, self.rule.length, np.float32(_PADDING_LOGPROB))
         for name in self._columns:
             sample[name] = part.row_values(COLUMNS[name], fragments, self.rule.length)
         return cast(Sample, sample)
@@ -177,6 +188,12 @@ class _SourceRows:
             yield f"{index.lost_trainable_tokens / self.trainable_tokens:.0%} of its trainable tokens do not fit {rows}"
         if index.endings:
             yield f"{rows} hold only the end of {counted(index.endings, 'conversation')}, whose prompt alone fills one"
+
+
+def _padded(values: Values, rows: int, padding: np.generic) -> Values:
+    padded = np.empty((rows, values.shape[1]), padding.dtype)
+    padded[: len(values)], padded[len(values) :] = values, padding
+    return padded
 
 
 def _sample_counts(manifest: Manifest, sources: list[_SourceRows]) -> list[int]:
@@ -280,7 +297,7 @@ def load(
 
     `dir` is an output folder, a version or a copy. Training data is mixed by weight and shuffled by `seed`, by default
     the blend's. The split "valid" gives each validation document once. A sample holds whole documents of one source,
-    or pieces of long texts, and then padding.
+    or pieces of long texts, and then padding. With a `teacher`, it also has `teacher_ids` and `teacher_logprobs`.
     """
     if split not in _SPLITS:
         raise BlendFileError(f'split={split!r}: expected "train" or "valid".')
@@ -290,6 +307,12 @@ def load(
         raise BlendFileError(f"seed={seed!r}: expected a whole number.")
     url = absolute(os.fspath(dir), os.getcwd())
     folder, manifest = _open(url, stage)
+    if manifest.teacher and seq_length != manifest.teacher.seq_length:
+        computed = manifest.teacher.seq_length
+        raise BlendFileError(
+            f"seq_length={seq_length}: the teacher read rows of {computed:,} tokens, and its predictions hold for no "
+            f"others. Give seq_length={computed}, or change `trainer.seq_length` and run the blend again."
+        )
     if _SPLITS[split] == "valid" and not any(source.valid for source in manifest.sources):
         raise DataError(f"{redact(url)} has no validation data. Add `validation` to the blend, and run it again.")
     drawn = sum(source.drawn_tokens for source in manifest.sources)

@@ -70,6 +70,8 @@ class ExportFormat(ABC, Generic[Options]):
 
     name: str
     options: Options
+    top_k: int = 0
+    """Of the teacher's predictions in its files. 0 means that they have none."""
 
     suffix: ClassVar[str]
     """How the names of its files of ids end."""
@@ -79,6 +81,8 @@ class ExportFormat(ABC, Generic[Options]):
     """Whether `read` yields whole documents, and not arbitrary stretches of tokens."""
     names_documents: ClassVar[bool] = False
     """Whether its files hold the documents' ids."""
+    carries_teacher: ClassVar[bool] = False
+    """Whether its files hold the predictions, if the blend has a teacher. Its rows are then of `trainer.seq_length`."""
     validation_by_source: ClassVar[bool] = False
     """Whether each source's validation documents get shards of their own, and are not mixed."""
     follows_trainer: ClassVar[bool] = False
@@ -204,7 +208,9 @@ def all_formats() -> dict[str, type[ExportFormat[Any]]]:
 def export_format(blend: Blend, name: str) -> ExportFormat[Any]:
     """Give a format with the blend's options for it, or with the defaults if the blend gets it unasked."""
     options = getattr(blend.outputs, name) or Outputs.options_class(name)()
-    return format_class(name)(name, options.for_trainer(blend.trainer))
+    format = format_class(name)
+    top_k = blend.teacher.top_k if blend.teacher and format.carries_teacher else 0
+    return format(name, options.for_trainer(blend.trainer), top_k)
 
 
 def is_shard_name(name: str) -> bool:

@@ -6,9 +6,12 @@ attention_mask  list<int8>   all ones; axolotl takes a dataset for tokenized onl
 source          string; for a pack, a list with each document's
 id              the same, of 16 hexadecimal digits
 seq_lengths     list<int32>  packs only: each document's length
+
+With a teacher, axolotl's target_token_ids, target_logprobs and target_mask have a list of k for each token.
 """
 
 import glob
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -19,7 +22,7 @@ import pyarrow as pa
 import yaml
 
 from tokenblend.export.batches import Batch, Export, Rows, Vocabulary, regroup, row_each
-from tokenblend.export.formats.format import ExportFormat, PublishedExport, Size
+from tokenblend.export.formats.format import ExportFormat, PublishedExport, Size, least_kept_share
 from tokenblend.export.formats.parquet_rows import (
     document_column,
     has_columns,
@@ -33,14 +36,13 @@ from tokenblend.export.formats.parquet_rows import (
 from tokenblend.export.rows import UNLIMITED
 from tokenblend.export.sharding import ShardExtent, ShardRule
 from tokenblend.fs.checksums import sum_of_bytes
+from tokenblend.limits import LIMITS
 from tokenblend.spec.outputs import HfOutput, Trainer
-from tokenblend.store.columns import LOSS_MASK
+from tokenblend.store.columns import IGNORED_LABEL, LOSS_MASK
 from tokenblend.store.document_ids import as_text
 from tokenblend.store.exports import Shard
 from tokenblend.store.manifest import SourceRecord
 from tokenblend.store.prefixes import Document
-
-_IGNORED_LABEL = -100
 
 _TOKENS = {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "attention_mask": pa.list_(pa.int8())}
 
@@ -50,8 +52,23 @@ _PACKED_SCHEMA = pa.schema(
     _TOKENS | dict.fromkeys(["source", "id"], pa.list_(pa.string())) | {"seq_lengths": pa.list_(pa.int32())}
 )
 
+_TARGETS = {"target_token_ids": pa.int32(), "target_logprobs": pa.float32(), "target_mask": pa.int8()}
+
+_TARGET_BYTES = Size(least=1, usual=5)
+"""In Parquet, for each of a token's k predictions."""
+
 _CONFIGS = ".huggingface.yaml"
 """`load_dataset` reads it as it would a README.md. It is hidden, so other readers see a folder of Parquet alone."""
+
+_AXOLOTL_DISTILLATION = (
+    "# The log-probs are over the whole vocabulary and at temperature 1. The tokenizer must pad on the right.",
+    "plugins: [axolotl.integrations.kd.KDPlugin]",
+    "kd_trainer: true",
+    "kd_alpha: 1.0",
+    "kd_ce_alpha: 0.0",
+    "kd_temperature: 1.0",
+    "kd_normalize_topk: false",
+)
 
 _SPLITS = {"train": "train", "valid": "validation"}
 """`load_dataset` finds the splits by these words in the files' names."""
@@ -62,22 +79,28 @@ class Hf(ExportFormat[HfOutput]):
     columns = (LOSS_MASK,)
     marks_documents = True
     names_documents = True
+    carries_teacher = True
 
     def shard_rule(self, split: str) -> ShardRule:
-        return parquet_shard_rule((self.options.seq_length or 0) if self.options.pack else 0)
+        rule = parquet_shard_rule((self.options.seq_length or 0) if self.options.pack else 0)
+        return rule._replace(repeats=1) if self.top_k else rule  # predictions are some 100 times the tokens' size
 
     def longest_document(self) -> int:
         return self.options.seq_length or UNLIMITED
 
     def layout(self, export: Export, extent: ShardExtent, batches: Iterable[Batch]) -> Iterator[Rows]:
         if self.options.pack:
-            return packed_rows(export, extent, batches, self.options.seq_length or 0)
+            return packed_rows(export, extent, self.shard_rule(export.split), batches, self.options.seq_length or 0)
         return map(row_each, regroup(batches, parquet_shard_rule().tokens))
 
     def write(self, export: Export, extent: ShardExtent, rows: Iterable[Rows]) -> Shard:
         name = f"{_SPLITS[export.split]}-{extent.number:05d}.parquet"
-        tables = (_table(export, some_rows, self.options.pack) for some_rows in rows)
         schema = _PACKED_SCHEMA if self.options.pack else _SCHEMA
+        if self.top_k:
+            targets = {name: pa.list_(pa.list_(type, self.top_k)) for name, type in _TARGETS.items()}
+            schema = pa.unify_schemas([schema, pa.schema(targets)])
+            rows = (few for many in rows for few in _in_groups(many, LIMITS.batch_tokens // self.top_k + 1))
+        tables = (pa.table(self._columns(export, some_rows), schema=schema) for some_rows in rows)
         shard = write_tables(export, name, tables, schema)
         if (export.split, extent.number) == ("train", 0):
             configs = _configs(export, schema)
@@ -85,11 +108,24 @@ class Hf(ExportFormat[HfOutput]):
             shard.side_files = {_CONFIGS: sum_of_bytes(configs)}
         return shard
 
+    def _columns(self, export: Export, rows: Rows) -> list[pa.Array]:
+        batch = rows.batch
+        ids = batch.ids.astype(np.int32, copy=False)
+        labels = ids if batch.mask is None else np.where(batch.mask, ids, np.int32(IGNORED_LABEL))
+        columns = [token_column(rows, values) for values in (ids, labels, np.ones(len(ids), np.int8))]
+        sources = pa.array([source.name for source in export.sources]).take(batch.sources)
+        names = [sources, pa.array(as_text(batch.document_ids)).cast(pa.string())]
+        if self.options.pack:
+            names = [document_column(rows, values) for values in (*names, batch.lengths.astype(np.int32))]
+        return [*columns, *names, *(_targets(export, rows, self.top_k) if self.top_k else [])]
+
     def key_parts(self, vocabulary: Vocabulary, sources: dict[str, list[str]]) -> object:
         return sources
 
     def size(self, vocabulary: Vocabulary, source: SourceRecord) -> Size:
-        return parquet_size(source)
+        ids, predictions = parquet_size(source), source.supplied_tokens * self.top_k
+        least = predictions * _TARGET_BYTES.least * least_kept_share(source) / max(source.epochs, 1)
+        return Size(ids.least + least, ids.usual + predictions * _TARGET_BYTES.usual)
 
     @classmethod
     def file_pattern(cls) -> str:
@@ -106,7 +142,7 @@ class Hf(ExportFormat[HfOutput]):
 
         def documents() -> Iterator[Document]:
             for ids, labels, *lengths in rows:
-                mask = (labels != _IGNORED_LABEL).view(np.uint8)
+                mask = (labels != IGNORED_LABEL).view(np.uint8)
                 cuts = np.cumsum(lengths, dtype=np.int64)[:-1]
                 yield from map(Document, np.split(ids, cuts), np.split(mask, cuts))
 
@@ -114,6 +150,8 @@ class Hf(ExportFormat[HfOutput]):
 
     def trainer_arguments(self, export: PublishedExport) -> str:
         """Give the lines for TRL, Trainer and axolotl, with an empty line between the three."""
+        if self.top_k:  # the other two would train without the teacher
+            return "\n".join(_for_axolotl(self.options, export, distils=True))
         version, shards = export.version, export.record.shards
         loading = [
             f"data = datasets.load_dataset({_dataset_arguments(version + '/hf', shards)})",
@@ -125,7 +163,7 @@ class Hf(ExportFormat[HfOutput]):
         blocks = (
             _for_trl(self.options, loading, splits),
             _for_trainer(self.options, loading, splits),
-            _for_axolotl(self.options, export),
+            _for_axolotl(self.options, export, distils=False),
         )
         return "\n\n".join("\n".join(lines) for lines in blocks)
 
@@ -135,17 +173,26 @@ class Hf(ExportFormat[HfOutput]):
             yield f"Rows of up to {row_tokens:,} tokens in hf do not fit `trainer.seq_length`. Make them equal."
 
 
-def _table(export: Export, rows: Rows, packed: bool) -> pa.Table:
+def _in_groups(rows: Rows, tokens: int) -> Iterator[Rows]:
+    """Yield together the rows that start within the same `tokens`."""
+    starts = rows.batch.bounds[rows.bounds[:-1]] // tokens
+    for first, stop in itertools.pairwise(np.flatnonzero(np.diff(starts, prepend=-1, append=-1)).tolist()):
+        bounds = rows.bounds[first : stop + 1]
+        yield Rows(rows.batch[bounds[0] : bounds[-1]], bounds - bounds[0])
+
+
+def _targets(export: Export, rows: Rows, top_k: int) -> list[pa.Array]:
+    """Row t is about token t + 1. Its mask is on if that token is trained on, and is of the same document."""
     batch = rows.batch
-    ids = batch.ids.astype(np.int32, copy=False)
-    labels = ids if batch.mask is None else np.where(batch.mask, ids, np.int32(_IGNORED_LABEL))
-    columns = [token_column(rows, values) for values in (ids, labels, np.ones(len(ids), np.int8))]
-    sources = pa.array([source.name for source in export.sources]).take(batch.sources)
-    document_ids = pa.array(as_text(batch.document_ids)).cast(pa.string())
-    if not packed:
-        return pa.table([*columns, sources, document_ids], schema=_SCHEMA)
-    per_document = (document_column(rows, values) for values in (sources, document_ids, batch.lengths.astype(np.int32)))
-    return pa.table([*columns, *per_document], schema=_PACKED_SCHEMA)
+    ids, logprobs = (np.empty((len(batch.ids), top_k), dtype) for dtype in (np.int32, np.float32))
+    for number in np.unique(batch.sources).tolist():
+        is_own, reader = batch.sources == number, export.sources[number].predictions
+        assert reader
+        own = reader.read(batch.numbers[is_own], batch.starts[is_own], batch.lengths[is_own])
+        is_own_token = is_own.repeat(batch.lengths)
+        ids[is_own_token], logprobs[is_own_token] = own.ids, own.logprobs
+    flat = ids.ravel(), logprobs.ravel(), batch.target_mask().view(np.int8).repeat(top_k)
+    return [token_column(rows, pa.FixedSizeListArray.from_arrays(values, top_k)) for values in flat]
 
 
 def _configs(export: Export, schema: pa.Schema) -> bytes:
@@ -198,7 +245,7 @@ def _for_trainer(options: HfOutput, loading: list[str], splits: str) -> list[str
     ]
 
 
-def _for_axolotl(options: HfOutput, export: PublishedExport) -> list[str]:
+def _for_axolotl(options: HfOutput, export: PublishedExport, distils: bool) -> list[str]:
     if options.pack:
         return ["# axolotl ignores seq_lengths. Export without `pack` for it, and set its `sample_packing: true`."]
     path, tokenizer = (json.dumps(f"{export.version}/{name}", ensure_ascii=False) for name in ("hf", "tokenizer"))
@@ -214,7 +261,7 @@ def _for_axolotl(options: HfOutput, export: PublishedExport) -> list[str]:
         lines.append(f"sequence_len: {options.seq_length}")
     else:
         lines.append("# Give the blend that length as `trainer.seq_length`, so that long texts are split and not lost.")
-    return lines
+    return [*lines, *_AXOLOTL_DISTILLATION] if distils else lines
 
 
 FORMAT = Hf

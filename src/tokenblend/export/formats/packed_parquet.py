@@ -63,7 +63,8 @@ class PackedParquet(ExportFormat[PackedParquetOutput]):
     def layout(self, export: Export, extent: ShardExtent, batches: Iterable[Batch]) -> Iterator[Rows]:
         """Pad each example until its length less one is a multiple. Bridge knows padding by the EOS id."""
         multiple, eos_id = self.options.pad_seq_to_mult, export.vocabulary.eos_id
-        packs = packed_rows(export, extent, batches, self.options.seq_length or 0, unused=1, multiple=multiple)
+        rule = self.shard_rule(export.split)
+        packs = packed_rows(export, extent, rule, batches, self.options.seq_length or 0, unused=1, multiple=multiple)
         for batch, bounds in packs:
             missing = -(batch.lengths - 1) % multiple
             yield Rows(batch.padded(batch.lengths + missing, eos_id) if missing.any() else batch, bounds)

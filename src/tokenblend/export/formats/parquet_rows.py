@@ -45,7 +45,13 @@ def parquet_shard_rule(seq_length: int = 0) -> ShardRule:
 
 
 def packed_rows(
-    export: Export, extent: ShardExtent, batches: Iterable[Batch], seq_length: int, unused: int = 0, multiple: int = 1
+    export: Export,
+    extent: ShardExtent,
+    rule: ShardRule,
+    batches: Iterable[Batch],
+    seq_length: int,
+    unused: int = 0,
+    multiple: int = 1,
 ) -> Iterator[Rows]:
     """Pack each group into rows of `seq_length` positions, longest document first, and count how well they are filled.
 
@@ -55,7 +61,6 @@ def packed_rows(
     def positions(length: int) -> int:
         return -(-(length - unused) // multiple) * multiple
 
-    rule = parquet_shard_rule(seq_length)
     for number, group in enumerate(regroup(batches, rule.tokens), extent.number * rule.repeats):
         longest_first, rows = best_fit(group.lengths, positions, seq_length)
         count = int(rows.max()) + 1
@@ -65,7 +70,7 @@ def packed_rows(
         yield Rows(group.take(longest_first[np.argsort(rows, kind="stable")]), bounds_of(np.bincount(rows)))
 
 
-def token_column(rows: Rows, values: NDArray[np.integer]) -> pa.ListArray:
+def token_column(rows: Rows, values: NDArray[np.integer] | pa.Array) -> pa.ListArray:
     """Make a column of lists from one value for each token of the rows."""
     return pa.ListArray.from_arrays(rows.batch.bounds[rows.bounds].astype(np.int32), values)
 
