@@ -16,6 +16,7 @@ from support import GPT2, SMOL, reference
 from support.loopback import Server
 from tokenblend.documents.tokenizer.pinning import pin_tokenizer
 from tokenblend.fs.folder import Folder
+from tokenblend.models.predict import predict
 from tokenblend.store.layout import Store
 
 CONTEXT_TOKENS = 2048
@@ -97,6 +98,18 @@ def assert_direct(name, context, ids, logprobs, true_logprobs=None, tolerance=0.
     if true_logprobs is not None:
         true = expected[np.arange(len(context) - 1), np.asarray(context[1:], np.int64)]
         np.testing.assert_allclose(true_logprobs[:-1], true, atol=tolerance, rtol=0)
+
+
+def random_contexts(lengths, vocabulary_size=50257):
+    random = np.random.default_rng(0)
+    return [random.integers(0, vocabulary_size, length) for length in lengths]
+
+
+def predictions_of(model, contexts, top_k=8):
+    """What a pinned model predicts, in the order of the contexts."""
+    numbered = [answer for batch in predict(model, contexts, top_k) for answer in batch]
+    assert sorted(number for number, _ in numbered) == list(range(len(contexts)))
+    return [rows for _, rows in sorted(numbered)]
 
 
 class Refused(Exception):

@@ -5,6 +5,7 @@ import contextvars
 import functools
 import importlib.util
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,8 +25,9 @@ T = TypeVar("T")
 Ids = NDArray[np.integer]
 _KEPT_LOADED = 4
 _SLICES_PER_BATCH = 8
-_SHORTEST_SHARE = 7 / 8
-"""Of the longest context in a batch. That bounds the padding."""
+_LENGTH_CLASSES_PER_DOUBLING = 5
+"""A batch holds one class, which bounds its padding. No class spans a power of two, since models such as Phi-3 change
+their position encoding with the padded length there."""
 _LESS_MEMORY = "Use several GPUs with `device: spread`, a smaller `dtype`, or a vLLM server with `url`."
 
 _loading = threading.Lock()
@@ -38,10 +40,16 @@ class Loaded:
     name: str
     network: Any
     """The model of `transformers`."""
-    batch_tokens: int
-    """With padding. A longer context is a batch by itself."""
     turn: contextlib.AbstractContextManager[Any]
     """A Dask worker has several threads. They take turns on a GPU, and each has a core of a CPU."""
+    most_tokens: int = sys.maxsize
+    """What is left of a batch after memory has run out."""
+
+    @property
+    def batch_tokens(self) -> int:
+        """With padding. A longer context is a batch by itself."""
+        usual = LIMITS.cpu_batch_tokens if self.network.device.type == "cpu" else LIMITS.gpu_batch_tokens
+        return min(usual, self.most_tokens)
 
     def padded(self, contexts: Sequence[Ids], pad_id: int = 0) -> tuple[Any, Any]:
         """Give the ids, padded on the right, and the mask of those that are no padding. Both are on the device."""
@@ -94,6 +102,8 @@ def _load(model: PinnedModel) -> Loaded:
                 dtype=getattr(torch, dtype),
                 device_map={"cpu": None, "spread": "auto"}.get(device, device),
                 use_safetensors=True,
+                attn_implementation=None,  # a config may name kernels on the Hub, which are remote code too
+                experts_implementation=None,
                 trust_remote_code=model.trust_remote_code,
                 output_loading_info=True,
             )
@@ -103,10 +113,7 @@ def _load(model: PinnedModel) -> Loaded:
     if missing := sorted(report["missing_keys"]):  # `transformers` has filled them with random numbers
         what = "causal language model" if model.head == "causal" else "classifier"
         raise DataError(f"{model.name} is no trained {what}: it has no weights for {missing[0]}. Choose another.")
-    if device == "cpu":
-        loaded = Loaded(model.name, network, LIMITS.cpu_batch_tokens, contextlib.nullcontext())
-    else:
-        loaded = Loaded(model.name, network, LIMITS.gpu_batch_tokens, threading.Lock())
+    loaded = Loaded(model.name, network, contextlib.nullcontext() if device == "cpu" else threading.Lock())
     if model.head == "causal":
         _separate_head(loaded)
     return loaded
@@ -119,11 +126,12 @@ def in_batches(
     import torch
 
     lengths = np.array([len(context) for context in contexts], np.int64)
+    classes = np.ceil(np.log2(lengths) * _LENGTH_CLASSES_PER_DOUBLING)
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):
         longest = int(lengths[waiting[0]])
         fitting = waiting[: max(1, loaded.batch_tokens // longest)]
-        numbers = fitting[lengths[fitting] >= _SHORTEST_SHARE * longest].tolist()
+        numbers = fitting[classes[fitting] == classes[fitting[0]]].tolist()
         try:
             with loaded.turn, torch.inference_mode():
                 answers = run([contexts[number] for number in numbers])
@@ -145,7 +153,7 @@ def _shrink(loaded: Loaded, contexts: int, longest: int) -> None:
     """Halve the batch. For a single context, that still halves the slices of the output layer."""
     if contexts == 1 and loaded.batch_tokens <= _SLICES_PER_BATCH * 16:
         raise TokenblendError(f"{loaded.name} runs out of memory on one context of {longest:,} tokens. {_LESS_MEMORY}")
-    loaded.batch_tokens = (loaded.batch_tokens if contexts == 1 else contexts * longest) // 2
+    loaded.most_tokens = (loaded.batch_tokens if contexts == 1 else contexts * longest) // 2
     logging.getLogger("tokenblend").warning(
         "%s ran out of memory, so its batches now have %d tokens.", loaded.name, loaded.batch_tokens
     )

@@ -33,6 +33,7 @@ _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_se
 _HASHED_AT_ONCE = 8
 _BLOCK_BYTES = 16 << 20
 _ANNOUNCED_BYTES = 4 << 30
+_log = logging.getLogger("tokenblend")
 
 
 class Weights(msgspec.Struct, frozen=True):
@@ -81,8 +82,11 @@ def cached_commit(repo: str, revision: str | None) -> str:
 def pinned_folder(model: PinnedModel) -> Iterator[str]:
     """In a worker: give a folder to load the model from, and refuse one that does not hold what was pinned."""
     if model.commit:
-        folder = _download(model.name, model.commit, [*_SMALL_FILES, _WEIGHTS])
-        yield _download(model.name, model.commit, _weight_files(folder, os.path.exists(f"{folder}/{_WEIGHTS}")))
+        folder = _download(model.name, model.commit, _SMALL_FILES)
+        if not any(Path(folder).glob("*.safetensors")):
+            _log.warning("Downloading %s. That is done once.", model.name)
+        has_one_file = Path(_download(model.name, model.commit, [_WEIGHTS]), _WEIGHTS).exists()
+        yield _download(model.name, model.commit, _weight_files(folder, has_one_file))
         return
     stamp = folder_stamp(model.name)
     if stamp != model.stamp:  # as on a node that has its own copy
@@ -104,7 +108,7 @@ def _hash_folder(folder: str, trust_remote_code: bool) -> Weights:
         return _sha256(Path(folder, name))
 
     if sum(file.stat().st_size for file in Path(folder).glob("*.safetensors")) > _ANNOUNCED_BYTES:
-        logging.getLogger("tokenblend").warning("Hashing the weights in %s. That is done once.", folder)
+        _log.warning("Hashing the weights in %s. That is done once.", folder)
     return _describe(folder, folder, trust_remote_code, checksum, has_one_file=Path(folder, _WEIGHTS).exists())
 
 
@@ -137,7 +141,7 @@ def _weight_files(folder: str, has_one_file: bool) -> list[str]:
 def _context_tokens(config: Mapping[str, Any]) -> int | None:
     config = config.get("text_config") or config
     length = next((config[key] for key in _LENGTH_KEYS if isinstance(config.get(key), int) and config[key] > 0), None)
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if length and rope.get("rope_type", rope.get("type")) == "yarn":  # as Qwen's users turn it on
         return max(length, int(rope.get("original_max_position_embeddings", length) * rope.get("factor", 1)))
     return length

@@ -20,6 +20,8 @@ class ModelWorkers:
     def __init__(self, cores: int | None) -> None:
         self._cores = cores
         self._by_device: dict[str | None, Workers] = {}
+        self._asked: list[Backend] = []
+        """Those that were asked for the GPUs. torch takes long to import, and Ctrl-C must not wait for that."""
         self._lock = threading.Lock()
         self._closed = False
 
@@ -28,32 +30,36 @@ class ModelWorkers:
         with self._lock:
             if self._closed:
                 raise Stopped
-            return self._by_device.setdefault(device, Workers(functools.partial(_start, device, self._cores)))
+            return self._by_device.setdefault(device, Workers(functools.partial(self._start, device)))
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
+        for backend in self._asked:
+            backend.close()
         for workers in self._by_device.values():
             workers.close()
 
+    def _start(self, device: str | None) -> Backend:
+        """Start a worker for each GPU, or else one that has all the cores."""
+        import loky
 
-def _start(device: str | None, cores: int | None) -> Backend:
-    """Start a worker for each GPU, or else one that has all the cores."""
-    import loky
+        from tokenblend.executors.local import LocalProcesses
 
-    from tokenblend.executors.local import LocalProcesses
-
-    if device is None:
-        return LocalProcesses(_PROCESSES_FOR_SERVERS)
-    require_torch()
-    threads = cores or os.environ.get("OMP_NUM_THREADS") or loky.cpu_count(only_physical_cores=True)
-    single = LocalProcesses(1, [{"OMP_NUM_THREADS": str(threads)}])
-    gpus = single.submit(_count_gpus).result() if device in ("auto", "cuda") else 0
-    if gpus <= 1:
-        return single
-    single.close()
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:gpus]
-    return LocalProcesses(gpus, [{"CUDA_VISIBLE_DEVICES": name} for name in names])
+        if device is None:
+            return LocalProcesses(_PROCESSES_FOR_SERVERS)
+        require_torch()
+        threads = self._cores or os.environ.get("OMP_NUM_THREADS") or loky.cpu_count(only_physical_cores=True)
+        single = LocalProcesses(1, [{"OMP_NUM_THREADS": str(threads)}])
+        if device not in ("auto", "cuda"):
+            return single
+        self._asked.append(single)
+        gpus = single.submit(_count_gpus).result()
+        if gpus <= 1:
+            return single
+        single.close()
+        names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:gpus]
+        return LocalProcesses(gpus, [{"CUDA_VISIBLE_DEVICES": name} for name in names])
 
 
 def _count_gpus() -> int:
