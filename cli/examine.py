@@ -48,7 +48,8 @@ def inspect(arguments: Namespace) -> int:
         print_json({"datasets": found})
         return 0
     rows = [
-        (dataset.name, dataset.format, f"{dataset.tokens:,}", optional(dataset.documents, ",")) for dataset in found
+        (dataset.name, dataset.format, optional(dataset.tokens, ","), optional(dataset.documents, ","))
+        for dataset in found
     ]
     print_table(("dataset", "format", "tokens", "documents"), rows, (0, 1))
     teacher_rows = [
@@ -90,4 +91,5 @@ def _print_samples(found: Sequence[inspection.Inspected | SourcePreview]) -> Non
         say("\n\u27e6Text in these brackets\u27e7 is masked.")
     for dataset in found:
         for sample in dataset.samples:
-            say(f"\n{dataset.name}, {counted(sample.tokens, 'token')}:\n{textwrap.indent(with_brackets(sample), '  ')}")
+            size = "" if sample.tokens is None else f", {counted(sample.tokens, 'token')}"
+            say(f"\n{dataset.name}{size}:\n{textwrap.indent(with_brackets(sample), '  ')}")

@@ -2,9 +2,11 @@
 
 import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -12,8 +14,8 @@ from numpy.typing import NDArray
 from tokenblend.documents.framing import Framer
 from tokenblend.documents.kinds import renderer_for
 from tokenblend.documents.kinds.kind import RenderedText, ids_of
-from tokenblend.documents.loss_masks import token_mask
-from tokenblend.documents.records import BadRecordError
+from tokenblend.documents.loss_masks import token_mask, token_starts
+from tokenblend.documents.records import BadRecordError, parse_records, split_lines
 from tokenblend.documents.tokenizer.cuts import cut_points, most_uncut_bytes, most_whole_chars
 from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION, Encoded, TokenizerFiles, load_engine, reference
 from tokenblend.errors import DataError
@@ -27,6 +29,7 @@ from tokenblend.store.options import Recipe
 _MOST_PAYLOAD_BYTES = 288 << 20
 _CROSS_CHECK_CHARS = 4096
 _MODELOPT_CHARS_PER_TOKEN = 8
+_ID = re.compile("[0-9a-f]{16}")
 
 
 def encode_segment(data: bytes | SpooledLines | TokenRows, recipe: Recipe, cross_check: bool) -> Chunk:
@@ -37,6 +40,21 @@ def encode_segment(data: bytes | SpooledLines | TokenRows, recipe: Recipe, cross
 
 
 def _encode_block(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) -> Chunk:
+    chunk = _tokenized_block(data, recipe, cross_check)
+    return _with_stated_ids(chunk, data, recipe.id_field) if recipe.id_field and isinstance(data, bytes) else chunk
+
+
+def _with_stated_ids(chunk: Chunk, data: bytes, field: str) -> Chunk:
+    """Give the documents the ids that their records state. One that states none keeps the id of its content."""
+    records, ids = parse_records(split_lines(data), True, (), Tally()), chunk.index.text_hashes.copy()
+    for number, line in enumerate(chunk.index.lines.tolist()):
+        stated = records.get(line, {}).get(field)
+        if isinstance(stated, str) and _ID.fullmatch(stated):
+            ids[number] = int(stated, 16)
+    return Chunk(msgspec.structs.replace(chunk.index, packed_ids=ids.tobytes()), chunk.payload)
+
+
+def _tokenized_block(data: bytes | TokenRows, recipe: Recipe, cross_check: bool) -> Chunk:
     framer = Framer(recipe, Tally())
     if isinstance(data, TokenRows):
         ids = _add_tokens(data, framer)
@@ -129,6 +147,19 @@ def _in_parts(rendered: RenderedText, recipe: Recipe, cross_check: bool) -> byte
         if body.tell() > LIMITS.document_tokens * np.dtype(recipe.dtype).itemsize:
             raise BadRecordError(f"the text has over {LIMITS.document_tokens:,} tokens; split it into shorter records")
     return body.getvalue()
+
+
+def cut_text(text: str, recipe: Recipe, token_counts: list[int]) -> list[str]:
+    """Cut a plain text after each of so many of its own tokens."""
+    if len(text) > most_whole_chars(recipe.engine):
+        ids = _in_parts(RenderedText(0, text), recipe, cross_check=False)
+    else:
+        [ids] = _tokenize([text], recipe, is_chat=False, cross_check=False)
+    [text], tokens = _prepared([text], recipe, is_chat=False), len(ids) // np.dtype(recipe.dtype).itemsize
+    within = [count for count in token_counts if count < tokens]
+    cuts = token_starts(recipe, text, ids, within) if within else []
+    cuts += [len(text)] * (len(token_counts) - len(within))
+    return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
 
 
 def _add_tokens(rows: TokenRows, framer: Framer) -> NDArray[np.uint64]:

@@ -78,6 +78,26 @@ def token_mask(recipe: Recipe, text: str, ids: bytes, spans: list[Span], parse_s
     return _covered(starts, ends, bounds)
 
 
+def token_starts(recipe: Recipe, text: str, ids: bytes, numbers: list[int]) -> list[int]:
+    """Give the character at which each of some tokens of a plain text starts. Their numbers are in order."""
+    tokens = np.frombuffer(ids, recipe.dtype)
+    if recipe.engine not in EXACT_BY_DEFINITION:
+        vocabulary = _vocabulary(recipe.tokenizer_folder)
+        spelled = _spelled(text, vocabulary.marks_spaces)
+        is_as_written = not vocabulary.composes or unicodedata.is_normalized("NFC", text)
+        if is_as_written and (positions := _positions(spelled, tokens, vocabulary)):
+            begins_character = np.frombuffer(spelled, np.uint8) & 0xC0 != 0x80
+            stretches = np.split(begins_character, positions[0][numbers] + 1)[:-1]
+            return [count - 1 for count in itertools.accumulate(int(np.count_nonzero(part)) for part in stretches)]
+    files = TokenizerFiles.at(recipe.tokenizer_folder)
+    has_offsets = recipe.engine not in PYTHON_ENGINES or files.folder.size_bytes(BACKEND) is not None
+    if not has_offsets or len(spans := _character_spans(text, files, recipe.parse_special_tokens)) != len(tokens):
+        raise DataError(
+            "has a text to cut, and this tokenizer does not say where its tokens lie. Set `overlong: drop`."
+        )
+    return [int(start) for start in spans[numbers, 0]]
+
+
 def _character_spans(text: str, files: TokenizerFiles, parse_special_tokens: bool) -> Positions:
     """Ask the reference for each token's characters. A long text is cut as it is for its ids."""
     cuts = cut_points(text, "tokenizers", files)

@@ -59,6 +59,8 @@ class SourceTokens(msgspec.Struct, frozen=True):
     """None if the format has no rows."""
     most_overshoot: int | None = None
     """If its last text would pass `drawn_tokens` by more than this, the text is cut there."""
+    keeps_order: bool = False
+    """Whether it is shuffled already, so that its first pass is in input order."""
     document_ids: DocumentIds | None = None
     """None unless the format names documents."""
     predictions: PredictionReader | None = None

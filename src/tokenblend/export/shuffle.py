@@ -140,7 +140,8 @@ def shuffled(blocks: Spilled, seed: int, held: int, scratch: IO[bytes]) -> Itera
 
 
 class _Window(NamedTuple):
-    seed: int
+    seed: int | None
+    """None leaves its documents in order."""
     start_tokens: int
     end_tokens: int
     """These two count what its source has supplied."""
@@ -182,10 +183,15 @@ class Shuffle:
 def _windows(source: SourceTokens, blocks: Spilled, size: int, seed: int, scratch: IO[bytes]) -> Iterator[_Window]:
     drawn = 0
     for epoch in itertools.count():
-        order = shuffled(blocks, seed_of(seed, source.identity, epoch), LIMITS.held_windows * size, scratch)
+        in_order, held = source.keeps_order and not epoch, LIMITS.held_windows * size
+        if in_order:
+            order: Iterator[Table] = (blocks.read(start, start + held) for start in range(0, blocks.length, held))
+        else:
+            order = shuffled(blocks, seed_of(seed, source.identity, epoch), held, scratch)
         for number, own in enumerate(_in_groups(order, size)):
             start, drawn = drawn, drawn + int(own["tokens"].sum())
-            yield _Window(seed_of(seed, source.identity, epoch, number * size), start, drawn, own.tobytes())
+            window_seed = None if in_order else seed_of(seed, source.identity, epoch, number * size)
+            yield _Window(window_seed, start, drawn, own.tobytes())
             if drawn >= source.drawn_tokens:
                 return
         if not drawn:  # the rows keep nothing of a validation set
@@ -213,7 +219,7 @@ def timed_fragments(supplied: Shuffled, source_number: int, source: SourceTokens
     window_starts = block_starts[bounds_of(window_sizes)].tolist()
     order = np.concatenate(
         [
-            start + np.argsort(scramble(window.seed, stop - start))
+            np.arange(start, stop) if window.seed is None else start + np.argsort(scramble(window.seed, stop - start))
             for window, (start, stop) in zip(windows, itertools.pairwise(window_starts), strict=True)
         ]
     )

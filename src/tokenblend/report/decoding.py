@@ -24,7 +24,8 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Decoded:
-    tokens: int
+    tokens: int | None
+    """None for a record, which is shown as it is written."""
     stretches: list[Stretch]
     cut: bool
 

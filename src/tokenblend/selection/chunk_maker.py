@@ -38,7 +38,7 @@ class ChunkMaker:
 
     def chunk_of(self, data: bytes | SpooledLines | TokenRows) -> tuple[str, ChunkIndex, bool]:
         """Give the chunk's key and index, and whether it had to be tokenized."""
-        job, content = self._job, _content_hash(data)
+        job, content = self._job, content_hash(data)
         as_text, as_chat = keys = [chunk_key(key, content) for key in self._options_keys]
         if not job.force:
             indexes = map(self.stored, keys) if job.chunks.is_local else job.chunks.each(self.stored, keys)
@@ -61,7 +61,7 @@ def _cross_check_is_due(data: bytes | SpooledLines | TokenRows) -> bool:
     return is_due
 
 
-def _content_hash(data: bytes | SpooledLines | TokenRows) -> list[str]:
+def content_hash(data: bytes | SpooledLines | TokenRows) -> list[str]:
     if isinstance(data, SpooledLines):
         return [data.checksum()]
     if isinstance(data, bytes):

@@ -36,7 +36,15 @@ TOP_LEVEL = (
 )
 """The current version's files that an output folder also has at its top."""
 
-ENTRY_DEPTH = {"tokenized": 4, "merged": 4, "origins": 2, "annotations": 2, "exports": 2, "tokenizers": 2}
+ENTRY_DEPTH = {
+    "tokenized": 4,
+    "merged": 4,
+    "gathered": 2,
+    "origins": 2,
+    "annotations": 2,
+    "exports": 2,
+    "tokenizers": 2,
+}
 KINDS = (*ENTRY_DEPTH, "predictions", "chunks", "memos")
 FINISHED_SHARD = r"shard-\d+-\d+\.json"
 

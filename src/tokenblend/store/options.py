@@ -85,6 +85,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     record_templates: dict[str, str] = {}
     read_fields: tuple[str, ...] = ()
     """The fields that these read. They follow from the two above."""
+    id_field: str | None = None
+    """The field that states a document's id, in place of a hash of its content."""
     content_type: str = "auto"
     json_fields: tuple[str, ...] = ()
     """Under `auto`: the fields whose strings are JSON lists of messages, throughout the source."""
@@ -144,6 +146,7 @@ def text_key(recipe: Recipe) -> str:
             content_type=None if recipe.content_type == "auto" else recipe.content_type,
             json_fields=recipe.json_fields,
             columns=recipe.columns,
+            id_field=recipe.id_field,
         ),
     )
 

@@ -6,6 +6,7 @@ from tokenblend.export.formats.format import all_formats
 from tokenblend.fs.folder import Folder, Listed
 from tokenblend.store.annotations import TABLE_PATTERN
 from tokenblend.store.columns import COLUMNS
+from tokenblend.store.gathered import PIECE_PATTERN
 from tokenblend.store.layout import FINISHED_SHARD, INPUTS, MANIFEST, SELECTION, TOP_LEVEL
 from tokenblend.store.predictions import FILE_PATTERN
 from tokenblend.store.prefixes import HASH_PATTERN
@@ -18,6 +19,7 @@ _OWN_NAMES = {
     "origins": rf"{_KEY}/({MANIFEST}|sample|(train|valid)-\d+|{_TEMPORARY})",
     "annotations": rf"{_KEY}/({MANIFEST}|{TABLE_PATTERN}|{_TEMPORARY})",
     "predictions": rf"{_KEY}/({FILE_PATTERN}|{_TEMPORARY})",
+    "gathered": rf"{_KEY}/({MANIFEST}|{PIECE_PATTERN}|{_TEMPORARY})",
     "tokenizers": rf"{_KEY}/.+",
     "chunks": rf"[0-9a-f]{{16}}/[0-9a-f]{{2}}/({_KEY}(\.index)?|{_TEMPORARY})",
     "memos": rf"[\w-]+/(.*{_KEY}|(.*/)?{_TEMPORARY})",
@@ -34,7 +36,7 @@ def _pattern_of(kind: str) -> str:
     formats = all_formats()
     shard = "|".join(format.file_pattern() for format in formats.values())
     if kind == "exports":
-        return rf"\w+-{_KEY}/({MANIFEST}|{shard}|{FINISHED_SHARD}|((train|valid)/)?{_TEMPORARY})"
+        return rf"\w+-{_KEY}/({MANIFEST}|{shard}|{FINISHED_SHARD}|(\w+/)?{_TEMPORARY})"
     return rf"{_TOP_LEVEL}|{INPUTS}|tokenizer/.+|({'|'.join(formats)})/({shard})|(.*/)?{_TEMPORARY}"
 
 
