@@ -10,8 +10,8 @@ from dataclasses import replace
 from tokenblend.cli.arguments import as_location
 from tokenblend.cli.output import print_json, say, tell
 from tokenblend.errors import BlendFileError
-from tokenblend.export.formats.megatron import advised_split, advised_surplus, stage_steps
-from tokenblend.export.formats.megatron_order import DEFAULT_SEED, DEFAULT_SURPLUS, MegatronRun
+from tokenblend.export.formats.megatron import advised_split, advised_surplus, phase_samples, seed_of, stage_steps
+from tokenblend.export.formats.megatron_order import DEFAULT_SURPLUS, MegatronRun
 from tokenblend.export.trainers import main_outputs
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Trainer
@@ -75,16 +75,16 @@ def _seq_length(arguments: Namespace, trainer: Trainer) -> int:
 
 
 def _megatron_run(arguments: Namespace, version: Version, trainer: Trainer) -> MegatronRun:
-    seq_length = _seq_length(arguments, trainer)
-    seed = DEFAULT_SEED if arguments.seed is None else arguments.seed
+    seq_length, sources = _seq_length(arguments, trainer), version.manifest.sources
+    seed = seed_of(trainer) if arguments.seed is None else arguments.seed
     surplus = arguments.mid_level_dataset_surplus
     if surplus is None:
-        surplus = advised_surplus(version.manifest, trainer)
+        surplus = advised_surplus(sources, trainer)
     if seed >= 2**32:
         raise BlendFileError(f"--seed {seed}: Megatron's seeds are below 2^32.")
     if not 0 <= surplus < 1000:
         raise BlendFileError(f"--mid-level-dataset-surplus {surplus}: expected a share such as {DEFAULT_SURPLUS}.")
-    split = arguments.split if _given(arguments, ("split", "per_split")) else advised_split(version.manifest, trainer)
+    split = arguments.split if _given(arguments, ("split", "per_split")) else advised_split(sources, trainer)
     return MegatronRun(seq_length, arguments.train_samples, seed, split, surplus)
 
 
@@ -104,10 +104,10 @@ def _step(arguments: Namespace, url: str) -> Trace:
     blend = version.spec().blend
     _require_megatron(version, blend)
     arguments.global_batch_size = arguments.global_batch_size or blend.trainer.global_batch_size
-    if version.manifest.stages and arguments.global_batch_size == blend.trainer.global_batch_size is not None:
-        arguments.train_samples = (
-            arguments.train_samples or sum(stage_steps(blend).values()) * arguments.global_batch_size or None
-        )
+    has_printed_size = version.manifest.stages or (blend.outputs.megatron_logits and not version.manifest.stage)
+    if has_printed_size and blend.trainer.seq_length and arguments.global_batch_size == blend.trainer.global_batch_size:
+        printed = sum(map(len, phase_samples(blend, version.manifest.sources).values()))
+        arguments.train_samples = arguments.train_samples or printed
     _require(arguments, "global_batch_size", why="it is the number of samples in a step")
     _require(arguments, "train_samples", why="the run's length decides its order (--train-iters times the batch size)")
     size, total = arguments.global_batch_size, arguments.train_samples

@@ -18,13 +18,13 @@ LOAD = "load"
 
 def problems_by_output(manifest: Manifest, blend: Blend, folder: str) -> dict[str, list[Problem]]:
     """Check each output of a version that lies in, or below, `folder`."""
-    problems = {}
+    problems: dict[str, list[Problem]] = {}
     protocol = protocol_of(folder)
     if blend.outputs.megatron and manifest.sources and manifest.has_token_output:
         problems["megatron"] = list(megatron_problems(manifest, blend.trainer))
     for name, export in manifest.exports.items():
         format = export_format(blend, name)
-        problems[name] = list(format.problems(blend.trainer, export.shards))
+        problems[name] = [*problems.get(format.adds_to or "", []), *format.problems(blend.trainer, export.shards)]
         if protocol not in format.protocols:
             reason = (
                 f"The trainers of {name} cannot read {protocol}://. Bring the blend to a disk with "
@@ -54,6 +54,8 @@ def refuse_useless_outputs(manifest: Manifest, blend: Blend) -> None:
 def main_outputs(blend: Blend, exports: Collection[str]) -> list[str]:
     """Name the outputs that a run speaks of. What it adds for a mask or a teacher takes the default's place."""
     asked = ["megatron", *exports] if blend.outputs.megatron else list(exports)
+    extended = {format_class(name).adds_to for name in exports}
+    asked = [name for name in asked if name not in extended]
     if "outputs" not in blend.model_fields_set:
         return [*exports, LOAD] if blend.teacher else list(exports) or asked
     if blend.teacher and not any(format_class(name).carries_teacher for name in exports):
@@ -123,8 +125,11 @@ def _unchecked_arguments(output: str, manifest: Manifest, blend: Blend, version_
     if output == LOAD:
         return {LOAD: _distillation_loop(version_folder, blend.trainer)}
     format = export_format(blend, output)
-    export = PublishedExport(version_folder, manifest.exports[output], manifest.tokenizer, blend.trainer)
-    return {output: format.trainer_arguments(export), **format.other_arguments(export)}
+    export = PublishedExport(version_folder, manifest.exports[output], manifest.tokenizer, blend, manifest.sources)
+    text = format.trainer_arguments(export)
+    if format.adds_to:
+        text = f"{_unchecked_arguments(format.adds_to, manifest, blend, version_folder)[format.adds_to]} {text}"
+    return {output: text, **format.other_arguments(export)}
 
 
 def _distillation_loop(version_folder: str, trainer: Trainer) -> str:

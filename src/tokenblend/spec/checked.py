@@ -107,8 +107,9 @@ class Spec:
 def with_stages(spec: Spec, locate: Callable[[Place], str]) -> Spec:
     blend, stages = spec.blend, {}
     for number, stage in enumerate(listed := blend.stages or []):
-        # A stage does not list later ones, so that adding one leaves it as it is. A simulation rests on them all.
-        so_far = listed if blend.simulate_tokens else listed[: number + 1]
+        # A stage does not list later ones, so that adding one leaves it as it is. A simulation rests on them all,
+        # and so does the hash by which Megatron knows its logits.
+        so_far = listed if blend.simulate_tokens or blend.outputs.megatron_logits else listed[: number + 1]
         place = f"{locate(('stages', number))}, stage {stage.name}"
         tree = spec.with_keys(place, weights=blend.weights | stage.weights).whole_tree
         own = blend.model_copy(update={"stages": so_far, "target_tokens": stage.target_tokens})

@@ -169,6 +169,10 @@ class Blend(SourceOptions):
             raise ValueError(
                 "`teacher` must see what the student will: add its row length, as `trainer: {seq_length: 1024}`"
             )
+        if self.outputs.megatron_logits and not self.teacher:
+            raise ValueError("`megatron_logits` holds a teacher's predictions: add `teacher: {model: NAME}`")
+        if self.outputs.megatron_logits and not all(stage.target_tokens for stage in self.stages or []):
+            raise ValueError("`megatron_logits` needs the steps of all stages beforehand: give each `target_tokens`")
         if self.teacher and self.outputs.hf and self.outputs.hf.seq_length not in (None, self.trainer.seq_length):
             raise ValueError(
                 f"`teacher` reads rows of `trainer.seq_length`, {self.trainer.seq_length}, and its predictions hold "

@@ -75,6 +75,14 @@ class OlmoCoreOutput(ExportOptions):
     """A file ends with the document that brings it to this many tokens."""
 
 
+class MegatronLogitsOutput(ExportOptions):
+    def check_with(self, trainer: "Trainer") -> None:
+        if not trainer.global_batch_size:
+            raise ValueError("`megatron_logits` holds whole steps: add their samples, as `trainer.global_batch_size`")
+        if trainer.global_batch_size % trainer.world_size:
+            raise ValueError("Megatron needs a `trainer.global_batch_size` that is a multiple of `trainer.world_size`")
+
+
 def outputs_as_mapping(value: Any) -> Any:
     """Accept `llmq`, `[megatron, {llmq: {...}}]`, `[{format: llmq, ...}]` and `{llmq: {...}}`."""
     outputs: dict[str, Any] = {}
@@ -91,7 +99,7 @@ def outputs_as_mapping(value: Any) -> Any:
         outputs |= {name: {} if options is None else options for name, options in item.items()}
     if not outputs:
         raise ValueError("name at least one format, such as [megatron]")
-    return outputs
+    return {"megatron": {}} | outputs if "megatron_logits" in outputs else outputs  # the logits go with its tokens
 
 
 class Outputs(Section):
@@ -104,6 +112,7 @@ class Outputs(Section):
     hf: HfOutput | None = None
     nanotron: NanotronOutput | None = None
     olmo_core: OlmoCoreOutput | None = None
+    megatron_logits: MegatronLogitsOutput | None = None
 
     @classmethod
     def export_names(cls) -> list[str]:
@@ -126,6 +135,8 @@ class Trainer(Section):
     batch_size: Count = 1
     """Samples in one process's micro batch."""
     global_batch_size: Count | None = None
-    """Samples in a step, for the steps at which stages end; by default `world_size` times `batch_size`."""
+    """Samples in a step, for `megatron_logits` and the ends of stages; by default `world_size` times `batch_size`."""
+    seed: Annotated[Count, Field(lt=2**32)] | None = None
+    """Megatron's --seed, which decides its order of samples; by default its own, 1234."""
     split: MegatronSplit | None = None
     """Megatron's --split, for blends without `validation`."""

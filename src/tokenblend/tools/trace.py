@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.errors import BlendFileError
+from tokenblend.export.formats.megatron import as_printed
 from tokenblend.export.formats.megatron_order import Excerpt, MegatronRun, training_samples
 from tokenblend.fs.folder import Folder
 from tokenblend.report.decoding import load_decoder
@@ -106,17 +107,13 @@ def _parts(manifest: Manifest, source: SourceRecord, split: str) -> list[tuple[s
     return [(manifest.prefix(source, part), range(*ends)) for part, ends in zip(parts, bounds, strict=True)]
 
 
-def _printed_weights(manifest: Manifest) -> list[float]:
-    """Give the weights as the trainer read them: with the digits of data_blend.txt and the printed arguments."""
-    return [float(f"{weight:.12g}") for weight, _ in manifest.weighted_prefixes("train")]
-
-
 def trace_samples(version: Version, run: MegatronRun, samples: range) -> Trace:
     """Trace consecutive samples of a Megatron run."""
     manifest = version.manifest
     parts = [(source.name, *part) for source in manifest.sources for part in _parts(manifest, source, "train")]
     prefixes = [Prefix(prefix) for _, prefix, _ in parts]
-    served = training_samples(_printed_weights(manifest), [prefix.index for prefix in prefixes], run, samples)
+    weights = [as_printed(weight) for weight, _ in manifest.weighted_prefixes("train")]
+    served = training_samples(weights, [prefix.index for prefix in prefixes], run, samples)
 
     def read(part: int, excerpt: Excerpt) -> _Found:
         (source, _, numbers), prefix = parts[part], prefixes[part]

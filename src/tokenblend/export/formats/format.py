@@ -39,7 +39,12 @@ class PublishedExport:
     """The version's folder."""
     record: ExportRecord
     tokenizer: TokenizerRecord
-    trainer: Trainer
+    blend: Blend
+    sources: list[SourceRecord]
+
+    @property
+    def trainer(self) -> Trainer:
+        return self.blend.trainer
 
     def shards(self, split: str) -> list[Shard]:
         return [shard for shard in self.record.shards if shard.split == split]
@@ -93,6 +98,8 @@ class ExportFormat(ABC, Generic[Options]):
     """How many tokens of the `longest_document` take no position in its row."""
     protocols: ClassVar[tuple[str, ...]] = ("file",)
     """The kinds of storage that its trainer reads."""
+    adds_to: ClassVar[str | None] = None
+    """The output whose files its trainer reads too. It has that one's problems, and its arguments follow that one's."""
     note: ClassVar[str | None] = None
     """A caution that is shown beside the trainer's arguments."""
 

@@ -2,19 +2,19 @@
 
 import itertools
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tokenblend.export.formats.advice import Obstacle, Problem, hydra_value, is_withheld, safe_names, yaml_lines
-from tokenblend.export.formats.megatron_order import DEFAULT_SURPLUS
+from tokenblend.export.formats.megatron_order import DEFAULT_SEED, DEFAULT_SURPLUS, MegatronRun
 from tokenblend.fs.filesystems import is_local, protocol_of
 from tokenblend.limits import LIMITS
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Trainer
 from tokenblend.store.keys import parts_key
-from tokenblend.store.manifest import Manifest
+from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.wording import counted, short_bytes, some_of
 
 _MODELOPT_SPLIT = "99,1,0"
@@ -47,7 +47,7 @@ def megatron_problems(manifest: Manifest, trainer: Trainer) -> Iterator[Problem]
 
 
 def _split_problems(manifest: Manifest, trainer: Trainer) -> Iterator[Problem]:
-    if has_validation(manifest):
+    if has_validation(manifest.sources):
         if trainer.split:
             yield "Megatron takes no --split beside the validation set that `validation` makes. Remove `trainer.split`."
         return
@@ -141,8 +141,8 @@ def _s3_reads(manifest: Manifest, trainer: Trainer) -> str:
     )
 
 
-def has_validation(manifest: Manifest) -> bool:
-    return any(source.valid for source in manifest.sources)
+def has_validation(sources: Sequence[SourceRecord]) -> bool:
+    return any(source.valid for source in sources)
 
 
 def has_spaces(manifest: Manifest) -> bool:
@@ -150,9 +150,9 @@ def has_spaces(manifest: Manifest) -> bool:
     return not manifest.is_copy and len(manifest.store.split()) > 1
 
 
-def advised_split(manifest: Manifest, trainer: Trainer) -> str | None:
+def advised_split(sources: Sequence[SourceRecord], trainer: Trainer) -> str | None:
     """Give Megatron's --split, or None if training and validation have prefixes of their own."""
-    if has_validation(manifest):
+    if has_validation(sources):
         return None
     return trainer.split or _ALL_FOR_TRAINING
 
@@ -162,24 +162,40 @@ def holds_out(split: str | None) -> bool:
     return any(float(share) for share in (split or _ALL_FOR_TRAINING).split(",")[1:])
 
 
-def advised_surplus(manifest: Manifest, trainer: Trainer) -> float:
+def advised_surplus(sources: Sequence[SourceRecord], trainer: Trainer) -> float:
     """Give a --mid-level-dataset-surplus at which no prefix is overdrawn. Each may add a sample to the blend."""
-    prefixes = len(manifest.weighted_prefixes("train"))
-    samples = sum(source.drawn_tokens for source in manifest.sources) // trainer.seq_length if trainer.seq_length else 0
+    prefixes, batch = sum(len(source.train) for source in sources), trainer.global_batch_size or 1
+    samples = sum(source.drawn_tokens for source in sources) // trainer.seq_length if trainer.seq_length else 0
+    samples = samples // batch * batch or samples  # a run has whole steps
     if samples and prefixes > 1 and prefixes / samples > DEFAULT_SURPLUS:
         return float(f"{2 * prefixes / samples:.2g}")
     return DEFAULT_SURPLUS
 
 
+def seed_of(trainer: Trainer) -> int:
+    return trainer.seed or DEFAULT_SEED
+
+
+def advised_run(sources: Sequence[SourceRecord], trainer: Trainer, samples: int) -> MegatronRun:
+    """Give the run that the printed arguments make. `trainer` has a `seq_length`."""
+    split, surplus = advised_split(sources, trainer), advised_surplus(sources, trainer)
+    return MegatronRun(trainer.seq_length or 1, samples, seed_of(trainer), split, surplus)
+
+
+def as_printed(weight: float) -> float:
+    """Give a weight as the trainer reads it from data_blend.txt, per_split.json or the arguments."""
+    return float(f"{weight:.12g}")
+
+
 def megatron_arguments(manifest: Manifest, version: str, trainer: Trainer) -> dict[str, str]:
-    split, surplus = advised_split(manifest, trainer), advised_surplus(manifest, trainer)
+    split, surplus = advised_split(manifest.sources, trainer), advised_surplus(manifest.sources, trainer)
     common = [] if surplus == DEFAULT_SURPLUS else ["--mid-level-dataset-surplus", f"{surplus:g}"]
     if protocol_of(manifest.store) == "s3":
         common += _S3_FLAGS
     # Megatron evaluates by default, and crashes if there is nothing to evaluate on.
     evaluation = ["--eval-iters", "0"] if split and not holds_out(split) else []
     arguments = {"megatron": shlex.join(_data_flags(manifest, version, split) + evaluation + common)}
-    if has_validation(manifest):
+    if has_validation(manifest.sources):
         arguments[LOSS_PER_SOURCE] = shlex.join(_loss_per_source_flags(manifest) + common)
     return arguments | {BRIDGE: _for_bridge(manifest, split, surplus), NEOX: _for_neox(manifest)}
 
@@ -219,7 +235,7 @@ def _loss_per_source_flags(manifest: Manifest) -> list[str]:
 
 def _blend(manifest: Manifest, split: str) -> tuple[list[str], list[float]] | None:
     weighted = manifest.weighted_prefixes(split)
-    prefixes, weights = [prefix for _, prefix in weighted], [float(f"{weight:.12g}") for weight, _ in weighted]
+    prefixes, weights = [prefix for _, prefix in weighted], [as_printed(weight) for weight, _ in weighted]
     return (prefixes, weights) if weighted else None
 
 
@@ -265,15 +281,30 @@ def stage_steps(blend: Blend) -> dict[str, int]:
     return {stage.name: max(1, stage.target_tokens // step_tokens) for stage in blend.stages or []}
 
 
-def with_phases(arguments: dict[str, str], blend: Blend) -> dict[str, str]:
-    """Add the phase flags to one stage's arguments. They are the same in every stage."""
-    ends = list(itertools.accumulate(stage_steps(blend).values()))
-    if not ends:
-        return arguments
+def phase_samples(blend: Blend, sources: Sequence[SourceRecord]) -> dict[str, range]:
+    """Give the samples of each stage, or under "" those of a blend without stages. `trainer` has the batch."""
     batch = _batch_size(blend.trainer) or 1
-    flags = f"--seq-length {blend.trainer.seq_length} --global-batch-size {batch} --train-samples {ends[-1] * batch}"
-    if len(ends) > 1:
-        flags += f" --phase-transition-iterations {','.join(map(str, ends[:-1]))}"
+    tokens = blend.target_tokens or sum(source.drawn_tokens for source in sources)
+    steps = stage_steps(blend) or {"": max(1, tokens // (batch * (blend.trainer.seq_length or 1)))}
+    bounds = itertools.accumulate((count * batch for count in steps.values()), initial=0)
+    return dict(zip(steps, itertools.starmap(range, itertools.pairwise(bounds)), strict=True))
+
+
+def run_flags(blend: Blend, sources: Sequence[SourceRecord]) -> str:
+    """Give the flags for the size of the run. They are the same in every stage."""
+    batch = _batch_size(blend.trainer) or 1
+    *transitions, end = (samples.stop for samples in phase_samples(blend, sources).values())
+    flags = [f"--seq-length {blend.trainer.seq_length} --global-batch-size {batch} --train-samples {end}"]
+    if transitions:
+        flags.append(f"--phase-transition-iterations {','.join(str(sample // batch) for sample in transitions)}")
+    return " ".join(flags)
+
+
+def with_phases(arguments: dict[str, str], blend: Blend) -> dict[str, str]:
+    """Add the phase flags to one stage's arguments."""
+    if not stage_steps(blend):
+        return arguments
+    flags = run_flags(blend, [])
     phased = [name for name in ("megatron", LOSS_PER_SOURCE) if name in arguments and not is_withheld(arguments[name])]
     return arguments | {name: f"{arguments[name]} {flags}" for name in phased}
 
