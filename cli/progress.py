@@ -23,8 +23,8 @@ def _stage(progress: SourceProgress) -> str:
 def _detail(progress: SourceProgress) -> str:
     if progress.stage == "reading":
         return counted(progress.chunks, "cached chunk") if progress.chunks else ""
-    detail = progress.describe_tokens() if progress.tokens else ""
-    if progress.stage == "tokenizing" and (left := progress.seconds_left) is not None:
+    detail = progress.describe_tokens() if progress.tokens or progress.stage == "annotating" else ""
+    if progress.stage in ("tokenizing", "annotating") and (left := progress.seconds_left) is not None:
         detail += f", {short_count(progress.tokens_per_second)}/s, {datetime.timedelta(seconds=round(left))} left"
     return detail
 

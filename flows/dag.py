@@ -1,20 +1,23 @@
 """The DAG. Prefect runs it, and so does `InLine` when there is nothing to do. It does not import Prefect.
 
-resolve ─┬─ tokenize[a] ─┬─ select ─┬─ merge[a] ─┬─ export[format] ── assemble
-         └─ tokenize[b] ─┘          └─ merge[b] ─┘
+resolve ─┬─ tokenize[a] ─┬─ select ─┬─ merge[a] ── annotate[a] ─┬─ export[format] ── assemble
+         └─ tokenize[b] ─┘          └─ merge[b] ── annotate[b] ─┘
 
-Stages go through all of that one after another. The variants of a sweep part ways after the merges.
+Only a blend with a teacher is annotated. Stages go up to the merges one after another. The variants of a sweep part
+ways at the exports.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tokenblend.errors import Damaged, TokenblendError
+from tokenblend.errors import Damaged, TokenblendError, explaining
 from tokenblend.experiments.sweep import Draw, WriteIndex, settle_variants
+from tokenblend.export.job import describe_export
 from tokenblend.export.outputs import exports_of
 from tokenblend.export.room import check_room_to_export, check_room_to_merge
+from tokenblend.export.shares import source_records
 from tokenblend.flows.repair import discard_damaged
 from tokenblend.flows.result import Outcome
 from tokenblend.flows.runners import Output, Pending, Runner
@@ -22,6 +25,7 @@ from tokenblend.run.context import Context
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.recording import TokenizedSource
 from tokenblend.selection.source import ResolvedSource
+from tokenblend.steps.annotate import Annotate, check_room_to_annotate
 from tokenblend.steps.assemble import Assemble, AssembleStages
 from tokenblend.steps.budget import BeginStage, Reweigh
 from tokenblend.steps.export import Export
@@ -70,6 +74,8 @@ class _Pass:
                 self._run_sweep(context, blend, outcome)
             elif self._prepare_sources(context, blend, outcome):
                 self._assemble_all(context, [outcome])
+            if not (outcome.has_failed or outcome.published or outcome.index_changed is not None):  # as with `only`
+                self._annotate(context, list(outcome.parts.values()) or [outcome], context.wanted)
         return outcome
 
     def _run_stages(self, context: Context, blend: ResolvedBlend, outcome: Outcome) -> None:
@@ -81,7 +87,9 @@ class _Pass:
             if not self._prepare_sources(stage, blend, before):
                 return
         parts = list(outcome.parts.values())
-        stages = dict(zip(outcome.parts, self._assemble_all(context, parts), strict=True))
+        if not (published := self._assemble_all(context, parts)):
+            return
+        stages = dict(zip(outcome.parts, published, strict=True))
         merged = [source for part in parts for source in part.merged.values()]
         outcome.published = self._one(AssembleStages(context, stages, merged))
 
@@ -92,7 +100,9 @@ class _Pass:
         settled = settle_variants(drawn.specs, outcome.blend or blend, outcome.merged)
         for name, (spec, own_blend) in settled.items():
             outcome.parts[name] = replace(outcome, spec=spec, blend=own_blend, parts={})
-        variants = dict(zip(settled, self._assemble_all(context, list(outcome.parts.values())), strict=True))
+        if not (published := self._assemble_all(context, list(outcome.parts.values()))):
+            return
+        variants = dict(zip(settled, published, strict=True))
         specs = {name: spec for name, (spec, _) in settled.items()}
         outcome.index_changed = self._one(WriteIndex(context, specs, variants))
 
@@ -125,8 +135,33 @@ class _Pass:
             outcome.new_chunks[name] = len(chunks.tokenized) - tokenized_before[name]
         return len(outcome.merged) == len(spec.sources)
 
+    def _annotate(self, context: Context, blends: list[Outcome], names: Container[str]) -> bool:
+        """Add the teacher's predictions to the merged sources of these names. Tells whether none has failed."""
+        if not context.spec.blend.teacher:
+            return True
+        steps: dict[tuple[str | None, str], tuple[str, Annotate]] = {}
+        for part in blends:
+            assert part.blend
+            stage, within = part.spec.stage, context.within(part.spec)
+            for name, merged in part.merged.items():
+                step = Annotate(within, name, part.blend, merged)
+                if name in names and (step.trains or (stage, name) not in steps):  # a sweep's variants share one step
+                    steps[stage, name] = f"{stage}: {name}" if stage else name, step
+        check_room_to_annotate([step for _, step in steps.values()])
+        annotated, failures = self._each(steps)
+        for part in blends:
+            part.merged |= {name: source for (stage, name), source in annotated.items() if stage == part.spec.stage}
+            part.failures |= {name: error for (stage, name), error in failures.items() if stage == part.spec.stage}
+        return not failures
+
     def _assemble_all(self, context: Context, blends: list[Outcome]) -> list[Published]:
-        """Export and assemble blends whose sources are complete. None is assembled unless all could be exported."""
+        """Annotate, export and assemble blends whose sources are merged. None is assembled unless all can be."""
+        if context.spec.blend.teacher:
+            with explaining():
+                for part in blends:
+                    _refuse_before_annotating(context, part)
+        if not self._annotate(context, blends, context.spec.sources):
+            return []
         steps = {}
         for number, part in enumerate(blends):
             assert part.blend
@@ -175,6 +210,14 @@ class _Pass:
 
     def _one(self, step: Step[Output]) -> Output:
         return self._all({None: (_label(step.context), step)})[None]
+
+
+def _refuse_before_annotating(context: Context, part: Outcome) -> None:
+    """Raise what the later steps would refuse anyway, before the teacher has worked for days."""
+    assert part.blend
+    source_records(part.spec, part.blend, part.merged)
+    for format in part.spec.blend.outputs.exports:
+        describe_export(context.store, part.spec, part.blend.pinned, [], set(), format).check_options()
 
 
 def _label(context: Context) -> str:

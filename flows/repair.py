@@ -12,18 +12,22 @@ from tokenblend.fs.checksums import first_damaged
 from tokenblend.fs.spill import batched
 from tokenblend.run.context import Context
 from tokenblend.selection.recording import TokenizedSource
+from tokenblend.steps.annotate import Annotate
 from tokenblend.steps.assemble import Assemble, AssembleStages
 from tokenblend.steps.budget import Reweigh
 from tokenblend.steps.export import Export
 from tokenblend.steps.merge import Merge
 from tokenblend.steps.select import Select
 from tokenblend.steps.step import Step
+from tokenblend.store.annotations import Annotated
 from tokenblend.store.chunks import delete_damaged_chunks
 from tokenblend.store.exports import Exported
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.origins import origin_files
 from tokenblend.store.prefixes import label_of
+from tokenblend.store.records import read_record
 from tokenblend.store.selections import read_selection
+from tokenblend.versions.write import damaged_predictions
 
 _CHUNKS_A_JOB = 64
 _log = logging.getLogger(__name__)
@@ -40,6 +44,8 @@ def discard_damaged(step: Step[Any]) -> bool:
             found = [_discard_selection(context, step.selected.sources[name]) for name in cut]
         case Merge():
             found = [_discard_origins(context, step.source), _discard_selection(context, step.source)]
+        case Annotate():
+            found = [_discard_merge(context, step.merged)]
         case Export():
             found = [_discard_merge(context, source) for source in step.merged.values()]
             found += [_discard_origins(context, source.tokenized) for source in step.merged.values()]
@@ -48,6 +54,9 @@ def discard_damaged(step: Step[Any]) -> bool:
             found += [_discard_export(context, exported.record) for exported in step.exports.values()]
         case AssembleStages():
             found = [_discard_merge(context, source) for source in step.merged]
+    if isinstance(step, Export | Assemble | AssembleStages):
+        merged = step.merged if isinstance(step, AssembleStages) else step.merged.values()
+        found += [_discard_predictions(context, table) for source in merged for table in source.predictions.values()]
     return any(found)
 
 
@@ -84,6 +93,17 @@ def _discard_merge(context: Context, source: MergedSource) -> bool:
         folder.delete(MANIFEST)
         folder.delete(f"{label_of(damaged.rpartition('.')[0])}.json")
     return bool(damaged)
+
+
+def _discard_predictions(context: Context, annotated: Annotated) -> bool:
+    """Only the damaged files go. The annotate step then misses them, and computes their contexts alone."""
+    damaged = dict(damaged_predictions(context, annotated))
+    for damage in damaged.values():
+        _log.warning("%s Making it again.", damage)
+    if damaged:
+        context.store.root.delete(*damaged)
+        context.teacher_work.forget(context.store.root / annotated.cache)
+    return bool(damaged) or read_record(context.store.root / annotated.name, MANIFEST, Annotated) is None
 
 
 def _discard_export(context: Context, exported: Exported) -> bool:

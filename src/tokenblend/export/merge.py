@@ -44,6 +44,11 @@ class MergedSource(msgspec.Struct, frozen=True):
     cached: bool
     predictions: dict[str, Annotated] = {}
     """By split, once the annotate step has added them."""
+    predictions_cached: bool = True
+
+    @property
+    def is_all_cached(self) -> bool:
+        return self.tokenized.cached and self.cached and self.predictions_cached
 
 
 def _columns_of(source: TokenizedSource) -> list[str]:

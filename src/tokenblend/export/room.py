@@ -1,4 +1,4 @@
-"""Checks for free disk before the merges and before the exports. What cannot fit is refused; an estimate only warns."""
+"""Checks for free disk before merges, predictions and exports. What cannot fit is refused; an estimate only warns."""
 
 import contextlib
 import logging
@@ -79,6 +79,23 @@ def check_room_to_merge(context: Context, selected: SelectedBlend) -> None:
         entries = [merged_name(name, key), *([twin.name] if twin else [])]
         left += max(0, size_bytes - max(held_bytes(root / entry) for entry in entries))
     require_room(root, "The merged files", left, f"The tokenized chunks are kept. Lower `target_tokens`, {_STORE_FIX}")
+
+
+def predictions_size(tokens: int, top_k: int) -> Size:
+    """A larger vocabulary takes a little more than the usual, which is GPT-2's."""
+    return Size(1.5 * top_k * tokens, (2.4 * top_k + 8) * tokens)
+
+
+@explaining()
+def check_room_for_predictions(context: Context, size: Size, cache: str | None = None) -> None:
+    """With a `cache`, whatever that holds is taken to be part of `size`."""
+    root = context.store.root
+    if _may_fill(root, size.usual):
+        left = _less(size, held_bytes(root / cache) if cache else 0)
+        for warning in _check(
+            root, "The teacher's predictions", left, f"Lower `target_tokens` or `top_k`, {_STORE_FIX}"
+        ):
+            _log.warning("%s", warning)
 
 
 @explaining()

@@ -19,6 +19,7 @@ from tokenblend.run.chunk_counts import ChunkCounts
 from tokenblend.run.locked import Locked
 from tokenblend.run.placement import check_placement, placement_warnings
 from tokenblend.run.progress import SourceProgress
+from tokenblend.run.teacher_work import TeacherWork
 from tokenblend.spec.checked import Spec
 from tokenblend.store.layout import Store
 from tokenblend.store.read_only import looking_at
@@ -47,7 +48,8 @@ class Context:
     is_repairing: bool = False
     """Whether this run has met damage, and so checks what it would otherwise take to be whole."""
     checked: set[str] = field(default_factory=set)
-    """The entries of the store that this run has hashed."""
+    """The entries of the store that this run has hashed, and a teacher's files that it has hashed or written."""
+    teacher_work: TeacherWork = field(default_factory=TeacherWork)
     _locks: dict[str, threading.Lock] = field(default_factory=dict)
 
     @functools.cached_property

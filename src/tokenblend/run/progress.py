@@ -4,26 +4,29 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from tokenblend.wording import short_count
 
-Stage = Literal["waiting", "reading", "tokenizing", "tokenized", "merging", "complete", "cached", "failed", "skipped"]
+Busy = Literal["reading", "tokenizing", "merging", "annotating"]
+Stage = Busy | Literal["waiting", "tokenized", "merged", "complete", "cached", "failed", "skipped"]
 
-BUSY_STAGES = ("reading", "tokenizing", "merging")
+BUSY_STAGES = get_args(Busy)
 
 
 @dataclass
 class SourceProgress:
     stage: Stage = "waiting"
     tokens: int = 0
-    """Until the source is finished, only those that had to be tokenized."""
+    """Until the source is finished, only those that had to be tokenized, or annotated."""
     fraction: float = 0.0
     started: float = field(default_factory=time.monotonic)
     chunks: int = 0
     """How many it has fetched since it last started."""
     has_tokenized: bool = False
     cap_tokens: int | None = None
+    missing_tokens: int = 0
+    """Those that the teacher's cache lacked."""
 
     def restart(self) -> None:
         self.stage, self.started = "reading", time.monotonic()
@@ -36,6 +39,14 @@ class SourceProgress:
             self.stage, self.has_tokenized = "tokenizing", True
             self.tokens += new_tokens
         self.fraction = min(1.0, self.fraction + fraction)
+
+    def begin_annotating(self, missing_tokens: int) -> None:
+        self.started, self.tokens, self.fraction = time.monotonic(), 0, 0.0
+        self.stage, self.missing_tokens = "annotating", missing_tokens
+
+    def advance_annotating(self, tokens: int) -> None:
+        self.tokens += tokens
+        self.fraction = self.tokens / self.missing_tokens
 
     @contextlib.contextmanager
     def noting_failure(self) -> Iterator[None]:
@@ -52,6 +63,8 @@ class SourceProgress:
         """Count towards the cap. Whole chunks are tokenized, and may hold far more than that."""
         if self.cap_tokens and self.stage in ("reading", "tokenizing"):
             return f"{short_count(self.fraction * self.cap_tokens)} of {short_count(self.cap_tokens)} tokens"
+        if self.stage == "annotating":
+            return f"{short_count(self.tokens)} of {short_count(self.missing_tokens)} tokens"
         return f"{short_count(self.tokens)} tokens"
 
     @property

@@ -12,6 +12,7 @@ from tokenblend.selection.rules import Rules
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.spec.budget import Budget, Shares, Spent, shares, sized_sources
 from tokenblend.spec.checked import Spec
+from tokenblend.store.manifest import TeacherRecord
 
 
 class ResolvedBlend(msgspec.Struct, frozen=True):
@@ -56,6 +57,12 @@ class ResolvedBlend(msgspec.Struct, frozen=True):
             new_documents = None if max_samples is None else max(0, max_samples - spent.documents)
             earlier = Earlier(self.used, new_tokens, new_documents)
         return SourceRequest(resolved, self.rules, self.caps.get(name), earlier)
+
+    def teacher_record(self, spec: Spec) -> TeacherRecord | None:
+        model, options, seq_length = self.teacher, spec.blend.teacher, spec.blend.trainer.seq_length
+        if not (model and options and seq_length):
+            return None
+        return TeacherRecord(model.name, model.commit, model.key, options.top_k, seq_length, model.probe)
 
     def with_budget(self, budget: Budget) -> "ResolvedBlend":
         return msgspec.structs.replace(self, budget=budget)

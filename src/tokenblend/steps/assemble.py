@@ -32,7 +32,14 @@ from tokenblend.store.tokenizers import SAVED
 from tokenblend.versions.chat_templates import templates_in_use, with_templates
 from tokenblend.versions.inputs import check_locked, record_inputs
 from tokenblend.versions.warnings import blend_warnings, named_warnings
-from tokenblend.versions.write import Published, check_exports, check_merges, exported_files, write_version
+from tokenblend.versions.write import (
+    Published,
+    check_exports,
+    check_merges,
+    check_predictions,
+    exported_files,
+    write_version,
+)
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,7 @@ class Assemble(Step[Published]):
 
     def _check_tokens(self, takes_exports: bool) -> None:
         check_merges(self.context, self.merged.values())
+        check_predictions(self.context, self.merged.values())
         if takes_exports:
             check_exports(self.context, self.exports.values())
 
@@ -121,6 +129,7 @@ class AssembleStages(Step[Published]):
 
     def _check_tokens(self, takes_exports: bool) -> None:
         check_merges(self.context, self.merged)
+        check_predictions(self.context, self.merged)
         for stage in self.stages.values():
             if not stage.changed and stage.folder.is_local:
                 check_files(stage.folder, exported_files(stage.manifest), "Run the blend again.")
@@ -166,6 +175,7 @@ def _describe(
             and pad_id not in (None, pinned.tokenizer.eod_id)
             and merged[name].tokenized.resolved.recipe.eod_id == pad_id
         ],
+        teacher=blend.teacher_record(spec),
     )
     manifest.warnings = blend_warnings(spec, blend, merged, manifest)
     return manifest
@@ -175,6 +185,8 @@ def _entries(manifest: Manifest, merged: Mapping[str, MergedSource], store: Stor
     """List what `gc` must keep for the version, and for a rerun with nothing to do."""
     sources = (merged[name] for name in blend.sources if name in merged)
     entries = [name for source in sources for name in (*source.tokenized.entries, source.record.name)]
+    tables = (annotated for source in merged.values() for annotated in source.predictions.values())
+    entries += sorted({name for annotated in tables for name in (annotated.name, annotated.cache)})
     entries += [record.entry for record in manifest.exports.values()]
     return [*entries, *blend.superseded, blend.pinned.folder.removeprefix(f"{store.root.url}/")]
 

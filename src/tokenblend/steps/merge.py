@@ -55,7 +55,9 @@ class Merge(SourceStep[MergedSource]):
         return MergedSource(self.source, merged, cached=False)
 
     def show_done(self, output: MergedSource) -> None:
-        stage: Stage = "cached" if output.cached and self.source.cached else "complete"
+        stage: Stage = "cached" if output.is_all_cached else "complete"
+        if self.context.spec.blend.teacher:
+            stage = "merged"
         self.context.progress[self.name].finish(stage, self.source.record.counts.tokens)
 
 

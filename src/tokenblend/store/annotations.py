@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.arrays import Integers, Table
-from tokenblend.errors import DataError, redact
+from tokenblend.errors import Damaged, redact
 from tokenblend.fs.checksums import DamagedFile, FileSum, check_file, sum_of_stream
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
@@ -131,7 +131,7 @@ class PredictionReader:
         def compressed(fragment: tuple[int, int, int]) -> tuple[bytes, int]:
             sequence, start, length = fragment
             if (place := self._place_of(fragment)) is None:
-                raise DataError(
+                raise Damaged(
                     f"The teacher has not seen tokens {start:,} to {start + length:,} of document {sequence:,} as one "
                     f"context, by {redact(self.store.path(self.entry))}. If the rows have the blend's "
                     "`trainer.seq_length`, that table is damaged: `tokenblend verify` tells."

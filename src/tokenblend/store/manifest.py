@@ -42,6 +42,11 @@ class TeacherRecord(msgspec.Struct):
     probe: tuple[float, ...] = ()
     """Of a teacher on a server: what it answered to fixed texts, which stands for its weights."""
 
+    @property
+    def identity(self) -> tuple[str, int, int]:
+        """All of it that decides the predictions for given documents."""
+        return self.key, self.top_k, self.seq_length
+
 
 class PredictionsRecord(msgspec.Struct):
     """The teacher's predictions for one split of a source."""
@@ -337,8 +342,7 @@ def content_id(manifest: Manifest) -> str:
         sorted([*part_content(part), f"{weight:.12g}"] for weight, _, part in parts)
         for parts in map(manifest.weighted_parts, ("train", "valid"))
     ]
-    teacher = manifest.teacher
-    return key_of(splits, *([teacher.key, teacher.top_k, teacher.seq_length] if teacher else []))[:_DIGITS]
+    return key_of(splits, *(manifest.teacher.identity if manifest.teacher else ()))[:_DIGITS]
 
 
 def content_id_of_stages(stages: list[Manifest]) -> str:

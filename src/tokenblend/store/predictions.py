@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenblend.arrays import Table
-from tokenblend.errors import DataError, redact
+from tokenblend.errors import redact
 from tokenblend.fs.checksums import DamagedFile, FileSum, check_size
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import Bytes, checksum, key_of
@@ -88,8 +88,6 @@ def compress(predictions: Predictions) -> bytes:
     The top one is set so that the kept mass stays exact, since a loss works with what is left of 1.
     """
     logprobs = predictions.logprobs
-    if not np.isfinite(logprobs[:, 0]).all():
-        raise DataError("The teacher's output is not a number. Give it `dtype: float32` or `dtype: bfloat16`.")
     below_top = logprobs[:, :1] - logprobs
     steps = np.rint(np.clip(below_top * _STEPS_PER_NAT, 0, 2**16 - 1))
     exact, rounded = (np.exp(-nats).sum(axis=1, dtype=np.float64) for nats in (below_top, steps / _STEPS_PER_NAT))

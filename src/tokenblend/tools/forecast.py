@@ -93,7 +93,7 @@ def _cuts_in_sample(
     return found, not mask.all()
 
 
-class _InThisThread:
+class InThisThread:
     """A backend for a few chunks, which are not worth starting a process for."""
 
     count = 1
@@ -121,7 +121,7 @@ def _rehearse(context: Context, request: SourceRequest) -> Forecast:
 def _count(context: Context, request: SourceRequest) -> Forecast:
     with tempfile.TemporaryDirectory(prefix="tokenblend-plan-") as folder:
         scratch = Store(Folder(folder))
-        context = replace(context, store=scratch, workers=Workers(_InThisThread))
+        context = replace(context, store=scratch, workers=Workers(InThisThread))
         request = msgspec.structs.replace(request, resolved=replace(request.resolved, store=scratch))
         record, selection = describe_selection(request, *choose_documents(context, request, force=False))
         cuts = [

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import msgspec
 
@@ -10,14 +10,24 @@ from tokenblend.errors import redact
 from tokenblend.export.job import ExportedBlend
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.trainers import refuse_useless_outputs
-from tokenblend.fs.checksums import FileSum, all_present, check_files, first_damaged, sum_of_bytes
+from tokenblend.fs.checksums import (
+    DamagedFile,
+    FileSum,
+    all_present,
+    check_file,
+    check_files,
+    first_damaged,
+    sum_of_bytes,
+)
 from tokenblend.fs.folder import SET_ASIDE, Folder
 from tokenblend.fs.overlap import at_once, each
 from tokenblend.fs.owners import unique_name
 from tokenblend.run.context import Context
 from tokenblend.store import keys
+from tokenblend.store.annotations import Annotated
 from tokenblend.store.layout import CURRENT, INPUTS, MANIFEST, TOP_LEVEL, Store, registration_name, version_name
 from tokenblend.store.manifest import Manifest, describe_stray, encode_manifest, stray_shards
+from tokenblend.store.predictions import read_file
 from tokenblend.store.records import Registration, read_record, write_record
 from tokenblend.versions.publish import publish
 
@@ -106,6 +116,31 @@ def check_exports(context: Context, exports: Iterable[ExportedBlend]) -> None:
     for exported in exports:
         if exported.cached:
             _check_once(context, exported.record.name, exported.record.files)
+
+
+def check_predictions(context: Context, sources: Iterable[MergedSource]) -> None:
+    """Hash the predictions that earlier runs wrote. Object storage guards its own bits, so there only if forced."""
+    if context.store.root.is_local or context.force:
+        for annotated in (annotated for source in sources for annotated in source.predictions.values()):
+            for _, damage in damaged_predictions(context, annotated):
+                raise DamagedFile(f"{damage} Run the blend again.")
+
+
+def damaged_predictions(context: Context, annotated: Annotated) -> Iterator[tuple[str, DamagedFile]]:
+    """Hash a table and the files that it leads to, each once in a run. Yields the damaged ones' names in the store."""
+    root, table = context.store.root, f"{annotated.name}/{annotated.table}"
+    checks: dict[str, Callable[[], object]] = {table: functools.partial(check_file, root, table, annotated.table_sum)}
+    for file in annotated.files:
+        checks[f"{annotated.cache}/{file.name}"] = functools.partial(read_file, root / annotated.cache, file)
+    for name, check in checks.items():
+        context.raise_if_stopped()
+        try:
+            with context.lock_for("check predictions"):
+                if name not in context.checked:
+                    check()
+                    context.checked.add(name)
+        except DamagedFile as damage:
+            yield name, damage
 
 
 def _check_once(context: Context, entry: str, files: Mapping[str, FileSum]) -> None:
