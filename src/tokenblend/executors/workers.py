@@ -26,8 +26,8 @@ def _explained(function: Callable[[Job], Result], job: Job) -> Result:
 class Workers:
     """The workers that all sources of a run share. Nothing starts until the first job."""
 
-    def __init__(self, start: Callable[[], Backend]) -> None:
-        self._start = start
+    def __init__(self, start: Callable[[], Backend], less_memory: str = "Try fewer --workers.") -> None:
+        self._start, self._less_memory = start, less_memory
         self._started: Backend | None = None
         self._lock = threading.RLock()
         self._closed = False
@@ -77,7 +77,7 @@ class Workers:
                         )
                         submit(job, attempt + 1)
                     else:
-                        raise TransientError("Workers keep dying, most likely for lack of memory. Try fewer --workers.")
+                        raise TransientError(f"Workers keep dying, most likely for lack of memory. {self._less_memory}")
         finally:
             for future in running:
                 future.cancel()

@@ -28,7 +28,7 @@ _SLICES_PER_BATCH = 8
 _LENGTH_CLASSES_PER_DOUBLING = 5
 """A batch holds one class, which bounds its padding. No class spans a power of two, since models such as Phi-3 change
 their position encoding with the padded length there."""
-_LESS_MEMORY = "Use several GPUs with `device: spread`, a smaller `dtype`, or a vLLM server with `url`."
+LESS_MEMORY = "Use several GPUs with `device: spread`, a smaller `dtype`, or a vLLM server with `url`."
 
 _loading = threading.Lock()
 _loaded: dict[tuple[str, str], "Loaded"] = {}
@@ -108,7 +108,7 @@ def _load(model: PinnedModel) -> Loaded:
                 output_loading_info=True,
             )
         except Exception as error:
-            fix = _LESS_MEMORY if _is_out_of_memory(error) else "One with its own code needs `trust_remote_code: true`."
+            fix = LESS_MEMORY if _is_out_of_memory(error) else "One with its own code needs `trust_remote_code: true`."
             raise DataError(f"Cannot load {model.name}: {str(error).strip()[:500]}\n{fix}") from error
     if missing := sorted(report["missing_keys"]):  # `transformers` has filled them with random numbers
         what = "causal language model" if model.head == "causal" else "classifier"
@@ -152,7 +152,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 def _shrink(loaded: Loaded, contexts: int, longest: int) -> None:
     """Halve the batch. For a single context, that still halves the slices of the output layer."""
     if contexts == 1 and loaded.batch_tokens <= _SLICES_PER_BATCH * 16:
-        raise TokenblendError(f"{loaded.name} runs out of memory on one context of {longest:,} tokens. {_LESS_MEMORY}")
+        raise TokenblendError(f"{loaded.name} runs out of memory on one context of {longest:,} tokens. {LESS_MEMORY}")
     loaded.most_tokens = (loaded.batch_tokens if contexts == 1 else contexts * longest) // 2
     logging.getLogger("tokenblend").warning(
         "%s ran out of memory, so its batches now have %d tokens.", loaded.name, loaded.batch_tokens

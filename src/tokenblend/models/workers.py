@@ -7,7 +7,7 @@ import threading
 from tokenblend.errors import Stopped
 from tokenblend.executors.backend import Backend
 from tokenblend.executors.workers import Workers
-from tokenblend.models.forward import require_torch
+from tokenblend.models.forward import LESS_MEMORY, require_torch
 from tokenblend.spec.models import ModelOptions
 
 _PROCESSES_FOR_SERVERS = 2
@@ -30,7 +30,7 @@ class ModelWorkers:
         with self._lock:
             if self._closed:
                 raise Stopped
-            return self._by_device.setdefault(device, Workers(functools.partial(self._start, device)))
+            return self._by_device.setdefault(device, Workers(functools.partial(self._start, device), LESS_MEMORY))
 
     def close(self) -> None:
         with self._lock:

@@ -115,7 +115,8 @@ def open_locked(url: str, overrides: Mapping[str, Any], today: Spec | None = Non
     code_keys = set(keys_that_run_code(config)) - ({"trust_remote_code"} if trusts_tokenizer else set())
     if code_keys and not given.get("trust_code"):
         raise BlendFileError(
-            f"{redact(url)} runs its own code, through `{min(code_keys)}`. If you trust it, add --trust-code."
+            f"{redact(url)} runs its own code or asks for a key, through `{min(code_keys)}`. If you trust it, add "
+            "--trust-code."
         )
     if config.get("after"):
         config["after"] = _after_today(config["after"], move, today)
