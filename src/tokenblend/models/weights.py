@@ -60,6 +60,8 @@ def hub_weights(repo: str, commit: str, trust_remote_code: bool, store: Store) -
 
         folder = _download(repo, commit, _SMALL_FILES)
         if is_offline_mode():
+            if not any(Path(folder).glob("*.safetensors")):
+                raise DataError(f"The weights of {repo} are not on this machine. Unset HF_HUB_OFFLINE.")
             return _hash_folder(folder, trust_remote_code)
         listed = _hub_checksums(repo, commit)
 
