@@ -67,6 +67,8 @@ class Assemble(Step[Published]):
         manifest.warnings += templates.warnings
         if templates.by_name and templates.by_name != blend.pinned.tokenizer.chat_templates:
             tokenizer = with_templates(tokenizer, templates.by_name)
+        if spec.blend.teacher:
+            tokenizer = _padding_on_the_right(tokenizer)
         contents |= {f"tokenizer/{name}": data for name, data in tokenizer.items()}
         inputs = record_inputs(context, blend, merged, dict(original.items() - tokenizer.items()))
         contents |= inputs.code
@@ -136,6 +138,12 @@ class AssembleStages(Step[Published]):
 
     def was_cached(self, output: Published) -> bool:
         return not output.changed
+
+
+def _padding_on_the_right(files: dict[str, bytes]) -> dict[str, bytes]:
+    """axolotl pads the teacher's rows on the right whatever the tokenizer does, and Gemma's pads on the left."""
+    config = json.loads(files["tokenizer_config.json"]) | {"padding_side": "right"}
+    return files | {"tokenizer_config.json": json.dumps(config, indent=2).encode() + b"\n"}
 
 
 def _describe(

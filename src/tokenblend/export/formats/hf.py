@@ -61,7 +61,7 @@ _CONFIGS = ".huggingface.yaml"
 """`load_dataset` reads it as it would a README.md. It is hidden, so other readers see a folder of Parquet alone."""
 
 _AXOLOTL_DISTILLATION = (
-    "# The log-probs are over the whole vocabulary and at temperature 1. The tokenizer must pad on the right.",
+    "# The log-probs are over the whole vocabulary and at temperature 1, and axolotl does not rescale them.",
     "plugins: [axolotl.integrations.kd.KDPlugin]",
     "kd_trainer: true",
     "kd_alpha: 1.0",
