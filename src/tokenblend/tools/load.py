@@ -24,7 +24,14 @@ from tokenblend.store.columns import COLUMNS, IGNORED_LABEL, LOSS_MASK, Column, 
 from tokenblend.store.document_ids import DocumentIds
 from tokenblend.store.keys import parts_key
 from tokenblend.store.layout import STAGES
-from tokenblend.store.manifest import Manifest, SourceRecord, open_blend, open_version, repair_advice
+from tokenblend.store.manifest import (
+    Manifest,
+    SourceRecord,
+    open_blend,
+    open_version,
+    repair_advice,
+    require_token_output,
+)
 from tokenblend.store.origins import open_origins, origin_files
 from tokenblend.store.prefixes import LENGTHS_OFFSET_BYTES
 from tokenblend.store.records import Part
@@ -313,6 +320,7 @@ def load(
             f"seq_length={seq_length}: the teacher read rows of {computed:,} tokens, and its predictions hold for no "
             f"others. Give seq_length={computed}, or change `trainer.seq_length` and run the blend again."
         )
+    require_token_output(url, manifest)
     if _SPLITS[split] == "valid" and not any(source.valid for source in manifest.sources):
         raise DataError(f"{redact(url)} has no validation data. Add `validation` to the blend, and run it again.")
     drawn = sum(source.drawn_tokens for source in manifest.sources)

@@ -13,12 +13,12 @@ from tokenblend.errors import BlendFileError
 from tokenblend.export.formats.megatron import as_printed
 from tokenblend.export.formats.megatron_order import Excerpt, MegatronRun, training_samples
 from tokenblend.fs.folder import Folder
-from tokenblend.report.decoding import load_decoder
+from tokenblend.report.decoding import decode_document, load_decoder, with_brackets
 from tokenblend.selection.origins import locate
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import load_spec
-from tokenblend.store.manifest import Manifest, SourceRecord, check_own_files, open_blend
-from tokenblend.store.prefixes import Prefix, SequencePlace
+from tokenblend.store.manifest import Manifest, SourceRecord, check_own_files, open_blend, require_token_output
+from tokenblend.store.prefixes import Document, Prefix, SequencePlace
 from tokenblend.tools.export_positions import Placed, documents_at, documents_in_row, find_file
 from tokenblend.tools.load import load
 from tokenblend.wording import counted, did_you_mean
@@ -91,11 +91,16 @@ def _describe(version: Version, split: str, samples: list[list[_Found]]) -> list
         if source.name in numbers
     }
     decode = load_decoder(version.folder / "tokenizer")
+    sources = {source.name: source for source in version.manifest.sources}
 
     def describe(found: _Found) -> TracedDocument:
         origin, (number, start, stop) = next(origins[found.source]), found.excerpt
         where = origin.file, origin.row, origin.id, origin.place
-        return TracedDocument(found.source, *where, number, found.tokens, start, stop, decode(found.shown.tolist()))
+        text = decode(found.shown.tolist())
+        if not (source := sources[found.source]).has_token_output:
+            document = _document(version.manifest, source, split, number)
+            text = with_brackets(decode_document(document, decode, found.tokens, source.kind))
+        return TracedDocument(found.source, *where, number, found.tokens, start, stop, text)
 
     return [list(map(describe, sample)) for sample in samples]
 
@@ -110,6 +115,7 @@ def _parts(manifest: Manifest, source: SourceRecord, split: str) -> list[tuple[s
 def trace_samples(version: Version, run: MegatronRun, samples: range) -> Trace:
     """Trace consecutive samples of a Megatron run."""
     manifest = version.manifest
+    require_token_output(version.folder.url, manifest)
     parts = [(source.name, *part) for source in manifest.sources for part in _parts(manifest, source, "train")]
     prefixes = [Prefix(prefix) for _, prefix, _ in parts]
     weights = [as_printed(weight) for weight, _ in manifest.weighted_prefixes("train")]
@@ -136,14 +142,18 @@ def trace_document(version: Version, name: str, split: str, number: int) -> Trac
     sources = {source.name: source for source in version.manifest.sources}
     if name not in sources:
         raise BlendFileError(f"--source: this version has no source `{name}`. {did_you_mean(name, sources, 'sources')}")
-    parts = _parts(version.manifest, sources[name], split)
+    ids = _document(version.manifest, sources[name], split, number).ids
+    return _one_sample(version, split, [_Found(name, Excerpt(number, 0, len(ids)), len(ids), ids)])
+
+
+def _document(manifest: Manifest, source: SourceRecord, split: str, number: int) -> Document:
+    parts = _parts(manifest, source, split)
     for prefix, numbers in parts:
         if number in numbers:
-            ids = Prefix(prefix).document(number - numbers.start).ids
-            return _one_sample(version, split, [_Found(name, Excerpt(number, 0, len(ids)), len(ids), ids)])
+            return Prefix(prefix).document(number - numbers.start)
     noun = "training document" if split == "train" else "validation document"
     held = counted(sum(len(numbers) for _, numbers in parts), noun)
-    raise BlendFileError(f"--document {number}: {name} has {held}, which count from 0.")
+    raise BlendFileError(f"--document {number}: {source.name} has {held}, which count from 0.")
 
 
 def _place_in_source(manifest: Manifest, name: str, split: str, sequence: int) -> SequencePlace:
