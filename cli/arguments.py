@@ -29,6 +29,7 @@ def _blend_arguments(command: argparse.ArgumentParser, several: bool = False) ->
     command.add_argument(name, nargs=count, metavar="BLEND", help="a blend file, or the name of a shipped blend")
     command.add_argument("--config", metavar="FILE", help="the same as BLEND, as ModelOpt spells it")
     command.add_argument("--target-tokens", metavar="N", help="the budget, such as 10B")
+    command.add_argument("--target-documents", metavar="N", help="the budget in documents, in place of that")
     command.add_argument("--tokenizer", help="a Hub id, a folder or a tokenizer.json")
     command.add_argument("--output-dir", metavar="URL")
     command.add_argument(

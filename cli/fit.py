@@ -42,7 +42,8 @@ def _print_metrics(result: FitResult) -> None:
 
 
 def _print_proposal(result: FitResult) -> None:
-    if not result.budget_tokens:
+    budget = result.budget_tokens or result.budget_documents
+    if not budget:
         print_table(("source", "weight"), [(name, f"{share:.2%}") for name, share in result.weights.items()])
         if not result.blend:
             say("\nNo limit on repetition was applied. For that, and for a blend file that runs, give --blend.")
@@ -54,7 +55,8 @@ def _print_proposal(result: FitResult) -> None:
             for name, share in result.weights.items()
         ],
     )
-    say(f"\nLimits and epochs are for {short_count(result.budget_tokens)} tokens of {result.blend}.")
+    unit = "tokens" if result.budget_tokens else "documents"
+    say(f"\nLimits and epochs are for {short_count(budget)} {unit} of {result.blend}.")
 
 
 def _print_predictions(result: FitResult) -> None:

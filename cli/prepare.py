@@ -7,18 +7,28 @@ from typing import TYPE_CHECKING, Any
 from tokenblend.cli.arguments import as_location
 from tokenblend.cli.output import optional, print_json, print_table, say, tell
 from tokenblend.cli.progress import showing_progress
-from tokenblend.cli.results import print_result, say_engine_and_store
+from tokenblend.cli.results import print_result, say_engine_and_store, say_unit
 from tokenblend.errors import BlendFailed, BlendFileError, redact
 from tokenblend.results import BlendPlan, BlendResult
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import load_spec
+from tokenblend.spec.values import Unit
 from tokenblend.wording import NOTABLE_EPOCHS, short_bytes, short_count
 
 if TYPE_CHECKING:
     from tokenblend.run.context import Context
     from tokenblend.run.locked import Locked
 
-_OVERRIDES = ("target_tokens", "tokenizer", "output_dir", "store", "workers", "scheduler", "trust_code")
+_OVERRIDES = (
+    "target_tokens",
+    "target_documents",
+    "tokenizer",
+    "output_dir",
+    "store",
+    "workers",
+    "scheduler",
+    "trust_code",
+)
 
 
 def _overrides(arguments: Namespace) -> dict[str, Any]:
@@ -48,9 +58,9 @@ def run(arguments: Namespace) -> int:
 
 def _run_locked(arguments: Namespace) -> int:
     blends = [*arguments.blends, *filter(None, [arguments.config])]
-    if arguments.target_tokens or arguments.tokenizer or len(blends) > 1:
+    if arguments.target_tokens or arguments.target_documents or arguments.tokenizer or len(blends) > 1:
         raise BlendFileError(
-            "--locked makes one version again as it was, so it takes no --target-tokens, no --tokenizer and at most "
+            "--locked makes one version again as it was, so it takes no budget, no --tokenizer and at most "
             "one blend file. For other data, run the version's config.yaml without it."
         )
     from tokenblend.run.locked import open_locked
@@ -118,12 +128,15 @@ def plan(arguments: Namespace) -> int:
     from tokenblend.tools import plan as planning
 
     found = planning.plan(blend, **overrides)
+    unit = Unit(found.unit)
     rows = [
         (
             one.name,
             optional(one.weight, ".2%"),
             optional(one.cap, ","),
-            "-" if one.error and not one.available_tokens else short_count(one.available_tokens),
+            "-"
+            if one.error and not one.available_tokens
+            else short_count(unit.of(one.available_tokens, one.available_documents)),
             optional(one.epochs and min(one.epochs, 1), ".1%"),
             optional(one.epochs and max(one.epochs, 1), ".2f"),  # as in `run`: passes over the prepared tokens
             f"{short_bytes(one.bytes_to_read)} of {short_bytes(one.input_bytes)}",
@@ -141,6 +154,7 @@ def plan(arguments: Namespace) -> int:
             say()
             print_table(("stage", "source", "weight", "cap", "epochs so far"), _stage_rows(found), (0, 1))
         say()
+        say_unit(found.unit)
         say_engine_and_store(found.engine, found.store)
         repeats = " before repeats" if any(one.epochs and one.epochs > NOTABLE_EPOCHS for one in found.sources) else ""
         outcome = (

@@ -26,6 +26,7 @@ def print_result(result: BlendResult, blend: Blend) -> None:
     if not result.stages:
         _print_sources(result.sources, result.exports)
         say()
+    say_unit(result.unit)
     say_engine_and_store(result.engine, result.store)
     verb = "Published" if result.changed else "Up to date:"
     if result.changes:
@@ -48,6 +49,11 @@ def print_result(result: BlendResult, blend: Blend) -> None:
         say(f"\n{verb} {counted(len(result.variants), 'variant')} in {result.output_dir}.")
         say("index.json there lists each one's trainer arguments, and arguments/ has them a line each for a job array.")
         say(f"After training: tokenblend fit {shlex.quote(f'{result.output_dir}/weights.csv')} LOSSES.csv")
+
+
+def say_unit(unit: str) -> None:
+    if unit != "tokens":
+        say(f"Weights, caps and epochs count {unit}.")
 
 
 def say_engine_and_store(engine: str | None, store: str | None) -> None:
@@ -89,6 +95,7 @@ def _print_exports(exports: Mapping[str, ExportResult]) -> None:
         (
             name,
             source.name,
+            f"{source.documents:,}",
             f"{source.tokens:,}",
             f"{source.trainable_tokens:,}",
             lost(source.truncated_tokens, source.truncated),
@@ -99,7 +106,9 @@ def _print_exports(exports: Mapping[str, ExportResult]) -> None:
     ]
     if rows:
         say()
-        print_table(("export", "source", "tokens", "trainable", "tokens cut off", "tokens dropped"), rows, (0, 1))
+        print_table(
+            ("export", "source", "documents", "tokens", "trainable", "tokens cut off", "tokens dropped"), rows, (0, 1)
+        )
 
 
 def _print_arguments(

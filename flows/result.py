@@ -96,6 +96,7 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
         variants=variants,
         content_id=published.manifest.content_id if published else None,
         changes=published.changes if published else _sweep_changes(variants),
+        unit=spec.blend.unit.value,
     )
 
 
@@ -199,7 +200,8 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
     tokenized, folder = merged.tokenized.record, redact(context.store.root.path(merged.record.name))
     if outcome.spec.stage:
         new_chunks, seen_chunks = outcome.new_chunks[name], 0
-    drawn, parts = outcome.blend.budget.drawn_tokens(name), record or merged.record
+    drawn, parts = outcome.blend.budget.drawn(name), record or merged.record
+    size = outcome.blend.budget.unit.of(tokenized.counts.tokens, tokenized.counts.documents)
     is_masked = not outcome.published or carries_masks(
         main_outputs(outcome.spec.blend, outcome.published.manifest.exports)
     )
@@ -208,7 +210,7 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
         status="cached" if merged.cached and merged.tokenized.cached and not new_chunks else "complete",
         weight=record.weight if record else weight,
         cap=record.cap if record else cap,
-        epochs=record.epochs if record else drawn / tokenized.counts.tokens if drawn else None,
+        epochs=record.epochs if record else drawn / size if drawn else None,
         chunks_tokenized=new_chunks,
         chunks_reused=max(0, (seen_chunks or tokenized.chunk_count) - new_chunks),
         trainable_tokens=sum(part.trainable_tokens if is_masked else part.tokens for part in parts.train),
@@ -227,7 +229,7 @@ def _over_stages(context: Context, outcome: Outcome, stages: list[StageResult]) 
             totals.append(replace(failed[0][1], error=f"stage {failed[0][0]}: {failed[0][1].error}"))
         elif parts := list(own.values()):
             made = [outcome.parts[stage] for stage in own]
-            drawn = sum(part.blend.budget.drawn_tokens(name) for part in made if part.blend)
+            drawn = sum(part.blend.budget.drawn(name) for part in made if part.blend)
             distinct = sum(part.merged[name].tokenized.record.new_documents for part in made)
             furthest = max(parts, key=lambda one: one.records)
             documents = max(distinct, furthest.documents)
@@ -235,7 +237,7 @@ def _over_stages(context: Context, outcome: Outcome, stages: list[StageResult]) 
             total = replace(
                 furthest,
                 status="cached" if all(one.status == "cached" for one in parts) else "complete",
-                weight=drawn / (context.spec.blend.target_tokens or 1),
+                weight=drawn / (context.spec.blend.target or 1),
                 cap=sum(one.cap or 0 for one in parts),
                 tokens=sum(one.tokens for one in parts),
                 trainable_tokens=sum(one.trainable_tokens for one in parts),

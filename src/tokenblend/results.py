@@ -124,6 +124,8 @@ class BlendResult:
     """Equal wherever the same tokens were made at the same weights."""
     changes: list[str] = field(default_factory=list)
     """What differs from the version that this run replaced."""
+    unit: str = "tokens"
+    """What weights, caps and epochs are about: `tokens`, or `documents` under `target_documents`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +136,8 @@ class SourcePlan:
     weight: float | None = None
     cap: int | None = None
     available_tokens: int = 0
-    """An estimate, unless the whole source has been tokenized or is small."""
+    available_documents: int = 0
+    """Estimates, unless the whole source has been tokenized or is small."""
     epochs: float | None = None
     """Drawn over available tokens. Below 1, it is the share of the source that is used, and a run has one epoch."""
     files: int = 0
@@ -171,6 +174,8 @@ class BlendPlan:
     """Why a run would fail, if that belongs to no single source."""
     store: str | None = None
     stages: list[StagePlan] = field(default_factory=list)
+    unit: str = "tokens"
+    """As in `BlendResult`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,6 +215,7 @@ class FitResult:
     predicted_runs: list[str]
     blend: str | None
     budget_tokens: int | None
+    budget_documents: int | None = None
     limits: dict[str, float]
     """The largest share of each source that `max_epochs` bounds."""
     epochs: dict[str, float]

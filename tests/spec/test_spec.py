@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tokenblend import BlendFileError
-from tokenblend.spec.budget import cap_tokens, shares
+from tokenblend.spec.budget import cap_of, shares
 from tokenblend.spec.loading import load_spec
 
 HEAD = "tokenizer: org/model\noutput_dir: out\n"
@@ -62,7 +62,7 @@ def test_a_file_as_editors_save_it(load, save):
         (f"{HEAD}sources: [{{path: a, weight: 1}}, {{path: b}}]", "`b` has no `weight` but its siblings do"),
         (f"{HEAD}sources: [{{path: a, hf_dataset: b/c}}]", "exactly one of `path`, `hf_dataset`"),
         (f"{HEAD}sources: [{{path: a, split: train}}]", "`split` goes with `hf_dataset`"),
-        (f"{HEAD}sources: [{{path: a, prompt_field: q}}]", "both `prompt_field` and `response_field`"),
+        (f"{HEAD}sources: [{{path: a, response_field: a}}]", "`response_field` needs `prompt_field`"),
         (f"{HEAD}sources: [{{path: a, name: x}}, {{path: b, name: x}}]", "two sources are named `x`"),
         (f"{HEAD}sources: [{{path: a, format: megatron}}]", "Add `tokenized_with`"),
         (f"{HEAD}sources: [{{path: a, each: [x]}}]", "no value holds `{each}`"),
@@ -128,7 +128,7 @@ sources:
     found = shares(spec.tree, {"wiki-en": 900, "wiki-no": 100})
     expected = {"a": "0.2", "b": "0.4", "wiki-en": "0.27", "wiki-no": "0.03", "code-py": "0.075", "code-go": "0.025"}
     assert found == {name: Fraction(share) for name, share in expected.items()}
-    assert cap_tokens(10**18, found["wiki-en"]) == 27 * 10**16
+    assert cap_of(10**18, found["wiki-en"]) == 27 * 10**16
     entries = [spec.sources[name].entry for name in ("a", "b", "wiki-no")]
     assert [(one.content_field, one.max_epochs, one.config) for one in entries] == [
         ("body", 2, None),

@@ -60,33 +60,33 @@ def load_base(blend: str | os.PathLike[str] | None, weights_url: str) -> Spec | 
 @dataclass(frozen=True)
 class Base:
     spec: Spec
-    available_tokens: dict[str, int]
-    """Of the sources in the runs. Empty without a budget."""
+    sizes: dict[str, int]
+    """Of the sources in the runs, in the budget's unit. Empty without a budget."""
 
     @property
-    def budget_tokens(self) -> int | None:
+    def budget(self) -> int | None:
         return _real_budget(self.spec)
 
     def limits(self) -> dict[str, float]:
         """Give the largest share of each source whose `max_epochs` bounds it."""
-        if not (budget := self.budget_tokens):
+        if not (budget := self.budget):
             return {}
         limits = {
-            source.name: _share_within(source.entry.max_epochs * self.available_tokens[source.name], budget)
+            source.name: _share_within(source.entry.max_epochs * self.sizes[source.name], budget)
             for source in self.spec.whole_tree.leaves()
-            if source.name in self.available_tokens
+            if source.name in self.sizes
         }
-        if len(limits) == len(self.available_tokens) and (total := sum(limits.values())) < 1:
+        if len(limits) == len(self.sizes) and (total := sum(limits.values())) < 1:
             raise BlendFileError(
                 f"{redact(self.spec.file or '')}: within `max_epochs`, the sources give about "
-                f"{short_count(total * budget)} of the {short_count(budget)} tokens. Raise `max_epochs`, lower the "
-                "budget, or add data."
+                f"{short_count(total * budget)} of the {short_count(budget)} {self.spec.blend.unit}. Raise "
+                "`max_epochs`, lower the budget, or add data."
             )
         return {name: limit for name, limit in limits.items() if limit < 1}
 
     def epochs(self, shares: Mapping[str, float]) -> dict[str, float]:
-        budget = self.budget_tokens or 0
-        return {name: shares[name] * budget / max(tokens, 1) for name, tokens in self.available_tokens.items()}
+        budget = self.budget or 0
+        return {name: shares[name] * budget / max(size, 1) for name, size in self.sizes.items()}
 
     def cautions(self, shares: Mapping[str, float]) -> Iterator[str]:
         weighted = (source.name for source in self.spec.tree.leaves())
@@ -94,7 +94,7 @@ class Base:
             yield f"The runs have no weights for {some_of(untried)}, so the proposal leaves that out of the blend."
         if self.spec.stages:
             yield "The proposal is one set of weights for the whole budget, so it replaces the blend's `stages`."
-        if not self.budget_tokens:
+        if not self.budget:
             yield "The blend has no `target_tokens`, so the proposal was not held to `max_epochs`. Give it a budget."
         limited = {
             source.name for source in self.spec.whole_tree.leaves() if "max_epochs" in source.entry.model_fields_set
@@ -109,7 +109,7 @@ class Base:
     def proposal_keys(self, shares: Mapping[str, float]) -> dict[str, Any]:
         """Give the keys that turn the base into the real run, at these shares."""
         keys = _at_real_budget(self.spec)
-        if self.budget_tokens:
+        if self.budget:
             keys["over_max_epochs"] = "redistribute"  # a source may be smaller than its estimate
         return keys | {"weights": as_weights(self.spec.whole_tree, shares)}
 
@@ -124,7 +124,8 @@ def measure_base(spec: Spec, sources: list[str]) -> Base:
     # A source that has a size may still have an error: that these made-up weights repeat it too often.
     if failed := next((source for source in planned if source.error and not source.available_tokens), None):
         raise DataError(f"The proposal's limits need the size of {failed.name}: {failed.error}")
-    return Base(spec, {source.name: source.available_tokens for source in planned if source.name in sources})
+    sizes = {source.name: spec.blend.unit.of(source.available_tokens, source.available_documents) for source in planned}
+    return Base(spec, {name: size for name, size in sizes.items() if name in sources})
 
 
 def _share_within(tokens: float, budget: int) -> float:
@@ -133,12 +134,12 @@ def _share_within(tokens: float, budget: int) -> float:
 
 
 def _real_budget(spec: Spec) -> int | None:
-    return spec.blend.simulate_tokens or spec.blend.target_tokens
+    return spec.blend.simulate_tokens or spec.blend.target
 
 
 def _at_real_budget(spec: Spec) -> dict[str, Any]:
-    """Give the keys that undo what made the base a small run. `target_tokens` also replaces any stages."""
-    keys: dict[str, Any] = {"target_tokens": budget} if (budget := _real_budget(spec)) else {}
+    """Give the keys that undo what made the base a small run. The budget also replaces any stages."""
+    keys: dict[str, Any] = {spec.blend.unit.key: budget} if (budget := _real_budget(spec)) else {}
     if spec.blend.simulate_tokens:
         keys["simulate_tokens"] = None
     if spec.blend.caps:

@@ -35,7 +35,7 @@ def as_sweep(spec: Spec, variants: int | None, weights: str | os.PathLike[str] |
         raise BlendFileError("--sweep-seed seeds drawn variants, and with --weights none are drawn. Leave it out.")
     if spec.stages:
         raise BlendFileError("A sweep varies one set of weights, and this blend has `stages`. Sweep one, with `after`.")
-    if not spec.blend.target_tokens:
+    if not spec.blend.target:
         raise BlendFileError("A sweep needs the budget of one variant. Add `target_tokens`, or --target-tokens.")
     spec = spec.with_keys("blend", shared_validation=True)
     if weights is not None:

@@ -65,6 +65,13 @@ class SourceTokens(msgspec.Struct, frozen=True):
     """None unless the format names documents."""
     predictions: PredictionReader | None = None
     """None unless the format carries the blend's teacher."""
+    drawn_documents: int | None = None
+    """Under a budget in documents: how many an export holds. `drawn_tokens` then only sizes the work."""
+
+    @property
+    def drawn(self) -> int:
+        """How much an export holds of it, in the unit by which the sources are mixed."""
+        return self.drawn_documents or self.drawn_tokens
 
     @property
     def passes(self) -> float:

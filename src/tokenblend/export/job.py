@@ -44,7 +44,10 @@ class ExportJob:
     @property
     def name(self) -> str:
         supplies = [
-            [(source.identity, source.drawn_tokens, source.eod_id) for source in split]
+            [
+                (source.identity, source.drawn_tokens, source.eod_id, *filter(None, [source.drawn_documents]))
+                for source in split
+            ]
             for split in self.splits.values()
         ]
         vocabulary = (self.vocabulary.size, self.vocabulary.delimiter_id, self.vocabulary.pad_id)
@@ -139,11 +142,16 @@ def describe_export(
         sorted(split, key=lambda source: (source.identity, source.drawn_tokens))
         for split in (supplies["train"], valid_once.values())
     )
-    splits, has_budget = {"train": train, "valid": valid}, bool(spec.blend.target_tokens)
+    splits, has_budget = {"train": train, "valid": valid}, bool(spec.blend.target)
     return ExportJob(store, format, vocabulary, columns_of(records), spec.blend.seed, has_budget, splits, sums)
 
 
 def _for_training(source: SourceTokens, record: SourceRecord) -> SourceTokens:
+    if record.drawn_documents:
+        # A text that `overlong` has split counts once in the budget, and an export has each of its pieces.
+        sequences = sum(part.sequences for part in record.train)
+        drawn = max(1, round(sequences * record.drawn_documents / record.counts.documents))
+        return msgspec.structs.replace(source, drawn_tokens=record.drawn_tokens, drawn_documents=drawn)
     draw, allowed = Draw.of(record, source.rows), allowed_overshoot(record.drawn_tokens, source.rows)
     longest = 2 ** max(len(part.length_histogram) for part in record.train)
     may_overshoot = overlong_of(record) == "split" and longest > allowed and draw.supplied_tokens != draw.tokens

@@ -148,7 +148,10 @@ def _after_cuts(shard_set: ShardSet, cuts: Sequence[Cuts]) -> ShardSet:
     if not export.sources[0].rows:
         return shard_set
     draws = [Draw(source.tokens, source.share_tokens, source.drawn_tokens) for source in export.sources]
-    drawn = drawn_after_cuts(draws, kept, export.has_budget) if export.split == "train" else kept
+    drawn = drawn_after_cuts(draws, kept, export.has_budget) if export.split == "train" else list(kept)
+    for number, (source, own) in enumerate(zip(export.sources, cuts, strict=True)):
+        if source.drawn_documents:
+            drawn[number] = round(own.kept_tokens * source.drawn_documents / max(own.kept_documents, 1))
     sources = [
         msgspec.structs.replace(source, tokens=tokens, drawn_tokens=max(drawn_tokens, 1))
         for source, tokens, drawn_tokens in zip(export.sources, kept, drawn, strict=True)

@@ -53,7 +53,7 @@ def _check_exports(context: Context, exports: Mapping[str, Size]) -> Iterator[st
     store, output, whole = context.store.root, Folder(context.spec.blend.output_dir), _total(exports.values())
     formats = some_of(dict.fromkeys(name.removeprefix("exports/").rpartition("-")[0] for name in exports))
     what = f"The exports ({formats})" if not context.spec.sweep else f"The variants' exports ({formats})"
-    fewer = "Lower `target_tokens`" + (" or the number of variants" if context.spec.sweep else "")
+    fewer = f"Lower `{context.spec.blend.unit.key}`" + (" or the number of variants" if context.spec.sweep else "")
     if _may_fill(store, whole.usual):
         left = _total(_less(size, held_bytes(store / name)) for name, size in exports.items())
         yield from _check(store, what, left, f"{fewer}, {_STORE_FIX}")
@@ -78,7 +78,12 @@ def check_room_to_merge(context: Context, selected: SelectedBlend) -> None:
         twin = context.store.memo("merges", key, EntryLink).read()
         entries = [merged_name(name, key), *([twin.name] if twin else [])]
         left += max(0, size_bytes - max(held_bytes(root / entry) for entry in entries))
-    require_room(root, "The merged files", left, f"The tokenized chunks are kept. Lower `target_tokens`, {_STORE_FIX}")
+    require_room(
+        root,
+        "The merged files",
+        left,
+        f"The tokenized chunks are kept. Lower `{context.spec.blend.unit.key}`, {_STORE_FIX}",
+    )
 
 
 def predictions_size(tokens: int, top_k: int) -> Size:

@@ -42,7 +42,7 @@ def rules_under_budget(spec: Spec, selected: SelectedBlend) -> dict[str, list[Ro
     return {
         name: list(cutting_rules(spec, formats, source.resolved, source.record.has_chat).values())
         for name, source in selected.sources.items()
-        if spec.blend.target_tokens and source.record.counts.tokens
+        if spec.blend.target and source.record.counts.tokens
     }
 
 
@@ -79,13 +79,13 @@ def _count_cuts(source: TokenizedSource, rule: RowRule) -> Cuts:
 
 
 def kept_share(source: TokenizedSource, rules: Iterable[RowRule]) -> Fraction:
-    """Give the least share of a source's tokens that an export's rows keep. It is 1 if an export will refuse it."""
+    """Give the least share of a source that an export's rows keep, in its cap's unit. It is 1 if one will refuse it."""
     shares = [Fraction(1)]
     for rule in rules:
         cuts = find_cuts(source, rule) or _count_cuts(source, rule)
         if cuts.stops_run(rule):
             return Fraction(1)
-        shares.append(Fraction(cuts.kept_tokens, cuts.tokens))
+        shares.append(cuts.kept_share(source.request.unit))
     return min(shares)
 
 

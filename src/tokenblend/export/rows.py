@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.arrays import Fragments, Integers, bounds_of, split
+from tokenblend.spec.values import Unit
 from tokenblend.store.manifest import SourceRecord
 
 Overlong = Literal["split", "truncate", "drop", "unstated"]
@@ -113,6 +114,8 @@ class Cuts(msgspec.Struct):
     trainable_tokens: int = 0
     lost_trainable_tokens: int = 0
     longest_tokens: int = 0
+    documents: int = 0
+    kept_documents: int = 0
 
     def add(self, lengths: Integers, mask: NDArray[np.integer] | None, rule: RowRule) -> Integers:
         """Count consecutive documents, and give their `kept_lengths`."""
@@ -124,7 +127,8 @@ class Cuts(msgspec.Struct):
             lost = trainable_in(read_masks, cut, kept[cut], lost)
         tokens = int(lengths.sum())
         trainable = tokens if mask is None else int(np.count_nonzero(mask))
-        self.merge(Cuts(tokens, int(kept.sum()), trainable, int(lost.sum()), int(lengths.max(initial=0))))
+        longest, kept_documents = int(lengths.max(initial=0)), int(np.count_nonzero(kept))
+        self.merge(Cuts(tokens, int(kept.sum()), trainable, int(lost.sum()), longest, len(lengths), kept_documents))
         return kept
 
     def merge(self, other: "Cuts") -> None:
@@ -133,6 +137,11 @@ class Cuts(msgspec.Struct):
         self.trainable_tokens += other.trainable_tokens
         self.lost_trainable_tokens += other.lost_trainable_tokens
         self.longest_tokens = max(self.longest_tokens, other.longest_tokens)
+        self.documents += other.documents
+        self.kept_documents += other.kept_documents
+
+    def kept_share(self, unit: Unit) -> Fraction:
+        return Fraction(unit.of(self.kept_tokens, self.kept_documents), unit.of(self.tokens, self.documents))
 
     @property
     def lost_share(self) -> float:

@@ -10,8 +10,9 @@ from tokenblend.errors import DataError, redact
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.row_cuts import overlong_in_rows
 from tokenblend.selection.blend import ResolvedBlend
-from tokenblend.spec.budget import Spent, drawn_tokens, shares
+from tokenblend.spec.budget import Spent, drawn_in_a_pass, shares
 from tokenblend.spec.checked import Spec
+from tokenblend.spec.values import Unit
 from tokenblend.store.annotations import Annotated
 from tokenblend.store.manifest import InputRecord, PredictionsRecord, SourceRecord
 from tokenblend.store.records import Tokenized
@@ -19,15 +20,18 @@ from tokenblend.store.records import Tokenized
 
 def source_records(spec: Spec, blend: ResolvedBlend, merged: Mapping[str, MergedSource]) -> list[SourceRecord]:
     """Describe every source that has tokens for the manifest, and check its epochs."""
-    tokens = {name: merged[name].tokenized.record.counts.tokens for name in spec.sources}
-    final_shares = blend.shares or shares(spec.tree, tokens)
-    drawn = drawn_tokens(spec.blend.target_tokens, final_shares, tokens)
+    counts = {name: merged[name].tokenized.record.counts for name in spec.sources}
+    sizes = {name: spec.blend.unit.of(own.tokens, own.documents) for name, own in counts.items()}
+    final_shares = blend.shares or shares(spec.tree, sizes)
+    drawn = drawn_in_a_pass(spec.blend.target, final_shares, sizes)
     records = []
     for name in spec.sources:
         record = _record(merged[name], final_shares.get(name, Fraction(0)), drawn.get(name, 0))
-        if spec.stage:
-            spent = spent_so_far(blend, name, merged[name].tokenized.record)
-            record.run_drawn_tokens, record.run_distinct_tokens = spent.drawn_tokens, max(spent.tokens, tokens[name])
+        spent = spent_so_far(blend, name, merged[name].tokenized.record)
+        if spec.stage and spec.blend.target_documents:
+            record.run_drawn_documents, record.run_distinct_documents = spent.drawn, max(spent.documents, sizes[name])
+        elif spec.stage:
+            record.run_drawn_tokens, record.run_distinct_tokens = spent.drawn, max(spent.tokens, sizes[name])
         _check_epochs(spec, blend, record)
         records += [record] if record.weight else [_validation_only(record)] if record.valid else []
     return records
@@ -37,7 +41,7 @@ def spent_so_far(blend: ResolvedBlend, name: str, tokenized: Tokenized) -> Spent
     """Add a stage's use of a source to that of the stages before it."""
     before = blend.budget.supply.spent.get(name, Spent())
     return Spent(
-        before.drawn_tokens + blend.budget.drawn_tokens(name),
+        before.drawn + blend.budget.drawn(name),
         before.tokens + tokenized.new_tokens,
         before.documents + tokenized.new_documents,
     )
@@ -47,7 +51,7 @@ def _check_epochs(spec: Spec, blend: ResolvedBlend, record: SourceRecord) -> Non
     if not record.weight:
         return
     limit = spec.sources[record.name].entry.max_epochs
-    drawn, size = record.run_drawn_tokens or record.drawn_tokens, record.run_distinct_tokens or record.counts.tokens
+    drawn, size = record.drawn_and_distinct
     if not record.exhausted:  # there is more than was prepared, which matters to a limit below 1
         size = max(size, blend.budget.supply.sizes.get(record.name, 0))
     size = min(size, blend.budget.supply.pools.get(record.name, size))  # a last document kept whole does not count
@@ -63,13 +67,13 @@ def too_many_epochs(spec: Spec, drawn: int, size: int, limit: float, is_estimate
         asks = f"the stages up to {spec.stage} ask"
     else:
         asks = "the stages ask" if spec.stages else "its weight asks"
-    if spec.blend.target_tokens:
-        fix = "Lower `target_tokens`, set `over_max_epochs: redistribute`"
+    if spec.blend.target:
+        fix = f"Lower `{spec.blend.unit.key}`, set `over_max_epochs: redistribute`"
     else:
         fix = "Set `target_tokens`"
     return (
-        f"{has} {about}{size:,} tokens and {asks} for {drawn:,}: {round(drawn / size, 2):,} epochs, over `max_epochs` "
-        f"of {limit:g}. {fix}, lower its weight, or add data. If that is meant, give the source "
+        f"{has} {about}{size:,} {spec.blend.unit} and {asks} for {drawn:,}: {round(drawn / size, 2):,} epochs, over "
+        f"`max_epochs` of {limit:g}. {fix}, lower its weight, or add data. If that is meant, give the source "
         f"`max_epochs: {math.ceil(drawn / size)}`."
     )
 
@@ -95,11 +99,13 @@ def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
         "seed": resolved.seed,
         **entry.validation.model_dump(include={"tokens", "documents"}, exclude_none=True),
     }
+    request, counts = merged.tokenized.request, tokenized.counts
     return SourceRecord(
         name=resolved.source.name,
         weight=float(share),
-        cap=merged.tokenized.request.cap_tokens,
-        drawn_tokens=drawn,
+        cap=request.cap,
+        drawn_tokens=request.unit.of(drawn, round(Fraction(drawn * counts.tokens, max(counts.documents, 1)))),
+        drawn_documents=drawn if request.unit is Unit.DOCUMENTS else None,
         counts=tokenized.counts,
         exhausted=tokenized.exhausted,
         masked=tokenized.masked,

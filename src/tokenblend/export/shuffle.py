@@ -32,6 +32,7 @@ BLOCK = np.dtype(
         ("offset_tokens", "<i8"),
         ("documents", "<u2"),
         ("tokens", "<u4"),  # those that the format's rows keep
+        ("kept_documents", "<u2"),
         ("changes", "u1"),  # the union of its documents' changes; see `ShardSet.changes`
     ]
 )
@@ -68,6 +69,7 @@ def outline_of(
     blocks["part"], blocks["first"], blocks["offset_tokens"] = part, first + firsts, bounds[firsts]
     blocks["documents"] = np.diff(firsts, append=len(is_new))
     blocks["tokens"] = np.add.reduceat(kept, firsts)
+    blocks["kept_documents"] = np.add.reduceat(kept > 0, firsts, dtype=np.int64)
     blocks["changes"] = np.bitwise_or.reduceat(changes, firsts)
     return Outline(blocks, not is_new[0])
 
@@ -103,6 +105,7 @@ def _whole_blocks(outlines: Iterable[Outline]) -> Iterator[Table]:
         if goes_on:
             last["documents"] += blocks["documents"][0]
             last["tokens"] += blocks["tokens"][0]
+            last["kept_documents"] += blocks["kept_documents"][0]
             last["changes"] |= blocks["changes"][0]
             blocks = blocks[1:]
         blocks = np.concatenate([last, blocks])
@@ -142,9 +145,9 @@ def shuffled(blocks: Spilled, seed: int, held: int, scratch: IO[bytes]) -> Itera
 class _Window(NamedTuple):
     seed: int | None
     """None leaves its documents in order."""
-    start_tokens: int
-    end_tokens: int
-    """These two count what its source has supplied."""
+    start: int
+    end: int
+    """These two count what its source has supplied, as `SourceTokens.drawn` does."""
     blocks: bytes
 
 
@@ -164,14 +167,14 @@ class Shuffle:
         size = max(_LEAST_WINDOW_BLOCKS, _WINDOW_BLOCKS * source.drawn_tokens // all_tokens)
         self.worker_loads = source.passes * math.ceil(blocks.length / size) / _WORKER_WINDOWS
         """How many times over it would fill the memory that a worker has for shuffling."""
-        self._drawn_tokens = source.drawn_tokens
+        self._drawn = source.drawn
         self._coming = _windows(source, blocks, size, seed, scratch)
         self._current = next(self._coming)
 
     def between(self, start_time: float, end_time: float) -> Shuffled:
         """Each call starts where the one before it ended."""
         windows = [self._current]
-        while self._current.end_tokens / self._drawn_tokens < end_time:
+        while self._current.end / self._drawn < end_time:
             following = next(self._coming, None)
             if following is None:
                 break
@@ -181,7 +184,7 @@ class Shuffle:
 
 
 def _windows(source: SourceTokens, blocks: Spilled, size: int, seed: int, scratch: IO[bytes]) -> Iterator[_Window]:
-    drawn = 0
+    drawn, unit = 0, "kept_documents" if source.drawn_documents else "tokens"
     for epoch in itertools.count():
         in_order, held = source.keeps_order and not epoch, LIMITS.held_windows * size
         if in_order:
@@ -189,10 +192,10 @@ def _windows(source: SourceTokens, blocks: Spilled, size: int, seed: int, scratc
         else:
             order = shuffled(blocks, seed_of(seed, source.identity, epoch), held, scratch)
         for number, own in enumerate(_in_groups(order, size)):
-            start, drawn = drawn, drawn + int(own["tokens"].sum())
+            start, drawn = drawn, drawn + int(own[unit].sum())
             window_seed = None if in_order else seed_of(seed, source.identity, epoch, number * size)
             yield _Window(window_seed, start, drawn, own.tobytes())
-            if drawn >= source.drawn_tokens:
+            if drawn >= source.drawn:
                 return
         if not drawn:  # the rows keep nothing of a validation set
             return
@@ -227,13 +230,18 @@ def timed_fragments(supplied: Shuffled, source_number: int, source: SourceTokens
     offsets = blocks["offset_tokens"][blocks_of] + bounds[order] - bounds[block_starts[blocks_of]]
     lengths = lengths[order]
     kept, fragments = _in_rows(source, parts[blocks_of], offsets, lengths)
-    drawn = windows[0].start_tokens + bounds_of(fragments.lengths)[:-1]
-    is_clipped = drawn + fragments.lengths - source.drawn_tokens > (source.most_overshoot or math.inf)
-    fragments = fragments._replace(
-        lengths=np.where(is_clipped, np.maximum(source.drawn_tokens - drawn, 2), fragments.lengths)
-    )
-    times = (drawn + fragments.lengths / 2) / source.drawn_tokens
-    is_drawn = np.where(fragments.lengths > 0, drawn < source.drawn_tokens, drawn <= source.drawn_tokens)
+    if source.drawn_documents:  # the fragments of a document share out its 1
+        drawn = windows[0].start + bounds_of(kept > 0)[fragments.documents]
+        is_clipped = np.zeros(len(drawn), bool)
+        middles = drawn + (fragments.starts + fragments.lengths / 2) / np.maximum(kept[fragments.documents], 1)
+    else:
+        drawn = windows[0].start + bounds_of(fragments.lengths)[:-1]
+        is_clipped = drawn + fragments.lengths - source.drawn > (source.most_overshoot or math.inf)
+        clipped_lengths = np.where(is_clipped, np.maximum(source.drawn - drawn, 2), fragments.lengths)
+        fragments = fragments._replace(lengths=clipped_lengths)
+        middles = drawn + fragments.lengths / 2
+    times = middles / source.drawn
+    is_drawn = np.where(fragments.lengths > 0, drawn < source.drawn, drawn <= source.drawn)
     is_own = is_drawn & (start_time <= times) & (times < end_time)
     own, starts = fragments.documents[is_own], fragments.starts[is_own]
     block = blocks_of[own]

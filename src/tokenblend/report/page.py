@@ -115,6 +115,11 @@ def _samples(sources: list[SourceRecord], store: Folder, decode: Decode) -> dict
     return dict(zip((source.name for source in sources), store.each(read, sources), strict=True))
 
 
+def _shares(sizes: dict[str, int]) -> dict[str, float]:
+    total = sum(sizes.values())
+    return {name: size / total for name, size in sizes.items()}
+
+
 def render_report(
     spec: Spec,
     manifest: Manifest,
@@ -134,7 +139,9 @@ def render_report(
         exports=exports,
         carries_masks=carries_masks(main_outputs(spec.blend, manifest.exports)),
         export_shares={
-            f"In {name}": {source.name: source.tokens / export.tokens for source in export.sources}
+            f"In {name}": _shares(
+                {source.name: manifest.unit.of(source.tokens, source.documents) for source in export.sources}
+            )
             for name, export in exports.items()
         },
         filters=filters_in_use(spec, manifest),

@@ -12,6 +12,7 @@ from tokenblend.selection.rules import Rules
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.spec.budget import Budget, Shares, Spent, shares, sized_sources
 from tokenblend.spec.checked import Spec
+from tokenblend.spec.values import Unit
 from tokenblend.store.manifest import TeacherRecord
 
 
@@ -56,7 +57,7 @@ class ResolvedBlend(msgspec.Struct, frozen=True):
             new_tokens = None if pool is None else max(0, pool - spent.tokens)
             new_documents = None if max_samples is None else max(0, max_samples - spent.documents)
             earlier = Earlier(self.used, new_tokens, new_documents)
-        return SourceRequest(resolved, self.rules, self.caps.get(name), earlier)
+        return SourceRequest(resolved, self.rules, self.caps.get(name), earlier, self.budget.unit)
 
     def teacher_record(self, spec: Spec) -> TeacherRecord | None:
         model, options, seq_length = self.teacher, spec.blend.teacher, spec.blend.trainer.seq_length
@@ -73,19 +74,19 @@ class ResolvedBlend(msgspec.Struct, frozen=True):
         except DataError as error:
             raise DataError(f"{purpose} the size of {name}: {error}") from None
 
-    def training_tokens(self, name: str, purpose: str) -> int:
+    def training_size(self, name: str, unit: Unit, purpose: str) -> int:
         """Estimate what a source has left to train on."""
         resolved, whole = self.source(name), self.estimated(name, purpose)
         left = whole.tokens - held_out_tokens(resolved, whole) - self.rules.used_tokens(name)
-        return max(0, min(left, whole.within(resolved.source.entry.max_samples)))
+        return whole.in_unit(max(0, min(left, whole.within(resolved.source.entry.max_samples))), unit)
 
     def asked_shares(self, spec: Spec) -> Shares:
         """Turn weights into shares. Those by size, without a budget, are left out: they wait for the real sizes."""
         sized = sized_sources(spec.tree)
-        if sized and not spec.blend.target_tokens:
+        if sized and not spec.blend.target:
             return {}
-        sizes = {
-            source.name: self.estimated(source.name, "Weights by size need").within(source.entry.max_samples)
-            for source in sized
-        }
+        sizes = {}
+        for source in sized:
+            whole = self.estimated(source.name, "Weights by size need")
+            sizes[source.name] = whole.in_unit(whole.within(source.entry.max_samples), spec.blend.unit)
         return shares(spec.tree, sizes)

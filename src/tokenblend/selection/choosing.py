@@ -24,6 +24,7 @@ from tokenblend.selection.take import DocumentSelection, Seen, take
 from tokenblend.selection.validation import hold_out
 from tokenblend.selection.walk import SampleOrder
 from tokenblend.sources.files import Listing
+from tokenblend.spec.values import Unit
 from tokenblend.store import keys
 
 
@@ -42,9 +43,19 @@ class SourceRequest(msgspec.Struct, frozen=True):
 
     resolved: ResolvedSource
     rules: Rules
-    cap_tokens: int | None
+    cap: int | None
     """0 asks for validation only."""
     earlier: Earlier | None = None
+    unit: Unit = Unit.TOKENS
+    """Of the cap."""
+
+    @property
+    def max_tokens(self) -> int | None:
+        return self.cap if self.unit is Unit.TOKENS else None
+
+    @property
+    def max_documents(self) -> int | None:
+        return _least(self.resolved.source.entry.max_samples, self.cap if self.unit is Unit.DOCUMENTS else None)
 
     @property
     def filters(self) -> dict[str, Filter]:
@@ -59,7 +70,7 @@ class SourceRequest(msgspec.Struct, frozen=True):
             [keys.SELECTION_VERSION, resolved.reading_key, resolved.recipe.engine, resolved.listing_key()],
             [resolved.source.label, resolved.tokenizer_label],
             [resolved.seed, self.rules.sampling, self.rules.dedup],
-            [self.cap_tokens, entry.max_samples, entry.max_bad_fraction],
+            [self.cap, entry.max_samples, entry.max_bad_fraction, *([] if self.unit is Unit.TOKENS else [self.unit])],
             [validation.tokens, validation.documents, validation.fraction] if validation else None,
             sorted(entry.model_fields_set & {"unrendered", "parse_special_tokens"}),  # stating one lets a run go on
             [filter.key() for filter in self.filters.values()],
@@ -113,7 +124,7 @@ def choose_documents(
     """Choose the training and validation documents. It writes chunks and memos, and nothing else."""
     resolved, rules, entry = request.resolved, request.rules, request.resolved.source.entry
     request.refuse_filters_without_text()
-    context.progress[resolved.source.name].cap_tokens = request.cap_tokens
+    context.progress[resolved.source.name].cap_tokens = request.max_tokens
     # Sources that slice one input take turns, or each would tokenize the same chunks at the same time.
     with context.lock_for(f"{resolved.chunks.url} {resolved.listing_key()}"):
         memo = resolved.load_memo()
@@ -133,7 +144,7 @@ def choose_documents(
                     entry.validation, valid_order, trained_on, prompts, dedup, own_files, context.store
                 )
                 filters.append(held_out)
-            if request.cap_tokens == 0:
+            if request.cap == 0:
                 return DocumentSelection(exhausted=False), valid
             avoided = avoided or Avoided([], HashSet())
             filters += avoided.filters
@@ -164,15 +175,19 @@ def _take_next(
         taken.repeated = (0, 0)  # they are new to this source
         return taken
 
-    max_tokens, max_documents, earlier = request.cap_tokens, request.resolved.source.entry.max_samples, request.earlier
-    if earlier is None or max_tokens is None:
+    max_tokens, max_documents, earlier = request.max_tokens, request.max_documents, request.earlier
+    if earlier is None or request.cap is None:
         return take_unshared_first(max_tokens, max_documents)
     taken = DocumentSelection()
     if 0 not in (earlier.new_tokens, earlier.new_documents):
-        new_tokens = min(max_tokens, earlier.new_tokens or max_tokens)
-        taken = take_unshared_first(new_tokens, earlier.new_documents, earlier.used.unless_used(0))
+        new_tokens, new_documents = _least(max_tokens, earlier.new_tokens), _least(max_documents, earlier.new_documents)
+        taken = take_unshared_first(new_tokens, new_documents, earlier.used.unless_used(0))
     _fill_up(taken, earlier.used, max_tokens, max_documents, take_unshared_first)
     return taken
+
+
+def _least(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
 
 
 def _fill_up(

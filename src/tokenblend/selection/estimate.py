@@ -31,6 +31,7 @@ from tokenblend.selection.looks import Look, every_look, looks_at, opened_range,
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.segments import ReadRange, Segment, TokenRows
+from tokenblend.spec.values import Unit
 from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.memos import Memo
 from tokenblend.store.records import BadLine
@@ -84,7 +85,11 @@ class Estimate(msgspec.Struct):
     def within(self, max_samples: int | None) -> int:
         """Count the tokens that `max_samples` leaves."""
         documents = max(self.sampled.documents, 1)
-        return self.tokens * min(max_samples or documents, documents) // documents
+        return self.tokens * (documents if max_samples is None else min(max_samples, documents)) // documents
+
+    def in_unit(self, tokens: int, unit: Unit) -> int:
+        """Give the size of so many of its tokens."""
+        return unit.of(tokens, round(tokens * self.sampled.documents / max(self.tokens, 1)))
 
 
 @dataclass(frozen=True)

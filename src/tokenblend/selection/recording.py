@@ -104,7 +104,7 @@ def describe_selection(
     found = findings(inputs) if totals.has_findings else []
     if problem := refusal(found, counts.records, counts.dropped, resolved.source.entry):
         raise DataError(problem)
-    if not counts.tokens and request.cap_tokens != 0:
+    if not counts.tokens and request.cap != 0:
         reasons = [_why_empty(counts), *describe_values(resolved, counts.dropped)]
         raise DataError("\n  ".join([*reasons, *describe_findings(found, counts.records)]))
     selection = Selection(totals.train, totals.valid, sorted_distinct(totals.keys))
@@ -129,7 +129,7 @@ def describe_selection(
     if benchmarks:
         record.hits, record.hit_counts = benchmark_hits(inputs, load_benchmarks(benchmarks).items)
     labels = resolved.source.label, resolved.tokenizer_label
-    record.name = entry_name("tokenized", *labels, request.cap_tokens, keys.tokenized_key(record))
+    record.name = entry_name("tokenized", *labels, request.cap, request.unit, keys.tokenized_key(record))
     return record, selection
 
 

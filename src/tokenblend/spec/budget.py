@@ -1,4 +1,4 @@
-"""From weights to the shares and caps of a run, in exact arithmetic."""
+"""From weights to the shares and caps of a run, in exact arithmetic. Sizes are in the budget's unit."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tokenblend.errors import DataError
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.tree import Group, Source
+from tokenblend.spec.values import Unit
 from tokenblend.wording import some_of
 
 Shares = dict[str, Fraction]
@@ -21,40 +22,46 @@ def sized_sources(group: Group) -> list[Source]:
     return [source for member in group.members if isinstance(member, Group) for source in sized_sources(member)]
 
 
-def shares(group: Group, tokens: Mapping[str, int]) -> dict[str, Fraction]:
-    """Each source's part of the blend. `tokens` must cover `sized_sources`."""
-    weights = _member_weights(group, tokens)
+def shares(group: Group, sizes: Mapping[str, int]) -> dict[str, Fraction]:
+    """Each source's part of the blend. `sizes` must cover `sized_sources`."""
+    weights = _member_weights(group, sizes)
     total = sum(weights)
     result: dict[str, Fraction] = {}
     for member, weight in zip(group.members, weights, strict=True):
-        inner = shares(member, tokens) if isinstance(member, Group) else {member.name: Fraction(1)}
+        inner = shares(member, sizes) if isinstance(member, Group) else {member.name: Fraction(1)}
         result |= {name: share * weight / total for name, share in inner.items()}
     return result
 
 
-def _member_weights(group: Group, tokens: Mapping[str, int]) -> list[Fraction]:
+def _member_weights(group: Group, source_sizes: Mapping[str, int]) -> list[Fraction]:
     if len(group.members) == 1 or group.members[0].weight is not None:
         return [Fraction(member.weight or 1) for member in group.members]
     leaves = map(_leaves, group.members)
-    sizes = [max(1, sum(tokens[source.name] for source in sources)) for sources in leaves]
+    sizes = [max(1, sum(source_sizes[source.name] for source in sources)) for sources in leaves]
     if group.temperature is None or group.temperature == 1:
         return [Fraction(size) for size in sizes]
     # Rounded, so that the last bit of one machine's `pow` cannot move a cap.
     return [Fraction(f"{max((size / max(sizes)) ** (1 / group.temperature), 1e-18):.9g}") for size in sizes]
 
 
-def cap_tokens(target_tokens: int, share: Fraction) -> int:
-    return math.ceil(target_tokens * share)
+def cap_of(target: int, share: Fraction) -> int:
+    return math.ceil(target * share)
 
 
-def drawn_tokens(
-    target_tokens: int | None, shares: Mapping[str, Fraction], tokens: Mapping[str, int]
-) -> dict[str, int]:
+def in_whole_documents(shares: Shares, target: int) -> Shares:
+    """Round shares to whole documents that add up to the target. The largest remainders are rounded up."""
+    counts = {name: math.floor(share * target) for name, share in shares.items()}
+    by_remainder = sorted(shares, key=lambda name: counts[name] - shares[name] * target)
+    rounded_up = set(by_remainder[: target - sum(counts.values())])
+    return {name: Fraction(count + (name in rounded_up), target) for name, count in counts.items()}
+
+
+def drawn_in_a_pass(target: int | None, shares: Mapping[str, Fraction], sizes: Mapping[str, int]) -> dict[str, int]:
     """What one pass over the blend draws from each source.
 
     Without a budget, a pass lasts until every source has been seen whole.
     """
-    total = target_tokens or max(tokens[name] / share for name, share in shares.items() if share)
+    total = target or max(sizes[name] / share for name, share in shares.items() if share)
     return {name: math.ceil(total * share) for name, share in shares.items()}
 
 
@@ -101,7 +108,7 @@ def _leaves(node: Group | Source) -> list[Source]:
 class Spent(NamedTuple):
     """What the stages so far have had of a source."""
 
-    drawn_tokens: int = 0
+    drawn: int = 0
     tokens: int = 0
     documents: int = 0
     """These two count each document once."""
@@ -117,17 +124,18 @@ class Supply:
     """Under `simulate_tokens`: the part of a source that stands for all of it."""
     spent: Mapping[str, Spent] = field(default_factory=dict)
     kept: Mapping[str, Fraction] = field(default_factory=dict)
-    """The share of a source's tokens that the exports' rows can be counted on to keep, if it is not all."""
+    """The share of a source that the exports' rows can be counted on to keep, if it is not all."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    target_tokens: int | None = None
+    target: int | None = None
+    unit: Unit = Unit.TOKENS
     asked: dict[str, Shares] = field(default_factory=dict)
     allowed: dict[str, Shares] = field(default_factory=dict)
     """Both by variant of a sweep. Any other blend has one mix, named ""."""
     caps: dict[str, int] = field(default_factory=dict)
-    """The tokens to prepare. A source that is not listed is taken whole."""
+    """How much to prepare. A source that is not listed is taken whole."""
     supply: Supply = field(default_factory=Supply)
 
     @property
@@ -137,19 +145,17 @@ class Budget:
     def of_variant(self, name: str) -> "Budget":
         return replace(self, asked={"": self.asked[name]}, allowed={"": self.allowed[name]})
 
-    def drawn_tokens(self, source: str) -> int:
+    def drawn(self, source: str) -> int:
         """Give the most that any mix draws from a source. It is 0 without a budget."""
         share = max(mix.get(source, Fraction(0)) for mix in self.allowed.values())
-        return cap_tokens(self.target_tokens or 0, share)
+        return cap_of(self.target or 0, share)
 
 
 def make_budget(spec: Spec, asked: dict[str, Shares], supply: Supply) -> Budget:
-    allowed = {name: _allowed_shares(spec, mix, supply) for name, mix in asked.items()}
-    budget = Budget(spec.blend.target_tokens, asked, allowed, {}, supply)
-    if spec.blend.target_tokens:
-        caps = {
-            name: math.ceil(budget.drawn_tokens(name) / supply.kept.get(name, Fraction(1))) for name in spec.sources
-        }
+    allowed = {name: _rounded(spec, _allowed_shares(spec, mix, supply)) for name, mix in asked.items()}
+    budget = Budget(spec.blend.target, spec.blend.unit, asked, allowed, {}, supply)
+    if spec.blend.target:
+        caps = {name: math.ceil(budget.drawn(name) / supply.kept.get(name, Fraction(1))) for name in spec.sources}
     else:
         caps = dict.fromkeys(spec.sources.keys() - {source.name for source in spec.tree.leaves()}, 0)
     return replace(budget, caps=_within_pools(caps | spec.blend.caps, supply))
@@ -157,43 +163,43 @@ def make_budget(spec: Spec, asked: dict[str, Shares], supply: Supply) -> Budget:
 
 def budget_of_run(spec: Spec, stages: list[tuple[Spec, Shares]], supply: Supply) -> Budget:
     """Add up what the stages ask for. It says how far a whole run reads each source."""
-    drawn = {
-        name: sum(cap_tokens(stage.blend.target_tokens or 0, asked.get(name, Fraction(0))) for stage, asked in stages)
-        for name in spec.sources
-    }
-    mix = {"": {name: Fraction(tokens, sum(drawn.values())) for name, tokens in drawn.items()}}
-    return Budget(spec.blend.target_tokens, mix, mix, _within_pools(drawn, supply), supply)
+    by_stage = [drawn_in_a_pass(stage.blend.target, _rounded(stage, asked), {}) for stage, asked in stages]
+    drawn = {name: sum(own.get(name, 0) for own in by_stage) for name in spec.sources}
+    mix = {"": {name: Fraction(size, sum(drawn.values())) for name, size in drawn.items()}}
+    return Budget(spec.blend.target, spec.blend.unit, mix, mix, _within_pools(drawn, supply), supply)
+
+
+def _rounded(spec: Spec, shares: Shares) -> Shares:
+    return in_whole_documents(shares, spec.blend.target_documents) if spec.blend.target_documents else shares
 
 
 def _within_pools(caps: dict[str, int], supply: Supply) -> dict[str, int]:
     return {name: min(cap, supply.pools.get(name, cap)) for name, cap in caps.items()}
 
 
-def pool_tokens(spec: Spec, source_tokens: int) -> int:
+def pool_size(spec: Spec, size: int) -> int:
     """Scale a source down as the budget is, so that any weight repeats it as often as in the large run."""
-    budget, simulated = spec.blend.budget_tokens, spec.blend.simulate_tokens
-    return max(1, math.ceil(Fraction(source_tokens * budget, simulated))) if budget and simulated else source_tokens
+    budget, simulated = spec.blend.whole_target, spec.blend.simulate_tokens
+    return max(1, math.ceil(Fraction(size * budget, simulated))) if budget and simulated else size
 
 
-def _most_drawn(spec: Spec, source: str, size_tokens: int) -> int:
-    return math.floor(Fraction(str(spec.sources[source].entry.max_epochs)) * size_tokens)
+def _most_drawn(spec: Spec, source: str, size: int) -> int:
+    return math.floor(Fraction(str(spec.sources[source].entry.max_epochs)) * size)
 
 
 def _allowed_shares(spec: Spec, asked: Shares, supply: Supply) -> Shares:
     """Apply `over_max_epochs: redistribute`, if the blend has it."""
-    if not (target := spec.blend.target_tokens) or spec.blend.over_max_epochs == "fail":
+    if not (target := spec.blend.target) or spec.blend.over_max_epochs == "fail":
         return asked
     room = {
-        name: max(0, _most_drawn(spec, name, size) - supply.spent.get(name, Spent()).drawn_tokens)
+        name: max(0, _most_drawn(spec, name, size) - supply.spent.get(name, Spent()).drawn)
         for name, size in supply.sizes.items()
         if asked.get(name)
     }
-    if shares := within_limits(
-        spec.whole_tree, asked, {name: Fraction(tokens, target) for name, tokens in room.items()}
-    ):
+    if shares := within_limits(spec.whole_tree, asked, {name: Fraction(size, target) for name, size in room.items()}):
         return shares
     raise DataError(
-        f"Within their `max_epochs` the sources give {sum(room.values()):,} tokens "
-        f"({some_of(f'{name} {tokens:,}' for name, tokens in room.items())}), and the budget is {target:,}. "
-        "Lower `target_tokens`, raise `max_epochs`, or add data."
+        f"Within their `max_epochs` the sources give {sum(room.values()):,} {spec.blend.unit} "
+        f"({some_of(f'{name} {size:,}' for name, size in room.items())}), and the budget is {target:,}. "
+        f"Lower `{spec.blend.unit.key}`, raise `max_epochs`, or add data."
     )

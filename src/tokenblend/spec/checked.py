@@ -50,7 +50,7 @@ class Spec:
     """With the entries at weight 0, which `tree` leaves out."""
     base: Base | None = None
     stages: dict[str, "Spec"] = field(default_factory=dict)
-    """Each stage as a blend of its own, whose `target_tokens` and `tree` are the stage's."""
+    """Each stage as a blend of its own, whose budget and `tree` are the stage's."""
     stage: str | None = None
     sweep: Sweep | None = None
     foreign_code: str | None = None
@@ -96,7 +96,7 @@ class Spec:
 
         It names the sample order that was used, and the very versions that `after` stood for.
         """
-        left_out = HOW_IT_RUNS | ({"target_tokens"} if self.blend.stages else set())
+        left_out = HOW_IT_RUNS | ({self.blend.unit.key} if self.blend.stages else set())
         data = self.blend.model_dump(mode="json", exclude_unset=True, exclude=left_out)
         first = {key: data[key] for key in ("tokenizer", "output_dir")} | {"sampling": sampling}
         data.pop("sampling", None)
@@ -112,9 +112,9 @@ def with_stages(spec: Spec, locate: Callable[[Place], str]) -> Spec:
         so_far = listed if blend.simulate_tokens or blend.outputs.megatron_logits else listed[: number + 1]
         place = f"{locate(('stages', number))}, stage {stage.name}"
         tree = spec.with_keys(place, weights=blend.weights | stage.weights).whole_tree
-        own = blend.model_copy(update={"stages": so_far, "target_tokens": stage.target_tokens})
+        own = blend.model_copy(update={"stages": so_far, stage.unit.key: stage.target})
         stages[stage.name] = replace(spec.with_tree(own, tree), stage=stage.name)
-    whole_run = blend.model_copy(update={"target_tokens": blend.budget_tokens})
+    whole_run = blend.model_copy(update={listed[0].unit.key: blend.whole_target})
     return replace(spec.with_sources_of(stages.values()), blend=whole_run, stages=stages)
 
 

@@ -20,6 +20,7 @@ from tokenblend.spec.mistakes import describe_mistakes
 from tokenblend.spec.model import Blend
 from tokenblend.spec.sizes import MOST_BASES, check_mapping, check_sources
 from tokenblend.spec.tree import build_benchmarks, build_tree
+from tokenblend.spec.values import Unit
 from tokenblend.spec.variants import as_list, extend
 from tokenblend.spec.yaml_text import Place, parse_yaml
 from tokenblend.wording import did_you_mean
@@ -53,6 +54,8 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
         base = base._replace(lends_output_dir=False)
     if "scheduler" in given:
         data.pop("cluster", None)
+    if any(unit.key in given for unit in Unit):
+        data = {key: value for key, value in data.items() if key not in (unit.key for unit in Unit)}
     data |= _anchor(_plain(given), os.getcwd())
 
     def locate(place: Place) -> str:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from tokenblend.spec.models import Teacher
 from tokenblend.spec.outputs import MegatronOutput, Outputs, Trainer, outputs_as_mapping
 from tokenblend.spec.source_options import FilterOptions, SourceOptions, keys_of
-from tokenblend.spec.values import Count, Cron, LibraryOptions, Positive, Section, Text, Texts, Weight
+from tokenblend.spec.values import Count, Cron, LibraryOptions, Positive, Section, Text, Texts, Unit, Weight
 
 
 def _each_as_mapping(value: Any) -> Any:
@@ -80,13 +80,38 @@ class Benchmark(Entry):
         return self
 
 
-class Stage(Section):
+class Budgeted(Section):
+    target_tokens: Count | None = None
+    """The token budget; omit it to take everything."""
+    target_documents: Count | None = None
+    """In place of `target_tokens`: exactly so many documents. Weights are then shares of documents."""
+
+    @model_validator(mode="after")
+    def _one_unit(self) -> Self:
+        if self.target_tokens and self.target_documents:
+            raise ValueError("give `target_tokens` or `target_documents`, not both")
+        return self
+
+    @property
+    def target(self) -> int | None:
+        return self.target_tokens or self.target_documents
+
+    @property
+    def unit(self) -> Unit:
+        return Unit.DOCUMENTS if self.target_documents else Unit.TOKENS
+
+
+class Stage(Budgeted):
     name: Annotated[str, Field(pattern=r"^\w[\w.-]{0,79}$")]
     """The stage is published as output_dir/stages/NAME."""
-    target_tokens: Count
-    """Its token budget."""
     weights: dict[str, Weight] = Field(default_factory=dict)
     """New weights for sources or groups in this stage, by name."""
+
+    @model_validator(mode="after")
+    def _has_a_budget(self) -> Self:
+        if not self.target:
+            raise ValueError("a stage needs its budget. Add a line such as `target_tokens: 1B`")
+        return self
 
 
 class Cluster(Section):
@@ -98,7 +123,7 @@ class Cluster(Section):
     """How many workers to ask it for."""
 
 
-class Blend(SourceOptions):
+class Blend(Budgeted, SourceOptions):
     """A tokenblend blend file."""
 
     tokenizer: Text
@@ -107,8 +132,6 @@ class Blend(SourceOptions):
     """Where the blend is published. Relative paths start at this file."""
     sources: Annotated[list[Entry], Field(min_length=1)]
     """The sources and their weights."""
-    target_tokens: Count | None = None
-    """The token budget; omit it to take everything."""
     stages: Annotated[list[Stage], Field(min_length=1, max_length=100)] | None = None
     """In place of `target_tokens`: parts of one training run, each of which takes documents that none before it has."""
     after: Texts | None = None
@@ -118,7 +141,7 @@ class Blend(SourceOptions):
     over_max_epochs: Literal["fail", "redistribute"] = "fail"
     """What happens when a weight would repeat a source more often than its `max_epochs`."""
     caps: dict[str, Count] = Field(default_factory=dict)
-    """By source: how many tokens to prepare, whatever its weight. The variants of a sweep share their files so."""
+    """By source: how much to prepare, in the budget's unit, whatever its weight. Sweeps share their files so."""
     shared_validation: bool | None = None
     """Validate on every source, also at weight 0, weighted by its validation tokens. The default for stages."""
     seed: int = 42
@@ -185,12 +208,17 @@ class Blend(SourceOptions):
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
         names = [stage.name.casefold() for stage in self.stages or []]
-        if names and (self.target_tokens or self.caps):
-            key = "target_tokens" if self.target_tokens else "caps"
-            raise ValueError(f"give `stages` or `{key}`, not both: each stage has its own `target_tokens`")
+        if names and (self.target or self.caps):
+            key = self.unit.key if self.target else "caps"
+            raise ValueError(f"give `stages` or `{key}`, not both: each stage has its own `{self.unit.key}`")
+        units = {stage.unit for stage in self.stages} if self.stages else {self.unit}
+        if len(units) > 1:
+            raise ValueError("give all `stages` their `target_tokens`, or all their `target_documents`")
+        if self.simulate_tokens and Unit.DOCUMENTS in units:
+            raise ValueError("`simulate_tokens` needs a budget in tokens. Replace `target_documents`, or remove it")
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two `stages` are named `{twice[0]}`; rename one")
-        budget = self.budget_tokens
+        budget = self.whole_target
         if not budget and (self.simulate_tokens or self.over_max_epochs == "redistribute"):
             key = "simulate_tokens" if self.simulate_tokens else "over_max_epochs: redistribute"
             raise ValueError(f"`{key}` needs a budget: add `target_tokens`")
@@ -202,9 +230,9 @@ class Blend(SourceOptions):
         return self
 
     @property
-    def budget_tokens(self) -> int | None:
+    def whole_target(self) -> int | None:
         """The budget of the whole run, over all its stages."""
-        return sum(stage.target_tokens for stage in self.stages) if self.stages else self.target_tokens
+        return sum(stage.target or 0 for stage in self.stages) if self.stages else self.target
 
     @property
     def shares_validation(self) -> bool:

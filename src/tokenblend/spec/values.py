@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from enum import StrEnum
 from typing import Annotated, Any
 
 from pydantic import (
@@ -20,6 +21,21 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([, \u00a0\u202f']\d{3})+")
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _MAX_COUNT = 10**18
 _MOST_DIGITS = 100
+
+
+class Unit(StrEnum):
+    """What a budget counts. Its weights, caps and epochs are then about the same."""
+
+    TOKENS = "tokens"
+    DOCUMENTS = "documents"
+
+    @property
+    def key(self) -> str:
+        """The budget's key in the blend file."""
+        return f"target_{self}"
+
+    def of(self, tokens: int, documents: int) -> int:
+        return tokens if self is Unit.TOKENS else documents
 
 
 def parse_count(value: object) -> int:

@@ -17,8 +17,9 @@ from tokenblend.wording import some_of
 _INPUT_KEYS = ("path", "hf_dataset", "config", "split", "files", "each")
 _OF_A_DATASET = ("hf_dataset", "config", "split", "revision", "files")
 _RIVALS = RIVAL_KEYS | {
-    "stages": ("target_tokens", "caps"),
-    "target_tokens": ("stages",),
+    "stages": ("target_tokens", "target_documents", "caps"),
+    "target_tokens": ("stages", "target_documents"),
+    "target_documents": ("stages", "target_tokens"),
     "scheduler": ("cluster",),
     "cluster": ("scheduler",),
     "path": (*_OF_A_DATASET, "sources"),

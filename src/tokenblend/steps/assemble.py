@@ -108,6 +108,7 @@ class AssembleStages(Step[Published]):
             next(iter(manifests.values())),
             tokens=sum(stage.tokens for stage in manifests.values()),
             target_tokens=spec.blend.target_tokens,
+            target_documents=spec.blend.target_documents,
             sources=[],
             exports={},
             duplicates=[],
@@ -161,6 +162,7 @@ def _describe(
         name=spec.name,
         tokens=sum(record.counts.tokens for record in records),
         target_tokens=spec.blend.target_tokens,
+        target_documents=spec.blend.target_documents,
         seed=spec.blend.seed,
         store=redact(spec.store),
         tokenizer=TokenizerRecord(

@@ -60,14 +60,15 @@ class Reweigh(Step[ResolvedBlend]):
     def make(self) -> ResolvedBlend:
         context, blend, selected = self.context, self.blend, self.selected
         supply, rules = blend.budget.supply, rules_under_budget(context.spec, selected)
-        sizes, kept = dict(supply.sizes), dict(supply.kept)
+        sizes, kept, unit = dict(supply.sizes), dict(supply.kept), blend.budget.unit
         for name, source in selected.sources.items():
-            record, drawn = source.record, blend.budget.drawn_tokens(name)
+            record, drawn = source.record, blend.budget.drawn(name)
             share = kept_share(source, rules.get(name, []))
-            if record.exhausted or record.new_tokens < drawn:
-                size = int((supply.spent.get(name, Spent()).tokens + record.new_tokens) * share)
+            spent, new = supply.spent.get(name, Spent()), unit.of(record.new_tokens, record.new_documents)
+            if record.exhausted or new < drawn:
+                size = int((unit.of(spent.tokens, spent.documents) + new) * share)
                 sizes[name] = min(size, sizes.get(name, size))  # they only shrink, so reweighing comes to an end
-            elif record.counts.tokens * share < drawn:
+            elif unit.of(record.counts.tokens, record.counts.documents) * share < drawn:
                 kept[name] = share * _KEPT_MARGIN
         budget = make_budget(context.spec, blend.budget.asked, replace(supply, sizes=sizes, kept=kept))
         entries = (

@@ -24,7 +24,7 @@ from tokenblend.spec.budget import (
     Supply,
     budget_of_run,
     make_budget,
-    pool_tokens,
+    pool_size,
 )
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.step import Step
@@ -91,14 +91,14 @@ def _teacher(context: Context, tokenizer: PinnedTokenizer) -> PinnedModel | None
 
 def _estimated_supply(spec: Spec, blend: ResolvedBlend) -> Supply:
     """Estimate the sizes that tokenizing up to a cap will not reveal."""
-    pools, sizes = {}, {}
+    pools, sizes, unit = {}, {}, spec.blend.unit
     for name, source in spec.sources.items():
         if isinstance(blend.sources[name], TokenblendError):
             continue
         if spec.blend.simulate_tokens:
-            pools[name] = sizes[name] = pool_tokens(spec, blend.training_tokens(name, "`simulate_tokens` needs"))
-        elif spec.blend.target_tokens and source.entry.max_epochs < 1:
-            sizes[name] = pool_tokens(spec, blend.training_tokens(name, "A `max_epochs` below 1 needs"))
+            pools[name] = sizes[name] = pool_size(spec, blend.training_size(name, unit, "`simulate_tokens` needs"))
+        elif spec.blend.target and source.entry.max_epochs < 1:
+            sizes[name] = pool_size(spec, blend.training_size(name, unit, "A `max_epochs` below 1 needs"))
     return Supply(sizes, pools)
 
 

@@ -77,7 +77,7 @@ def export_key(
     vocabulary: tuple[int, int, int],
     masked: bool,
     seed: int,
-    splits: Sequence[Sequence[tuple[str, int, int | None]]],
+    splits: Sequence[Sequence[tuple[object, ...]]],
     format_parts: object = None,
     rows: object = None,
 ) -> str:

@@ -95,8 +95,8 @@ class Store:
                 self.memo_use.save(self.memos(USES))
 
 
-def entry_name(step: str, source_label: str, tokenizer_label: str, cap_tokens: int | None, key: str) -> str:
-    return f"{step}/{source_label}/{tokenizer_label}/{'full' if cap_tokens is None else f'tokens{cap_tokens}'}-{key}"
+def entry_name(step: str, source_label: str, tokenizer_label: str, cap: int | None, unit: str, key: str) -> str:
+    return f"{step}/{source_label}/{tokenizer_label}/{'full' if cap is None else f'{unit}{cap}'}-{key}"
 
 
 def registration_name(output_dir: str, version: str) -> str:

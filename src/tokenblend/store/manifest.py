@@ -11,6 +11,7 @@ from tokenblend.errors import DataError, redact
 from tokenblend.fs.checksums import DamagedFile, FileSum, check_files, sum_of_bytes
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
+from tokenblend.spec.values import Unit
 from tokenblend.store.columns import COLUMNS, LOSS_MASK, in_table_order
 from tokenblend.store.copies import DATA, is_copy
 from tokenblend.store.exports import ExportCounts, Shard
@@ -90,9 +91,13 @@ class SourceRecord(msgspec.Struct):
     origins: str | None = None
     """The entry that says where each document came from."""
     benchmark_hits: dict[str, int] = {}
+    drawn_documents: int | None = None
+    """Under `target_documents`. `weight` and `cap` then count these, and `drawn_tokens` takes their mean length."""
     run_drawn_tokens: int | None = None
     run_distinct_tokens: int | None = None
-    """For a stage: what it and the stages before it draw from this source, and how many different tokens that is."""
+    run_drawn_documents: int | None = None
+    run_distinct_documents: int | None = None
+    """For a stage, in the budget's unit: what it and those before it draw from the source, and how much is distinct."""
     overlong_in_rows: Literal["split", "truncate", "drop", "unstated"] | None = None
     """What becomes of a document that is longer than a row. Earlier releases did not record it."""
     predictions: dict[str, PredictionsRecord] = {}
@@ -103,15 +108,27 @@ class SourceRecord(msgspec.Struct):
     """False for prompts and judged answers, whose tokens only measure them."""
 
     @property
+    def drawn(self) -> int:
+        """In the budget's unit."""
+        return self.drawn_tokens if self.drawn_documents is None else self.drawn_documents
+
+    @property
+    def drawn_and_distinct(self) -> tuple[int, int]:
+        """In the budget's unit; for a stage, in the run so far."""
+        if self.drawn_documents is None:
+            return self.run_drawn_tokens or self.drawn, self.run_distinct_tokens or self.counts.tokens
+        return self.run_drawn_documents or self.drawn, self.run_distinct_documents or self.counts.documents
+
+    @property
     def epochs(self) -> float:
         """How often the trainer sees each prepared token; for a stage, in the run so far."""
-        drawn, distinct = self.run_drawn_tokens or self.drawn_tokens, self.run_distinct_tokens or self.counts.tokens
+        drawn, distinct = self.drawn_and_distinct
         return drawn / distinct if drawn else 0.0
 
     @property
     def supplied_tokens(self) -> int:
         """What an export holds of it: all its tokens at least, unless more were prepared than its weight asks for."""
-        is_pool = self.cap is not None and self.cap > self.drawn_tokens
+        is_pool = self.cap is not None and self.cap > self.drawn
         return self.drawn_tokens if is_pool else max(self.drawn_tokens, self.counts.tokens)
 
     @property
@@ -169,6 +186,15 @@ class Manifest(msgspec.Struct):
     ends_in_pad: list[str] = []
     """The sources whose documents end in the tokenizer's pad token."""
     teacher: TeacherRecord | None = None
+    target_documents: int | None = None
+
+    @property
+    def target(self) -> int | None:
+        return self.target_tokens or self.target_documents
+
+    @property
+    def unit(self) -> Unit:
+        return Unit.DOCUMENTS if self.target_documents else Unit.TOKENS
 
     @property
     def columns(self) -> list[str]:
@@ -191,13 +217,15 @@ class Manifest(msgspec.Struct):
 def weighted_parts(
     sources: Sequence[SourceRecord], split: str, shared_validation: bool = False
 ) -> list[tuple[float, SourceRecord, Part]]:
-    """List each part with its weight. A source's weight is spread over its parts by their tokens."""
+    """List each part with its share of the tokens. A source's share is spread over its parts by their tokens."""
     weighted = []
     all_valid = sum(part.tokens for source in sources for part in source.valid)
+    all_drawn = sum(source.drawn_tokens for source in sources)
     for source in sources:
+        share = source.weight if source.drawn_documents is None else source.drawn_tokens / all_drawn
         parts = source.train if split == "train" else source.valid
         tokens = sum(part.tokens for part in parts)
-        weight = tokens / all_valid if parts and split == "valid" and shared_validation else source.weight
+        weight = tokens / all_valid if parts and split == "valid" and shared_validation else share
         weighted += [(weight * part.tokens / tokens, source, part) for part in parts]
     return weighted
 

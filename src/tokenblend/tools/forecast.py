@@ -30,6 +30,7 @@ from tokenblend.selection.order import expected_chunks
 from tokenblend.selection.recording import describe_selection
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.selection.validation import too_much_validation
+from tokenblend.spec.values import Unit
 from tokenblend.store.layout import Store
 from tokenblend.store.records import Tokenized
 
@@ -39,6 +40,7 @@ _NOTABLE_MARGIN = 0.25
 
 class Forecast(msgspec.Struct):
     tokens: int
+    documents: int
     margin: float = 0.0
     """The fraction by which `tokens` may be off. It is 0 for a count."""
     warnings: list[str] = []
@@ -46,9 +48,8 @@ class Forecast(msgspec.Struct):
     """For each export whose rows can cut its conversations: what they cut, of all or of a sample."""
     masked: bool = False
 
-    @property
-    def kept_share(self) -> Fraction:
-        shares = (Fraction(cuts.kept_tokens, cuts.tokens) for _, _, cuts in self.cuts if cuts.kept_tokens)
+    def kept_share(self, unit: Unit) -> Fraction:
+        shares = (cuts.kept_share(unit) for _, _, cuts in self.cuts if cuts.kept_tokens)
         return min(shares, default=Fraction(1))
 
 
@@ -62,7 +63,7 @@ def forecast(context: Context, request: SourceRequest, tokenized: Tokenized | No
     resolved, entry = request.resolved, request.resolved.source.entry
     is_counted = tokenized and (tokenized.exhausted or tokenized.counts.documents == entry.max_samples)
     if tokenized and is_counted and not _rules(context, resolved, tokenized.has_chat):
-        return Forecast(tokenized.counts.tokens, masked=tokenized.masked)
+        return Forecast(tokenized.counts.tokens, tokenized.counts.documents, masked=tokenized.masked)
     files = [file for listing in (resolved.listing, resolved.valid_listing) if listing for file in listing.files]
     if sum(map(expected_chunks, files)) <= LIMITS.rehearsed_chunks:
         return _rehearse(context, request)
@@ -72,6 +73,7 @@ def forecast(context: Context, request: SourceRequest, tokenized: Tokenized | No
     found.cuts, found.masked = _cuts_in_sample(context, resolved, whole.sampled)
     if tokenized:  # a run has passed the checks below
         found.tokens = tokenized.counts.tokens if is_counted else max(found.tokens, tokenized.counts.tokens)
+        found.documents = tokenized.counts.documents if is_counted else max(found.documents, tokenized.counts.documents)
         return found
     samples = [whole.sampled]
     if resolved.valid_listing:
@@ -112,9 +114,9 @@ class InThisThread:
 
 def _rehearse(context: Context, request: SourceRequest) -> Forecast:
     """Choose a small source's documents just as a run does, in a scratch store."""
-    uncapped = msgspec.structs.replace(request, cap_tokens=None)
+    uncapped = msgspec.structs.replace(request, cap=None, unit=Unit.TOKENS)
     rules = _rules(context, request.resolved, has_chat=True)
-    memo = context.store.memo("estimates", f"counted-{key_of(uncapped.key(), rules)}", Forecast)
+    memo = context.store.memo("estimates", f"rehearsed-{key_of(uncapped.key(), rules)}", Forecast)
     return memo.read_or_make(lambda: _count(context, uncapped))
 
 
@@ -128,18 +130,18 @@ def _count(context: Context, request: SourceRequest) -> Forecast:
             (format, rule, cuts_of_selection(scratch.root / record.chunks, selection.train, rule))
             for format, rule in _rules(context, request.resolved, record.has_chat).items()
         ]
-    return Forecast(record.counts.tokens, cuts=cuts, masked=record.masked)
+    return Forecast(record.counts.tokens, record.counts.documents, cuts=cuts, masked=record.masked)
 
 
 def _from_estimate(resolved: ResolvedSource, whole: Estimate, used_tokens: int) -> Forecast:
     name, entry = resolved.source.name, resolved.source.entry
     left = whole.tokens - held_out_tokens(resolved, whole) - used_tokens
-    found = Forecast(max(0, left), _USUAL_MARGIN)
+    found = Forecast(max(0, left), whole.in_unit(max(0, left), Unit.DOCUMENTS), _USUAL_MARGIN)
     limited = whole.within(entry.max_samples)
     if entry.max_samples and limited < found.tokens:
         # Two standard errors: of the documents that the run will draw, and of those that the estimate drew.
         chance = 2 * whole.sampled.length_variation * math.sqrt(1 / entry.max_samples + 1 / whole.sampled.kept)
-        found.tokens, found.margin = limited, found.margin + chance
+        found.tokens, found.documents, found.margin = limited, entry.max_samples, found.margin + chance
         if chance > _NOTABLE_MARGIN:
             found.warnings.append(
                 f"{name}: its documents differ so much in length that the {entry.max_samples:,} of `max_samples` may "

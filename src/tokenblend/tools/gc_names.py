@@ -12,7 +12,7 @@ from tokenblend.store.predictions import FILE_PATTERN
 from tokenblend.store.prefixes import HASH_PATTERN
 
 _KEY, _TEMPORARY = "[0-9a-f]{32}", r"\.[0-9a-f-]+(\.upload)?\.tmp"
-_SOURCE_ENTRY = rf"[^/]+/[^/]+/(full|tokens\d+)-{_KEY}"
+_SOURCE_ENTRY = rf"[^/]+/[^/]+/(full|tokens\d+|documents\d+)-{_KEY}"
 _TOP_LEVEL = "|".join(map(re.escape, TOP_LEVEL))
 _OWN_NAMES = {
     "tokenized": rf"{_SOURCE_ENTRY}/({MANIFEST}|{SELECTION}|{_TEMPORARY})",

@@ -211,6 +211,10 @@ def _sample_counts(manifest: Manifest, sources: list[_SourceRows]) -> list[int]:
                 f"{source.name}: no document has a trainable token within {source.rule.length:,} tokens. "
                 "Raise seq_length."
             )
+    if manifest.target_documents:  # each row as often as each document
+        records = (manifest.sources[source.number] for source in sources)
+        pairs = zip(sources, records, strict=True)
+        return [round(len(source.index) * record.drawn / record.counts.documents) for source, record in pairs]
     draws = [Draw.of(manifest.sources[source.number], source.rule) for source in sources]
     drawn = drawn_after_cuts(draws, [source.index.tokens for source in sources], bool(manifest.target_tokens))
     return [

@@ -24,9 +24,10 @@ from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.choosing import SourceRequest
 from tokenblend.selection.recording import SelectedBlend, TokenizedSource
 from tokenblend.selection.source import ResolvedSource
-from tokenblend.spec.budget import Budget, Shares, Spent, budget_of_run, drawn_tokens, make_budget, shares
+from tokenblend.spec.budget import Budget, Shares, Spent, budget_of_run, drawn_in_a_pass, make_budget, shares
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import BlendInput, load_spec
+from tokenblend.spec.values import Unit
 from tokenblend.steps.budget import BeginStage, Reweigh
 from tokenblend.steps.merge import Merge
 from tokenblend.steps.resolve import Resolve
@@ -101,7 +102,8 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
     clamped = {f"stage {stage.stage}": list(clamped_weights(stage, budget)) for stage, budget in mix.stages}
     warnings += [*named_warnings(clamped), *blend.rules.warnings, *phase_problems(spec), *slow_engine(spec, blend)]
     return BlendPlan(
-        tokens=sum(map(_prepared_tokens, sources)),
+        tokens=sum(_prepared_tokens(source, spec.blend.unit) for source in sources),
+        unit=spec.blend.unit.value,
         bytes_to_read=sum(source.bytes_to_read for source in sources),
         output_dir=redact(spec.blend.output_dir),
         sources=sources,
@@ -114,11 +116,14 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
 
 
 def _foresee_mix(spec: Spec, blend: ResolvedBlend, forecasts: dict[str, Forecast]) -> _Mix:
-    pools = blend.budget.supply.pools
-    sizes = {name: max(1, min(found.tokens, pools.get(name, found.tokens))) for name, found in forecasts.items()}
+    pools, unit = blend.budget.supply.pools, spec.blend.unit
+    whole = {name: unit.of(found.tokens, found.documents) for name, found in forecasts.items()}
+    sizes = {name: max(1, min(size, pools.get(name, size))) for name, size in whole.items()}
     budget, error = blend.budget, None
     try:
-        stages = _foresee_stages(spec, blend, sizes, {name: found.kept_share for name, found in forecasts.items()})
+        stages = _foresee_stages(
+            spec, blend, sizes, {name: found.kept_share(unit) for name, found in forecasts.items()}
+        )
     except DataError as too_few:
         stages, error = [], str(too_few)
     if stages and spec.stages:
@@ -129,12 +134,17 @@ def _foresee_mix(spec: Spec, blend: ResolvedBlend, forecasts: dict[str, Forecast
     if not all_shares and len(sizes) == len(spec.sources):  # weights by size need every source's
         all_shares = shares(spec.tree, sizes)
     readable = {name: share for name, share in all_shares.items() if name in sizes}
-    drawn = drawn_tokens(spec.blend.target_tokens, readable, sizes) if any(readable.values()) else {}
+    drawn = drawn_in_a_pass(spec.blend.target, readable, sizes) if any(readable.values()) else {}
     return _Mix(sizes, stages, budget.caps, all_shares, drawn, error)
 
 
-def _prepared_tokens(source: SourcePlan) -> int:
-    return source.available_tokens if source.cap is None else min(source.cap, source.available_tokens)
+def _in_tokens(size: int, unit: Unit, source: SourcePlan) -> int:
+    return unit.of(size, round(size * source.available_tokens / max(source.available_documents, 1)))
+
+
+def _prepared_tokens(source: SourcePlan, unit: Unit) -> int:
+    available = source.available_tokens
+    return available if source.cap is None else min(_in_tokens(source.cap, unit, source), available)
 
 
 def _survey(context: Context, blend: ResolvedBlend, name: str) -> _Survey | TokenblendError:
@@ -158,10 +168,8 @@ def _foresee_stages(
     for stage in spec.stages.values() or [spec]:
         budget = make_budget(stage, {"": blend.asked_shares(stage)}, supply)
         stages.append((stage, budget))
-        before = {name: supply.spent.get(name, Spent()).drawn_tokens for name in spec.sources}
-        supply = replace(
-            supply, spent={name: Spent(drawn + budget.drawn_tokens(name)) for name, drawn in before.items()}
-        )
+        before = {name: supply.spent.get(name, Spent()).drawn for name in spec.sources}
+        supply = replace(supply, spent={name: Spent(drawn + budget.drawn(name)) for name, drawn in before.items()})
     return stages
 
 
@@ -170,11 +178,12 @@ def _stage_plan(stage: Spec, budget: Budget, totals: list[SourcePlan], sizes: di
     for total in totals:
         if total.name not in stage.sources:
             continue
-        drawn = budget.supply.spent.get(total.name, Spent()).drawn_tokens + budget.drawn_tokens(total.name)
+        drawn = budget.supply.spent.get(total.name, Spent()).drawn + budget.drawn(total.name)
         epochs = drawn / sizes[total.name] if drawn and total.name in sizes else None
         weight = float(budget.shares.get(total.name, 0))
         sources.append(replace(total, weight=weight, cap=budget.caps[total.name], epochs=epochs))
-    return StagePlan(name=stage.stage or "", tokens=budget.target_tokens or 0, sources=sources)
+    tokens = stage.blend.target_tokens or sum(_in_tokens(budget.drawn(own.name), budget.unit, own) for own in sources)
+    return StagePlan(name=stage.stage or "", tokens=tokens, sources=sources)
 
 
 def _last_version(spec: Spec) -> Manifest | None:
@@ -214,12 +223,13 @@ def _stored(context: Context, blend: ResolvedBlend) -> tuple[ResolvedBlend, dict
 def _with_work(
     source: SourcePlan, survey: _Survey, cached: bool, published: Manifest | None, names_in: NamesIn
 ) -> SourcePlan:
-    resolved, request = survey.request.resolved, msgspec.structs.replace(survey.request, cap_tokens=source.cap)
-    record = survey.tokenized.record if survey.tokenized and source.cap == survey.request.cap_tokens else None
+    resolved, request = survey.request.resolved, msgspec.structs.replace(survey.request, cap=source.cap)
+    record = survey.tokenized.record if survey.tokenized and source.cap == survey.request.cap else None
     to_read, reason = (0, None) if cached else remaining_work(request, record, published, names_in)
     return replace(
         source,
         available_tokens=survey.forecast.tokens,
+        available_documents=survey.forecast.documents,
         files=len(resolved.listing.files),
         input_bytes=sum(listing.size_bytes for listing in (resolved.listing, resolved.valid_listing) if listing),
         bytes_to_read=to_read,
@@ -243,12 +253,13 @@ def _with_epochs(source: SourcePlan, survey: _Survey, spec: Spec, mix: _Mix) -> 
 def _cuts_error(spec: Spec, survey: _Survey, source: SourcePlan) -> str | None:
     """Say why an export would refuse what its rows cut, unless a run's own documents may well come out otherwise."""
     found, limit = survey.forecast, survey.request.resolved.source.entry.max_epochs
-    is_exact = not found.margin and (source.cap is None or source.cap >= found.tokens)
+    unit = spec.blend.unit
+    is_exact = not found.margin and (source.cap is None or source.cap >= unit.of(found.tokens, found.documents))
     for format, rule, cuts in found.cuts if source.weight != 0 else []:
         if cuts.stops_run(rule) and (is_exact or cuts.lost_share > _CERTAIN_LOST_SHARE):
             return cuts.refusal(format, rule)
-        if spec.blend.target_tokens and source.epochs and 0 < cuts.kept_tokens < cuts.tokens:
-            epochs = source.epochs * cuts.tokens / cuts.kept_tokens
+        if spec.blend.target and source.epochs and 0 < cuts.kept_tokens < cuts.tokens:
+            epochs = source.epochs / cuts.kept_share(unit)
             if epochs > max(limit, 1) * (1 + found.margin):
                 return too_many_epochs_after_cuts(format, epochs, limit)
     return None

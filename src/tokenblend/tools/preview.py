@@ -103,7 +103,7 @@ def preview(blend: BlendInput, samples: int, only: Sequence[str], overrides: Map
     """Preview each source. One that cannot be read, or that a run would refuse, has its `error` set."""
     spec = load_spec(blend, overrides)
     # Under a budget, weights by size would have every source's size estimated, which a preview does not need.
-    spec = dataclasses.replace(spec, blend=spec.blend.model_copy(update={"target_tokens": None}))
+    spec = dataclasses.replace(spec, blend=spec.blend.model_copy(update={spec.blend.unit.key: None}))
     context = make_context(spec, only)
     with explaining(), context.opened_to_look() as context:
         resolved = Resolve(context).run()

@@ -34,13 +34,13 @@ def file_names(folder: Folder) -> set[str]:
 
 def needed_fraction(request: SourceRequest, estimate: Callable[[ResolvedSource], Estimate] = estimate) -> float:
     """Estimate how much of the source's sample order a run needs."""
-    resolved, entry, rule = request.resolved, request.resolved.source.entry, request.resolved.source.entry.validation
-    if (request.cap_tokens is None and not entry.max_samples) or (rule and rule.fraction):
+    resolved, rule = request.resolved, request.resolved.source.entry.validation
+    if (request.max_tokens is None and request.max_documents is None) or (rule and rule.fraction):
         return 1.0
     whole = estimate(resolved)
-    cap = whole.tokens if request.cap_tokens is None else request.cap_tokens
+    cap = whole.tokens if request.max_tokens is None else request.max_tokens
     passed = ((rule and rule.tokens) or 0) + request.rules.used_tokens(resolved.source.name)
-    tokens = min(cap, whole.within(entry.max_samples)) + passed
+    tokens = min(cap, whole.within(request.max_documents)) + passed
     return min(1.0, tokens / whole.tokens) if whole.tokens else 1.0
 
 
@@ -165,7 +165,7 @@ def _why_more(request: SourceRequest, published: Manifest | None) -> str:
     if published and before:
         if (before.input.files, before.input.size_bytes) != (len(listing.files), listing.size_bytes):
             return "there are new files" if before.input.files < len(listing.files) else "its files changed"
-        if before.cap and (request.cap_tokens is None or request.cap_tokens > before.cap):
+        if before.cap and (request.cap is None or request.cap > before.cap):
             return "a higher cap reaches chunks not read before"
         if (published.seed, published.sampling) != (resolved.seed, request.rules.sampling):
             return "another seed or `sampling` reaches chunks not read before"

@@ -235,10 +235,12 @@ def _check_export(path: str, format: str, size_bytes: int, manifest: Manifest) -
 def _check_share(manifest: Manifest, source: SourceRecord) -> None:
     tokens = sum(part.tokens for part in source.train)
     longest = 2 ** max((len(part.length_histogram) for part in source.train), default=0)
-    asked = source.weight * sum(other.drawn_tokens for other in manifest.sources)
-    if abs(source.drawn_tokens - asked) > len(manifest.sources) + 1e-9 * asked or tokens != source.counts.tokens:
+    asked = source.weight * sum(other.drawn for other in manifest.sources)
+    if abs(source.drawn - asked) > len(manifest.sources) + 1e-9 * asked or tokens != source.counts.tokens:
         raise DataError(f"{source.name} does not have the share of {source.weight:.2%} that the manifest states.")
-    if source.cap and tokens >= source.cap + longest:
+    if source.cap and manifest.target_documents and source.counts.documents > source.cap:
+        raise DataError(f"{source.name} has {source.counts.documents:,} documents, over its cap of {source.cap:,}.")
+    if source.cap and not manifest.target_documents and tokens >= source.cap + longest:
         raise DataError(f"{source.name} has {tokens:,} tokens: more than one document past its cap of {source.cap:,}.")
 
 

@@ -83,7 +83,7 @@ def _warm_source(context: Context, request: SourceRequest, rank: int, world_size
     """Fetch every n-th read range, or file. All ranks list the same ones in the same order."""
     resolved, name = request.resolved, request.resolved.source.name
     # No blend uses these chunks until `run` has published one, so tell `gc` to wait for it.
-    entry = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, request.cap_tokens, "")
+    entry = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, request.cap, request.unit, "")
     reserve(context.store.leases, reservation_name(resolved.chunks, entry), LIMITS.reserved_chunks_seconds)
     memo = resolved.load_memo()
     turns = itertools.count(list(context.spec.sources).index(name))  # or every one-file source would go to rank 0

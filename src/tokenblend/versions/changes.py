@@ -94,9 +94,9 @@ class Version:
     def size_of(self, name: str) -> "SourceSize | None":
         if not (records := self.records.get(name)):
             return None
-        drawn = sum(one.drawn_tokens for all in self.records.values() for one in all)
+        drawn = sum(one.drawn for all in self.records.values() for one in all)
         return SourceSize(
-            weight=sum(one.drawn_tokens for one in records) / drawn if len(self.stages) > 1 else records[0].weight,
+            weight=sum(one.drawn for one in records) / drawn if len(self.stages) > 1 else records[0].weight,
             tokens=sum(one.counts.tokens for one in records),
             documents=sum(one.counts.documents for one in records),
             valid_tokens=records[0].counts.valid_tokens,
@@ -263,8 +263,9 @@ def _describe_stages(a: Version, b: Version) -> Iterator[str]:
             for source in weights[0] | weights[1]
             if weights[0][source] != weights[1][source]
         ]
-        if first.target_tokens != second.target_tokens:
-            parts.insert(0, f"`target_tokens` {first.target_tokens:,} -> {second.target_tokens:,}")
+        if (first.target, first.unit) != (second.target, second.unit):
+            new_key = "" if first.unit is second.unit else f"`{second.unit.key}` "
+            parts.insert(0, f"`{first.unit.key}` {first.target:,} -> {new_key}{second.target:,}")
         if first.content_id != second.content_id:
             yield f"Stage {name}: {some_of(parts, 10) or 'other tokens'}."
 

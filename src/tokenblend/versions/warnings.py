@@ -1,6 +1,7 @@
 """What a user should know about a blend that could be made."""
 
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 
 from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION
 from tokenblend.export.merge import MergedSource
@@ -56,8 +57,11 @@ def slow_engine(spec: Spec, blend: ResolvedBlend) -> Iterator[str]:
 
 
 def clamped_weights(spec: Spec, budget: Budget) -> Iterator[str]:
+    rounding = Fraction(1, spec.blend.target_documents) if spec.blend.target_documents else 0
     for name, asked in budget.asked.get("", {}).items():
-        if budget.shares[name] < asked:
+        if asked and not budget.shares[name] and asked < rounding:
+            yield f"{name} gets no document: its {float(asked):.2%} of `target_documents` is less than one."
+        elif budget.shares[name] < asked and asked - budget.shares[name] >= rounding:
             yield (
                 f"{name} gets {float(budget.shares[name]):.2%} of the blend in place of {float(asked):.2%}, to stay "
                 f"within `max_epochs` of {spec.sources[name].entry.max_epochs:g}. The other sources share the rest."
@@ -65,7 +69,7 @@ def clamped_weights(spec: Spec, budget: Budget) -> Iterator[str]:
 
 
 def _repeats(source: SourceRecord, tokenized: Tokenized, blend: ResolvedBlend) -> Iterator[str]:
-    tokens, drawn = source.run_distinct_tokens or source.counts.tokens, source.run_drawn_tokens or source.drawn_tokens
+    (drawn, size), unit = source.drawn_and_distinct, blend.budget.unit
     if not source.weight:
         return
     if (pool := blend.budget.supply.pools.get(source.name)) and pool < drawn:
@@ -83,7 +87,7 @@ def _repeats(source: SourceRecord, tokenized: Tokenized, blend: ResolvedBlend) -
     elif source.epochs > NOTABLE_EPOCHS:
         why = "its cap is" if source.cap else "by the time every source has been seen once, its weight draws"
         why = why if source.cap in (None, drawn) else "its weight draws"
-        yield f"{source.name} has {tokens:,} tokens and {why} {drawn:,}, so it repeats: {source.epochs:.2f} epochs."
+        yield f"{source.name} has {size:,} {unit} and {why} {drawn:,}, so it repeats: {source.epochs:.2f} epochs."
 
 
 def _other_validation(manifest: Manifest, blend: ResolvedBlend) -> Iterator[str]:

@@ -278,7 +278,9 @@ def stage_steps(blend: Blend) -> dict[str, int]:
     if not batch:
         return {}
     step_tokens = batch * (blend.trainer.seq_length or 1)
-    return {stage.name: max(1, stage.target_tokens // step_tokens) for stage in blend.stages or []}
+    return {
+        stage.name: max(1, stage.target_tokens // step_tokens) for stage in blend.stages or [] if stage.target_tokens
+    }
 
 
 def phase_samples(blend: Blend, sources: Sequence[SourceRecord]) -> dict[str, range]:
@@ -316,7 +318,7 @@ def phase_problems(spec: Spec) -> Iterator[str]:
         yield "Megatron's --split validates each stage on other text. Add `validation` to compare losses across stages."
     step_tokens = (_batch_size(blend.trainer) or 0) * (blend.trainer.seq_length or 0)
     for stage in blend.stages or []:
-        if stage.target_tokens < step_tokens:
+        if stage.target_tokens and stage.target_tokens < step_tokens:
             yield (
                 f"Stage {stage.name} has {stage.target_tokens:,} tokens and one step takes {step_tokens:,}, so that "
                 "step repeats them. Raise its `target_tokens`."
