@@ -15,6 +15,7 @@ from tokenblend.spec.values import Unit
 from tokenblend.store.columns import COLUMNS, LOSS_MASK, in_table_order
 from tokenblend.store.copies import DATA, is_copy
 from tokenblend.store.exports import ExportCounts, Shard
+from tokenblend.store.gathered import Gathered
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, SWEEP, SWEEP_INDEX, version_name
 from tokenblend.store.prefixes import hash_of
 from tokenblend.store.records import Counts, Duplicates, Part, encode_record, read_record
@@ -106,6 +107,10 @@ class SourceRecord(msgspec.Struct):
     """Of its records. Earlier releases did not record it."""
     has_token_output: bool = True
     """False for prompts and judged answers, whose tokens only measure them."""
+    gathered: Gathered | None = None
+    """What the `records` export was made from. The version does not need its files."""
+    is_mixed: bool = False
+    """Whether it is an export of another blend, whose order and repeats are meant."""
 
     @property
     def drawn(self) -> int:
