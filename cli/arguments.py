@@ -52,6 +52,17 @@ def _sweep_arguments(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _sweep_seed_argument(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--sweep-seed", type=_at_least(0), metavar="N", help="for the weightings; default: the blend's seed"
+    )
+
+
+def _rank_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--rank", type=_at_least(0), metavar="I", help="default: from Slurm, MPI or torchrun")
+    command.add_argument("--world-size", type=_at_least(1), metavar="N")
+
+
 def _trace_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("dir", metavar="DIR", help="an output folder, or the version that was trained on")
     command.add_argument("--full", action="store_true", help="do not shorten the texts")
@@ -146,9 +157,7 @@ def build_parser() -> argparse.ArgumentParser:
     sweep = add("sweep", "prepare many weightings of a blend, which share their tokens")
     _blend_arguments(sweep)
     _sweep_arguments(sweep)
-    sweep.add_argument(
-        "--sweep-seed", type=_at_least(0), metavar="N", help="for the weightings; default: the blend's seed"
-    )
+    _sweep_seed_argument(sweep)
     sweep.add_argument("--workers", metavar="N", help="processes; default: one per usable CPU")
     sweep.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask scheduler's workers")
     sweep.add_argument("--force", action="store_true", help="recompute, and repair what differs")
@@ -158,8 +167,14 @@ def build_parser() -> argparse.ArgumentParser:
     tokenize = add("tokenize", "warm the store with one rank's share, without Prefect")
     _blend_arguments(tokenize)
     _worker_arguments(tokenize)
-    tokenize.add_argument("--rank", type=_at_least(0), metavar="I", help="default: from Slurm, MPI or torchrun")
-    tokenize.add_argument("--world-size", type=_at_least(1), metavar="N")
+    _rank_arguments(tokenize)
+
+    annotate = add("annotate", "compute one rank's share of the teacher's predictions, without Prefect")
+    _blend_arguments(annotate)
+    _worker_arguments(annotate)
+    _sweep_arguments(annotate)
+    _sweep_seed_argument(annotate)
+    _rank_arguments(annotate)
 
     merge = add("merge", "join Megatron datasets")
     merge.add_argument("prefixes", nargs="+", metavar="PREFIX")

@@ -20,6 +20,7 @@ _MODULES = {
     "sweep": "prepare",
     "plan": "prepare",
     "tokenize": "prepare",
+    "annotate": "prepare",
     "merge": "maintain",
     "verify": "examine",
     "inspect": "examine",

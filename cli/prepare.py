@@ -1,4 +1,4 @@
-"""Carries out `run`, `sweep`, `plan` and `tokenize`: the commands that work on a blend."""
+"""Carries out `run`, `sweep`, `plan`, `tokenize` and `annotate`: the commands that work on a blend."""
 
 import itertools
 from argparse import Namespace
@@ -153,6 +153,10 @@ def plan(arguments: Namespace) -> int:
         if found.stages:
             say()
             print_table(("stage", "source", "weight", "cap", "epochs so far"), _stage_rows(found), (0, 1))
+        if found.teacher_tokens_to_compute:
+            say()
+            missing = [(one.name, short_count(one.teacher_tokens_to_compute)) for one in found.sources]
+            print_table(("source", "teacher's tokens to compute"), missing)
         say()
         say_unit(found.unit)
         say_engine_and_store(found.engine, found.store)
@@ -160,6 +164,9 @@ def plan(arguments: Namespace) -> int:
         outcome = (
             f"About {short_count(found.tokens)} tokens{repeats}, after reading {short_bytes(found.bytes_to_read)}."
         )
+        if found.teacher_tokens_to_compute:
+            tokens, size = short_count(found.teacher_tokens_to_compute), short_bytes(found.teacher_bytes)
+            outcome += f" The teacher would compute {tokens} tokens, which take {size} in the store."
         say(f"\n{'A run would fail.' if errors else outcome}")
     tell("warning", found.warnings)
     tell("error", errors)
@@ -203,6 +210,41 @@ def tokenize(arguments: Namespace) -> int:
         say(
             f"Rank {rank} of {world_size} tokenized {made:,} chunks. When all ranks are done, `tokenblend run` "
             "publishes the blend."
+        )
+    tell("error", (f"source {name}: {error}" for name, error in errors.items()))
+    return int(bool(errors))
+
+
+def annotate(arguments: Namespace) -> int:
+    spec = load_spec(*_blend(arguments)).on_this_machine()
+    from tokenblend.experiments.variants import as_sweep
+    from tokenblend.flows.ranks import annotate_share
+    from tokenblend.run.context import make_context
+    from tokenblend.tools.warm import find_rank
+
+    rank, world_size = find_rank(arguments.rank, arguments.world_size)
+    if arguments.variants or arguments.weights:
+        spec = as_sweep(spec, arguments.variants, arguments.weights, arguments.sweep_seed)
+    context = make_context(spec, arguments.only)
+    with showing_progress({name: context.progress[name] for name in context.wanted}):
+        errors = {name: str(error) for name, error in annotate_share(context, rank, world_size).items()}
+    computed = context.teacher_work.computed_tokens
+    sources = [
+        {
+            "name": name,
+            "teacher_tokens_computed": sum(tokens for (_, source), tokens in computed.items() if source == name),
+            "error": errors.get(name),
+        }
+        for name in context.wanted
+    ]
+    if arguments.json:
+        print_json(
+            {"status": "failed" if errors else "complete", "rank": rank, "world_size": world_size, "sources": sources}
+        )
+    else:
+        say(
+            f"Rank {rank} of {world_size} computed {computed.total():,} tokens. When all ranks are done, "
+            f"`tokenblend {'sweep' if spec.sweep else 'run'}` publishes the blend."
         )
     tell("error", (f"source {name}: {error}" for name, error in errors.items()))
     return int(bool(errors))

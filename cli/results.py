@@ -84,6 +84,11 @@ def _print_sources(sources: Sequence[SourceResult], exports: Mapping[str, Export
     ]
     if rows:
         print_table((*header, "chunks new/reused", "notes"), rows, (0, 1, 10))
+    if any(source.teacher_tokens_computed or source.teacher_tokens_reused for source in sources):
+        say()
+        counts = [(source.name, source.teacher_tokens_computed, source.teacher_tokens_reused) for source in sources]
+        teacher_rows = [(name, f"{computed:,}", f"{reused:,}") for name, computed, reused in counts]
+        print_table(("source", "teacher's tokens computed", "reused"), teacher_rows)
     _print_exports(exports)
 
 

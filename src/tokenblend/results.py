@@ -28,6 +28,9 @@ class SourceResult:
     unread_bytes: int = 0
     chunks_tokenized: int = 0
     chunks_reused: int = 0
+    teacher_tokens_computed: int = 0
+    teacher_tokens_reused: int = 0
+    """These two are of training and validation. A context that is there twice is computed once, and reused once."""
     train: list[str] = field(default_factory=list)
     valid: list[str] = field(default_factory=list)
     error: str | None = None
@@ -147,6 +150,8 @@ class SourcePlan:
     reason: str | None = None
     """Why it is not cached."""
     error: str | None = None
+    teacher_tokens_to_compute: int = 0
+    """Counted if the source is merged. Otherwise an estimate, less what the current version has of the same sample."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +181,9 @@ class BlendPlan:
     stages: list[StagePlan] = field(default_factory=list)
     unit: str = "tokens"
     """As in `BlendResult`."""
+    teacher_tokens_to_compute: int = 0
+    teacher_bytes: int = 0
+    """About what those add to the store."""
 
 
 @dataclass(frozen=True, kw_only=True)

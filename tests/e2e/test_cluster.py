@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 import stat
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -26,14 +25,12 @@ from support import (
     run_steps,
     texts,
 )
-from support.processes import Background, alive, free_port, until, workers_among
+from support.cluster import LOOPBACK, Dask
+from support.processes import Background, alive, until, workers_among
 from tokenblend.documents.kinds.kind import ids_of
 from tokenblend.executors.dask_startup import running_cluster
 from tokenblend.limits import LIMITS
 from tokenblend.spec.model import Cluster
-
-DASK = [sys.executable, "-m", "dask"]
-LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
 @pytest.fixture(scope="module")
@@ -63,24 +60,6 @@ def _bytes(project, result):
 
 def _chunks(project):
     return list(project.store.glob("chunks/*/*/[0-9a-f]*"))
-
-
-class Dask:
-    def __init__(self, stack):
-        self.stack, self.port = stack, free_port()
-        self.address = f"tcp://127.0.0.1:{self.port}"
-
-    def scheduler(self):
-        return self._start(["scheduler", "--port", self.port], "Scheduler at")
-
-    def worker(self, cwd=None):
-        return self._start(["worker", self.address, "--nthreads", 1, "--no-nanny"], "Registered to", cwd)
-
-    def _start(self, arguments, ready, cwd=None):
-        process = self.stack.enter_context(Background([*DASK, *arguments, *LOOPBACK], cwd))
-        until(lambda: ready in process.err or process.poll() is not None)
-        assert process.poll() is None, process.err
-        return process
 
 
 @pytest.fixture

@@ -9,34 +9,18 @@ import signal
 import subprocess
 import sys
 
-import httpx
 import pytest
 
 import tokenblend
 from support import COMMAND, digest, texts
 from support.kill_harness import Started
 from support.processes import Background, until
+from support.service import ask, history
 from tokenblend.flows.server.embedded import EmbeddedServer
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.leases import lease
 from tokenblend.steps import merge as merge_step
 from tokenblend.steps import tokenize as tokenize_step
-
-
-def ask(api_url, what, **body):
-    auth = os.environ.get("PREFECT_API_AUTH_STRING", "").partition(":")[::2]
-    answer = httpx.post(f"{api_url}/{what}/filter", json=body, auth=auth, timeout=60, trust_env=False)
-    return answer.raise_for_status().json()
-
-
-def history(api_url, blend):
-    """For each run of a blend, oldest first: its state, and those of its tasks."""
-    runs = ask(api_url, "flow_runs", flow_runs={"name": {"like_": blend}}, sort="START_TIME_ASC")
-    tasks = (ask(api_url, "task_runs", flow_runs={"id": {"any_": [run["id"]]}}) for run in runs)
-    return [
-        (run["state_name"], {task["name"]: task["state_name"] for task in own})
-        for run, own in zip(runs, tasks, strict=True)
-    ]
 
 
 def test_a_failed_source_lets_the_others_finish_and_is_alone_redone(project, prefect_server):

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import os
 import re
 from pathlib import Path
 
@@ -36,6 +37,22 @@ def serving(home, *blends, **variables):
         auth = tuple(password.split(":"))
         with httpx.Client(base_url=f"{url}/api", auth=auth, timeout=60, limits=limits, trust_env=False) as client:
             yield Service(process, url, home, client, password)
+
+
+def ask(api_url, what, **body):
+    auth = os.environ.get("PREFECT_API_AUTH_STRING", "").partition(":")[::2]
+    answer = httpx.post(f"{api_url}/{what}/filter", json=body, auth=auth, timeout=60, trust_env=False)
+    return answer.raise_for_status().json()
+
+
+def history(api_url, blend):
+    """For each run of a blend, oldest first: its state, and those of its tasks."""
+    runs = ask(api_url, "flow_runs", flow_runs={"name": {"like_": blend}}, sort="START_TIME_ASC")
+    tasks = (ask(api_url, "task_runs", flow_runs={"id": {"any_": [run["id"]]}}) for run in runs)
+    return [
+        (run["state_name"], {task["name"]: task["state_name"] for task in own})
+        for run, own in zip(runs, tasks, strict=True)
+    ]
 
 
 def open_routes(url, description):

@@ -10,14 +10,17 @@ from typing import Any
 import msgspec
 
 from tokenblend.errors import DataError, TokenblendError, explain, explaining, redact
+from tokenblend.executors.workers import Workers
 from tokenblend.export.formats.megatron import phase_problems
 from tokenblend.export.job import describe_export
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.outputs import exports_for
+from tokenblend.export.room import predictions_size
 from tokenblend.export.row_cuts import describe_cuts, find_cuts, rules_under_budget, too_many_epochs_after_cuts
 from tokenblend.export.rows import MOST_LOST_SHARE
 from tokenblend.export.shares import too_many_epochs
 from tokenblend.fs.folder import Folder
+from tokenblend.fs.space import free_bytes, shortage
 from tokenblend.results import BlendPlan, SourcePlan, StagePlan
 from tokenblend.run.context import Context, make_context
 from tokenblend.selection.blend import ResolvedBlend
@@ -28,6 +31,7 @@ from tokenblend.spec.budget import Budget, Shares, Spent, budget_of_run, drawn_i
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.spec.values import Unit
+from tokenblend.steps.annotate import Annotate
 from tokenblend.steps.budget import BeginStage, Reweigh
 from tokenblend.steps.merge import Merge
 from tokenblend.steps.resolve import Resolve
@@ -35,8 +39,9 @@ from tokenblend.steps.select import Select
 from tokenblend.steps.tokenize import Tokenize
 from tokenblend.store.manifest import Manifest, open_stages, read_current
 from tokenblend.store.read_only import ReadOnlyStore
-from tokenblend.tools.forecast import Forecast, forecast
+from tokenblend.tools.forecast import Forecast, InThisThread, forecast
 from tokenblend.tools.remaining import NamesIn, file_names, remaining_work
+from tokenblend.tools.teacher_plan import count_missing, estimate_missing
 from tokenblend.versions.warnings import clamped_weights, named_warnings, slow_engine
 from tokenblend.wording import NOTABLE_EPOCHS
 
@@ -75,6 +80,21 @@ class _Mix:
     """Why the sources cannot fill the budget."""
 
 
+@dataclass(frozen=True)
+class _StoredStage:
+    context: Context
+    blend: ResolvedBlend
+    merged: dict[str, MergedSource]
+
+    def has(self, name: str) -> bool:
+        """Tell whether it has all that it needs of a source."""
+        return name in self.merged or name not in self.context.spec.sources
+
+    def annotate(self, name: str) -> Annotate:
+        context = replace(self.context, workers=Workers(InThisThread))  # a plan starts no cluster
+        return Annotate(context, name, self.blend, self.merged[name])
+
+
 def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
     spec = context.spec
     with ThreadPoolExecutor(4) as pool:
@@ -83,7 +103,9 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
     if not exports_for(spec, blend.listed.values(), all(foreseen.masked for foreseen in forecasts.values())):
         for foreseen in forecasts.values():
             foreseen.cuts = []
-    mix, published, cached = _foresee_mix(spec, blend, forecasts), _last_version(spec), _cached(context, blend)
+    mix, last, stored = _foresee_mix(spec, blend, forecasts), _last_stages(spec), _stored_stages(context, blend)
+    cached = {name for name in spec.sources if stored and all(stage.has(name) for stage in stored)}
+    published, teacher, counted = last[-1] if last else None, blend.teacher_record(spec), set[str]()
     names_in = functools.cache(file_names)  # sources with the same options share their chunks' folder
 
     sources, warnings = [], list(blend.warnings)
@@ -97,10 +119,21 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
         else:
             source = _with_work(source, survey, name in cached, published, names_in)
             source = _with_epochs(source, survey, spec, mix)
+            if teacher and source.cached:
+                missing = count_missing((stage.annotate(name) for stage in stored if name in stage.merged), counted)
+                source = replace(source, teacher_tokens_to_compute=missing)
+            elif teacher:
+                train_tokens = 0 if source.weight == 0 else _prepared_tokens(source, spec.blend.unit)
+                missing = estimate_missing(survey.request.resolved, train_tokens, teacher, last)
+                source = replace(source, teacher_tokens_to_compute=missing)
             warnings += _warnings(spec, survey, source)
         sources.append(source)
     clamped = {f"stage {stage.stage}": list(clamped_weights(stage, budget)) for stage, budget in mix.stages}
     warnings += [*named_warnings(clamped), *blend.rules.warnings, *phase_problems(spec), *slow_engine(spec, blend)]
+    teacher_tokens = sum(source.teacher_tokens_to_compute for source in sources)
+    teacher_bytes = round(predictions_size(teacher_tokens, teacher.top_k).usual) if teacher else 0
+    if teacher_bytes and (free := free_bytes(context.store.root)) is not None and teacher_bytes > free:
+        warnings.append(shortage(context.store.root, "The teacher's predictions", teacher_bytes, free))
     return BlendPlan(
         tokens=sum(_prepared_tokens(source, spec.blend.unit) for source in sources),
         unit=spec.blend.unit.value,
@@ -112,6 +145,8 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
         error=mix.error or _export_error(context, blend),
         store=redact(spec.store),
         stages=[_stage_plan(stage, budget, sources, mix.sizes) for stage, budget in mix.stages if spec.stages],
+        teacher_tokens_to_compute=teacher_tokens,
+        teacher_bytes=teacher_bytes,
     )
 
 
@@ -186,22 +221,22 @@ def _stage_plan(stage: Spec, budget: Budget, totals: list[SourcePlan], sizes: di
     return StagePlan(name=stage.stage or "", tokens=tokens, sources=sources)
 
 
-def _last_version(spec: Spec) -> Manifest | None:
+def _last_stages(spec: Spec) -> list[Manifest]:
     current = read_current(Folder(spec.blend.output_dir))
-    return [*open_stages(*current).values()][-1][1] if current else None
+    return [manifest for _, manifest in open_stages(*current).values()] if current else []
 
 
-def _cached(context: Context, blend: ResolvedBlend) -> set[str]:
-    """Name the sources that the store has merged, for every stage."""
-    cached, merged = set(context.spec.sources), dict[str, MergedSource]()
+def _stored_stages(context: Context, blend: ResolvedBlend) -> list[_StoredStage]:
+    """Find what the store has merged of each stage. It gives none if the stages cannot be worked out."""
+    stages, merged = [], dict[str, MergedSource]()
     for spec in context.spec.stages.values() or [context.spec]:
         stage = context.within(spec)
         try:
             blend, merged = _stored(stage, BeginStage(stage, blend, merged).run() if spec.stage else blend)
         except DataError:
-            return set()
-        cached -= spec.sources.keys() - merged.keys()
-    return cached
+            return []
+        stages.append(_StoredStage(stage, blend, merged))
+    return stages
 
 
 def _stored(context: Context, blend: ResolvedBlend) -> tuple[ResolvedBlend, dict[str, MergedSource]]:
