@@ -62,6 +62,7 @@ def publish_outcome(blend: str, result: BlendResult, superseded: Sequence[str] =
 def _rows(sources: list[SourceResult]) -> list[dict[str, object]]:
     """Describe the sources. The UI shows ten rows of about 80 characters, so errors come first, and are shortened."""
     has_errors = any(source.error for source in sources)
+    has_teacher = any(source.teacher_tokens_computed or source.teacher_tokens_reused for source in sources)
     return [
         ({"error": ""} if has_errors else {})
         | {
@@ -69,6 +70,7 @@ def _rows(sources: list[SourceResult]) -> list[dict[str, object]]:
             "status": source.status,
             "tokens": f"{source.tokens:,}",
             "chunks tokenized": source.chunks_tokenized,
+            **({"teacher tokens computed": f"{source.teacher_tokens_computed:,}"} if has_teacher else {}),
             "dropped": ", ".join(f"{count:,} {reason}" for reason, count in source.dropped.items()),
             "error": _file_and_reason(source.error or ""),
         }

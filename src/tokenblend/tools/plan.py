@@ -121,7 +121,8 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
             source = _with_epochs(source, survey, spec, mix)
             if teacher and source.cached:
                 missing = count_missing((stage.annotate(name) for stage in stored if name in stage.merged), counted)
-                source = replace(source, teacher_tokens_to_compute=missing)
+                reason = "the teacher has not seen all of it" if missing else None
+                source = replace(source, teacher_tokens_to_compute=missing, cached=not missing, reason=reason)
             elif teacher:
                 train_tokens = 0 if source.weight == 0 else _prepared_tokens(source, spec.blend.unit)
                 missing = estimate_missing(survey.request.resolved, train_tokens, teacher, last)

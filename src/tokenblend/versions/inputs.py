@@ -73,7 +73,12 @@ def check_locked(locked: Locked, made: Manifest, inputs: Sequence[ResolvedSource
         raise DataError("\n  ".join([lead, *_causes(locked, recorded, made, inputs)]))
     return [
         f"The tokens are those of version {recorded.version}, but the files of {name} have other bytes. Another "
-        "release of tokenblend or of pyarrow wrote them then."
+        "release of tokenblend or of pyarrow wrote them then"
+        + (
+            ", or the teacher's predictions were computed again, and differ in their last bits."
+            if made.teacher
+            else "."
+        )
         for name, export in recorded.exports.items()
         if name not in made.exports or export.shards != made.exports[name].shards
     ]
