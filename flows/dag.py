@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from tokenblend.errors import Damaged, TokenblendError, explaining
 from tokenblend.experiments.sweep import Draw, WriteIndex, settle_variants
 from tokenblend.export.job import describe_export
-from tokenblend.export.outputs import exports_of
+from tokenblend.export.outputs import RECORDS, exports_of
 from tokenblend.export.room import check_room_to_export, check_room_to_merge
 from tokenblend.export.shares import source_records
 from tokenblend.flows.repair import discard_damaged
@@ -29,6 +29,7 @@ from tokenblend.steps.annotate import Annotate, check_room_to_annotate
 from tokenblend.steps.assemble import Assemble, AssembleStages
 from tokenblend.steps.budget import BeginStage, Reweigh
 from tokenblend.steps.export import Export
+from tokenblend.steps.gather import Gather
 from tokenblend.steps.merge import Merge
 from tokenblend.steps.resolve import Resolve
 from tokenblend.steps.select import Select
@@ -131,6 +132,10 @@ class _Pass:
         merges = {name: (prefix + name, Merge(context, name, selected)) for name in selected.sources}
         outcome.merged, unmerged = self._each(merges)
         outcome.failures |= selected.failures | unmerged
+        if len(outcome.merged) == len(spec.sources) and RECORDS in exports_of(spec, selected.sources.values()):
+            gathers = {name: (prefix + name, Gather(context, name, outcome.merged)) for name in outcome.merged}
+            gathered, outcome.failures = self._each(gathers)
+            outcome.merged = {name: source.merged for name, source in gathered.items()}
         for name, chunks in context.chunk_counts.items():
             outcome.new_chunks[name] = len(chunks.tokenized) - tokenized_before[name]
         return len(outcome.merged) == len(spec.sources)

@@ -16,12 +16,14 @@ from tokenblend.steps.annotate import Annotate
 from tokenblend.steps.assemble import Assemble, AssembleStages
 from tokenblend.steps.budget import Reweigh
 from tokenblend.steps.export import Export
+from tokenblend.steps.gather import Gather
 from tokenblend.steps.merge import Merge
 from tokenblend.steps.select import Select
 from tokenblend.steps.step import Step
 from tokenblend.store.annotations import Annotated
 from tokenblend.store.chunks import delete_damaged_chunks
 from tokenblend.store.exports import Exported
+from tokenblend.store.gathered import Gathered
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.origins import origin_files
 from tokenblend.store.prefixes import label_of
@@ -46,12 +48,15 @@ def discard_damaged(step: Step[Any]) -> bool:
             found = [_discard_origins(context, step.source), _discard_selection(context, step.source)]
         case Annotate():
             found = [_discard_merge(context, step.merged)]
+        case Gather():
+            found = [_discard_origins(context, step.source.tokenized), _discard_merge(context, step.source)]
         case Export():
             found = [_discard_merge(context, source) for source in step.merged.values()]
             found += [_discard_origins(context, source.tokenized) for source in step.merged.values()]
+            found += [_discard_entry(context, source.gathered) for source in step.merged.values() if source.gathered]
         case Assemble():
             found = [_discard_merge(context, source) for source in step.merged.values()]
-            found += [_discard_export(context, exported.record) for exported in step.exports.values()]
+            found += [_discard_entry(context, exported.record) for exported in step.exports.values()]
         case AssembleStages():
             found = [_discard_merge(context, source) for source in step.merged]
     if isinstance(step, Export | Assemble | AssembleStages):
@@ -106,10 +111,10 @@ def _discard_predictions(context: Context, annotated: Annotated) -> bool:
     return bool(damaged) or read_record(context.store.root / annotated.name, MANIFEST, Annotated) is None
 
 
-def _discard_export(context: Context, exported: Exported) -> bool:
+def _discard_entry(context: Context, entry: Exported | Gathered) -> bool:
     """All its files go, so that no other damaged shard counts as finished. Versions have their own links."""
-    folder = context.store.root / exported.name
-    if is_damaged := bool(first_damaged(folder, exported.files)):
+    folder = context.store.root / entry.name
+    if is_damaged := bool(first_damaged(folder, entry.files)):
         folder.delete(MANIFEST)
-        folder.delete(*exported.files)
+        folder.delete(*entry.files)
     return is_damaged

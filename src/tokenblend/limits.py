@@ -21,6 +21,8 @@ class Limits:
     packing_tokens: int = 4 << 20
     packings_per_file: int = 64
     logits_file_tokens: int = 4 << 20
+    records_shard_tokens: int = 32 << 20
+    gathered_job_chunks: int = 16
     checksum_bytes: int = 16 << 20
     estimate_bytes: int = 3 << 20
     least_estimate_bytes: int = 96 << 10

@@ -57,6 +57,8 @@ class ExportJob:
             format_parts = [format_parts, named]  # other texts may give the same tokens
         if annotated := [source.predictions.entry for source in sources if source.predictions]:
             format_parts = [format_parts, annotated]
+        if any(source.keeps_order for source in sources):
+            format_parts = [format_parts, [source.keeps_order for source in sources]]
         rules = [(source.share_tokens, source.rows, source.most_overshoot) for source in sources]
         rows = [self.has_budget, rules] if any(source.rows or source.most_overshoot for source in sources) else None
         masked = LOSS_MASK.name in self.columns  # each source's identity covers the values of its columns
@@ -130,6 +132,7 @@ def describe_export(
                 own = [MergedPart(folder.path(part.name), record.dtype, part.columns, part.sequences) for part in parts]
                 sums |= {folder.path(name): file for part in parts for name, file in part.files.items()}
                 once = SourceTokens(own, tokens, tokens, end_id, keys.parts_key(parts), record.name, tokens, rows)
+                once = msgspec.structs.replace(once, keeps_order=record.is_mixed)
                 if format.names_documents:
                     once = msgspec.structs.replace(once, document_ids=DocumentIds.of(store.root, record, split))
                 if format.top_k:

@@ -32,6 +32,7 @@ from tokenblend.store import keys
 from tokenblend.store.annotations import Annotated
 from tokenblend.store.chunks import read_chunk
 from tokenblend.store.columns import COLUMNS, LOSS_MASK
+from tokenblend.store.gathered import Gathered
 from tokenblend.store.prefixes import write_document_index
 from tokenblend.store.records import Merged, Part, SelectionRow
 
@@ -45,6 +46,8 @@ class MergedSource(msgspec.Struct, frozen=True):
     predictions: dict[str, Annotated] = {}
     """By split, once the annotate step has added them."""
     predictions_cached: bool = True
+    gathered: Gathered | None = None
+    """Its records, once the gather step has added them."""
 
     @property
     def is_all_cached(self) -> bool:

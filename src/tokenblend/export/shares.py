@@ -122,6 +122,8 @@ def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
         benchmark_hits=tokenized.hit_counts,
         kind=resolved.recipe.kind,
         has_token_output=resolved.recipe.has_token_output,
+        gathered=merged.gathered,
+        is_mixed=resolved.source.is_mixed,
         overlong_in_rows=overlong_in_rows(resolved, tokenized.has_chat),
         predictions={split: _predictions_record(annotated) for split, annotated in merged.predictions.items()},
     )

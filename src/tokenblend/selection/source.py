@@ -19,6 +19,7 @@ from tokenblend.selection.judgements import ignored_label, ignored_rejections, l
 from tokenblend.sources.files import Listing
 from tokenblend.sources.listing.recorded import places_of, record_listing
 from tokenblend.sources.listing.source import list_source
+from tokenblend.sources.record_folders import with_folder_keys
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.model import Entry
 from tokenblend.spec.tree import Source, input_names, slug
@@ -96,7 +97,7 @@ class ResolvedSource:
 
 def resolve_source(context: Context, source: Source, pinned: PinnedTokenizer) -> ResolvedSource:
     spec, store, locked = context.spec, context.store, context.locked
-    source = locked.with_template(source) if locked else source
+    source = with_folder_keys(locked.with_template(source) if locked else source)
     entry, recipe = source.entry, make_recipe(source, spec, pinned)
     if locked:
         listing, valid_listing, places = locked.list_source(source, spec, store)

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from tokenblend.spec.values import Count, MegatronSplit, Section
+from tokenblend.spec.values import Count, MegatronSplit, Section, Text, text_as_list
 
 DEFAULT_FOR_MASKS = "hf"
 """The export that a blend without `outputs` gets if all its sources have loss masks."""
@@ -83,6 +83,25 @@ class MegatronLogitsOutput(ExportOptions):
             raise ValueError("Megatron needs a `trainer.global_batch_size` that is a multiple of `trainer.world_size`")
 
 
+class RecordsOutput(ExportOptions):
+    fields: Annotated[list[Text], BeforeValidator(text_as_list, json_schema_input_type=str | list[str])] = Field(
+        default_factory=list
+    )
+    """Fields of the input to keep beside the standard columns; `a.b` reaches into an object."""
+    format: Literal["jsonl", "parquet"] = "jsonl"
+    """The type of the files."""
+    layout: Literal["trl", "modelopt"] = "trl"
+    """Whose columns and file names they have."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.layout == "modelopt" and self.format != "jsonl":
+            raise ValueError("ModelOpt reads only JSON Lines; remove `format`")
+        if twice := [field for field in self.fields if self.fields.count(field) > 1]:
+            raise ValueError(f"`fields` has `{twice[0]}` twice; keep one")
+        return self
+
+
 def outputs_as_mapping(value: Any) -> Any:
     """Accept `llmq`, `[megatron, {llmq: {...}}]`, `[{format: llmq, ...}]` and `{llmq: {...}}`."""
     outputs: dict[str, Any] = {}
@@ -113,6 +132,7 @@ class Outputs(Section):
     nanotron: NanotronOutput | None = None
     olmo_core: OlmoCoreOutput | None = None
     megatron_logits: MegatronLogitsOutput | None = None
+    records: RecordsOutput | None = None
 
     @classmethod
     def export_names(cls) -> list[str]:

@@ -25,6 +25,9 @@ class Source:
     """With inherited keys and the `compat` preset filled in."""
     own_keys: frozenset[str] = frozenset()
     """Those that stand on the source itself."""
+    is_mixed: bool = False
+    """Whether it is an export of another blend, whose order and repeats are meant."""
+    id_field: str | None = None
 
     @property
     def label(self) -> str:

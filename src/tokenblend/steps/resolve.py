@@ -2,12 +2,16 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from tokenblend.documents.recipe import make_recipe
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 from tokenblend.errors import DataError, TokenblendError, explain
-from tokenblend.export.outputs import refuse_tokens_of_records
+from tokenblend.export.formats.format import export_format
+from tokenblend.export.outputs import RECORDS, exports_for, refuse_tokens_of_records
+from tokenblend.export.record_columns import RecordRule, refuse_unlike_records, sampled_shapes
 from tokenblend.models.pinned import PinnedModel
 from tokenblend.models.teacher import pin_teacher, restore_teacher
 from tokenblend.run.context import Context
@@ -28,6 +32,7 @@ from tokenblend.spec.budget import (
 )
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.step import Step
+from tokenblend.store.gathered import Shape
 
 _LISTINGS_AT_ONCE = 24
 
@@ -72,6 +77,8 @@ def _resolve(context: Context) -> ResolvedBlend:
         pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), context.placement_warnings, teacher
     )
     refuse_tokens_of_records(spec, found.listed.values())
+    if RECORDS in exports_for(spec, found.listed.values(), is_all_masked=False):
+        found = _with_like_records(context, found)
     if not locked:
         refuse_ignored_keys(spec, found.listed, {})
     context.raise_if_stopped()
@@ -80,6 +87,33 @@ def _resolve(context: Context) -> ResolvedBlend:
         stages = [(stage, found.asked_shares(stage)) for stage in spec.stages.values()]
         return found.with_budget(budget_of_run(spec, stages, supply))
     return found.with_budget(make_budget(spec, {"": found.asked_shares(spec)}, supply))
+
+
+def _with_like_records(context: Context, blend: ResolvedBlend) -> ResolvedBlend:
+    """See that the sources' records can share a file. Beside messages, plain prompts become messages too."""
+    spec, options = context.spec, export_format(context.spec.blend, RECORDS).options
+
+    def shapes_of(sources: dict[str, ResolvedSource]) -> dict[str, set[Shape]]:
+        rules = (RecordRule.of(options, source, sources.values()) for source in sources.values())
+        with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:
+            return dict(zip(sources, pool.map(sampled_shapes, sources.values(), rules), strict=True))
+
+    shapes = shapes_of(blend.listed)
+    has_chat = any(shape.is_chat for own in shapes.values() for shape in own)
+    # The tokens of another output must not depend on this one.
+    is_alone = "outputs" not in spec.blend.model_fields_set or spec.blend.outputs.model_fields_set == {RECORDS}
+    if has_chat and is_alone:
+        as_chat = {}
+        for name, own in shapes.items():
+            is_stated = spec.sources[name].entry.model_fields_set & {"prompt_format", "separator"}
+            if not is_stated and any("prompt" in shape.parts and not shape.is_chat for shape in own):
+                plain = blend.source(name)
+                source = replace(plain.source, entry=plain.source.entry.model_copy(update={"prompt_format": "chat"}))
+                as_chat[name] = replace(resolve_source(context, source, blend.pinned), listing=plain.listing)
+        blend = msgspec.structs.replace(blend, sources=blend.sources | as_chat)
+        shapes = shapes_of(blend.listed)
+    refuse_unlike_records(shapes, options.layout)
+    return blend
 
 
 def _teacher(context: Context, tokenizer: PinnedTokenizer) -> PinnedModel | None:

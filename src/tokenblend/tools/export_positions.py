@@ -12,6 +12,7 @@ from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.export.formats.format import export_format, format_class
 from tokenblend.export.job import ExportJob, describe_export
 from tokenblend.export.mixing import planning, run_here
+from tokenblend.fs.checksums import check_file
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
@@ -123,6 +124,9 @@ def _checked(version: Folder, spec: Spec, file: ExportedFile, placed: list[Place
     size_bytes = version.size_bytes(file.name)
     if size_bytes is None:
         raise DataError(f"{redact(path)} is missing. `tokenblend run` on the blend writes it again.")
+    if not format_class(file.format).holds_tokens:
+        check_file(version, file.name, file.shard.file)
+        return placed
     start, stop = max(placed[0].offset_tokens, 0), min(placed[-1].end_tokens, _document_tokens(spec, file))
     all_ids = np.concatenate([found.document.ids for found in placed])
     expected = all_ids[start - placed[0].offset_tokens :][: stop - start]

@@ -1,19 +1,22 @@
 """Counts and decodes the documents of a published blend, a Megatron prefix or an exported file."""
 
 import itertools
+import json
 import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from posixpath import dirname
+from typing import IO
 
 import numpy as np
 
 from tokenblend.documents.tokenizer.pinning import pin_tokenizer
 from tokenblend.errors import DataError, redact
 from tokenblend.export.formats.format import format_class, format_of, is_shard_name
+from tokenblend.export.formats.records import count_records, read_records
 from tokenblend.fs.folder import Folder
-from tokenblend.report.decoding import Decode, Decoded, as_numbers, decode_document, load_decoder
+from tokenblend.report.decoding import Decode, Decoded, Stretch, as_numbers, decode_document, load_decoder
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.spec.outputs import Outputs
@@ -23,16 +26,16 @@ from tokenblend.store.manifest import Manifest, open_stages, open_version
 from tokenblend.store.prefixes import Document, Prefix, label_of
 from tokenblend.store.tokenizers import SAVED
 
-_SHOWN_TOKENS = 256
+_SHOWN_TOKENS, _SHOWN_CHARS = 256, 2000
 
 
 @dataclass(frozen=True)
 class Inspected:
     name: str
     format: str
-    tokens: int
+    tokens: int | None
     documents: int | None
-    """None where the format does not record it."""
+    """These two are None where the format does not record them."""
     samples: list[Decoded]
     teacher_loss: float | None = None
     teacher_kept_mass: float | None = None
@@ -113,12 +116,20 @@ def _inspect_file(folder: Folder, name: str, samples: int, decode: Decode) -> In
                 f"{redact(path)} is no intact file of tokens in a known format, and has no .idx beside it. To see "
                 "what a file of records would become, inspect a blend file that names it."
             )
+        if not format_class(format).holds_tokens:
+            return _inspect_records(name, file, samples)
         tokens, stretches = format_class(format).read(redact(path), file, size)
         stretches = format_class(format).with_masks(folder, name, stretches)
         documents = stretches if format_class(format).marks_documents else _runs(stretches)
         shown = itertools.islice(documents, samples)
         decoded = [decode_document(document, decode, _SHOWN_TOKENS) for document in shown]
     return Inspected(name, format, tokens, None, decoded)
+
+
+def _inspect_records(name: str, file: IO[bytes], samples: int) -> Inspected:
+    texts = (json.dumps(record, ensure_ascii=False) for record in itertools.islice(read_records(name, file), samples))
+    shown = [Decoded(None, [Stretch(text[:_SHOWN_CHARS], trained=True)], len(text) > _SHOWN_CHARS) for text in texts]
+    return Inspected(name, "records", None, count_records(name, file), shown)
 
 
 def _runs(stretches: Iterator[Document]) -> Iterator[Document]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tokenblend.errors import redact
-from tokenblend.store.manifest import Manifest
+from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.store.records import Registration
 
 
@@ -35,7 +35,7 @@ def usage_by_source(
         blend = redact(re.sub(r"(/sweep)/[^/]+$", r"\1", registration.output_dir))
         sources = manifest.sources if manifest else []
         for entry in registration.entries:
-            names = [source.name for source in sources if entry in (source.tokenized, source.merged, source.origins)]
+            names = [source.name for source in sources if entry in _entries_of(source)]
             for name in names or [_label(entry)]:
                 held[blend, name] |= {entry, *(f"chunks/{key}" for key in chunks_of.get(entry, ()))}
     by_blend: dict[str | None, set[str]] = defaultdict(set)
@@ -57,6 +57,10 @@ def usage_by_source(
         (row for row in rows if row.kept_bytes or row.unused_bytes),
         key=lambda row: (row.blend is None, row.blend, -row.kept_bytes - row.unused_bytes, row.source),
     )
+
+
+def _entries_of(source: SourceRecord) -> tuple[str | None, ...]:
+    return source.tokenized, source.merged, source.origins, source.gathered.name if source.gathered else None
 
 
 def _label(entry: str) -> str:

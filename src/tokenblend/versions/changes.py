@@ -102,6 +102,9 @@ class Version:
             valid_tokens=records[0].counts.valid_tokens,
         )
 
+    def gathered_keys(self, name: str) -> list[str]:
+        return [source.gathered.content_key for source in self.records[name] if source.gathered]
+
     def parts_of(self, name: str, split: str) -> list[Part]:
         records = self.records.get(name, [])
         return [part for one in (records if split == "train" else records[:1]) for part in getattr(one, split)]
@@ -287,6 +290,8 @@ def _describe_source(a: Version, b: Version, change: SourceChange) -> Iterator[s
         parts.append(f"tokens {before.tokens:,} -> {now.tokens:,}")
     elif not change.same_tokens:
         parts.append("as many tokens, but other ones or another loss mask")
+    elif (old := a.gathered_keys(change.name)) and (new := b.gathered_keys(change.name)) and old != new:
+        parts.append("the same tokens, but other values in its records")
     if before.documents != now.documents:
         parts.append(f"documents {before.documents:,} -> {now.documents:,}")
     if not change.same_validation:

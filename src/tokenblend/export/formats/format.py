@@ -88,6 +88,8 @@ class ExportFormat(ABC, Generic[Options]):
     """Whether its files hold the documents' ids."""
     carries_teacher: ClassVar[bool] = False
     """Whether its files hold the predictions, if the blend has a teacher. Its rows are then of `trainer.seq_length`."""
+    holds_tokens: ClassVar[bool] = True
+    """If not, `read` gives none, and its files are checked by their checksums alone."""
     validation_by_source: ClassVar[bool] = False
     """Whether each source's validation documents get shards of their own, and are not mixed."""
     follows_trainer: ClassVar[bool] = False
