@@ -93,13 +93,27 @@ class HashSet:
         return any(self._shards)
 
     def holds(self, hashes: Hashes) -> NDArray[np.bool_]:
+        found = np.zeros(len(hashes), bool)
+        for places, wanted, run in self._by_run(hashes):
+            found[places] |= among(wanted, run)
+        return found
+
+    def low_halves(self, high_halves: NDArray[np.uint32]) -> NDArray[np.int64]:
+        """Use the set as a table: give the low 32 bits of the hash that has these high 32, or -1 if there is none."""
+        found = np.full(len(high_halves), -1, np.int64)
+        for places, wanted, run in self._by_run(high_halves.astype(np.uint64) << np.uint64(32)):
+            low = run[np.minimum(np.searchsorted(run, wanted), len(run) - 1)] ^ wanted
+            is_there = low < 1 << 32
+            found[places[is_there]] = low[is_there]
+        return found
+
+    def _by_run(self, hashes: Hashes) -> Iterator[tuple[NDArray[np.intp], Hashes, Hashes]]:
+        """Yield each run after the places and the values of those hashes that it may hold."""
         order = np.argsort(hashes)
-        ordered, found = hashes[order], np.zeros(len(hashes), bool)
+        ordered = hashes[order]
         bounds = itertools.pairwise([0, *np.searchsorted(ordered, _SHARD_STARTS), len(ordered)])
         for runs, (start, end) in zip(self._shards, bounds, strict=True):
-            for run in runs:
-                found[order[start:end]] |= among(ordered[start:end], run)
-        return found
+            yield from ((order[start:end], ordered[start:end], run) for run in runs)
 
 
 def _add_run(runs: list[Hashes], run: Hashes) -> None:

@@ -62,6 +62,7 @@ class Limits:
     candidate_tokens: int = 512 << 20
     candidate_documents: int = 1 << 20
     """A costly filter is asked about so many at once, if the limits are that far off."""
+    deduplicated_at_once_documents: int = 1 << 14
     memo_file_items: int = 20_000
     recent_chunk_keys: int = 4096
     disk_table_held_bytes: int = 1 << 20

@@ -17,12 +17,13 @@ from tokenblend.fs.folder import Folder
 from tokenblend.report.decoding import Decode, Decoded, decode_document, load_decoder
 from tokenblend.report.engine import describe_engine
 from tokenblend.report.exports import export_results
+from tokenblend.report.near_pairs import shown_pairs
 from tokenblend.selection.filters.table import filters_of
 from tokenblend.spec.checked import Spec
 from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.store.prefixes import Document, Index
-from tokenblend.store.records import BadLine, BenchmarkHit, Part
+from tokenblend.store.records import BadLine, BenchmarkHit, NearPair, Part
 from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, short_count, some_of
 
 _SMALL_INDEX_BYTES = 1 << 20
@@ -79,6 +80,8 @@ def filters_in_use(spec: Spec, manifest: Manifest) -> list[FilterRow]:
     for source in manifest.sources:
         entry = spec.sources[source.name].entry
         rules = {filter.reason: f"{name}: {getattr(entry, name)}" for name, filter in filters_of(entry).items()}
+        if entry.map:
+            rules["mapped_out"] = f"map: {redact(entry.map)}"
         if entry.overlong == "drop" or (entry.max_document_tokens and not source.has_token_output):
             rules["too_long"] = f"max_document_tokens: {entry.max_document_tokens}"
         if blend.exclude:
@@ -88,7 +91,9 @@ def filters_in_use(spec: Spec, manifest: Manifest) -> list[FilterRow]:
         if manifest.after:
             rules["already_used"] = f"after: {some_of(manifest.after)}"
         if blend.dedup:
-            rules["duplicate"] = f"dedup: {blend.dedup}"
+            rules["duplicate"] = "dedup: exact" if blend.dedup == "exact" else "dedup: near, exact copies"
+        if blend.dedup == "near":
+            rules["near_duplicate"] = "dedup: near"
         for reason, rule in rules.items():
             row = found.setdefault(rule, FilterRow(rule))
             row.sources.append(source.name)
@@ -126,6 +131,7 @@ def render_report(
     saved_tokenizer: Folder,
     hits: list[tuple[str, BenchmarkHit]],
     bad: dict[str, list[BadLine]],
+    near: dict[str, list[NearPair]],
 ) -> str:
     decode, exports = load_decoder(saved_tokenizer), export_results(manifest)
     hit_counts: dict[str, dict[str, int]] = {}
@@ -146,6 +152,7 @@ def render_report(
         },
         filters=filters_in_use(spec, manifest),
         bad=[(name, line) for name, lines in bad.items() for line in lines[:_BAD_RECORDS]],
+        near=shown_pairs(manifest, Folder(spec.store), near, decode),
         hits=hits,
         hit_counts=hit_counts,
         most_rows=_MOST_ROWS,

@@ -11,6 +11,7 @@ import numpy as np
 from tokenblend.documents.findings import describe_finding, too_many_bad_bytes, too_many_bad_records
 from tokenblend.errors import DataError
 from tokenblend.fs.filesystems import is_local
+from tokenblend.fs.folder import Folder
 from tokenblend.fs.spill import DiskList
 from tokenblend.limits import LIMITS
 from tokenblend.selection.benchmarks.stored import Item
@@ -20,8 +21,9 @@ from tokenblend.selection.filters.in_validation import InValidation
 from tokenblend.selection.take import ConsumedChunk, DocumentSelection
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.readers.jsonl import count_lines_between
+from tokenblend.store.chunks import read_chunk
 from tokenblend.store.origins import ChunkOrigin, OriginFile
-from tokenblend.store.records import BadLine, BenchmarkHit, Counts, SelectionRow, SourceFinding
+from tokenblend.store.records import BadLine, BenchmarkHit, Counts, NearPair, SelectionRow, SourceFinding, ends_of
 from tokenblend.wording import legible
 
 _COUNT_LINES_WITHIN_BYTES = 256 << 20
@@ -302,6 +304,17 @@ def benchmark_hits(inputs: list[Consumed], items: list[Item]) -> tuple[list[Benc
                 )
             )
     return listed, dict(sorted(counts.items()))
+
+
+def near_pairs(consumed: Consumed, chunks: Folder) -> list[NearPair]:
+    """Locate the first few documents that training has skipped as near others."""
+    hits, found = consumed.train.near_hits, {}
+    for use, lines in _with_lines([consumed]) if hits else ():
+        for hit in (hit for hit in hits if hit.address == use.chunk.address):
+            chunk = read_chunk(chunks, use.chunk.memo.key)
+            ids = chunk.documents.where(chunk.index.lines == hit.line).ids
+            found[hit] = NearPair(lines.locate(hit.line), ends_of(ids), f"{hit.kept_id:016x}", round(hit.similarity, 2))
+    return list(found.values())
 
 
 def describe_findings(found: list[SourceFinding], records: int) -> list[str]:

@@ -1,26 +1,31 @@
 """Choosing one source's documents: its order, its filters, its validation, and then its cap."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
 from tokenblend.errors import DataError
-from tokenblend.hashing import HashSet, key_of
+from tokenblend.hashing import key_of
 from tokenblend.run.context import Context
+from tokenblend.selection.common_text import signer_for
 from tokenblend.selection.decontaminate import benchmarks_for
 from tokenblend.selection.fetch import ChunkFetcher
 from tokenblend.selection.file_memo import SourceMemo
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.filters.after import AlreadyUsed
 from tokenblend.selection.filters.filter import Filter, TextFilter
+from tokenblend.selection.filters.signer import Signer
 from tokenblend.selection.filters.table import filters_of
 from tokenblend.selection.filters.used import Used
 from tokenblend.selection.jobs import Job
-from tokenblend.selection.prompts import SourcePrompts
+from tokenblend.selection.near.signatures import SIGNATURE_VERSION
+from tokenblend.selection.prompts import SourcePrompts, chosen_documents
 from tokenblend.selection.rules import Rules
+from tokenblend.selection.seen import Kept, Seen
 from tokenblend.selection.source import ResolvedSource
-from tokenblend.selection.take import DocumentSelection, Seen, take
+from tokenblend.selection.take import DocumentSelection, take
 from tokenblend.selection.validation import hold_out
 from tokenblend.selection.walk import SampleOrder
 from tokenblend.sources.files import Listing
@@ -65,11 +70,11 @@ class SourceRequest(msgspec.Struct, frozen=True):
     def key(self) -> str:
         """Key all that a tokenize step is given. A memo leads from it to the step's output."""
         resolved, entry, earlier = self.resolved, self.resolved.source.entry, self.earlier
-        validation = entry.validation
+        validation, dedup = entry.validation, [SIGNATURE_VERSION] if self.rules.dedup == "near" else self.rules.dedup
         return key_of(
             [keys.SELECTION_VERSION, resolved.reading_key, resolved.recipe.engine, resolved.listing_key()],
             [resolved.source.label, resolved.tokenizer_label],
-            [resolved.seed, self.rules.sampling, self.rules.dedup],
+            [resolved.seed, self.rules.sampling, dedup],
             [self.cap, entry.max_samples, entry.max_bad_fraction, *([] if self.unit is Unit.TOKENS else [self.unit])],
             [validation.tokens, validation.documents, validation.fraction] if validation else None,
             sorted(entry.model_fields_set & {"unrendered", "parse_special_tokens"}),  # stating one lets a run go on
@@ -82,7 +87,20 @@ class SourceRequest(msgspec.Struct, frozen=True):
         resolved = self.resolved
         pinned = self.rules.pinned | {"decontaminate": benchmarks_for(resolved, self.rules.benchmarks), "after": None}
         filters = filters_of(resolved.source.entry, pinned)
+        if signer := self.signer():
+            filters["dedup"] = signer
         return {name: filter.prepared(resolved.store) for name, filter in filters.items()}
+
+    def signer(self) -> Signer | None:
+        return signer_for(self.resolved) if self.rules.dedup == "near" else None
+
+    def new_seen(self, used: Sequence[Used | None], earlier: Kept | None = None) -> Seen | None:
+        """Start what `dedup` remembers in one pass. It also skips what is near the `used` documents."""
+        if not self.rules.dedup:
+            return None
+        signer = self.signer()
+        others = [documents.near() for documents in used if documents and signer]
+        return Seen(signer, self.resolved.store.memos("filters"), earlier, others)
 
     def refuse_filters_without_text(self) -> None:
         for name, filter in self.filters.items():
@@ -95,7 +113,7 @@ class Avoided:
     """What other sources have put out of reach."""
 
     filters: list[Filter]
-    earlier_ids: HashSet
+    earlier: Kept
     shared: Used | None = None
     """What they have taken of the same input. It is taken again only when nothing else is left."""
 
@@ -134,24 +152,28 @@ def choose_documents(
         with memo.saved_afterwards():
             if entry.where:
                 check_filter(entry.where, order.fetcher.catalog)
-            prompts, dedup = SourcePrompts(order), bool(rules.dedup)
+            prompts = SourcePrompts(order)
             after = AlreadyUsed(rules.after) if rules.after else None
             valid, filters = DocumentSelection(), list[Filter]()
             if entry.validation:
                 own_files = resolved.valid_listing is not None
                 trained_on = prompts.sparing_common([after.for_validation(prompts.exist)]) if after else []
+                new_seen = functools.partial(request.new_seen, [rules.after.trained] if rules.after else [])
                 valid, held_out = hold_out(
-                    entry.validation, valid_order, trained_on, prompts, dedup, own_files, context.store
+                    entry.validation, valid_order, trained_on, prompts, new_seen, own_files, context.store
                 )
                 filters.append(held_out)
             if request.cap == 0:
                 return DocumentSelection(exhausted=False), valid
-            avoided = avoided or Avoided([], HashSet())
+            avoided = avoided or Avoided([], Kept())
             filters += avoided.filters
             if after:
                 filters.append(after.for_training(prompts.exist))
             filters = prompts.sparing_common(filters)
-            seen = Seen(avoided.earlier_ids) if dedup else None
+            used = [rules.after and rules.after.trained_or_held_out, request.earlier and request.earlier.used]
+            seen = request.new_seen(used, avoided.earlier)
+            if seen:
+                seen.avoid(zip(valid.rows(), chosen_documents(valid, valid_order), strict=True))
             return _take_next(order, filters, request, seen, avoided.shared), valid
 
 

@@ -12,18 +12,20 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from tokenblend.arrays import Table
 from tokenblend.errors import DataError, TokenblendError, explain
 from tokenblend.executors.workers import Workers
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.overlap import ahead, at_once
-from tokenblend.hashing import checksum
+from tokenblend.hashing import checksum, key_of
 from tokenblend.limits import LIMITS
 from tokenblend.selection.accounting import RowsWithOrigins
 from tokenblend.selection.duplicates import join_samples, sample_ids
+from tokenblend.selection.filters.signer import Signer
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.jsonl import count_lines_between, lines_starting_in
-from tokenblend.store.chunks import read_index
+from tokenblend.store.chunks import ChunkIndex, read_index
 from tokenblend.store.layout import MANIFEST, Store
 from tokenblend.store.manifest import SourceRecord
 from tokenblend.store.options import chunk_key
@@ -64,6 +66,8 @@ class _BlockJob:
     number: int
     chunks: Folder
     selection_rows: list[tuple[SelectionRow, ChunkOrigin]]
+    signer: Signer | None
+    filter_cache: Folder
 
 
 def record_origins(
@@ -73,28 +77,34 @@ def record_origins(
     tokens_key: str,
     options_keys: list[str],
     splits: Mapping[str, RowsWithOrigins],
+    signer: Signer | None,
     force: bool,
 ) -> Origins:
+    content_key = key_of(tokens_key, signer.key()) if signer else tokens_key
     name = origins_name(
-        tokens_key, {split: (origin for _, origin in selection_rows) for split, selection_rows in splits.items()}
+        content_key, {split: (origin for _, origin in selection_rows) for split, selection_rows in splits.items()}
     )
     if not force and (origins := read_origins(store.root, name)):
         return origins
     folder = store.root / name
     folder.sweep()
     jobs = (
-        _BlockJob(folder, split, number, chunks, block)
+        _BlockJob(folder, split, number, chunks, block, signer, store.memos("filters"))
         for split, selection_rows in splits.items()
         for number, block in enumerate(_blocks(selection_rows))
     )
     blocks: dict[str, dict[int, BlockRecord]] = {split: {} for split in splits}
+    signatures: dict[str, list[BlockRecord]] = {split: [] for split in splits}
     sample = sample_ids(np.empty(0, np.uint64))
-    for job, (block, its_sample) in workers.run(_write_block, jobs):
+    for job, (block, its_sample, its_signatures) in workers.run(_write_block, jobs):
+        signatures[job.split] += its_signatures
         blocks[job.split][job.number] = block
         if job.split == "train":
             sample = join_samples(sample, its_sample)
     in_order = {split: [found[number] for number in sorted(found)] for split, found in blocks.items()}
     origins = Origins(name, in_order, options_keys, write_block(folder, ID_SAMPLE, sample, 0))
+    if signer:
+        origins.signatures = {split: sorted(found, key=lambda block: block.name) for split, found in signatures.items()}
     write_record(folder, MANIFEST, origins)
     return origins
 
@@ -112,14 +122,20 @@ def _blocks(selection_rows: RowsWithOrigins) -> Iterator[list[tuple[SelectionRow
         yield block
 
 
-def _write_block(job: _BlockJob) -> tuple[BlockRecord, IdSample]:
+def _write_block(job: _BlockJob) -> tuple[BlockRecord, IdSample, list[BlockRecord]]:
     documents, start = np.empty(sum(selection_row.documents for selection_row, _ in job.selection_rows), DOCUMENT), 0
     selection_rows, prompts = [selection_row for selection_row, _ in job.selection_rows], bytearray()
-    with ahead(
-        lambda selection_row: read_index(job.chunks, selection_row.key), selection_rows, at_once(job.chunks.url)
-    ) as indexes:
-        for selection_row, index in zip(selection_rows, indexes, strict=True):
+    signatures: list[Table] = []
+
+    def read(selection_row: SelectionRow) -> tuple[ChunkIndex, Table | None]:
+        index = read_index(job.chunks, selection_row.key)
+        return index, job.signer.signatures(job.filter_cache, selection_row.key, index) if job.signer else None
+
+    with ahead(read, selection_rows, at_once(job.chunks.url)) as chunks:
+        for selection_row, (index, of_chunk) in zip(selection_rows, chunks, strict=True):
             chosen = selection_row.chosen(len(index.hashes))
+            if of_chunk is not None:
+                signatures.append(of_chunk[chosen])
             own = documents[start : start + selection_row.documents]
             own["line"] = index.lines[chosen]
             own["id"] = index.text_hashes[chosen]
@@ -128,7 +144,19 @@ def _write_block(job: _BlockJob) -> tuple[BlockRecord, IdSample]:
             if index.packed_prompts:
                 prompts += np.unique(index.prompts[chosen]).tobytes()
     block = OriginBlock([origin for _, origin in job.selection_rows], documents.tobytes(), bytes(prompts))
-    return write_block(job.folder, f"{job.split}-{job.number:05d}", block, len(documents)), sample_ids(documents["id"])
+    name = f"{job.split}-{job.number:05d}"
+    record = write_block(job.folder, name, block, len(documents))
+    return record, sample_ids(documents["id"]), _write_signatures(job.folder, name, signatures)
+
+
+def _write_signatures(folder: Folder, name: str, of_chunks: list[Table]) -> list[BlockRecord]:
+    """Write small files, since the driver reads one at a time."""
+    signatures, step = np.concatenate(of_chunks or [np.empty(0)]), LIMITS.deduplicated_at_once_documents
+    parts = (signatures[start : start + step] for start in range(0, len(signatures), step))
+    return [
+        write_block(folder, f"{name}-signatures-{number:04d}", part.tobytes(), len(part))
+        for number, part in enumerate(parts)
+    ]
 
 
 def locate(store: Folder, source: SourceRecord, split: str, documents: Sequence[int]) -> list[Origin]:

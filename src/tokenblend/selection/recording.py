@@ -15,6 +15,7 @@ from tokenblend.selection.accounting import (
     count,
     describe_findings,
     findings,
+    near_pairs,
     notable_bad_bytes,
     rows_with_origins,
 )
@@ -77,7 +78,9 @@ def tokenize_source(
         write_record(folder, MANIFEST, record)
     options_keys = [] if resolved.recipe.shard_format else [text_key(resolved.recipe), chat_key(resolved.recipe)]
     rows = rows_with_origins(consumed_inputs(resolved, train, valid))
-    origins = record_origins(store, context.workers, resolved.chunks, record.tokens_key, options_keys, rows, force)
+    origins = record_origins(
+        store, context.workers, resolved.chunks, record.tokens_key, options_keys, rows, request.signer(), force
+    )
     cached = existed and not context.chunk_counts[resolved.source.name].tokenized
     return TokenizedSource(request, record, origins, cached)
 
@@ -124,6 +127,7 @@ def describe_selection(
         bad=bad,
         bad_bytes=notable_bad_bytes(counts, inputs),
         findings=found,
+        near_pairs=near_pairs(inputs[0], resolved.chunks),
         repeated=train.repeated if train.repeated[1] else None,
     )
     if benchmarks:

@@ -36,4 +36,9 @@ def resolve_rules(spec: Spec, benchmarks: Benchmarks | None, after: After | None
     excluded = read_excluded_ids(blend.exclude) if excluded is None else excluded
     if isinstance(blend.exclude, str) and not excluded:
         warnings.append(f"`exclude`: {redact(blend.exclude)} lists no id, so nothing is excluded.")
+    splits = after.trained_or_held_out.groups[0] if after and blend.dedup == "near" else ()
+    if not all(split.origins.signatures for split in splits):
+        warnings.append(
+            "`after` names a blend that was made without `dedup: near`, so only its exact copies are found."
+        )
     return Rules(blend.sampling, blend.dedup, excluded, benchmarks, after, warnings)

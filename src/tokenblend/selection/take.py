@@ -10,37 +10,28 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.arrays import Integers
 from tokenblend.fs.spill import DiskTable
-from tokenblend.hashing import Hashes, HashSet
 from tokenblend.limits import LIMITS
 from tokenblend.selection.candidates import Candidates
 from tokenblend.selection.fetch import ChunkFetcher, FetchedChunk
+from tokenblend.selection.file_memo import ChunkAddress
 from tokenblend.selection.filters.costly import CostlyFilter, apply_costly
 from tokenblend.selection.filters.filter import Filter, Flags
+from tokenblend.selection.filters.signer import Signer
+from tokenblend.selection.seen import Repeats, Seen
 from tokenblend.selection.walk import OrderedChunk, SampleOrder, Stretch
 from tokenblend.store.chunks import ChunkIndex, read_index
 from tokenblend.store.records import SelectionRow, unpacked
 
 _INDEXES_AT_ONCE = 16
-
-
-@dataclass(frozen=True)
-class Seen:
-    """The ids that `dedup` skips: those that earlier sources took, and those that this one has taken so far."""
-
-    earlier: HashSet = field(default_factory=HashSet)
-    own: HashSet = field(default_factory=HashSet)
-
-    def are_new(self, ids: Hashes) -> NDArray[np.bool_]:
-        """Tell which ids have not been seen, and are the first of their value here."""
-        is_first = np.zeros(len(ids), bool)
-        is_first[np.unique(ids, return_index=True)[1]] = True
-        return is_first & ~self.earlier.holds(ids) & ~self.own.holds(ids)
+_NEAR_HITS = 10
 
 
 def take(
@@ -77,8 +68,8 @@ def take(
 class _OpenChunk:
     """A chunk whose documents are being decided one by one."""
 
-    def __init__(self, ordered: OrderedChunk, index: ChunkIndex) -> None:
-        self.chunk, self.index = ordered.chunk, index
+    def __init__(self, ordered: OrderedChunk, index: ChunkIndex, first_row: int) -> None:
+        self.chunk, self.index, self.first_row = ordered.chunk, index, first_row
         self.positions = ordered.positions(index)
         self.undecided = ~unpacked(self.chunk.summary.left_out, len(self.positions))
         self.chosen = np.zeros(len(self.positions), bool)
@@ -122,8 +113,10 @@ class _Taker:
         if self._seen is None and not self._costly and not self._open and self._unopened_fit():
             self._take_chunks_before(stretch.frontier)
             return
-        indexes = read_indexes(self._fetcher, (ordered.chunk.memo.key for ordered in self._unopened))
-        self._open += map(_OpenChunk, self._unopened, indexes)
+        keys = [ordered.chunk.memo.key for ordered in self._unopened]
+        indexes = read_indexes(self._fetcher, keys)
+        first_rows = self._seen.open(list(zip(keys, indexes, strict=True))) if self._seen else [0] * len(keys)
+        self._open += map(_OpenChunk, self._unopened, indexes, first_rows)
         self._unopened = []
         waits = self._costly and stretch.frontier < math.inf and self._can_wait()
         if self._open and not waits:
@@ -154,10 +147,11 @@ class _Taker:
         order = np.argsort(np.concatenate([opened.positions[numbers] for opened, numbers in due]), kind="stable")
         chunks = [(opened.chunk.address, opened.index, numbers) for opened, numbers in due]
         candidates = Candidates.of(self._fetcher, chunks)[order]
+        rows = np.concatenate([opened.first_row + numbers for opened, numbers in due])[order]
         is_chosen, decided = np.zeros(len(order), bool), 0
         while decided < len(order) and not self.is_full:
             step = slice(decided, decided + self._worth_deciding(candidates.lengths[decided:]))
-            is_chosen[order[step]], skipped = self._choose(candidates[step])
+            is_chosen[order[step]], skipped = self._choose(candidates[step], rows[step])
             for reason, is_skipped in skipped.items():
                 places, counts = np.unique(candidates.chunks[step][is_skipped], return_counts=True)
                 for place, count in zip(places.tolist(), counts.tolist(), strict=True):
@@ -175,7 +169,7 @@ class _Taker:
     def _worth_deciding(self, lengths: NDArray[np.int64]) -> int:
         """Guess how many of the next documents fill the room. A wrong guess costs time, and moves no sample."""
         if not self._costly:
-            return len(lengths)
+            return LIMITS.deduplicated_at_once_documents if self._seen else len(lengths)
         ends, mean = np.cumsum(lengths), float(lengths.mean()) + 1
 
         def filling(tokens: float, documents: float) -> int:
@@ -187,18 +181,18 @@ class _Taker:
         expected = filling(self._room_tokens * for_a_token, self._room_documents * for_a_document)
         return max(filling(self._room_tokens, self._room_documents), min(expected, self._offered_documents))
 
-    def _choose(self, candidates: Candidates) -> tuple[Flags, dict[str, Flags]]:
+    def _choose(self, candidates: Candidates, rows: Integers) -> tuple[Flags, dict[str, Flags]]:
         """Tell which of these documents, in sample order, are taken, and which are skipped for each reason."""
         lengths, ids = candidates.lengths, candidates.ids
         is_free, skipped = np.ones(len(ids), bool), dict[str, Flags]()
         if self._costly:
-            asked = ~self._seen.earlier.holds(ids) if self._seen else is_free
+            asked = ~self._seen.earlier.ids.holds(ids) if self._seen else is_free
             skipped = apply_costly(self._costly, candidates, asked)
             is_free = ~np.any(list(skipped.values()), axis=0)
         if self._seen:
-            skipped["duplicate"] = np.zeros(len(ids), bool)
-            skipped["duplicate"][is_free] = ~self._seen.are_new(ids[is_free])
-            is_free &= ~skipped["duplicate"]
+            repeats = self._seen.repeats(ids, rows, is_free)
+            skipped |= {"duplicate": repeats.is_copy, Signer.reason: repeats.is_near}
+            is_new, is_free = is_free & ~repeats.is_copy, is_free & ~repeats.is_copy & ~repeats.is_near
         # The document that reaches either limit is the last to be taken.
         last = min(
             np.searchsorted(np.cumsum(np.where(is_free, lengths, 0)), self._room_tokens),
@@ -211,8 +205,15 @@ class _Taker:
         self._chosen_tokens += int(lengths[is_chosen].sum())
         self._chosen_documents += int(is_chosen.sum())
         if self._seen:
-            self._seen.own.add(ids[is_chosen])
+            self._seen.add(ids[is_reached & is_new], rows[is_chosen])
+            self._note_hits(candidates, repeats, is_reached)
         return is_chosen, {reason: is_reached & flags for reason, flags in skipped.items()}
+
+    def _note_hits(self, candidates: Candidates, repeats: Repeats, is_reached: Flags) -> None:
+        hits = self._taken.near_hits
+        for number in np.flatnonzero(is_reached & repeats.is_near)[: _NEAR_HITS - len(hits)]:
+            address = candidates.addresses[candidates.chunks[number]]
+            hits.append(NearHit(address, int(candidates.lines[number]), *repeats.matches[number].tolist()))
 
     def _close(self, opened: _OpenChunk) -> None:
         documents, tokens = int(opened.chosen.sum()), int(opened.index.lengths[opened.chosen].sum())
@@ -243,6 +244,15 @@ class ConsumedChunk(msgspec.Struct, array_like=True):
     """By reason: the documents that were reached and not taken, though no filter of the chunk's job drops them."""
 
 
+class NearHit(NamedTuple):
+    """A document that was skipped for being near another."""
+
+    address: ChunkAddress
+    line: int
+    kept_id: int
+    similarity: float
+
+
 _Pair = tuple[ConsumedChunk | None, ConsumedChunk | None]
 
 
@@ -258,6 +268,8 @@ class DocumentSelection:
     """Whether the source ended before a limit was met."""
     repeated: tuple[int, int] = (0, 0)
     """The tokens and documents among these that earlier stages have too."""
+    near_hits: list[NearHit] = field(default_factory=list)
+    """The first few."""
 
     def add(
         self, chunk: FetchedChunk, chosen: Flags | None, documents: int, tokens: int, skipped: Mapping[str, int]
@@ -288,7 +300,7 @@ class DocumentSelection:
             documents, tokens = sum(row.documents for row in rows), sum(row.tokens for row in rows)
             skipped = sum((Counter(consumed.skipped) for consumed in both), Counter[str]())
             self.add(chunk, chosen, documents, tokens, skipped)
-        self.exhausted = more.exhausted
+        self.exhausted, self.near_hits = more.exhausted, (self.near_hits + more.near_hits)[:_NEAR_HITS]
         self.repeated = (self.repeated[0] + more.tokens, self.repeated[1] + more.documents)
 
     def rows(self) -> Iterator[SelectionRow]:

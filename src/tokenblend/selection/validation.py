@@ -1,6 +1,6 @@
 """Choosing a source's validation documents. They depend neither on the token cap nor on other sources."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,8 @@ from tokenblend.selection.filters.filter import Filter
 from tokenblend.selection.filters.in_validation import InValidation, PromptsAbove
 from tokenblend.selection.filters.listed import joined
 from tokenblend.selection.prompts import SAMPLE_DOCUMENTS, SourcePrompts, chosen_documents, prompts_in
-from tokenblend.selection.take import DocumentSelection, Seen, take
+from tokenblend.selection.seen import Seen
+from tokenblend.selection.take import DocumentSelection, take
 from tokenblend.selection.walk import SampleOrder
 from tokenblend.spec.source_options import Validation
 from tokenblend.store.layout import Store
@@ -25,7 +26,7 @@ def hold_out(
     order: SampleOrder,
     trained_on: Sequence[Filter],
     prompts: SourcePrompts,
-    dedup: bool,
+    new_seen: Callable[[], Seen | None],
     own_files: bool,
     store: Store,
 ) -> tuple[DocumentSelection, Filter]:
@@ -33,13 +34,13 @@ def hold_out(
 
     `trained_on` drops what an earlier blend has trained on, which would make a false validation.
     """
-    chooser = _Chooser(rule, order, trained_on, dedup)
+    chooser = _Chooser(rule, order, trained_on, new_seen)
     keys = PromptsAbove(max(int(rule.fraction * 2**64), 1) - 1 if rule.fraction else _LAST_KEY)
     taken = chooser.take(keys)
     if taken.tokens and not own_files and not rule.fraction:
         tokens = 2 * taken.tokens if rule.tokens else None
         documents = 2 * taken.documents if rule.documents else None
-        twice = take(order, (), tokens, documents, Seen() if dedup else None)
+        twice = take(order, (), tokens, documents, new_seen())
         if twice.exhausted:
             raise DataError(too_much_validation(twice.tokens, twice.documents))
     if not own_files and (rule.fraction or len(prompts_in(taken, order).ids)):
@@ -64,11 +65,11 @@ class _Chooser:
     rule: Validation
     order: SampleOrder
     filters: Sequence[Filter]
-    dedup: bool
+    new_seen: Callable[[], Seen | None]
 
     def take(self, keys: PromptsAbove, whole: bool = False) -> DocumentSelection:
         limits = (None, None) if whole else (self.rule.tokens, self.rule.documents)
-        return take(self.order, [*self.filters, keys], *limits, Seen() if self.dedup else None)
+        return take(self.order, [*self.filters, keys], *limits, self.new_seen())
 
     def with_whole_prompts(
         self, taken: DocumentSelection, keys: PromptsAbove, prompts: SourcePrompts

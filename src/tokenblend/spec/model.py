@@ -148,8 +148,8 @@ class Blend(Budgeted, SourceOptions):
     """Decides which documents a cap selects, and the order of the exports."""
     sampling: Literal["spread", "quick"] = "spread"
     """`quick` says that the rows in each file are shuffled, so that a sample reads only the files' heads."""
-    dedup: Literal["exact"] | None = None
-    """Keep one document of each text, within and across sources."""
+    dedup: Literal["exact", "near"] | None = None
+    """Keep one document of each text, within and across sources. `near` also drops those that differ only a little."""
     decontaminate: list[Benchmark] = Field(default_factory=list)
     """Benchmarks whose items no document may hold."""
     exclude: Text | list[str] | None = None

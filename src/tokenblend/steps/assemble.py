@@ -79,7 +79,8 @@ class Assemble(Step[Published]):
             from tokenblend.report.page import render_report
 
             bad = {name: merged[name].tokenized.record.bad for name in spec.sources}
-            return render_report(spec, manifest, saved, _hits(spec, merged), bad)
+            near = {name: merged[name].tokenized.record.near_pairs for name in spec.sources}
+            return render_report(spec, manifest, saved, _hits(spec, merged), bad, near)
 
         entries = _entries(manifest, merged, store, blend)
         return write_version(context, manifest, contents, entries, report, self._check_tokens, self.sibling)

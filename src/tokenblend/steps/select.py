@@ -16,7 +16,7 @@ import numpy as np
 from tokenblend.errors import Damaged, DataError, TokenblendError, explain
 from tokenblend.export.outputs import refuse_lost_masks
 from tokenblend.fs.folder import Folder
-from tokenblend.hashing import HashSet, among
+from tokenblend.hashing import among
 from tokenblend.run.context import Context
 from tokenblend.selection.choosing import Avoided
 from tokenblend.selection.duplicates import count_duplicates
@@ -27,6 +27,7 @@ from tokenblend.selection.filters.listed import joined
 from tokenblend.selection.filters.used import Recorded, Used
 from tokenblend.selection.ignored_keys import refuse_ignored_keys
 from tokenblend.selection.recording import SelectedBlend, TokenizedSource, follow_link, tokenize_source
+from tokenblend.selection.seen import Kept
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.step import StoredStep
 from tokenblend.store import keys
@@ -86,15 +87,17 @@ class Select(StoredStep[SelectedBlend]):
 
 def _select(context: Context, tokenized: Mapping[str, TokenizedSource]) -> SelectedBlend:
     root, sources = context.store.root, dict(tokenized)
-    held_out, earlier_ids = _HeldOut(context.store, _validation_of(tokenized)), HashSet()
+    held_out, earlier = _HeldOut(context.store, _validation_of(tokenized)), Kept()
+    for origins in _validation_of(tokenized):
+        earlier.near.add_recorded(root, origins, "valid")
     rivals = list(sources) if context.spec.blend.dedup else _sharing_documents(root, sources)
     failures: dict[str, TokenblendError] = {}
     for name in dict.fromkeys([*rivals, *sources]):
         context.raise_if_stopped()
         alone = sources[name]
         has_a_choice = name in rivals and (context.spec.blend.dedup or not alone.record.exhausted)
-        if _collides(root, alone.origins, held_out, earlier_ids if has_a_choice else HashSet()):
-            avoided = _avoided(context, _origins_before(name, rivals, sources), held_out, earlier_ids)
+        if _holds_any(root, alone.origins, held_out) or (has_a_choice and earlier.is_repeated_by(root, alone.origins)):
+            avoided = _avoided(context, _origins_before(name, rivals, sources), held_out, earlier)
             try:
                 sources[name] = _after(alone, tokenize_source(context, alone.request, context.forces(name), avoided))
             except Damaged:
@@ -105,7 +108,7 @@ def _select(context: Context, tokenized: Mapping[str, TokenizedSource]) -> Selec
                 del sources[name]
                 continue
         if name in rivals[:-1]:
-            _add_training_ids(root, sources[name].origins, earlier_ids)
+            earlier.add_training(root, sources[name].origins)
     all_origins = [source.origins for source in sources.values()]
     samples = root.each(lambda origins: read_block(root, origins, origins.id_sample, IdSample), all_origins)
     duplicates = count_duplicates(dict(zip(sources, samples, strict=True)))
@@ -121,11 +124,11 @@ def _check_meaning(spec: Spec, tokenized: Mapping[str, TokenizedSource]) -> None
         refuse_lost_masks(spec, tokenized)
 
 
-def _avoided(context: Context, earlier: list[Origins], held_out: "_HeldOut", earlier_ids: HashSet) -> Avoided:
-    if context.spec.blend.dedup or not earlier:
-        return Avoided(held_out.filters, earlier_ids)
-    groups = [[Recorded(context.store.root, origins, "train")] for origins in earlier]
-    return Avoided(held_out.filters, earlier_ids, Used(context.store, groups))
+def _avoided(context: Context, before: list[Origins], held_out: "_HeldOut", earlier: Kept) -> Avoided:
+    if context.spec.blend.dedup or not before:
+        return Avoided(held_out.filters, earlier)
+    groups = [[Recorded(context.store.root, origins, "train")] for origins in before]
+    return Avoided(held_out.filters, earlier, Used(context.store, groups))
 
 
 def _sharing_documents(root: Folder, sources: Mapping[str, TokenizedSource]) -> list[str]:
@@ -141,11 +144,11 @@ def _sharing_documents(root: Folder, sources: Mapping[str, TokenizedSource]) -> 
     ]
     if all(sources[name].record.exhausted for name in sharing):
         return []
-    ids = HashSet()
+    kept = Kept()
     for name in sharing:
-        if any(ids.holds(block["id"]).any() for block in documents_of(root, sources[name].origins, "train")):
+        if kept.is_repeated_by(root, sources[name].origins):
             return sorted(sharing, key=lambda name: estimate(sources[name].resolved).tokens)
-        _add_training_ids(root, sources[name].origins, ids)
+        kept.add_training(root, sources[name].origins)
     return []
 
 
@@ -184,20 +187,13 @@ class _HeldOut:
         return [InValidation.of(self._store, self.ids, self.tokens_hashes, self.prompts)] if len(self.ids) else []
 
 
-def _collides(root: Folder, origins: Origins, held_out: _HeldOut, earlier_ids: HashSet) -> bool:
-    if not len(held_out.ids) and not earlier_ids:
+def _holds_any(root: Folder, origins: Origins, held_out: _HeldOut) -> bool:
+    if not len(held_out.ids):
         return False
     prompts = prompts_of(root, origins, "train") if len(held_out.prompts) else ()
     if any(among(block, held_out.prompts).any() for block in prompts):
         return True
     return any(
-        among(block["id"], held_out.ids).any()
-        or among(block["tokens_hash"], held_out.tokens_hashes).any()
-        or earlier_ids.holds(block["id"]).any()
+        among(block["id"], held_out.ids).any() or among(block["tokens_hash"], held_out.tokens_hashes).any()
         for block in documents_of(root, origins, "train")
     )
-
-
-def _add_training_ids(root: Folder, origins: Origins, ids: HashSet) -> None:
-    for block in documents_of(root, origins, "train"):
-        ids.add(block["id"])

@@ -7,6 +7,8 @@ when the feature that it stands for is in use.
 
 from collections.abc import Iterable
 
+import msgspec
+
 from tokenblend.fs.spill import DiskList
 from tokenblend.hashing import checksum_of_blocks, key_of, streamed_key_of
 from tokenblend.limits import LIMITS
@@ -86,6 +88,7 @@ def tokenized_key(tokenized: Tokenized) -> str:
     hits = [[hit.benchmark, hit.item, hit.item_text, hit.file, hit.row, hit.id, hit.dropped] for hit in tokenized.hits]
     findings = [[one.kind, one.count, one.first.file, one.first.line, one.first.reason] for one in tokenized.findings]
     later = _if_used(findings=findings or None, hits=[hits, tokenized.hit_counts] if hits else None)
+    later |= _if_used(near_pairs=msgspec.to_builtins(tokenized.near_pairs) or None)
     return key_of(
         SELECTION_VERSION, fields | later | _if_used(repeated=tokenized.repeated, bad_bytes=tokenized.bad_bytes or None)
     )

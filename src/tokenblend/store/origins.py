@@ -68,6 +68,12 @@ class Origins(msgspec.Struct):
     options_keys: list[str]
     """With these, a chunk's key shows whether an input file still holds its lines. Empty for token shards."""
     id_sample: BlockRecord
+    signatures: dict[str, list[BlockRecord]] | msgspec.UnsetType = msgspec.UNSET
+    """Under `dedup: near`, by split. Other sources, later stages and `after` need them when the chunks are gone."""
+
+    @property
+    def all_blocks(self) -> list[BlockRecord]:
+        return [self.id_sample, *itertools.chain(*self.blocks.values(), *(self.signatures or {}).values())]
 
 
 class IdSample(msgspec.Struct):
@@ -108,8 +114,7 @@ def read_origins(root: Folder, name: str) -> Origins | None:
     if (origins := read_record(root / name, MANIFEST, Origins)) is None:
         return None
     sizes = {file.name: file.size_bytes for file in (root / name).files()}
-    blocks = [origins.id_sample, *itertools.chain(*origins.blocks.values())]
-    return origins if all(sizes.get(block.name) == block.size_bytes for block in blocks) else None
+    return origins if all(sizes.get(block.name) == block.size_bytes for block in origins.all_blocks) else None
 
 
 def open_origins(store: Folder, name: str) -> Origins:
@@ -119,7 +124,7 @@ def open_origins(store: Folder, name: str) -> Origins:
 
 
 def origin_files(origins: Origins) -> dict[str, FileSum]:
-    blocks = [origins.id_sample, *(block for blocks in origins.blocks.values() for block in blocks)]
+    blocks = origins.all_blocks
     return {f"{origins.name}/{block.name}": FileSum([(block.size_bytes, block.checksum)]) for block in blocks}
 
 
@@ -127,6 +132,10 @@ def prompts_of(root: Folder, origins: Origins, split: str) -> Iterator[NDArray[n
     """Read the keys of a split's prompts, a block at a time."""
     blocks = (read_block(root, origins, block, OriginBlock) for block in origins.blocks[split])
     return (np.frombuffer(block.packed_prompts, "<u8") for block in blocks)
+
+
+def signature_blocks(root: Folder, origins: Origins, split: str) -> Iterator[bytes]:
+    return (read_block(root, origins, block, bytes) for block in (origins.signatures or {}).get(split, ()))
 
 
 def documents_of(root: Folder, origins: Origins, split: str) -> Iterator[NDArray[np.void]]:

@@ -71,8 +71,8 @@ class BadLine(msgspec.Struct, omit_defaults=True):
     after_byte: int | None = None
     """Set when the lines before were not read: `line` then counts from the first line that starts here or later."""
 
-    def place(self, file: str) -> str:
-        return f"{file}, line {self.line}" + ("" if self.after_byte is None else f" after byte {self.after_byte:,}")
+    def place(self, file: str, unit: str = "line") -> str:
+        return f"{file}, {unit} {self.line}" + ("" if self.after_byte is None else f" after byte {self.after_byte:,}")
 
 
 class SourceFinding(msgspec.Struct):
@@ -127,6 +127,21 @@ def unpacked(bits: bytes | None, count: int) -> NDArray[np.bool_]:
     return np.unpackbits(np.frombuffer(bits, np.uint8), count=count).view(bool) if bits else np.zeros(count, bool)
 
 
+class NearPair(msgspec.Struct):
+    """A document that `dedup: near` has dropped, and the one that it is near."""
+
+    dropped: BadLine
+    ends: list[list[int]]
+    """The dropped document's `ends_of`."""
+    kept_id: str
+    similarity: float
+
+
+def ends_of(ids: NDArray[np.integer], tokens: int = 40) -> list[list[int]]:
+    """Give a document's first and last tokens, or all in one list if it is short."""
+    return [ids.tolist()] if len(ids) <= 2 * tokens else [ids[:tokens].tolist(), ids[-tokens:].tolist()]
+
+
 class Tokenized(msgspec.Struct):
     """The manifest of a tokenize step's output."""
 
@@ -152,6 +167,8 @@ class Tokenized(msgspec.Struct):
     """The tokens and documents that earlier stages have too, because the source ran out."""
     bad_bytes: int = 0
     """The size of the bad records that cannot be parsed, if they are so long that they may be holes."""
+    near_pairs: list[NearPair] = []
+    """The first few."""
 
     @property
     def new_tokens(self) -> int:

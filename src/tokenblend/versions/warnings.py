@@ -105,7 +105,14 @@ def _source_warnings(source: SourceRecord) -> Iterator[str]:
     counts = source.counts
     if bad := counts.dropped.get("bad"):
         yield f"{source.name}: skipped {counted(bad, 'bad record')}; see bad_records.jsonl."
-    expected = {"bad", "too_long", "duplicate", *(kind.reason for kind in FILTERS.values())}
+    expected = {
+        "bad",
+        "too_long",
+        "mapped_out",
+        "duplicate",
+        "near_duplicate",
+        *(kind.reason for kind in FILTERS.values()),
+    }
     lost = {reason: count for reason, count in counts.dropped.items() if reason not in expected}
     if source.weight and sum(lost.values()) > _NOTABLE_LOSS * counts.records:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in lost.items())

@@ -10,6 +10,7 @@ from tokenblend.documents.chat.messages import Conversation, Message, is_content
 from tokenblend.documents.findings import KEPT
 from tokenblend.documents.kinds.kind import (
     DroppedRecordError,
+    Parts,
     Record,
     RecordKind,
     RenderedText,
@@ -58,6 +59,14 @@ class RenderedConversation(RenderedText):
                     questions.append(text)
         whole = "\n".join(asked) or self.identity()
         return questions[0] if questions else whole, whole
+
+    def parts(self) -> Parts:
+        said: dict[str, list[Any]] = {"system": [], "user": [], "assistant": []}
+        for message in self.conversation.messages:
+            said.get(usual_role(message), said["user"]).append(_said(message))
+        return Parts(
+            self._joined(said["system"]), "\n".join(leaves(said["user"])), "\n".join(leaves(said["assistant"]))
+        )
 
     def _joined(self, turns: Iterable[Any]) -> str:
         tools = [tool.get("function", tool) for tool in self.conversation.tools or ()]

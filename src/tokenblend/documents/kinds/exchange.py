@@ -14,7 +14,7 @@ from tokenblend.documents.chat.messages import Conversation, parsed_if_json
 from tokenblend.documents.chat.template import Span
 from tokenblend.documents.chat.turns import shared_start
 from tokenblend.documents.kinds.conversation import RenderedConversation
-from tokenblend.documents.kinds.kind import DroppedRecordError, Record, RenderedText
+from tokenblend.documents.kinds.kind import DroppedRecordError, Parts, Record, RenderedText
 from tokenblend.documents.kinds.prompted import PromptedKind, as_messages, opens_conversation
 from tokenblend.documents.records import BadRecordError, is_message
 from tokenblend.store.options import TURNS_VERSION
@@ -60,6 +60,11 @@ class RenderedExchange(RenderedText):
     def prompts(self) -> tuple[str, str]:
         question, whole = self.sides[0].prompts()
         return self.question or question.strip(), whole.strip()
+
+    def parts(self) -> Parts:
+        setting, *asked = self.sides[0].parts()
+        answers = {verdict: side.content() for verdict, side in zip(self.verdicts, self.sides[1:], strict=True)}
+        return Parts(setting, "\n".join(asked), answers.get("chosen", ""), answers.get("rejected", ""))
 
 
 @dataclass(slots=True, kw_only=True)

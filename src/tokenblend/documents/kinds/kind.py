@@ -5,7 +5,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import xxhash
@@ -38,6 +38,17 @@ class DroppedRecordError(Exception):
     """A sound record gives no document. The message is the reason under which it is counted."""
 
 
+class Parts(NamedTuple):
+    """What a record says, by role. `dedup: near` compares each part with its like."""
+
+    setting: str = ""
+    """The system prompt and the tools."""
+    prompt: str = ""
+    answer: str = ""
+    """A plain text is all answer."""
+    rejected: str = ""
+
+
 @dataclass(slots=True)
 class RenderedText:
     """The text that is tokenized for a record. No layout, chat template or tokenizer moves what the methods give."""
@@ -63,6 +74,9 @@ class RenderedText:
     def prompts(self) -> tuple[str, str]:
         """Give the first question, and the system prompt with all the questions. A text is its own prompt."""
         return self.text, self.text
+
+    def parts(self) -> Parts:
+        return Parts(answer=self.text)
 
 
 def ids_of(texts: Iterable[str]) -> NDArray[np.uint64]:

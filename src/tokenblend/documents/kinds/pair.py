@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 from tokenblend.documents.chat.conversations import Adapted
 from tokenblend.documents.chat.dialect import think_block
 from tokenblend.documents.chat.messages import REASONING_KEYS
-from tokenblend.documents.kinds.kind import DroppedRecordError, Record, RenderedText
+from tokenblend.documents.kinds.kind import DroppedRecordError, Parts, Record, RenderedText
 from tokenblend.documents.kinds.prompted import PromptedKind, as_messages, opens_conversation
 from tokenblend.documents.records import leaves
 from tokenblend.store.chunks import Tally
@@ -35,6 +35,9 @@ class RenderedPair(RenderedText):
     def prompts(self) -> tuple[str, str]:
         question = self.prompt.strip() or self.content()
         return question, question
+
+    def parts(self) -> Parts:
+        return Parts(prompt=self.prompt, answer=self.answer)
 
 
 class PairKind(PromptedKind):

@@ -90,6 +90,9 @@ class Reference:
                 rows += [np.array(encoding.ids, np.uint32) for encoding in batch]
         return _flatten(rows)
 
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True)
+
     def character_spans(self, text: str, parse_special_tokens: bool) -> NDArray[np.int64]:
         with self._lock:
             self._tokenizer.encode_special_tokens = not parse_special_tokens
@@ -159,6 +162,9 @@ class Transformers:
         options = {"add_special_tokens": False, "split_special_tokens": not parse_special_tokens, "verbose": False}
         return _flatten([self.tokenizer.encode(text, **options) for text in texts])
 
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True)
+
 
 ENGINES: dict[str, Callable[[TokenizerFiles], Engine]] = {
     "fastokens": Fastokens,
@@ -182,6 +188,13 @@ def _engine(name: str, files: TokenizerFiles) -> Engine:
 def load_engine(name: str, files: TokenizerFiles) -> Engine:
     with _loading:  # or every thread of a worker would build its own
         return _engine(name, files)
+
+
+def decoder_for(name: str, files: TokenizerFiles) -> Callable[[list[int]], str]:
+    """Give what turns ids into text again, without the special tokens."""
+    engine = load_engine(name if name in PYTHON_ENGINES else "tokenizers", files)
+    assert isinstance(engine, Reference | Transformers)
+    return engine.decode
 
 
 def reference(files: TokenizerFiles) -> Reference:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.filters.filter import NOT_SAMPLED, ChunkFacts, Filter, Flags
 from tokenblend.selection.filters.listed import SavedHashes, joined, save_sorted
+from tokenblend.selection.near.index import NearIndex
 from tokenblend.store.layout import Store
 from tokenblend.store.origins import Origins, documents_of
 
@@ -50,6 +51,18 @@ class Used:
         """Give the documents' ids and the hashes of their tokens, each once for every group that holds it."""
         with self._lock:
             return self._saved
+
+    def near(self) -> NearIndex:
+        """Index those that were chosen under `dedup: near`."""
+        with self._lock:
+            return self._near
+
+    @functools.cached_property
+    def _near(self) -> NearIndex:
+        index = NearIndex()
+        for split in (split for group in self.groups for split in group):
+            index.add_recorded(split.store, split.origins, split.split)
+        return index
 
     @functools.cached_property
     def _saved(self) -> tuple[SavedHashes, SavedHashes]:
