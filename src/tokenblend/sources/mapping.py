@@ -26,7 +26,7 @@ from tokenblend.store.memos import PackedMemo
 from tokenblend.store.options import Mapper
 
 _COUNT_ROWS_WITHIN_BYTES = 4 << 30
-_MAPPING_VERSION = 1
+_MAPPING_VERSION = 2
 """Raise it when the same function and lines would give other lines."""
 
 
@@ -35,9 +35,9 @@ def mapped_segment(segment: Segment, opened: OpenFile, read_range: ReadRange) ->
     mapping = _SegmentMapping(segment, opened, read_range)
     return dataclasses.replace(
         segment,
-        load=lambda: mapping.lines.whole(),
+        load=mapping.whole,
         load_filter_fields=None,
-        load_spooled=lambda: mapping.lines if is_large(mapping.lines) else mapping.lines.whole(),
+        load_spooled=mapping.bounded,
         input_checksum=checksum(segment.filter_lines()) if segment.first_line is None else "",
     )
 
@@ -47,48 +47,62 @@ class _SegmentMapping:
         assert opened.reading.map
         self._mapper: Mapper = opened.reading.map
         self._segment, self._opened, self._read_range = segment, opened, read_range
-        self._lines: SpooledLines | None = None
+        self._lines: bytes | SpooledLines | None = None
 
-    @property
-    def lines(self) -> SpooledLines:
+    def bounded(self) -> bytes | SpooledLines:
         if self._lines is None:
-            records, lines = self._segment.load_bounded(), SpooledLines()
-            assert not isinstance(records, TokenRows)
-            for lines_before, block in blocks_of(records):
-                lines.write(self._cached_block(block, lines_before))
-            self._lines = lines
+            self._lines = self._mapped()
         return self._lines
+
+    def whole(self) -> bytes:
+        lines = self.bounded()
+        return lines if isinstance(lines, bytes) else lines.whole()
+
+    def _mapped(self) -> bytes | SpooledLines:
+        records = self._segment.load_bounded()
+        assert not isinstance(records, TokenRows)
+        blocks = (self._cached_block(block, lines_before) for lines_before, block in blocks_of(records))
+        if not is_large(records):
+            return next(blocks)
+        lines = SpooledLines()
+        for block in blocks:
+            lines.write(block)
+        return lines
 
     def _cached_block(self, block: bytes, lines_before: int) -> bytes:
         """With the cache, a new filter or tokenizer calls nothing, and every reader gets the same records."""
         mapper, bare_field = self._mapper, self._opened.reading.content_field
         name = key_of(_MAPPING_VERSION, checksum(block), self._segment.partition_fields, bare_field)
         memo = PackedMemo(mapper.cache, f"{mapper.function.key}/{name}", bytes)
-        packed = None if mapper.force else memo.read()
-        if packed is not None:
-            return zstd.decompress(packed)
-        mapped = self._mapped_block(block, lines_before)
-        memo.write(zstd.compress(mapped, level=1))
-        return mapped
+        packed, lines = None if mapper.force else memo.read(), block.split(b"\n")
+        if packed is None:
+            changes = self._changes(lines, lines_before)
+            memo.write(zstd.compress(msgspec.msgpack.encode(changes), level=1))
+        else:
+            changes = msgspec.msgpack.decode(zstd.decompress(packed))
+        return b"\n".join(changes.get(number, line) for number, line in enumerate(lines)) if changes else block
 
-    def _mapped_block(self, block: bytes, lines_before: int) -> bytes:
-        lines, function = block.split(b"\n"), self._mapper.function
+    def _changes(self, lines: list[bytes], lines_before: int) -> dict[int, bytes]:
+        """Give the new line of each record that the function changes or drops."""
+        function, changes = self._mapper.function, {}
         bare_field, from_folders = self._opened.reading.content_field, self._segment.partition_fields
         with calling(function) as call:
             for number, line in filled_lines(lines):
-                record = _parsed(line)
-                if bare_field and isinstance(record, str | list):
-                    record = {bare_field: record}
+                parsed = _parsed(line)
+                record = {bare_field: parsed} if bare_field and isinstance(parsed, str | list) else parsed
                 if not isinstance(record, dict):
                     continue  # it is counted as a bad record
                 try:
-                    lines[number] = _as_line(call({**from_folders, **record} if from_folders else record))
+                    before = _encoded(parsed)
+                    after = _as_line(call({**from_folders, **record} if from_folders else record))
                 except FunctionError as error:
                     raise DataError(f"{self._place(lines_before + number)}: {error}") from error
                 except (TypeError, ValueError, RecursionError) as error:
                     place = self._place(lines_before + number)
                     raise DataError(f"{place}: `{function}` must return a record or None, but {error}.") from None
-        return b"\n".join(lines)
+                if after != before:
+                    changes[number] = after
+        return changes
 
     def _place(self, line: int) -> str:
         file, first_line = self._opened.file, self._segment.first_line
@@ -121,6 +135,10 @@ def _as_line(record: Any) -> bytes:
         raise TypeError(f"it returned {type(record).__name__}, and a record is a dict")
     if bytes in map(type, record.values()):  # they would be trained on as Base64
         raise TypeError("a field holds bytes; decode them")
+    return _encoded(record)
+
+
+def _encoded(record: Any) -> bytes:
     try:
         return msgspec.json.encode(record, enc_hook=_plain_value)
     except UnicodeEncodeError:
