@@ -198,6 +198,7 @@ def _entries(manifest: Manifest, merged: Mapping[str, MergedSource], store: Stor
     entries = [name for source in sources for name in (*source.tokenized.entries, source.record.name)]
     tables = (annotated for source in merged.values() for annotated in source.predictions.values())
     entries += sorted({name for annotated in tables for name in (annotated.name, annotated.cache)})
+    entries += [source.gathered.name for source in merged.values() if source.gathered]
     entries += [record.entry for record in manifest.exports.values()]
     return [*entries, *blend.superseded, blend.pinned.folder.removeprefix(f"{store.root.url}/")]
 

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION
 from tokenblend.export.merge import MergedSource
+from tokenblend.export.record_columns import NOTES
 from tokenblend.export.trainers import loading_problems
 from tokenblend.selection.accounting import describe_findings
 from tokenblend.selection.blend import ResolvedBlend
@@ -120,6 +121,8 @@ def _source_warnings(source: SourceRecord) -> Iterator[str]:
         yield f"{source.name} dropped much of its {counts.records:,} records: {reasons}. Check {suspect}."
     for benchmark, count in source.benchmark_hits.items():
         yield f"{source.name}: {counted(count, 'document')} with an item of {benchmark}; see contamination.jsonl."
+    for reason, records in source.gathered.contents.notes.items() if source.gathered else ():
+        yield f"{source.name}: in {counted(records, 'record')}, {NOTES[reason]}"
     if source.validation_rule and not source.valid:
         yield f"{source.name} has no validation document. Raise `validation`, or ask for a number of `documents`."
 
@@ -134,7 +137,9 @@ def _unmet_exclusions(manifest: Manifest, blend: ResolvedBlend) -> Iterator[str]
 
 
 def _duplicate_warnings(manifest: Manifest) -> Iterator[str]:
-    if not (pairs := manifest.duplicates):
+    mixed = {source.name for source in manifest.sources if source.is_mixed}
+    pairs = [one for one in manifest.duplicates if one.source != one.same_as or one.source not in mixed]
+    if not pairs:
         return
 
     def number(count: int, estimated: bool) -> str:
