@@ -183,8 +183,7 @@ class _RowMaker:
         content = content_hash(data)
         if all_wanted[0].origin.key not in (chunk_key(key, content) for key in self._options_keys):
             raise DataError(_CHANGED)
-        has_fields_apart = self._rule.fields and segment.load_filter_fields
-        field_lines = split_lines(segment.filter_lines()) if has_fields_apart else None
+        fields_apart = _other_fields(segment) if self._rule.fields and segment.load_filter_fields else None
         documents = [(wanted, self._lengths(wanted)) for wanted in all_wanted]
         for lines_before, block in blocks_of(data):
             tally = Tally()
@@ -196,7 +195,7 @@ class _RowMaker:
                     record = records.get(line - lines_before)
                     if record is None:
                         raise DataError(_CHANGED)
-                    fields = self._fields(segment, record if field_lines is None else _parsed(field_lines[line]))
+                    fields = self._fields(segment, record if fields_apart is None else fields_apart.get(line))
                     rows += self._rows(line, record, fields, tokens)
                 yield wanted.split, rows
 
@@ -204,11 +203,12 @@ class _RowMaker:
         index, first = self._open_prefix(wanted.prefix).index, wanted.first_document
         return np.diff(index.document_offsets(first, first + len(wanted.lines)))
 
-    def _fields(self, segment: Segment, record: Record) -> list[Any]:
-        if not self._rule.fields:
-            return []
-        record = {**(segment.partition_fields or {}), **record}
-        values = (value_at(record, field) for field in self._rule.fields)
+    def _fields(self, segment: Segment, record: Record | None) -> list[Any]:
+        if record is None:
+            raise DataError("has a row whose `fields` are no text or number, or are too large. Leave such fields out.")
+        if segment.partition_fields:
+            record = {**segment.partition_fields, **record}
+        values = [value_at(record, field) for field in self._rule.fields]
         return [None if value is msgspec.UNSET else value for value in values]
 
     def _rows(self, line: int, record: Record, fields: list[Any], tokens: int) -> list[tuple[bytes, int]]:
@@ -234,12 +234,9 @@ class _RowMaker:
 _encode = msgspec.json.Encoder().encode
 
 
-def _parsed(field_line: bytes) -> Record:
-    tally = Tally()
-    records: dict[int, Record] = parse_records([field_line], True, (), tally)
-    if tally.bad:
-        raise DataError(f"has a row whose `fields` cannot be written as JSON: {tally.bad[0].reason}.")
-    return records[0]
+def _other_fields(segment: Segment) -> dict[int, Record]:
+    """A table's reader delivers only the content, and other fields as it does for `where`."""
+    return parse_records(split_lines(segment.filter_lines()), True, (), Tally())
 
 
 def _sequences(columns: Columns, tokens: int, recipe: Recipe) -> list[tuple[Columns, int]]:

@@ -62,7 +62,7 @@ class ColumnMaker:
 
     def columns(self, line: int, record: Record) -> Columns:
         columns = self._renderer.columns(line, record)
-        if "text" in columns:
+        if "completion" not in columns and "messages" not in columns:
             return columns
         parts, is_chat = shape_of(columns)
         if self._rule.layout == "modelopt" and parts in (PAIR, ("messages",)) and is_chat:
