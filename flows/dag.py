@@ -25,7 +25,7 @@ from tokenblend.run.context import Context
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.recording import TokenizedSource
 from tokenblend.selection.source import ResolvedSource
-from tokenblend.steps.annotate import Annotate, check_room_to_annotate
+from tokenblend.steps.annotate import Annotate, annotate_for_exports, check_room_to_annotate
 from tokenblend.steps.assemble import Assemble, AssembleStages
 from tokenblend.steps.budget import BeginStage, Reweigh
 from tokenblend.steps.export import Export
@@ -69,6 +69,7 @@ class _Pass:
         outcome = Outcome(context.spec)
         with outcome.noting_error():
             outcome.resolved = outcome.blend = blend = self._one(Resolve(context, known))
+            _check_export_options(context, blend)
             if context.spec.stages:
                 self._run_stages(context, blend, outcome)
             elif context.spec.sweep:
@@ -159,14 +160,32 @@ class _Pass:
             part.failures |= {name: error for (stage, name), error in failures.items() if stage == part.spec.stage}
         return not failures
 
+    def _annotate_for_exports(self, context: Context, blends: list[Outcome]) -> bool:
+        """Add what each blend's own exports want of the teacher. Tells whether no source has failed."""
+        steps = {}
+        for number, part in enumerate(blends):
+            assert part.blend
+            within = context.within(part.spec)
+            for step in annotate_for_exports(within, part.blend, part.merged):
+                steps[number, step.name] = f"{_label(within)}: {step.name} for {', '.join(step.by_format)}", step
+        annotated, failures = self._each(steps)
+        for (number, name), source in annotated.items():
+            blends[number].merged = blends[number].merged | {name: source}  # variants have shared theirs so far
+        for (number, name), error in failures.items():
+            blends[number].failures.setdefault(name, error)
+        return not failures
+
     def _assemble_all(self, context: Context, blends: list[Outcome]) -> list[Published]:
         """Annotate, export and assemble blends whose sources are merged. None is assembled unless all can be."""
         if context.spec.blend.teacher:
-            with explaining():
+            with explaining():  # too many epochs are refused before the teacher has worked for days
                 for part in blends:
-                    _refuse_before_annotating(context, part)
-        if not self._annotate(context, blends, context.spec.sources):
-            return []
+                    assert part.blend
+                    source_records(part.spec, part.blend, part.merged)
+            # Both are tried, since ranks take their shares from the steps that are left undone.
+            done = [self._annotate(context, blends, context.spec.sources), self._annotate_for_exports(context, blends)]
+            if not all(done):
+                return []
         steps = {}
         for number, part in enumerate(blends):
             assert part.blend
@@ -217,12 +236,11 @@ class _Pass:
         return self._all({None: (_label(step.context), step)})[None]
 
 
-def _refuse_before_annotating(context: Context, part: Outcome) -> None:
-    """Raise what the later steps would refuse anyway, before the teacher has worked for days."""
-    assert part.blend
-    source_records(part.spec, part.blend, part.merged)
-    for format in part.spec.blend.outputs.exports:
-        describe_export(context.store, part.spec, part.blend.pinned, [], set(), format).check_options()
+@explaining()
+def _check_export_options(context: Context, blend: ResolvedBlend) -> None:
+    """Refuse before any work what no data would make possible."""
+    for format in context.spec.blend.outputs.exports:
+        describe_export(context.store, context.spec, blend.pinned, [], set(), format).check_options()
 
 
 def _label(context: Context) -> str:

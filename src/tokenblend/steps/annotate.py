@@ -1,7 +1,7 @@
 """The annotate step: a teacher's predictions for a merged source. It computes only what the teacher's cache lacks."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,15 +9,19 @@ import msgspec
 
 from tokenblend.annotation.contexts import Contexts, row_contexts
 from tokenblend.annotation.teacher import CachedTeacher, Share
+from tokenblend.errors import explaining
 from tokenblend.export.batches import MergedPart
-from tokenblend.export.formats.format import Size
+from tokenblend.export.formats.format import OwnContexts, Size
+from tokenblend.export.job import export_job
 from tokenblend.export.merge import MergedSource
+from tokenblend.export.outputs import exports_of
 from tokenblend.export.room import check_room_for_predictions, predictions_size
 from tokenblend.export.row_cuts import overlong_in_rows
 from tokenblend.export.rows import RowRule
 from tokenblend.fs.leases import turn
 from tokenblend.fs.sorting import DiskSort
 from tokenblend.hashing import key_of
+from tokenblend.run.context import Context
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.steps.step import SourceStep
 from tokenblend.store.annotations import Annotated
@@ -123,6 +127,39 @@ class Annotate(SourceStep[MergedSource]):
     def show_done(self, output: MergedSource) -> None:
         stage = "cached" if output.is_all_cached else "complete"
         self.context.progress[self.name].finish(stage, output.tokenized.record.counts.tokens)
+
+
+@dataclass(frozen=True)
+class AnnotateForExports(Annotate):
+    """Adds the predictions for what a trainer's student reads that is no fragment of a row."""
+
+    by_format: Mapping[str, OwnContexts]
+
+    def wanted(self) -> dict[str, Contexts]:
+        parts = self.merged.record.train
+        return {
+            format: Contexts(key_of(parts_key(parts), own.key), self.files_of(parts), own.blocks)
+            for format, own in self.by_format.items()
+        }
+
+    def _with(self, tables: dict[str, Annotated], cached: bool) -> MergedSource:
+        return super()._with(self.merged.predictions | tables, cached and self.merged.predictions_cached)
+
+
+@explaining()
+def annotate_for_exports(
+    context: Context, blend: ResolvedBlend, merged: Mapping[str, MergedSource]
+) -> list[AnnotateForExports]:
+    """Give a step for each source of which an export wants more. All the blend's sources are merged."""
+    names = exports_of(context.spec, (source.tokenized for source in merged.values()))
+    formats = [export_job(context, blend, merged, name).format for name in names]
+    steps = []
+    for name in context.spec.sources:
+        asked = {format.name: format.own_contexts(name) for format in formats}
+        by_format = {format: own for format, own in asked.items() if own}
+        if by_format:
+            steps.append(AnnotateForExports(context, name, blend, merged[name], by_format))
+    return steps
 
 
 def check_room_to_annotate(steps: Sequence[Annotate]) -> None:

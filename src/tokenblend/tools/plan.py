@@ -1,5 +1,6 @@
 """What a run would do, found without doing it."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +32,7 @@ from tokenblend.spec.budget import Budget, Shares, Spent, budget_of_run, drawn_i
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.spec.values import Unit
-from tokenblend.steps.annotate import Annotate
+from tokenblend.steps.annotate import Annotate, annotate_for_exports
 from tokenblend.steps.budget import BeginStage, Reweigh
 from tokenblend.steps.merge import Merge
 from tokenblend.steps.resolve import Resolve
@@ -41,7 +42,7 @@ from tokenblend.store.manifest import Manifest, open_stages, read_current
 from tokenblend.store.read_only import ReadOnlyStore
 from tokenblend.tools.forecast import Forecast, InThisThread, forecast
 from tokenblend.tools.remaining import NamesIn, file_names, remaining_work
-from tokenblend.tools.teacher_plan import count_missing, estimate_missing
+from tokenblend.tools.teacher_plan import count_missing, estimate_for_megatron, estimate_missing, megatron_logits_bytes
 from tokenblend.versions.warnings import clamped_weights, named_warnings, slow_engine
 from tokenblend.wording import NOTABLE_EPOCHS
 
@@ -90,9 +91,13 @@ class _StoredStage:
         """Tell whether it has all that it needs of a source."""
         return name in self.merged or name not in self.context.spec.sources
 
-    def annotate(self, name: str) -> Annotate:
+    def annotate_steps(self, with_exports: bool) -> list[Annotate]:
         context = replace(self.context, workers=Workers(InThisThread))  # a plan starts no cluster
-        return Annotate(context, name, self.blend, self.merged[name])
+        steps = [Annotate(context, name, self.blend, source) for name, source in self.merged.items()]
+        if with_exports:
+            with contextlib.suppress(DataError):  # too many epochs, which a source's plan reports
+                steps += annotate_for_exports(context, self.blend, self.merged)
+        return steps
 
 
 def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
@@ -106,6 +111,8 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
     mix, last, stored = _foresee_mix(spec, blend, forecasts), _last_stages(spec), _stored_stages(context, blend)
     cached = {name for name in spec.sources if stored and all(stage.has(name) for stage in stored)}
     published, teacher, counted = last[-1] if last else None, blend.teacher_record(spec), set[str]()
+    is_merged = len(cached) == len(spec.sources)
+    annotate_steps = [step for stage in stored for step in stage.annotate_steps(is_merged)] if teacher else []
     names_in = functools.cache(file_names)  # sources with the same options share their chunks' folder
 
     sources, warnings = [], list(blend.warnings)
@@ -120,19 +127,24 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
             source = _with_work(source, survey, name in cached, published, names_in)
             source = _with_epochs(source, survey, spec, mix)
             if teacher and source.cached:
-                missing = count_missing((stage.annotate(name) for stage in stored if name in stage.merged), counted)
+                missing = count_missing((step for step in annotate_steps if step.name == name), counted)
                 reason = "the teacher has not seen all of it" if missing else None
                 source = replace(source, teacher_tokens_to_compute=missing, cached=not missing, reason=reason)
             elif teacher:
                 train_tokens = 0 if source.weight == 0 else _prepared_tokens(source, spec.blend.unit)
                 missing = estimate_missing(survey.request.resolved, train_tokens, teacher, last)
                 source = replace(source, teacher_tokens_to_compute=missing)
+            if not is_merged:
+                pieces = estimate_for_megatron(spec.blend, survey.request.resolved, _drawn_tokens(source, spec, mix))
+                source = replace(source, teacher_tokens_to_compute=source.teacher_tokens_to_compute + pieces)
             warnings += _warnings(spec, survey, source)
         sources.append(source)
     clamped = {f"stage {stage.stage}": list(clamped_weights(stage, budget)) for stage, budget in mix.stages}
     warnings += [*named_warnings(clamped), *blend.rules.warnings, *phase_problems(spec), *slow_engine(spec, blend)]
     teacher_tokens = sum(source.teacher_tokens_to_compute for source in sources)
     teacher_bytes = round(predictions_size(teacher_tokens, teacher.top_k).usual) if teacher else 0
+    if teacher_tokens:
+        teacher_bytes += megatron_logits_bytes(spec.blend, sum(_drawn_tokens(source, spec, mix) for source in sources))
     if teacher_bytes and (free := free_bytes(context.store.root)) is not None and teacher_bytes > free:
         warnings.append(shortage(context.store.root, "The teacher's predictions", teacher_bytes, free))
     return BlendPlan(
@@ -176,6 +188,10 @@ def _foresee_mix(spec: Spec, blend: ResolvedBlend, forecasts: dict[str, Forecast
 
 def _in_tokens(size: int, unit: Unit, source: SourcePlan) -> int:
     return unit.of(size, round(size * source.available_tokens / max(source.available_documents, 1)))
+
+
+def _drawn_tokens(source: SourcePlan, spec: Spec, mix: _Mix) -> int:
+    return _in_tokens(mix.drawn.get(source.name, 0), spec.blend.unit, source)
 
 
 def _prepared_tokens(source: SourcePlan, unit: Unit) -> int:

@@ -1,11 +1,14 @@
 """How many tokens a run would have the teacher compute: counted where a source is merged, and estimated elsewhere."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 from tokenblend.annotation.teacher import Share
+from tokenblend.export.formats.megatron_logits import ENTRY_BYTES
 from tokenblend.selection.estimate import estimate, held_out_tokens
 from tokenblend.selection.source import ResolvedSource
+from tokenblend.spec.model import Blend
 from tokenblend.steps.annotate import Annotate
 from tokenblend.store.manifest import Manifest, TeacherRecord
 
@@ -34,6 +37,24 @@ def estimate_missing(source: ResolvedSource, train_tokens: int, teacher: Teacher
                     missing["train"] -= before.counts.tokens
                     missing["valid"] -= before.counts.valid_tokens
     return sum(max(tokens, 0) for tokens in missing.values())
+
+
+def estimate_for_megatron(blend: Blend, source: ResolvedSource, drawn_tokens: int) -> int:
+    """Count the first piece of each sample, which runs from a random token to the end of its document or sample."""
+    if not (blend.outputs.megatron_logits and blend.trainer.seq_length):
+        return 0
+    found = estimate(source)
+    mean_length = max(found.tokens / max(found.sampled.documents, 1), 1)
+    samples_to_end = mean_length * (1 + found.sampled.length_variation**2) / 2 / blend.trainer.seq_length
+    return round(drawn_tokens * samples_to_end * -math.expm1(-1 / samples_to_end))  # as if that were exponential
+
+
+def megatron_logits_bytes(blend: Blend, drawn_tokens: int) -> int:
+    return (
+        round(drawn_tokens * blend.teacher.top_k * ENTRY_BYTES)
+        if blend.teacher and blend.outputs.megatron_logits
+        else 0
+    )
 
 
 def _validation_tokens(source: ResolvedSource) -> int:

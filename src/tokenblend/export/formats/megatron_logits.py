@@ -54,7 +54,7 @@ else:
 _META = "_meta.json"
 _FORMAT_VERSION = 2
 _MOST_IDS = 1 << 17
-_ENTRY_BYTES = 4.125
+ENTRY_BYTES = 4.125
 """A log-prob of 16 bits and an id of 17, before compression."""
 
 
@@ -84,7 +84,7 @@ class MegatronLogits(ExportFormat[MegatronLogitsOutput]):
         }
         return replace(
             self,
-            student=StudentRun.of(spec, store, sources),
+            student=StudentRun.of(spec, store, sources) if sources else NO_RUN,
             own_predictions=own_predictions,
             replaced_id=None if tokenizer.pad_id in (0, tokenizer.eod_id) else tokenizer.pad_id,
         )
@@ -104,7 +104,7 @@ class MegatronLogits(ExportFormat[MegatronLogitsOutput]):
 
     def size(self, vocabulary: Vocabulary, source: SourceRecord) -> Size:
         tokens = source.weight * self.student.run.train_samples * self.student.run.seq_length
-        return Size(tokens * self.top_k, tokens * (self.top_k * _ENTRY_BYTES + np.dtype(source.dtype).itemsize))
+        return Size(tokens * self.top_k, tokens * (self.top_k * ENTRY_BYTES + np.dtype(source.dtype).itemsize))
 
     def own_contexts(self, source: str) -> OwnContexts | None:
         numbers = self.student.prefixes_of(source)
