@@ -251,6 +251,7 @@ def build_parser() -> argparse.ArgumentParser:
     gc.add_argument(
         "--drop-predictions", action="store_true", help="also free a teacher's predictions that no kept version has"
     )
+    gc.add_argument("--drop-scores", action="store_true", help="also free scores that no kept version defines")
     gc.add_argument("--wait", type=_at_least(0), default=0, metavar="SECONDS", help="how long to wait for runs to end")
     return parser
 

@@ -15,6 +15,8 @@ from tokenblend.tools import verify as verification
 from tokenblend.tools.preview import SourcePreview, is_blend_file, preview
 from tokenblend.wording import counted, short_bytes, some_of
 
+_SCORED_CHARS = 120
+
 
 def verify(arguments: Namespace) -> int:
     verdict = verification.verify(as_location(arguments.dir))
@@ -60,6 +62,7 @@ def inspect(arguments: Namespace) -> int:
     if teacher_rows:
         say()
         print_table(("dataset", "teacher's loss", "mass kept"), teacher_rows)
+    _print_scores(found)
     _print_samples(found)
     return 0
 
@@ -80,10 +83,22 @@ def _inspect_blend_file(arguments: Namespace) -> int:
         ]
         print_table(("source", "records read", "documents", "tokens", "trainable", "notes"), rows, (0, 5))
         say("\nThese counts are of each source's first records. Nothing was published.")
+        _print_scores(found)
         _print_samples(found)
     tell("warning", (f"{source.name}: {warning}" for source in found for warning in source.warnings))
     tell("error", (f"source {source.name}: {source.error}" for source in found if source.error))
     return int(any(source.error for source in found))
+
+
+def _print_scores(found: Sequence[inspection.Inspected | SourcePreview]) -> None:
+    for dataset in found:
+        for score in dataset.scores:
+            say(f"\n{dataset.name}, {score.name}: {score.kept:,} of {counted(score.documents, 'document')} kept")
+            percentiles = [f"{value:.4g}" for value in score.percentiles]
+            print_table(("lowest", *(f"{percent}%" for percent in score.PERCENTS[1:-1]), "highest"), [percentiles], ())
+            for document in score.examples:
+                verdict, text = "kept" if document.is_kept else "dropped", " ".join(document.text.split())
+                say(f"  {document.part}, {document.score:.6g}, {verdict}: {text[:_SCORED_CHARS]}")
 
 
 def _print_samples(found: Sequence[inspection.Inspected | SourcePreview]) -> None:

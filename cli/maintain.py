@@ -79,6 +79,7 @@ def gc(arguments: Namespace) -> int:
         wait_seconds=arguments.wait,
         blend_output=output,
         drop_predictions=arguments.drop_predictions,
+        drop_scores=arguments.drop_scores,
     )
     found = collect(Store(Folder(as_location(store))), policy)
     if arguments.json:

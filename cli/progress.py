@@ -23,7 +23,7 @@ def _stage(progress: SourceProgress) -> str:
 def _detail(progress: SourceProgress) -> str:
     if progress.stage == "reading":
         return counted(progress.chunks, "cached chunk") if progress.chunks else ""
-    detail = progress.describe_tokens() if progress.tokens or progress.stage == "annotating" else ""
+    detail = progress.describe_tokens() if progress.tokens or progress.stage in ("scoring", "annotating") else ""
     if progress.stage in ("tokenizing", "annotating") and (left := progress.seconds_left) is not None:
         detail += f", {short_count(progress.tokens_per_second)}/s, {datetime.timedelta(seconds=round(left))} left"
     return detail
@@ -32,19 +32,20 @@ def _detail(progress: SourceProgress) -> str:
 def _print_lines(
     sources: Mapping[str, SourceProgress], shown: dict[str, tuple[str, int, float]], done: threading.Event
 ) -> None:
-    """Print what has changed. `shown` has each source's last line: its stage, its tokens and its time."""
+    """Print what has changed. `shown` has each source's last line: its stage, its count and its time."""
     while True:
         is_last = done.wait(0.25)
         for name, progress in sources.items():
-            stage, tokens, at = shown[name]
-            is_due = progress.tokens != tokens and (not tokens or time.monotonic() - at > _LINE_EVERY_SECONDS)
+            stage, shown_count, at = shown[name]
+            count = progress.tokens + progress.scored
+            is_due = count != shown_count and (not shown_count or time.monotonic() - at > _LINE_EVERY_SECONDS)
             if progress.stage != stage or is_due:
                 print(
                     printable(f"{name}: {_stage(progress)}, {_detail(progress)}".rstrip(", ")),
                     file=sys.stderr,
                     flush=True,
                 )
-                shown[name] = (progress.stage, progress.tokens, time.monotonic())
+                shown[name] = (progress.stage, count, time.monotonic())
         if is_last:
             return
 

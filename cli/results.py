@@ -84,6 +84,8 @@ def _print_sources(sources: Sequence[SourceResult], exports: Mapping[str, Export
     ]
     if rows:
         print_table((*header, "chunks new/reused", "notes"), rows, (0, 1, 10))
+    if scored := sum(source.documents_scored for source in sources):
+        say(f"Scored {counted(scored, 'document')}.")
     if any(source.teacher_tokens_computed or source.teacher_tokens_reused for source in sources):
         say()
         counts = [(source.name, source.teacher_tokens_computed, source.teacher_tokens_reused) for source in sources]

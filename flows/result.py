@@ -187,6 +187,7 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
     share, cap, chunks = outcome.blend.shares.get(name), outcome.blend.caps.get(name), context.chunk_counts[name]
     weight, key = float(share) if share else None, (outcome.spec.stage, name)
     computed_tokens = context.teacher_work.computed_tokens[key]
+    scored = chunks.scored[outcome.spec.stage]
     if name in outcome.failures:
         return SourceResult(
             name=name,
@@ -195,6 +196,7 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
             cap=cap,
             chunks_tokenized=len(chunks.tokenized),
             chunks_reused=chunks.reused,
+            documents_scored=scored,
             teacher_tokens_computed=computed_tokens,
             error=str(outcome.failures[name]),
         )
@@ -209,12 +211,13 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
     )
     return SourceResult(
         name=name,
-        status="cached" if merged.is_all_cached and not (new_chunks or computed_tokens) else "complete",
+        status="cached" if merged.is_all_cached and not (new_chunks or scored or computed_tokens) else "complete",
         weight=record.weight if record else weight,
         cap=record.cap if record else cap,
         epochs=record.epochs if record else drawn / size if drawn else None,
         chunks_tokenized=new_chunks,
         chunks_reused=max(0, (seen_chunks or tokenized.chunk_count) - new_chunks),
+        documents_scored=scored,
         teacher_tokens_computed=computed_tokens,
         teacher_tokens_reused=context.teacher_work.reused_tokens(key),
         trainable_tokens=sum(part.trainable_tokens if is_masked else part.tokens for part in parts.train),
@@ -250,6 +253,7 @@ def _over_stages(context: Context, outcome: Outcome, stages: list[StageResult]) 
                 epochs=next((one.epochs for one in reversed(parts) if one.epochs), None),
                 chunks_tokenized=new_chunks,
                 chunks_reused=max(0, furthest.chunks_reused + furthest.chunks_tokenized - new_chunks),
+                documents_scored=context.chunk_counts[name].scored.total(),
                 teacher_tokens_computed=sum(one.teacher_tokens_computed for one in parts),
                 teacher_tokens_reused=sum(one.teacher_tokens_reused for one in parts),
                 train=[prefix for one in parts for prefix in one.train],

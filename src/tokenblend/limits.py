@@ -27,6 +27,8 @@ class Limits:
     estimate_bytes: int = 3 << 20
     least_estimate_bytes: int = 96 << 10
     """An estimate tokenizes the first of these two in all, and at least the second at each point."""
+    scored_sample_documents: int = 1000
+    """The least from which `keep_best` takes its threshold, and the most that the report describes."""
 
     # Input past these is refused.
     blend_file_bytes: int = 1 << 20
@@ -63,6 +65,9 @@ class Limits:
     candidate_documents: int = 1 << 20
     """A costly filter is asked about so many at once, if the limits are that far off."""
     deduplicated_at_once_documents: int = 1 << 14
+    scoring_job_bytes: int = 64 << 10
+    scanned_at_once_scores: int = 1 << 20
+    previewed_scores: int = 100
     memo_file_items: int = 20_000
     recent_chunk_keys: int = 4096
     disk_table_held_bytes: int = 1 << 20
@@ -90,6 +95,7 @@ class Limits:
     """Tokenizing a source of this size costs about as much as sampling a large one."""
 
     # Waits.
+    unsaved_scores_seconds: float = 30
     request_retry_seconds: tuple[float, ...] = (0.2, 1.0, 3.0)
     lease_seconds: float = 300
     """Long enough to outlast clock differences between machines and a stalled renewal."""

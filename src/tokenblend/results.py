@@ -28,6 +28,8 @@ class SourceResult:
     unread_bytes: int = 0
     chunks_tokenized: int = 0
     chunks_reused: int = 0
+    documents_scored: int = 0
+    """Those for which this run computed a score."""
     teacher_tokens_computed: int = 0
     teacher_tokens_reused: int = 0
     """These two are of training and validation. A context that is there twice is computed once, and reused once."""

@@ -82,7 +82,7 @@ def parse_records(
     values: dict[int, Any] = {}
     for number, line in filled_lines(lines):
         try:
-            values[number] = _parse(line, tally)
+            values[number] = parse_line(line, tally)
         except BadRecordError as error:
             if number == len(lines) - 1 and not ends_in_newline and _is_unfinished(line):
                 raise DataError("is cut off: its last record is unfinished. Copy or download it again.") from None
@@ -161,7 +161,7 @@ def _field_names(record: dict[str, Any]) -> list[str]:
     return [name[:60].encode(errors="replace").decode() for name in [*record, *_inner_fields(record)]]
 
 
-def _parse(line: bytes, tally: Tally) -> Any:
+def parse_line(line: bytes, tally: Tally) -> Any:
     if len(line) > LIMITS.record_bytes:
         line = OVERSIZED.strip()
     if line.startswith(BAD_LINE):

@@ -120,6 +120,7 @@ def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
         valid=merged.record.valid,
         origins=merged.tokenized.link.origins,
         benchmark_hits=tokenized.hit_counts,
+        has_distributions=bool(tokenized.distributions),
         kind=resolved.recipe.kind,
         has_token_output=resolved.recipe.has_token_output,
         gathered=merged.gathered,

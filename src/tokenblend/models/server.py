@@ -151,11 +151,13 @@ class Server:
     def detokenize(self, ids: Sequence[int]) -> str:
         return self.request("/detokenize", {"tokens": list(ids)}, _Detokenized).prompt
 
+    def classify(self, texts: list[str], **options: object) -> list[list[float]]:
+        return [row.probs for row in self.request("/classify", {"input": texts, **options}, _Classification).data]
+
     def probe(self, head: Head) -> tuple[float, ...]:
         """Have the model read fixed texts. Other weights give other numbers."""
         if head == "classifier":
-            body = {"input": PROBE_TEXTS, "use_activation": False}
-            return tuple(value for row in self.request("/classify", body, _Classification).data for value in row.probs)
+            return tuple(value for row in self.classify(PROBE_TEXTS, use_activation=False) for value in row)
         body = {"prompt": PROBE_TEXTS, "max_tokens": 1, "prompt_logprobs": 0}
         choices = self.request("/v1/completions", body, _Completion).choices
         rows = [row for choice in choices for row in choice.prompt_logprobs if row]

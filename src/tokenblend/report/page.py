@@ -23,7 +23,7 @@ from tokenblend.spec.checked import Spec
 from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.store.prefixes import Document, Index
-from tokenblend.store.records import BadLine, BenchmarkHit, NearPair, Part
+from tokenblend.store.records import BadLine, BenchmarkHit, Distribution, NearPair, Part
 from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, short_count, some_of
 
 _SMALL_INDEX_BYTES = 1 << 20
@@ -78,10 +78,14 @@ def filters_in_use(spec: Spec, manifest: Manifest) -> list[FilterRow]:
     """List each rule of the blend file that leaves documents out, with what it has dropped."""
     blend, found = spec.blend, dict[str, FilterRow]()
     for source in manifest.sources:
-        entry = spec.sources[source.name].entry
+        entry, where = spec.sources[source.name].entry, spec.sources[source.name].whole_where
         rules = {filter.reason: f"{name}: {getattr(entry, name)}" for name, filter in filters_of(entry).items()}
         if entry.map:
             rules["mapped_out"] = f"map: {redact(entry.map)}"
+        if where:
+            rules["filtered"] = f"where: {where}"
+        if entry.keep_best:
+            rules["not_best"] = f"keep_best: {entry.keep_best}"
         if entry.overlong == "drop" or (entry.max_document_tokens and not source.has_token_output):
             rules["too_long"] = f"max_document_tokens: {entry.max_document_tokens}"
         if blend.exclude:
@@ -132,6 +136,7 @@ def render_report(
     hits: list[tuple[str, BenchmarkHit]],
     bad: dict[str, list[BadLine]],
     near: dict[str, list[NearPair]],
+    distributions: list[tuple[str, Distribution]],
 ) -> str:
     decode, exports = load_decoder(saved_tokenizer), export_results(manifest)
     hit_counts: dict[str, dict[str, int]] = {}
@@ -153,6 +158,7 @@ def render_report(
         filters=filters_in_use(spec, manifest),
         bad=[(name, line) for name, lines in bad.items() for line in lines[:_BAD_RECORDS]],
         near=shown_pairs(manifest, Folder(spec.store), near, decode),
+        distributions=distributions,
         hits=hits,
         hit_counts=hit_counts,
         most_rows=_MOST_ROWS,
@@ -194,6 +200,7 @@ def _environment() -> jinja2.Environment:
         "percent": "{:.2%}".format,
         "number": "{:,}".format,
         "counted": counted,
+        "zip": zip,
     }
     # Ends a table's cell. Users' text cannot spell it, since that is escaped.
     environment.globals["NEXT"] = Markup("<next>")

@@ -1,6 +1,7 @@
-"""Which chunks a source has used in this run, over all its tries. The result counts them, and --force trusts them."""
+"""The chunks that a source has used in this run, which --force trusts, and its scored documents. For the result."""
 
 import threading
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -47,6 +48,14 @@ class KeySet:
 class ChunkCounts:
     seen: KeySet = field(default_factory=KeySet)
     tokenized: KeySet = field(default_factory=KeySet)
+    scored: Counter[str | None] = field(default_factory=Counter)
+    """By stage: the documents for which any score was computed."""
+    _scored_ids: HashSet = field(default_factory=HashSet)
+
+    def note_scored(self, stage: str | None, ids: Hashes) -> None:
+        new = ids[~self._scored_ids.holds(ids)]
+        self._scored_ids.add(new)
+        self.scored[stage] += len(new)
 
     def note(self, key: str, is_new: bool) -> None:
         self.seen.add(key)

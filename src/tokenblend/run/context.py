@@ -23,6 +23,7 @@ from tokenblend.run.teacher_work import TeacherWork
 from tokenblend.spec.checked import Spec
 from tokenblend.store.layout import Store
 from tokenblend.store.read_only import looking_at
+from tokenblend.store.scores import ScoreCache
 from tokenblend.store.switches import Switches
 from tokenblend.wording import did_you_mean
 
@@ -50,6 +51,10 @@ class Context:
     checked: set[str] = field(default_factory=set)
     """The entries of the store that this run has hashed, and a teacher's files that it has hashed or written."""
     teacher_work: TeacherWork = field(default_factory=TeacherWork)
+    only_looks: bool = False
+    """Whether it is `plan` or `inspect`, for which no estimate may run a model."""
+    score_caches: dict[tuple[str, bool], ScoreCache] = field(default_factory=dict)
+    """By the scorer's key, and whether --force has it start empty."""
     _locks: dict[str, threading.Lock] = field(default_factory=dict)
 
     @functools.cached_property
@@ -98,7 +103,7 @@ class Context:
         """Do as `opened`, for a command that publishes nothing and so can use a read-only store."""
         check_placement(self.spec)
         with looking_at(self.store) as store, contextlib.closing(self):
-            yield replace(self, store=store)
+            yield replace(self, store=store, only_looks=True)
 
 
 def make_context(

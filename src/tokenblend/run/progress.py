@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from tokenblend.wording import short_count
 
-Busy = Literal["reading", "tokenizing", "merging", "annotating"]
+Busy = Literal["reading", "tokenizing", "scoring", "merging", "annotating"]
 Stage = Busy | Literal["waiting", "tokenized", "merged", "complete", "cached", "failed", "skipped"]
 
 BUSY_STAGES = get_args(Busy)
@@ -27,6 +27,9 @@ class SourceProgress:
     cap_tokens: int | None = None
     missing_tokens: int = 0
     """Those that the teacher's cache lacked."""
+    scored: int = 0
+    to_score: int = 0
+    """These two count a document once for each score. More become due until the cap is met."""
 
     def restart(self) -> None:
         self.stage, self.started = "reading", time.monotonic()
@@ -39,6 +42,9 @@ class SourceProgress:
             self.stage, self.has_tokenized = "tokenizing", True
             self.tokens += new_tokens
         self.fraction = min(1.0, self.fraction + fraction)
+
+    def begin_scoring(self, documents: int) -> None:
+        self.stage, self.to_score = "scoring", self.scored + documents
 
     def begin_annotating(self, missing_tokens: int) -> None:
         self.started, self.tokens, self.fraction = time.monotonic(), 0, 0.0
@@ -63,6 +69,8 @@ class SourceProgress:
         """Count towards the cap. Whole chunks are tokenized, and may hold far more than that."""
         if self.cap_tokens and self.stage in ("reading", "tokenizing"):
             return f"{short_count(self.fraction * self.cap_tokens)} of {short_count(self.cap_tokens)} tokens"
+        if self.stage == "scoring":
+            return f"{self.scored:,} of {self.to_score:,} scores"
         if self.stage == "annotating":
             return f"{short_count(self.tokens)} of {short_count(self.missing_tokens)} tokens"
         return f"{short_count(self.tokens)} tokens"

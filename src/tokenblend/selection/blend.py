@@ -1,5 +1,7 @@
 """A blend with its tokenizer, rules and files pinned, and its weights turned into caps."""
 
+from collections.abc import Callable
+
 import msgspec
 
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer
@@ -25,6 +27,8 @@ class ResolvedBlend(msgspec.Struct, frozen=True):
     benchmarks: list[ResolvedSource]
     budget: Budget
     warnings: list[str]
+    share_past_scores: Callable[[SourceRequest], float]
+    """It may score a sample, so it is called only where a size decides a cap."""
     teacher: PinnedModel | None = None
     used: Used | None = None
     """For a stage: the documents of those before it."""
@@ -70,7 +74,7 @@ class ResolvedBlend(msgspec.Struct, frozen=True):
 
     def estimated(self, name: str, purpose: str) -> Estimate:
         try:
-            return estimate(self.source(name))
+            return estimate(self.source(name)).scaled(self.share_past_scores(self.request(name)))
         except DataError as error:
             raise DataError(f"{purpose} the size of {name}: {error}") from None
 

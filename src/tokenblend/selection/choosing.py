@@ -23,6 +23,7 @@ from tokenblend.selection.jobs import Job
 from tokenblend.selection.near.signatures import SIGNATURE_VERSION
 from tokenblend.selection.prompts import SourcePrompts, chosen_documents
 from tokenblend.selection.rules import Rules
+from tokenblend.selection.scores.filters import ScoreFilter, calibrated, score_filters
 from tokenblend.selection.seen import Kept, Seen
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.selection.take import DocumentSelection, take
@@ -67,6 +68,16 @@ class SourceRequest(msgspec.Struct, frozen=True):
         """By their keys in the blend file."""
         return filters_of(self.resolved.source.entry, self.rules.pinned)
 
+    @property
+    def score_filters(self) -> list[ScoreFilter]:
+        """They are costly, and come after all others."""
+        return score_filters(self.resolved.source, self.rules.scorers)
+
+    @property
+    def input_lock(self) -> str:
+        """Sources that slice one input take turns, or each would tokenize the same chunks at the same time."""
+        return f"{self.resolved.chunks.url} {self.resolved.listing_key()}"
+
     def key(self) -> str:
         """Key all that a tokenize step is given. A memo leads from it to the step's output."""
         resolved, entry, earlier = self.resolved, self.resolved.source.entry, self.earlier
@@ -78,7 +89,7 @@ class SourceRequest(msgspec.Struct, frozen=True):
             [self.cap, entry.max_samples, entry.max_bad_fraction, *([] if self.unit is Unit.TOKENS else [self.unit])],
             [validation.tokens, validation.documents, validation.fraction] if validation else None,
             sorted(entry.model_fields_set & {"unrendered", "parse_special_tokens"}),  # stating one lets a run go on
-            [filter.key() for filter in self.filters.values()],
+            [filter.key() for filter in (*self.filters.values(), *self.score_filters)],
             [earlier.used.keys, earlier.new_tokens, earlier.new_documents] if earlier else None,
         )
 
@@ -143,8 +154,7 @@ def choose_documents(
     resolved, rules, entry = request.resolved, request.rules, request.resolved.source.entry
     request.refuse_filters_without_text()
     context.progress[resolved.source.name].cap_tokens = request.max_tokens
-    # Sources that slice one input take turns, or each would tokenize the same chunks at the same time.
-    with context.lock_for(f"{resolved.chunks.url} {resolved.listing_key()}"):
+    with context.lock_for(request.input_lock):
         memo = resolved.load_memo()
         order = valid_order = make_order(context, request, resolved.listing, memo, force)
         if resolved.valid_listing:
@@ -154,13 +164,14 @@ def choose_documents(
                 check_filter(entry.where, order.fetcher.catalog)
             prompts = SourcePrompts(order)
             after = AlreadyUsed(rules.after) if rules.after else None
-            valid, filters = DocumentSelection(), list[Filter]()
+            costly = calibrated(request.score_filters, order)
+            valid, filters = DocumentSelection(), list[Filter](costly)
             if entry.validation:
                 own_files = resolved.valid_listing is not None
                 trained_on = prompts.sparing_common([after.for_validation(prompts.exist)]) if after else []
                 new_seen = functools.partial(request.new_seen, [rules.after.trained] if rules.after else [])
                 valid, held_out = hold_out(
-                    entry.validation, valid_order, trained_on, prompts, new_seen, own_files, context.store
+                    entry.validation, valid_order, [*trained_on, *costly], prompts, new_seen, own_files, context.store
                 )
                 filters.append(held_out)
             if request.cap == 0:

@@ -82,6 +82,11 @@ class Estimate(msgspec.Struct):
     range_chunks: float
     """The mean chunks of a read range that is no stream, such as a row group."""
 
+    def scaled(self, share: float) -> "Estimate":
+        """Allow for the filters that read scores, which an estimate does not ask."""
+        sampled = msgspec.structs.replace(self.sampled, documents=math.ceil(share * self.sampled.documents))
+        return Estimate(math.ceil(share * self.tokens), sampled, self.range_chunks)
+
     def within(self, max_samples: int | None) -> int:
         """Count the tokens that `max_samples` leaves."""
         documents = max(self.sampled.documents, 1)

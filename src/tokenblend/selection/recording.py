@@ -1,11 +1,14 @@
 """A source's selection as the store records it: its counts, its rows, and where they came from."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from tokenblend.documents.findings import refusal
 from tokenblend.errors import DataError, TokenblendError
 from tokenblend.fs.spill import sorted_distinct
-from tokenblend.hashing import checksum_of_blocks
+from tokenblend.hashing import checksum_of_blocks, key_of
+from tokenblend.limits import LIMITS
 from tokenblend.run.context import Context
 from tokenblend.selection.accounting import (
     Consumed,
@@ -24,14 +27,16 @@ from tokenblend.selection.choosing import Avoided, SourceRequest, choose_documen
 from tokenblend.selection.filter_check import check_files, describe_values
 from tokenblend.selection.filters.table import keys_that_dropped
 from tokenblend.selection.origins import record_origins
+from tokenblend.selection.score_survey import survey
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.selection.take import DocumentSelection
 from tokenblend.store import keys
-from tokenblend.store.layout import MANIFEST, entry_name
+from tokenblend.store.layout import MANIFEST, entry_name, scores_name
 from tokenblend.store.options import chat_key, text_key
 from tokenblend.store.origins import Origins, read_origins
-from tokenblend.store.records import Counts, Duplicates, EntryLink, Tokenized, read_record, write_record
+from tokenblend.store.records import Counts, Distribution, Duplicates, EntryLink, Tokenized, read_record, write_record
 from tokenblend.store.selections import Selection, has_selection, packed_selection, write_selection
+from tokenblend.wording import counted
 
 
 class TokenizedSource(msgspec.Struct, frozen=True):
@@ -49,7 +54,8 @@ class TokenizedSource(msgspec.Struct, frozen=True):
     @property
     def entries(self) -> list[str]:
         """The entries of the store that making this again without work needs."""
-        own = [self.record.name, self.origins.name]
+        scores = (scores_name(scorer.key) for scorer in self.request.rules.scorers.values())
+        own = [self.record.name, self.origins.name, *scores]
         return own + (self.alone.entries if self.alone else [])
 
     @property
@@ -70,7 +76,8 @@ def tokenize_source(
     """Choose the documents anew, and record the choice unless the store has it already."""
     resolved, store = request.resolved, context.store
     train, valid = choose_documents(context, request, force, avoided)
-    record, selection = describe_selection(request, train, valid)
+    distributions = _distributions(context, request, train, valid, force)
+    record, selection = describe_selection(request, train, valid, distributions)
     folder = store.root / record.name
     existed = read_record(folder, MANIFEST, Tokenized) == record and has_selection(store.root, record)
     if not existed:
@@ -85,6 +92,18 @@ def tokenize_source(
     return TokenizedSource(request, record, origins, cached)
 
 
+def _distributions(
+    context: Context, request: SourceRequest, train: DocumentSelection, valid: DocumentSelection, force: bool
+) -> list[Distribution]:
+    """Describe only as many documents as have been scored anyway."""
+    if not request.score_filters:
+        return []
+    documents = LIMITS.scored_sample_documents
+    if not request.resolved.source.entry.keep_best:
+        documents = min(documents, max(train.count_reached(), valid.count_reached()))
+    return survey(context, request, documents, force).distributions if documents else []
+
+
 class SelectedBlend(msgspec.Struct, frozen=True):
     sources: dict[str, TokenizedSource]
     failures: dict[str, TokenblendError]
@@ -93,7 +112,10 @@ class SelectedBlend(msgspec.Struct, frozen=True):
 
 
 def describe_selection(
-    request: SourceRequest, train: DocumentSelection, valid: DocumentSelection
+    request: SourceRequest,
+    train: DocumentSelection,
+    valid: DocumentSelection,
+    distributions: Sequence[Distribution] = (),
 ) -> tuple[Tokenized, Selection]:
     """Count and check what was consumed. Gives the entry's manifest and its selection."""
     resolved, benchmarks = request.resolved, request.rules.benchmarks
@@ -108,7 +130,7 @@ def describe_selection(
     if problem := refusal(found, counts.records, counts.dropped, resolved.source.entry):
         raise DataError(problem)
     if not counts.tokens and request.cap != 0:
-        reasons = [_why_empty(counts), *describe_values(resolved, counts.dropped)]
+        reasons = [_why_empty(counts), *describe_values(resolved, counts.dropped), *map(_range_of, distributions)]
         raise DataError("\n  ".join([*reasons, *describe_findings(found, counts.records)]))
     selection = Selection(totals.train, totals.valid, sorted_distinct(totals.keys))
     train_key, valid_key = keys.rows_key(selection.train), keys.rows_key(selection.valid)
@@ -129,12 +151,20 @@ def describe_selection(
         findings=found,
         near_pairs=near_pairs(inputs[0], resolved.chunks),
         repeated=train.repeated if train.repeated[1] else None,
+        distributions=list(distributions),
     )
+    if request.score_filters:
+        record.score_filters_key = key_of([filter.key() for filter in request.score_filters])
     if benchmarks:
         record.hits, record.hit_counts = benchmark_hits(inputs, load_benchmarks(benchmarks).items)
     labels = resolved.source.label, resolved.tokenizer_label
     record.name = entry_name("tokenized", *labels, request.cap, request.unit, keys.tokenized_key(record))
     return record, selection
+
+
+def _range_of(score: Distribution) -> str:
+    lowest, *_, highest = score.percentiles
+    return f"In {counted(score.documents, 'document')}, `{score.name}` is between {lowest:.4g} and {highest:.4g}."
 
 
 def _why_empty(counts: Counts) -> str:

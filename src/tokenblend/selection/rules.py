@@ -1,4 +1,4 @@
-"""The blend's rules for choosing documents, pinned: the sample order, `dedup`, `exclude`, `decontaminate`, `after`."""
+"""The blend's rules for choosing documents, pinned: its order, `dedup`, `exclude`, `decontaminate` and so on."""
 
 import msgspec
 
@@ -6,6 +6,7 @@ from tokenblend.errors import redact
 from tokenblend.selection.benchmarks.stored import Benchmarks
 from tokenblend.selection.filters.after import After
 from tokenblend.selection.filters.exclude import read_excluded_ids
+from tokenblend.selection.scores.scorers import Scorer
 from tokenblend.spec.checked import Spec
 
 
@@ -17,6 +18,7 @@ class Rules(msgspec.Struct, frozen=True):
     benchmarks: Benchmarks | None
     after: After | None
     warnings: list[str]
+    scorers: dict[str, Scorer]
 
     def used_tokens(self, name: str) -> int:
         """Count what the blends in `after` took of their source of this name, which is most likely the same."""
@@ -30,7 +32,9 @@ class Rules(msgspec.Struct, frozen=True):
         return {"exclude": self.packed_excluded or None, "decontaminate": self.benchmarks, "after": self.after}
 
 
-def resolve_rules(spec: Spec, benchmarks: Benchmarks | None, after: After | None, excluded: bytes | None) -> Rules:
+def resolve_rules(
+    spec: Spec, benchmarks: Benchmarks | None, after: After | None, excluded: bytes | None, scorers: dict[str, Scorer]
+) -> Rules:
     """`excluded` are the ids that a version recorded, in place of those that `exclude` names today."""
     blend, warnings = spec.blend, list(benchmarks.warnings) if benchmarks else []
     excluded = read_excluded_ids(blend.exclude) if excluded is None else excluded
@@ -41,4 +45,4 @@ def resolve_rules(spec: Spec, benchmarks: Benchmarks | None, after: After | None
         warnings.append(
             "`after` names a blend that was made without `dedup: near`, so only its exact copies are found."
         )
-    return Rules(blend.sampling, blend.dedup, excluded, benchmarks, after, warnings)
+    return Rules(blend.sampling, blend.dedup, excluded, benchmarks, after, warnings, scorers)

@@ -5,6 +5,7 @@ It sorts the other documents by position (see `order`), and keeps them up to the
 Only the documents that it gets to are shown to the costly filters.
 """
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,9 +21,9 @@ from tokenblend.arrays import Integers
 from tokenblend.fs.spill import DiskTable
 from tokenblend.limits import LIMITS
 from tokenblend.selection.candidates import Candidates
+from tokenblend.selection.costly import CostlyFilter, apply_costly
 from tokenblend.selection.fetch import ChunkFetcher, FetchedChunk
 from tokenblend.selection.file_memo import ChunkAddress
-from tokenblend.selection.filters.costly import CostlyFilter, apply_costly
 from tokenblend.selection.filters.filter import Filter, Flags
 from tokenblend.selection.filters.signer import Signer
 from tokenblend.selection.seen import Repeats, Seen
@@ -87,6 +88,7 @@ class _Taker:
         self._chosen_tokens = self._chosen_documents = 0
         self._offered_tokens = self._offered_documents = 0
         """Of the documents that have been decided one by one, whether or not they were chosen."""
+        self._warns_at_documents = LIMITS.scored_sample_documents
         self._taken = DocumentSelection()
         self._unopened: list[OrderedChunk] = []
         self._open: list[_OpenChunk] = []
@@ -148,15 +150,15 @@ class _Taker:
         chunks = [(opened.chunk.address, opened.index, numbers) for opened, numbers in due]
         candidates = Candidates.of(self._fetcher, chunks)[order]
         rows = np.concatenate([opened.first_row + numbers for opened, numbers in due])[order]
-        is_chosen, decided = np.zeros(len(order), bool), 0
-        while decided < len(order) and not self.is_full:
-            step = slice(decided, decided + self._worth_deciding(candidates.lengths[decided:]))
-            is_chosen[order[step]], skipped = self._choose(candidates[step], rows[step])
+        is_chosen = np.zeros(len(order), bool)
+        for step, dropped in self._steps(candidates):
+            is_chosen[order[step]], skipped = self._choose(candidates[step], rows[step], dropped)
             for reason, is_skipped in skipped.items():
                 places, counts = np.unique(candidates.chunks[step][is_skipped], return_counts=True)
                 for place, count in zip(places.tolist(), counts.tolist(), strict=True):
                     self._open[place].skipped[reason] += count
-            decided = step.stop
+            if self.is_full:
+                break
         start = 0
         for opened, numbers in due:
             opened.undecided[numbers] = False
@@ -166,10 +168,34 @@ class _Taker:
                 self._close(opened)
         self._open = [opened for opened in self._open if opened.undecided.any()]
 
-    def _worth_deciding(self, lengths: NDArray[np.int64]) -> int:
+    def _steps(self, candidates: Candidates) -> Iterator[tuple[slice, dict[str, Flags]]]:
+        """Yield the candidates a slice at a time, with those that the costly filters drop. It asks them as it goes."""
+        start = 0
+        while start < len(candidates):
+            due, dropped = candidates[start:], dict[str, Flags]()
+            if self._costly:
+                self._warn_if_in_vain()
+                due = due[: self._worth_asking(due.lengths)]
+                is_asked = ~self._seen.earlier.ids.holds(due.ids) if self._seen else np.ones(len(due), bool)
+                dropped = apply_costly(self._costly, due, is_asked)
+            size = LIMITS.deduplicated_at_once_documents if self._seen else len(due)
+            for first in range(0, len(due), size):
+                stop = min(first + size, len(due))
+                yield slice(start + first, start + stop), {reason: own[first:stop] for reason, own in dropped.items()}
+            start += len(due)
+
+    def _warn_if_in_vain(self) -> None:
+        """A mistaken threshold could have a model read the whole source."""
+        if not self._chosen_documents and self._offered_documents >= self._warns_at_documents:
+            self._warns_at_documents = 10 * self._offered_documents
+            logging.getLogger("tokenblend").warning(
+                "%s: none of %s documents has scored well enough so far. `tokenblend inspect` shows their scores.",
+                self._fetcher.source_name,
+                f"{self._offered_documents:,}",
+            )
+
+    def _worth_asking(self, lengths: NDArray[np.int64]) -> int:
         """Guess how many of the next documents fill the room. A wrong guess costs time, and moves no sample."""
-        if not self._costly:
-            return LIMITS.deduplicated_at_once_documents if self._seen else len(lengths)
         ends, mean = np.cumsum(lengths), float(lengths.mean()) + 1
 
         def filling(tokens: float, documents: float) -> int:
@@ -181,14 +207,14 @@ class _Taker:
         expected = filling(self._room_tokens * for_a_token, self._room_documents * for_a_document)
         return max(filling(self._room_tokens, self._room_documents), min(expected, self._offered_documents))
 
-    def _choose(self, candidates: Candidates, rows: Integers) -> tuple[Flags, dict[str, Flags]]:
+    def _choose(
+        self, candidates: Candidates, rows: Integers, dropped: dict[str, Flags]
+    ) -> tuple[Flags, dict[str, Flags]]:
         """Tell which of these documents, in sample order, are taken, and which are skipped for each reason."""
         lengths, ids = candidates.lengths, candidates.ids
-        is_free, skipped = np.ones(len(ids), bool), dict[str, Flags]()
-        if self._costly:
-            asked = ~self._seen.earlier.ids.holds(ids) if self._seen else is_free
-            skipped = apply_costly(self._costly, candidates, asked)
-            is_free = ~np.any(list(skipped.values()), axis=0)
+        is_free, skipped = np.ones(len(ids), bool), dict(dropped)
+        for is_dropped in dropped.values():
+            is_free &= ~is_dropped
         if self._seen:
             repeats = self._seen.repeats(ids, rows, is_free)
             skipped |= {"duplicate": repeats.is_copy, Signer.reason: repeats.is_near}
@@ -302,6 +328,10 @@ class DocumentSelection:
             self.add(chunk, chosen, documents, tokens, skipped)
         self.exhausted, self.near_hits = more.exhausted, (self.near_hits + more.near_hits)[:_NEAR_HITS]
         self.repeated = (self.repeated[0] + more.tokens, self.repeated[1] + more.documents)
+
+    def count_reached(self) -> int:
+        """Count the documents that were taken, and those that were skipped on the way."""
+        return self.documents + sum(sum(consumed.skipped.values()) for consumed in self.consumed)
 
     def rows(self) -> Iterator[SelectionRow]:
         return (consumed.row for consumed in self.consumed if consumed.row)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenblend.errors import DataError
+from tokenblend.selection.costly import CostlyFilter
 from tokenblend.selection.filters.filter import Filter
 from tokenblend.selection.filters.in_validation import InValidation, PromptsAbove
 from tokenblend.selection.filters.listed import joined
@@ -24,7 +25,7 @@ _MOST_LOST_SHARE = 0.02
 def hold_out(
     rule: Validation,
     order: SampleOrder,
-    trained_on: Sequence[Filter],
+    filters: Sequence[Filter],
     prompts: SourcePrompts,
     new_seen: Callable[[], Seen | None],
     own_files: bool,
@@ -32,15 +33,17 @@ def hold_out(
 ) -> tuple[DocumentSelection, Filter]:
     """Choose the validation documents, and give the filter that keeps them, their copies and prompts out of training.
 
-    `trained_on` drops what an earlier blend has trained on, which would make a false validation.
+    `filters` are the source's costly ones, and one for what an earlier blend has trained on, which would make a false
+    validation.
     """
-    chooser = _Chooser(rule, order, trained_on, new_seen)
+    chooser = _Chooser(rule, order, filters, new_seen)
     keys = PromptsAbove(max(int(rule.fraction * 2**64), 1) - 1 if rule.fraction else _LAST_KEY)
     taken = chooser.take(keys)
     if taken.tokens and not own_files and not rule.fraction:
         tokens = 2 * taken.tokens if rule.tokens else None
         documents = 2 * taken.documents if rule.documents else None
-        twice = take(order, (), tokens, documents, new_seen())
+        costly = [filter for filter in filters if isinstance(filter, CostlyFilter)]
+        twice = take(order, costly, tokens, documents, new_seen())
         if twice.exhausted:
             raise DataError(too_much_validation(twice.tokens, twice.documents))
     if not own_files and (rule.fraction or len(prompts_in(taken, order).ids)):

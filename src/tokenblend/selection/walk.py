@@ -125,6 +125,19 @@ class SampleOrder:
 
         return listed()
 
+    def lie_before(self, horizon: float, address: ChunkAddress, index: ChunkIndex) -> NDArray[np.bool_]:
+        """Tell which documents of a chunk that a rank has fetched are in a sample of that size."""
+        file, bounds = address.file, (0.0, 1.0)
+        if horizon >= 1:
+            return np.ones(len(index.lines), bool)
+        shuffled, head = self.plan(file)
+        if head:  # a guess, since its chunks' sizes are not known here
+            bounds = address.number / head.expected_segments, (address.number + 1) / head.expected_segments
+        elif shuffled:
+            place = self._packed.index(address.range_start * _RANGE_FACTOR + address.number, shuffled.start)
+            bounds = chunk_bounds(self.shares[file], place - shuffled.start, len(shuffled))
+        return document_positions(self.catalog.seed, self.shares[file], *bounds, index.text_hashes) < horizon
+
     @functools.cached_property
     def shares(self) -> list[FileShare]:
         return file_shares(self.catalog.seed, self.catalog.files, self.catalog.heads_only)

@@ -11,6 +11,8 @@ from tokenblend.errors import DataError
 from tokenblend.functions.calling import FunctionError, calling
 from tokenblend.hashing import checksum, key_of
 from tokenblend.limits import LIMITS
+from tokenblend.sources.files import InputFile
+from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers.jsonl import count_lines_between
 from tokenblend.sources.readers.streams import zstd
 from tokenblend.sources.record_lines import (
@@ -105,13 +107,18 @@ class _SegmentMapping:
         return changes
 
     def _place(self, line: int) -> str:
-        file, first_line = self._opened.file, self._segment.first_line
-        start_bytes = self._read_range.start * LIMITS.chunk_bytes
-        if first_line is None and start_bytes > _COUNT_ROWS_WITHIN_BYTES:
-            return f"{file.shown}, row {line + 1:,} after byte {start_bytes:,}"
-        if first_line is None:
-            first_line = count_lines_between(self._opened.stream, 0, start_bytes)
-        return f"{file.shown}, row {first_line + line + 1}"
+        return place_of_row(self._opened.file, self._read_range.start, self._segment.first_line, line)
+
+
+def place_of_row(file: InputFile, range_start: int, first_line: int | None, line: int) -> str:
+    """Name a segment's line for a function's error. If its reader did not count the lines before, this does."""
+    start_bytes = range_start * LIMITS.chunk_bytes
+    if first_line is None and start_bytes > _COUNT_ROWS_WITHIN_BYTES:
+        return f"{file.shown}, row {line + 1:,} after byte {start_bytes:,}"
+    if first_line is None:
+        with open_input(file) as stream:
+            first_line = count_lines_between(stream, 0, start_bytes)
+    return f"{file.shown}, row {first_line + line + 1}"
 
 
 def _parsed(line: bytes) -> Any:

@@ -64,8 +64,9 @@ class Spec:
             )
 
     def function_names(self, sources: Iterable[Source]) -> list[str]:
-        """List the user's functions that these sources and the benchmarks run."""
+        """List the user's functions that these sources, the benchmarks and the scores run."""
         names = [source.entry.map for source in (*sources, *self.benchmarks)]
+        names += [score.function for score in self.blend.scores.values()]
         return sorted(set(filter(None, names)))
 
     def on_this_machine(self) -> "Spec":
@@ -119,7 +120,7 @@ def with_stages(spec: Spec, locate: Callable[[Place], str]) -> Spec:
 
 
 def _without_secrets(value: Any, key: str = "") -> Any:
-    if key in ("where", "chat_template_kwargs") or key.endswith("_template"):
+    if key in ("where", "by", "chat_template_kwargs") or key.endswith("_template"):
         return value  # a URL in these is compared or printed, never opened, and hiding its query would change the data
     if key == "storage_options":
         value = {name: option for name, option in value.items() if name in _PUBLIC_STORAGE_OPTIONS}

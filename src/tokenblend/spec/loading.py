@@ -200,7 +200,8 @@ def _anchor(data: Any, base: str) -> Any:
             _anchor(value, base)
         elif key == "scores" and isinstance(value, dict):
             for section in value.values():
-                _anchor(section, base)
+                if isinstance(section, dict) and not section.get("url"):
+                    _anchor(section, base)
         elif key in FUNCTION_KEYS and isinstance(value, str):
             data[key] = _anchored_function(value, base)
         elif isinstance(value, str) and value and _names_a_file(key, value, base):
@@ -226,7 +227,7 @@ def _names_a_file(key: str, value: str, base: str) -> bool:
         return "{{" not in value and "{%" not in value
     if key == "exclude":
         return True
-    if key not in ("tokenizer", "tokenized_with", "hf_dataset", "extends", "model"):
+    if key not in ("tokenizer", "tokenized_with", "hf_dataset", "extends", "model", "loss", "classifier"):
         return False
     spelled_as_path = value.startswith((".", "~", "/", "file://")) or value.endswith((".json", ".yaml", ".yml"))
     return spelled_as_path or os.path.exists(absolute(value, base))

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from tokenblend.spec import model
 from tokenblend.spec.outputs import Outputs, Trainer
+from tokenblend.spec.scores import KeepBest, Score
 from tokenblend.spec.source_options import Validation
 from tokenblend.spec.values import Section
 from tokenblend.spec.yaml_text import Place
@@ -16,6 +17,8 @@ _SECTIONS: dict[str, type[Section]] = {
     "sources": model.Entry,
     "decontaminate": model.Benchmark,
     "validation": Validation,
+    "keep_best": KeepBest,
+    "scores": Score,
     "stages": model.Stage,
     "outputs": Outputs,
     **{name: Outputs.options_class(name) for name in Outputs.model_fields},
@@ -27,6 +30,8 @@ _EXAMPLES = {
     "output_dir": "output_dir: out/my-blend",
     "sources": "sources: [{path: data/*.jsonl, weight: 1}]",
     "name": "name: main",
+    "by": "by: scores.NAME",
+    "share": "share: 0.5",
     "target_tokens": "target_tokens: 1B",
     "type": "type: dask_jobqueue.SLURMCluster",
 }
@@ -62,6 +67,7 @@ def _describe(finding: Mapping[str, Any]) -> str:
     place, kind, value = finding["loc"], finding["type"], finding["input"]
     if kind == "extra_forbidden":
         parents = [step for step in place[:-1] if isinstance(step, str)]
+        parents = parents[:1] if parents[:1] == ["scores"] else parents  # the next step is a name
         keys = _SECTIONS[parents[-1]].model_fields if parents else model.Blend.model_fields
         if parents == ["sources"] and place[-1] in model.Blend.model_fields:
             return f"`{dotted(place)}` belongs at the top of the file, without indentation."

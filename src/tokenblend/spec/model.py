@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tokenblend.spec.models import Teacher
 from tokenblend.spec.outputs import MegatronOutput, Outputs, Trainer, outputs_as_mapping
+from tokenblend.spec.scores import Score, ScoreName
 from tokenblend.spec.source_options import FilterOptions, SourceOptions, keys_of
 from tokenblend.spec.values import Count, Cron, LibraryOptions, Positive, Section, Text, Texts, Unit, Weight
 
@@ -74,8 +75,8 @@ class Benchmark(Entry):
 
     @model_validator(mode="after")
     def _is_read_whole(self) -> Self:
-        keys = ("weight", "sources", "validation", "max_samples", "tokenized_with", *FilterOptions.model_fields)
-        if stray := self.given(*keys):
+        keys = ("weight", "sources", "validation", "max_samples", "tokenized_with", "keep_best")
+        if stray := self.given(*keys, *FilterOptions.model_fields):
             raise ValueError(f"a benchmark is read whole, as text; remove `{stray[0]}`")
         return self
 
@@ -150,6 +151,8 @@ class Blend(Budgeted, SourceOptions):
     """`quick` says that the rows in each file are shuffled, so that a sample reads only the files' heads."""
     dedup: Literal["exact", "near"] | None = None
     """Keep one document of each text, within and across sources. `near` also drops those that differ only a little."""
+    scores: dict[ScoreName, Score] = Field(default_factory=dict)
+    """By name: numbers that a model or a function gives each document. Expressions read them as scores.NAME."""
     decontaminate: list[Benchmark] = Field(default_factory=list)
     """Benchmarks whose items no document may hold."""
     exclude: Text | list[str] | None = None

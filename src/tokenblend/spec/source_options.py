@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tokenblend.spec.code import FunctionName
+from tokenblend.spec.scores import KeepBest
 from tokenblend.spec.values import (
     Count,
     Encoding,
@@ -74,7 +75,7 @@ class FilterOptions(Section):
     min_document_tokens: Count | None = None
     """Leave out documents with fewer tokens, special tokens included."""
     where: Text | None = None
-    """A Jinja expression over a record's fields. Those of the file, the group and the source must all hold."""
+    """A Jinja expression over fields and scores. Those of the file, the group and the source must all hold."""
 
 
 class SourceOptions(FilterOptions):
@@ -152,6 +153,8 @@ class SourceOptions(FilterOptions):
     """The share of consumed records that may be bad, or not rendered, before the source fails."""
     incomplete: Literal["fail", "allow"] = "fail"
     """What happens when shards are missing or empty, or files are gone since the current version."""
+    keep_best: KeepBest | None = None
+    """Keep only the documents that rank highest by a score or a field."""
     max_samples: Count | None = None
     """Take at most this many documents."""
     max_epochs: Annotated[

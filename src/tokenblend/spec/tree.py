@@ -10,6 +10,7 @@ from typing import Any
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.spec.mistakes import dotted
 from tokenblend.spec.model import Blend, Entry
+from tokenblend.spec.scores import split_where, unknown_score
 from tokenblend.spec.source_options import RIVAL_KEYS, SourceOptions
 from tokenblend.spec.yaml_text import Place
 from tokenblend.wording import did_you_mean
@@ -25,6 +26,9 @@ class Source:
     """With inherited keys and the `compat` preset filled in."""
     own_keys: frozenset[str] = frozenset()
     """Those that stand on the source itself."""
+    whole_where: str | None = None
+    score_where: str | None = None
+    """Of the whole `where`, the entry has what fields alone can tell, and this is the rest."""
     is_mixed: bool = False
     """Whether it is an export of another blend, whose order and repeats are meant."""
     id_field: str | None = None
@@ -104,7 +108,7 @@ def build_tree(blend: Blend, locate: Callable[[Place], str]) -> Group:
 
 
 def build_benchmarks(blend: Blend, locate: Callable[[Place], str]) -> list[Source]:
-    builder = _TreeBuilder(blend.model_copy(update={"sources": blend.decontaminate}), locate)
+    builder = _TreeBuilder(blend.model_copy(update={"sources": blend.decontaminate, "scores": {}}), locate)
     members = builder.members(list(blend.decontaminate), {}, ("decontaminate",))
     return list(Group("", None, None, members).in_use().leaves())
 
@@ -194,7 +198,7 @@ def _declared_names(entries: list[Entry]) -> Iterator[str]:
 
 class _TreeBuilder:
     def __init__(self, blend: Blend, locate: Callable[[Place], str]) -> None:
-        self.locate = locate
+        self.locate, self.score_names = locate, list(blend.scores)
         self.declared = set(_declared_names(blend.sources))
         self.derived: Counter[str] = Counter()
         self.names: set[str] = set()
@@ -216,7 +220,11 @@ class _TreeBuilder:
             return Group(name, weight, entry.temperature, members, weight, place)
         filled = entry.model_copy(update=_preset(options) | options)
         self.check(filled, place)
-        return Source(name, weight, filled, frozenset(entry.model_fields_set))
+        whole_where, score_where = filled.where, None
+        if whole_where and self.score_names:  # without any, `scores` may be a field
+            field_where, score_where = split_where(whole_where)
+            filled = filled.model_copy(update={"where": field_where})
+        return Source(name, weight, filled, frozenset(entry.model_fields_set), whole_where, score_where)
 
     def claim_name(self, entry: Entry, place: Place) -> str:
         name = entry.name
@@ -250,13 +258,16 @@ class _TreeBuilder:
     def check(self, entry: Entry, place: Place) -> None:
         if problem := _parts_problem(entry):
             raise self.mistake(place, problem)
+        for key, expression in {"where": entry.where, "keep_best": entry.keep_best and entry.keep_best.by}.items():
+            if expression and self.score_names and (problem := unknown_score(expression, self.score_names)):
+                raise self.mistake(place, f"`{key}` {problem}")
         if entry.validation and not entry.hf_dataset and (keys := entry.validation.given("split", "files")):
             raise self.mistake(place, f"`validation.{keys[0]}` needs `hf_dataset`. Use `validation: {{path: ...}}`")
         if entry.validation and entry.validation.split and entry.validation.split == entry.split:
             raise self.mistake(place, f"`{entry.split}` is both the training and the validation split. Change one")
         if entry.format not in ("llmc", "megatron") and (keys := entry.given("tokenized_with", "max_shards")):
             raise self.mistake(place, f"`{keys[0]}` is for token shards. Add `format: llmc` or `format: megatron`")
-        for key in entry.given("map", "where") if entry.format in ("llmc", "megatron") else ():
+        for key in entry.given("map", "where", "keep_best") if entry.format in ("llmc", "megatron") else ():
             raise self.mistake(place, f"token shards have no fields for `{key}`. Set `{key}: null` on this source")
         if entry.format == "megatron" and not entry.tokenized_with:
             raise self.mistake(place, "Megatron files do not say which tokenizer made them. Add `tokenized_with`")

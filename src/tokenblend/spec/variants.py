@@ -36,8 +36,9 @@ def extend(base: dict[str, Any], data: dict[str, Any], file: str) -> dict[str, A
     """Lay `data` over `base`. What it sets wins, also over what the base sets on a source or a stage."""
     base = _yielding_weights(_yielding_options(base, data, file), data)
     merged = _laid_over(base, data)
-    if isinstance(base.get("weights"), dict) and isinstance(data.get("weights"), dict):
-        merged["weights"] = base["weights"] | data["weights"]
+    for key in ("weights", "scores"):
+        if isinstance(base.get(key), dict) and isinstance(data.get(key), dict):
+            merged[key] = base[key] | data[key]
     if base.get("exclude") and data.get("exclude"):
         inherited = as_list(base["exclude"])
         merged["exclude"] = inherited + [item for item in as_list(data["exclude"]) if item not in inherited]

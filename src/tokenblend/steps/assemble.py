@@ -80,7 +80,8 @@ class Assemble(Step[Published]):
 
             bad = {name: merged[name].tokenized.record.bad for name in spec.sources}
             near = {name: merged[name].tokenized.record.near_pairs for name in spec.sources}
-            return render_report(spec, manifest, saved, _hits(spec, merged), bad, near)
+            scores = [(name, score) for name in spec.sources for score in merged[name].tokenized.record.distributions]
+            return render_report(spec, manifest, saved, _hits(spec, merged), bad, near, scores)
 
         entries = _entries(manifest, merged, store, blend)
         return write_version(context, manifest, contents, entries, report, self._check_tokens, self.sibling)

@@ -22,6 +22,8 @@ from tokenblend.selection.filters.expression import compile_filter
 from tokenblend.selection.gone_files import CurrentInputs, current_inputs
 from tokenblend.selection.ignored_keys import refuse_ignored_keys
 from tokenblend.selection.rules import resolve_rules
+from tokenblend.selection.score_survey import kept_share
+from tokenblend.selection.scores.scorers import pin_scorers
 from tokenblend.selection.source import ResolvedSource, resolve_source
 from tokenblend.spec.budget import (
     Budget,
@@ -56,15 +58,15 @@ def _resolve(context: Context) -> ResolvedBlend:
     # Their mistakes are the blend file's, and stop the run before any work.
     recipes = [make_recipe(locked.with_template(one) if locked else one, spec, pinned) for one in spec.sources.values()]
     for source in spec.sources.values():
-        if source.entry.where:
-            compile_filter(source.entry.where)
-    teacher = _teacher(context, pinned)
+        if source.whole_where:
+            compile_filter(source.whole_where)
+    teacher, scorers = _teacher(context, pinned), pin_scorers(context)
     benchmarks, after = resolve_benchmarks(context, pinned), resolve_after(spec, context.store)
     current = None if locked else current_inputs(spec)
     if current:
         current.check_benchmarks(benchmarks)
     rules = resolve_rules(
-        spec, index_benchmarks(context, benchmarks), after, locked.packed_excluded if locked else None
+        spec, index_benchmarks(context, benchmarks), after, locked.packed_excluded if locked else None, scorers
     )
     with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:
         listed = pool.map(functools.partial(_source_or_error, context, pinned, current), spec.sources)
@@ -73,8 +75,9 @@ def _resolve(context: Context) -> ResolvedBlend:
         lost := [f"{name}: {one}" for name in context.wanted if isinstance(one := sources[name], DataError)]
     ):
         raise DataError("\n".join(lost))  # the version cannot come out, so the other sources' hours would be in vain
+    share = functools.partial(kept_share, context)
     found = ResolvedBlend(
-        pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), context.placement_warnings, teacher
+        pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), context.placement_warnings, share, teacher
     )
     refuse_tokens_of_records(spec, found.listed.values())
     if RECORDS in exports_for(spec, found.listed.values(), is_all_masked=False):

@@ -74,6 +74,12 @@ class RecordedFunction(msgspec.Struct):
         return f"code/{self.key[:8]}/{module_file}"
 
 
+class RecordedScorer(msgspec.Struct):
+    key: str
+    commit: str | None = None
+    """Of a model on the Hub."""
+
+
 class Header(msgspec.Struct):
     tokenizer: TokenizerInputs
     sources: dict[str, SourceInputs]
@@ -82,6 +88,7 @@ class Header(msgspec.Struct):
     format_version: int = FORMAT_VERSION
     functions: dict[str, RecordedFunction] | msgspec.UnsetType = msgspec.UNSET
     """By their names in config.yaml."""
+    scorers: dict[str, RecordedScorer] | msgspec.UnsetType = msgspec.UNSET
 
 
 class PackedList(NamedTuple):

@@ -45,7 +45,7 @@ ENTRY_DEPTH = {
     "exports": 2,
     "tokenizers": 2,
 }
-KINDS = (*ENTRY_DEPTH, "predictions", "chunks", "memos")
+KINDS = (*ENTRY_DEPTH, "predictions", "scores", "chunks", "memos")
 FINISHED_SHARD = r"shard-\d+-\d+\.json"
 
 
@@ -60,6 +60,9 @@ class Store:
 
     def tokenizer(self, key: str) -> Folder:
         return self.root / f"tokenizers/{key}"
+
+    def scores(self, scorer_key: str) -> Folder:
+        return self.root / scores_name(scorer_key)
 
     def probes(self, name_key: str) -> Folder:
         """Hold what servers have answered under one name. No memos: the key of a teacher's cache is made from one."""
@@ -115,6 +118,10 @@ def source_and_cap_key(entry: str) -> str:
 def merged_name(tokenized_name: str, key: str) -> str:
     """Name the merge of a tokenized entry: the same input, tokenizer and cap, with another key."""
     return f"merged/{tokenized_name.removeprefix('tokenized/').rpartition('-')[0]}-{key}"
+
+
+def scores_name(scorer_key: str) -> str:
+    return f"scores/{scorer_key}"
 
 
 def export_name(format: str, key: str) -> str:

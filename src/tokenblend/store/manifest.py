@@ -109,6 +109,8 @@ class SourceRecord(msgspec.Struct):
     """False for prompts and judged answers, whose tokens only measure them."""
     gathered: Gathered | None = None
     """What the `records` export was made from. The version does not need its files."""
+    has_distributions: bool = False
+    """Whether its tokenized entry and the report describe scores, and so quote documents that were dropped."""
     is_mixed: bool = False
     """Whether it is an export of another blend, whose order and repeats are meant."""
 

@@ -18,11 +18,11 @@ from tokenblend.store.records import read_record, write_record
 T = TypeVar("T")
 _CHECKSUM_CHARS = 32
 
-KEPT_WITH_CHUNKS = ("files", "filters", "footers", "boilerplate", "merges", "mapped")
+KEPT_WITH_CHUNKS = ("files", "filters", "footers", "boilerplate", "merges", "mapped", "record-hashes")
 """The kinds that save a new weight or budget its work. A run that finds a source finished does not ask for them."""
 KEPT_ALWAYS = ("tokenizers", "datasets", "models")
 """They stand in for the Hub, or a model's server, when it cannot be reached."""
-NEVER_KEPT = ("held-out",)
+NEVER_KEPT = ("held-out", "to-score")
 """Each run writes them anew."""
 USES = "uses"
 """The kind that holds each `MemoUse`."""

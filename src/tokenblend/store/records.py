@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import re
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import msgspec
 import numpy as np
@@ -109,6 +109,30 @@ class Duplicates(msgspec.Struct):
     estimated: bool
 
 
+class ScoredDocument(msgspec.Struct):
+    part: str
+    """Of the distribution, such as its lowest end."""
+    score: float
+    is_kept: bool
+    id: str
+    text: str
+    """Its start."""
+
+
+class Distribution(msgspec.Struct):
+    """A score, or what `keep_best` ranks by, over the first documents of a source that its filter is asked about."""
+
+    PERCENTS: ClassVar = (0, 10, 25, 50, 75, 90, 100)
+    name: str
+    documents: int
+    kept: int
+    percentiles: list[float]
+    kept_histogram: list[int]
+    dropped_histogram: list[int]
+    """These two have equal bins from the lowest value to the highest."""
+    examples: list[ScoredDocument]
+
+
 class SelectionRow(msgspec.Struct, frozen=True, array_like=True):
     """The chosen documents of one chunk."""
 
@@ -169,6 +193,9 @@ class Tokenized(msgspec.Struct):
     """The size of the bad records that cannot be parsed, if they are so long that they may be holes."""
     near_pairs: list[NearPair] = []
     """The first few."""
+    distributions: list[Distribution] = []
+    score_filters_key: str | None = None
+    """Stands for those in this entry's name, since a score's last digits vary between devices."""
 
     @property
     def new_tokens(self) -> int:

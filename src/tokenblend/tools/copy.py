@@ -31,7 +31,7 @@ from tokenblend.tools.stored_files import all_origins, annotation_entries, token
 from tokenblend.wording import counted, short_bytes, some_of
 
 _AT_ONCE = 8
-_HITS_SECTION = re.compile(rb"<section><h2>Benchmark hits</h2>.*?</section>", re.DOTALL)
+_QUOTING_SECTION = re.compile(rb"<section><h2>(Benchmark hits|Scores)</h2>.*?</section>", re.DOTALL)
 _ITEM_TEXT = re.compile(rb'<br><span class="soft">[^<]*</span>')
 _INPUT_BYTES_PER_COPIED_BYTE = 10
 """To count rows, `copy` reads the larger of these two amounts without being asked."""
@@ -177,8 +177,8 @@ def _finish(plan: _Plan) -> None:
 
 
 def without_items(manifest: Manifest, folder: Folder, files: Mapping[str, FileSum]) -> dict[str, bytes]:
-    """Give those of `files` that may quote items, without the quotes. Each hit still names its item's row."""
-    quoting = [source for source in manifest.sources if source.benchmark_hits]
+    """Give those of `files` that may quote items or dropped documents, without the quotes. Their rows and ids stay."""
+    quoting = [source for source in manifest.sources if source.benchmark_hits or source.has_distributions]
     edits = {"contamination.jsonl": _edit_hits, "report.html": _edit_report} if quoting else {}
     store = f"{DATA}/" if manifest.is_copy else ""
     edits |= {f"{store}{source.tokenized}/{MANIFEST}": _edit_record for source in quoting}
@@ -197,11 +197,13 @@ def _edit_hits(data: bytes) -> bytes:
 
 
 def _edit_report(data: bytes) -> bytes:
-    return _HITS_SECTION.sub(lambda section: _ITEM_TEXT.sub(b"", section[0]), data)
+    return _QUOTING_SECTION.sub(lambda section: _ITEM_TEXT.sub(b"", section[0]), data)
 
 
 def _edit_record(data: bytes) -> bytes:
     record = {name: value for name, value in json.loads(data).items() if name != SEAL}
+    for distribution in record.get("distributions", []):
+        distribution["examples"] = [example | {"text": ""} for example in distribution["examples"]]
     return encode_record(record | {"hits": [hit | {"item_text": ""} for hit in record["hits"]]})
 
 

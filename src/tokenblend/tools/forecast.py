@@ -28,6 +28,7 @@ from tokenblend.selection.filter_check import describe_values
 from tokenblend.selection.filters.table import keys_that_dropped
 from tokenblend.selection.order import expected_chunks
 from tokenblend.selection.recording import describe_selection
+from tokenblend.selection.score_survey import known_share
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.selection.validation import too_much_validation
 from tokenblend.spec.values import Unit
@@ -65,11 +66,18 @@ def forecast(context: Context, request: SourceRequest, tokenized: Tokenized | No
     if tokenized and is_counted and not _rules(context, resolved, tokenized.has_chat):
         return Forecast(tokenized.counts.tokens, tokenized.counts.documents, masked=tokenized.masked)
     files = [file for listing in (resolved.listing, resolved.valid_listing) if listing for file in listing.files]
-    if sum(map(expected_chunks, files)) <= LIMITS.rehearsed_chunks:
+    if sum(map(expected_chunks, files)) <= LIMITS.rehearsed_chunks and not request.score_filters:
         return _rehearse(context, request)
     request.refuse_filters_without_text()
-    whole = estimate(resolved)
+    share, is_measured = known_share(request)
+    whole = estimate(resolved).scaled(share)
     found = _from_estimate(resolved, whole, request.rules.used_tokens(resolved.source.name))
+    if not is_measured and not is_counted:
+        found.margin = 1 / share
+        found.warnings.append(
+            f"{resolved.source.name}: `plan` scores nothing, so it takes {share:.0%} of the tokens to pass the filters "
+            "that read scores. `tokenblend inspect` scores a few documents."
+        )
     found.cuts, found.masked = _cuts_in_sample(context, resolved, whole.sampled)
     if tokenized:  # a run has passed the checks below
         found.tokens = tokenized.counts.tokens if is_counted else max(found.tokens, tokenized.counts.tokens)

@@ -43,6 +43,8 @@ class Policy:
     """The output folder of the blend that `keep_versions` is for. Without it, that is for all blends."""
     drop_predictions: bool = False
     """Whether a teacher's predictions count as unused if no kept version has them."""
+    drop_scores: bool = False
+    """Likewise for all the scores of a model or function."""
 
 
 @dataclass
@@ -69,6 +71,7 @@ class _Needed:
     predictions: set[str] | None
     reserved_chunk_folders: set[str]
     drops_chunks: bool
+    drops_scores: bool
 
     def has(self, kind: str, name: str) -> bool:
         if name.endswith(TEMPORARY_SUFFIX):
@@ -78,6 +81,8 @@ class _Needed:
             return self.chunks is None or key in self.chunks or folder in self.reserved_chunk_folders
         if kind == "predictions":
             return self.predictions is None or f"{kind}/{name}" in self.predictions
+        if kind == "scores" and not self.drops_scores:
+            return True
         if kind == "memos":
             return self._has_memo(name.partition("/")[0], name[-_KEY_CHARS:])
         return _item_of(kind, name) in self.entries
@@ -180,7 +185,7 @@ def _needed_by(
     chunks = None if damaged else {key for name in tokenized for key in chunks_of[name]}
     predictions = _predictions_of(store, entries, warnings) if policy.drop_predictions else None
     memos, reserved = _memos_of(store, kept), _reserved_folders(store, kept)
-    return _Needed(entries, chunks, memos, predictions, reserved, policy.drop_chunks)
+    return _Needed(entries, chunks, memos, predictions, reserved, policy.drop_chunks, policy.drop_scores)
 
 
 def _predictions_of(store: Store, entries: set[str], warnings: list[str]) -> set[str] | None:

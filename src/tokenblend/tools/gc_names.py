@@ -4,6 +4,7 @@ import re
 
 from tokenblend.export.formats.format import all_formats
 from tokenblend.fs.folder import Folder, Listed
+from tokenblend.store import scores
 from tokenblend.store.annotations import TABLE_PATTERN
 from tokenblend.store.columns import COLUMNS
 from tokenblend.store.gathered import PIECE_PATTERN
@@ -20,6 +21,7 @@ _OWN_NAMES = {
     "annotations": rf"{_KEY}/({MANIFEST}|{TABLE_PATTERN}|{_TEMPORARY})",
     "predictions": rf"{_KEY}/({FILE_PATTERN}|{_TEMPORARY})",
     "gathered": rf"{_KEY}/({MANIFEST}|{PIECE_PATTERN}|{_TEMPORARY})",
+    "scores": rf"{_KEY}/({scores.FILE_PATTERN}|{_TEMPORARY})",
     "tokenizers": rf"{_KEY}/.+",
     "chunks": rf"[0-9a-f]{{16}}/[0-9a-f]{{2}}/({_KEY}(\.index)?|{_TEMPORARY})",
     "memos": rf"[\w-]+/(.*{_KEY}|(.*/)?{_TEMPORARY})",

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from posixpath import dirname
 from typing import IO
@@ -24,6 +24,7 @@ from tokenblend.store.copies import is_copy
 from tokenblend.store.layout import CURRENT, MANIFEST, STAGES, Store
 from tokenblend.store.manifest import Manifest, open_stages, open_version
 from tokenblend.store.prefixes import Document, Prefix, label_of
+from tokenblend.store.records import Distribution, Tokenized, read_record
 from tokenblend.store.tokenizers import SAVED
 
 _SHOWN_TOKENS, _SHOWN_CHARS = 256, 2000
@@ -40,6 +41,8 @@ class Inspected:
     teacher_loss: float | None = None
     teacher_kept_mass: float | None = None
     """These two are of the whole split, and come with its first part."""
+    scores: Sequence[Distribution] = ()
+    """Those of a source come with its first part."""
 
 
 def inspect(url: str, samples: int, tokenizer: str | None) -> list[Inspected]:
@@ -90,6 +93,9 @@ def _version(folder: Folder, manifest: Manifest, samples: int, tokenizer: str | 
                 if part is parts[0] and split in source.predictions:
                     predictions = source.predictions[split]
                     found = replace(found, teacher_loss=predictions.loss, teacher_kept_mass=predictions.kept_mass)
+                if source.has_distributions and part is (source.train or source.valid)[0]:
+                    tokenized = read_record(Folder(manifest.store) / source.tokenized, MANIFEST, Tokenized)
+                    found = replace(found, scores=tokenized.distributions if tokenized else ())
                 yield found
     for format, export in manifest.exports.items():
         for shard in export.shards:

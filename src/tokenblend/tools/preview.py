@@ -1,7 +1,8 @@
-"""`inspect BLEND`: shows what a blend would make of each source's first records. It stores no chunk."""
+"""`inspect BLEND`: shows what a blend would make of each source's first records. Only scores make it store chunks."""
 
 import dataclasses
 import itertools
+import logging
 import math
 import os
 from collections import Counter
@@ -18,14 +19,16 @@ from tokenblend.errors import explain, explaining
 from tokenblend.export.row_cuts import cutting_rules, describe_cuts
 from tokenblend.export.rows import Cuts
 from tokenblend.fs.folder import Folder
+from tokenblend.limits import LIMITS
 from tokenblend.report.decoding import Decode, Decoded, decode_document, load_decoder
-from tokenblend.run.context import make_context
+from tokenblend.run.context import Context, make_context
 from tokenblend.selection.accounting import describe_findings
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.choosing import SourceRequest
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.filters.table import judge, keys_that_dropped
 from tokenblend.selection.filters.where import fields_read_by, matching_lines
+from tokenblend.selection.score_survey import quick_survey
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.read_loop import read_segments
@@ -36,7 +39,8 @@ from tokenblend.store.chunks import Chunk, Tally
 from tokenblend.store.columns import LOSS_MASK, Documents
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.prefixes import Document
-from tokenblend.store.records import BadLine, SourceFinding
+from tokenblend.store.read_only import ReadOnlyStore
+from tokenblend.store.records import BadLine, Distribution, SourceFinding
 from tokenblend.store.tokenizers import SAVED
 from tokenblend.wording import counted, legible
 
@@ -60,6 +64,8 @@ class SourcePreview:
     truncated: int = 0
     repaired: int = 0
     samples: list[Decoded] = field(default_factory=list)
+    scores: list[Distribution] = field(default_factory=list)
+    """Of the first documents in sample order. The other fields are as if no filter read a score."""
     warnings: list[str] = field(default_factory=list)
     error: str | None = None
 
@@ -101,14 +107,33 @@ def is_blend_file(target: str) -> bool:
 
 def preview(blend: BlendInput, samples: int, only: Sequence[str], overrides: Mapping[str, Any]) -> list[SourcePreview]:
     """Preview each source. One that cannot be read, or that a run would refuse, has its `error` set."""
-    spec = load_spec(blend, overrides)
+    spec = load_spec(blend, overrides).on_this_machine()
     # Under a budget, weights by size would have every source's size estimated, which a preview does not need.
     spec = dataclasses.replace(spec, blend=spec.blend.model_copy(update={spec.blend.unit.key: None}))
     context = make_context(spec, only)
     with explaining(), context.opened_to_look() as context:
         resolved = Resolve(context).run()
         decode = load_decoder(Folder(resolved.pinned.folder) / SAVED)
-        return [_preview(spec, resolved, name, samples, decode) for name in context.wanted]
+        return [
+            _with_scores(context, resolved, _preview(spec, resolved, name, samples, decode)) for name in context.wanted
+        ]
+
+
+def _with_scores(context: Context, resolved: ResolvedBlend, found: SourcePreview) -> SourcePreview:
+    if found.error:
+        return found
+    request = SourceRequest(resolved.source(found.name), resolved.rules, None)
+    if request.resolved.recipe.shard_format or not (request.score_filters or resolved.rules.scorers):
+        return found
+    if isinstance(context.store, ReadOnlyStore):
+        found.warnings.append("Its scores are not shown, since the store cannot be written. Name another with --store.")
+        return found
+    logging.getLogger("tokenblend").warning("Scoring %d documents of %s.", LIMITS.previewed_scores, found.name)
+    try:
+        found.scores = quick_survey(context, request).distributions
+    except Exception as error:
+        found.error = str(explain(error))
+    return found
 
 
 def _preview(spec: Spec, resolved: ResolvedBlend, name: str, samples: int, decode: Decode) -> SourcePreview:

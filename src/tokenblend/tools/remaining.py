@@ -18,6 +18,7 @@ from tokenblend.selection.order import (
     smallest_sample,
     stream_order,
 )
+from tokenblend.selection.score_survey import known_share
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
 from tokenblend.store.manifest import Manifest
@@ -33,11 +34,17 @@ def file_names(folder: Folder) -> set[str]:
 
 
 def needed_fraction(request: SourceRequest, estimate: Callable[[ResolvedSource], Estimate] = estimate) -> float:
-    """Estimate how much of the source's sample order a run needs."""
+    """Estimate how much of the source's sample order a run reads."""
+    rule = request.resolved.source.entry.validation
+    return 1.0 if rule and rule.fraction else sampled_fraction(request, estimate)
+
+
+def sampled_fraction(request: SourceRequest, estimate: Callable[[ResolvedSource], Estimate]) -> float:
+    """Estimate how far into that order training's documents reach."""
     resolved, rule = request.resolved, request.resolved.source.entry.validation
-    if (request.max_tokens is None and request.max_documents is None) or (rule and rule.fraction):
+    if request.max_tokens is None and request.max_documents is None:
         return 1.0
-    whole = estimate(resolved)
+    whole = estimate(resolved).scaled(known_share(request)[0])
     cap = whole.tokens if request.max_tokens is None else request.max_tokens
     passed = ((rule and rule.tokens) or 0) + request.rules.used_tokens(resolved.source.name)
     tokens = min(cap, whole.within(request.max_documents)) + passed

@@ -4,20 +4,30 @@ import itertools
 import logging
 import os
 
+import numpy as np
+
 from tokenblend.errors import BlendFileError, TokenblendError, explaining
 from tokenblend.fs.leases import reserve
+from tokenblend.fs.spill import batched
 from tokenblend.limits import LIMITS
 from tokenblend.run.context import Context
+from tokenblend.selection.candidates import Candidates
 from tokenblend.selection.choosing import SourceRequest, make_order
+from tokenblend.selection.costly import apply_costly
 from tokenblend.selection.estimate import estimate_once
-from tokenblend.selection.fetch import EVERY_CHUNK, Wanted
+from tokenblend.selection.fetch import EVERY_CHUNK, FetchedChunk, Wanted
+from tokenblend.selection.score_survey import kept_share
+from tokenblend.selection.take import read_indexes
+from tokenblend.selection.walk import SampleOrder
 from tokenblend.sources.files import Listing
 from tokenblend.steps.resolve import Resolve
 from tokenblend.store.layout import entry_name, reservation_name
-from tokenblend.tools.remaining import needed_fraction
+from tokenblend.store.records import unpacked
+from tokenblend.tools.remaining import needed_fraction, sampled_fraction
 
 _MARGIN = 1.1
 _LEAST_FILES_A_RANK = 4
+_SCORED_AT_ONCE_CHUNKS = 256
 _LAUNCHERS = [
     ("RANK", "WORLD_SIZE"),  # torchrun
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -59,7 +69,7 @@ def _from_environment() -> tuple[int | None, int | None]:
 
 
 def warm(context: Context, rank: int, world_size: int) -> dict[str, TokenblendError]:
-    """Tokenize this rank's share of each wanted source. Gives the errors of those that failed."""
+    """Tokenize and score this rank's share of each wanted source. Gives the errors of those that failed."""
     errors = {}
     with context.opened():
         blend = Resolve(context).run()
@@ -85,6 +95,7 @@ def _warm_source(context: Context, request: SourceRequest, rank: int, world_size
     # No blend uses these chunks until `run` has published one, so tell `gc` to wait for it.
     entry = entry_name("tokenized", resolved.source.label, resolved.tokenizer_label, request.cap, request.unit, "")
     reserve(context.store.leases, reservation_name(resolved.chunks, entry), LIMITS.reserved_chunks_seconds)
+    kept_share(context, request)  # how far to read depends on it
     memo = resolved.load_memo()
     turns = itertools.count(list(context.spec.sources).index(name))  # or every one-file source would go to rank 0
 
@@ -104,6 +115,22 @@ def _warm_source(context: Context, request: SourceRequest, rank: int, world_size
                     by_size = sorted(listing.files, key=lambda file: -file.size_bytes)
                     catalog.passed_over, takes = {file.url for file in by_size if not is_mine()}, lambda: True
                 everything = (Wanted(*found, EVERY_CHUNK) for found in catalog.all_ranges() if takes())
-                for _ in order.fetcher.share((), everything if fraction >= 1 else order.wanted_before(fraction, takes)):
-                    pass
+                chunks = order.fetcher.share((), everything if fraction >= 1 else order.wanted_before(fraction, takes))
+                for batch in batched(chunks, _SCORED_AT_ONCE_CHUNKS):
+                    if request.score_filters and listing is resolved.listing:
+                        _score(request, order, batch)
     context.progress[name].stage = "complete"
+
+
+def _score(request: SourceRequest, order: SampleOrder, chunks: list[FetchedChunk]) -> None:
+    """Score those of the chunks' documents that the run is expected to reach."""
+    horizon, chunks = (
+        sampled_fraction(request, estimate_once),
+        [chunk for chunk in chunks if chunk.summary.free_documents],
+    )
+    due = []
+    for chunk, index in zip(chunks, read_indexes(order.fetcher, (chunk.memo.key for chunk in chunks)), strict=True):
+        is_free = ~unpacked(chunk.summary.left_out, chunk.summary.documents)
+        due.append((chunk.address, index, np.flatnonzero(is_free & order.lie_before(horizon, chunk.address, index))))
+    candidates = Candidates.of(order.fetcher, due)
+    apply_costly(request.score_filters, candidates, np.ones(len(candidates), bool))

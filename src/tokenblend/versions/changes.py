@@ -186,7 +186,8 @@ def _option_changes(a: Version, b: Version) -> Iterator[OptionChange]:
     for name in (name for name in entries_a if name in entries_b):
         if name in in_use or name.startswith("benchmark "):
             before, now = (
-                one[name].entry.model_dump(mode="json", exclude=_NOT_OPTIONS) for one in (entries_a, entries_b)
+                source.entry.model_dump(mode="json", exclude=_NOT_OPTIONS) | {"where": source.whole_where}
+                for source in (entries_a[name], entries_b[name])
             )
             for key, values in _differences(before, now):
                 grouped.setdefault(json.dumps([key, values]), OptionChange(key, [], *values)).of.append(name)
@@ -240,6 +241,10 @@ def _describe_pinned(a: Version, b: Version, options: list[OptionChange]) -> Ite
     elif edited:
         yield f"Tokenizer: {some_of(name.removeprefix('tokenizer/') for name in edited)} changed."
     first, second = a.inputs.header, b.inputs.header
+    restated = {option.key.split(".")[1] for option in options if option.key.startswith("scores.")}
+    for name, scorer in (second.scorers or {}).items():
+        if name not in restated and (first.scorers or {}).get(name, scorer).key != scorer.key:
+            yield f"`scores.{name}`: its model or its code has changed."
     if first.excluded != second.excluded:
         added, removed = set(second.excluded) - set(first.excluded), set(first.excluded) - set(second.excluded)
         yield f"`exclude`: {counted(len(added), 'id')} added, {len(removed):,} removed."

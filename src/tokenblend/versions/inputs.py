@@ -56,6 +56,7 @@ def record_inputs(
         {one.source.name: one.recorded.inputs for one in blend.benchmarks},
         [f"{id:016x}" for id in np.frombuffer(blend.rules.packed_excluded, "<u8").tolist()],
         functions=functions or msgspec.UNSET,
+        scorers={name: scorer.recorded for name, scorer in blend.rules.scorers.items()} or msgspec.UNSET,
     )
     resolved = [*sources, *blend.benchmarks]
     packed = pack_inputs(header, (files for one in resolved for files in one.recorded.lists))

@@ -110,6 +110,7 @@ def _source_warnings(source: SourceRecord) -> Iterator[str]:
         "bad",
         "too_long",
         "mapped_out",
+        "not_best",
         "duplicate",
         "near_duplicate",
         *(kind.reason for kind in FILTERS.values()),

@@ -9,7 +9,7 @@ import functools
 import json
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
@@ -331,9 +331,13 @@ def _condition(node: nodes.Node, content_fields: tuple[str, ...]) -> Condition:
     found = list(_paths(node, is_minded=False))
     paths = tuple(dict.fromkeys(path for path, _ in found))
     required = tuple(path for path in paths if (path, True) not in found)
-    readers = {path: _read_content if dotted_path(path) in content_fields else _read_value for path in paths}
+    readers = _readers(paths, content_fields)
     is_flag = bool(path_of(node)) or (isinstance(node, nodes.Test) and node.name in _TESTS_OF_FLAGS)
     return Condition(paths, required, _direct_test(node, content_fields) or _rendered_test(node, readers), is_flag)
+
+
+def _readers(paths: Iterable[FieldPath], content_fields: tuple[str, ...]) -> dict[FieldPath, Callable[[Any], Any]]:
+    return {path: _read_content if dotted_path(path) in content_fields else _read_value for path in paths}
 
 
 def _paths(node: nodes.Node, is_minded: bool) -> Iterator[tuple[FieldPath, bool]]:
@@ -476,11 +480,35 @@ def _with_value_read(value: Any, path: FieldPath, read: Callable[[Any], Any]) ->
 
 def _rendered_test(node: nodes.Node, readers: Mapping[FieldPath, Callable[[Any], Any]]) -> Callable[[Record], bool]:
     """Have Jinja print `not` the expression, which is True or False whatever its value."""
-    template = _sandbox().metered(nodes.Template([nodes.Output([nodes.Not(_DateReader().visit(node))])]))
+    printed = _printer(nodes.Not(node), readers, "`where`")
+    return lambda record: printed(record) == "False"
 
-    def test(record: Record) -> bool:
+
+def _printer(node: nodes.Node, readers: Mapping[FieldPath, Callable[[Any], Any]], key: str) -> Callable[[Record], str]:
+    template = _sandbox().metered(nodes.Template([nodes.Output([_DateReader().visit(node)])]))
+
+    def printed(record: Record) -> str:
         for path, read in readers.items():
             record = _with_value_read(record, path, read)
-        return render(template, {WHOLE_RECORD: record} | record, "`where`") == "False"
+        return render(template, {WHOLE_RECORD: record} | record, key)
 
-    return test
+    return printed
+
+
+@functools.lru_cache(maxsize=64)
+def compile_number(source: str, content_fields: tuple[str, ...] = ()) -> Callable[[Record], float]:
+    """Compile the `by` of `keep_best`. It gives NaN where a field is missing, or the result is no number."""
+    [output] = _sandbox().parse(f"{{{{ {source} }}}}").body
+    [node] = output.iter_child_nodes()
+    paths = [path for path, _ in _paths(node, is_minded=False)]
+    printed = _printer(node, _readers(paths, content_fields), "`keep_best`")
+
+    def number(record: Record) -> float:
+        try:
+            return float(printed(record))
+        except DataError:
+            raise
+        except Exception:
+            return math.nan
+
+    return number

@@ -37,6 +37,7 @@ def filters_of(entry: Entry, pinned: Mapping[str, object] | None = None) -> dict
 def keys_that_dropped(dropped: Mapping[str, int]) -> list[str]:
     """Name the filters that dropped a document, given the counts by reason."""
     reasons = {"map": "mapped_out"} | {name: kind.reason for name, kind in FILTERS.items()}
+    reasons["keep_best"] = "not_best"
     return [name for name, reason in reasons.items() if dropped.get(reason)]
 
 

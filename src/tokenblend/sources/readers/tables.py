@@ -40,14 +40,19 @@ def wanted_columns(opened: OpenFile, schema: pa.Schema, with_beside: bool = True
             f"{opened.file.shown} has no field `{field}`. Its fields are: {some_of(schema.names, 30)}. {fix}"
         )
     columns = map(column_of, (*reading.delivered, *(reading.beside if with_beside else ())))
-    # Pictures and sound are large, and would make every record a bad one.
-    others = [column.name for column in schema if reading.map and "binary" not in str(column.type)]
+    others = _whole_record(schema) if reading.map else []
     return list(dict.fromkeys([*others, *filter(None, columns)]))
+
+
+def _whole_record(schema: pa.Schema) -> list[str]:
+    """Leave out pictures and sound, which are large, and would make every record a bad one."""
+    return [column.name for column in schema if "binary" not in str(column.type)]
 
 
 def read_columns(opened: OpenFile, schema: pa.Schema) -> list[str]:
     """List the columns to read: those of the content, and those of the filter."""
-    return list(dict.fromkeys([*wanted_columns(opened, schema), *opened.filtered_among(schema.names)]))
+    filtered = _whole_record(schema) if opened.filter_fields is None else opened.filtered_among(schema.names)
+    return list(dict.fromkeys([*wanted_columns(opened, schema), *filtered]))
 
 
 def wanted_table(opened: OpenFile, table: pa.Table) -> pa.Table:
