@@ -135,7 +135,7 @@ def describe_export(
                 once = msgspec.structs.replace(once, keeps_order=record.is_mixed)
                 if format.names_documents:
                     once = msgspec.structs.replace(once, document_ids=DocumentIds.of(store.root, record, split))
-                if format.top_k:
+                if format.top_k and split in record.predictions:  # plans and ranks have none yet
                     reader = PredictionReader(store.root, record.predictions[split].entry)
                     once = msgspec.structs.replace(once, predictions=reader)
                 supplies[split].append(_for_training(once, record) if split == "train" else once)
