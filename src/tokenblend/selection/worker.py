@@ -29,7 +29,7 @@ from tokenblend.selection.filters.filter import (
     TextFilter,
     apply_filters,
 )
-from tokenblend.selection.filters.where import Matches, Where, fields_read_by
+from tokenblend.selection.filters.where import FieldFilter, Matches
 from tokenblend.selection.jobs import ChunkMemo, ChunkSummary, Found, Job, Request, RequestResult
 from tokenblend.sources.read_loop import open_file, segments_of
 from tokenblend.sources.segments import OpenFile, Segment, TokenRows
@@ -101,7 +101,7 @@ class _FileWork:
 
     def __init__(self, job: Job, home: HomeThread) -> None:
         self.job, self.home, self.chunks = job, home, ChunkMaker(job, home)
-        self.where = next((filter for filter in job.own_filters if isinstance(filter, Where)), None)
+        self.field_filter = next((filter for filter in job.own_filters if isinstance(filter, FieldFilter)), None)
         self.text_filters = [filter for filter in job.own_filters if isinstance(filter, TextFilter)]
 
     def results(self, requests: list[Request]) -> list[RequestResult]:
@@ -114,7 +114,7 @@ class _FileWork:
                 asked.result.found[number] = _with_odd_rows(found)
         unanswered = [asked for asked in all_asked if len(asked.result.found) < len(asked.numbers)]
         if unanswered:
-            filter_fields = fields_read_by(self.where.expression if self.where else None)
+            filter_fields = self.field_filter.fields if self.field_filter else ()
             with open_file(file, job.reading, filter_fields, requests[0].layout, job.footers) as opened:
                 read = (rest for asked in unanswered for rest in self._read(asked, opened))
                 count = _SEGMENTS_AT_ONCE if self.home.is_serving else 1
@@ -126,8 +126,8 @@ class _FileWork:
     def _from_store(self, request: Request, number: int) -> Found | None:
         """Answer without the file, if the chunk and every filter's answer are stored."""
         matches: Matches | None = None
-        if self.where:
-            matches = self._cached(self.where, self._address(request, number))
+        if self.field_filter:
+            matches = self._cached(self.field_filter, self._address(request, number))
             if matches is None:
                 return None
             if matches.is_void:
@@ -157,7 +157,9 @@ class _FileWork:
 
     def _load(self, request: Request, number: int, segment: Segment) -> _Rest:
         """Read as much of a segment as is needed, which only the thread that has the stream may do."""
-        matches = self.home.call(self.where.examine, segment.filter_lines(), segment) if self.where else None
+        matches = (
+            self.home.call(self.field_filter.examine, segment.filter_lines(), segment) if self.field_filter else None
+        )
         if matches and matches.is_void:
             return functools.partial(self._pass_over, request, number, matches)
         memo = request.memos.get(number)
@@ -199,8 +201,8 @@ class _FileWork:
         return key_of(self.job.reading_key, file.origin, file.full_stamp, request.read_range.start, number)
 
     def _save_matches(self, request: Request, number: int, matches: Matches) -> None:
-        assert self.where
-        cache = self.where.cache(self.job.filter_cache, self._address(request, number))
+        assert self.field_filter
+        cache = self.field_filter.cache(self.job.filter_cache, self._address(request, number))
         once_confirmed(functools.partial(cache.write, matches))
 
     def _cached(self, filter: RecordFilter, name: str) -> Any:
@@ -211,7 +213,9 @@ class _FileWork:
         return {kind: answer for kind, answer in found if answer is not None}
 
     def _summary(self, index: ChunkIndex, matches: Matches | None, answers: _Answers, is_new: bool) -> ChunkSummary:
-        chunk = ChunkFacts(index, {**answers, Where: matches} if matches else answers)
+        chunk = ChunkFacts(
+            index, {**answers, type(self.field_filter): matches} if self.field_filter and matches else answers
+        )
         dropped, counts = apply_filters([*self.job.own_filters, *self.job.filters], chunk)
         lengths = index.lengths
         return ChunkSummary(

@@ -8,7 +8,7 @@ from tokenblend.selection.filters.contaminated import Contaminated
 from tokenblend.selection.filters.exclude import Excluded
 from tokenblend.selection.filters.filter import Answer, ChunkFacts, Filter, Flags, Records, TextFilter, apply_filters
 from tokenblend.selection.filters.length import TooShort
-from tokenblend.selection.filters.where import Where
+from tokenblend.selection.filters.where import FieldFilter, Where
 from tokenblend.spec.model import Entry
 from tokenblend.store.chunks import ChunkIndex
 from tokenblend.store.options import Recipe
@@ -45,7 +45,7 @@ def judge(
     filters: Sequence[Filter], index: ChunkIndex, records: Records, recipe: Recipe
 ) -> tuple[Flags, dict[str, int]]:
     """Apply filters, with no cache, to a chunk that was made from `where.matching_lines`."""
-    filters = [filter for filter in filters if not isinstance(filter, Where)]
+    filters = [filter for filter in filters if not isinstance(filter, FieldFilter)]
     answers: dict[type[Filter], Answer] = {
         type(filter): filter.examine(records, recipe) for filter in filters if isinstance(filter, TextFilter)
     }

@@ -81,10 +81,27 @@ class Matches(Answer):
         return msgspec.structs.replace(tally, dropped=dict(dropped), bad=bad)
 
 
-class Where(RecordFilter, frozen=True):
-    reason = "filtered"
+class FieldFilter(RecordFilter, frozen=True):
+    """Reads records' fields before they are tokenized. A source has at most one."""
+
     answer_type = Matches
+
+    @property
+    def fields(self) -> tuple[str, ...] | None:
+        """Those at the top of a record that it reads. None means all."""
+        raise NotImplementedError
+
+    def examine(self, filter_lines: bytes, segment: Segment) -> Matches:
+        raise NotImplementedError
+
+
+class Where(FieldFilter, frozen=True):
+    reason = "filtered"
     expression: str
+
+    @property
+    def fields(self) -> tuple[str, ...] | None:
+        return fields_read_by(self.expression)
 
     def examine(self, filter_lines: bytes, segment: Segment) -> Matches:
         matching, unmatched, unreadable, gaps = 0, b"", b"", Gaps()
