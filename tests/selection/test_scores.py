@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+import shutil
 import zlib
 from functools import partial
 
@@ -290,6 +291,20 @@ def test_inspect_and_the_report_show_the_ends_and_the_threshold_and_a_copy_quote
     assert "report.html" in quotes_the_worst(project.out)
     copy(str(project.out), str(project.root / "copy"))
     assert not quotes_the_worst(project.root / "copy") and not verify(str(project.root / "copy")).problems
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz"])
+def test_records_carry_scores_and_only_the_selected_are_scored_for_that(project, calls, kind):
+    data = project.write(f"a.{kind}", SAVERS[kind]([{"text": "long " * 3000, "stars": None}, *ROWS[:300]]))
+    keys = {"scores": SCORES, "where": "scores.stars != 1", "validation": {"documents": 5}, "max_samples": 100}
+    for fields in (["scores.stars"], ["scores.q", "lang", "scores.stars"]):
+        project.run(data, outputs=[{"records": {"fields": fields}}], **keys)
+        shutil.rmtree(project.store / "memos/files", ignore_errors=True)
+    files = project.out.glob("current/records/*.jsonl")
+    written = [json.loads(line) for file in files for line in file.read_text().split("\n")[:-1]]
+    by_text = {row["text"]: (quality(row["text"]), row["lang"], row["stars"]) for row in ROWS}
+    assert [tuple(map(row.get, fields)) for row in written] == [by_text[row["text"]] for row in written]
+    assert len(written) == len(calls()) == 105
 
 
 def test_gc_frees_scores_only_when_asked_and_never_those_in_use(project):

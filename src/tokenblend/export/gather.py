@@ -5,8 +5,8 @@ import contextlib
 import functools
 import heapq
 import itertools
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple
 
 import msgspec
@@ -25,22 +25,29 @@ from tokenblend.export.record_columns import ColumnMaker, Columns, RecordRule, s
 from tokenblend.export.record_types import LOOKS_LIKE_DATE, type_of
 from tokenblend.fs.checksums import all_present, sum_of_stream
 from tokenblend.fs.folder import Folder
+from tokenblend.fs.spill import batched
 from tokenblend.hashing import key_of
 from tokenblend.limits import LIMITS
 from tokenblend.selection.chunk_maker import content_hash
+from tokenblend.selection.fetch import ChunkFetcher
+from tokenblend.selection.scores.scorers import Scorer
+from tokenblend.selection.selected_scores import Selected, selected_scores
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.read_loop import open_file, segments_of
 from tokenblend.sources.record_lines import blocks_of
 from tokenblend.sources.segments import OpenFile, Segment, TokenRows, read_ranges_of
+from tokenblend.spec.scores import SCORES
 from tokenblend.store.chunks import Tally
 from tokenblend.store.gathered import GATHER_VERSION, INDEX, ROW, ROWS, Contents, Gathered, Piece, job_record_name
 from tokenblend.store.options import Reading, Recipe, chat_key, chunk_key, text_key
 from tokenblend.store.origins import ChunkOrigin, OriginBlock, read_block
 from tokenblend.store.prefixes import Prefix
 from tokenblend.store.records import read_record, write_record
+from tokenblend.store.scores import Scores
 from tokenblend.wording import legible
 
 SPLITS = ("train", "valid")
+_SCORED_AT_ONCE_JOBS = 32
 _CHANGED = "no longer holds the records that were selected from it. Run again with --force."
 
 
@@ -55,6 +62,9 @@ class _Wanted(NamedTuple):
     prefix: str
     first_document: int
     """These two say where they are merged."""
+    ids: NDArray[np.uint64]
+    scores: Mapping[str, Scores] = {}
+    """By the fields that ask for them."""
 
     @property
     def read_range(self) -> tuple[int, int]:
@@ -78,12 +88,19 @@ class GatherJob:
     force: bool
 
 
+def scorers_in(source: MergedSource, rule: RecordRule) -> dict[str, Scorer]:
+    """Give the scorers that `fields` names, by those fields."""
+    scorers = {f"{SCORES}.{name}": scorer for name, scorer in source.tokenized.request.rules.scorers.items()}
+    return {field: scorers[field] for field in rule.fields if field in scorers}
+
+
 def gathered_key(source: MergedSource, rule: RecordRule) -> str:
     """The origins cover what the documents say. Other fields may change in a table without moving any chunk."""
     resolved = source.tokenized.resolved
     return key_of(
         [GATHER_VERSION, LIMITS.gathered_job_chunks, resolved.reading_key, source.tokenized.origins.name],
         [rule.layout, rule.joins_pairs, rule.fields, resolved.listing_key() if rule.fields else None],
+        *(scorer.key for scorer in scorers_in(source, rule).values()),
     )
 
 
@@ -101,6 +118,20 @@ def gather_jobs(source: MergedSource, rule: RecordRule, folder: Folder, force: b
         yield GatherJob(next(numbers), held, *shared)
 
 
+def with_scores(jobs: Iterable[GatherJob], scorers: Mapping[str, Scorer], fetcher: ChunkFetcher) -> Iterator[GatherJob]:
+    """Give the jobs their documents' scores. `fetcher` is for the files of both listings."""
+    for batch in batched(jobs, _SCORED_AT_ONCE_JOBS):
+        chunks = [
+            Selected(wanted.file_number, wanted.origin, wanted.lines, wanted.ids)
+            for job in batch
+            for wanted in job.wanted
+        ]
+        tables = iter(selected_scores(fetcher, list(scorers.values()), chunks))
+        for job in batch:
+            scored = [wanted._replace(scores=dict(zip(scorers, next(tables).T, strict=True))) for wanted in job.wanted]
+            yield replace(job, wanted=scored)
+
+
 def _wanted_by(source: MergedSource, split: str) -> Iterator[_Wanted]:
     resolved, origins = source.tokenized.resolved, source.tokenized.origins
     root, parts = resolved.store.root, source.record.train if split == "train" else source.record.valid
@@ -110,14 +141,15 @@ def _wanted_by(source: MergedSource, split: str) -> Iterator[_Wanted]:
     for record in origins.blocks[split]:
         block = read_block(root, origins, record, OriginBlock)
         ends = np.cumsum([chunk.documents for chunk in block.chunks])
-        for chunk, lines in zip(block.chunks, np.split(block.documents["line"], ends[:-1]), strict=True):
+        for chunk, documents in zip(block.chunks, np.split(block.documents, ends[:-1]), strict=True):
             if first_document == parts[part].documents:
                 part, first_document = part + 1, 0
             number, prefix = (
                 numbers[chunk.file.name, chunk.file.url],
                 (root / source.record.name).path(parts[part].name),
             )
-            yield _Wanted(number, files[number], chunk, split, lines.copy(), prefix, first_document)
+            lines, ids = documents["line"].copy(), documents["id"].copy()
+            yield _Wanted(number, files[number], chunk, split, lines, prefix, first_document, ids)
             first_document += chunk.documents
 
 
@@ -191,11 +223,14 @@ class _RowMaker:
             for wanted, lengths in documents:
                 own = slice(*wanted.lines.searchsorted([lines_before, lines_before + tally.lines]))
                 rows = []
-                for line, tokens in zip(wanted.lines[own].tolist(), lengths[own].tolist(), strict=True):
+                for number in range(own.start, own.stop):
+                    line, tokens = int(wanted.lines[number]), int(lengths[number])
                     record = records.get(line - lines_before)
                     if record is None:
                         raise DataError(_CHANGED)
-                    fields = self._fields(segment, record if fields_apart is None else fields_apart.get(line))
+                    fields = self._fields(
+                        segment, record if fields_apart is None else fields_apart.get(line), wanted, number
+                    )
                     rows += self._rows(line, record, fields, tokens)
                 yield wanted.split, rows
 
@@ -203,11 +238,13 @@ class _RowMaker:
         index, first = self._open_prefix(wanted.prefix).index, wanted.first_document
         return np.diff(index.document_offsets(first, first + len(wanted.lines)))
 
-    def _fields(self, segment: Segment, record: Record | None) -> list[Any]:
+    def _fields(self, segment: Segment, record: Record | None, wanted: _Wanted, number: int) -> list[Any]:
         if record is None:
             raise DataError("has a row whose `fields` are no text or number, or are too large. Leave such fields out.")
         if segment.partition_fields:
             record = {**segment.partition_fields, **record}
+        for field, scores in wanted.scores.items():
+            record = record | {field: float(scores[number]) if np.isfinite(scores[number]) else None}
         values = [value_at(record, field) for field in self._rule.fields]
         return [None if value is msgspec.UNSET else value for value in values]
 

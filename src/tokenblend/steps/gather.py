@@ -8,11 +8,14 @@ import msgspec
 
 from tokenblend.errors import DataError
 from tokenblend.export.formats.format import export_format
-from tokenblend.export.gather import SPLITS, gather_jobs, gathered_key, run_gather_job
+from tokenblend.export.gather import SPLITS, gather_jobs, gathered_key, run_gather_job, scorers_in, with_scores
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.outputs import RECORDS
 from tokenblend.export.record_columns import RecordRule
 from tokenblend.fs.checksums import all_present, check_files
+from tokenblend.selection.choosing import make_order
+from tokenblend.selection.fetch import ChunkFetcher
+from tokenblend.sources.files import Listing
 from tokenblend.steps.step import SourceStep
 from tokenblend.store.gathered import Contents, Gathered, job_record_name
 from tokenblend.store.layout import MANIFEST
@@ -66,6 +69,8 @@ class Gather(SourceStep[GatheredSource]):
         folder.sweep()
         folder.delete(MANIFEST)  # it must not vouch for files that are being replaced
         jobs = gather_jobs(self.source, self.rule, folder, self.is_forced)
+        if scorers := scorers_in(self.source, self.rule):
+            jobs = with_scores(jobs, scorers, self._fetcher())
         by_number = {job.number: done for job, done in self.context.workers.run(run_gather_job, jobs)}
         parts = [by_number[number] for number in sorted(by_number)]
         pieces = {split: [piece for part in parts for piece in part.pieces[split]] for split in SPLITS}
@@ -73,6 +78,11 @@ class Gather(SourceStep[GatheredSource]):
         write_record(folder, MANIFEST, record)
         folder.delete(*map(job_record_name, by_number))
         return self._described(record, cached=False)
+
+    def _fetcher(self) -> ChunkFetcher:
+        request, resolved = self.source.tokenized.request, self.source.tokenized.resolved
+        files = [file for listing in (resolved.listing, resolved.valid_listing) if listing for file in listing.files]
+        return make_order(self.context, request, Listing(files), resolved.load_memo(), self.is_forced).fetcher
 
     def _described(self, record: Gathered, cached: bool) -> GatheredSource:
         return GatheredSource(msgspec.structs.replace(self.source, gathered=record), cached)
