@@ -7,20 +7,13 @@ from argparse import Namespace
 
 from tokenblend.cli.output import print_json, print_table, say, tell
 from tokenblend.report.decoding import with_brackets
+from tokenblend.spec.source_options import PART_KEYS
 from tokenblend.tools.init import draft
 from tokenblend.tools.init.found import FoundSource
 from tokenblend.wording import short_bytes, short_count, some_of
 
 _SAMPLE_CHARS = 320
-_READING_KEYS = (
-    "content_field",
-    "prompt_field",
-    "prompt_template",
-    "response_field",
-    "response_template",
-    "text_unit",
-    "format",
-)
+_READING_KEYS = (*PART_KEYS, "text_unit", "format")
 
 
 def init(arguments: Namespace) -> int:
@@ -39,6 +32,9 @@ def init(arguments: Namespace) -> int:
         tell("error", ["Nothing there can be a source, so no blend file was written."])
     elif not arguments.json:
         shown = found.file.removeprefix(here)
+        if found.decontaminate:
+            names = some_of(entry["name"] for entry in found.decontaminate)
+            say(f"\n`decontaminate` keeps the items of {names} out of training.")
         note = "" if arguments.tokenizer else " Replace that with your model's."
         say(f"\nWrote {shown}, with the tokenizer {found.tokenizer}.{note}")
         say(f"Next: tokenblend run {shlex.quote(shown if shown[0] != '-' else f'./{shown}')}")

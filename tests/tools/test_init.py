@@ -32,6 +32,7 @@ from tokenblend.tools.init.search import search
 
 hub, s3, only_loopback = loopback_hub.hub, loopback.s3, loopback.only_loopback
 TURNS = [{"role": "user", "content": "Name a colour."}, {"role": "assistant", "content": "Blue."}]
+PAIR = {"chosen_field": "chosen", "rejected_field": "rejected"}
 PROSE = ["The ferry left at six.", "Rain is due; bring a coat, please."]
 
 
@@ -122,22 +123,29 @@ def test_a_mixed_folder_becomes_a_blend_that_runs(project, init):
         ("a.csv", f'text\n{PROSE[0]}\n"{PROSE[1]}"\n'.encode(), {"content_field": "text"}),
         (
             "a.tsv",
-            b"Question\tAnswer\nWhat, now?\t4\n",
+            b"Question\tAnswer\nWhat, now?\tIt is 4\n",
             {"kind": "pairs", "prompt_field": "question", "response_field": "answer"},
         ),
         (
             "a.jsonl",
             [{"conversations": [{"from": "human", "value": "Hi"}]}],
-            {"kind": "chat", "content_field": "conversations"},
+            {"kind": "prompts", "prompt_field": "conversations"},
         ),
+        ("a.jsonl", [{"messages": [*TURNS, TURNS[0]]}], {"kind": "chat", "content_field": "messages"}),
+        ("a.jsonl", [{"id": "a1", "prompt": PROSE[0]}], {"kind": "prompts", "prompt_field": "prompt"}),
+        ("a.jsonl", [{"question": "Why so?", "words": PROSE[1]}], {"content_field": "words"}),
         ("a.jsonl", [{"dialog": json.dumps(TURNS)}], {"kind": "chat", "content_field": "dialog"}),
         (
             "a.jsonl",
             [{"prompt": TURNS[:1], "chosen": TURNS[1:], "rejected": TURNS[1:]}],
-            {"kind": "chat", "prompt_field": "prompt", "response_field": "chosen"},
+            {"kind": "preference", "prompt_field": "prompt", **PAIR},
         ),
-        ("a.jsonl", [{"rejected": PROSE[1], "chosen": PROSE[0]}], {"content_field": "chosen"}),
-        ("a.jsonl", [{"text_rejected": PROSE[1], "text_chosen": PROSE[0]}], {"content_field": "text_chosen"}),
+        ("a.jsonl", [{"rejected": PROSE[1], "chosen": PROSE[0]}], {"kind": "preference", **PAIR}),
+        (
+            "a.jsonl",
+            [{"score_chosen": 2, "score_rejected": 1, "text_rejected": PROSE[1], "text_chosen": PROSE[0]}],
+            {"kind": "preference", "chosen_field": "text_chosen", "rejected_field": "text_rejected"},
+        ),
         ("a.txt", b"One line.\nAnother.\n\n" * 5000, {"text_unit": "file"}),
         ("a.txt", b"Chapter 1\nA line that is\nwrapped.\n" * 5000, {"text_unit": "file"}),
         ("a.txt.gz", gzip.compress(b"One line.\nAnother.\n\n" * 200_000, 0), {"text_unit": "paragraph"}),
@@ -223,15 +231,52 @@ def rated(flag, good, bad):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.jsonl", rated("kto_tag", True, False)),
-        ("a.jsonl", rated("label", 1, 0)),
         ("a.jsonl", rated("is_rejected", None, True)),
         ("a.csv", b"prompt,completion,correct\nAdd 2 and 2.,It is 5,False\nAdd 2 and 2.,4,True\n"),
-        ("a.jsonl", [{"messages": [TURNS[0], turn("assistant", text)], "label": text == "4"} for text in "54"]),
+        ("a.jsonl", [{"messages": [TURNS[0], turn("assistant", text)], "correct": text == "4"} for text in "54"]),
     ],
 )
 def test_an_answer_that_is_marked_as_bad_is_not_trained_on(project, init, name, content):
     assert [answer for _, answer in trained_on(project, init, name, content)] == ["4"]
+
+
+def records_of(project, init, name, content, *arguments):
+    """Give the rows of the blend that `init` writes for a file, without their source and id."""
+    project.write(f"d/{name}", content)
+    init("d", *arguments)
+    run()
+    lines = (project.root / "out/blend/current/records/train-00000.jsonl").read_text().splitlines()
+    return [{key: value for key, value in json.loads(line).items() if key not in ("source", "id")} for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", rated("kto_tag", True, False)),
+        ("a.csv", b"prompt,completion,label\nAdd 2 and 2.,5,0\nAdd 2 and 2.,4,1\n"),
+        (
+            "a.jsonl",
+            [{"messages": [turn("user", "Add 2 and 2."), turn("assistant", n)], "label": n == "4"} for n in "54"],
+        ),
+    ],
+)
+def test_labelled_answers_keep_their_labels(project, init, name, content):
+    assert sorted(records_of(project, init, name, content), key=lambda row: row["label"]) == [
+        {"prompt": [turn("user", "Add 2 and 2.")], "completion": [turn("assistant", n)], "label": n == "4"}
+        for n in "54"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("record", "kept"),
+    [
+        ({"problem": "Halve 1.", "answer": "\\frac{1}{2}", "url": "x"}, {"answer": "\\frac{1}{2}"}),
+        ({"prompt": [turn("user", "Halve 1.")], "solution": "One half"}, {"solution": "One half"}),
+        ({"question": "Halve 1.", "reward_model": {"ground_truth": "half"}}, {"reward_model.ground_truth": "half"}),
+    ],
+)
+def test_a_prompt_keeps_its_reference_answer_beside_it(project, init, record, kept):
+    assert records_of(project, init, "a.jsonl", [record]) == [{"prompt": [turn("user", "Halve 1.")], **kept}]
 
 
 @pytest.mark.parametrize(
@@ -283,14 +328,67 @@ def test_reasoning_is_trained_on_before_the_answer(project, init, key):
             "rejected": {"from": "gpt", "value": "Seven."},
         },
         {"messages": TURNS[:1], "chosen": "Blue.", "rejected": "Seven."},
-        {"messages": [TURNS[0], turn("assistant", "Earlier."), turn("user", "Again.")], "response": "Blue."},
+        {
+            "question": "Name a colour.",
+            "chosen": "Blue.",
+            "rejected": "Seven.",
+            "chosen_model": "a",
+            "rejected_model": "b",
+        },
+        {
+            name: f"\n\nHuman: Name a colour.\n\nAssistant: {said}"
+            for name, said in (("chosen", "Blue."), ("rejected", "Seven."))
+        },
         {"prompt": "Name a colour.", "chosen": TURNS, "rejected": [TURNS[0], turn("assistant", "Seven.")]},
         {"chosen": TURNS, "rejected": [TURNS[0], turn("assistant", "Seven.")]},
     ],
 )
-def test_the_chosen_answer_ends_its_conversation(project, init, record):
+def test_preference_pairs_stay_pairs(project, init, record):
+    expected = {"prompt": TURNS[:1], "chosen": TURNS[1:], "rejected": [turn("assistant", "Seven.")]}
+    assert records_of(project, init, "a.jsonl", [record]) == [expected]
+
+
+def test_preference_pairs_without_a_chat_template(project, init):
+    record = {"system": "Be brief.", "prompt": "Why?", "chosen": "So.", "rejected": "No."}
+    [row] = records_of(project, init, "a.jsonl", [record], "--tokenizer", draft.TEXT_TOKENIZER)
+    assert row == {"prompt": "Be brief.\n\nWhy?\n", "chosen": "So.", "rejected": "No."}
+
+
+def test_a_response_ends_its_conversation(project, init):
+    record = {"messages": [TURNS[0], turn("assistant", "Earlier."), turn("user", "Again.")], "response": "Blue."}
     [(prompt, answer)] = trained_on(project, init, "a.jsonl", [record])
-    assert answer == "Blue." and prompt.count("Name a colour.") == 1 and "Seven" not in prompt
+    assert answer == "Blue." and prompt.count("Name a colour.") == 1
+
+
+def test_data_for_another_trainer_is_named_and_left_out(project, init):
+    project.write("d/web.jsonl", texts(9))
+    project.write("d/pairs.jsonl", [{"prompt": "Why?", "chosen": "So.", "rejected": "No."}])
+    found = init("d")
+    [skipped] = found["skipped"]
+    assert skipped["paths"][0].endswith("pairs.jsonl") and skipped["reason"].startswith("Preference pairs, for another")
+    assert list(run()) == ["web"]
+
+
+def test_evaluation_files_are_kept_out_of_training(project, init):
+    questions, clean = texts(3, "question", 60), texts(6, "web")
+    project.write("d/web.jsonl", [*clean, f"As they ask: {questions[1]}"])
+    project.write("d/exam_test.jsonl", [{"question": question, "answer": "7"} for question in questions])
+    assert [entry["name"] for entry in init("d")["decontaminate"]] == ["exam"]
+    assert texts_of(run()["web"]) == clean
+
+    project.write("d/web.jsonl", questions)
+    assert "only as a comment" in init("d", "--output", "b.yaml")["warnings"][0]
+    assert "# decontaminate:\n#   - name: exam\n" in (project.root / "b.yaml").read_text()
+    assert run("b.yaml")["web"].documents == 3
+
+
+def test_the_stand_in_tokenizer_gets_a_template_for_tools(project, init):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "tide", "arguments": {"port": "Brest"}}}]}
+    record = {"messages": [TURNS[0], call], "tools": [{"name": "tide", "description": "When it turns"}]}
+    [(prompt, answer)] = trained_on(project, init, "a.jsonl", [record])
+    assert "When it turns" in prompt
+    assert answer == '<tool_call>{"name": "tide", "arguments": {"port": "Brest"}}</tool_call>'
+    assert "remove `chat_template`" in run_steps("blend.yaml", tokenizer=draft.TEXT_TOKENIZER).sources[0].error
 
 
 def test_texts_are_whole_documents_whatever_their_titles_and_a_readme_is_none(project, init):

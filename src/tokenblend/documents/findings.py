@@ -115,6 +115,9 @@ _EFFECTS: dict[str, _Effect] = {
         "Add `prompt_field: {variant}`.",
         0.5,
     ),
+    "repeated_prompt": Stops(
+        "both answers start with the prompt, which would then be there twice", "Remove `prompt_field`.", 0.9
+    ),
     "misspelt_field": Stops(
         "a template reads `{variant}`, and the field's name is `{detail}`", "Correct the template.", _EVERY_RECORD
     ),

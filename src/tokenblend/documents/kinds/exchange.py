@@ -29,7 +29,7 @@ class TextExchange(NamedTuple):
     prompt: str
     answers: list[str]
     question: str = ""
-    """The prompt's start, if its end is a guess."""
+    """What ties it to other records with the same prompt, if that is not the whole of `prompt`."""
 
 
 class ChatExchange(NamedTuple):
@@ -150,7 +150,7 @@ class ExchangeKind(PromptedKind):
             raise DroppedRecordError("empty")
         self._note_doubts(line, record, prompt, *answers)
         if not self._is_chat(prompt, *answers):
-            return TextExchange(prompt and prompt + self.recipe.separator, answers)
+            return TextExchange(prompt and prompt + self.recipe.separator, answers, question=prompt.strip())
         asked = as_messages(prompt, "user") if prompt else []
         answered = [as_messages(answer, "assistant") for answer in answers]
         conversations = []

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _PROMPT_FIELDS = ("prompt", "query", "problem")
 """Besides those of `PROMPT_PARTS`."""
 _TURN_MARK = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
-_ANSWER_MARK = "\n\nAssistant:"
+ANSWER_MARK = "\n\nAssistant:"
 """Anthropic's HH data, and the many sets made from it, write a whole conversation as one text."""
 
 
@@ -42,6 +42,8 @@ class PreferenceKind(ExchangeKind):
     def _exchange(self, line: int, record: Record) -> TextExchange | ChatExchange:
         sides = [self._side(line, record, field) for field in self.recipe.fields]
         if len(sides) == len(self.parts):
+            if sides[0] and all(isinstance(side, str) and side.startswith(str(sides[0])) for side in sides):
+                self.tally.note("repeated_prompt", line)
             return self._answered(line, record, sides[0], sides[1:])
         are_texts = all(side and isinstance(side, str) for side in sides)
         if not are_texts:
@@ -68,8 +70,8 @@ class PreferenceKind(ExchangeKind):
 def _prompt_length(chosen: str, rejected: str) -> int:
     """Find where the start that two texts share ends, short of half a word."""
     shared = os.path.commonprefix([chosen[:-1], rejected[:-1]])
-    if _ANSWER_MARK in shared:
-        return shared.rindex(_ANSWER_MARK) + len(_ANSWER_MARK)
+    if ANSWER_MARK in shared:
+        return shared.rindex(ANSWER_MARK) + len(ANSWER_MARK)
     return len(shared.rstrip(string.ascii_letters + string.digits).rstrip())
 
 

@@ -71,6 +71,15 @@ def unread_options(records: list[Record], prompt: str, response: str) -> list[st
     return columns if any(lacking) else []
 
 
+def has_options(records: list[Record], prompt: str, response: str) -> bool:
+    shapes = prompt_parts(records, prompt, response).values()
+    return bool(option_columns(_names(records), (prompt, response))) or not {
+        "choices",
+        "labelled",
+        "by_label",
+    }.isdisjoint(shapes)
+
+
 def reasoning_field(records: list[Record]) -> str | None:
     """Name the field with the thoughts before the answer. Single words are a setting, such as "high"."""
     for name in _names(records):

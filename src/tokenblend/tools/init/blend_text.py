@@ -9,15 +9,18 @@ import yaml
 
 from tokenblend.spec.loading import nearby
 from tokenblend.spec.outputs import Outputs
-from tokenblend.tools.init.found import FoundSource, Skipped
+from tokenblend.tools.init.found import Benchmarks, FoundSource, Skipped
 from tokenblend.wording import counted, short_bytes, short_count, some_of
 
-_KINDS = {
+DESCRIBED = {
     "text": "Texts",
     "chat": "Conversations. Only the assistant's turns are trained on",
     "alpaca": "Instructions in Alpaca's layout. Only the responses are trained on",
     "pairs": "Prompts and responses. Only the responses are trained on",
     "tokens": "Token shards",
+    "prompts": "Prompts alone. The model that is trained writes the answers",
+    "preference": "Preference pairs",
+    "kto": "Answers that are labelled as good or bad",
 }
 _CHOICES = {
     "prompt_format": "chat uses the tokenizer's chat template; plain joins the two with a newline",
@@ -26,7 +29,14 @@ _CHOICES = {
 _MOST_SKIPPED = 20
 
 
-def blend_text(top: dict[str, Any], why: str, sources: list[FoundSource], skipped: list[Skipped], folder: str) -> str:
+def blend_text(
+    top: dict[str, Any],
+    why: str,
+    sources: list[FoundSource],
+    benchmarks: Benchmarks,
+    skipped: list[Skipped],
+    folder: str,
+) -> str:
     """`why` is the comment on the tokenizer. Paths are written as seen from `folder`."""
     total = sum(source.tokens for source in sources)
     lines = [
@@ -34,15 +44,17 @@ def blend_text(top: dict[str, Any], why: str, sources: list[FoundSource], skippe
         "",
         *_comment(why),
         f"tokenizer: {_scalar(_relative_name(top['tokenizer'], folder))}",
+        *([f"chat_template: {_scalar(top['chat_template'])}"] if "chat_template" in top else []),
         f"output_dir: {_scalar(top['output_dir'])}",
         "",
         *_comment(f"The formats to write, of: {', '.join(Outputs.model_fields)}."),
         *_comment("Megatron reads no loss mask, and would train on prompts too." if "hf" in top["outputs"] else ""),
-        f"outputs: [{', '.join(top['outputs'])}]",
+        f"outputs: {yaml.safe_dump(top['outputs'], default_flow_style=True, width=1 << 30).strip()}",
         "",
         f"# Without a budget, all of the data is taken: about {short_count(total)} tokens.",
         f"# target_tokens: {max(total // 2, 1) if total < 2000 else short_count(float(f'{total / 2:.0e}'))}",
         "",
+        *_benchmark_lines(benchmarks, folder),
         "# Without weights, each source counts by its size. To choose the mix, give every source a `weight`.",
         "sources:",
     ]
@@ -55,9 +67,20 @@ def blend_text(top: dict[str, Any], why: str, sources: list[FoundSource], skippe
     return "\n".join(lines).rstrip() + "\n"
 
 
+def _benchmark_lines(benchmarks: Benchmarks, folder: str) -> list[str]:
+    if not benchmarks.entries:
+        return []
+    lines = ["decontaminate:"]
+    for entry in benchmarks.entries:
+        first, *rest = _key_lines(entry, "    ", folder)
+        lines += [f"  - {first.lstrip()}", *rest]
+    said = f"A document that holds an item of this evaluation data is left out. {benchmarks.why_off}"
+    return [*_comment(said), *(f"# {line}" if benchmarks.why_off else line for line in lines), ""]
+
+
 def _source_lines(source: FoundSource, total: int, folder: str) -> Iterator[str]:
     size = f"{counted(source.files, 'file')}, {short_bytes(source.input_bytes)}"
-    yield from _comment(f"{_KINDS[source.kind]}. {size}, about {short_count(source.tokens)} tokens.", "  ")
+    yield from _comment(f"{DESCRIBED[source.kind]}. {size}, about {short_count(source.tokens)} tokens.", "  ")
     for note in source.notes:
         yield from _comment(note, "  ")
     if "validation" not in source.keys:

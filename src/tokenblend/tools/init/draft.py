@@ -1,10 +1,12 @@
 """Chooses a tokenizer, tries each source that was found, and writes the blend file."""
 
+import copy
 import math
 import os
+import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,10 @@ from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS
 from tokenblend.results import SourcePlan
 from tokenblend.spec.loading import absolute
+from tokenblend.spec.source_options import keys_of
 from tokenblend.store.layout import Store
-from tokenblend.tools.init.blend_text import blend_text
-from tokenblend.tools.init.found import PLAIN_TEMPLATE, Findings, FoundSource, Skipped
+from tokenblend.tools.init.blend_text import DESCRIBED, blend_text
+from tokenblend.tools.init.found import PLAIN_TEMPLATE, RECORD_KINDS, Benchmarks, Findings, FoundSource, Skipped
 from tokenblend.tools.init.search import search
 from tokenblend.tools.plan import plan
 from tokenblend.tools.preview import SourcePreview, preview
@@ -25,9 +28,26 @@ from tokenblend.wording import some_of
 # Both are open to all, and have a fast engine.
 TEXT_TOKENIZER = "openai-community/gpt2"
 CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TOOLS_TEMPLATE = (
+    "{% if bos_token != '<|im_start|>' %}{{ raise_exception('it is for SmolLM2; remove `chat_template`') }}{% endif %}"
+    "{% if tools %}<|im_start|>system\nYou may call these tools:\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+"""That of `CHAT_TOKENIZER` has no place for tools. This one fails if it is left in the file with another tokenizer."""
+_TOOLS_NOTE = (
+    "The tokenizer's chat template has no place for tools, so the file sets `chat_template`. Remove that if you "
+    "replace the tokenizer."
+)
 _TOLERANCES = (0.01, 0.1)
 _MASKED = ("chat", "alpaca", "pairs")
 _SAMPLES = 20
+_BENCHMARK_KEYS = (
+    *("path", "hf_dataset", "config", "split", "records_field", "text_unit"),
+    *keys_of("content", "prompt", "response", "chosen", "rejected"),
+)
+_MOST_BENCHMARK_BYTES = 32 << 20
 _VALIDATION_SHARE, _MOST_VALIDATION_SHARE = 0.01, 0.05
 _LEAST_VALIDATION_TOKENS, _ENOUGH_VALIDATION_TOKENS, _MOST_VALIDATION_TOKENS = 200, 20_000, 5_000_000
 
@@ -40,6 +60,8 @@ class Draft:
     sources: list[FoundSource]
     skipped: list[Skipped]
     warnings: list[str]
+    decontaminate: list[dict[str, Any]] = field(default_factory=list)
+    """The entries that the file has in force."""
 
 
 def init(paths: Sequence[str], file: str, tokenizer: str | None) -> Draft:
@@ -57,13 +79,21 @@ def init(paths: Sequence[str], file: str, tokenizer: str | None) -> Draft:
         else:
             name, why = _default_tokenizer(findings)
         has_template = bool(pin_tokenizer(name, store, False).tokenizer.chat_templates)
-        trial = _Trial({"tokenizer": name, "output_dir": f"{scratch}/out", "store": store.root.url}, findings, [])
-        sources = [source for source in findings.sources if trial.passes(source, tokenizer, has_template)]
-    if not sources:
-        return Draft(None, None, [], findings.skipped, trial.warnings)
-    outputs = sorted({"hf" if source.kind in _MASKED else "megatron" for source in sources}, reverse=True)
-    top = {"tokenizer": name, "output_dir": _free_output_dir(file), "outputs": outputs}
-    text = blend_text(top, why, sources, findings.skipped, os.path.dirname(file))
+        top = {"tokenizer": name, "output_dir": f"{scratch}/out", "store": store.root.url}
+        trial = _Trial(top, copy.deepcopy(findings), [])
+        sources = trial.passing(tokenizer, has_template)
+        if name == CHAT_TOKENIZER and trial.has_lost_tools:
+            top["chat_template"], why = _TOOLS_TEMPLATE, f"{why} {_TOOLS_NOTE}"
+            trial = _Trial(top, findings, [_TOOLS_NOTE])
+            sources = trial.passing(tokenizer, has_template)
+        findings = trial.findings
+        if not sources:
+            return Draft(None, None, [], findings.skipped, trial.warnings)
+        sources = _of_one_blend(sources, findings)
+        trial.warnings.extend(f"{source.name}: {note}" for source in sources for note in source.notes)
+        benchmarks = trial.benchmarks(sources)
+    written = top | {"output_dir": _free_output_dir(file), "outputs": _outputs(sources)}
+    text = blend_text(written, why, sources, benchmarks, findings.skipped, os.path.dirname(file))
     if len(text.encode()) > LIMITS.blend_file_bytes:
         unwanted = some_of(path for skipped in findings.skipped for path in skipped.paths)
         raise DataError(
@@ -74,7 +104,30 @@ def init(paths: Sequence[str], file: str, tokenizer: str | None) -> Draft:
         os.makedirs(os.path.dirname(file), exist_ok=True)
         with open(file, "x", encoding="utf-8") as stream:
             stream.write(text)
-    return Draft(file, name, sources, findings.skipped, trial.warnings)
+    return Draft(
+        file, name, sources, findings.skipped, trial.warnings, [] if benchmarks.why_off else benchmarks.entries
+    )
+
+
+def _of_one_blend(sources: list[FoundSource], findings: Findings) -> list[FoundSource]:
+    """Keep the largest group of sources that one trainer can read."""
+    groups: dict[str, list[FoundSource]] = {}
+    for source in sources:
+        groups.setdefault(source.kind if source.kind in RECORD_KINDS else "tokens", []).append(source)
+    kept = max(groups.values(), key=lambda group: sum(source.tokens for source in group))
+    for source in sources:
+        if source not in kept:
+            what = DESCRIBED[source.kind].partition(".")[0]
+            findings.skip(source.places, f"{what}, for another trainer. Give it to `init` alone, with another --output")
+    return kept
+
+
+def _outputs(sources: list[FoundSource]) -> list[Any]:
+    if fields := list(dict.fromkeys(name for source in sources for name in source.reference_fields)):
+        return [{"records": {"fields": fields}}]
+    if sources[0].kind in RECORD_KINDS:
+        return ["records"]
+    return sorted({"hf" if source.kind in _MASKED else "megatron" for source in sources}, reverse=True)
 
 
 def _free_path(file: str) -> str:
@@ -99,7 +152,7 @@ def _free_output_dir(file: str) -> str:
 def _default_tokenizer(findings: Findings) -> tuple[str, str]:
     if any(source.kind == "tokens" and "tokenized_with" not in source.keys for source in findings.sources):
         return TEXT_TOKENIZER, "The header of the llm.c shards says that GPT-2's tokenizer made them."
-    if any(source.kind in _MASKED for source in findings.sources):
+    if any(source.kind in _MASKED + RECORD_KINDS for source in findings.sources):
         return CHAT_TOKENIZER, "A stand-in that has a chat template. Replace it with the tokenizer of your model."
     return TEXT_TOKENIZER, "A stand-in. Replace it with the tokenizer of your model: a Hub id or a folder."
 
@@ -123,17 +176,46 @@ class _Trial:
     findings: Findings
     warnings: list[str]
 
-    def passes(self, source: FoundSource, given_tokenizer: str | None, has_template: bool) -> bool:
+    def passing(self, given_tokenizer: str | None, has_template: bool) -> list[FoundSource]:
+        return [source for source in self.findings.sources if self._passes(source, given_tokenizer, has_template)]
+
+    @property
+    def has_lost_tools(self) -> bool:
+        said = [*self.warnings, *(skipped.reason for skipped in self.findings.skipped)]
+        return any(re.search("template left out (a|the) tool", text) for text in said)
+
+    def _passes(self, source: FoundSource, given_tokenizer: str | None, has_template: bool) -> bool:
         try:
             self._fit_to_tokenizer(source, given_tokenizer, has_template)
             self._measure(source)
         except (DataError, BlendFileError) as error:
-            place = source.keys.get("path") or source.keys["hf_dataset"]
-            places = place if isinstance(place, list) else [place]
-            self.findings.skip([redact(path) for path in places], str(error).rstrip("."))
+            self.findings.skip(source.places, str(error).rstrip("."))
             return False
-        self.warnings.extend(f"{source.name}: {note}" for note in source.notes)
         return True
+
+    def benchmarks(self, sources: list[FoundSource]) -> Benchmarks:
+        """Offer the evaluation data for `decontaminate`. It is in force if a run can do that at little cost."""
+        evaluation = [found for found in self.findings.evaluation if found.kind != "tokens"]
+        entries = [
+            {"name": found.name} | {key: value for key, value in found.keys.items() if key in _BENCHMARK_KEYS}
+            for found in evaluation
+        ]
+        if not entries:
+            return Benchmarks([])
+        if sum(found.input_bytes for found in evaluation) > _MOST_BENCHMARK_BYTES:
+            return self._off(entries, "It is large, and its index is held in memory.")
+        listed = [{"name": source.name, **source.keys} for source in sources]
+        try:
+            planned = plan(self.top | {"sources": listed, "decontaminate": entries}).sources
+        except (DataError, BlendFileError) as error:
+            return self._off(entries, str(error))
+        if failed := next((source for source in planned if source.error), None):
+            return self._off(entries, f"With it, {failed.name} would fail: {failed.error}")
+        return Benchmarks(entries)
+
+    def _off(self, entries: list[dict[str, Any]], why: str) -> Benchmarks:
+        self.warnings.append(f"The evaluation data is under `decontaminate` only as a comment. {why}")
+        return Benchmarks(entries, why)
 
     def _fit_to_tokenizer(self, source: FoundSource, given_tokenizer: str | None, has_template: bool) -> None:
         if "tokenized_with" in source.keys:
@@ -141,15 +223,20 @@ class _Trial:
                 raise DataError("token shards that do not say which tokenizer made them. Name it with --tokenizer")
             source.keys["tokenized_with"] = given_tokenizer
             source.notes.append("The shards do not say which tokenizer made them. Check `tokenized_with`.")
-        if source.kind == "chat" and not has_template:
+        if source.kind in ("chat", *RECORD_KINDS) and source.layout == "messages" and not has_template:
             raise DataError(
                 f"conversations, and {self.top['tokenizer']} has no chat template. Name another with --tokenizer"
             )
         plain_template = source.keys.pop(PLAIN_TEMPLATE, None)
         if source.kind in ("alpaca", "pairs"):
             source.keys["prompt_format"] = "chat" if has_template else "plain"
-            if plain_template and not has_template:
-                source.set_prompt_template(plain_template)
+        elif source.kind in RECORD_KINDS and source.layout == "texts":
+            if has_template:
+                source.keys["prompt_format"] = "chat"
+            elif source.kind != "prompts" and not source.keys.keys().isdisjoint(keys_of("prompt")):
+                source.keys["separator"] = "\n"
+        if plain_template and source.layout != "messages" and source.keys.get("prompt_format") != "chat":
+            source.set_prompt_template(plain_template)
 
     def _blend(self, source: FoundSource, **keys: Any) -> dict[str, Any]:
         return self.top | {"sources": [{"name": source.name, **source.keys, **keys}]}

@@ -20,7 +20,7 @@ from tokenblend.spec.loading import absolute
 from tokenblend.spec.model import Entry
 from tokenblend.store.layout import Store
 from tokenblend.tools.init.folders import below, find_sources, reason_of
-from tokenblend.tools.init.found import Findings
+from tokenblend.tools.init.found import Findings, FoundSource
 from tokenblend.tools.init.shapes import shape_of, source_of
 from tokenblend.wording import legible
 
@@ -71,7 +71,8 @@ def search(paths: Sequence[str], store: Store) -> Findings:
         files = [file for file in named if _storage_of(file.url) == storage]
         root = os.path.commonprefix([file.url for file in files]).rpartition("/")[0]
         find_sources(root, list(below(root, files)), True, findings)
-    _name_uniquely(findings)
+    _name_uniquely(findings.sources)
+    _name_uniquely(findings.evaluation)
     return findings
 
 
@@ -136,11 +137,11 @@ def _search_folder(root: str, files: list[InputFile], store: Store, findings: Fi
     find_sources(root, files, False, findings)
 
 
-def _name_uniquely(findings: Findings) -> None:
-    for source in findings.sources:
+def _name_uniquely(sources: list[FoundSource]) -> None:
+    for source in sources:
         source.name = re.sub(r"[^\w.]+", "-", legible(source.name)).strip("-.")[:60] or "data"
-    counts, taken = Counter(source.name for source in findings.sources), set[str]()
-    for source in findings.sources:
+    counts, taken = Counter(source.name for source in sources), set[str]()
+    for source in sources:
         name = f"{source.name}-{source.kind}" if counts[source.name] > 1 else source.name
         candidates = (name if number == 1 else f"{name}-{number}" for number in range(1, len(taken) + 2))
         source.name = next(free for free in candidates if free not in taken)
@@ -176,18 +177,22 @@ def _add_splits(dataset: dict[str, str], splits: list[str], store: Store, findin
     train = [name for name in splits if purposes.get(name, "train") == "train"]
     notes = [] if train else ["Its splits are named like evaluation data, and would be trained on."]
     train, valid = (train, valid) if train else (splits, [])
-    unused = [f"{shown} (split {name})" for name in splits if name not in train + valid]
-    findings.skip(unused, "test data, to be kept out of training")
-    for split in train:
+    unused = [name for name in splits if name not in train + valid]
+    findings.skip([f"{shown} (split {name})" for name in unused], "test data, to be kept out of training")
+    for split in train + unused:
         files = list_source(Entry.model_validate(dataset | {"split": split, "incomplete": "allow"}), store, ())[0].files
         try:
             shape = shape_of(files[0])
         except DataError as error:
             findings.skip([f"{shown} (split {split})"], reason_of(error, files[0]))
             continue
-        parts = [dataset["hf_dataset"].rpartition("/")[2], dataset.get("config"), split if len(train) > 1 else None]
+        parts = [dataset["hf_dataset"].rpartition("/")[2], dataset.get("config"), None if train == [split] else split]
         name = "-".join(part for part in parts if part and part != "default")
         source = source_of(name, {**dataset, "split": split}, [shape], files)
+        if split in unused:
+            source.input_bytes = sum(file.size_bytes for file in files)
+            findings.evaluation.append(source)
+            continue
         source.notes += notes
         if valid and split == train[0]:
             source.keys["validation"] = {"split": valid[0]}

@@ -1,15 +1,11 @@
 """Works out what a file holds, and the keys that read it."""
 
 import re
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokenblend.documents.chat.conversations import KWARGS_FIELD
-from tokenblend.documents.chat.messages import parsed_if_json
-from tokenblend.documents.kinds.conversation import CHOSEN_FIELD
 from tokenblend.documents.prompt_parts import SYSTEM_FIELDS, prompt_template
-from tokenblend.documents.records import CONVERSATION_FIELDS, JSON_MESSAGES, PYTHON_MESSAGES, is_message
 from tokenblend.errors import DataError
 from tokenblend.limits import LIMITS
 from tokenblend.sources.extensions import COMPRESSED_NAME, extension_of
@@ -18,23 +14,15 @@ from tokenblend.sources.opening import open_input
 from tokenblend.sources.readers import llmc_header
 from tokenblend.sources.segments import EXPANSION
 from tokenblend.tools.init import answers
+from tokenblend.tools.init.columns import columns_of, is_chat, is_prose, is_text, named_like
 from tokenblend.tools.init.first_records import first_lines, first_records
-from tokenblend.tools.init.found import PLAIN_TEMPLATE, FoundSource, Kind
+from tokenblend.tools.init.found import PLAIN_TEMPLATE, FoundSource, Kind, Layout
+from tokenblend.tools.init.parts import PROMPT_NAMES, TEXT_NAMES, find_parts, layout_of
 from tokenblend.wording import some_of
 
-# Each in the order of preference.
-_TEXT_NAMES = ("text", "content", "raw_content", "document", "body", "article", "code", "story")
-_PROMPT_NAMES = ("instruction", "prompt", "question", "problem", "query", "input", "inputs")
-_RESPONSE_NAMES = ("output", "response", "completion", "chosen", "solution", "answer", "answerkey", "target", "targets")
-_REJECTED = re.compile(r"rejected|dispreferred", re.IGNORECASE)
-_LEAST_PASSAGE_WORDS = 3
-_MOST_NAME_WORDS = 5
 _LONGEST_BOOK_BYTES = 8 << 20
 _SHORT_TEXT_BYTES = 64 << 10
 _SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f]\W*$")
-
-Columns = dict[str, list[Any]]
-"""Each field's values that are not empty."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +38,8 @@ class Shape:
     """The fields that belong to the prompt too, with their shapes. One file may use them and the next not."""
     option_columns: tuple[str, ...] = ()
     notes: tuple[str, ...] = field(default=(), compare=False)
+    reference_fields: tuple[str, ...] = ()
+    layout: Layout = field(default="messages", compare=False)
 
 
 def shape_of(file: InputFile) -> Shape:
@@ -82,6 +72,7 @@ def source_of(name: str, where: dict[str, Any], shapes: list[Shape], files: list
     parts = {part: "any" for alike in shapes for part in alike.prompt_parts} | parts
     unread = dict.fromkeys(other for alike in shapes for other in alike.fields if other not in parts)
     source = FoundSource(name, shape.kind, where | keys, list(unread), notes)
+    source.reference_fields, source.layout = list(shape.reference_fields), shape.layout
     if prompt := keys.get("prompt_field"):
         options = dict.fromkeys(shape.option_columns, "lettered")
         # A chat template has its own place for a system prompt.
@@ -107,8 +98,8 @@ def _text_unit(files: list[InputFile]) -> str:
 
 def _list_of_records(record: dict[str, Any]) -> str | None:
     """Name the list of a file like {"data": [...]}."""
-    columns = _columns([record])
-    if _named(columns, (*_TEXT_NAMES, *_PROMPT_NAMES), _is_text) or any(map(_is_chat, columns.values())):
+    columns = columns_of([record])
+    if named_like(columns, (*TEXT_NAMES, *PROMPT_NAMES), is_text) or any(map(is_chat, columns.values())):
         return None
     lists = {
         name: len(value) for name, [value] in columns.items() if isinstance(value, list) and isinstance(value[0], dict)
@@ -117,36 +108,19 @@ def _list_of_records(record: dict[str, Any]) -> str | None:
 
 
 def _shape_of_records(records: list[dict[str, Any]], keys: dict[str, str]) -> Shape:
-    present = _columns(records)
+    present = columns_of(records)
     columns = {name: values for name, values in present.items() if 2 * len(values) >= len(records)} or present
-    columns = {name: values for name, values in columns.items() if not _REJECTED.search(name)}
-    prompt = _named(columns, _PROMPT_NAMES, lambda values: _is_text(values) or _is_chat(values))
-    response = _named(columns, _RESPONSE_NAMES, _is_answer)
-    content = _named(columns, CONVERSATION_FIELDS, _is_chat)
-    if content and response and _mostly(columns[content], _awaits_answer):
-        content, prompt = None, content
-    if not content and response and _mostly(columns[response], _starts_with_question):
-        content = response  # it holds the prompt too
-    kind: Kind = "chat"
-    notes = []
-    if not content and prompt and response:
-        if not (_is_chat(columns[prompt]) or _is_chat(columns[response])):
-            kind = "alpaca" if prompt.lower() == "instruction" else "pairs"
-    elif not content and (content := _named(columns, _TEXT_NAMES, _is_text)):
-        kind = "text"
-    elif not content and response and response.lower() == CHOSEN_FIELD and _is_prose(columns[response]):
-        kind, content = "text", response
-        notes.append(f"No field has a prompt's usual name, so `{content}` was taken for the whole text.")
-    elif not (content := content or next((name for name, values in columns.items() if _is_chat(values)), None)):
-        kind, content = "text", _longest_text(columns)
-        notes.append(f"No field has a usual name, so `{content}` was taken: it holds the longest texts.")
-    read = [content] if content else [prompt or "", response or ""]
-    keys = keys | dict(zip(("content_field",) if content else ("prompt_field", "response_field"), read, strict=True))
+    kind, named, notes, references = find_parts(records, columns)
+    keys = keys | {f"{part}_field": name for part, name in named.items()}
+    read, prompt = [*named.values(), *references], named.get("prompt")
+    response = named.get("response") or named.get("chosen") or ""
     parts, options = {}, []
-    if not content and _is_text(columns[read[0]]):
-        parts, options = answers.prompt_parts(records, *read), answers.unread_options(records, *read)
+    if prompt and is_text(columns[prompt]):
+        parts, options = (
+            answers.prompt_parts(records, prompt, response),
+            answers.unread_options(records, prompt, response),
+        )
     if kind in ("alpaca", "pairs"):
-        response = read[1]
         reasoning = answers.reasoning_field(records)
         first_number = answers.first_option_number(records, response, parts, options)
         if template := answers.response_template(response, reasoning, first_number):
@@ -155,93 +129,19 @@ def _shape_of_records(records: list[dict[str, Any]], keys: dict[str, str]) -> Sh
         if first_number is not None:
             notes.append(f"`{response}` was taken for the number of an option, counted from {first_number}.")
         read += filter(None, [reasoning])
+    if kind in ("chat", "alpaca", "pairs") and (verdict := answers.verdict_filter(records, read)):
+        flag, keys["where"] = verdict
+        read.append(flag)
+        notes.append(f"`{flag}` marks answers as good or bad, so `where` keeps the good ones.")
     if kind != "text":
-        if verdict := answers.verdict_filter(records, read):
-            flag, keys["where"] = verdict
-            read.append(flag)
-            notes.append(f"`{flag}` marks answers as good or bad, so `where` keeps the good ones.")
         read += [*options, *SYSTEM_FIELDS, "tools", KWARGS_FIELD]
     unread = tuple(name for name in present if name not in read and name.partition(".")[0] not in parts)
+    layout = layout_of(named, columns)
     # `text` usually is the pair once more, in some template.
-    texts = [name for name in unread if name != "text" and name in columns and _is_prose(columns[name])]
-    if kind in ("alpaca", "pairs") and texts:
+    texts = [name for name in unread if name != "text" and name in columns and is_prose(columns[name])]
+    if prompt and layout != "messages" and texts:
         names = some_of([f"`{name}`" for name in texts], 6)
         notes.append(f"The text in {names} is left out. If the prompt needs it, put it in a `prompt_template`.")
-    return Shape(kind, tuple(keys.items()), False, unread, parts, tuple(options), tuple(notes))
-
-
-def _columns(records: list[dict[str, Any]]) -> Columns:
-    """Collect the fields, and those of objects one level down."""
-    columns: Columns = {}
-    for record in records:
-        for outer, value in record.items():
-            is_nested = isinstance(value, dict) and not is_message(value)
-            inner = {f"{outer}.{key}": member for key, member in value.items()} if is_nested else {outer: value}
-            for name, member in inner.items():
-                if member not in (None, "", []):
-                    columns.setdefault(name, []).append(member)
-    return columns
-
-
-def _named(columns: Columns, names: Iterable[str], fits: Callable[[list[Any]], bool]) -> str | None:
-    matches = (
-        column for name in names for column, values in columns.items() if column.lower() == name and fits(values)
+    return Shape(
+        kind, tuple(keys.items()), False, unread, parts, tuple(options), tuple(notes), tuple(references), layout
     )
-    return next(matches, None)
-
-
-def _longest_text(columns: Columns) -> str:
-    texts = {name: values for name, values in columns.items() if _is_text(values)}
-    if not (prose := [name for name, values in texts.items() if _mostly(values, _has_words)]):
-        raise DataError(f"no field holds texts or messages. Its fields are: {some_of(columns, 12) or 'none'}")
-    longest = max(prose, key=lambda name: sum(len(str(value)) for value in texts[name]))
-    if len(longest.split()) > _MOST_NAME_WORDS:
-        raise DataError("its first row looks like data. Add a header row that names the columns")
-    if _mostly(texts[longest], lambda value: bool(PYTHON_MESSAGES.match(str(value)))):
-        raise DataError(f"`{longest}` holds Python lists of messages, not JSON. Write them with json.dumps")
-    return longest
-
-
-def _mostly(values: list[Any], fits: Callable[[Any], bool]) -> bool:
-    return 2 * sum(map(fits, values)) > len(values)
-
-
-def _is_text(values: list[Any]) -> bool:
-    return _mostly(values, lambda value: isinstance(value, str) and not JSON_MESSAGES.match(value))
-
-
-def _is_prose(values: list[Any]) -> bool:
-    return _is_text(values) and _mostly(values, lambda value: len(str(value).split()) >= _LEAST_PASSAGE_WORDS)
-
-
-def _is_answer(values: list[Any]) -> bool:
-    is_other = _mostly(values, lambda value: type(value) in (int, float) or is_message(value))
-    return is_other or _is_text(values) or _is_chat(values)
-
-
-def _speakers(value: Any) -> list[str]:
-    turns = parsed_if_json(value)
-    turns = turns if isinstance(turns, list) else []
-    return [str(turn.get("role") or turn.get("from")).lower() for turn in turns if isinstance(turn, dict)]
-
-
-def _awaits_answer(value: Any) -> bool:
-    return _speakers(value)[-1:] in (["user"], ["human"], ["tool"], ["observation"])
-
-
-def _starts_with_question(value: Any) -> bool:
-    return _speakers(value)[:1] in (["system"], ["user"], ["human"])
-
-
-def _has_words(value: Any) -> bool:
-    """Tell a text from an id, a URL or a number. Not every script has spaces."""
-    return isinstance(value, str) and bool(re.search(r"\S\s+\S|[^\x00-\x7f]", value))
-
-
-def _is_chat(values: list[Any]) -> bool:
-    def is_conversation(value: Any) -> bool:
-        if isinstance(value, list):
-            return isinstance(value[0], dict) and ("role" in value[0] or "from" in value[0])
-        return isinstance(value, str) and bool(JSON_MESSAGES.match(value))
-
-    return _mostly(values, is_conversation)
