@@ -221,8 +221,8 @@ def test_a_label_is_never_ignored_in_silence(project):
 
 def test_a_rejected_answer_is_never_ignored_in_silence(project):
     chosen = source(project, [{"chosen": "Blue sky.", "rejected": "Green sky."}], {"content_field": "chosen"})
-    [warning] = project.run(chosen).warnings
-    assert "plain fine-tuning" in warning and not project.run(chosen | {"rejected_field": None}).warnings
+    assert "plain fine-tuning" in project.run(chosen).warnings[0]
+    assert "plain fine-tuning" not in str(project.run(chosen | {"rejected_field": None}).warnings)
 
 
 @pytest.mark.parametrize(

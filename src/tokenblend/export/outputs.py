@@ -10,6 +10,7 @@ from tokenblend.selection.recording import TokenizedSource
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.outputs import DEFAULT_FOR_MASKS
+from tokenblend.store.options import Recipe
 
 RECORDS = "records"
 
@@ -29,15 +30,15 @@ def exports_for(spec: Spec, sources: Iterable[ResolvedSource], is_all_masked: bo
     return [DEFAULT_FOR_MASKS] if is_all_masked else []
 
 
-def refuse_tokens_of_records(spec: Spec, sources: Iterable[ResolvedSource]) -> None:
+def refuse_tokens_of_records(spec: Spec, recipes: Mapping[str, Recipe]) -> None:
     """Stop if the tokens of prompts or of judged answers would be trained on, or shown to a teacher."""
     blend = spec.blend
     named = blend.outputs.given("megatron", *blend.outputs.exports) if "outputs" in blend.model_fields_set else []
     of_tokens = [name for name in named if name != RECORDS]
-    for source in sources:
-        if source.recipe.has_token_output:
+    for name, recipe in recipes.items():
+        if recipe.has_token_output:
             continue
-        holds = f"{source.source.name} holds {RECORD_KINDS[source.recipe.kind].described}"
+        holds = f"{name} holds {RECORD_KINDS[recipe.kind].described}"
         otherwise = "To fine-tune on tokens, name only `prompt_field` and `response_field`."
         if of_tokens:
             raise BlendFileError(

@@ -60,6 +60,7 @@ def _resolve(context: Context) -> ResolvedBlend:
     for source in spec.sources.values():
         if source.whole_where:
             compile_filter(source.whole_where)
+    refuse_tokens_of_records(spec, dict(zip(spec.sources, recipes, strict=True)))
     teacher, scorers = _teacher(context, pinned), pin_scorers(context)
     benchmarks, after = resolve_benchmarks(context, pinned), resolve_after(spec, context.store)
     current = None if locked else current_inputs(spec)
@@ -79,7 +80,8 @@ def _resolve(context: Context) -> ResolvedBlend:
     found = ResolvedBlend(
         pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), context.placement_warnings, share, teacher
     )
-    refuse_tokens_of_records(spec, found.listed.values())
+    # Again, since a folder of records shows its kind only now.
+    refuse_tokens_of_records(spec, {name: source.recipe for name, source in found.listed.items()})
     if RECORDS in exports_for(spec, found.listed.values(), is_all_masked=False):
         found = _with_like_records(context, found)
     if not locked:
