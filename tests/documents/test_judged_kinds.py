@@ -101,6 +101,11 @@ def test_texts_stay_as_they_are(project, record, keys, expected):
     assert (row["prompt"], row["chosen"], row["rejected"]) == expected
 
 
+def test_an_answer_that_says_nothing_is_empty_as_a_message_too(project):
+    rows = [{"prompt": ASKED, "chosen": [answer], "rejected": [BAD]} for answer in (GOOD, assistant(None))]
+    assert project.source(source(project, rows, PAIR), tokenizer=SMOL).dropped == {"empty": 1}
+
+
 def test_a_prompt_ends_in_the_users_turn(project):
     rows = [{"prompt": ASKED}, {"prompt": [user("Why?"), assistant("The reference.")]}, {"prompt": []}]
     found = project.run(source(project, rows, PROMPT), tokenizer=SMOL)
@@ -154,12 +159,18 @@ def test_every_field_counts(project):
     pair = {"prompt": "Which?", "chosen": " This.", "rejected": " That."}
     swapped = pair | {"chosen": pair["rejected"], "rejected": pair["chosen"]}
     kept = [pair, swapped, pair | {"rejected": " Neither."}]
-    rows = [*kept, pair, pair | {"rejected": None}, {"prompt": "A", "chosen": " b", "rejected": " c"}]
+    rows = [
+        *kept,
+        pair,
+        pair | {"rejected": None},
+        pair | {"prompt": ""},
+        {"prompt": "A", "chosen": " b", "rejected": " c"},
+    ]
     rows += [pair | {side: f" {text}"} for side in pair for text in (item, words)]
     bounds = {"max_document_tokens": 200, "min_document_tokens": 6}
     benchmark = {"path": project.write("exam.jsonl", [item])}
     found = project.source(source(project, rows, PAIR | bounds), dedup="exact", decontaminate=[benchmark])
-    assert found.dropped == {"duplicate": 1, "empty": 1, "too_short": 1, "too_long": 3, "contaminated": 3}
+    assert found.dropped == {"duplicate": 1, "empty": 2, "too_short": 1, "too_long": 3, "contaminated": 3}
     assert sorted(row["chosen"] + row["rejected"] for row in rows_of(project)) == sorted(
         row["chosen"] + row["rejected"] for row in kept
     )
@@ -190,8 +201,7 @@ def test_their_tokens_reach_no_trainer(project, capsys):
     pairs = source(project, [{"prompt": "Sky?", "chosen": " Blue.", "rejected": " <b>Seven."}], PAIR)
     for keys in ({"outputs": ["records", "hf"]}, {"outputs": ["megatron"]}, {"teacher": {"model": "none"}}):
         with pytest.raises(BlendFileError, match=r"a holds preference pairs, and .* only tokens to train on"):
-            tokenblend.plan(project.blend(pairs, trainer={"seq_length": 8}, **keys))
-    assert "holds preference pairs" in project.error(pairs, outputs=["megatron"])
+            project.run(pairs, trainer={"seq_length": 8}, **keys)
     assert not (project.store / "chunks").exists()
     found = project.run(pairs)
     assert list(found.exports) == ["records"] and not found.warnings

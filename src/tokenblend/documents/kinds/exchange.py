@@ -145,31 +145,39 @@ class ExchangeKind(PromptedKind):
         return [(start, start + len(answers[0]))] if verdicts[0] == "chosen" else []
 
     def _answered(self, line: int, record: Record, prompt: Any, answers: list[Any]) -> TextExchange | ChatExchange:
-        """Put a prompt, which may be empty, together with its answers."""
+        """Put a prompt together with its answers. It may be empty if they are whole conversations."""
         if not all(answers):
             raise DroppedRecordError("empty")
         self._note_doubts(line, record, prompt, *answers)
-        if not self._is_chat(prompt, *answers):
-            return TextExchange(prompt and prompt + self.recipe.separator, answers, question=prompt.strip())
+        if self._is_chat(prompt, *answers):
+            return self._checked(line, self._as_conversations(record, prompt, answers))
+        if not prompt:
+            raise DroppedRecordError("empty")
+        return TextExchange(prompt + self.recipe.separator, answers, question=prompt.strip())
+
+    def _as_conversations(self, record: Record, prompt: Any, answers: list[Any]) -> ChatExchange:
         asked = as_messages(prompt, "user") if prompt else []
         answered = [as_messages(answer, "assistant") for answer in answers]
         conversations = []
         for messages in answered:
-            repeats_prompt = opens_conversation(messages) and (
-                isinstance(prompt, str) or messages[: len(asked)] == asked
-            )
-            conversations.append(self._conversations.adapt(record, messages if repeats_prompt else asked + messages))
+            is_whole = opens_conversation(messages) and (isinstance(prompt, str) or messages[: len(asked)] == asked)
+            conversations.append(self._conversations.adapt(record, messages if is_whole else asked + messages))
         if asked and not any(map(opens_conversation, answered)):
-            start = len(self._conversations.adapt(record, asked).messages)
-        else:
-            start = _shared_messages(conversations)
-        if not any(message["role"] == "user" for message in conversations[0].messages[:start]):
-            raise BadRecordError("no turn of the user comes before the answer; name it with `prompt_field`")
-        if any(
-            [message["role"] for message in adapted.messages[start:][:1]] != ["assistant"] for adapted in conversations
-        ):
-            raise BadRecordError("the answers do not all start with the assistant's turn, after the same prompt")
-        return ChatExchange(conversations, start)
+            return ChatExchange(conversations, len(self._conversations.adapt(record, asked).messages))
+        return ChatExchange(conversations, _shared_messages(conversations))
+
+    @staticmethod
+    def _checked(line: int, exchange: ChatExchange) -> ChatExchange:
+        conversations, start = exchange
+        for adapted in conversations:
+            roles = [message["role"] for message in adapted.messages]
+            if "user" not in roles[:start]:
+                raise BadRecordError("no turn of the user comes before the answer; name it with `prompt_field`")
+            if roles[start : start + 1] != ["assistant"]:
+                raise BadRecordError("the answers do not all start with the assistant's turn, after the same prompt")
+            if not _part_of(line, adapted, slice(start, None)).content():
+                raise DroppedRecordError("empty")
+        return exchange
 
 
 def _shared_messages(conversations: list[Adapted]) -> int:
