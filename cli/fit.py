@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from tokenblend.cli.output import optional, print_json, print_table, say, tell
 from tokenblend.experiments.fit import fit as fit_runs
+from tokenblend.experiments.fit_page import verdict_of
 from tokenblend.results import FitResult
 from tokenblend.wording import counted, short_count
 
@@ -21,42 +22,45 @@ def fit(arguments: Namespace) -> int:
         print_json(result)
     else:
         _print_metrics(result)
-        _print_proposal(result)
+        _print_mixes(result)
         _print_predictions(result)
-        say(f"\nWrote {result.output} and {result.page}.")
+        verdict, reason = verdict_of(result)
+        say(f"\n{verdict}. {reason} {result.advice}")
+        written = "candidate" if result.verdict == "change" else "baseline"
+        say(f"Wrote the {written} to {result.output}, and the page {result.page}.")
     tell("warning", result.warnings)
     return 0
 
 
 def _print_metrics(result: FitResult) -> None:
-    rows = [(metric.name, str(metric.law), metric.cross_validation, metric.predicted_loss) for metric in result.metrics]
+    rows = [(fit.name, fit.cross_validation, fit.baseline_loss, fit.gain) for fit in result.metrics]
     if len(rows) > 1:
-        rows.append(("mean of all", "", result.cross_validation, result.predicted_loss))
+        rows.append(("mean of all", result.cross_validation, result.baseline.predicted_loss, result.gain))
     say(f"Fitted {counted(result.runs, 'run')}. Spearman and the mean error are those of held-out runs.\n")
     print_table(
-        ("metric", "law", "spearman", "error", "proposal's loss"),
-        [(name, law, f"{cv.spearman:.3f}", f"{cv.mean_error:.4f}", f"{loss:.4f}") for name, law, cv, loss in rows],
-        left=(0, 1),
-    )
-    say(f"\nThe best run, {result.best_run}, had {result.best_run_loss:.4f}.\n")
-
-
-def _print_proposal(result: FitResult) -> None:
-    budget = result.budget_tokens or result.budget_documents
-    if not budget:
-        print_table(("source", "weight"), [(name, f"{share:.2%}") for name, share in result.weights.items()])
-        if not result.blend:
-            say("\nNo limit on repetition was applied. For that, and for a blend file that runs, give --blend.")
-        return
-    print_table(
-        ("source", "weight", "limit", "epochs"),
+        ("metric", "spearman", "error", "baseline", "candidate"),
         [
-            (name, f"{share:.2%}", optional(result.limits.get(name), ".2%"), f"{result.epochs[name]:.2f}")
-            for name, share in result.weights.items()
+            (name, f"{held_out.spearman:.3f}", f"{held_out.mean_error:.4f}", f"{loss:.4f}", f"{loss - gain.mean:.4f}")
+            for name, held_out, loss, gain in rows
         ],
     )
+    say()
+
+
+def _print_mixes(result: FitResult) -> None:
+    rows = [(name, f"{result.baseline.weights[name]:.2%}", f"{share:.2%}") for name, share in result.candidate.items()]
+    budget = result.budget_tokens or result.budget_documents
+    if not budget:
+        print_table(("source", "baseline", "candidate"), rows)
+        if not result.blend:
+            say("\nThe baseline is the mean of the runs. For your own weights and their limits, give --blend.")
+        return
+    print_table(
+        ("source", "baseline", "candidate", "limit"),
+        [(*row, optional(result.limits.get(row[0]), ".2%")) for row in rows],
+    )
     unit = "tokens" if result.budget_tokens else "documents"
-    say(f"\nLimits and epochs are for {short_count(budget)} {unit} of {result.blend}.")
+    say(f"\nLimits are for {short_count(budget)} {unit} of {result.blend}.")
 
 
 def _print_predictions(result: FitResult) -> None:

@@ -94,6 +94,8 @@ class Limits:
     rehearsed_chunks: int = 3
     """Tokenizing a source of this size costs about as much as sampling a large one."""
 
+    fit_resamples: int = 40
+
     # Waits.
     unsaved_scores_seconds: float = 30
     request_retry_seconds: tuple[float, ...] = (0.2, 1.0, 3.0)

@@ -197,22 +197,55 @@ class CrossValidation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Gain:
+    """How far the candidate's loss lies below the baseline's, with a 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class MetricFit:
     """Describes the law that was fitted to one metric."""
 
     name: str
-    law: Literal["exponential", "diminishing returns"]
+    law: Literal["no effect", "exponential", "diminishing returns"]
+    """The one that counts most."""
     cross_validation: CrossValidation
+    baseline_loss: float
+    gain: Gain
     predicted_loss: float
     predictions: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Baseline:
+    """What a proposal has to beat: the blend's own weights, or without a blend the mean of the runs."""
+
+    weights: dict[str, float]
+    predicted_loss: float
+    runs: int
+    """How many runs had these weights."""
+    measured_loss: float | None
+    """Their mean."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FitResult:
     """Describes a proposal. A loss here is the mean of the metrics; `metrics` has the same figures for each."""
 
+    verdict: Literal["change", "keep"]
+    advice: str
+    """What to do next."""
+    baseline: Baseline
+    candidate: dict[str, float]
+    """The best shares that were found."""
+    gain: Gain
+    noise: float | None
+    """The standard deviation of the loss between runs that have the same weights, if any do."""
     weights: dict[str, float]
-    """The proposed shares, which sum to 1."""
+    """The shares to train on, which sum to 1: the candidate if its gain is clear, and else the baseline."""
     predicted_loss: float
     """At those shares, for a run of the size that was fitted."""
     cross_validation: CrossValidation

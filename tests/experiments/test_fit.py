@@ -10,14 +10,22 @@ import yaml
 import tokenblend
 from support import run_steps, sweep_steps, texts
 from tokenblend.cli.main import main
-from tokenblend.experiments.laws import best_law
-from tokenblend.experiments.proposal import propose
+from tokenblend.experiments.laws import fit_model
+from tokenblend.experiments.proposal import find_candidate
+from tokenblend.experiments.runs import Runs
 from tokenblend.experiments.tables import table_bytes
+from tokenblend.limits import LIMITS
 
 SOURCES = ["web", "code", "math"]
 # Each metric falls with its own source and rises with the next, so the best mix has some of all three.
 SLOPES = np.array([[-3.0, 0.5, 0.0], [0.0, -2.0, 0.5], [0.5, 0.0, -4.0]])
 GRID = np.array([(a, b, 200 - a - b) for a in range(201) for b in range(201 - a)]) / 200
+
+
+@pytest.fixture(autouse=True)
+def few_resamples(request, monkeypatch):
+    if not request.node.get_closest_marker("slow"):  # those test the interval
+        monkeypatch.setattr(LIMITS, "fit_resamples", 8)
 
 
 def exponential(shares):
@@ -38,15 +46,15 @@ def save(path, columns, values):
     return path
 
 
-def experiment(folder, law=exponential, count=40, noise=0.005, shares=None, sources=SOURCES):
-    rng = np.random.default_rng(0)
+def experiment(folder, law=exponential, count=40, noise=0.005, shares=None, sources=SOURCES, seed=0):
+    rng = np.random.default_rng(seed)
     shares = rng.dirichlet(np.ones(3), count) if shares is None else shares
     losses = law(shares) + rng.normal(0, noise, shares.shape)
     return save(folder / "weights.csv", sources, shares), save(folder / "losses.csv", ["a", "b", "c"], losses)
 
 
 def proposed(result):
-    return np.array(list(result.weights.values()))
+    return np.array(list(result.candidate.values()))
 
 
 def warned(result, words):
@@ -56,7 +64,8 @@ def warned(result, words):
 @pytest.mark.parametrize(("law", "form"), [(exponential, "exponential"), (power_law, "diminishing returns")])
 def test_the_optimum_of_a_known_law_is_recovered_through_noise(tmp_path, law, form):
     result = tokenblend.fit(*experiment(tmp_path, law))
-    assert proposed(result) == pytest.approx(best_on_grid(law), abs=0.025)
+    assert proposed(result) == pytest.approx(best_on_grid(law), abs=0.04)
+    assert law(proposed(result)).mean() < law(GRID).mean(axis=1).min() + 0.003
     assert sum(result.weights.values()) == pytest.approx(1, abs=1e-9)
     assert result.predicted_loss == pytest.approx(law(GRID).mean(axis=1).min(), abs=0.01)
     assert result.cross_validation.spearman > 0.97
@@ -75,14 +84,14 @@ def test_the_command_predicts_other_weights_for_the_metrics_that_are_named(tmp_p
     assert result["predicted_runs"] == ["z", "y"]
     assert result["predictions"] == pytest.approx(real[:, [2, 0]].mean(axis=1), abs=0.01)
     assert result["metrics"][0]["predictions"] == pytest.approx(real[:, 2], abs=0.01)
-    assert result["weights"]["code"] == 0 and result["cross_validation"]["spearman"] > 0.9
+    assert result["weights"]["code"] < 0.05 and result["cross_validation"]["spearman"] > 0.9
     assert yaml.safe_load((tmp_path / "fitted.yaml").read_text()) == {"weights": result["weights"]}
     rows = csv.DictReader((tmp_path / "losses.csv").read_text().splitlines())
     losses = {row["run"]: (float(row["a"]) + float(row["c"])) / 2 for row in rows}
     assert (result["best_run"], result["best_run_loss"]) == min(losses.items(), key=lambda run: run[1])
     assert 0 < result["cross_validation"]["mean_error"] < 0.02
     assert main(arguments) == 0
-    assert re.search(rf"web +{result['weights']['web']:.2%}", capsys.readouterr().out)
+    assert re.search(rf"web +\S+% +{result['weights']['web']:.2%}", capsys.readouterr().out)
 
 
 def test_rows_join_by_name_and_those_left_out_are_named(tmp_path):
@@ -106,8 +115,8 @@ def test_noise_is_called_a_poor_fit(tmp_path):
 def test_a_held_out_run_has_no_say_in_its_prediction():
     shares = np.random.default_rng(0).dirichlet(np.ones(3), 8)
     losses = exponential(shares)[:, 0]
-    before, after = (best_law(shares, losses + change * (np.arange(8) == 2)).held_out for change in (0, 0.1))
-    assert before[2] == after[2] and before[3] != after[3]
+    before, after = (fit_model(shares, losses + change * (np.arange(8) == 2)).held_out for change in (0, 0.1))
+    assert before[2] == pytest.approx(after[2], abs=1e-4) and before[3] != pytest.approx(after[3], abs=1e-3)
 
 
 def test_a_diverged_run_is_named_and_does_not_move_the_proposal(tmp_path):
@@ -119,24 +128,75 @@ def test_a_diverged_run_is_named_and_does_not_move_the_proposal(tmp_path):
     assert warned(result, "than their weights explain: run-007.")
 
 
-def test_a_proposal_beyond_the_runs_is_called_a_guess_and_goes_only_so_far(tmp_path):
+def test_no_share_leaves_the_range_that_the_runs_had(tmp_path):
     shares = np.random.default_rng(1).dirichlet([10, 40, 40], 12)
     result = tokenblend.fit(*experiment(tmp_path, shares=shares, noise=0.001), metrics="a")
-    assert result.weights["web"] == pytest.approx(2 * shares[:, 0].max(), abs=1e-5)
-    assert warned(result, f"outside what was sampled: web at {result.weights['web']:.1%}")
+    assert result.verdict == "change" and result.warnings == []
+    assert result.weights["web"] == pytest.approx(shares[:, 0].max(), abs=1e-5)
+    assert result.weights["code"] == pytest.approx(shares[:, 1].min(), abs=1e-5)
 
 
-def test_a_source_that_every_run_had_is_not_dropped():
-    tried = np.random.default_rng(1).dirichlet([30, 30, 30], 12)
-    shares = propose([best_law(tried, np.exp(tried[:, 2])).law], tried, np.ones(3))
-    assert shares[2] == pytest.approx(tried[:, 2].min() / 2, abs=1e-5)
+@pytest.mark.slow
+def test_shuffled_losses_keep_the_baseline(tmp_path):
+    def shuffled(shares):
+        return power_law(np.random.default_rng(seed).permutation(shares))
+
+    results = []
+    for seed in range(20):
+        results.append(tokenblend.fit(*experiment(tmp_path, shuffled, count=16, seed=seed), metrics="a"))
+    kept = [result for result in results if result.verdict == "keep"]
+    assert len(kept) >= 19
+    assert all(result.weights == result.baseline.weights != result.candidate for result in kept)
+
+
+@pytest.mark.slow
+def test_a_real_gain_is_a_change_and_its_interval_holds_the_truth(tmp_path):
+    errors, margins = [], []
+    for seed in range(20):
+        result = tokenblend.fit(*experiment(tmp_path, count=20, noise=0.02, seed=seed), metrics="b")
+        baseline = np.array(list(result.baseline.weights.values()))
+        real = exponential(baseline)[1] - exponential(proposed(result))[1]
+        assert result.verdict == "change"
+        errors.append(abs(result.gain.mean - real))
+        margins.append(result.gain.high - result.gain.mean)
+    assert np.less(errors, margins).sum() >= 17  # a 95% interval does worse in one of 60 such series
+    assert np.median(margins) < 6 * np.median(errors)  # for an exact one, the factor is about 3
+
+
+def test_a_baseline_that_is_as_good_as_any_is_kept_and_its_repeats_give_the_noise(project, capsys):
+    best = best_on_grid(exponential)
+    blend = base_blend(project, target_tokens=None, weights=as_blend_weights(best))
+    shares = np.vstack([np.random.default_rng(3).dirichlet(np.ones(3), 12), [best] * 3])
+    weights, losses = experiment(project.root, shares=shares, noise=0.02)
+    assert main(["fit", str(weights), str(losses), "--blend", blend, "--output", str(project.root / "k.yaml")]) == 0
+    assert "Keep the baseline" in capsys.readouterr().out
+    assert "weights" not in yaml.safe_load((project.root / "k.yaml").read_text())
+    result = tokenblend.fit(weights, losses, blend=blend)
+    repeats = np.loadtxt(losses, delimiter=",", skiprows=13, usecols=(1, 2, 3)).mean(axis=1)
+    assert list(result.weights.values()) == pytest.approx(best)
+    assert (result.baseline.runs, result.baseline.measured_loss) == (3, pytest.approx(repeats.mean()))
+    assert result.noise == pytest.approx(repeats.std(ddof=1))
+    assert result.predicted_loss == pytest.approx(result.baseline.predicted_loss)
+
+
+def test_the_baseline_follows_size_where_the_blend_has_no_weights(project):
+    sources = [
+        {"name": name, "path": project.write(f"{name}.jsonl", texts(20 * size, name))}
+        for size, name in enumerate(SOURCES, 1)
+    ]
+    blend = project.blend(*sources)
+    result = tokenblend.fit(*experiment(project.root, count=6), metrics="a", blend=blend)
+    assert result.baseline.weights == pytest.approx({source.name: source.weight for source in run_steps(blend).sources})
 
 
 @pytest.mark.parametrize("limits", [[0.5, 0.5, 0.05], [0.1, 0.1, 1]])
 def test_limits_come_before_staying_near_the_runs(limits):
     web = np.linspace(0, 0.9, 8)
     tried = np.column_stack([web, 0.9 - web, np.full(8, 0.1)])
-    shares = propose([best_law(tried, exponential(tried)[:, 0]).law], tried, np.array(limits))
+    runs = Runs(list("abcdefgh"), SOURCES, tried, {"a": exponential(tried)[:, 0]}, [])
+    shares = find_candidate(
+        runs, {"a": fit_model(tried, runs.losses["a"])}, tried.mean(axis=0), np.array(limits)
+    ).shares
     assert shares.sum() == pytest.approx(1) and (shares <= limits).all() and shares[0] == pytest.approx(limits[0])
 
 
@@ -173,6 +233,10 @@ def test_columns_that_are_no_losses_are_named(tmp_path):
     losses.write_text("run,state,step,loss,seconds\n" + "".join(f"run-00{n},ok,9,3.{n},{n}00\n" for n in range(6)))
     result = tokenblend.fit(weights, losses)
     assert warned(result, "no numbers that differ: state, step") and warned(result, "`seconds` varies over ten times")
+
+
+def as_blend_weights(shares):
+    return dict(zip(SOURCES, shares.tolist(), strict=True)) | {"technical": float(shares[1:].sum())}
 
 
 def base_blend(project, **keys):
@@ -214,7 +278,7 @@ def test_the_command_extends_the_blend_that_it_is_given(project):
 def test_a_proposal_for_stages_has_their_whole_budget_and_says_that_it_replaces_them(project):
     stages = [{"name": "main", "target_tokens": 3000}, {"name": "anneal", "target_tokens": 1000}]
     blend = base_blend(project, target_tokens=None, stages=stages)
-    result = tokenblend.fit(*experiment(project.root, count=6), blend=blend, output=project.root / "best.yaml")
+    result = tokenblend.fit(*experiment(project.root, count=11), blend=blend, output=project.root / "best.yaml")
     planned = tokenblend.plan(result.output)
     assert not planned.stages and sum(source.cap for source in planned.sources) == pytest.approx(4000, abs=3)
     assert warned(result, "replaces the blend's `stages`")
@@ -227,7 +291,7 @@ def test_sources_too_small_for_the_budget_are_refused(project):
 
 
 def test_only_an_unedited_proposal_for_the_same_blend_is_replaced(project):
-    tables, blend, output = experiment(project.root, count=6), base_blend(project), project.root / "best.yaml"
+    tables, blend, output = experiment(project.root, count=11), base_blend(project), project.root / "best.yaml"
 
     def refused(message, **options):
         before = {path: path.read_bytes() for path in project.root.glob("*.*")}

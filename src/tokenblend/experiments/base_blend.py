@@ -3,13 +3,15 @@
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.folder import Folder
-from tokenblend.spec.budget import as_weights
+from tokenblend.spec.budget import Shares, as_weights, shares, sized_sources, within_limits
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import absolute, load_spec
 from tokenblend.store.layout import SWEEP_INDEX
@@ -62,6 +64,8 @@ class Base:
     spec: Spec
     sizes: dict[str, int]
     """Of the sources in the runs, in the budget's unit. Empty without a budget."""
+    asked: Shares
+    """What the blend's weights ask for. For stages, over all of them."""
 
     @property
     def budget(self) -> int | None:
@@ -83,6 +87,12 @@ class Base:
                 "`max_epochs`, lower the budget, or add data."
             )
         return {name: limit for name, limit in limits.items() if limit < 1}
+
+    def own_shares(self) -> dict[str, float]:
+        """Give the shares that the blend would have at the real budget, within the limits."""
+        limits = {name: Fraction(str(limit)) for name, limit in self.limits().items()}
+        allowed = within_limits(self.spec.whole_tree, self.asked, limits) or self.asked
+        return {name: float(share) for name, share in allowed.items()}
 
     def epochs(self, shares: Mapping[str, float]) -> dict[str, float]:
         budget = self.budget or 0
@@ -106,26 +116,41 @@ class Base:
         ]:
             yield f"At the real budget the proposal repeats {some_of(repeated)}. Set `max_epochs` to limit that."
 
-    def proposal_keys(self, shares: Mapping[str, float]) -> dict[str, Any]:
-        """Give the keys that turn the base into the real run, at these shares."""
+    def proposal_keys(self, shares: Mapping[str, float] | None) -> dict[str, Any]:
+        """Give the keys that turn the base into the real run, at these shares or else at its own."""
+        if shares is None and self.spec.stages and not self.spec.blend.simulate_tokens:
+            return {}
         keys = _at_real_budget(self.spec)
         if self.budget:
             keys["over_max_epochs"] = "redistribute"  # a source may be smaller than its estimate
-        return keys | {"weights": as_weights(self.spec.whole_tree, shares)}
+        if shares is None and not self.spec.stages:
+            return keys
+        return keys | {"weights": as_weights(self.spec.whole_tree, shares or self.own_shares())}
 
 
 def measure_base(spec: Spec, sources: list[str]) -> Base:
-    """Find the sources' sizes as `plan` does, also of those that the base has at weight 0."""
-    if not _real_budget(spec):
-        return Base(spec, {})
+    """Find the sizes that the limits and the weights need, as `plan` does, also of sources at weight 0."""
+    parts = list(spec.stages.values()) or [spec]
+    bounded = sources if _real_budget(spec) else []
+    sizes = _sizes(spec, [*bounded, *(source.name for part in parts for source in sized_sources(part.tree))])
+    asked: defaultdict[str, Fraction] = defaultdict(Fraction)
+    for part in parts:
+        length = Fraction(part.blend.target or 1, spec.blend.target or 1)
+        for name, share in shares(part.tree, sizes).items():
+            asked[name] += share * length
+    return Base(spec, {name: sizes[name] for name in bounded}, dict(asked))
+
+
+def _sizes(spec: Spec, sources: list[str]) -> dict[str, int]:
+    if not sources:
+        return {}
     equal = {"weights": as_weights(spec.whole_tree, dict.fromkeys(sources, 1)), "over_max_epochs": "fail"}
     base = {"extends": spec.file, "output_dir": spec.blend.output_dir}  # a plan publishes nothing
     planned = plan(base | _at_real_budget(spec) | equal).sources
     # A source that has a size may still have an error: that these made-up weights repeat it too often.
     if failed := next((source for source in planned if source.error and not source.available_tokens), None):
-        raise DataError(f"The proposal's limits need the size of {failed.name}: {failed.error}")
-    sizes = {source.name: spec.blend.unit.of(source.available_tokens, source.available_documents) for source in planned}
-    return Base(spec, {name: size for name, size in sizes.items() if name in sources})
+        raise DataError(f"The proposal needs the size of {failed.name}: {failed.error}")
+    return {source.name: spec.blend.unit.of(source.available_tokens, source.available_documents) for source in planned}
 
 
 def _share_within(tokens: float, budget: int) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tokenblend.experiments.laws import CheckedLaw, Floats, advised_runs, rank_correlation
+from tokenblend.experiments.laws import Floats, Model, advised_runs, rank_correlation
 from tokenblend.experiments.proposal import untried_directions
 from tokenblend.experiments.runs import Runs
 from tokenblend.wording import some_of
@@ -34,20 +34,15 @@ def about_runs(runs: Runs) -> Iterator[str]:
         )
 
 
-def about_laws(runs: Runs, laws: Mapping[str, CheckedLaw], spearman: float) -> Iterator[str]:
-    each = {metric: rank_correlation(law.held_out, runs.losses[metric]) for metric, law in laws.items()}
-    if spearman < _POOR_SPEARMAN:
-        yield (
-            f"The fit is poor: it ranks held-out runs at Spearman {spearman:.2f}, where 1 is perfect and 0 is chance. "
-            "Do not rely on the proposal. Train longer, or add runs whose weights differ more."
-        )
-    elif poor := [f"{metric} ({value:.2f})" for metric, value in each.items() if value < _POOR_SPEARMAN]:
-        yield f"The fit is poor for some metrics, by Spearman on held-out runs: {some_of(poor)}."
+def about_models(runs: Runs, models: Mapping[str, Model]) -> Iterator[str]:
+    ranked = {metric: rank_correlation(model.held_out, runs.losses[metric]) for metric, model in models.items()}
+    if poor := [f"{metric} ({value:.2f})" for metric, value in ranked.items() if value < _POOR_SPEARMAN]:
+        yield f"The fit is poor, by Spearman on held-out runs, where 1 is perfect and 0 is chance: {some_of(poor)}."
     odd = np.zeros(len(runs.names), bool)
-    for metric, law in laws.items():
+    for metric, model in models.items():
         losses = runs.losses[metric]
         low, high = np.quantile(losses, [0.1, 0.9], method="nearest")
-        odd |= losses - np.maximum(law.held_out, high) > 3 * (high - low)
+        odd |= losses - np.maximum(model.held_out, high) > 3 * (high - low)
     if odd.any():
         yield (
             f"Some runs have a far higher loss than their weights explain: {some_of(np.array(runs.names)[odd])}. "
@@ -55,17 +50,15 @@ def about_laws(runs: Runs, laws: Mapping[str, CheckedLaw], spearman: float) -> I
         )
 
 
-def about_proposal(runs: Runs, proposal: Floats) -> Iterator[str]:
+def about_range(runs: Runs, what: str, shares: Floats) -> Iterator[str]:
+    """The baseline may be anywhere, and `max_epochs` may leave a proposal no room among the runs."""
     least, most = runs.shares.min(axis=0), runs.shares.max(axis=0)
     outside = [
-        f"{runs.sources[at]} at {proposal[at]:.1%} (the runs had {least[at]:.1%} to {most[at]:.1%})"
-        for at in np.flatnonzero(_distance_outside(runs, proposal) > _NEAR_SHARE)
+        f"{runs.sources[at]} at {shares[at]:.1%} (the runs had {least[at]:.1%} to {most[at]:.1%})"
+        for at in np.flatnonzero(_distance_outside(runs, shares) > _NEAR_SHARE)
     ]
     if outside:
-        yield (
-            f"The proposal lies outside what was sampled: {some_of(outside)}. The fit is a guess there, so try the "
-            "proposal at small scale first."
-        )
+        yield f"The {what} lies outside what was sampled: {some_of(outside)}. Its loss is a guess, so add runs with it."
 
 
 def about_predictions(runs: Runs, names: Sequence[str], shares: Floats) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """From the weights and losses of small runs to proposed weights."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,15 +10,19 @@ from tokenblend.errors import BlendFileError, explaining, redact
 from tokenblend.experiments import cautions
 from tokenblend.experiments.base_blend import load_base, measure_base, unlike_the_sweep
 from tokenblend.experiments.fit_page import render_fit
-from tokenblend.experiments.laws import CheckedLaw, Floats, best_law, rank_correlation
-from tokenblend.experiments.proposal import mean_prediction, propose
+from tokenblend.experiments.laws import Floats, Model, fit_model, mean_of, rank_correlation
+from tokenblend.experiments.proposal import find_candidate
 from tokenblend.experiments.proposal_files import ProposalFiles, weights_alone
 from tokenblend.experiments.runs import Runs, join_runs
 from tokenblend.experiments.tables import read_shares, read_table
-from tokenblend.results import CrossValidation, FitResult, MetricFit
+from tokenblend.results import Baseline, CrossValidation, FitResult, Gain, MetricFit
 from tokenblend.spec.loading import absolute
 
 Location = str | os.PathLike[str]
+_SAME_SHARE = 1e-3
+_CONFIRM = "The gain is that of the small runs. If you can, confirm it once at a larger size."
+_MOST_MORE_RUNS = 10
+"""As a multiple of those so far. A gain that needs more is not worth the search."""
 
 
 @explaining()
@@ -31,12 +36,12 @@ def fit(
     output: Location | None = None,
     predict: Location | None = None,
 ) -> FitResult:
-    """Fit a law for each metric, and propose the weights with the lowest mean of them.
+    """Fit each metric, and propose the weights with the lowest mean of them, if they clearly beat the baseline.
 
     `weights` and `losses` are tables whose first column names the run. `metrics` are columns of `losses`; by default
-    all. `blend` is the blend file whose budget and `max_epochs` limit the proposal; by default, that of the sweep which
-    wrote `weights`. With `output`, the proposal is written there as a blend file, with a page beside it. `predict` is
-    another table of weights, whose losses to predict.
+    all. `blend` is the blend file whose weights are the baseline, and whose budget and `max_epochs` limit the proposal;
+    by default, that of the sweep which wrote `weights`. With `output`, the proposal is written there as a blend file,
+    with a page beside it. `predict` is another table of weights, whose losses to predict.
     """
     weights_url, losses_url = (absolute(os.fspath(table), os.getcwd()) for table in (weights, losses))
     if weights_url == losses_url:
@@ -50,22 +55,35 @@ def fit(
     asked_names, asked_shares = _rows_to_predict(predict, runs.sources)
     base = measure_base(spec, runs.sources) if spec else None
     limits = base.limits() if base else {}
+    baseline = _baseline(runs, base.own_shares() if base else {})
 
-    checked = {metric: best_law(runs.shares, values) for metric, values in runs.losses.items()}
-    laws = [one.law for one in checked.values()]
-    proposal = propose(laws, runs.shares, np.array([limits.get(name, 1.0) for name in runs.sources]))
-    shares = dict(zip(runs.sources, proposal.tolist(), strict=True))
-    overall = _cross_validation(np.mean([one.held_out for one in checked.values()], axis=0), runs.mean_losses)
+    models = {metric: fit_model(runs.shares, values) for metric, values in runs.losses.items()}
+    law = mean_of([model.law for model in models.values()])
+    candidate = find_candidate(runs, models, baseline, np.array([limits.get(name, 1.0) for name in runs.sources]))
+    is_clear = candidate.gain.low > 0 and bool(np.abs(candidate.shares - baseline).max() > _SAME_SHARE)
+    proposal = candidate.shares if is_clear else baseline
+    shares = runs.by_source(proposal)
+    overall = _cross_validation(np.mean([model.held_out for model in models.values()], axis=0), runs.mean_losses)
+    fits = [
+        _metric_fit(metric, model, runs, baseline, candidate.gains[metric], is_clear, asked_shares)
+        for metric, model in models.items()
+    ]
     best = int(runs.mean_losses.argmin())
     result = FitResult(
+        verdict="change" if is_clear else "keep",
+        advice=_CONFIRM if is_clear else _how_to_settle(candidate.gain, len(runs.names)),
+        baseline=_described(baseline, float(law.predict(baseline)), runs),
+        candidate=runs.by_source(candidate.shares),
+        gain=candidate.gain,
+        noise=runs.noise,
         weights=shares,
-        predicted_loss=float(mean_prediction(laws, proposal)),
+        predicted_loss=float(np.mean([metric.predicted_loss for metric in fits])),
         cross_validation=overall,
-        metrics=[_metric_fit(metric, one, runs, proposal, asked_shares) for metric, one in checked.items()],
+        metrics=fits,
         runs=len(runs.names),
         best_run=runs.names[best],
         best_run_loss=float(runs.mean_losses[best]),
-        predictions=mean_prediction(laws, asked_shares).tolist(),
+        predictions=law.predict(asked_shares).tolist(),
         predicted_runs=asked_names,
         blend=redact(spec.file) if spec and spec.file else None,
         budget_tokens=base.budget if base and not base.spec.blend.target_documents else None,
@@ -77,17 +95,45 @@ def fit(
         warnings=[
             *runs.warnings,
             *cautions.about_runs(runs),
-            *cautions.about_laws(runs, checked, overall.spearman),
-            *cautions.about_proposal(runs, proposal),
+            *cautions.about_models(runs, models),
+            *cautions.about_range(runs, "baseline", baseline),
+            *(cautions.about_range(runs, "proposal", proposal) if is_clear else ()),
             *cautions.about_predictions(runs, asked_names, asked_shares),
-            *(base.cautions(shares) if base else ()),
+            *(base.cautions(shares) if base and is_clear else ()),
             *(unlike_the_sweep(spec, weights_url) if spec else ()),
         ],
     )
     if files:
-        text = files.extending(base.spec, base.proposal_keys(shares)) if base else weights_alone(shares)
-        files.write(text, render_fit(result, runs, checked))
+        new_shares = shares if is_clear else None
+        text = files.extending(base.spec, base.proposal_keys(new_shares)) if base else weights_alone(shares)
+        files.write(text, render_fit(result, runs, models))
     return result
+
+
+def _baseline(runs: Runs, own_shares: Mapping[str, float]) -> Floats:
+    shares = np.array([own_shares.get(name, 0.0) for name in runs.sources])
+    return shares / shares.sum() if shares.any() else runs.shares.mean(axis=0)
+
+
+def _described(baseline: Floats, predicted_loss: float, runs: Runs) -> Baseline:
+    measured = runs.mean_losses[np.abs(runs.shares - baseline).max(axis=1) < _SAME_SHARE]
+    return Baseline(
+        weights=runs.by_source(baseline),
+        predicted_loss=predicted_loss,
+        runs=len(measured),
+        measured_loss=float(measured.mean()) if len(measured) else None,
+    )
+
+
+def _how_to_settle(gain: Gain, runs: int) -> str:
+    # The interval narrows with the root of the runs. At 1.4 times the gain's margin, it clears 0 four times in five.
+    needed = runs * (1.4 * (gain.high - gain.mean) / gain.mean) ** 2 if gain.mean > 0 else math.inf
+    if 0 < needed - runs <= _MOST_MORE_RUNS * runs:
+        return f"About {math.ceil(needed - runs):,} more runs would settle it, or fewer with more tokens each."
+    return (
+        "No gain is in sight, and more runs like these are unlikely to show one. To look further, train each run on "
+        "more tokens, or vary the weights more."
+    )
 
 
 def _rows_to_predict(table: Location | None, sources: list[str]) -> tuple[list[str], Floats]:
@@ -100,11 +146,16 @@ def _cross_validation(held_out: Floats, real: Floats) -> CrossValidation:
     return CrossValidation(spearman=rank_correlation(held_out, real), mean_error=float(np.abs(held_out - real).mean()))
 
 
-def _metric_fit(metric: str, checked: CheckedLaw, runs: Runs, proposal: Floats, asked_shares: Floats) -> MetricFit:
+def _metric_fit(
+    metric: str, model: Model, runs: Runs, baseline: Floats, gain: Gain, is_clear: bool, asked_shares: Floats
+) -> MetricFit:
+    baseline_loss = float(model.law.predict(baseline))
     return MetricFit(
         name=metric,
-        law=checked.law.form,
-        cross_validation=_cross_validation(checked.held_out, runs.losses[metric]),
-        predicted_loss=float(checked.law.predict(proposal)),
-        predictions=checked.law.predict(asked_shares).tolist(),
+        law=model.main_form,
+        cross_validation=_cross_validation(model.held_out, runs.losses[metric]),
+        baseline_loss=baseline_loss,
+        gain=gain,
+        predicted_loss=baseline_loss - gain.mean if is_clear else baseline_loss,
+        predictions=model.law.predict(asked_shares).tolist(),
     )

@@ -7,10 +7,10 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from tokenblend.experiments.laws import CheckedLaw, Floats, Law
+from tokenblend.experiments.laws import Floats, Law, Model
 from tokenblend.experiments.runs import Runs
 from tokenblend.results import CrossValidation, FitResult
-from tokenblend.wording import short_count
+from tokenblend.wording import short_count, some_of
 
 _STEP_SHARE = 0.1
 
@@ -26,39 +26,52 @@ class _Scatter:
     """Each run's name, real loss and predicted loss."""
 
 
-def render_fit(result: FitResult, runs: Runs, checked: Mapping[str, CheckedLaw]) -> str:
+def render_fit(result: FitResult, runs: Runs, models: Mapping[str, Model]) -> str:
     scatters = [
-        _scatter(one.name, one.law, one.cross_validation, runs, runs.losses[one.name], checked[one.name].held_out)
-        for one in result.metrics
+        _scatter(fit.name, fit.law, fit.cross_validation, runs, runs.losses[fit.name], models[fit.name].held_out)
+        for fit in result.metrics
     ]
-    effects = {metric: _source_effects(one.law, runs.shares) for metric, one in checked.items()}
+    baseline = np.array(list(result.baseline.weights.values()))
+    effects = {metric: _source_effects(model.law, baseline) for metric, model in models.items()}
     rows = list(effects.items())
-    if len(checked) > 1:
-        held_out = np.mean([one.held_out for one in checked.values()], axis=0)
+    if len(models) > 1:
+        held_out = np.mean([model.held_out for model in models.values()], axis=0)
         scatters.insert(0, _scatter("Mean of all", None, result.cross_validation, runs, runs.mean_losses, held_out))
         rows.insert(0, ("Mean of all", np.mean(list(effects.values()), axis=0)))
+    names = list(models)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"short": short_count, "percent": "{:.1%}".format, "loss": "{:#.4g}".format}
     return environment.from_string(Path(__file__).with_name("fit_page.html.jinja").read_text("utf-8")).render(
         result=result,
+        verdict=verdict_of(result),
+        metric=names[0] if len(names) == 1 else f"the mean of {some_of(names, 20)}",
         sources=runs.sources,
         ranges=dict(zip(runs.sources, zip(runs.shares.min(axis=0), runs.shares.max(axis=0), strict=True), strict=True)),
         scatters=scatters,
         effects=[(metric, changes, np.abs(changes).max() or 1) for metric, changes in rows],
-        untried=(_shifted(runs.shares).diagonal() > runs.shares.max(axis=0)).tolist(),
+        untried=(_shifted(baseline).diagonal() > runs.shares.max(axis=0)).tolist(),
         step_share=_STEP_SHARE,
     )
 
 
-def _shifted(tried: Floats) -> Floats:
-    """Give a row for each source: the average run, with a tenth of its tokens replaced by that source."""
-    return (1 - _STEP_SHARE) * tried.mean(axis=0) + _STEP_SHARE * np.eye(tried.shape[1])
+def verdict_of(result: FitResult) -> tuple[str, str]:
+    """Word the verdict, and the reason for it."""
+    gain = result.gain
+    size = f"{gain.mean:#.2g} (95% interval: {gain.low:#.2g} to {gain.high:#.2g})"
+    if result.verdict == "change":
+        return "Change the weights", f"The candidate's loss is below the baseline's by {size}."
+    return "Keep the baseline", f"The best weights that were found gain {size}, which is not clear of the noise."
 
 
-def _source_effects(law: Law, tried: Floats) -> Floats:
-    return law.predict(_shifted(tried)) - law.predict(tried.mean(axis=0))
+def _shifted(baseline: Floats) -> Floats:
+    """Give a row for each source: the baseline, with a tenth of its tokens replaced by that source."""
+    return (1 - _STEP_SHARE) * baseline + _STEP_SHARE * np.eye(len(baseline))
+
+
+def _source_effects(law: Law, baseline: Floats) -> Floats:
+    return law.predict(_shifted(baseline)) - law.predict(baseline)
 
 
 def _scatter(

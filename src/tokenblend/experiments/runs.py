@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenblend.errors import BlendFileError
-from tokenblend.experiments.laws import Floats, advised_runs, fewest_runs
+from tokenblend.experiments.laws import Floats, advised_runs, fewest_runs, mixes_of
 from tokenblend.experiments.tables import Table, find_name, name_key, read_shares
 from tokenblend.wording import counted, did_you_mean, some_of
 
@@ -32,6 +32,18 @@ class Runs:
     @property
     def mean_losses(self) -> Floats:
         return np.mean(list(self.losses.values()), axis=0)
+
+    @property
+    def noise(self) -> float | None:
+        """Give the standard deviation of the mean loss among runs with the same weights. None if there are none."""
+        mixes = mixes_of(self.shares)
+        counts = np.bincount(mixes)
+        deviations = self.mean_losses - (np.bincount(mixes, self.mean_losses) / counts)[mixes]
+        repeats = len(mixes) - len(counts)
+        return math.sqrt(deviations @ deviations / repeats) if repeats else None
+
+    def by_source(self, shares: Floats) -> dict[str, float]:
+        return dict(zip(self.sources, shares.tolist(), strict=True))
 
 
 def join_runs(weights: Table, losses: Table, metrics: Sequence[str], sources: Iterable[str] | None) -> Runs:
@@ -117,7 +129,11 @@ def _check_variation(runs: Runs, weights: Table, losses: Table) -> None:
         raise BlendFileError(
             f"The rows of {losses.shown} add up as weights do. Give the weights first, then the losses."
         )
-    if np.ptp(runs.shares, axis=0).max() < 1e-6:
-        raise BlendFileError(f"Every run in {weights.shown} has the same weights, so there is nothing to fit.")
+    mixes, fewest = int(mixes_of(runs.shares).max()) + 1, fewest_runs(len(runs.sources))
+    if mixes < fewest:
+        raise BlendFileError(
+            f"The runs in {weights.shown} have {counted(mixes, 'different weighting')}, and {len(runs.sources)} "
+            f"sources need at least {fewest}. Train more variants."
+        )
     if constant := next((metric for metric, values in runs.losses.items() if not np.ptp(values)), None):
         raise BlendFileError(f"{losses.shown}: `{constant}` is the same in every run. Choose others with --metric.")
