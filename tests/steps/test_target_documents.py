@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -74,6 +75,21 @@ def test_a_small_source_repeats_to_its_exact_share(project, monkeypatch, span_by
     assert "few has 7 documents and its cap is 25, so it repeats: 3.57 epochs." in result.warnings
 
 
+def test_every_export_holds_the_budget_and_the_commands_know_it(project):
+    blend, outputs = sources(project, few=(7, 1), many=(90, 2)), ["records", "nanotron", "olmo_core", "llmc", "llmq"]
+    project.run(*blend, target_tokens=500)
+    result = project.run(*blend, target_documents=75, outputs=outputs, validation={"documents": 2})
+    assert any("target_documents" in change for change in result.changes)
+    counts = {name: [one.documents for one in export.sources] for name, export in result.exports.items()}
+    assert counts == {name: [25, 50] for name in outputs}
+    lines = (project.out / "current/records/train-00000.jsonl").read_text().splitlines()
+    assert Counter(json.loads(line)["source"] for line in lines) == {"few": 25, "many": 50}
+    [shard] = (project.out / "current/nanotron/train").glob("*.ds")
+    assert np.count_nonzero(np.fromfile(shard, "<u2") == EOS) == 75
+    copy = str(project.root / "copy")
+    assert [main(["copy", str(project.out), copy]), main(["verify", copy])] == [0, 0]
+
+
 def test_max_epochs_and_redistribution_count_documents(project):
     blend = sources(project, few=(7, 1), mid=(90, 1), long=(90, 1))
     keys = {"target_documents": 90, "max_epochs": 2, "outputs": ["hf"]}
@@ -138,7 +154,6 @@ def test_a_flag_replaces_the_files_budget_in_either_unit(project, capsys):
         ({"target_documents": 5, "target_tokens": 5}, "not both"),
         ({"target_documents": 5, "simulate_tokens": 500}, "needs a budget in tokens"),
         ({"stages": [{"name": "a", "target_documents": 5}, {"name": "b", "target_tokens": 5}]}, "give all `stages`"),
-        ({"stages": [{"name": "a"}]}, "a stage needs its budget"),
     ],
 )
 def test_mistakes(keys, message):

@@ -493,7 +493,9 @@ def test_a_hub_dataset(project, init, hub):
     configs = {"en": {"train": "en/a*", "validation": "en/b*", "test": "en/c*"}, "fr": {"train": "fr/*"}}
     files = {f"en/{name}.parquet": parquet([{"body": text} for text in texts(4, name)]) for name in "abc"}
     hub.commit("org/corpus", {"README.md": readme(configs), "fr/a.jsonl": jsonl(PROSE), **files})
-    assert init("org/corpus")["skipped"][0]["paths"] == ["org/corpus:en (split test)"]
+    found = init("org/corpus")
+    assert found["skipped"][0]["paths"] == ["org/corpus:en (split test)"]
+    assert [(entry["config"], entry["split"]) for entry in found["decontaminate"]] == [("en", "test")]
     english, french = run().values()
     assert (texts_of(english), texts_of(english, "valid"), texts_of(french)) == (texts(4, "a"), texts(4, "b"), PROSE)
     assert [one["name"] for one in init("org/corpus:fr", "--output", "fr.yaml")["sources"]] == ["corpus-fr"]

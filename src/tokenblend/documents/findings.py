@@ -103,8 +103,8 @@ _EFFECTS: dict[str, _Effect] = {
     ),
     "unread_response": Stops(
         "the conversation ends before its answer, which is in `{variant}`",
-        "For preference pairs, replace `content_field` with:\n  prompt_field: {detail}\n  chosen_field: {variant}\n"
-        "  rejected_field: rejected\nTo train on that answer alone, replace `content_field` with:\n"
+        "For preference pairs, name `prompt_field: {detail}`, `chosen_field: {variant}` and `rejected_field`. "
+        "To train on that answer alone, replace `content_field` with:\n"
         "  prompt_field: {detail}\n  response_field: {variant}"
         "\nTo leave it out, replace it with:\n"
         '  content_template: "{{{{ {field} if {field} is string else {field} | tojson }}}}"\n  content_type: messages',

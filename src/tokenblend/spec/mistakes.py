@@ -32,7 +32,6 @@ _EXAMPLES = {
     "name": "name: main",
     "by": "by: scores.NAME",
     "share": "share: 0.5",
-    "target_tokens": "target_tokens: 1B",
     "type": "type: dask_jobqueue.SLURMCluster",
 }
 _EXPECTED = {

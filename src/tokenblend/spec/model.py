@@ -111,7 +111,9 @@ class Stage(Budgeted):
     @model_validator(mode="after")
     def _has_a_budget(self) -> Self:
         if not self.target:
-            raise ValueError("a stage needs its budget. Add a line such as `target_tokens: 1B`")
+            raise ValueError(
+                "`target_tokens` is missing. Add a line such as `target_tokens: 1B`, or `target_documents`"
+            )
         return self
 
 

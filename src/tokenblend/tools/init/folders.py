@@ -55,13 +55,13 @@ def find_sources(root: str, files: list[InputFile], were_named: bool, findings: 
                 sources.append(_source(name, alike, train, splits.get("valid", [])))
                 if test := splits.get("test"):
                     findings.skip([file.shown for file in test], "test data, to be kept out of training")
-                    findings.evaluation.append(_evaluation(f"{name}-test", alike, test))
+                    findings.evaluation.append(_source(f"{name}-test", alike, test, []))
             else:
                 for_evaluation.append((name, alike, members))
     for name, alike, members in for_evaluation:
         if sources:
             findings.skip([file.shown for file in members], "named like evaluation data. Name it alone to train on it")
-            findings.evaluation.append(_evaluation(name, alike, members))
+            findings.evaluation.append(_source(name, alike, members, []))
         else:
             findings.sources.append(_source(name, alike, members, []))
             findings.sources[-1].notes.append("Its files are named like evaluation data, and would be trained on.")
@@ -74,12 +74,6 @@ def _source(name: str, shapes: list[Shape], train: list[InputFile], valid: list[
     if valid:
         source.keys["validation"] = {"path": _shortest_paths(valid, format)}
     return source
-
-
-def _evaluation(name: str, shapes: list[Shape], files: list[InputFile]) -> FoundSource:
-    found = _source(name, shapes, files, [])
-    found.input_bytes = sum(file.size_bytes for file in files)
-    return found
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:

@@ -1,5 +1,6 @@
 """Finds the sources behind the arguments of `init`."""
 
+import contextlib
 import os
 import posixpath
 import re
@@ -179,21 +180,31 @@ def _add_splits(dataset: dict[str, str], splits: list[str], store: Store, findin
     train, valid = (train, valid) if train else (splits, [])
     unused = [name for name in splits if name not in train + valid]
     findings.skip([f"{shown} (split {name})" for name in unused], "test data, to be kept out of training")
-    for split in train + unused:
-        files = list_source(Entry.model_validate(dataset | {"split": split, "incomplete": "allow"}), store, ())[0].files
+    for split in unused:
+        with contextlib.suppress(DataError):  # it is skipped in any case
+            findings.evaluation.append(_split_as_source(dataset, split, True, store))
+    for split in train:
         try:
-            shape = shape_of(files[0])
-        except DataError as error:
-            findings.skip([f"{shown} (split {split})"], reason_of(error, files[0]))
-            continue
-        parts = [dataset["hf_dataset"].rpartition("/")[2], dataset.get("config"), None if train == [split] else split]
-        name = "-".join(part for part in parts if part and part != "default")
-        source = source_of(name, {**dataset, "split": split}, [shape], files)
-        if split in unused:
-            source.input_bytes = sum(file.size_bytes for file in files)
-            findings.evaluation.append(source)
+            source = _split_as_source(dataset, split, len(train) > 1, store)
+        except _UnusableError as error:
+            findings.skip([f"{shown} (split {split})"], str(error))
             continue
         source.notes += notes
         if valid and split == train[0]:
             source.keys["validation"] = {"split": valid[0]}
         findings.sources.append(source)
+
+
+class _UnusableError(DataError):
+    """A split's files are there, and cannot be a source."""
+
+
+def _split_as_source(dataset: dict[str, str], split: str, names_split: bool, store: Store) -> FoundSource:
+    files = list_source(Entry.model_validate(dataset | {"split": split, "incomplete": "allow"}), store, ())[0].files
+    try:
+        shape = shape_of(files[0])
+    except DataError as error:
+        raise _UnusableError(reason_of(error, files[0])) from None
+    parts = [dataset["hf_dataset"].rpartition("/")[2], dataset.get("config"), split if names_split else None]
+    name = "-".join(part for part in parts if part and part != "default")
+    return source_of(name, {**dataset, "split": split}, [shape], files)

@@ -72,6 +72,7 @@ def source_of(name: str, where: dict[str, Any], shapes: list[Shape], files: list
     parts = {part: "any" for alike in shapes for part in alike.prompt_parts} | parts
     unread = dict.fromkeys(other for alike in shapes for other in alike.fields if other not in parts)
     source = FoundSource(name, shape.kind, where | keys, list(unread), notes)
+    source.input_bytes = sum(file.size_bytes for file in files)
     source.reference_fields, source.layout = list(shape.reference_fields), shape.layout
     if prompt := keys.get("prompt_field"):
         options = dict.fromkeys(shape.option_columns, "lettered")
