@@ -138,6 +138,20 @@ def test_the_fields_of_a_mixed_where_are_tested_first(project, calls, where, is_
     assert texts_of(source) == [row["text"] for row in scored if is_kept(row, quality(row["text"]))]
 
 
+def test_a_constant_beside_a_score_holds(project):
+    source = {"path": project.write("a.jsonl", ROWS[:9]), "each": ["x", "y"], "where": "'{each}' == 'x' and scores.q"}
+    first, second = project.attempt(source, scores=SCORES).sources
+    assert first.error is None and "9 filtered" in second.error
+
+
+def test_a_store_that_is_no_disk(project):
+    data, keys = project.write("a.jsonl", ROWS[:200]), {"scores": SCORES, "store": "memory://scores/store"}
+    for threshold, scored in ((0.5, 200), (0.6, 0)):
+        source = project.source(data, where=f"scores.q > {threshold}", **keys)
+        kept = sum(quality(row["text"]) > threshold for row in ROWS[:200])
+        assert (source.documents, source.documents_scored) == (kept, scored)
+
+
 def test_keep_best_is_asked_only_about_what_the_other_filters_leave(project, calls):
     keys = {"where": "scores.stars == 3", "keep_best": {"by": "-scores.q", "share": 0.25}}
     source = project.source(project.write("a.jsonl", ROWS), scores=SCORES, **keys)

@@ -15,8 +15,9 @@ from tokenblend.selection.candidates import Candidates
 from tokenblend.selection.choosing import SourceRequest, make_order
 from tokenblend.selection.filters.filter import Flags
 from tokenblend.selection.scores.computing import scores_of
-from tokenblend.selection.scores.filters import NotBest, calibrated, first_candidates
+from tokenblend.selection.scores.filters import NotBest, calibrated, first_candidates, score_filters
 from tokenblend.selection.scores.scorers import Scorer, texts_of
+from tokenblend.spec.checked import Spec
 from tokenblend.spec.scores import SCORES
 from tokenblend.store.memos import Memo
 from tokenblend.store.records import Distribution, ScoredDocument
@@ -48,11 +49,15 @@ def survey(context: Context, request: SourceRequest, documents: int, force: bool
 
 
 def quick_survey(context: Context, request: SourceRequest) -> Survey:
-    """Describe a few documents by every score of the blend. A threshold is taken from so few too."""
-    documents = LIMITS.previewed_scores
-    read = {name for filter in request.score_filters for name in filter.scorers}
-    others = {name: scorer for name, scorer in request.rules.scorers.items() if name not in read}
+    """Describe a few documents, also by the scores that no filter reads. A threshold is taken from so few too."""
+    documents, others = LIMITS.previewed_scores, unread_scorers(context.spec, request.rules.scorers)
     return _survey(context, request, documents, documents, others, force=False)
+
+
+def unread_scorers(spec: Spec, scorers: Mapping[str, Scorer]) -> dict[str, Scorer]:
+    filters = (filter for source in spec.sources.values() for filter in score_filters(source, scorers))
+    read = {name for filter in filters for name in filter.scorers}
+    return {name: scorer for name, scorer in scorers.items() if name not in read}
 
 
 def kept_share(context: Context, request: SourceRequest) -> float:
@@ -60,6 +65,8 @@ def kept_share(context: Context, request: SourceRequest) -> float:
     if context.only_looks or not request.score_filters:
         return known_share(request)[0]
     documents = LIMITS.scored_sample_documents
+    if context.forces(request.resolved.source.name):
+        return survey(context, request, documents, force=True).kept_share
     memo, make = _memo(request, documents), functools.partial(survey, context, request, documents)
     waiting = f"Waiting for another process to score a sample of {request.resolved.source.name}."
     return (memo.read() or made_once(context.store.leases, f"survey-{memo.key}", memo.read, make, waiting)).kept_share

@@ -121,8 +121,11 @@ def unknown_score(expression: str, names: Collection[str]) -> str | None:
 
 def split_where(where: str) -> tuple[str | None, str | None]:
     """Give what a record's fields must meet for `where` to hold, whatever its scores, and what is left to test then."""
-    conditions = [condition for condition in _conjuncts(where) if scores_in(condition)]
-    return (_without_scores(where), _joined(conditions, "and")) if conditions else (where, None)
+    if not scores_in(where):
+        return where, None
+    # One that reads nothing, as `{each}` may leave it, cannot be a filter by itself.
+    rest = [condition for condition in _conjuncts(where) if scores_in(condition) or not paths_in(condition)]
+    return _without_scores(where), _joined(rest, "and")
 
 
 def _without_scores(expression: str) -> str | None:

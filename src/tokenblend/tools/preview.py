@@ -28,7 +28,7 @@ from tokenblend.selection.choosing import SourceRequest
 from tokenblend.selection.filter_check import check_filter
 from tokenblend.selection.filters.table import judge, keys_that_dropped
 from tokenblend.selection.filters.where import fields_read_by, matching_lines
-from tokenblend.selection.score_survey import quick_survey
+from tokenblend.selection.score_survey import quick_survey, unread_scorers
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.sources.files import InputFile
 from tokenblend.sources.read_loop import read_segments
@@ -123,7 +123,8 @@ def _with_scores(context: Context, resolved: ResolvedBlend, found: SourcePreview
     if found.error:
         return found
     request = SourceRequest(resolved.source(found.name), resolved.rules, None)
-    if request.resolved.recipe.shard_format or not (request.score_filters or resolved.rules.scorers):
+    has_scores = request.score_filters or unread_scorers(context.spec, resolved.rules.scorers)
+    if request.resolved.recipe.shard_format or not has_scores:
         return found
     if isinstance(context.store, ReadOnlyStore):
         found.warnings.append("Its scores are not shown, since the store cannot be written. Name another with --store.")
@@ -132,7 +133,10 @@ def _with_scores(context: Context, resolved: ResolvedBlend, found: SourcePreview
     try:
         found.scores = quick_survey(context, request).distributions
     except Exception as error:
-        found.error = str(explain(error))
+        if request.score_filters:
+            found.error = str(explain(error))
+        else:  # a run would not score it
+            found.warnings.append(f"Its scores are not shown: {explain(error)}")
     return found
 
 

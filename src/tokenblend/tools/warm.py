@@ -124,11 +124,8 @@ def _warm_source(context: Context, request: SourceRequest, rank: int, world_size
 
 def _score(request: SourceRequest, order: SampleOrder, chunks: list[FetchedChunk]) -> None:
     """Score those of the chunks' documents that the run is expected to reach."""
-    horizon, chunks = (
-        sampled_fraction(request, estimate_once),
-        [chunk for chunk in chunks if chunk.summary.free_documents],
-    )
-    due = []
+    chunks = [chunk for chunk in chunks if chunk.summary.free_documents]
+    horizon, due = sampled_fraction(request, estimate_once), []
     for chunk, index in zip(chunks, read_indexes(order.fetcher, (chunk.memo.key for chunk in chunks)), strict=True):
         is_free = ~unpacked(chunk.summary.left_out, chunk.summary.documents)
         due.append((chunk.address, index, np.flatnonzero(is_free & order.lie_before(horizon, chunk.address, index))))
