@@ -16,11 +16,11 @@ from tokenblend.documents.kinds.kind import Parts
 from tokenblend.hashing import Hashes, mix
 from tokenblend.selection.near.shingles import own_shingles, shingles_of
 
-SIGNATURE_VERSION = 1
+SIGNATURE_VERSION = 2
 """Raise it when the same documents would get other signatures, or other pairs would be near."""
 BANDS = 7
 _BAND_VALUES = 4
-"""With these two, a pair shares a band 9,994 times in 10,000 at a similarity of 0.9, and 93 times in 100 at 0.75."""
+"""With these two, two texts share a band 9,994 times in 10,000 at a similarity of 0.9, and 93 times in 100 at 0.75."""
 _WHOLE_VALUES, _PART_VALUES = 256, 64
 _LEAST_WHOLE, _LEAST_PART = 0.75, 0.6
 """The first is five standard errors of its estimate from both 0.6 and 0.9."""
@@ -48,10 +48,10 @@ def signatures_of(documents: Sequence[Parts], common: Hashes) -> Table:
     values = _min_hashes(shingles.hashes[is_own], bounds_of(is_own)[shingles.bounds], _PART_VALUES)
     parts = values.reshape(len(documents), _TEXTS, _PART_VALUES)[:, 1:]
     signatures["parts"] = _packed(parts)
-    of_all_parts = parts.min(axis=1).astype(np.uint64)  # the MinHash of a union is the least of the MinHashes
+    # Every part is in each band, or the many answers to one long prompt would all have the first one as their holder.
     bands = np.zeros((len(documents), BANDS), np.uint64)
-    for first in range(0, BANDS * _BAND_VALUES, BANDS):
-        bands = mix(bands + of_all_parts[:, first : first + BANDS])
+    for part, first in itertools.product(range(_TEXTS - 1), range(0, BANDS * _BAND_VALUES, BANDS)):
+        bands = mix(bands + parts[:, part, first : first + BANDS])
     signatures["bands"] = bands >> np.uint64(32)
     return signatures
 
@@ -70,7 +70,7 @@ def _min_hashes(hashes: Hashes, bounds: Integers, count: int) -> NDArray[np.uint
 
 def _packed(values: NDArray[np.uint32]) -> NDArray[np.uint8]:
     digits = (values * np.uint32(0x9E3779B1) >> 28).astype(np.uint8)
-    return digits[..., ::2] << 4 | digits[..., 1::2]
+    return (digits[..., ::2] << 4 | digits[..., 1::2]).astype(np.uint8)
 
 
 def _similarity(packed: NDArray[np.uint8], others: NDArray[np.uint8]) -> NDArray[np.float64]:
