@@ -2,7 +2,7 @@
 
     choosing.py CORPUS_FOLDER [found] [speed] [memory] [map]
 
-Blends run without Prefect. But for `memory`, the workers' jobs run in this process too, and times are its CPU time.
+Blends run without Prefect, and times are CPU times. For `found` and `speed`, the workers' jobs run in this process.
 """
 
 import itertools
@@ -33,6 +33,8 @@ from tokenblend.spec.loading import load_spec
 from tokenblend.store.manifest import open_blend
 
 WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+WORD_AND_SIGNS = re.compile(rf"(?:{WORD.pattern})\W*")
+"""datatrove ignores signs, and tokenblend does not."""
 PAIRS_OF_A_KIND = 500
 MEMORY_DOCUMENTS = (150_000, 650_000)
 
@@ -55,14 +57,14 @@ def write(path, texts):
 
 
 def run(path, scratch, backend=InThisProcess, **keys):
-    """Prepare one source from an empty store. Gives the CPU time of this process too."""
+    """Prepare one source from an empty store. Gives the CPU time too, with that of any workers."""
     shutil.rmtree(work := scratch / "work", ignore_errors=True)
     blend = {"tokenizer": "openai-community/gpt2", "output_dir": f"{work}/out", "sources": [{"path": str(path)}]}
-    context, started = make_context(load_spec(blend | keys), backend=backend), time.process_time()
+    context, started = make_context(load_spec(blend | keys), backend=backend), sum(os.times()[:4])
     result = run_with(context, lambda: run_dag(context, InLine()))
     if result.status == "failed":
         raise SystemExit(result.error or result.sources[0].error)
-    return result, time.process_time() - started
+    return result, sum(os.times()[:4]) - started
 
 
 def kept_by_tokenblend(path, scratch):
@@ -100,8 +102,8 @@ def kept_by_datatrove(path, scratch):
     return kept, time.process_time() - started
 
 
-def shingles(text):
-    words = WORD.findall(text.lower())
+def shingles(text, word=WORD):
+    words = ["".join(found.split()) for found in word.findall(text.lower())]
     return {hash(tuple(words[start : start + 5])) for start in range(max(1, len(words) - 4))}
 
 
@@ -130,7 +132,7 @@ def closest_kept(sets, kept):
 
 
 def found(corpus, scratch):
-    print("| Text | Pairs above 0.9 | Found | By datatrove | Pairs below 0.6 | Dropped below 0.6 | By datatrove |")
+    print("| Text | Above 0.9 | Found | By datatrove | Below 0.6 | Dropped | By datatrove | Dropped, with signs |")
     for kind in KINDS:
         rng = random.Random(kind)
         pages = rng.sample(list(dict.fromkeys(corpus.texts(corpus.kind(kind)))), 2 * PAIRS_OF_A_KIND)
@@ -142,6 +144,8 @@ def found(corpus, scratch):
         results = kept_by_tokenblend(path, scratch), kept_by_datatrove(path, scratch)[0]
         hits = [f"{sum(not {n, n + 1} <= kept for n in high) / len(high):.1%}" for kept in results]
         wrong = [sum(similarity < 0.6 for similarity in closest_kept(sets, kept)) for kept in results]
+        with_signs = closest_kept([shingles(text, WORD_AND_SIGNS) for text in texts], results[0])
+        wrong.append(sum(similarity < 0.6 for similarity in with_signs))
         print("|", " | ".join(map(str, [kind, len(high), *hits, low, *wrong])), "|", flush=True)
 
 
@@ -183,11 +187,11 @@ def driver(path, scratch):
 
 
 def map_cost(corpus, scratch):
-    path = some_of_each(corpus, scratch, 64)
     (scratch / "rules.py").write_text("def same(record):\n    return record\n")
-    turns = [[run(path, scratch, **keys)[1] for keys in ({}, {"map": f"{scratch}/rules.py:same"})] for _ in range(3)]
+    both = ({}, {"map": f"{scratch}/rules.py:same"})
+    turns = [[run(corpus.text(), scratch, None, workers=2, **keys)[1] for keys in both] for _ in range(2)]
     plain, mapped = map(min, zip(*turns, strict=True))
-    print(f"64 MB: {plain:.2f} s, and {mapped:.2f} s with a `map` that returns its record ({mapped / plain:.2f}x).")
+    print(f"234 MB: {plain:.1f} s, and {mapped:.1f} s with a `map` that returns its record ({mapped / plain:.2f}x).")
 
 
 def main(folder, *names):

@@ -26,6 +26,7 @@ def main():
     by_name["handing_over"] = handing_over
     by_name["latency"] = latency
     by_name["scoring"] = scoring
+    by_name["choosing"] = suites.choosing
     by_name["memory"] = lambda bench: memory(bench, arguments.against, arguments.shape)
     by_name["previous"] = lambda bench: previous(bench, arguments.against)
 

@@ -167,5 +167,9 @@ def turns(bench):
     _script(bench, "chat_turns.py", bench.corpus.kind("prose"))
 
 
+def choosing(bench):
+    _script(bench, "choosing.py", bench.corpus.folder)
+
+
 def scan(bench):
     _script(bench, "decontamination.py", *map(bench.corpus.kind, KINDS))

@@ -106,6 +106,10 @@ def test_a_worker_may_read_its_own_copy_if_that_is_the_same(project, dask, monke
     keys = {"backend": None, "scheduler": dask.address}
     assert read_prefix(project.source(data / "a.jsonl", **keys).train[0]) == expected_ids(texts(9))
     assert "b.jsonl is not the same on the Dask worker" in project.error(data / "b.jsonl", **keys)
+    for mark in "!?":  # the worker has no such file, and outlives the edit
+        project.write("driver/rules.py", f"def mark(row):\n    return {{'text': row['text'] + {mark!r}}}".encode())
+        source = project.source(data / "a.jsonl", map=f"{data}/rules.py:mark", dedup="near", **keys)
+        assert read_prefix(source.train[0]) == expected_ids(text + mark for text in texts(9))
 
 
 def test_a_cluster_class_is_started_for_the_run_and_stopped_after_it(project, corpus, prefect_server):

@@ -242,6 +242,21 @@ def test_a_run_says_what_it_did_and_keeps_a_typed_name(service, project):
     assert not verify(str(project.out / "sweep/run-001")).problems
 
 
+def test_a_deployment_runs_code_only_for_its_own_blend(service, served, project):
+    rules = project.write("rules.py", b"raise SystemExit('the code ran')")
+    other, own = (
+        _blend(project, "other", "a", map=f"{rules}:clean", output_dir=str(project.out)),
+        served.root / "served.yaml",
+    )
+    assert "made for another blend" in service.ended(service.start("served", blend=other))["message"]
+    before = own.read_bytes()
+    try:
+        own.write_text(f"extends: {other}")
+        assert "the code ran" in service.ended(service.start("served"))["message"]
+    finally:
+        own.write_bytes(before)
+
+
 def test_many_clicks_on_run_at_once_all_succeed(service):
     path = f"/deployments/{service.deployment('served')['id']}/create_flow_run"
     later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2100-01-01T00:00:00Z"}}
