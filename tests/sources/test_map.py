@@ -116,6 +116,20 @@ def test_an_edit_of_it_or_of_what_it_imports_is_never_stale(project):
     assert texts_of(project.source(mapped(function="rules:clean"))) == ["x!"]
 
 
+def test_nor_is_an_edit_of_a_file_that_it_names(project):
+    project.write("a.jsonl", ["x", "y"])
+    source = """
+        from pathlib import Path
+        BLOCKED = (Path(__file__).parent / "lists" / "blocked.txt").read_text()
+        def clean(row):
+            return None if row["text"] in BLOCKED else row
+    """
+    code(project, source)
+    for blocked, kept in ("xy", "yx"):
+        project.write("lists/blocked.txt", blocked.encode())
+        assert texts_of(project.source(mapped())) == [kept]
+
+
 def test_two_functions_may_each_have_a_module_of_one_name(project):
     for name in "ab":
         project.write(f"{name}.jsonl", ["x"])

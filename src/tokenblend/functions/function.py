@@ -20,13 +20,15 @@ class Function(msgspec.Struct, frozen=True):
     """Of the installed distributions that those import."""
     missing: tuple[str, ...]
     """What they import that is neither."""
+    data: dict[str, str] = {}
+    """The checksums of the files that they name, by path. Those do not travel with it."""
 
     @property
     def key(self) -> str:
         sources = {file: checksum(module.source) for file, module in self.modules.items()}
         # Code that asks where it lies may find other files beside it.
         places = [module.path for module in self.modules.values() if b"__file__" in module.source]
-        return key_of(self.module, self.name, sources, self.versions, sorted(places))
+        return key_of(self.module, self.name, sources, self.versions, sorted(places), self.data)
 
     def __str__(self) -> str:
         return f"{self.module}:{self.name}"

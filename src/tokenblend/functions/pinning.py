@@ -14,6 +14,7 @@ import msgspec
 
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.fs.folder import Folder
+from tokenblend.functions.data_files import checksum_of_file, files_named_in
 from tokenblend.functions.function import Function, Module, files_of
 
 
@@ -28,15 +29,19 @@ def pin_function(reference: str) -> Function:
             f"`{redact(reference)}`: there is no {'file' if folders else 'module'} {redact(place)}. Name a function as "
             "./file.py:function, with a path from the blend file, or as package.module:function."
         )
-    return Function(module, name, dict(sorted(found.modules.items())), found.versions, tuple(sorted(found.missing)))
+    modules, data = dict(sorted(found.modules.items())), {path: checksum_of_file(path) for path in sorted(found.data)}
+    return Function(module, name, modules, found.versions, tuple(sorted(found.missing)), data)
 
 
-def with_installed_versions(function: Function) -> Function:
+def on_this_machine(function: Function) -> Function:
+    """Key recorded code by the packages and the files that it will find today."""
     versions = dict(function.versions)
     for name in versions:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # calling it says so
             versions[name] = importlib.metadata.version(name)
-    return msgspec.structs.replace(function, versions=versions)
+    return msgspec.structs.replace(
+        function, versions=versions, data={path: checksum_of_file(path) for path in function.data}
+    )
 
 
 def _locate(file: str) -> tuple[str, list[str]]:
@@ -56,6 +61,7 @@ class _Imports:
         self.modules: dict[str, Module] = {}
         self.versions: dict[str, str] = {}
         self.missing: set[str] = set()
+        self.data: set[str] = set()
         self._folders = folders
         self._outside: dict[str, list[str] | None] = {}
 
@@ -76,7 +82,9 @@ class _Imports:
             parts = name.split(".")
             for depth in range(1, len(parts)):
                 self._add_local(".".join(parts[:depth]), [folder])
-            for imported in _imported_by(module, os.path.dirname(file).replace("/", ".")):
+            tree = _parsed(module)
+            self.data.update(files_named_in(tree, os.path.dirname(module.path)))
+            for imported in _imported_by(tree, os.path.dirname(file).replace("/", ".")):
                 if not self.add(imported):
                     self.missing.add(imported.partition(".")[0])
             return True
@@ -115,12 +123,15 @@ def _installed_in(folder: str, top: str) -> Iterator[tuple[str, str]]:
             yield distribution.name, distribution.version
 
 
-def _imported_by(module: Module, package: str) -> Iterator[str]:
-    """Yield the full name of all that may be a module in an import statement, also of one inside a function."""
+def _parsed(module: Module) -> ast.Module:
     try:
-        tree = ast.parse(module.source, module.path)
+        return ast.parse(module.source, module.path)
     except SyntaxError as error:
         raise BlendFileError(f"{module.path}, line {error.lineno}: {error.msg}. Correct it.") from None
+
+
+def _imported_by(tree: ast.Module, package: str) -> Iterator[str]:
+    """Yield the full name of all that may be a module in an import statement, also of one inside a function."""
     packages = package.split(".") if package else []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -12,7 +12,7 @@ from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.local import is_folder
 from tokenblend.functions.function import Function
-from tokenblend.functions.pinning import with_installed_versions
+from tokenblend.functions.pinning import on_this_machine
 from tokenblend.sources.files import Listing
 from tokenblend.sources.listing.recorded import find_again, places_of
 from tokenblend.sources.listing.source import list_source
@@ -79,7 +79,7 @@ class Locked:
 
     def pin_function(self, name: str) -> Function:
         """Give the code that the version recorded. The check of the content shows whether today's packages serve."""
-        return with_installed_versions(read_function(*self.last, self.inputs.header, name))
+        return on_this_machine(read_function(*self.last, self.inputs.header, name))
 
     def list_source(self, source: Source, spec: Spec, store: Store) -> tuple[Listing, Listing | None, list[str]]:
         """List the training and validation files as they were, and give the places where they are."""

@@ -70,4 +70,5 @@ def _sample(resolved: ResolvedSource) -> Iterator[Records]:
 def _thinned(records: bytes | TokenRows, every_nth: int) -> Records:
     if isinstance(records, TokenRows):
         return TokenRows(records.ids, records.starts[::every_nth], records.ends[::every_nth])
-    return b"".join(line + b"\n" for line in list(filter(bytes.strip, records.split(b"\n")))[::every_nth])
+    lines = [line for line in records.split(b"\n") if 0 < len(line) <= _SAMPLE_BYTES // 4]
+    return b"".join(line + b"\n" for line in lines[::every_nth])
