@@ -110,7 +110,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return ModuleSpec(name, self, loader_state=module, is_package=is_package) if module or is_package else None
 
     def exec_module(self, module: ModuleType) -> None:
-        code: Module | None = module.__spec__ and module.__spec__.loader_state
+        code: Module | None = module.__spec__.loader_state if module.__spec__ else None
         if code is None:  # a package without `__init__.py`
             return
         # Standard output is for the command's own result.

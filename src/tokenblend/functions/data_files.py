@@ -48,6 +48,6 @@ def checksum_of_file(path: str) -> str:
     """Empty for one that cannot be read. The function then fails by itself, if it needs the file."""
     try:
         with open(path, "rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError:
         return ""

@@ -109,8 +109,9 @@ def _import_folders(top: str) -> list[str]:
         spec = importlib.util.find_spec(top)
     except ValueError:  # it is loaded, and has no file
         return []
-    places = spec and (spec.submodule_search_locations or [spec.origin])
-    return [os.path.dirname(place) for place in places or () if place]
+    if spec is None:
+        return []
+    return [os.path.dirname(place) for place in spec.submodule_search_locations or [spec.origin or ""] if place]
 
 
 def _installed_in(folder: str, top: str) -> Iterator[tuple[str, str]]:

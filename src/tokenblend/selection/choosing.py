@@ -105,12 +105,12 @@ class SourceRequest(msgspec.Struct, frozen=True):
     def signer(self) -> Signer | None:
         return signer_for(self.resolved) if self.rules.dedup == "near" else None
 
-    def new_seen(self, used: Sequence[Used | None], earlier: Kept | None = None) -> Seen | None:
+    def new_seen(self, used: Sequence[Used], earlier: Kept | None = None) -> Seen | None:
         """Start what `dedup` remembers in one pass. It also skips what is near the `used` documents."""
         if not self.rules.dedup:
             return None
         signer = self.signer()
-        others = [documents.near() for documents in used if documents and signer]
+        others = [documents.near() for documents in used if signer]
         return Seen(signer, self.resolved.store.memos("filters"), earlier, others)
 
     def refuse_filters_without_text(self) -> None:
@@ -181,7 +181,8 @@ def choose_documents(
             if after:
                 filters.append(after.for_training(prompts.exist))
             filters = prompts.sparing_common(filters)
-            used = [rules.after and rules.after.trained_or_held_out, request.earlier and request.earlier.used]
+            used = [rules.after.trained_or_held_out] if rules.after else []
+            used += [request.earlier.used] if request.earlier else []
             seen = request.new_seen(used, avoided.earlier)
             if seen:
                 seen.avoid(zip(valid.rows(), chosen_documents(valid, valid_order), strict=True))

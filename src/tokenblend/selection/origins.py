@@ -151,7 +151,9 @@ def _write_block(job: _BlockJob) -> tuple[BlockRecord, IdSample, list[BlockRecor
 
 def _write_signatures(folder: Folder, name: str, of_chunks: list[Table]) -> list[BlockRecord]:
     """Write small files, since the driver reads one at a time."""
-    signatures, step = np.concatenate(of_chunks or [np.empty(0)]), LIMITS.deduplicated_at_once_documents
+    if not of_chunks:
+        return []
+    signatures, step = np.concatenate(of_chunks), LIMITS.deduplicated_at_once_documents
     parts = (signatures[start : start + step] for start in range(0, len(signatures), step))
     return [
         write_block(folder, f"{name}-signatures-{number:04d}", part.tobytes(), len(part))

@@ -139,7 +139,7 @@ def inputs_key(header: Header) -> str:
 
 def record_functions(functions: Mapping[str, Function]) -> tuple[dict[str, RecordedFunction], dict[str, bytes]]:
     """Give the header's entries, and the version's files."""
-    records, files = {}, {}
+    records, files = {}, dict[str, bytes]()
     for name, function in functions.items():
         empty = {file: Module(module.path, b"") for file, module in function.modules.items()}
         records[redact(name)] = record = RecordedFunction(
