@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.arrays import Integers, bounds_of, joined_ranges
-from tokenblend.hashing import Hashes, among, mix
+from tokenblend.hashing import Hashes, among, checksum, mix
 from tokenblend.selection.benchmarks.letters import hash_spans
 
 Flags = NDArray[np.bool_]
 
 _WORDS = 5
 _LONGEST_WORD_BYTES = 1 << 16
+_LONGEST_TEXT_BYTES = 8 << 20
+"""A longer one counts as one word, and so is near no other: the arrays take some 20 times a text's size."""
 _FOLDED = bytes(0 if code <= ord(" ") else code for code in bytes(range(256)).lower())
 _LETTER = 2
 _RANKS = bytes(_LETTER if code >= 0x80 or bytes([code]).isalnum() else min(code, 1) for code in range(256))
@@ -55,6 +57,7 @@ class Shingles(NamedTuple):
 
 def shingles_of(texts: Sequence[str]) -> Shingles:
     encoded = [text.strip().encode(errors="replace") for text in texts]
+    encoded = [text if len(text) <= _LONGEST_TEXT_BYTES else checksum(text).encode() for text in encoded]
     byte_bounds = bounds_of(np.fromiter(map(len, encoded), np.int64, len(encoded)))
     data = b"".join([*encoded, bytes(8)]).translate(_FOLDED)
     starts, begins_word = _pieces(data, byte_bounds)
