@@ -14,7 +14,6 @@ from latency import latency
 from loop import loop
 from memory import memory
 from previous import previous
-from scoring import scoring
 from sweeps import sweep
 
 
@@ -25,8 +24,6 @@ def main():
     by_name |= {"turns": suites.turns, "scan": suites.scan, "sweep": sweep, "loop": loop}
     by_name["handing_over"] = handing_over
     by_name["latency"] = latency
-    by_name["scoring"] = scoring
-    by_name["choosing"] = suites.choosing
     by_name["memory"] = lambda bench: memory(bench, arguments.against, arguments.shape)
     by_name["previous"] = lambda bench: previous(bench, arguments.against)
 
