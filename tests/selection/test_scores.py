@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tokenblend
-from support import SMOL, InThisProcess, digest, jsonl, locked_steps, run_steps, sweep_steps, texts, texts_of
+from support import ROOT, SMOL, InThisProcess, digest, jsonl, locked_steps, run_steps, sweep_steps, texts, texts_of
 from tokenblend import BlendFileError
 from tokenblend.fs.folder import Folder
 from tokenblend.limits import LIMITS, Limits
@@ -330,6 +330,11 @@ def test_gc_frees_scores_only_when_asked_and_never_those_in_use(project):
     collect(store, Policy(delete=True, drop_scores=True))
     assert project.source(data, scores=SCORES, where="scores.stars > 2").documents_scored == 0
     assert project.source(data, scores=SCORES, where="scores.q > 0.6").documents_scored == 50
+
+
+def test_the_recipes_are_valid(project):
+    recipes = re.findall(r"(?ms)^```yaml\n([^`]*^scores:.*?)^```", (ROOT / "docs/recipes.md").read_text())
+    assert [len(load_spec(project.write("recipe.yaml", recipe.encode())).blend.scores) for recipe in recipes] == [1, 2]
 
 
 def test_changes_are_named_and_locked_runs_the_recorded_code(project):
