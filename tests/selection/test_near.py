@@ -11,9 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tokenblend
 from support import EOS, SMOL, InThisProcess, digest, expected_ids, jsonl, texts_of
 from tokenblend.limits import LIMITS
 from tokenblend.tools.copy import copy
+from tokenblend.tools.preview import preview
 
 NEAR = {"dedup": "near"}
 LICENCE = """\
@@ -182,6 +184,13 @@ def test_after_needs_only_a_copy_of_the_earlier_version(project, mirrors):
     shutil.rmtree(earlier.root)
     later = project.source(mirrors[1], after="copy", validation={"documents": 5}, **NEAR)
     assert later.documents == 55 and not {*bodies(later), *bodies(later, "valid")} & set(used)
+
+
+def test_plan_says_why_it_reads_again_and_inspect_works(project, mirrors):
+    project.run(mirrors[0])
+    blend = project.blend(mirrors[0], **NEAR)
+    assert "`dedup` has to look at the text" in tokenblend.plan(blend).sources[0].reason
+    assert preview(blend, 1, (), {})[0].documents == 180
 
 
 def test_token_shards_are_compared_with_text(project):

@@ -222,6 +222,14 @@ def test_plan_and_inspect_see_what_it_makes(project, capsys):
     assert capsys.readouterr().out == ""
 
 
+def test_records_hold_what_it_made(project):
+    code(project, SHOUT)
+    project.write("a.jsonl", ROWS[:9])
+    project.run(mapped(), outputs=[{"records": {"fields": ["even"]}}])
+    rows = map(json.loads, (project.out / "current/records/train-00000.jsonl").read_text().splitlines())
+    assert {row["text"]: row["even"] for row in rows} == {text: text[4] in "248" for text in SHOUTED[:6]}
+
+
 def test_trace_leads_to_the_original_row_without_the_code(project, small_chunks):
     rules = code(project, SHOUT)
     project.write("a.jsonl", texts(6000))
