@@ -5,7 +5,9 @@ source are: a row for each context, by sequence and start, and then the number o
 """
 
 import functools
+import mmap
 import shutil
+import struct
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -150,21 +152,29 @@ class PredictionReader:
         annotated, (sequence, start, length) = self.annotated, fragment
         if not 0 <= sequence < annotated.sequences:
             return None
-        bounds = self._table_bytes(annotated.contexts * TABLE_ROW.itemsize + 8 * sequence, 16)
-        first, stop = (min(bound, annotated.contexts) for bound in np.frombuffer(bounds, "<u8").tolist())
+        bounds = struct.unpack("<2Q", self._table_bytes(annotated.contexts * TABLE_ROW.itemsize + 8 * sequence, 16))
+        first, stop = min(bounds[0], annotated.contexts), min(bounds[1], annotated.contexts)
         rows = self._table_bytes(first * TABLE_ROW.itemsize, max(stop - first, 0) * TABLE_ROW.itemsize)
         for row_sequence, row_start, tokens, file, *place in np.frombuffer(rows, TABLE_ROW).tolist():
             if (row_sequence, row_start) == (sequence, start) and length <= tokens and file < len(annotated.files):
                 return file, *place
         return None
 
+    @functools.cached_property
+    def _mapped_table(self) -> mmap.mmap:
+        with open(self.store.path(f"{self.entry}/{self.annotated.table}"), "rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
     def _table_bytes(self, offset_bytes: int, size_bytes: int) -> bytes:
-        name = f"{self.entry}/{self.annotated.table}"
+        name, end_bytes = f"{self.entry}/{self.annotated.table}", offset_bytes + size_bytes
         try:
-            data = self.store.read(name, offset_bytes, offset_bytes + size_bytes)
-        except FileNotFoundError:
-            data = None
-        if data is None or len(data) != size_bytes:
+            if self.store.is_local:
+                data = self._mapped_table[offset_bytes:end_bytes]
+            else:
+                data = self.store.read(name, offset_bytes, end_bytes)
+        except (FileNotFoundError, ValueError):  # an empty file cannot be mapped
+            data = b""
+        if len(data) != size_bytes:
             raise DamagedFile(f"{redact(self.store.path(name))} is missing or cut off.")
         return data
 
