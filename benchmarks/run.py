@@ -14,6 +14,7 @@ from latency import latency
 from loop import loop
 from memory import memory
 from previous import previous
+from student import student
 from sweeps import sweep
 
 
@@ -23,6 +24,7 @@ def main():
     by_name["families"] = lambda bench: families(bench, arguments.family)
     by_name |= {"turns": suites.turns, "scan": suites.scan, "sweep": sweep, "loop": loop}
     by_name["handing_over"] = handing_over
+    by_name["student"] = student
     by_name["latency"] = latency
     by_name["memory"] = lambda bench: memory(bench, arguments.against, arguments.shape)
     by_name["previous"] = lambda bench: previous(bench, arguments.against)

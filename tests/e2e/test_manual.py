@@ -2,10 +2,13 @@
 
 A code block is a file if the text before it ends in "`NAME`:". In a `console` block, a line that starts with `$ ` is a
 command, and the lines below it must be in its output, in that order. There, `…` stands for any text.
+
+A tiny model stands in for the real teacher, on a server so that no worker imports torch, and the student has one epoch.
 """
 
 import contextlib
 import io
+import json
 import os
 import re
 import runpy
@@ -18,8 +21,11 @@ from unittest import mock
 import pytest
 
 import tokenblend
+from support import SMOL
+from support import models as tiny
 from tokenblend.cli.main import main
 
+models = tiny.models
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"(?:`(?P<name>[\w./-]+\.\w+)`:\n\n)?^```(?P<language>\w*)\n(?P<text>.*?)^```$", re.M | re.S)
 
@@ -82,27 +88,45 @@ def checkout(tmp_path, monkeypatch, prefect_server):
         APILogHandler().flush()  # While the server is still there.
 
 
-def test_the_readme_runs_as_written(checkout):
-    for block in BLOCK.finditer((ROOT / "README.md").read_text()):
+@pytest.fixture
+def read_page(models):
+    with contextlib.closing(tiny.Vllm(models.folder(SMOL))) as server:
+
+        def read(name):
+            text = (ROOT / name).read_text().replace("EPOCHS = 4", "EPOCHS = 1")
+            return text.replace(f"teacher: {{model: {SMOL}}}", f"teacher: {json.dumps(server.teacher())}")
+
+        yield read
+
+
+def test_the_readme_runs_as_written(checkout, read_page):
+    for block in BLOCK.finditer(read_page("README.md")):
         if block["name"]:
             Path(block["name"]).write_text(block["text"])
         for command in re.findall(r"^tokenblend .*", block["text"], flags=re.M):
             execute(command)
+        if block["language"] == "python":
+            student = tiny.tiny_network("llama", len(tiny.reference(SMOL)), seed=1)
+            exec(block["text"], {"student": student})
 
+    assert student.lm_head.weight.grad.any()
     assert sorted(tokenblend.load("out/blend", seq_length=100).sources) == ["arithmetic", "code", "stories"]
-    trained = sum((sample["labels"] != -100).sum() for sample in tokenblend.load("out/mix", seq_length=100))
-    assert trained == pytest.approx(20_000, rel=0.03)
+    trained = sum((sample["labels"] != -100).sum() for sample in tokenblend.load("out/mix", seq_length=128))
+    assert trained == pytest.approx(2000, abs=128)
 
 
 @pytest.mark.parametrize("page", ["tutorial", "recipes"])
-def test_a_page_gives_the_output_that_it_shows(checkout, page):
-    markdown = (ROOT / f"docs/{page}.md").read_text()
+def test_a_page_gives_the_output_that_it_shows(checkout, read_page, page):
+    markdown = read_page(f"docs/{page}.md")
 
     steps = list(follow(markdown))
 
     assert len(steps) == markdown.count("\n$ ") > 0
     for command, expected, output in steps:
         assert not missing_lines(expected, output), f"$ {command}\n{output}"
+    if page == "tutorial":
+        before, after = map(float, re.findall(r"KL to the teacher \w+: (.*)", output))
+        assert after < 0.9 * before
 
 
 def test_output_that_differs_or_comes_in_another_order_is_noticed():
