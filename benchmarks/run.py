@@ -14,6 +14,7 @@ from latency import latency
 from loop import loop
 from memory import memory
 from previous import previous
+from scoring import scoring
 from student import student
 from sweeps import sweep
 
@@ -26,6 +27,8 @@ def main():
     by_name["handing_over"] = handing_over
     by_name["student"] = student
     by_name["latency"] = latency
+    by_name["scoring"] = scoring
+    by_name["choosing"] = suites.choosing
     by_name["memory"] = lambda bench: memory(bench, arguments.against, arguments.shape)
     by_name["previous"] = lambda bench: previous(bench, arguments.against)
 
