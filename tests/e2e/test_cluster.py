@@ -43,7 +43,7 @@ def corpus(tmp_path_factory, tokenizers):
         rows = texts(40, f"packed{number}", words=300) + big[number::400]
         project.write(f"packed/{number}.jsonl.gz", gzip.compress(jsonl(rows), 1))
     sources = [{"path": str(project.root / "big.jsonl"), "weight": 3, "where": "score > 0"}, project.root / "packed"]
-    keys = {"validation": {"documents": 20}, "outputs": ["megatron", "llmc"], "target_tokens": "1500k"}
+    keys = {"validation": {"documents": 20}, "outputs": ["megatron", "llmc", "records"], "target_tokens": "1500k"}
     keys |= {"dedup": "exact", "decontaminate": [{"path": project.write("evals.jsonl", big[50::100])}]}
     keys["exclude"] = [f"{id:016x}" for id in ids_of(big[:20]).tolist()]
     result = project.run(*sources, backend=None, workers=1, **keys)
@@ -53,7 +53,7 @@ def corpus(tmp_path_factory, tokenizers):
 
 
 def _bytes(project, result):
-    shards = sorted((project.out / "current/llmc").iterdir())
+    shards = sorted([*project.out.glob("current/llmc/*"), *project.out.glob("current/records/*.jsonl")])
     assert shards
     return digest(result), [hash(shard.read_bytes()) for shard in shards]
 

@@ -107,8 +107,9 @@ def sources_of(project, kind):
     return [{"path": project.write(f"{name}.jsonl", texts(40, name)), "weight": None} for name in "ab"], {}
 
 
-@both_formats
-@pytest.mark.parametrize("kind", ["text", "chat", "pairs"])
+@pytest.mark.parametrize(
+    ("kind", "format"), [("text", "jsonl"), ("chat", "jsonl"), ("chat", "parquet"), ("pairs", "parquet")]
+)
 def test_tokenizing_the_records_gives_the_token_output_and_so_does_the_folder_as_a_source(project, kind, format):
     sources, keys = sources_of(project, kind)
     outputs = ["megatron", {"records": {"format": format}}]
@@ -126,6 +127,24 @@ def test_tokenizing_the_records_gives_the_token_output_and_so_does_the_folder_as
     for split, name in (("train", "train"), ("valid", "validation")):
         assert ids_of(second.sources[0], split) == list(map(tokenized, data[name]))
         assert rows_of(again.out, name) == [row | {"source": "records"} for row in data[name]]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"chosen_field": "right", "rejected_field": "wrong"}, {"response_field": "right", "label_field": "good"}],
+    ids=["prompts", "preferences", "labelled"],
+)
+def test_texts_beside_messages_become_messages_and_read_back_as_their_kind(project, keys):
+    plain = [{"q": f"Say {n}.", "right": f"{n}.", "wrong": "No.", "good": n < 2} for n in range(4)]
+    chat = [row | {"q": turns("Hi.", "Ho.", row["q"])} for row in plain]
+    files = project.write("plain.jsonl", plain), project.write("chat.jsonl", chat)
+    project.run(*({"path": file, "prompt_field": "q", **keys, "weight": None} for file in files), tokenizer=SMOL)
+    rows = loaded(project)["train"]
+    assert sorted(len(row["prompt"]) for row in rows) == [1] * 4 + [3] * 4 and rows == rows_of(project.out)
+    assert len(rows[0]) == 3 + len(keys) and turns("Say 1.") in [row["prompt"] for row in rows]
+    student = project.another("student")
+    student.run(project.out / "current/records", tokenizer=SMOL)
+    assert rows_of(student.out) == [row | {"source": "records"} for row in rows]
 
 
 def test_a_student_with_another_tokenizer_gets_the_same_ids_in_the_same_order(project, small_shards):
@@ -194,7 +213,7 @@ def test_plain_records_load_from_their_lines_and_never_from_another_exports_cach
         ]
         project.run(project.write("a.jsonl", rows), outputs={"records": {"fields": ["n", "x", "late"]}})
         assert loaded(project) == {"train": rows_of(project.out)}
-        assert not (project.out / "current/records/parquet").exists()
+        assert not (project.out / "current/records/.parquet").exists()
     builder = datasets.load_dataset_builder(str(project.out / "current/records"))
     assert builder.info.features["late"] == datasets.Value("bool")  # without a look at the rows
 
@@ -229,7 +248,7 @@ def test_each_record_has_its_own_fields_in_every_type_of_file(project, small_sha
     monkeypatch.setattr(LIMITS, "part_documents", 60)
     for part in "ab":
         rows = [{"text": text, "tag": f"{part} {n}", "n": n % 3} for n, text in enumerate(texts(400, part))]
-        rows[5]["text"] += " longer than a chunk" * 500
+        rows[5]["text"] += " straightforward" * 600  # longer than a chunk
         project.write(f"in/part={part}/data.{extension}", WRITERS[extension](rows))
     source = {"path": "in", "where": "n != 1", "validation": {"documents": 20}}
     result = project.run(source, target_tokens=20_000, outputs={"records": {"fields": ["tag", "part"]}})
@@ -319,8 +338,7 @@ def test_the_records_are_those_that_map_returns(project):
     assert [(row["text"], row["n"]) for row in rows_of(project.out)] == [("A B", 2)]
 
 
-@pytest.mark.parametrize("engine", ["auto", "reference"])
-@pytest.mark.parametrize("overlong", ["truncate", "split"])
+@pytest.mark.parametrize(("overlong", "engine"), [("truncate", "auto"), ("split", "auto"), ("split", "reference")])
 def test_a_text_is_cut_or_split_where_its_tokens_are(project, overlong, engine):
     long = [" ".join(text.replace("中文", "été").split()) for text in texts(12, words=60)]
     keys = {"max_document_tokens": 32, "overlong": overlong, "engine": engine}

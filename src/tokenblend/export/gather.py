@@ -20,6 +20,7 @@ from tokenblend.documents.framing import split_tokens
 from tokenblend.documents.kinds.kind import DroppedRecordError, Record
 from tokenblend.documents.records import BadRecordError, parse_records, read_records, split_lines, value_at
 from tokenblend.errors import DataError
+from tokenblend.executors.dask_copies import once_confirmed
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.record_columns import ColumnMaker, Columns, RecordRule, shape_of
 from tokenblend.export.record_types import LOOKS_LIKE_DATE, type_of
@@ -170,7 +171,7 @@ def run_gather_job(job: GatherJob) -> Gathered:
                 writers[split].add(rows_and_tokens)
         pieces = {split: [writers[split].finish()] if split in writers else [] for split in SPLITS}
     done = Gathered("", pieces, maker.contents(has_dates=any(writer.has_dates for writer in writers.values())))
-    write_record(job.folder, record_name, done)
+    once_confirmed(functools.partial(write_record, job.folder, record_name, done))
     return done
 
 

@@ -61,7 +61,7 @@ def with_folder_keys(source: Source) -> Source:
 
 def _reading_keys(columns: tuple[str, ...]) -> dict[str, Any]:
     keys: dict[str, Any] = {_KEYS[column]: column for column in columns if column in _KEYS}
-    content_type = {("text",): "text", ("messages",): "messages"}.get(columns, "auto")
+    content_type = columns[0] if columns in (("text",), ("messages",)) else "auto"
     # The columns hold the separator and the system prompt already, whatever fields lie beside them.
     return keys | {"content_type": content_type, "separator": "", "system_field": [], "tools_field": "tools"}
 

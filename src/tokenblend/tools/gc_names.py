@@ -38,7 +38,7 @@ def _pattern_of(kind: str) -> str:
     formats = all_formats()
     shard = "|".join(format.file_pattern() for format in formats.values())
     if kind == "exports":
-        return rf"\w+-{_KEY}/({MANIFEST}|{shard}|{FINISHED_SHARD}|(\w+/)?{_TEMPORARY})"
+        return rf"\w+-{_KEY}/({MANIFEST}|{shard}|{FINISHED_SHARD}|([\w.]+/)?{_TEMPORARY})"
     return rf"{_TOP_LEVEL}|{INPUTS}|tokenizer/.+|({'|'.join(formats)})/({shard})|(.*/)?{_TEMPORARY}"
 
 

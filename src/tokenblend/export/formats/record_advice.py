@@ -16,8 +16,7 @@ def modelopt_lines(export: PublishedExport, shape: Shape) -> str:
         samples = sum(counts.documents for counts in export.record.sources["train"].values())
         dataset = shlex.quote(f"{folder}/training.jsonl")
         return (
-            "# ModelOpt's prune_minitron.py and quantize.py\n"
-            f"--calib_dataset_name {dataset} --calib_num_samples {samples}"
+            f"# ModelOpt's calibration, as in quantize.py\n--calib_dataset_name {dataset} --calib_num_samples {samples}"
         )
     without_validation = "" if export.shards("valid") else " --eval_iters 0"
     length = f" --seq_length {export.trainer.seq_length}" if export.trainer.seq_length else ""

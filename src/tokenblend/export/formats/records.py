@@ -40,7 +40,8 @@ from tokenblend.store.tokenizers import Tokenizer
 
 _SPLITS = {"train": "train", "valid": "validation"}
 _MODELOPT_FILES = {"train": "training.jsonl", "valid": "validation.jsonl"}
-_FOR_DATASETS = "parquet/"
+_FOR_DATASETS = ".parquet/"
+"""Hidden, so that no glob finds each record twice."""
 _HELD_RECORDS = 1 << 19
 _TABLE_BYTES = 8 << 20
 _ID = re.compile("[0-9a-f]{16}")
@@ -146,7 +147,7 @@ class Records(ExportFormat[RecordsOutput]):
         """Yield the JSON Lines of a shard, in blocks."""
         field_names = list(self._types)[len(self._types) - len(self.options.fields) :]
         # TRL unpacks `chat_template_kwargs` without looking for a null.
-        blank = {name: {} if name == "chat_template_kwargs" else None for name in self._types}
+        blank: dict[str, Any] = {name: {} if name == "chat_template_kwargs" else None for name in self._types}
         reader = _GatheredReader(Folder(self.store), [self._gathered(own.name) for own in export.sources], export.split)
         encoder = msgspec.json.Encoder()
         for documents in _documents_of(export, rows):
@@ -189,7 +190,8 @@ class Records(ExportFormat[RecordsOutput]):
 
     @classmethod
     def file_pattern(cls) -> str:
-        return rf"({_FOR_DATASETS})?((train|validation)-\d+|training|validation)\.(jsonl|parquet)|{re.escape(CARD)}"
+        shard = r"((train|validation)-\d+|training|validation)\.(jsonl|parquet)"
+        return f"({re.escape(_FOR_DATASETS)})?{shard}|{re.escape(CARD)}"
 
     @classmethod
     def recognizes(cls, name: str, file: IO[bytes]) -> bool:
