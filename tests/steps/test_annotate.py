@@ -318,6 +318,10 @@ def test_a_copy_has_only_its_own_contexts_and_gc_frees_others_only_if_asked(proj
     copy(str(dest), str(second := project.root / "second"))
     assert not verify(str(second)).problems
     assert_rows(second, documents, vllm.folder)
+    shutil.copytree(second / "data/predictions", project.store / "predictions")
+    project.tokenizers.seed(project.store)
+    again = locked_steps(second, output_dir=str(project.root / "again"))
+    assert (again.status, again.store, computed(again)) == ("complete", str(project.store), 0)
 
 
 def test_the_teacher_is_part_of_what_a_version_is(project, models):

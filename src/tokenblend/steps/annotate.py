@@ -22,6 +22,7 @@ from tokenblend.fs.leases import turn
 from tokenblend.fs.sorting import DiskSort
 from tokenblend.hashing import key_of
 from tokenblend.run.context import Context
+from tokenblend.run.progress import Stage
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.steps.step import SourceStep
 from tokenblend.store.annotations import Annotated
@@ -125,7 +126,7 @@ class Annotate(SourceStep[MergedSource]):
         return output.predictions_cached
 
     def show_done(self, output: MergedSource) -> None:
-        stage = "cached" if output.is_all_cached else "complete"
+        stage: Stage = "cached" if output.is_all_cached else "complete"
         self.context.progress[self.name].finish(stage, output.tokenized.record.counts.tokens)
 
 
