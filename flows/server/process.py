@@ -51,10 +51,6 @@ def main(descriptor: str, database_path: str, full: str) -> None:
         os.environ["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = f"sqlite+aiosqlite:///{database}"
         os.environ["PREFECT_SERVER_DATABASE_MIGRATE_ON_START"] = "false"
     os.environ.setdefault("PREFECT_SERVER_UI_STATIC_DIRECTORY", str(home / "ui"))
-    if "prefect" in sys.modules:  # in a fork, it has read the run's settings
-        from prefect.context import refresh_global_settings_context
-
-        refresh_global_settings_context()
 
     import uvicorn
     from prefect.server.api.server import create_app
