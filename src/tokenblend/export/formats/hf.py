@@ -68,6 +68,7 @@ _AXOLOTL_DISTILLATION = (
     "kd_ce_alpha: 0.0",
     "kd_temperature: 1.0",
     "kd_normalize_topk: false",
+    "sample_packing: false  # its KD collator would let a pack's documents attend to each other",
 )
 
 _SPLITS = {"train": "train", "valid": "validation"}
