@@ -24,13 +24,15 @@ from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
 import tokenblend
-from support import SMOL, InThisProcess, ids_of, reference, sweep_steps, texts
+from support import SMOL, InThisProcess, ids_of, reference, run_steps, sweep_steps, texts
 from support import models as tiny
 from tokenblend.cli.main import main
 from tokenblend.errors import BlendFileError
 from tokenblend.export.batches import Vocabulary
 from tokenblend.export.formats.format import export_format
+from tokenblend.flows.ranks import annotate_share
 from tokenblend.limits import LIMITS
+from tokenblend.run.context import make_context
 from tokenblend.spec.loading import load_spec
 from tokenblend.tools.args import arguments_for
 from tokenblend.tools.inspect import inspect
@@ -216,6 +218,14 @@ def test_each_variant_of_a_sweep_gets_its_own_order(project, models):
         for variant in result.variants
     ]
     assert len({str(order) for order in orders}) == 3
+
+
+def test_ranks_share_the_pieces_too(project, models):
+    blend = project.blend(*sources(project), **keys(models.folder()), target_tokens=200)
+    for rank in range(2):
+        assert not annotate_share(make_context(load_spec(blend), backend=InThisProcess), rank, 2)
+    result = run_steps(blend)
+    assert result.status == "complete" and not any(source.teacher_tokens_computed for source in result.sources)
 
 
 def test_ids_of_17_bits_and_the_pad_token(project):

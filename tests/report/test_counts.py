@@ -87,7 +87,8 @@ def test_an_exports_validation_is_counted_apart(project):
 
 def test_gc_knows_every_file_of_every_format(project):
     keys = {"trainer": {"seq_length": 64}, "validation": {"documents": 5}}
-    project.run(*sources(project), outputs=[name for name in Outputs.model_fields if name != "records"], **keys)
+    outputs = [name for name in Outputs.model_fields if name not in ("records", "megatron_logits")]
+    project.run(*sources(project), outputs=outputs, **keys)
     for kind, path in (("exports", project.store / "exports"), ("versions", (project.out / "current").resolve())):
         folder = Folder(str(path))
         assert sorted(own_files(folder, kind)) == sorted(folder.files())

@@ -163,7 +163,7 @@ def test_progress_counts_only_what_is_tokenized(project, monkeypatch):
 
 
 def test_a_plan_checks_the_exports(project):
-    outputs = ["megatron", *Outputs.export_names()]
+    outputs = [name for name in Outputs.model_fields if name != "megatron_logits"]  # that needs a teacher
     plan = tokenblend.plan(
         project.blend(project.write("a.jsonl", texts(9)), outputs=outputs, trainer={"seq_length": 8})
     )
