@@ -6,12 +6,16 @@ INSTALL := $(UV) pip install --python $(BIN)/python --constraint constraints.txt
 # OLMo-core and cached-path would downgrade huggingface_hub, filelock and rich, so they get only what they import.
 LOADERS := datatrove bettermap dataclass-extensions google-cloud-storage
 BARE_LOADERS := ai2-olmo-core cached-path
+# Each trainer has an environment of its own, with several GB of torch that uv links between them.
+TRAINER_PYTHON ?= python3.12
+TRAINER_VENVS ?= .venv-trainers
+TRAINERS ?= $(basename $(notdir $(wildcard tests/trainers/*.txt)))
 PYTEST := $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
 
 # Installing compiles no bytecode, since most modules are never imported. Python must then keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install azurite test test-slow test-all test-lowest lint benchmark faults schema
+.PHONY: demo install azurite test test-slow test-all test-lowest test-trainers lint benchmark faults schema
 
 demo: .venv/installed
 	$(BIN)/tokenblend run quickstart
@@ -43,6 +47,9 @@ test-lowest: .venv/bin/uv
 	$(UV) pip install $(LOWEST) --constraint constraints.txt --no-deps $(BARE_LOADERS)
 	.venv-lowest/bin/python -m pytest -m 'not slow'
 
+test-trainers: .venv/test-installed $(TRAINERS:%=$(TRAINER_VENVS)/%/installed)
+	TRAINER_VENVS=$(abspath $(TRAINER_VENVS)) $(BIN)/python -m pytest $(TRAINERS:%=tests/trainers/check_%.py)
+
 lint: .venv/test-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -68,6 +75,11 @@ schema: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt | .venv/bin/uv
 	$(INSTALL) --editable .
+	touch $@
+
+$(TRAINER_VENVS)/%/installed: tests/trainers/%.txt | .venv/bin/uv
+	$(UV) venv --allow-existing --python $(TRAINER_PYTHON) $(@D)
+	$(UV) pip install --python $(@D)/bin/python --requirement $<
 	touch $@
 
 # pip installs torch first, because its settings may lead to a CPU build, and uv does not read them. The default build
