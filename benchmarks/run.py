@@ -17,6 +17,7 @@ from previous import previous
 from scoring import scoring
 from student import student
 from sweeps import sweep
+from teacher_pass import teacher_pass
 
 
 def main():
@@ -26,6 +27,7 @@ def main():
     by_name |= {"turns": suites.turns, "scan": suites.scan, "sweep": sweep, "loop": loop}
     by_name["handing_over"] = handing_over
     by_name["student"] = student
+    by_name["teacher_pass"] = teacher_pass
     by_name["latency"] = latency
     by_name["scoring"] = scoring
     by_name["choosing"] = suites.choosing

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from tokenblend.models.predict import predict
 from tokenblend.store.layout import Store
 
 CONTEXT_TOKENS = 2048
+_loading = threading.Lock()
 
 
 def tiny_network(kind="gpt2", vocab_size=50257, seed=0, **settings):
@@ -79,8 +81,10 @@ def direct_logits(name, ids):
     """The model's own forward pass on one context, as a tensor of [tokens, vocabulary]. Row t is about token t + 1."""
     import torch
 
+    with _loading:  # a server has threads, and `from_pretrained` is not safe in several
+        network = network_of(name)
     with torch.no_grad():
-        return network_of(name)(torch.tensor(np.array([ids], np.int64))).logits[0]
+        return network(torch.tensor(np.array([ids], np.int64))).logits[0]
 
 
 def direct_logprobs(name, ids):
@@ -130,7 +134,6 @@ class Vllm(Server):
         self.logprobs_mode = "raw_logprobs"
         self.contexts = []
         """The prompts that came as ids. Those of a probe are text."""
-        network_of(folder)  # not in several threads at once
         super().__init__()
 
     def teacher(self, **keys):

@@ -174,13 +174,14 @@ def predict(model: PinnedModel, contexts: Sequence[Ids], top_k: int) -> Iterator
 def _predict_batch(loaded: Loaded, top_k: int, vocabulary_size: int | None, contexts: list[Ids]) -> list[Predictions]:
     import torch
 
-    ids, is_token = loaded.padded(contexts)
-    following, rows = ids.roll(-1, 1)[is_token], max(1, loaded.batch_tokens // _SLICES_PER_BATCH)
-    parts = []
-    for logits, true in zip(_logits(loaded.network, ids, is_token, rows), following.split(rows), strict=True):
+    def reduce(logits: Any, true: Any) -> tuple[Any, Any, Any]:
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
         top = logprobs[:, :vocabulary_size].topk(top_k)
-        parts.append((top.indices.int(), top.values, logprobs.gather(1, true[:, None].to(logprobs.device))[:, 0]))
+        return top.indices.int(), top.values, logprobs.gather(1, true[:, None].to(logprobs.device))[:, 0]
+
+    ids, is_token = loaded.padded(contexts)
+    following, rows = ids.roll(-1, 1)[is_token], max(1, loaded.batch_tokens // _SLICES_PER_BATCH)
+    parts = list(map(reduce, _logits(loaded.network, ids, is_token, rows), following.split(rows)))
     top_ids, top_logprobs, true_logprobs = (torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True))
     bounds = bounds_of(np.array([len(context) for context in contexts]))
     true_logprobs[bounds[1:] - 1] = 0
@@ -189,7 +190,7 @@ def _predict_batch(loaded: Loaded, top_k: int, vocabulary_size: int | None, cont
 
 
 def _logits(network: Any, ids: Any, is_token: Any, rows: int) -> Iterator[Any]:
-    """Yield the tokens' logits, so many rows at a time: those of a whole batch would take gigabytes.
+    """Give the tokens' logits, so many rows at a time: those of a whole batch would take gigabytes.
 
     The body runs once. It needs no mask, since no token of a causal model sees the padding after it. Then the model's
     own `forward` is called for each slice, with the body only handing that over. So whatever the model does around its
@@ -197,13 +198,15 @@ def _logits(network: Any, ids: Any, is_token: Any, rows: int) -> Iterator[Any]:
     """
     output = network.get_decoder()(input_ids=ids, use_cache=False)
     states = output.last_hidden_state
-    for part in states[is_token.to(states.device)].split(rows):
+
+    def head(part: Any) -> Any:
         handed_over = _body_output.set(type(output)(last_hidden_state=part[None]))
         try:
-            logits = network(input_ids=ids.new_zeros(1, len(part)), use_cache=False).logits[0]
+            return network(input_ids=ids.new_zeros(1, len(part)), use_cache=False).logits[0]
         finally:
             _body_output.reset(handed_over)
-        yield logits
+
+    return map(head, states[is_token.to(states.device)].split(rows))
 
 
 def _separate_head(loaded: Loaded) -> None:

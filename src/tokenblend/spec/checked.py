@@ -59,8 +59,8 @@ class Spec:
     def refuse_foreign_code(self) -> None:
         if self.foreign_code:
             raise BlendFileError(
-                f"{redact(self.foreign_code)} runs code, which only a local blend file may ask for. If you have read "
-                "it and trust it, add --trust-code to the command, or `trust_code=True` in Python."
+                f"{redact(self.foreign_code)} runs code or gets a secret, which only a local blend file may ask for. "
+                "If you have read it and trust it, add --trust-code to the command, or `trust_code=True` in Python."
             )
 
     def function_names(self, sources: Iterable[Source]) -> list[str]:
