@@ -14,6 +14,7 @@ from latency import latency
 from loop import loop
 from memory import memory
 from previous import previous
+from records import records
 from scoring import scoring
 from student import student
 from sweeps import sweep
@@ -28,6 +29,7 @@ def main():
     by_name["handing_over"] = handing_over
     by_name["student"] = student
     by_name["teacher_pass"] = teacher_pass
+    by_name["records"] = lambda bench: records(bench, arguments.megabytes)
     by_name["latency"] = latency
     by_name["scoring"] = scoring
     by_name["choosing"] = suites.choosing
@@ -41,6 +43,7 @@ def main():
     parser.add_argument("--family", action="append", help="for `families`: only this one, beside GPT-2; repeatable")
     parser.add_argument("--shape", action="append", help="for `memory`: only the cases with this word; repeatable")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="for `previous`, `memory`: another checkout")
+    parser.add_argument("--megabytes", type=int, default=1000, help="for `records`: how much text")
     arguments = parser.parse_args()
     names = arguments.suites or [name for name in by_name if name != "previous" or arguments.against]
     if unknown := set(names) - set(by_name):
