@@ -49,6 +49,20 @@ def test_a_proxy_repeats_each_source_as_the_large_run_does(project, data):
     )
 
 
+@pytest.mark.parametrize("rule", ["fail", "redistribute"])
+def test_the_error_of_an_estimate_does_not_overrule_a_weight_that_the_large_run_accepts(project, data, rule):
+    """The estimate takes the held-out documents to be of the usual length, and by this seed they are short."""
+    entries, _ = data
+    sources, keys = (entries["tiny"], entries["large"]), {"max_epochs": 4, "validation": {"documents": 8}, "seed": 0}
+    budget = 2 * int(3.97 * project.source(entries["tiny"], **keys).tokens)
+    assert project.run(*sources, target_tokens=budget, **keys).sources[0].epochs == pytest.approx(3.97, abs=0.01)
+    blend = project.blend(*sources, target_tokens=budget // 2, simulate_tokens=budget, over_max_epochs=rule, **keys)
+    planned, proxy = tokenblend.plan(blend), run_steps(blend)
+    assert planned.sources[0].epochs > 4.1 and not planned.sources[0].error
+    assert [source.weight for source in proxy.sources] == [0.5, 0.5]
+    assert any("tiny may be over its `max_epochs` of 4" in warning for warning in proxy.warnings)
+
+
 def test_a_source_too_small_to_scale_down_is_warned_of(project, data):
     result = project.run(
         data[0]["tiny"], data[0]["large"], target_tokens=2000, simulate_tokens=1_000_000, max_epochs=1000

@@ -10,7 +10,7 @@ from tokenblend.errors import DataError, redact
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.row_cuts import overlong_in_rows
 from tokenblend.selection.blend import ResolvedBlend
-from tokenblend.spec.budget import Spent, drawn_in_a_pass, shares
+from tokenblend.spec.budget import Spent, drawn_in_a_pass, shares, tolerated_epochs
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.values import Unit
 from tokenblend.store.annotations import Annotated
@@ -55,7 +55,7 @@ def _check_epochs(spec: Spec, blend: ResolvedBlend, record: SourceRecord) -> Non
     if not record.exhausted:  # there is more than was prepared, which matters to a limit below 1
         size = max(size, blend.budget.supply.sizes.get(record.name, 0))
     size = min(size, blend.budget.supply.pools.get(record.name, size))  # a last document kept whole does not count
-    if drawn / size > limit:
+    if drawn / size > tolerated_epochs(spec, record.name):
         raise DataError(f"{record.name} {too_many_epochs(spec, drawn, size, limit)}")
 
 

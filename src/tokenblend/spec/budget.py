@@ -13,6 +13,8 @@ from tokenblend.spec.values import Unit
 from tokenblend.wording import some_of
 
 Shares = dict[str, Fraction]
+_ESTIMATE_MARGIN = 1.1
+"""An estimate of a source's size has a standard error of up to 3%."""
 
 
 def sized_sources(group: Group) -> list[Source]:
@@ -183,7 +185,15 @@ def pool_size(spec: Spec, size: int) -> int:
     return max(1, math.ceil(Fraction(size * budget, simulated))) if budget and simulated else size
 
 
-def _most_drawn(spec: Spec, source: str, size: int) -> int:
+def tolerated_epochs(spec: Spec, source: str) -> float:
+    """Give the epochs above which a weight is refused or clamped.
+
+    `simulate_tokens` rests on estimates, whose error must not overrule a weight that the large run would accept.
+    """
+    return spec.sources[source].entry.max_epochs * (_ESTIMATE_MARGIN if spec.blend.simulate_tokens else 1)
+
+
+def most_drawn(spec: Spec, source: str, size: int) -> int:
     return math.floor(Fraction(str(spec.sources[source].entry.max_epochs)) * size)
 
 
@@ -191,11 +201,12 @@ def _allowed_shares(spec: Spec, asked: Shares, supply: Supply) -> Shares:
     """Apply `over_max_epochs: redistribute`, if the blend has it."""
     if not (target := spec.blend.target) or spec.blend.over_max_epochs == "fail":
         return asked
-    room = {
-        name: max(0, _most_drawn(spec, name, size) - supply.spent.get(name, Spent()).drawn)
-        for name, size in supply.sizes.items()
-        if asked.get(name)
-    }
+    room = {}
+    for name, size in supply.sizes.items():
+        if asked.get(name):
+            before, drawn = supply.spent.get(name, Spent()).drawn, cap_of(target, asked[name])
+            is_tolerated = before + drawn <= tolerated_epochs(spec, name) * size
+            room[name] = max(drawn if is_tolerated else 0, most_drawn(spec, name, size) - before)
     if shares := within_limits(spec.whole_tree, asked, {name: Fraction(size, target) for name, size in room.items()}):
         return shares
     raise DataError(

@@ -12,6 +12,7 @@ from tokenblend.export.row_cuts import too_many_epochs_after_cuts
 from tokenblend.export.shards import Totals, finished_earlier, forget_finished, write_missing
 from tokenblend.fs.checksums import all_present
 from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.spec.budget import tolerated_epochs
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.step import StoredStep
 from tokenblend.store.exports import Exported
@@ -56,7 +57,7 @@ def _check_epochs(spec: Spec, job: ExportJob, record: Exported) -> None:
     """A source that has nothing more to give makes up for its cuts by repeating."""
     for source, passes in zip(job.splits["train"], record.passes, strict=False):
         limit = spec.sources[source.name].entry.max_epochs
-        if passes and passes > max(limit, 1):
+        if passes and passes > max(tolerated_epochs(spec, source.name), 1):
             raise DataError(f"{source.name}: {too_many_epochs_after_cuts(job.format.name, passes, limit)}")
 
 

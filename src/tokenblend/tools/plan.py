@@ -28,7 +28,16 @@ from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.choosing import SourceRequest
 from tokenblend.selection.recording import SelectedBlend, TokenizedSource
 from tokenblend.selection.source import ResolvedSource
-from tokenblend.spec.budget import Budget, Shares, Spent, budget_of_run, drawn_in_a_pass, make_budget, shares
+from tokenblend.spec.budget import (
+    Budget,
+    Shares,
+    Spent,
+    budget_of_run,
+    drawn_in_a_pass,
+    make_budget,
+    shares,
+    tolerated_epochs,
+)
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import BlendInput, load_spec
 from tokenblend.spec.values import Unit
@@ -297,7 +306,7 @@ def _with_epochs(source: SourcePlan, survey: _Survey, spec: Spec, mix: _Mix) -> 
     source = replace(source, epochs=drawn / size if drawn and found.tokens else None)
     if mix.error:
         return source
-    if limit and source.epochs and source.epochs > limit * (1 + found.margin):
+    if source.epochs and source.epochs > max(limit * (1 + found.margin), tolerated_epochs(spec, source.name)):
         return replace(source, error=f"It {too_many_epochs(spec, drawn, size, limit, is_estimate=found.margin > 0)}")
     return replace(source, error=_cuts_error(spec, survey, source))
 
@@ -312,7 +321,7 @@ def _cuts_error(spec: Spec, survey: _Survey, source: SourcePlan) -> str | None:
             return cuts.refusal(format, rule)
         if spec.blend.target and source.epochs and 0 < cuts.kept_tokens < cuts.tokens:
             epochs = source.epochs / cuts.kept_share(unit)
-            if epochs > max(limit, 1) * (1 + found.margin):
+            if epochs > max(max(limit, 1) * (1 + found.margin), tolerated_epochs(spec, source.name)):
                 return too_many_epochs_after_cuts(format, epochs, limit)
     return None
 

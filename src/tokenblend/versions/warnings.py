@@ -33,6 +33,7 @@ def blend_warnings(
             if one.bad_bytes
         ),
         *(warning for record in manifest.sources for warning in _repeats(record, records[record.name], blend)),
+        *_near_limits(spec, blend.budget),
         *clamped_weights(spec, blend.budget),
         *_other_validation(manifest, blend),
         *(
@@ -55,6 +56,17 @@ def slow_engine(spec: Spec, blend: ResolvedBlend) -> Iterator[str]:
             f"No fast engine is known to be exact for {blend.pinned.name}, so it runs on the slow one, "
             f"`{blend.engine}`: about 1 MB/s a core. Allow for the time, or add workers."
         )
+
+
+def _near_limits(spec: Spec, budget: Budget) -> Iterator[str]:
+    pools = budget.supply.pools
+    for name, source in spec.sources.items():
+        epochs, limit = budget.drawn(name) / pools[name] if name in pools else 0, source.entry.max_epochs
+        if epochs > limit:
+            yield (
+                f"{name} may be over its `max_epochs` of {limit:g} in the large run, which counts its tokens. By an "
+                f"estimate it has {epochs:.2f} epochs."
+            )
 
 
 def clamped_weights(spec: Spec, budget: Budget) -> Iterator[str]:
