@@ -164,6 +164,25 @@ def test_stages_share_their_validation_and_no_training_text(project):
             tokenblend.load(project.out, seq_length=LENGTH, stage=stage)
 
 
+def test_the_trainers_seed_moves_the_order_of_training_and_nothing_else(project):
+    def made(name, **trainer):
+        keys = {"validation": {"documents": 9}, "outputs": ["megatron", "olmo_core"], "trainer": trainer}
+        result = project.run(project.write("a.jsonl", texts(99)), output_dir=name, **keys)
+        found = {"merged": result.sources[0].train}
+        for split in ("train", "valid"):
+            samples = tokenblend.load(result.output_dir, split, seq_length=LENGTH)
+            found[f"load {split}"] = [sample["input_ids"].tolist() for sample in samples]
+            [shard] = Path(result.output_dir).glob(f"current/olmo_core/**/{split}*.npy")
+            found[f"export {split}"] = shard.read_bytes()
+        return found, result.trainer_arguments
+
+    (plain, plain_arguments), (seeded, arguments) = made("plain"), made("seeded", seed=7)
+    assert [what for what in plain if plain[what] != seeded[what]] == ["load train", "export train"]
+    assert sorted(plain["load train"]) == sorted(seeded["load train"])
+    assert arguments["megatron"].endswith(" --seed 7") and "--seed" not in plain_arguments["megatron"]
+    assert " dataset.random_seed=7" in arguments["megatron_bridge"] and arguments["gpt_neox"].endswith("\nseed: 7")
+
+
 def test_a_variant_draws_its_own_share_of_the_tokens_that_a_sweep_shares(project):
     paths = [project.write(f"{name}.jsonl", texts(300, name)) for name in ("web", "math")]
     for variant in sweep_steps(project.blend(*paths, target_tokens=6400), 3).variants:

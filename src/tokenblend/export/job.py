@@ -34,7 +34,8 @@ class ExportJob:
     format: ExportFormat[Any]
     vocabulary: Vocabulary
     columns: list[str]
-    seed: int
+    seeds: dict[str, int]
+    """By split. Runs that differ only in `trainer.seed` validate on the same files."""
     has_budget: bool
     splits: dict[str, list[SourceTokens]]
     """The sources of "train" and of "valid"."""
@@ -62,7 +63,9 @@ class ExportJob:
         rules = [(source.share_tokens, source.rows, source.most_overshoot) for source in sources]
         rows = [self.has_budget, rules] if any(source.rows or source.most_overshoot for source in sources) else None
         masked = LOSS_MASK.name in self.columns  # each source's identity covers the values of its columns
-        key = export_key(self.format.options, vocabulary, masked, self.seed, supplies, format_parts, rows)
+        if self.seeds["train"] != self.seeds["valid"]:
+            format_parts = [format_parts, self.seeds["train"]]
+        key = export_key(self.format.options, vocabulary, masked, self.seeds["valid"], supplies, format_parts, rows)
         return export_name(self.format.name, key)
 
     @property
@@ -82,7 +85,7 @@ class ExportJob:
         valid_mixes = [[source] for source in valid] if self.format.validation_by_source else [valid]
         mixes = [("train", self.splits["train"]), *(("valid", mix) for mix in valid_mixes if mix)]
         exports = (
-            Export(folder, self.vocabulary, self.columns, self.seed, self.has_budget, split, names[split], mix)
+            Export(folder, self.vocabulary, self.columns, self.seeds[split], self.has_budget, split, names[split], mix)
             for split, mix in mixes
         )
         return [ShardSet(self.format, export) for export in exports]
@@ -146,7 +149,8 @@ def describe_export(
         for split in (supplies["train"], valid_once.values())
     )
     splits, has_budget = {"train": train, "valid": valid}, bool(spec.blend.target)
-    return ExportJob(store, format, vocabulary, columns_of(records), spec.blend.seed, has_budget, splits, sums)
+    seeds = {"train": spec.blend.trainer.seed or spec.blend.seed, "valid": spec.blend.seed}
+    return ExportJob(store, format, vocabulary, columns_of(records), seeds, has_budget, splits, sums)
 
 
 def _for_training(source: SourceTokens, record: SourceRecord) -> SourceTokens:

@@ -157,6 +157,6 @@ class Trainer(Section):
     global_batch_size: Count | None = None
     """Samples in a step, for `megatron_logits` and the ends of stages; by default `world_size` times `batch_size`."""
     seed: Annotated[Count, Field(lt=2**32)] | None = None
-    """Megatron's --seed, which decides its order of samples; by default its own, 1234."""
+    """Decides the order of training in every output, and is Megatron's --seed. It moves no selection."""
     split: MegatronSplit | None = None
     """Megatron's --split, for blends without `validation`."""

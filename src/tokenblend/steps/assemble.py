@@ -166,6 +166,7 @@ def _describe(
         target_tokens=spec.blend.target_tokens,
         target_documents=spec.blend.target_documents,
         seed=spec.blend.seed,
+        trainer_seed=spec.blend.trainer.seed,
         store=redact(spec.store),
         tokenizer=TokenizerRecord(
             pinned.name, pinned.commit, pinned.tokenizer.key, pinned.tokenizer.highest_id + 1, blend.engine

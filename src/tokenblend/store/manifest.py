@@ -194,6 +194,8 @@ class Manifest(msgspec.Struct):
     """The sources whose documents end in the tokenizer's pad token."""
     teacher: TeacherRecord | None = None
     target_documents: int | None = None
+    trainer_seed: int | None = None
+    """If set, it orders the training split in place of `seed`."""
 
     @property
     def target(self) -> int | None:

@@ -307,8 +307,9 @@ def load(
     """Open a blend as a dataset of `input_ids`, `labels`, `position_ids`, `document_ids` and `source_id`.
 
     `dir` is an output folder, a version or a copy. Training data is mixed by weight and shuffled by `seed`, by default
-    the blend's. The split "valid" gives each validation document once. A sample holds whole documents of one source,
-    or pieces of long texts, and then padding. With a `teacher`, it also has `teacher_ids` and `teacher_logprobs`.
+    the blend's `trainer.seed`, or else its `seed`. The split "valid" gives each validation document once. A sample
+    holds whole documents of one source, or pieces of long texts, and then padding. With a `teacher`, it also has
+    `teacher_ids` and `teacher_logprobs`.
     """
     if split not in _SPLITS:
         raise BlendFileError(f'split={split!r}: expected "train" or "valid".')
@@ -331,9 +332,9 @@ def load(
     too_few = f"{redact(url)} draws {counted(drawn, 'token')}, too few for samples of {seq_length:,}. Lower seq_length."
     if _SPLITS[split] == "train" and drawn < seq_length:
         raise DataError(too_few)
-    dataset = BlendDataset(
-        folder, manifest, _SPLITS[split], int(seq_length), manifest.seed if seed is None else int(seed)
-    )
+    if seed is None:
+        seed = manifest.trainer_seed if manifest.trainer_seed and split == "train" else manifest.seed
+    dataset = BlendDataset(folder, manifest, _SPLITS[split], int(seq_length), int(seed))
     if not len(dataset):
         no_label = f"No validation document has a trainable token within {seq_length:,} tokens. Raise seq_length."
         raise DataError(too_few if dataset.split == "train" else no_label)

@@ -192,12 +192,15 @@ def megatron_arguments(manifest: Manifest, version: str, trainer: Trainer) -> di
     common = [] if surplus == DEFAULT_SURPLUS else ["--mid-level-dataset-surplus", f"{surplus:g}"]
     if protocol_of(manifest.store) == "s3":
         common += _S3_FLAGS
+    if trainer.seed:
+        common += ["--seed", str(trainer.seed)]
     # Megatron evaluates by default, and crashes if there is nothing to evaluate on.
     evaluation = ["--eval-iters", "0"] if split and not holds_out(split) else []
     arguments = {"megatron": shlex.join(_data_flags(manifest, version, split) + evaluation + common)}
     if has_validation(manifest.sources):
         arguments[LOSS_PER_SOURCE] = shlex.join(_loss_per_source_flags(manifest) + common)
-    return arguments | {BRIDGE: _for_bridge(manifest, split, surplus), NEOX: _for_neox(manifest)}
+    arguments[BRIDGE] = _for_bridge(manifest, split, surplus, trainer.seed)
+    return arguments | {NEOX: _for_neox(manifest, trainer.seed)}
 
 
 def _weighted_list(manifest: Manifest, split: str) -> list[str]:
@@ -239,11 +242,13 @@ def _blend(manifest: Manifest, split: str) -> tuple[list[str], list[float]] | No
     return (prefixes, weights) if weighted else None
 
 
-def _for_bridge(manifest: Manifest, split: str | None, surplus: float) -> str:
+def _for_bridge(manifest: Manifest, split: str | None, surplus: float, seed: int | None) -> str:
     """Give the arguments of Bridge's run_recipe.py. `--dataset` replaces the recipe's own data, which may be mock."""
     train, valid = _blend(manifest, "train"), _blend(manifest, "valid")
     overrides: dict[str, object] = {"blend": train} if split else {"blend_per_split": [train, valid, None]}
     overrides["split"] = split
+    if seed:
+        overrides["random_seed"] = seed
     if surplus != DEFAULT_SURPLUS:
         overrides["mid_level_dataset_surplus"] = surplus
     if protocol_of(manifest.store) == "s3":
@@ -254,11 +259,13 @@ def _for_bridge(manifest: Manifest, split: str | None, surplus: float) -> str:
     return shlex.join(["--dataset", "megatron-indexed", *words])
 
 
-def _for_neox(manifest: Manifest) -> str:
+def _for_neox(manifest: Manifest, seed: int | None) -> str:
     config: dict[str, object] = {"data_impl": "mmap"}
     for name, split in (("train", "train"), ("valid", "valid"), ("test", "valid")):
         prefixes, weights = _blend(manifest, split) or ([], [])
         config |= {f"{name}_data_paths": prefixes, f"{name}_data_weights": weights}
+    if seed:
+        config["seed"] = seed
     comments = [
         "# A config file of its own for GPT-NeoX. Remove `data_path` and the keys below from your other files.",
         "# It insists on three splits, so `test` repeats `valid`.",

@@ -182,8 +182,9 @@ class MegatronLogits(ExportFormat[MegatronLogitsOutput]):
 
     def trainer_arguments(self, export: PublishedExport) -> str:
         folder = glob.escape(f"{export.version}/{self.name}")  # Megatron starts a pattern with it
+        seed = "" if export.trainer.seed else f" --seed {seed_of(export.trainer)}"  # else `megatron` has given it
         return (
-            f"{run_flags(export.blend, export.sources)} --seed {seed_of(export.trainer)} --micro-batch-size 1 "
+            f"{run_flags(export.blend, export.sources)}{seed} --micro-batch-size 1 "
             f"--dataloader-inter-document-masking --logits-load-dir {shlex.quote(folder)}"
         )
 
