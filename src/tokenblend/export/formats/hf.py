@@ -54,7 +54,7 @@ _PACKED_SCHEMA = pa.schema(
 
 _TARGETS = {"target_token_ids": pa.int32(), "target_logprobs": pa.float32(), "target_mask": pa.int8()}
 
-_TARGET_BYTES = Size(least=1, usual=5)
+_TARGET_BYTES = Size(least=1, usual=6)
 """In Parquet, for each of a token's k predictions."""
 
 _CONFIGS = ".huggingface.yaml"
