@@ -247,6 +247,8 @@ def _for_trainer(options: HfOutput, loading: list[str], splits: str) -> list[str
 
 
 def _for_axolotl(options: HfOutput, export: PublishedExport, distils: bool) -> list[str]:
+    if options.pack and distils:
+        return ["# axolotl ignores seq_lengths. Export without `pack` for it, or distil with `tokenblend.load`."]
     if options.pack:
         return ["# axolotl ignores seq_lengths. Export without `pack` for it, and set its `sample_packing: true`."]
     path, tokenizer = (json.dumps(f"{export.version}/{name}", ensure_ascii=False) for name in ("hf", "tokenizer"))
