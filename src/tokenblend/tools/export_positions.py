@@ -11,7 +11,8 @@ from tokenblend.documents.tokenizer.pinning import PinnedTokenizer
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.export.formats.format import export_format, format_class
 from tokenblend.export.job import ExportJob, describe_export
-from tokenblend.export.mixing import planning, run_here
+from tokenblend.export.listed import ListedReader
+from tokenblend.export.mixing import ShardReader, planning, run_here
 from tokenblend.fs.checksums import check_file
 from tokenblend.fs.folder import Folder
 from tokenblend.sources.files import InputFile
@@ -98,7 +99,7 @@ def _placed(manifest: Manifest, spec: Spec, file: ExportedFile, start_tokens: in
         if found is None:
             raise DataError(f"The sources' tokens do not reach as far as {file.name}. Run `tokenblend verify`.")
         plan, extent = found
-        reader = next(plan.readers([[extent]]))
+        reader: ShardReader | ListedReader = next(plan.readers([[extent]]))
     export, offset, earlier_rows = plan.shard_set.export, -extent.skip_tokens, 0
     batches = reader.batches(extent, [ExportCounts() for _ in export.sources])
     for batch, row_bounds in plan.shard_set.format.layout(export, extent, batches):

@@ -205,7 +205,7 @@ def _pad_error(subject: str, fix: str) -> DataError:
 
 def _payload(ids: NDArray[np.int32], logprobs: NDArray[np.float16]) -> bytes:
     """Save one sample. The arrays' axes are position, sample and k."""
-    tensors = {
+    tensors: dict[str, NDArray[np.generic]] = {
         "values": logprobs[:, None],
         "indices_low": ids.astype(np.uint16)[:, None],
         "bit_17": np.packbits(ids >= 1 << 16),

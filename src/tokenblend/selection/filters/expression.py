@@ -281,8 +281,9 @@ def compile_filter(source: str, content_fields: tuple[str, ...] = ()) -> RowFilt
 def _sandbox() -> Sandbox:
     sandbox = Sandbox(undefined=jinja2.ChainableUndefined)
     spelled = {name: on_spelled_value(sandbox.tests[name]) for name in (*_TESTS_OF_FLAGS, *_TESTS_OF_TYPE)}
+    patterns: dict[str, Any] = {name: functools.partial(has_pattern, name) for name in PATTERN_TESTS}
     sandbox.tests = sandbox.tests | spelled | {"none": lambda value: value is None or jinja2.is_undefined(value)}
-    sandbox.tests |= {name: functools.partial(has_pattern, name) for name in PATTERN_TESTS}
+    sandbox.tests |= patterns
     sandbox.filters |= {"strptime": read_date, "_date": _date_constant}
     return sandbox
 
