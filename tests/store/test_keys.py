@@ -34,6 +34,7 @@ def test_every_field_of_a_selections_manifest_moves_its_key(project):
         for name, value in msgspec.structs.asdict(record).items()
         if name not in ("name", "counts", "bad", "findings", "hits", "hit_counts")
     }
+    del changes["distributions"]  # they vary between devices, so `score_filters_key` stands for them
     changes |= {
         f"counts.{name}": replace(record, counts=replace(record.counts, **{name: other(value)}))
         for name, value in msgspec.structs.asdict(record.counts).items()
