@@ -186,14 +186,15 @@ def choose_documents(
             seen = request.new_seen(used, avoided.earlier)
             if seen:
                 seen.avoid(zip(valid.rows(), chosen_documents(valid, valid_order), strict=True))
-            return _take_next(order, filters, request, seen, avoided.shared), valid
+            return _take_to_cap(order, filters, request, seen, avoided.shared), valid
 
 
-def _take_next(
+def _take_to_cap(
     order: SampleOrder, filters: Sequence[Filter], request: SourceRequest, seen: Seen | None, shared: Used | None
 ) -> DocumentSelection:
-    """Go on in the sample order where the earlier stages stopped. When it runs out, start again with the least used.
+    """Take the training documents. With no earlier stage and no shared input, this is one call of `take`.
 
+    A stage goes on where the earlier ones stopped. When the order runs out, it starts again with the least used.
     `shared` has what other sources have taken of the same input. Those documents come last.
     """
 

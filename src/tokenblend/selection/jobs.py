@@ -81,6 +81,7 @@ class ChunkSummary(msgspec.Struct, array_like=True):
 
     @property
     def free_documents(self) -> int:
+        """Count those that are free to be taken, since none of the job's filters drops them."""
         if not self.left_out_documents:  # the driver asks several times for every chunk
             return self.documents
         return self.documents - sum(self.left_out_documents.values())

@@ -151,10 +151,10 @@ class _Taker:
         candidates = Candidates.of(self._fetcher, chunks)[order]
         rows = np.concatenate([opened.first_row + numbers for opened, numbers in due])[order]
         is_chosen = np.zeros(len(order), bool)
-        for step, dropped in self._steps(candidates):
-            is_chosen[order[step]], skipped = self._choose(candidates[step], rows[step], dropped)
+        for span, dropped in self._slices(candidates):
+            is_chosen[order[span]], skipped = self._choose(candidates[span], rows[span], dropped)
             for reason, is_skipped in skipped.items():
-                places, counts = np.unique(candidates.chunks[step][is_skipped], return_counts=True)
+                places, counts = np.unique(candidates.chunks[span][is_skipped], return_counts=True)
                 for place, count in zip(places.tolist(), counts.tolist(), strict=True):
                     self._open[place].skipped[reason] += count
             if self.is_full:
@@ -168,7 +168,7 @@ class _Taker:
                 self._close(opened)
         self._open = [opened for opened in self._open if opened.undecided.any()]
 
-    def _steps(self, candidates: Candidates) -> Iterator[tuple[slice, dict[str, Flags]]]:
+    def _slices(self, candidates: Candidates) -> Iterator[tuple[slice, dict[str, Flags]]]:
         """Yield the candidates a slice at a time, with those that the costly filters drop. It asks them as it goes."""
         start = 0
         while start < len(candidates):
@@ -201,7 +201,7 @@ class _Taker:
         def filling(tokens: float, documents: float) -> int:
             return math.ceil(min(int(np.searchsorted(ends, tokens)) + 1, documents, len(lengths)))
 
-        # What was offered for each token or document taken. Few documents say little, so a step at most doubles them.
+        # What was offered for each token or document taken. Few documents say little, so a slice at most doubles them.
         for_a_token = (self._offered_tokens + mean) / (self._chosen_tokens + mean)
         for_a_document = (self._offered_documents + 1) / (self._chosen_documents + 1)
         expected = filling(self._room_tokens * for_a_token, self._room_documents * for_a_document)
@@ -219,7 +219,7 @@ class _Taker:
             repeats = self._seen.repeats(ids, rows, is_free)
             skipped |= {"duplicate": repeats.is_copy, Signer.reason: repeats.is_near}
             is_new, is_free = is_free & ~repeats.is_copy, is_free & ~repeats.is_copy & ~repeats.is_near
-        # The document that reaches either limit is the last to be taken.
+        # The document that reaches or passes either limit is the last to be taken, and is kept whole.
         last = min(
             np.searchsorted(np.cumsum(np.where(is_free, lengths, 0)), self._room_tokens),
             np.searchsorted(np.cumsum(is_free), self._room_documents),

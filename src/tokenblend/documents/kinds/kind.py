@@ -64,7 +64,7 @@ class RenderedText:
     """The characters that the loss covers; None means all."""
 
     def content(self) -> str:
-        """Give what the record says, in which benchmarks are looked for."""
+        """Give what the record says, without a chat template or a separator. Text filters read this."""
         return self.text
 
     def identity(self) -> str:

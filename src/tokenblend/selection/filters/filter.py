@@ -77,7 +77,7 @@ class RecordFilter(Filter, frozen=True):
 
 
 class TextFilter(RecordFilter, frozen=True):
-    """Reads each record's text. Its answer is cached under the chunk's key."""
+    """Reads each record's `RenderedText.content()`. Its answer is cached under the chunk's key."""
 
     def drops_text(self, text: str) -> bool:
         raise NotImplementedError
