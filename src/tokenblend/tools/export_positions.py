@@ -99,7 +99,8 @@ def _placed(manifest: Manifest, spec: Spec, file: ExportedFile, start_tokens: in
         if found is None:
             raise DataError(f"The sources' tokens do not reach as far as {file.name}. Run `tokenblend verify`.")
         plan, extent = found
-        reader: ShardReader | ListedReader = next(plan.readers([[extent]]))
+        readers: Iterator[ShardReader | ListedReader] = plan.readers([[extent]])
+        reader = next(readers)
     export, offset, earlier_rows = plan.shard_set.export, -extent.skip_tokens, 0
     batches = reader.batches(extent, [ExportCounts() for _ in export.sources])
     for batch, row_bounds in plan.shard_set.format.layout(export, extent, batches):
