@@ -56,6 +56,7 @@ def test_every_layout_of_a_pair_is_the_same_record(project):
         ([shared], of_sharegpt),
         ([{name: json.dumps(value) for name, value in shared.items()}], of_sharegpt),
         ([{name: as_one_text(messages) for name, messages in whole.items()}], IMPLICIT | CHAT),
+        ([{"prompt": f"{as_one_text(ASKED)}\n\nAssistant:", "chosen": " Blue.", "rejected": " Seven."}], PAIR),
         (parquet([shared]), of_sharegpt),
     ]
     found = project.run(*(source(project, *layout, f"{n}.data") for n, layout in enumerate(layouts)), tokenizer=SMOL)
@@ -85,6 +86,8 @@ def test_every_layout_of_a_pair_is_the_same_record(project):
             IMPLICIT,
             ("The sky is", " blue.", " black."),
         ),
+        ({"chosen": "Die Größe", "rejected": "Die Größte"}, IMPLICIT, ("Die", " Größe", " Größte")),
+        ({"chosen": "天空是蓝色", "rejected": "天空是绿色"}, IMPLICIT, ("天空是", "蓝色", "绿色")),
         (
             {
                 "chosen": "\n\nHuman: Sky?\n\nAssistant: It is blue",
@@ -106,9 +109,20 @@ def test_an_answer_that_says_nothing_is_empty_as_a_message_too(project):
     assert project.source(source(project, rows, PAIR), tokenizer=SMOL).dropped == {"empty": 1}
 
 
+@pytest.mark.parametrize("keys", [IMPLICIT, IMPLICIT | CHAT])
+def test_a_pair_that_prefers_nothing_is_dropped(project, keys):
+    asked = "\n\nHuman: Sky?\n\nAssistant:"
+    rows = [{"chosen": f"{asked} Blue.", "rejected": asked + answer} for answer in (" Red.", " Blue.", " ", "")]
+    assert project.source(source(project, rows, keys), tokenizer=SMOL).dropped == {"same_answers": 1, "empty": 2}
+
+
 def test_a_prompt_ends_in_the_users_turn(project):
-    rows = [{"prompt": ASKED}, {"prompt": [user("Why?"), assistant("The reference.")]}, {"prompt": []}]
-    found = project.run(source(project, rows, PROMPT), tokenizer=SMOL)
+    rows = [
+        {"prompt": f"{as_one_text(ASKED)}\n\nAssistant: "},
+        {"prompt": [user("Why?"), assistant("The reference.")]},
+        {"prompt": []},
+    ]
+    found = project.run(source(project, rows, PROMPT | CHAT), tokenizer=SMOL)
     prompts = [ASKED, [user("Why?")]]
     assert sorted((row["prompt"] for row in rows_of(project)), key=len, reverse=True) == prompts
     assert (
@@ -193,6 +207,25 @@ def test_a_prompt_stays_on_one_side_of_the_split(project, layout):
     project.run(source(project, rows, keys[0]), tokenizer=SMOL, validation={"documents": 12})
     train, valid = (
         {str(row["prompt"]).partition("?")[0] for row in rows_of(project, split)} for split in ("train", "validation")
+    )
+    assert valid and not train & valid and len(train | valid) == 30
+
+
+def test_the_marks_of_a_conversation_in_one_text_are_no_part_of_its_question(project):
+    questions = [f"Question {number}?" for number in range(30)]
+    marked = [f"\n\nHuman: {question}\n\nAssistant:" for question in questions]
+    answers = {"chosen": " Yes.", "rejected": " No."}
+    sources = [
+        source(project, [{"prompt": question} | answers for question in questions], PAIR, "bare.jsonl"),
+        source(project, [{"prompt": f"{text} So?\n\nHuman: Say.\n\nAssistant:"} | answers for text in marked], PAIR),
+        source(
+            project, [{name: text + said for name, said in answers.items()} for text in marked], IMPLICIT, "hh.jsonl"
+        ),
+    ]
+    project.run(*sources, validation={"documents": 3})
+    train, valid = (
+        {row["prompt"].partition("?")[0].split()[-1] for row in rows_of(project, split)}
+        for split in ("train", "validation")
     )
     assert valid and not train & valid and len(train | valid) == 30
 

@@ -5,12 +5,14 @@ is preferred, so that the tokens say all that the record does.
 """
 
 import functools
+import re
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tokenblend.documents.chat.conversations import Adapted
-from tokenblend.documents.chat.messages import Conversation, parsed_if_json
+from tokenblend.documents.chat.messages import Conversation, Message, parsed_if_json
 from tokenblend.documents.chat.template import Span
 from tokenblend.documents.chat.turns import shared_start
 from tokenblend.documents.kinds.conversation import RenderedConversation
@@ -21,6 +23,12 @@ from tokenblend.store.options import TURNS_VERSION
 
 if TYPE_CHECKING:
     from tokenblend.spec.model import Entry
+
+ANSWER_MARK = "\n\nAssistant:"
+"""Anthropic's HH data, and the many sets made from it, write a conversation as one text."""
+_TURN_MARK = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+_VERSION = 2
+"""Raise it when the same record would give another document."""
 
 
 class TextExchange(NamedTuple):
@@ -84,18 +92,21 @@ class ExchangeKind(PromptedKind):
 
     @classmethod
     def key(cls, entry: "Entry") -> list[object]:
-        return [cls.name, TURNS_VERSION, entry.prompt_format, entry.separator, entry.loss_mask, entry.system_field]
+        options = entry.prompt_format, entry.separator, entry.loss_mask, entry.system_field
+        return [cls.name, _VERSION, TURNS_VERSION, *options]
 
     @abstractmethod
-    def _exchange(self, line: int, record: Record) -> TextExchange | ChatExchange:
-        """Read a record, in any of the kind's layouts."""
+    def _sides(self, line: int, record: Record) -> list[Any]:
+        """Read the prompt and then each answer. The prompt is empty if the answers start with it."""
 
     @abstractmethod
     def _verdicts(self, line: int, record: Record) -> tuple[str, ...]:
         """Call each answer `chosen` or `rejected`."""
 
     def render(self, line: int, record: Record) -> RenderedText:
-        verdicts, exchange = self._verdicts(line, record), self._exchange(line, record)
+        verdicts, written = self._verdicts(line, record), self._sides(line, record)
+        exchange = self._exchange(line, record, *written)
+        self._note_doubts(line, record, *written)
         if isinstance(exchange, ChatExchange):
             return self._as_chat(line, exchange, verdicts)
         prompt, answers, question = exchange
@@ -104,10 +115,12 @@ class ExchangeKind(PromptedKind):
         sides = [RenderedText(line, side) for side in (prompt, *answers)]
         preferred = self._preferred(len(prompt), answers, verdicts)
         text = prompt + "\n".join(answers)  # so that no token spans two answers
+        if _starts_with_turn(prompt):
+            question = turns_of(prompt.lstrip())[0]["content"].strip()
         return RenderedExchange(line, text, preferred, sides=sides, verdicts=verdicts, question=question)
 
     def columns(self, line: int, record: Record) -> Record:
-        exchange = self._exchange(line, record)
+        exchange = self._exchange(line, record, *self._sides(line, record))
         if isinstance(exchange, TextExchange):
             return dict(zip(self.column_names, map(self.flattened, [exchange.prompt, *exchange.answers]), strict=False))
         conversations, start = exchange
@@ -144,19 +157,18 @@ class ExchangeKind(PromptedKind):
             return None
         return [(start, start + len(answers[0]))] if verdicts[0] == "chosen" else []
 
-    def _answered(self, line: int, record: Record, prompt: Any, answers: list[Any]) -> TextExchange | ChatExchange:
-        """Put a prompt together with its answers. It may be empty if they are whole conversations."""
-        if not all(answers):
-            raise DroppedRecordError("empty")
-        self._note_doubts(line, record, prompt, *answers)
+    def _exchange(self, line: int, record: Record, prompt: Any, *answers: Any) -> TextExchange | ChatExchange:
+        """Put a prompt together with its answers."""
+        refuse_blank(*answers)
         if self._is_chat(prompt, *answers):
             return self._checked(line, self._as_conversations(record, prompt, answers))
-        if not prompt:
-            raise DroppedRecordError("empty")
-        return TextExchange(prompt + self.recipe.separator, answers, question=prompt.strip())
+        refuse_blank(prompt)
+        return TextExchange(prompt + self.recipe.separator, list(answers), question=prompt.strip())
 
-    def _as_conversations(self, record: Record, prompt: Any, answers: list[Any]) -> ChatExchange:
-        asked = as_messages(prompt, "user") if prompt else []
+    def _as_conversations(self, record: Record, prompt: Any, answers: Sequence[Any]) -> ChatExchange:
+        asked = prompt_messages(prompt) if prompt else []
+        if _awaits_turn(prompt):  # the space belongs to the mark
+            answers = [answer.removeprefix(" ") if isinstance(answer, str) else answer for answer in answers]
         answered = [as_messages(answer, "assistant") for answer in answers]
         conversations = []
         for messages in answered:
@@ -178,6 +190,33 @@ class ExchangeKind(PromptedKind):
             if not _part_of(line, adapted, slice(start, None)).content():
                 raise DroppedRecordError("empty")
         return exchange
+
+
+def refuse_blank(*sides: Any) -> None:
+    if not all(side.strip() if isinstance(side, str) else side for side in sides):
+        raise DroppedRecordError("empty")
+
+
+def turns_of(text: str) -> list[Message]:
+    """Read a conversation that is written as one text. What stands before its first mark is taken for an answer."""
+    before, *marked = _TURN_MARK.split(text)
+    turns = [{"role": "assistant", "content": before}] if before.strip() else []
+    for speaker, said in zip(marked[::2], marked[1::2], strict=True):
+        turns.append({"role": "user" if speaker == "Human" else "assistant", "content": said})
+    return turns or [{"role": "assistant", "content": text}]
+
+
+def prompt_messages(prompt: Any) -> list[Any]:
+    return turns_of(prompt.strip())[:-1] if _awaits_turn(prompt) else as_messages(prompt, "user")
+
+
+def _starts_with_turn(prompt: str) -> bool:
+    return prompt.lstrip().startswith("Human:")
+
+
+def _awaits_turn(prompt: Any) -> bool:
+    """Tell whether a prompt is a conversation in one text, up to the mark of its answer."""
+    return isinstance(prompt, str) and _starts_with_turn(prompt) and prompt.rstrip().endswith(ANSWER_MARK)
 
 
 def _shared_messages(conversations: list[Adapted]) -> int:

@@ -1,11 +1,11 @@
 """An answer with a label that says whether it is desirable, as KTO reads it."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from tokenblend.documents.kinds.exchange import ChatExchange, ExchangeKind, TextExchange
+from tokenblend.documents.kinds.exchange import ExchangeKind
 from tokenblend.documents.kinds.kind import Record
 from tokenblend.documents.records import BadRecordError
 
@@ -54,8 +54,8 @@ class LabelledKind(ExchangeKind):
                 f"`{field}` is {ascii(label)[:40]}, not true or false; `label_template` can make one of those of it"
             ) from None
 
-    def _exchange(self, line: int, record: Record) -> TextExchange | ChatExchange:
+    def _sides(self, line: int, record: Record) -> list[Any]:
         *prompt, answer = (self._side(line, record, field) for field in self.recipe.fields[:-1])
         if not prompt and answer and isinstance(answer, str):
             raise BadRecordError("a text has a label and no prompt; name `prompt_field` and `response_field`")
-        return self._answered(line, record, prompt[0] if prompt else "", [answer])
+        return [prompt[0] if prompt else "", answer]

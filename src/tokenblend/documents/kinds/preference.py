@@ -1,13 +1,18 @@
 """A preference pair: a prompt, the answer that was chosen, and the one that was rejected."""
 
 import os
-import re
-import string
-from typing import TYPE_CHECKING
+import unicodedata
+from typing import TYPE_CHECKING, Any
 
-from tokenblend.documents.chat.messages import Message
-from tokenblend.documents.kinds.exchange import ChatExchange, ExchangeKind, TextExchange
-from tokenblend.documents.kinds.kind import Record
+from tokenblend.documents.kinds.exchange import (
+    ANSWER_MARK,
+    ChatExchange,
+    ExchangeKind,
+    TextExchange,
+    refuse_blank,
+    turns_of,
+)
+from tokenblend.documents.kinds.kind import DroppedRecordError, Record
 from tokenblend.documents.records import BadRecordError, leaves
 
 if TYPE_CHECKING:
@@ -15,9 +20,6 @@ if TYPE_CHECKING:
 
 _PROMPT_FIELDS = ("prompt", "query", "problem")
 """Besides those of `PROMPT_PARTS`."""
-_TURN_MARK = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
-ANSWER_MARK = "\n\nAssistant:"
-"""Anthropic's HH data, and the many sets made from it, write a whole conversation as one text."""
 
 
 class PreferenceKind(ExchangeKind):
@@ -39,23 +41,29 @@ class PreferenceKind(ExchangeKind):
     def _verdicts(self, line: int, record: Record) -> tuple[str, ...]:
         return "chosen", "rejected"
 
-    def _exchange(self, line: int, record: Record) -> TextExchange | ChatExchange:
-        sides = [self._side(line, record, field) for field in self.recipe.fields]
-        if len(sides) == len(self.parts):
-            if sides[0] and all(isinstance(side, str) and side.startswith(str(sides[0])) for side in sides):
-                self.tally.note("repeated_prompt", line)
-            return self._answered(line, record, sides[0], sides[1:])
-        are_texts = all(side and isinstance(side, str) for side in sides)
-        if not are_texts:
-            return self._answered(line, record, "", sides)
+    def _sides(self, line: int, record: Record) -> list[Any]:
+        *prompt, chosen, rejected = (self._side(line, record, field) for field in self.recipe.fields)
+        refuse_blank(chosen, rejected)
+        if chosen == rejected:
+            raise DroppedRecordError("same_answers")
+        return [prompt[0] if prompt else "", chosen, rejected]
+
+    def _exchange(self, line: int, record: Record, prompt: Any, *answers: Any) -> TextExchange | ChatExchange:
+        if len(self.recipe.fields) == len(self.parts) or not all(isinstance(answer, str) for answer in answers):
+            return super()._exchange(line, record, prompt, *answers)
         if self.recipe.prompt_format == "chat":
-            return self._answered(line, record, "", list(map(_turns_of, sides)))
-        start = _prompt_length(*sides)
-        prompt, answers = sides[0][:start], [side[start:] for side in sides]
-        self._note_doubts(line, record, prompt, *answers)
-        if not prompt:
+            return super()._exchange(line, record, "", *map(turns_of, answers))
+        start = _prompt_length(*answers)
+        if not start:
             raise BadRecordError("the two answers do not start with the same prompt; name it with `prompt_field`")
-        return TextExchange(prompt, answers, question=prompt.strip().partition("\n")[0])
+        prompt, rests = answers[0][:start], [answer[start:] for answer in answers]
+        refuse_blank(*rests)
+        return TextExchange(prompt, rests, question=prompt.strip().partition("\n")[0])
+
+    def _note_doubts(self, line: int, record: Record, prompt: Any, *answers: Any) -> None:
+        super()._note_doubts(line, record, prompt, *answers)
+        if prompt and all(isinstance(side, str) and side.startswith(str(prompt)) for side in (prompt, *answers)):
+            self.tally.note("repeated_prompt", line)
 
     def _note_unread(self, line: int, record: Record, prompt: object, response: object, is_chat: bool) -> None:
         if len(self.recipe.fields) == len(self.parts):
@@ -69,16 +77,11 @@ class PreferenceKind(ExchangeKind):
 
 def _prompt_length(chosen: str, rejected: str) -> int:
     """Find where the start that two texts share ends, short of half a word."""
-    shared = os.path.commonprefix([chosen[:-1], rejected[:-1]])
+    shared = os.path.commonprefix([chosen, rejected])
     if ANSWER_MARK in shared:
         return shared.rindex(ANSWER_MARK) + len(ANSWER_MARK)
-    return len(shared.rstrip(string.ascii_letters + string.digits).rstrip())
-
-
-def _turns_of(text: str) -> list[Message]:
-    """Read a conversation that is written as one text. What stands before its first mark is taken for an answer."""
-    before, *marked = _TURN_MARK.split(text)
-    turns = [{"role": "assistant", "content": before}] if before.strip() else []
-    for speaker, said in zip(marked[::2], marked[1::2], strict=True):
-        turns.append({"role": "user" if speaker == "Human" else "assistant", "content": said})
-    return turns or [{"role": "assistant", "content": text}]
+    end = min(len(shared), len(chosen) - 1, len(rejected) - 1)
+    # Wide letters, as in Chinese, have no spaces between their words.
+    while end and shared[end - 1].isalnum() and unicodedata.east_asian_width(shared[end - 1]) != "W":
+        end -= 1
+    return len(shared[:end].rstrip())

@@ -1,8 +1,9 @@
 """A prompt alone, for trainers whose model writes the answers: on-policy distillation and reinforcement learning."""
 
-from tokenblend.documents.kinds.exchange import ChatExchange, ExchangeKind, TextExchange
-from tokenblend.documents.kinds.kind import DroppedRecordError, Record
-from tokenblend.documents.kinds.prompted import as_messages
+from typing import Any
+
+from tokenblend.documents.kinds.exchange import ChatExchange, ExchangeKind, TextExchange, prompt_messages, refuse_blank
+from tokenblend.documents.kinds.kind import Record
 from tokenblend.documents.records import BadRecordError
 
 
@@ -16,14 +17,14 @@ class PromptKind(ExchangeKind):
     def _verdicts(self, line: int, record: Record) -> tuple[str, ...]:
         return ()
 
-    def _exchange(self, line: int, record: Record) -> TextExchange | ChatExchange:
-        prompt = self._side(line, record, self.recipe.fields[0])
-        if not prompt:
-            raise DroppedRecordError("empty")
-        self._note_doubts(line, record, prompt)
+    def _sides(self, line: int, record: Record) -> list[Any]:
+        return [self._side(line, record, self.recipe.fields[0])]
+
+    def _exchange(self, line: int, record: Record, prompt: Any, *answers: Any) -> TextExchange | ChatExchange:
+        refuse_blank(prompt)
         if not self._is_chat(prompt):
             return TextExchange(prompt, [])
-        adapted = self._conversations.adapt(record, as_messages(prompt, "user"))
+        adapted = self._conversations.adapt(record, prompt_messages(prompt))
         roles = [message["role"] for message in adapted.messages]
         if "user" not in roles:
             raise BadRecordError("the prompt has no turn of the user")

@@ -4,8 +4,8 @@ import re
 from typing import Any, NamedTuple
 
 from tokenblend.documents.chat.messages import parsed_if_json
+from tokenblend.documents.kinds.exchange import ANSWER_MARK
 from tokenblend.documents.kinds.labelled import LABEL_FIELDS, holds_labels
-from tokenblend.documents.kinds.preference import ANSWER_MARK
 from tokenblend.documents.records import CONVERSATION_FIELDS, is_message
 from tokenblend.tools.init import answers
 from tokenblend.tools.init.columns import (
