@@ -65,6 +65,15 @@ def test_its_answers_are_cached(project, without_word, monkeypatch):
     assert project.source(path, max_samples=50).documents == 50
 
 
+def test_an_edit_takes_effect_with_a_new_version(project, without_word, monkeypatch):
+    without_word("river")
+    path = project.write("a.jsonl", ["river", "copper"])
+    assert texts_of(project.source(path)) == ["copper"]
+    monkeypatch.setattr(Mentions, "drops_text", lambda self, text: self.word not in text)
+    monkeypatch.setattr(Mentions, "version", 2)
+    assert texts_of(project.source(path)) == ["river"]
+
+
 def test_each_filter_has_a_key_of_the_blend_file_and_a_reason_of_its_own():
     assert FILTERS.keys() <= Blend.model_fields.keys()
     assert len({kind.reason for kind in FILTERS.values()}) == len(FILTERS)
@@ -81,6 +90,6 @@ def test_a_look_that_meets_only_dropped_documents_foretells_no_failure(project, 
 def test_a_benchmark_takes_no_filter():
     own_keys = FILTERS.keys() & Entry.model_fields.keys()
     assert own_keys == FilterOptions.model_fields.keys()
-    for key in own_keys:
+    for key, value in {"min_document_tokens": 5, "where": "score > 1"}.items():
         with pytest.raises(ValueError, match=f"read whole, as text; remove `{key}`"):
-            Benchmark.model_validate({"path": "a.jsonl", key: "5"})
+            Benchmark.model_validate({"path": "a.jsonl", key: value})
