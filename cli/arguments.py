@@ -46,13 +46,18 @@ def _worker_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def _sweep_arguments(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--variants", type=_at_least(1), metavar="N", help="sweep N weightings around the blend's own")
+    command.add_argument(
+        "--variants", type=_at_least(1), metavar="N", help="sweep N in all: the blend's own weights, and draws"
+    )
     command.add_argument(
         "--weights", metavar="FILE", help="sweep the rows of this table: a name, then a weight per source"
     )
 
 
-def _sweep_seed_argument(command: argparse.ArgumentParser) -> None:
+def _draw_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--around", metavar="FILE", help="draw the new variants around this proposal, such as fitted.yaml"
+    )
     command.add_argument(
         "--sweep-seed", type=_at_least(0), metavar="N", help="for the weightings; default: the blend's seed"
     )
@@ -157,7 +162,7 @@ def build_parser() -> argparse.ArgumentParser:
     sweep = add("sweep", "prepare many weightings of a blend, which share their tokens")
     _blend_arguments(sweep)
     _sweep_arguments(sweep)
-    _sweep_seed_argument(sweep)
+    _draw_arguments(sweep)
     sweep.add_argument("--workers", metavar="N", help="processes; default: one per usable CPU")
     sweep.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask scheduler's workers")
     sweep.add_argument("--force", action="store_true", help="recompute, and repair what differs")
@@ -173,7 +178,7 @@ def build_parser() -> argparse.ArgumentParser:
     _blend_arguments(annotate)
     _worker_arguments(annotate)
     _sweep_arguments(annotate)
-    _sweep_seed_argument(annotate)
+    _draw_arguments(annotate)
     _rank_arguments(annotate)
 
     merge = add("merge", "join Megatron datasets")

@@ -74,7 +74,8 @@ def sweep(arguments: Namespace) -> int:
     spec = load_spec(*_blend(arguments))
     from tokenblend.experiments.variants import as_sweep
 
-    return _launch_all([as_sweep(spec, arguments.variants, arguments.weights, arguments.sweep_seed)], arguments, [])
+    spec = as_sweep(spec, arguments.variants, arguments.weights, arguments.sweep_seed, arguments.around)
+    return _launch_all([spec], arguments, [])
 
 
 def _launch_all(specs: list[Spec], arguments: Namespace, only: list[str], locked: "Locked | None" = None) -> int:
@@ -224,7 +225,7 @@ def annotate(arguments: Namespace) -> int:
 
     rank, world_size = find_rank(arguments.rank, arguments.world_size)
     if arguments.variants or arguments.weights:
-        spec = as_sweep(spec, arguments.variants, arguments.weights, arguments.sweep_seed)
+        spec = as_sweep(spec, arguments.variants, arguments.weights, arguments.sweep_seed, arguments.around)
     context = make_context(spec, arguments.only)
     with showing_progress({name: context.progress[name] for name in context.wanted}):
         errors = {name: str(error) for name, error in annotate_share(context, rank, world_size).items()}

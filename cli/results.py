@@ -47,7 +47,8 @@ def print_result(result: BlendResult, blend: Blend) -> None:
     if result.variants:
         _print_variants(result)
         say(f"\n{verb} {counted(len(result.variants), 'variant')} in {result.output_dir}.")
-        say("index.json there lists each one's trainer arguments, and arguments/ has them a line each for a job array.")
+        say("report.html there compares them. index.json has each one's trainer arguments and a seed for its model.")
+        say("For a job array, arguments/ has a line for each.")
         say(f"After training: tokenblend fit {shlex.quote(f'{result.output_dir}/weights.csv')} LOSSES.csv")
 
 
@@ -136,7 +137,10 @@ def _print_arguments(
 def _print_variants(result: BlendResult) -> None:
     names = [source.name for source in result.sources[:_MOST_SHOWN_SOURCES]]
     shown = result.variants[:_MOST_SHOWN_VARIANTS]
-    rows = [(variant.name, *(f"{variant.weights.get(name, 0):.2%}" for name in names)) for variant in shown]
+    rows = [
+        (variant.name + " (baseline)" * variant.is_baseline, *(f"{variant.weights.get(name, 0):.2%}" for name in names))
+        for variant in shown
+    ]
     say()
     print_table(("variant", *names), rows)
     if (len(names), len(shown)) != (len(result.sources), len(result.variants)):

@@ -4,7 +4,7 @@ resolve ─┬─ tokenize[a] ─┬─ select ─┬─ merge[a] ── annotat
          └─ tokenize[b] ─┘          └─ merge[b] ── annotate[b] ─┘
 
 Only a blend with a teacher is annotated. Stages go up to the merges one after another. The variants of a sweep part
-ways at the exports.
+ways at the exports, or at the start if its sources compete for documents.
 """
 
 import logging
@@ -12,8 +12,9 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tokenblend.errors import Damaged, TokenblendError, explaining
-from tokenblend.experiments.sweep import Draw, WriteIndex, settle_variants
+from tokenblend.errors import Damaged, DataError, TokenblendError, explaining
+from tokenblend.experiments.sharing import blend_of_variant, competing_sources, largest_of_each, with_shared_caps
+from tokenblend.experiments.sweep import Draw, Drawn, WriteIndex, check_variants, sizes_found
 from tokenblend.export.job import describe_export
 from tokenblend.export.outputs import RECORDS, exports_of
 from tokenblend.export.room import check_room_to_export, check_room_to_merge
@@ -23,7 +24,7 @@ from tokenblend.flows.result import Outcome
 from tokenblend.flows.runners import Output, Pending, Runner
 from tokenblend.run.context import Context
 from tokenblend.selection.blend import ResolvedBlend
-from tokenblend.selection.recording import TokenizedSource
+from tokenblend.selection.recording import SelectedBlend, TokenizedSource
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.steps.annotate import Annotate, annotate_for_exports, check_room_to_annotate
 from tokenblend.steps.assemble import Assemble, AssembleStages
@@ -76,7 +77,7 @@ class _Pass:
                 self._run_sweep(context, blend, outcome)
             elif self._prepare_sources(context, blend, outcome):
                 self._assemble_all(context, [outcome])
-            if not (outcome.has_failed or outcome.published or outcome.index_changed is not None):  # as with `only`
+            if not (outcome.has_failed or outcome.published or outcome.indexed):  # as with `only`
                 self._annotate(context, list(outcome.parts.values()) or [outcome], context.wanted)
         return outcome
 
@@ -86,7 +87,7 @@ class _Pass:
             stage = context.within(spec)
             blend = self._one(BeginStage(stage, before.blend or blend, before.merged))
             outcome.parts[name] = before = Outcome(spec, blend)
-            if not self._prepare_sources(stage, blend, before):
+            if not self._prepare_sources(stage, blend, before, f"{name}: "):
                 return
         parts = list(outcome.parts.values())
         if not (published := self._assemble_all(context, parts)):
@@ -96,39 +97,90 @@ class _Pass:
         outcome.published = self._one(AssembleStages(context, stages, merged))
 
     def _run_sweep(self, context: Context, blend: ResolvedBlend, outcome: Outcome) -> None:
-        drawn = self._one(Draw(context, blend))
-        if not self._prepare_sources(context, drawn.blend, outcome):
+        drawn = self._draw(context, blend, outcome)
+        context, selected = context.within(drawn.spec), outcome.selected
+        if not selected:
             return
-        settled = settle_variants(drawn.specs, outcome.blend or blend, outcome.merged)
-        for name, (spec, own_blend) in settled.items():
-            outcome.parts[name] = replace(outcome, spec=spec, blend=own_blend, parts={})
-        if not (published := self._assemble_all(context, list(outcome.parts.values()))):
+        if competing := competing_sources(drawn.spec, selected):
+            if outcome.failures or not self._prepare_each_variant(context, drawn, competing, outcome):
+                return
+        elif self._merge(context, selected, outcome):
+            _share_all(drawn, outcome)
+        else:
             return
-        variants = dict(zip(settled, published, strict=True))
-        specs = {name: spec for name, (spec, _) in settled.items()}
-        outcome.index_changed = self._one(WriteIndex(context, specs, variants))
+        parts = list(outcome.parts.values())
+        with explaining():
+            check_variants(drawn.spec, [(part.spec, part.blend, part.merged) for part in parts if part.blend])
+        if published := self._assemble_all(context, parts):
+            outcome.indexed = self._one(WriteIndex(context, drawn, dict(zip(outcome.parts, published, strict=True))))
+        for part in parts:
+            outcome.failures |= part.failures  # the teacher's
 
-    def _prepare_sources(self, context: Context, blend: ResolvedBlend, outcome: Outcome) -> bool:
-        """Tokenize, select and merge. Tells whether every source is complete."""
-        spec = context.spec
-        prefix = f"{spec.stage}: " if spec.stage else ""
-        tokenized_before = {name: len(chunks.tokenized) for name, chunks in context.chunk_counts.items()}
+    def _draw(self, context: Context, blend: ResolvedBlend, outcome: Outcome) -> Drawn:
+        """Draw the variants and select for all of them, again if a source runs out whose limit then moves a draw."""
+        sizes = blend.budget.supply.sizes
+        drawn = self._one(Draw(context, blend, sizes))
         while True:
-            outcome.blend = blend
+            self._select(context.within(drawn.spec), drawn.blend, outcome)
+            if outcome.failures or not (outcome.blend and outcome.selected):
+                return drawn
+            known, sizes = sizes, sizes_found(sizes, outcome.blend, outcome.selected)
+            again = drawn if sizes == known else self._one(Draw(context, blend, sizes))
+            if again.blend.budget.asked == drawn.blend.budget.asked:
+                return drawn
+            drawn = again
+
+    def _prepare_each_variant(self, context: Context, drawn: Drawn, competing: list[str], outcome: Outcome) -> bool:
+        """Have each variant choose the competing sources as it would alone. Tells whether all are complete."""
+        assert outcome.blend and outcome.selected
+        for name, variant in drawn.variants.items():
+            blend = blend_of_variant(
+                variant.spec, outcome.blend, outcome.selected, competing, drawn.blend.budget.supply
+            )
+            outcome.parts[name] = part = Outcome(variant.spec)
+            if not self._prepare_sources(context.within(variant.spec), blend, part, f"{name}: "):
+                outcome.failures = {
+                    source: DataError(f"In variant {name}: {error}") for source, error in part.failures.items()
+                }
+                return False
+            part.spec = with_shared_caps(variant.spec, part.blend or blend, blend.budget.supply.shared)
+        prepared = {name: (part.blend, part.merged) for name, part in outcome.parts.items() if part.blend}
+        outcome.blend, outcome.merged = largest_of_each(outcome.blend, prepared)
+        return True
+
+    def _prepare_sources(self, context: Context, blend: ResolvedBlend, outcome: Outcome, prefix: str = "") -> bool:
+        """Tokenize, select and merge. Tells whether every source is complete. `prefix` starts the steps' labels."""
+        tokenized_before = {name: len(chunks.tokenized) for name, chunks in context.chunk_counts.items()}
+        self._select(context, blend, outcome, prefix)
+        is_complete = outcome.selected is not None and self._merge(context, outcome.selected, outcome, prefix)
+        for name, chunks in context.chunk_counts.items():
+            outcome.new_chunks[name] = len(chunks.tokenized) - tokenized_before[name]
+        return is_complete
+
+    def _select(self, context: Context, blend: ResolvedBlend, outcome: Outcome, prefix: str = "") -> None:
+        """Tokenize and select until the caps stand. If no source could be tokenized, nothing is selected."""
+        spec = context.spec
+        while True:
+            outcome.blend, outcome.selected = blend, None
             steps = {name: (prefix + name, Tokenize(context, name, blend)) for name in context.wanted}
             tokenized, outcome.failures = self._each(steps)
             tokenized |= _left_out_but_tokenized(context, blend)
             if not tokenized:
-                return False
+                return
             outcome.selected = selected = self._one(Select(context, tokenized))
             reweigh = Reweigh(context, blend, selected)
             if len(selected.sources) < len(spec.sources) or not reweigh.is_needed:
-                break
+                return
+            if spec.sweep and competing_sources(spec, selected):  # then each variant has sizes of its own
+                return
             # What a source cannot give goes to the others, which may then need more tokens, and run out in turn.
             caps, blend = blend.caps, self._one(reweigh)
             if blend.caps == caps:
                 outcome.blend = blend
-                break
+                return
+
+    def _merge(self, context: Context, selected: SelectedBlend, outcome: Outcome, prefix: str = "") -> bool:
+        spec = context.spec
         check_room_to_merge(context, selected)
         merges = {name: (prefix + name, Merge(context, name, selected)) for name in selected.sources}
         outcome.merged, unmerged = self._each(merges)
@@ -137,27 +189,26 @@ class _Pass:
             gathers = {name: (prefix + name, Gather(context, name, outcome.merged)) for name in outcome.merged}
             gathered, outcome.failures = self._each(gathers)
             outcome.merged = {name: source.merged for name, source in gathered.items()}
-        for name, chunks in context.chunk_counts.items():
-            outcome.new_chunks[name] = len(chunks.tokenized) - tokenized_before[name]
         return len(outcome.merged) == len(spec.sources)
 
     def _annotate(self, context: Context, blends: list[Outcome], names: Container[str]) -> bool:
         """Add the teacher's predictions to the merged sources of these names. Tells whether none has failed."""
         if not context.spec.blend.teacher:
             return True
-        steps: dict[tuple[str | None, str], tuple[str, Annotate]] = {}
+        steps: dict[tuple[str | None, str, str], tuple[str, Annotate]] = {}
         for part in blends:
             assert part.blend
             stage, within = part.spec.stage, context.within(part.spec)
             for name, merged in part.merged.items():
-                step = Annotate(within, name, part.blend, merged)
-                if name in names and (step.trains or (stage, name) not in steps):  # a sweep's variants share one step
-                    steps[stage, name] = f"{stage}: {name}" if stage else name, step
+                step, key = Annotate(within, name, part.blend, merged), (stage, name, merged.record.name)
+                if name in names and (step.trains or key not in steps):  # variants share the step of a shared source
+                    steps[key] = f"{stage}: {name}" if stage else name, step
         check_room_to_annotate([step for _, step in steps.values()])
         annotated, failures = self._each(steps)
         for part in blends:
-            part.merged |= {name: source for (stage, name), source in annotated.items() if stage == part.spec.stage}
-            part.failures |= {name: error for (stage, name), error in failures.items() if stage == part.spec.stage}
+            keys = {name: (part.spec.stage, name, merged.record.name) for name, merged in part.merged.items()}
+            part.merged |= {name: annotated[key] for name, key in keys.items() if key in annotated}
+            part.failures |= {name: failures[key] for name, key in keys.items() if key in failures}
         return not failures
 
     def _annotate_for_exports(self, context: Context, blends: list[Outcome]) -> bool:
@@ -234,6 +285,16 @@ class _Pass:
 
     def _one(self, step: Step[Output]) -> Output:
         return self._all({None: (_label(step.context), step)})[None]
+
+
+def _share_all(drawn: Drawn, outcome: Outcome) -> None:
+    blend = outcome.blend or drawn.blend
+    for name, variant in drawn.variants.items():
+        spec, own_blend = (
+            with_shared_caps(variant.spec, blend, blend.caps),
+            blend.with_budget(blend.budget.of_variant(name)),
+        )
+        outcome.parts[name] = replace(outcome, spec=spec, blend=own_blend, parts={})
 
 
 @explaining()

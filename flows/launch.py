@@ -49,16 +49,18 @@ def sweep(
     variants: int | None = None,
     weights: str | os.PathLike[str] | None = None,
     sweep_seed: int | None = None,
+    around: str | os.PathLike[str] | None = None,
     force: bool = False,
     **overrides: Any,
 ) -> BlendResult:
     """Prepare many weightings of a blend in output_dir/sweep. They share their tokens and their validation.
 
-    Give `variants`, to draw so many around the blend's own weights, or `weights`, a CSV file with a row for each.
+    Give `variants`, to have so many in all: the blend's own weights, and draws around them or `around` a proposal's
+    file. Or give `weights`, a CSV file with a row for each, which the blend's own follow.
     The rest is as for `prepare`. The result lists them as `variants`.
     """
     return _launch_or_raise(
-        make_context(as_sweep(load_spec(blend, overrides), variants, weights, sweep_seed), force=force)
+        make_context(as_sweep(load_spec(blend, overrides), variants, weights, sweep_seed, around), force=force)
     )
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from tokenblend.errors import TokenblendError, redact
+from tokenblend.experiments.sweep import Indexed
+from tokenblend.experiments.sweep_index import Entry
 from tokenblend.export.formats.megatron import with_phases
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.trainers import carries_masks, main_outputs, trainer_arguments
@@ -45,7 +47,7 @@ class Outcome:
     """A failure that belongs to no single source."""
     parts: dict[str, "Outcome"] = field(default_factory=dict)
     """Its stages, or a sweep's variants."""
-    index_changed: bool | None = None
+    indexed: Indexed | None = None
     """None until a sweep has written its index."""
 
     @property
@@ -66,13 +68,13 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
     spec, published = context.spec, outcome.published
     stages = [_stage(context, part) for part in outcome.parts.values()] if spec.stages else []
     sources = _over_stages(context, outcome, stages) if spec.stages else _sources(context, outcome)
-    is_swept = outcome.index_changed is not None
-    variants = [_variant(name, part) for name, part in outcome.parts.items()] if is_swept else []
+    indexed = outcome.indexed
+    variants = [_variant(indexed.entries[name], part) for name, part in outcome.parts.items()] if indexed else []
     warnings = list(_input_warnings(outcome))
     if published:
         warnings += published.warnings
-    elif is_swept:
-        warnings += _sweep_warnings(outcome)
+    elif indexed:
+        warnings += indexed.warnings
     elif not outcome.has_failed:
         last = [*outcome.parts.values()][-1] if outcome.parts else outcome
         undone = (name for name in last.spec.sources if name not in last.merged)
@@ -85,7 +87,7 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
         warnings=warnings,
         version=published.manifest.version if published else None,
         changed=bool(published and published.changed)
-        or bool(outcome.index_changed)
+        or bool(indexed and indexed.changed)
         or any(one.changed for one in variants),
         trainer_arguments={} if spec.stages else _arguments(outcome),
         error=str(outcome.error) if outcome.error else None,
@@ -126,18 +128,20 @@ def _stage(context: Context, stage: Outcome) -> StageResult:
     )
 
 
-def _variant(name: str, variant: Outcome) -> VariantResult:
+def _variant(entry: Entry, variant: Outcome) -> VariantResult:
     assert variant.published
     manifest = variant.published.manifest
     return VariantResult(
-        name=name,
+        name=entry.name,
         output_dir=redact(variant.spec.blend.output_dir),
         version=manifest.version,
         changed=variant.published.changed,
         weights={source.name: source.weight for source in manifest.sources},
-        trainer_arguments=_arguments(variant),
+        trainer_arguments=entry.trainer_arguments,
         content_id=manifest.content_id,
         changes=variant.published.changes,
+        seed=entry.seed,
+        is_baseline=entry.is_baseline,
     )
 
 
@@ -151,29 +155,15 @@ def _input_warnings(outcome: Outcome) -> Iterator[str]:
             yield from (f"{name}: {warning}" for warning in resolved.listing.warnings)
 
 
-def _common_and_a_few(by_variant: dict[str, list[str]]) -> tuple[list[str], int]:
-    """Give the lines that hold for all variants, then the first few of the rest, and count those that are left out."""
-    counts = Counter(line for lines in by_variant.values() for line in lines)
-    common = [line for line, count in counts.items() if count == len(by_variant)]
-    others = named_warnings(
-        {name: [line for line in lines if line not in common] for name, lines in by_variant.items()}
-    )
-    return common + others[:_MOST_OF_VARIANTS], len(others[_MOST_OF_VARIANTS:])
-
-
-def _sweep_warnings(outcome: Outcome) -> list[str]:
-    published = {name: part.published for name, part in outcome.parts.items() if part.published}
-    warnings, more = _common_and_a_few({name: one.warnings for name, one in published.items()})
-    if more:
-        warnings.append(f"Single variants have {more:,} more warnings, each in its report.html.")
-    if not any(source.valid for one in published.values() for source in one.manifest.sources):
-        warnings.append("The variants have no validation set, so their losses cannot be compared. Add `validation`.")
-    return warnings
-
-
 def _sweep_changes(variants: list[VariantResult]) -> list[str]:
-    changes, more = _common_and_a_few({one.name: one.changes for one in variants})
-    return changes + ([f"And {more:,} more of single variants."] if more else [])
+    """Give the changes that hold for all variants, then the first few of the rest."""
+    counts = Counter(line for variant in variants for line in variant.changes)
+    common = [line for line, count in counts.items() if count == len(variants)]
+    others = named_warnings(
+        {variant.name: [line for line in variant.changes if line not in common] for variant in variants}
+    )
+    more = len(others[_MOST_OF_VARIANTS:])
+    return common + others[:_MOST_OF_VARIANTS] + ([f"And {more:,} more of single variants."] if more else [])
 
 
 def _sources(context: Context, outcome: Outcome) -> list[SourceResult]:

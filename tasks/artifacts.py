@@ -3,7 +3,7 @@
 import contextlib
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from uuid import UUID
 
 from prefect import get_client
@@ -16,9 +16,10 @@ from tokenblend.hashing import key_of
 from tokenblend.results import BlendResult, SourceResult
 from tokenblend.store.manifest import open_version
 from tokenblend.tools.args import arguments_for
-from tokenblend.wording import counted, short_count
+from tokenblend.wording import counted, short_count, some_of
 
 _FOLDER = re.compile(r"(?:^|(?<= ))(?:\w+:/)?/\S*/(?=\S)")
+_MOST_VARIANTS = 100
 
 
 def artifact_key(*words: str) -> str:
@@ -111,8 +112,18 @@ def _summary(blend: str, result: BlendResult) -> str:
     if result.content_id:
         lines.append(f"**Content id:** {result.content_id}")
     lines += [f"**Warning:** {as_text(warning)}" for warning in result.warnings]
+    lines += _variant_lines(result)
     lines += [f"**{name}:**\n\n{textwrap.indent(text, '    ', bool)}" for name, text in arguments.items()]
     return "\n\n".join(lines)
+
+
+def _variant_lines(result: BlendResult) -> Iterator[str]:
+    for variant in result.variants[:_MOST_VARIANTS]:
+        shares = (f"{as_text(name)} {weight:.1%}" for name, weight in variant.weights.items())
+        what = "Baseline" if variant.is_baseline else "Variant"
+        yield f"**{what}** {as_text(variant.name)}, seed {variant.seed}: {some_of(shares, 8)}"
+    if result.variants:
+        yield f"{as_text(f'{result.output_dir}/report.html')} compares all {len(result.variants):,}."
 
 
 def _emit_events(blend: str, result: BlendResult, superseded: Sequence[str]) -> None:

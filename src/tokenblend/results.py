@@ -97,6 +97,10 @@ class VariantResult:
     trainer_arguments: dict[str, str]
     content_id: str | None = None
     changes: list[str] = field(default_factory=list)
+    seed: int | None = None
+    """For the model. Only variants that repeat another's weights have one of their own."""
+    is_baseline: bool = False
+    """Whether it has the blend's own weights."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +128,7 @@ class BlendResult:
     stages: list[StageResult] = field(default_factory=list)
     """With stages, `sources` holds their totals, and each stage has its own `trainer_arguments` and `exports`."""
     variants: list[VariantResult] = field(default_factory=list)
-    """For a sweep. `sources` then holds the tokens that the variants share, and `version` is None."""
+    """For a sweep. `sources` then holds the most that they have of each source, and `version` is None."""
     content_id: str | None = None
     """Equal wherever the same tokens were made at the same weights."""
     changes: list[str] = field(default_factory=list)

@@ -116,7 +116,8 @@ def test_a_variant_holds_only_what_it_draws_and_validates_on_a_source_at_weight_
                 tokens = sum(len(reference().encode(text)) + 1 for text in documents if text.startswith(name))
                 drawn = 8000 * variant.weights.get(name, 0)
                 assert drawn <= tokens <= (drawn and drawn + 150)
-        assert variant.trainer_arguments["megatron_loss_per_source"].endswith("--validation-set-names web code")
+        flags = variant.trainer_arguments["megatron_loss_per_source"].removesuffix(f" --seed {variant.seed}")
+        assert flags.endswith("--validation-set-names web code")
 
 
 def documents_in(paths):

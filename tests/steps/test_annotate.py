@@ -168,7 +168,7 @@ def test_equal_contexts_are_computed_once_and_only_for_the_sources_asked_for(pro
 
 def test_a_sweep_computes_what_some_variant_has(project, vllm, keys):
     weights = project.write("weights.csv", b"run,a,b,c\nx,1,3,0\ny,3,1,0\nz,1,0,0\n")
-    sources = [source(project, name, 20) for name in "abc"]
+    sources = [source(project, name, 20, weight=int(name != "c")) for name in "abc"]
     blend = project.blend(*sources, target_tokens=100, caps={"c": 50}, validation={"documents": 1}, **keys)
     result = sweep_steps(blend, weights=weights)
     versions = [open_blend(variant.output_dir)[1] for variant in result.variants]
@@ -179,6 +179,18 @@ def test_a_sweep_computes_what_some_variant_has(project, vllm, keys):
     assert computed(result) == sum(map(len, asked(vllm)))
     assert [set(one.predictions) for one in versions[2].sources] == [{"train", "valid"}, {"valid"}, {"valid"}]
     assert not any(verify(variant.output_dir).problems for variant in result.variants)
+
+
+def test_variants_that_choose_their_own_documents_get_their_own_predictions(project, vllm, keys):
+    rows = texts(16, words=6)
+    sources = project.write("a.jsonl", rows[:12]), project.write("b.jsonl", rows[4:])
+    table = project.write("weights.csv", b"run,a,b\nx,1,0\ny,0,1\nz,3,1\n")
+    result = sweep_steps(project.blend(*sources, target_tokens=120, dedup="exact", **keys), weights=table)
+    versions = [open_blend(variant.output_dir)[1] for variant in result.variants]
+    prefixes = {prefix for version in versions for _, prefix in version.weighted_prefixes("train")}
+    assert_each_once(vllm, {tuple(ids) for prefix in prefixes for ids in read_prefix(prefix)})
+    assert len(prefixes) > 2 and computed(result) == sum(map(len, asked(vllm)))
+    assert all(one.predictions["train"].tokens == one.counts.tokens for version in versions for one in version.sources)
 
 
 def test_ranks_and_runs_at_the_same_time_compute_nothing_twice(project, vllm, keys):

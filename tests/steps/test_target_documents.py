@@ -72,7 +72,7 @@ def test_a_small_source_repeats_to_its_exact_share(project, monkeypatch, span_by
     rows = rows_of(project.out)
     assert Counter(tags(rows)) == {"few": 25, "many": 50} and result.sources[0].epochs == 25 / 7
     assert Counter(Counter(row["id"] for row in rows).values()) == {1: 50, 3: 3, 4: 4}
-    assert "few has 7 documents and its cap is 25, so it repeats: 3.57 epochs." in result.warnings
+    assert "few has 7 documents and its weight draws 25, so it repeats: 3.57 epochs." in result.warnings
 
 
 def test_every_export_holds_the_budget_and_the_commands_know_it(project):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tokenblend
-from support import digest, rewrite_record, run_steps, texts
+from support import digest, rewrite_record, run_steps, sweep_steps, texts
 from tokenblend.cli.main import main
 from tokenblend.fs.folder import Folder
 from tokenblend.store.layout import Store
@@ -102,6 +102,16 @@ def test_every_kind_of_version_opens_loads_and_traces(experiment, folder):
     assert len(tokenblend.load(experiment / folder, seq_length=16)[0]["input_ids"]) == 16
     [traced] = trace_document(Version.open(str(experiment / folder)), "text", "train", 0).samples[0].documents
     assert traced.text.startswith(f"Note {traced.row - 1}:")
+
+
+def test_an_old_sweep_keeps_its_weights_and_gains_the_baseline(experiment):
+    table = experiment / "proxy/sweep/weights.csv"
+    before, result = table.read_text(), sweep_steps(experiment / "proxy.yaml", 4)
+    assert [variant.is_baseline for variant in result.variants] == [False, False, True, False]
+    assert table.read_text().startswith(before) and len(table.read_text().splitlines()) == 5
+    assert result.variants[1].weights["text"] == pytest.approx(float(before.splitlines()[2].split(",")[1]))
+    assert not verify(result.variants[1].output_dir).problems
+    assert not verify(str(experiment / "proxy/sweep/run-001/versions/f16f442cf74ebec3a9ed")).problems
 
 
 def test_the_cache_keys_are_pinned(project):

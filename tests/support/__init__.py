@@ -157,8 +157,9 @@ def locked_steps(version, blend=None, **overrides):
     return run_with(context, lambda: run_dag(context, InLine()))
 
 
-def sweep_steps(blend, variants=None, weights=None, seed=None, **overrides):
-    context = make_context(as_sweep(load_spec(blend, overrides), variants, weights, seed), backend=InThisProcess)
+def sweep_steps(blend, variants=None, weights=None, seed=None, around=None, **overrides):
+    spec = as_sweep(load_spec(blend, overrides), variants, weights, seed, around)
+    context = make_context(spec, backend=InThisProcess)
     return run_with(context, lambda: run_dag(context, InLine()))
 
 

@@ -1,8 +1,8 @@
 """The blend that a proposal extends: where it is, its real budget, and the shares that its sources can fill."""
 
-import json
 import math
 import os
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,49 +10,62 @@ from fractions import Fraction
 from typing import Any
 
 from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.experiments.sweep_index import SweepIndex, read_index
+from tokenblend.experiments.variants import is_same_mix, next_drawn_number
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.budget import Shares, as_weights, shares, sized_sources, within_limits
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import absolute, load_spec
-from tokenblend.store.layout import SWEEP_INDEX
+from tokenblend.store.layout import SWEEP
 from tokenblend.tools.plan import plan
 from tokenblend.wording import short_count, some_of
 
 _MANY_EPOCHS = 4
 
 
-def _index_beside(weights_url: str) -> dict[str, Any]:
-    """Read the index of the sweep that wrote a table of weights, if one did."""
-    try:
-        index = json.loads(Folder(weights_url.rpartition("/")[0]).read_if_there(SWEEP_INDEX) or b"{}")
-    except ValueError:  # someone else's file
-        return {}
-    return index if isinstance(index, dict) else {}
+def _folder_of(weights_url: str) -> str:
+    return weights_url.rpartition("/")[0]
 
 
-def _blend_of_sweep(weights_url: str) -> str | None:
-    blend = _index_beside(weights_url).get("blend")
-    return absolute(blend, weights_url.rpartition("/")[0]) if isinstance(blend, str) else None
+def index_beside(weights_url: str) -> SweepIndex:
+    """Read the index of the sweep that wrote a table of weights. It is empty if none did."""
+    return read_index(Folder(_folder_of(weights_url)))
 
 
-def unlike_the_sweep(spec: Spec, weights_url: str) -> Iterator[str]:
+def _overridden(spec: Spec, index: SweepIndex) -> Iterator[tuple[str, str, str]]:
+    """Give each key whose flag the sweep was made with, that value, and the blend file's."""
+    for key, swept, own in (("tokenizer", index.tokenizer, spec.blend.tokenizer), ("store", index.store, spec.store)):
+        if swept and swept != redact(own):
+            yield key, swept, redact(own)
+
+
+def unlike_the_sweep(spec: Spec, index: SweepIndex) -> Iterator[str]:
     """Warn if the sweep was made with flags that overrode the blend file, which the proposal extends as it is."""
-    index = _index_beside(weights_url)
-    for key, own in (("tokenizer", spec.blend.tokenizer), ("store", spec.store)):
-        if index.get(key, redact(own)) != redact(own):
-            yield (
-                f"The sweep's {key} was {index[key]}, and the proposal's is {redact(own)}. For the same, run it with "
-                f"--{key}."
-            )
+    for key, swept, own in _overridden(spec, index):
+        yield f"The sweep's {key} was {swept}, and the proposal's is {own}. For the same, run it with --{key}."
 
 
-def load_base(blend: str | os.PathLike[str] | None, weights_url: str) -> Spec | None:
+def next_round(spec: Spec, index: SweepIndex, weights_url: str, proposal: str | None, more: int) -> str:
+    """Give the command that adds so many variants to the sweep."""
+    words = ["tokenblend", "sweep", spec.file or "", "--variants", str(next_drawn_number(index.entries) + more)]
+    if proposal:
+        words += ["--around", proposal]
+    for key, swept, _ in _overridden(spec, index):
+        words += [f"--{key}", swept]
+    if index.target and (index.target, index.unit) != (spec.blend.target, spec.blend.unit.value):
+        words += [f"--target-{index.unit}", str(index.target)]
+    if (output_dir := _folder_of(weights_url).removesuffix(f"/{SWEEP}")) != spec.blend.output_dir:
+        words += ["--output-dir", output_dir]
+    return shlex.join(map(redact, words))
+
+
+def load_base(blend: str | os.PathLike[str] | None, index: SweepIndex, weights_url: str) -> Spec | None:
     if blend is not None:
         return load_spec(os.fspath(blend))
-    if (found := _blend_of_sweep(weights_url)) is None:
+    if index.blend is None:
         return None
     try:
-        return load_spec(found)
+        return load_spec(absolute(index.blend, _folder_of(weights_url)))
     except BlendFileError as error:
         raise BlendFileError(
             f"Cannot use the blend that this sweep was made from; give it with --blend. {error}"
@@ -93,6 +106,11 @@ class Base:
         limits = {name: Fraction(str(limit)) for name, limit in self.limits().items()}
         allowed = within_limits(self.spec.whole_tree, self.asked, limits) or self.asked
         return {name: float(share) for name, share in allowed.items()}
+
+    def swept_shares(self, index: SweepIndex) -> dict[str, float] | None:
+        """Give the shares that the blend's own weights had in a sweep, whose limits may rest on other sizes."""
+        own = {name: float(share) for name, share in self.asked.items()}
+        return next((entry.weights for entry in index.entries.values() if is_same_mix(entry.asked or {}, own)), None)
 
     def epochs(self, shares: Mapping[str, float]) -> dict[str, float]:
         budget = self.budget or 0

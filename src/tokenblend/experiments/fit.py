@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenblend.errors import BlendFileError, explaining, redact
 from tokenblend.experiments import cautions
-from tokenblend.experiments.base_blend import load_base, measure_base, unlike_the_sweep
+from tokenblend.experiments.base_blend import index_beside, load_base, measure_base, next_round, unlike_the_sweep
 from tokenblend.experiments.fit_page import render_fit
 from tokenblend.experiments.laws import Floats, Model, fit_model, mean_of, rank_correlation
 from tokenblend.experiments.proposal import find_candidate
@@ -17,6 +17,7 @@ from tokenblend.experiments.runs import Runs, join_runs
 from tokenblend.experiments.tables import read_shares, read_table
 from tokenblend.results import Baseline, CrossValidation, FitResult, Gain, MetricFit
 from tokenblend.spec.loading import absolute
+from tokenblend.wording import counted
 
 Location = str | os.PathLike[str]
 _SAME_SHARE = 1e-3
@@ -47,7 +48,8 @@ def fit(
     if weights_url == losses_url:
         raise BlendFileError("The weights and the losses must be two tables, each with the run in its first column.")
     tables = read_table(weights_url), read_table(losses_url)
-    spec = load_base(blend, weights_url)
+    index = index_beside(weights_url)
+    spec = load_base(blend, index, weights_url)
     if files := None if output is None else ProposalFiles(output):
         files.check(spec)
     sources = [source.name for source in spec.whole_tree.leaves()] if spec else None
@@ -55,7 +57,7 @@ def fit(
     asked_names, asked_shares = _rows_to_predict(predict, runs.sources)
     base = measure_base(spec, runs.sources) if spec else None
     limits = base.limits() if base else {}
-    baseline = _baseline(runs, base.own_shares() if base else {})
+    baseline = _baseline(runs, (base.swept_shares(index) or base.own_shares()) if base else {})
 
     models = {metric: fit_model(runs.shares, values) for metric, values in runs.losses.items()}
     law = mean_of([model.law for model in models.values()])
@@ -69,9 +71,15 @@ def fit(
         for metric, model in models.items()
     ]
     best = int(runs.mean_losses.argmin())
+    advice = _CONFIRM
+    if not is_clear:
+        advice, more = _how_to_settle(candidate.gain, len(runs.names))
+        if spec and index.variants:
+            command = next_round(spec, index, weights_url, files.blend_file if files else None, more)
+            advice += f" To add {counted(more, 'run')}: {command}"
     result = FitResult(
         verdict="change" if is_clear else "keep",
-        advice=_CONFIRM if is_clear else _how_to_settle(candidate.gain, len(runs.names)),
+        advice=advice,
         baseline=_described(baseline, float(law.predict(baseline)), runs),
         candidate=runs.by_source(candidate.shares),
         gain=candidate.gain,
@@ -100,7 +108,7 @@ def fit(
             *(cautions.about_range(runs, "proposal", proposal) if is_clear else ()),
             *cautions.about_predictions(runs, asked_names, asked_shares),
             *(base.cautions(shares) if base and is_clear else ()),
-            *(unlike_the_sweep(spec, weights_url) if spec else ()),
+            *(unlike_the_sweep(spec, index) if spec else ()),
         ],
     )
     if files:
@@ -125,15 +133,18 @@ def _described(baseline: Floats, predicted_loss: float, runs: Runs) -> Baseline:
     )
 
 
-def _how_to_settle(gain: Gain, runs: int) -> str:
+def _how_to_settle(gain: Gain, runs: int) -> tuple[str, int]:
+    """Give the advice, and how many runs a next round should have."""
     # The interval narrows with the root of the runs. At 1.4 times the gain's margin, it clears 0 four times in five.
     needed = runs * (1.4 * (gain.high - gain.mean) / gain.mean) ** 2 if gain.mean > 0 else math.inf
     if 0 < needed - runs <= _MOST_MORE_RUNS * runs:
-        return f"About {math.ceil(needed - runs):,} more runs would settle it, or fewer with more tokens each."
-    return (
+        more = math.ceil(needed - runs)
+        return f"About {more:,} more runs would settle it, or fewer with more tokens each.", more
+    advice = (
         "No gain is in sight, and more runs like these are unlikely to show one. To look further, train each run on "
         "more tokens, or vary the weights more."
     )
+    return advice, runs
 
 
 def _rows_to_predict(table: Location | None, sources: list[str]) -> tuple[list[str], Floats]:

@@ -1,113 +1,196 @@
 """The steps that a sweep adds to the DAG. Its sources are prepared once, at the most that any variant draws."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from tokenblend.errors import DataError, redact
-from tokenblend.experiments.tables import table_bytes
-from tokenblend.experiments.variants import drawn_variants
+from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.experiments.sweep_index import GIVEN_WEIGHTS, PAGE, WEIGHTS, Entry, SweepIndex, read_index
+from tokenblend.experiments.tables import read_shares, read_table, table_bytes
+from tokenblend.experiments.variants import Variant, cautions, choose_variants, refuse_other_weights
+from tokenblend.export.formats.megatron import seed_of
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.shares import source_records
 from tokenblend.export.trainers import trainer_arguments
 from tokenblend.fs.folder import Folder
 from tokenblend.selection.blend import ResolvedBlend
+from tokenblend.selection.recording import SelectedBlend
 from tokenblend.spec.budget import make_budget
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.step import Step
 from tokenblend.store.layout import SWEEP, SWEEP_INDEX
+from tokenblend.store.manifest import read_current
 from tokenblend.versions.write import Published
 
 
-class Variants(msgspec.Struct, frozen=True):
+class Drawn(msgspec.Struct, frozen=True):
+    spec: Spec
+    """The sweep, which now lists every variant."""
     blend: ResolvedBlend
-    specs: dict[str, Spec]
+    variants: dict[str, Variant]
+    own: dict[str, float]
+    """The shares that the blend's own weights ask for."""
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
-class Draw(Step[Variants]):
+class Draw(Step[Drawn]):
     """Decides on the variants, and on caps that serve them all."""
 
     task = "draw"
     blend: ResolvedBlend
+    sizes: Mapping[str, int]
+    """Of the sources that are known to run out."""
 
-    def make(self) -> Variants:
+    def make(self) -> Drawn:
         spec, blend = self.context.spec, self.blend
         assert spec.sweep
-        specs = spec.sweep.listed or drawn_variants(spec, blend.budget.asked[""])
+        own = {name: float(share) for name, share in blend.budget.asked[""].items()}
+        variants = choose_variants(spec, blend, own, self.sizes, read_index(_folder_of(spec)).entries)
+        specs = {name: variant.spec for name, variant in variants.items()}
+        listing = replace(spec, sweep=spec.sweep._replace(listed=specs))
         asked = {name: blend.asked_shares(variant) for name, variant in specs.items()}
-        return Variants(blend.with_budget(make_budget(spec, asked, blend.budget.supply)), specs)
+        budget = make_budget(listing, asked, blend.budget.supply)
+        return Drawn(listing, blend.with_budget(budget), variants, own, list(cautions(spec, blend, variants)))
 
 
-def settle_variants(
-    specs: Mapping[str, Spec], blend: ResolvedBlend, merged: Mapping[str, MergedSource]
-) -> dict[str, tuple[Spec, ResolvedBlend]]:
-    """Give each variant the shared caps, so that its config.yaml makes it again. All are checked before any is made."""
-    caps, settled = {name: cap for name, cap in blend.caps.items() if cap}, {}
-    for name, spec in specs.items():
-        settled[name] = spec.with_keys(name, caps=caps), blend.with_budget(blend.budget.of_variant(name))
+def sizes_found(known: Mapping[str, int], blend: ResolvedBlend, selected: SelectedBlend) -> dict[str, int]:
+    """Add the sources that have run out. Sizes only shrink, so drawing again comes to an end."""
+    found = list(blend.budget.supply.sizes.items())
+    for name, source in selected.sources.items():
+        size = blend.budget.unit.of(source.record.counts.tokens, source.record.counts.documents)
+        if size < (source.request.cap or 0):
+            found.append((name, size))
+    return dict(sorted([*known.items(), *found], key=lambda item: -item[1]))
+
+
+def check_variants(spec: Spec, variants: list[tuple[Spec, ResolvedBlend, Mapping[str, MergedSource]]]) -> None:
+    """Check every variant's epochs, and that its name keeps its weights, before any is published."""
+    folder, known = _folder_of(spec), _known_entries(spec)
+    unlisted = [variant.name for variant, _, _ in variants if variant.name not in known]
+    before = {name: entry.weights for name, entry in known.items()}
+    for name, current in zip(unlisted, folder.each(lambda name: read_current(folder / name), unlisted), strict=True):
+        if current:  # a sweep stopped before its index
+            before[name] = {source.name: source.weight for source in current[1].sources}
+    for variant, blend, merged in variants:
         try:
-            source_records(*settled[name], merged)
+            weights = {record.name: record.weight for record in source_records(variant, blend, merged)}
         except DataError as error:
-            raise DataError(f"Variant {name}: {error}") from None
-    return settled
+            raise DataError(f"Variant {variant.name}: {error}") from None
+        refuse_other_weights(variant, before.get(variant.name, weights), weights)
+
+
+class Indexed(msgspec.Struct, frozen=True):
+    entries: dict[str, Entry]
+    warnings: list[str]
+    """Few, and the worst first."""
+    changed: bool
 
 
 @dataclass(frozen=True)
-class WriteIndex(Step[bool]):
-    """Writes the weights, and what a job array needs. Its output is whether any of that changed."""
+class WriteIndex(Step[Indexed]):
+    """Writes the weights, the page, and what a job array needs."""
 
     task = "index"
-    specs: Mapping[str, Spec]
-    variants: Mapping[str, Published]
+    drawn: Drawn
+    published: Mapping[str, Published]
 
-    def make(self) -> bool:
-        return _write_index(self.context.spec, self.specs, self.variants)
+    def make(self) -> Indexed:
+        from tokenblend.experiments.sweep_page import few_warnings, render_sweep
 
-    def was_cached(self, output: bool) -> bool:
-        return not output
-
-
-def _write_index(spec: Spec, specs: Mapping[str, Spec], variants: Mapping[str, Published]) -> bool:
-    folder = Folder(spec.blend.output_dir) / SWEEP
-    weights = {name: {one.name: one.weight for one in made.manifest.sources} for name, made in variants.items()}
-    sources = [name for name in spec.sources if any(mix.get(name) for mix in weights.values())]
-    arguments = {
-        name: trainer_arguments(made.manifest, specs[name].blend, redact(made.folder.url))
-        for name, made in variants.items()
-    }
-    listed = [
-        {
-            "name": name,
-            "output_dir": redact(specs[name].blend.output_dir),
-            "version": made.manifest.version,
-            "content_id": made.manifest.content_id,
-            "weights": {source: weights[name].get(source, 0.0) for source in sources},
-            "trainer_arguments": arguments[name],
-        }
-        for name, made in variants.items()
-    ]
-    files = {
-        "weights.csv": table_bytes(
-            sources, {name: [mix.get(one, 0.0) for one in sources] for name, mix in weights.items()}
-        )
-    }
-    for trainer in next(iter(arguments.values())):
-        lines = [one.get(trainer, "\n") for one in arguments.values()]
-        if all(line.startswith("-") and "\n" not in line for line in lines):
-            files[f"arguments/{trainer}.txt"] = "".join(f"{line}\n" for line in lines).encode(
-                "utf-8", "surrogateescape"
+        spec, folder, index = self.context.spec, _folder_of(self.context.spec), self._index()
+        manifests = {name: version.manifest for name, version in self.published.items()}
+        warnings = []
+        if not any(source.valid for manifest in manifests.values() for source in manifest.sources):
+            warnings.append(
+                "The variants have no validation set, so their losses cannot be compared. Add `validation`."
             )
-    made_with = {"blend": spec.file, "tokenizer": spec.blend.tokenizer, "store": spec.store}
-    index = {key: value and redact(value) for key, value in made_with.items()} | {"variants": listed}
-    files[SWEEP_INDEX] = json.dumps(index, indent=1).encode() + b"\n"
-    own = (f"arguments/{file.name}" for file in (folder / "arguments").files() if file.name.endswith(".txt"))
-    folder.delete(*(name for name in own if name not in files))
-    changed = {name: data for name, data in files.items() if folder.read_if_there(name) != data}
-    if "weights.csv" in changed and spec.sweep and spec.sweep.table == redact(folder.path("weights.csv")):
-        folder.write("weights.given.csv", folder.read("weights.csv"))  # the user's own, about to be rewritten
-    for name, data in changed.items():
-        folder.write(name, data)
-    return bool(changed)
+        page = render_sweep(spec, index, manifests, self.drawn.own, warnings).encode("utf-8", "replace")
+        files = {
+            WEIGHTS: _weights_table(index),
+            **dict(_argument_files(index)),
+            PAGE: page,
+            SWEEP_INDEX: index.encode(),
+        }
+        stored = (f"arguments/{file.name}" for file in (folder / "arguments").files() if file.name.endswith(".txt"))
+        folder.delete(*(name for name in stored if name not in files))
+        changed = {name: data for name, data in files.items() if folder.read_if_there(name) != data}
+        if WEIGHTS in changed and _was_given_its_own_table(spec):
+            folder.write(GIVEN_WEIGHTS, folder.read(WEIGHTS))
+        for name, data in changed.items():
+            folder.write(name, data)
+        of_variants = {name: version.warnings for name, version in self.published.items()}
+        told = [*warnings, *self.drawn.warnings, *few_warnings(spec, index, of_variants)]
+        return Indexed(index.entries, told, bool(changed))
+
+    def was_cached(self, output: Indexed) -> bool:
+        return not output.changed
+
+    def _index(self) -> SweepIndex:
+        spec, known = self.context.spec, _known_entries(self.context.spec)
+        entries = {name: self._entry(name, known.get(name)) for name in self.published}
+        earlier = [entry for name, entry in known.items() if name not in entries]
+        used = {name for entry in (*entries.values(), *earlier) for name, weight in entry.weights.items() if weight}
+        sources = [source.name for source in spec.whole_tree.leaves() if source.name in used]
+        sources += sorted(used.difference(sources))
+        for entry in (*entries.values(), *earlier):
+            entry.weights = {name: entry.weights.get(name, 0.0) for name in sources}
+        return SweepIndex(
+            blend=spec.file and redact(spec.file),
+            tokenizer=redact(spec.blend.tokenizer),
+            store=redact(spec.store),
+            target=spec.blend.target,
+            unit=spec.blend.unit.value,
+            variants=list(entries.values()),
+            earlier=earlier,
+        )
+
+    def _entry(self, name: str, known: Entry | None) -> Entry:
+        variant, published = self.drawn.variants[name], self.published[name]
+        blend, manifest = variant.spec.blend, published.manifest
+        return Entry(
+            name=name,
+            output_dir=redact(blend.output_dir),
+            version=manifest.version,
+            content_id=manifest.content_id,
+            seed=seed_of(blend.trainer),
+            is_baseline=variant.is_baseline,
+            weights=known.weights if known else {source.name: source.weight for source in manifest.sources},
+            trainer_arguments=trainer_arguments(manifest, blend, redact(published.folder.url)),
+            asked=variant.asked,
+            repeat=variant.repeat,
+            drawn_with=variant.drawn_with,
+        )
+
+
+def _folder_of(spec: Spec) -> Folder:
+    return Folder(spec.blend.output_dir) / SWEEP
+
+
+def _was_given_its_own_table(spec: Spec) -> bool:
+    return bool(spec.sweep and spec.sweep.table == redact(_folder_of(spec).path(WEIGHTS)))
+
+
+def _known_entries(spec: Spec) -> dict[str, Entry]:
+    """List the variants that the folder has had. Without its index, weights.csv still has their weights."""
+    folder = _folder_of(spec)
+    entries = read_index(folder).entries
+    if not entries and folder.size_bytes(WEIGHTS) and not _was_given_its_own_table(spec):
+        with contextlib.suppress(BlendFileError):  # it is damaged
+            rows = read_shares(read_table(folder.path(WEIGHTS)))
+            entries = {name: Entry(name=name, weights=weights) for name, weights in rows.items()}
+    return entries
+
+
+def _weights_table(index: SweepIndex) -> bytes:
+    rows = {name: list(entry.weights.values()) for name, entry in index.entries.items()}
+    return table_bytes(list(index.variants[0].weights), rows)
+
+
+def _argument_files(index: SweepIndex) -> Iterator[tuple[str, bytes]]:
+    for trainer in index.variants[0].trainer_arguments:
+        lines = [entry.trainer_arguments.get(trainer, "\n") for entry in index.variants]
+        if all(line.startswith("-") and "\n" not in line for line in lines):
+            yield f"arguments/{trainer}.txt", "".join(f"{line}\n" for line in lines).encode("utf-8", "surrogateescape")

@@ -143,7 +143,7 @@ def render_report(
     for source in manifest.sources:
         for benchmark, count in source.benchmark_hits.items():
             hit_counts.setdefault(benchmark, {})[source.name] = count
-    return _render(
+    return render(
         "page.html.jinja",
         manifest=manifest,
         warnings=grouped_warnings(manifest.warnings, spec.sources),
@@ -172,7 +172,7 @@ def render_stages(manifest: Manifest, stages: dict[str, Manifest]) -> str:
     names = dict.fromkeys(name for sources in by_stage for name in sources)
     rows = {name: [sources.get(name) for sources in by_stage] for name in names}
     warnings = grouped_warnings(manifest.warnings, [*names, *stages])
-    return _render("stages.html.jinja", manifest=manifest, stages=stages, rows=rows, warnings=warnings)
+    return render("stages.html.jinja", manifest=manifest, stages=stages, rows=rows, warnings=warnings)
 
 
 def load_templates() -> None:
@@ -180,7 +180,7 @@ def load_templates() -> None:
         _environment().get_template(f"{name}.html.jinja")
 
 
-def _render(template: str, **values: object) -> str:
+def render(template: str, **values: object) -> str:
     return _environment().get_template(template).render(**values)
 
 

@@ -127,6 +127,8 @@ class Supply:
     spent: Mapping[str, Spent] = field(default_factory=dict)
     kept: Mapping[str, Fraction] = field(default_factory=dict)
     """The share of a source that the exports' rows can be counted on to keep, if it is not all."""
+    shared: Mapping[str, int] = field(default_factory=dict)
+    """For a variant of a sweep: the least to prepare of a source, so that the variants have the same files."""
 
 
 @dataclass(frozen=True)
@@ -154,10 +156,14 @@ class Budget:
 
 
 def make_budget(spec: Spec, asked: dict[str, Shares], supply: Supply) -> Budget:
-    allowed = {name: _rounded(spec, _allowed_shares(spec, mix, supply)) for name, mix in asked.items()}
+    variants = spec.sweep.listed if spec.sweep else {}  # each has its own `over_max_epochs`
+    allowed = {
+        name: _rounded(spec, _allowed_shares(variants.get(name, spec), mix, supply)) for name, mix in asked.items()
+    }
     budget = Budget(spec.blend.target, spec.blend.unit, asked, allowed, {}, supply)
     if spec.blend.target:
         caps = {name: math.ceil(budget.drawn(name) / supply.kept.get(name, Fraction(1))) for name in spec.sources}
+        caps |= {name: max(cap, caps[name]) for name, cap in supply.shared.items()}
     else:
         caps = dict.fromkeys(spec.sources.keys() - {source.name for source in spec.tree.leaves()}, 0)
     return replace(budget, caps=_within_pools(caps | spec.blend.caps, supply))

@@ -31,8 +31,11 @@ class Sweep(NamedTuple):
     variants: int
     seed: int
     listed: dict[str, "Spec"]
+    """A table's rows, and after the draw step all variants."""
     table: str | None
     """The file that listed them."""
+    around: "Spec | None" = None
+    """The proposal around which new variants are drawn, in place of the blend."""
 
 
 @dataclass(frozen=True)

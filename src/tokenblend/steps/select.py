@@ -131,17 +131,21 @@ def _avoided(context: Context, before: list[Origins], held_out: "_HeldOut", earl
     return Avoided(held_out.filters, earlier, Used(context.store, groups))
 
 
+def reading_the_same_files(sources: Mapping[str, TokenizedSource]) -> list[str]:
+    readers = Counter(file.origin for source in sources.values() for file in source.resolved.listing.files)
+    return [
+        name
+        for name, source in sources.items()
+        if source.record.counts.documents and any(readers[file.origin] > 1 for file in source.resolved.listing.files)
+    ]
+
+
 def _sharing_documents(root: Folder, sources: Mapping[str, TokenizedSource]) -> list[str]:
     """List the sources that read a file that another reads too, if any two of them chose the same document.
 
     They choose in this order. The smallest comes first, since a larger one can make up elsewhere for what it loses.
     """
-    readers = Counter(file.origin for source in sources.values() for file in source.resolved.listing.files)
-    sharing = [
-        name
-        for name, source in sources.items()
-        if source.record.counts.documents and any(readers[file.origin] > 1 for file in source.resolved.listing.files)
-    ]
+    sharing = reading_the_same_files(sources)
     if all(sources[name].record.exhausted for name in sharing):
         return []
     kept = Kept()

@@ -98,8 +98,7 @@ def _repeats(source: SourceRecord, tokenized: Tokenized, blend: ResolvedBlend) -
             f"ones: {source.epochs:.2f} epochs over the run so far."
         )
     elif source.epochs > NOTABLE_EPOCHS:
-        why = "its cap is" if source.cap else "by the time every source has been seen once, its weight draws"
-        why = why if source.cap in (None, drawn) else "its weight draws"
+        why = "its weight draws" if source.cap else "by the time every source has been seen once, its weight draws"
         yield f"{source.name} has {size:,} {unit} and {why} {drawn:,}, so it repeats: {source.epochs:.2f} epochs."
 
 

@@ -30,7 +30,7 @@ from tokenblend.wording import counted, some_of
 _IN_STORE = rf"({'|'.join(KINDS)}|published|leases)/"
 _IN_OUTPUT = (
     rf"({SWEEP}/[^/]+/)?(versions/[0-9a-f]{{20}}|\.locks/|({'|'.join(TOP_LEVEL)})$)"
-    rf"|{SWEEP}/({SWEEP_INDEX}|weights\.csv)$"
+    rf"|{SWEEP}/({SWEEP_INDEX}|weights\.csv|report\.html)$"
 )
 
 
