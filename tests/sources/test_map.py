@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tokenblend
-from support import jsonl, locked_steps, run_steps, texts, texts_of
+from support import expected_ids, ids_of, jsonl, locked_steps, run_steps, texts, texts_of
 from tokenblend.errors import BlendFileError, DataError
 from tokenblend.tools.preview import preview
 from tokenblend.tools.trace import Version, trace_document
@@ -130,6 +130,57 @@ def test_nor_is_an_edit_of_a_file_that_it_names(project):
         assert texts_of(project.source(mapped())) == [kept]
 
 
+@pytest.mark.parametrize(
+    ("file", "reading"),
+    [
+        ("lists/en.txt", '(HERE / "lists" / f"{LANGUAGE}.txt").read_text()'),
+        ("lists/en.txt", 'open(f"{HERE}/lists/{LANGUAGE}.txt").read()'),
+        ("lists/en.txt", '"".join(path.read_text() for path in (HERE / "lists").glob("*.txt"))'),
+        ("lists/en.txt", 'open(str(HERE) + "/lists/en.txt").read()'),
+        ("a/b/c/en.txt", '(HERE / "a" / "b" / "c" / "en.txt").read_text()'),
+        ("../en.txt", '(HERE.parent / "en.txt").read_text()'),
+        ("../home/en.txt", 'Path("~/en.txt").expanduser().read_text()'),
+        ("judge/weights", 'max((HERE / "judge").iterdir()).read_text()'),
+    ],
+)
+def test_however_it_names_the_file_and_though_it_writes_a_log(project, monkeypatch, file, reading):
+    project.write("a.jsonl", ["x"])
+    project.write("code/judge/config.json", b"{}")
+    source = f"""
+        from pathlib import Path
+        HERE, LANGUAGE = Path(__file__).parent, "en"
+        LOG = HERE / "calls.log"
+        def clean(row):
+            with open(LOG, "a") as log:
+                log.write(".")
+            return {{"text": {reading}}}
+    """
+    code(project, source, "code/rules.py")
+    blend = project.blend(mapped(function="./code/rules.py:clean"))
+    monkeypatch.setenv("HOME", str(project.root / "home"))
+    for text in ("one", "two", "two"):
+        project.write(os.path.normpath(f"code/{file}"), text.encode())
+        assert ids_of(run_steps(blend).sources[0]) == expected_ids([text])
+    assert (project.root / "code/calls.log").read_text() == ".."
+
+
+def test_a_locked_run_names_the_data_file_that_has_changed(project):
+    project.write("a.jsonl", ["x"])
+    words = project.write("words.txt", b"one")
+    code(project, f"def clean(row):\n    return {{'text': open({words!r}).read()}}")
+    project.run(mapped())
+    project.write("words.txt", b"two")
+    assert f"uses has changed or is gone: {words}." in locked_steps(project.out, trust_code=True).error
+
+
+def test_a_package_may_import_its_own_modules_by_their_full_names(project):
+    project.write("a.jsonl", ["x"])
+    code(project, "import tools\ndef clean(row):\n    return {'text': tools.signs.END}")
+    code(project, "import tools.signs", "tools/__init__.py")
+    code(project, "import rules\nEND = '!'", "tools/signs.py")
+    assert texts_of(project.source(mapped())) == ["!"]
+
+
 def test_two_functions_may_each_have_a_module_of_one_name(project):
     for name in "ab":
         project.write(f"{name}.jsonl", ["x"])
@@ -208,7 +259,8 @@ def test_mistakes_in_naming_it(project):
     }.items():
         with pytest.raises(BlendFileError, match=words):
             project.run(mapped(function=name))
-    assert "has no function `claen`. Did you mean `clean`" in project.error(mapped(function="./rules.py:claen"))
+    error = project.error(mapped(function="./rules.py:claen"))
+    assert error.startswith("`rules` has no function `claen`. Did you mean `clean`")
     assert "1 mapped_out). Check `map`" in project.error(mapped())
 
 

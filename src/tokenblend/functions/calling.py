@@ -28,7 +28,7 @@ _imported_versions: dict[str, str] = {}
 
 
 class FunctionError(DataError):
-    """A user's function has failed on a record. The caller knows which, and adds that."""
+    """A user's function has failed. If it did so on a record, the caller knows which, and adds that."""
 
 
 @contextlib.contextmanager
@@ -70,11 +70,11 @@ def _load(function: Function) -> Callable[[Any], Any]:
     try:
         module = importlib.import_module(importer.full_name(function.module))
     except (Exception, SystemExit) as error:
-        raise DataError(f"cannot be read: importing `{function}` raised {_describe(function, error)}") from error
+        raise FunctionError(f"Importing `{function}` raised {_describe(function, error)}") from error
     functions = {name: value for name, value in vars(module).items() if callable(value)}
     if function.name not in functions:
         hint = did_you_mean(function.name, functions, "functions")
-        raise DataError(f"cannot be read: `{function.module}` has no function `{function.name}`. {hint}")
+        raise FunctionError(f"`{function.module}` has no function `{function.name}`. {hint}")
     return functions[function.name]
 
 
@@ -86,8 +86,8 @@ def _check_versions(function: Function) -> None:
         except importlib.metadata.PackageNotFoundError:
             found = "none"
         if found != wanted:
-            raise DataError(
-                f"cannot be read: `{function}` uses {name} {wanted}, and a worker has {found}. Install the same "
+            raise FunctionError(
+                f"`{function}` uses {name} {wanted}, and a worker has {found}. Install the same "
                 "version for all workers, and start them again."
             )
 
@@ -124,7 +124,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         top = name.partition(".")[0]
         if level == 0 and top in self._local:
             module = __import__(self.full_name(name), fromlist=fromlist)
-            return module if fromlist else getattr(module, top)
+            return module if fromlist else sys.modules[self.full_name(top)]
         if level == 0 and top in self._function.missing:  # even if `sys.path` now leads to it: it is in no key
             raise ModuleNotFoundError(f"No module named {top!r} beside the file, on PYTHONPATH or installed", name=top)
         return __import__(name, globals, locals, fromlist, level)

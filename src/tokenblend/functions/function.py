@@ -21,7 +21,7 @@ class Function(msgspec.Struct, frozen=True):
     missing: tuple[str, ...]
     """What they import that is neither."""
     data: dict[str, str] = {}
-    """The checksums of the files that they name, by path. Those do not travel with it."""
+    """The checksums of the files that they name, by glob. Those do not travel with it."""
 
     @property
     def key(self) -> str:
@@ -29,6 +29,12 @@ class Function(msgspec.Struct, frozen=True):
         # Code that asks where it lies may find other files beside it.
         places = [module.path for module in self.modules.values() if b"__file__" in module.source]
         return key_of(self.module, self.name, sources, self.versions, sorted(places), self.data)
+
+    def changed_since(self, before: "Function") -> list[str]:
+        """Name the data files and the packages that differ."""
+        files = [name for name in before.data | self.data if before.data.get(name) != self.data.get(name)]
+        versions = [(name, old, self.versions.get(name, old)) for name, old in before.versions.items()]
+        return files + [f"{name} {old} -> {new}" for name, old, new in versions if old != new]
 
     def __str__(self) -> str:
         return f"{self.module}:{self.name}"

@@ -14,7 +14,7 @@ import msgspec
 
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.fs.folder import Folder
-from tokenblend.functions.data_files import checksum_of_file, files_named_in
+from tokenblend.functions.data_files import checksum_of_files, files_named_in
 from tokenblend.functions.function import Function, Module, files_of
 
 
@@ -29,7 +29,8 @@ def pin_function(reference: str) -> Function:
             f"`{redact(reference)}`: there is no {'file' if folders else 'module'} {redact(place)}. Name a function as "
             "./file.py:function, with a path from the blend file, or as package.module:function."
         )
-    modules, data = dict(sorted(found.modules.items())), {path: checksum_of_file(path) for path in sorted(found.data)}
+    modules = dict(sorted(found.modules.items()))
+    data = {pattern: checksum_of_files(pattern) for pattern in sorted(found.data)}
     return Function(module, name, modules, found.versions, tuple(sorted(found.missing)), data)
 
 
@@ -40,7 +41,7 @@ def on_this_machine(function: Function) -> Function:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # calling it says so
             versions[name] = importlib.metadata.version(name)
     return msgspec.structs.replace(
-        function, versions=versions, data={path: checksum_of_file(path) for path in function.data}
+        function, versions=versions, data={pattern: checksum_of_files(pattern) for pattern in function.data}
     )
 
 

@@ -12,6 +12,7 @@ from tokenblend.fs.filesystems import info_of, is_local
 from tokenblend.fs.folder import Folder
 from tokenblend.fs.local import local_stamp
 from tokenblend.fs.stopping import raise_if_stopping
+from tokenblend.functions.calling import FunctionError
 from tokenblend.sources.files import InputFile, remote_stamp
 from tokenblend.sources.mapping import mapped_segment
 from tokenblend.sources.opening import open_input
@@ -86,6 +87,8 @@ def naming_file(file: InputFile) -> Iterator[None]:
     """Put the file's name before an error that is about its records."""
     try:
         yield
+    except FunctionError:  # the code is at fault, whatever the file
+        raise
     except DataError as error:
         is_named = isinstance(error, _ReaderError) or file.shown in str(error)
         raise DataError(str(error) if is_named else f"{file.shown} {error}") from None

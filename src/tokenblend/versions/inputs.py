@@ -99,8 +99,18 @@ def _causes(locked: Locked, recorded: Manifest, made: Manifest, inputs: Sequence
             "These files have been written or replaced since, and at least one has changed: "
             f"{some_of(suspects, _MOST_NAMED)}. Restore them."
         )
+    elif restore := list(_changed_for_functions(locked)):
+        yield from restore
     else:
         yield "No input file has changed. Make it with the release of tokenblend that made it first."
+        if locked.inputs.header.functions:
+            yield "Or else one of its functions gives other results: it may be random, or read something else."
+
+
+def _changed_for_functions(locked: Locked) -> Iterator[str]:
+    for name, recorded in (locked.inputs.header.functions or {}).items():
+        if changed := locked.pin_function(name).changed_since(recorded.without_sources):
+            yield f"What {name} uses has changed or is gone: {some_of(changed, _MOST_NAMED)}. Restore that."
 
 
 def _written_since(locked: Locked, resolved: ResolvedSource) -> dict[str, str]:
