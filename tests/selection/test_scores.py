@@ -144,6 +144,17 @@ def test_a_constant_beside_a_score_holds(project):
     assert first.error is None and "9 filtered" in second.error
 
 
+def test_patterns_mean_the_same_beside_scores_and_in_keep_best(project):
+    rows = ROWS[:30]
+    path, german = project.write("a.jsonl", rows), [row["text"] for row in rows if row["lang"] == "de"]
+    where = r"lang is search('\x{64}e') and scores.q >= 0"
+    assert texts_of(project.source(path, scores=SCORES, where=where)) == german
+    best = {"by": r"(lang is search('\bde\b')) | int", "share": 1 / 3}
+    assert texts_of(project.source(path, keep_best=best)) == german
+    with pytest.raises(BlendFileError, match=r"`keep_best\.by` is not a valid"):
+        project.run(path, keep_best={"by": "stars | no_such", "share": 0.5})
+
+
 def test_a_store_that_is_no_disk(project):
     data, keys = project.write("a.jsonl", ROWS[:200]), {"scores": SCORES, "store": "memory://scores/store"}
     for threshold, scored in ((0.5, 200), (0.6, 0)):

@@ -1,5 +1,6 @@
 """How the `where`s of a file, its groups, its sources and its variants combine. It works on unchecked data."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,19 @@ from tokenblend.errors import BlendFileError
 Section = dict[str, Any]
 _EACH = "__each__"
 """Stands for `{each}`, which does not parse outside quotes."""
+PATTERN_TESTS = ("search", "match", "fullmatch")
+"""Named as in Python's `re`."""
+_LITERAL = re.compile(rf"""\b(?:{"|".join(PATTERN_TESTS)})\s*\(?\s*(['"])(?:\\.|(?!\1)[^\\])*\1""", re.DOTALL)
+
+
+def as_template(expression: str) -> str:
+    r"""Give what Jinja parses. A pattern's escapes are left to RE2: Jinja would read `\b` as a backspace."""
+
+    def escaped(escape: re.Match[str]) -> str:
+        return escape[0] if escape[1] in "\\'\"u" else f"\\{escape[0]}"
+
+    raw = _LITERAL.sub(lambda literal: re.sub(r"\\(.)", escaped, literal[0]), expression)
+    return f"{{{{ {raw} }}}}"
 
 
 def members_of(section: Section, key: str = "sources") -> list[Section]:
@@ -93,7 +107,7 @@ def conditions_of(where: Any) -> list[nodes.Node]:
     if not _is_filter(where):
         return []
     try:
-        template = jinja2.Environment().parse(f"{{{{ {where.replace('{each}', _EACH)} }}}}")
+        template = jinja2.Environment().parse(as_template(where.replace("{each}", _EACH)))
         return [part for output in template.body for node in output.iter_child_nodes() for part in _joined_by_and(node)]
     except (jinja2.TemplateError, RecursionError):  # reported when the filter is compiled
         return []

@@ -9,7 +9,7 @@ from jinja2 import nodes
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenblend.spec.code import FunctionName
-from tokenblend.spec.filters import operands_of, path_of
+from tokenblend.spec.filters import as_template, operands_of, path_of
 from tokenblend.spec.models import ModelOptions
 from tokenblend.spec.values import Count, Positive, Section, Text
 from tokenblend.wording import did_you_mean
@@ -83,7 +83,7 @@ class KeepBest(Section):
 
 def _parsed(expression: str) -> nodes.Node | None:
     try:
-        body = jinja2.Environment().parse(f"{{{{ {expression} }}}}").body
+        body = jinja2.Environment().parse(as_template(expression)).body
     except (jinja2.TemplateError, RecursionError):
         return None
     match body:

@@ -60,6 +60,8 @@ def _resolve(context: Context) -> ResolvedBlend:
     for source in spec.sources.values():
         if source.whole_where:
             compile_filter(source.whole_where)
+        if source.entry.keep_best:
+            compile_filter(source.entry.keep_best.by, key="keep_best.by")
     refuse_tokens_of_records(spec, dict(zip(spec.sources, recipes, strict=True)))
     teacher, scorers = _teacher(context, pinned), pin_scorers(context)
     benchmarks, after = resolve_benchmarks(context, pinned), resolve_after(spec, context.store)

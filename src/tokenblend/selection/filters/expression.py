@@ -23,7 +23,7 @@ from tokenblend.documents.records import is_message, split_lines
 from tokenblend.documents.sandbox import Sandbox, render
 from tokenblend.errors import BlendFileError, DataError
 from tokenblend.limits import LIMITS
-from tokenblend.selection.filters.patterns import PATTERN_TESTS, compile_pattern, has_pattern, with_raw_patterns
+from tokenblend.selection.filters.patterns import compile_pattern, has_pattern
 from tokenblend.selection.filters.text_values import (
     DATE,
     ISO_START,
@@ -39,7 +39,7 @@ from tokenblend.selection.filters.text_values import (
     read_text,
 )
 from tokenblend.sources.record_lines import count_lines, filled_lines, has_too_many_values
-from tokenblend.spec.filters import operands_of, path_of
+from tokenblend.spec.filters import PATTERN_TESTS, as_template, operands_of, path_of
 
 FieldPath = tuple[str | int, ...]
 
@@ -256,11 +256,11 @@ def _decoder(fields: tuple[str, ...], value_type: Any) -> Callable[[bytes], list
 
 
 @functools.lru_cache(maxsize=64)
-def compile_filter(source: str, content_fields: tuple[str, ...] = ()) -> RowFilter:
+def compile_filter(source: str, content_fields: tuple[str, ...] = (), key: str = "where") -> RowFilter:
     """A text in one of `content_fields` is a document, even if it looks like a list."""
     conditions: dict[int, Condition] = {}
     try:
-        match _sandbox().parse(f"{{{{ {with_raw_patterns(source)} }}}}").body:
+        match _sandbox().parse(as_template(source)).body:
             case [nodes.Output(nodes=[expression])]:
                 conditions = {id(part): _condition(part, content_fields) for part in _parts(expression)}
             case _:
@@ -268,8 +268,8 @@ def compile_filter(source: str, content_fields: tuple[str, ...] = ()) -> RowFilt
         truths = [_logic(expression, conditions, missing_flag) for missing_flag in (False, None)]
     except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
         raise BlendFileError(
-            f"`where` is not a valid Jinja expression ({error}). Write it without braces, with ==, and, or and not: "
-            "score >= 3 and lang == 'en'."
+            f"`{key}` is not a valid Jinja expression ({error}). Write it without braces, with ==, and, or and not: "
+            "score >= 0.5 and lang == 'en' and url is search('[.]edu')."
         ) from None
     fields = sorted({str(path[0]) for condition in conditions.values() for path in condition.paths})
     if not fields:
@@ -499,7 +499,7 @@ def _printer(node: nodes.Node, readers: Mapping[FieldPath, Callable[[Any], Any]]
 @functools.lru_cache(maxsize=64)
 def compile_number(source: str, content_fields: tuple[str, ...] = ()) -> Callable[[Record], float]:
     """Compile the `by` of `keep_best`. It gives NaN where a field is missing, or the result is no number."""
-    [output] = _sandbox().parse(f"{{{{ {source} }}}}").body
+    [output] = _sandbox().parse(as_template(source)).body
     [node] = output.iter_child_nodes()
     paths = [path for path, _ in _paths(node, is_minded=False)]
     printed = _printer(node, _readers(paths, content_fields), "`keep_best`")

@@ -1,23 +1,9 @@
 """Regular expressions in `where`. RE2 runs them, so no pattern takes more than linear time."""
 
 import functools
-import re
 from typing import Any
 
 from tokenblend.errors import BlendFileError
-
-PATTERN_TESTS = ("search", "match", "fullmatch")
-"""Named as in Python's `re`."""
-_LITERAL = re.compile(rf"""\b(?:{"|".join(PATTERN_TESTS)})\s*\(?\s*(['"])(?:\\.|(?!\1)[^\\])*\1""", re.DOTALL)
-
-
-def with_raw_patterns(expression: str) -> str:
-    r"""Leave a pattern's escapes to RE2. Jinja would read `\b` as a backspace, and the filter would match nothing."""
-
-    def escaped(escape: re.Match[str]) -> str:
-        return escape[0] if escape[1] in "\\'\"u" else f"\\{escape[0]}"
-
-    return _LITERAL.sub(lambda literal: re.sub(r"\\(.)", escaped, literal[0]), expression)
 
 
 @functools.lru_cache(maxsize=64)

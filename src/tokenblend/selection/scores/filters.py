@@ -131,7 +131,7 @@ class NotBest(ScoreFilter, frozen=True):
         if len(sample) and not has_value.any():
             raise DataError(
                 f"`keep_best`: `{self.expression}` is no number for any of the source's first {len(sample):,} "
-                "documents. Correct `by`, or give this source `keep_best: null`."
+                "documents. Correct `by`, where a score is scores.NAME, or give this source `keep_best: null`."
             )
         values, lots = values[has_value], _lots(sample[has_value])
         kept = max(1, round(self.share * len(values)))
