@@ -14,6 +14,13 @@ def did_you_mean(word: str, choices: Iterable[str], noun: str) -> str:
     return f"The {noun} are: {some_of(known, 40)}."
 
 
+def other_field(missing: str, content_field: str | None) -> str:
+    """Say how to read one of the fields that a message has listed, in place of one that is missing."""
+    if missing == content_field:
+        return "Set `content_field` to one of them"
+    return f"Replace `{missing}` in the blend file with one of them"
+
+
 def some_of(names: Iterable[str], most: int = 5) -> str:
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""

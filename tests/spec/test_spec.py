@@ -49,6 +49,7 @@ def test_a_file_as_editors_save_it(load, save):
         (f"{HEAD}{ONE}    wieght: 2\n", r"line 6: unknown key `sources[0].wieght`. Did you mean `weight`?"),
         (f"{HEAD}{ONE}    weight: 2\n", "line 6: duplicate key `weight`, first given on line 5"),
         (f"{HEAD}{ONE}    seed: 2\n", "`sources[0].seed` belongs at the top"),
+        (f"{HEAD}{ONE}    fields: [a]\n", "`sources[0].fields` belongs to an output"),
         (
             f"{HEAD}target_tokens: lots\n{ONE}",
             "`target_tokens` is 'lots': expected a positive whole number, such as 500M",

@@ -14,7 +14,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tokenblend.documents.prompt_parts import prompt_template, variable
+from tokenblend.documents.prompt_parts import SYSTEM_FIELDS, prompt_template, variable
 from tokenblend.spec.source_options import SourceOptions
 from tokenblend.store.records import SourceFinding
 from tokenblend.wording import counted, short_bytes
@@ -240,11 +240,16 @@ def refusal(
     return "\n".join(stops) or None
 
 
-def too_many_bad_records(bad: int, among: str, tolerance: float, first: list[tuple[str, str]]) -> str:
+def too_many_bad_records(
+    bad: int, among: str, tolerance: float, first: list[tuple[str, str]], content_field: str | None
+) -> str:
     """Word the problem. `first` has the place and the reason of the first few."""
     first_reason = first[0][1]
     lacks_field = first_reason.startswith("no field") and "set `" not in first_reason
-    fix = "Set `content_field`" if lacks_field else "Mend them"
+    key = (
+        "`content_field`" if first_reason.startswith(f"no field `{content_field}`") else "the key that names the field"
+    )
+    fix = f"Set {key}" if lacks_field else "Mend them"
     places = "".join(f"\n  {place}: {reason}" for place, reason in first)
     return (
         f"{counted(bad, 'bad record')} in {among} is over the tolerance of {tolerance:g}. "
@@ -308,6 +313,7 @@ def _unread_fields(found: list[SourceFinding], records: int) -> str:
     return "\n".join(
         [
             *(_worded(finding, records) for finding in found),
+            *(["For a chat model, add:\n  prompt_format: chat"] if shapes.keys() <= set(SYSTEM_FIELDS) else []),
             f"To include {names}, replace `prompt_field` with:\n  prompt_template: {whole}",
             f"To leave {them} out, replace it with:\n  prompt_template: {bare}",
         ]

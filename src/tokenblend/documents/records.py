@@ -22,7 +22,7 @@ from tokenblend.sources.record_lines import (
 )
 from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Recipe
-from tokenblend.wording import some_of
+from tokenblend.wording import other_field, some_of
 
 CONVERSATION_FIELDS = ("messages", "conversations", "conversation")
 _WRAPPER = rf"\s*\{{\s*(?=').{{0,20000}}?'(?:{'|'.join(CONVERSATION_FIELDS)})'\s*:"
@@ -89,9 +89,10 @@ def parse_records(
             values[number] = error
             tally.size_bytes += replaced_bytes(line)
             tally.bad_bytes += len(line) + replaced_bytes(line)
+    content_field = fields[0] if takes_bare and fields else None
     takes_bare = takes_bare and 2 * sum(map(_is_bare, values.values())) > len(values)
     records = {}
-    missing: list[str] = []
+    missing: list[tuple[str, str]] = []
     for number, value in values.items():
         if takes_bare and _is_bare(value):
             records[number] = dict.fromkeys(fields, value)
@@ -100,12 +101,14 @@ def parse_records(
         elif not isinstance(value, dict):
             tally.reject(number, f"expected a JSON object, found {type(value).__name__}")
         elif absent := next((field for field in fields if value_at(value, field) is msgspec.UNSET), None):
-            missing.append(describe_missing(value, absent))
-            tally.reject(number, missing[-1])
+            reason = describe_missing(value, absent)
+            missing.append((absent, reason))
+            tally.reject(number, reason)
         else:
             records[number] = value
     if not records and len(missing) >= _HOPELESS_RECORDS:
-        raise DataError(f"has {missing[0]}. Set `content_field` to one of them.")
+        field, reason = missing[0]
+        raise DataError(f"has {reason}. {other_field(field, content_field)}.")
     return records
 
 

@@ -211,7 +211,9 @@ def count(totals: Totals, train: DocumentSelection, valid: DocumentSelection, si
     )
 
 
-def check_bad_records(counts: Counts, totals: Totals, inputs: list[Consumed], tolerance: float) -> list[BadLine]:
+def check_bad_records(
+    counts: Counts, totals: Totals, inputs: list[Consumed], tolerance: float, content_field: str | None
+) -> list[BadLine]:
     """Hold the records that match `where` to the tolerance. The unreadable ones match as often as the rest do."""
     found = (
         (lines.file, lines.locate(record.line, record.reason))
@@ -226,7 +228,7 @@ def check_bad_records(counts: Counts, totals: Totals, inputs: list[Consumed], to
             raise DataError("\n  ".join([problem, *_worst_lines(inputs)]))
         return [line for _, line in itertools.islice(found, MOST_LISTED)]
     first = [(line.place(file.shown), line.reason) for file, line in itertools.islice(found, 3)]
-    raise DataError(too_many_bad_records(bad, f"{wanted:,}", tolerance, first))
+    raise DataError(too_many_bad_records(bad, f"{wanted:,}", tolerance, first, content_field))
 
 
 def notable_bad_bytes(counts: Counts, inputs: list[Consumed]) -> int:

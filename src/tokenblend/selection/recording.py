@@ -125,7 +125,7 @@ def describe_selection(
     totals = add_up(train, valid, resolved.valid_listing is not None)
     counts = count(totals, train, valid, resolved.size_bytes)
     tolerance = resolved.source.entry.max_bad_fraction
-    bad = check_bad_records(counts, totals, inputs, tolerance) if totals.has_bad else []
+    bad = check_bad_records(counts, totals, inputs, tolerance, resolved.recipe.content_field) if totals.has_bad else []
     found = findings(inputs) if totals.has_findings else []
     if problem := refusal(found, counts.records, counts.dropped, resolved.source.entry):
         raise DataError(problem)

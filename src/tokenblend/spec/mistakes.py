@@ -70,6 +70,8 @@ def _describe(finding: Mapping[str, Any]) -> str:
         keys = _SECTIONS[parents[-1]].model_fields if parents else model.Blend.model_fields
         if parents == ["sources"] and place[-1] in model.Blend.model_fields:
             return f"`{dotted(place)}` belongs at the top of the file, without indentation."
+        if place[-1] == "fields" and parents in ([], ["sources"]):
+            return f"`{dotted(place)}` belongs to an output, as in `outputs: [{{records: {{fields: [answer]}}}}]`."
         fix = did_you_mean(str(place[-1]), keys, "keys here") if keys else "This format has no options."
         return f"unknown key `{dotted(place)}`. {fix}"
     if kind == "missing":

@@ -172,7 +172,8 @@ def _check_bad_records(resolved: ResolvedSource, samples: list[Sampled]) -> list
         return _foreseen(resolved, too_large + places, all(sample.is_everywhere for sample in samples))
     if bad <= tolerance * records:
         return []
-    return _foreseen(resolved, too_many_bad_records(bad, f"a sample of {records:,}", tolerance, first), is_certain)
+    problem = too_many_bad_records(bad, f"a sample of {records:,}", tolerance, first, resolved.recipe.content_field)
+    return _foreseen(resolved, problem, is_certain)
 
 
 def _check_tokens(resolved: ResolvedSource, whole: Estimate) -> list[str]:

@@ -104,11 +104,11 @@ def unread_ends(trainer: str, shards: list[Shard], sample_tokens: int) -> Iterat
     unread = tokens - samples * sample_tokens
     if not samples:
         yield Obstacle(
-            f"{trainer} finds no sample: each file has fewer than {sample_tokens:,} tokens. Raise `target_tokens` or "
+            f"{trainer} finds no sample: each file has fewer than {sample_tokens:,} tokens. Raise the budget or "
             "`shard_tokens`."
         )
     elif unread > _NOTABLE_LOSS * tokens:
         yield (
             f"{trainer} skips the end of each file that does not fill a sample: {unread:,} of {tokens:,} training "
-            "tokens. Raise `target_tokens` or `shard_tokens`."
+            "tokens. Raise the budget or `shard_tokens`."
         )

@@ -104,7 +104,7 @@ class Llmc(ExportFormat[LlmcOutput]):
 
     def problems(self, trainer: Trainer, shards: list[Shard]) -> Iterator[Problem]:
         needed = trainer.world_size * trainer.batch_size * (trainer.seq_length or 1024) + 1
-        for split, fix in (("train", "`target_tokens` or `shard_tokens`"), ("valid", "`validation`")):
+        for split, fix in (("train", "the budget or `shard_tokens`"), ("valid", "`validation`")):
             small = first_smaller(shards, split, needed)
             if small:
                 reason = (

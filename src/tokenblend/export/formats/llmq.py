@@ -139,7 +139,7 @@ class Llmq(ExportFormat[LlmqOutput]):
                 "`trainer.seq_length`."
             )
         for split, sequences, fix in (
-            ("train", trainer.world_size + 1, "`target_tokens` or `shard_tokens`"),
+            ("train", trainer.world_size + 1, "the budget or `shard_tokens`"),
             ("valid", trainer.world_size * trainer.batch_size + 1, "`validation`"),
         ):
             needed = sequences * length + 1

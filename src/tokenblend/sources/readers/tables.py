@@ -14,7 +14,7 @@ from tokenblend.sources.readers.fields import missing_field, without_idle_fields
 from tokenblend.sources.record_lines import UNDECODABLE, bad_line, record_line
 from tokenblend.sources.segments import OpenFile
 from tokenblend.store.options import Reading
-from tokenblend.wording import some_of
+from tokenblend.wording import other_field, some_of
 
 
 @contextlib.contextmanager
@@ -35,9 +35,9 @@ def wanted_columns(opened: OpenFile, schema: pa.Schema, with_beside: bool = True
     reading = opened.reading
     field = missing_field(reading, lambda field: column_of(field) is not None)
     if field and not reading.map:  # the function may make it
-        fix = "Set `content_field` to one of them." if field in reading.fields else "Use those in the template."
+        fix = other_field(field, reading.content_field) if field in reading.fields else "Use those in the template"
         raise DataError(
-            f"{opened.file.shown} has no field `{field}`. Its fields are: {some_of(schema.names, 30)}. {fix}"
+            f"{opened.file.shown} has no field `{field}`. Its fields are: {some_of(schema.names, 30)}. {fix}."
         )
     columns = map(column_of, (*reading.delivered, *(reading.beside if with_beside else ())))
     others = _whole_record(schema) if reading.map else []
