@@ -49,7 +49,7 @@ def _print_sources(sources: list[FoundSource]) -> None:
             f"{source.files:,}",
             short_bytes(source.input_bytes),
             short_count(source.tokens),
-            "yes" if "validation" in source.keys else "no",
+            "yes" if source.has_validation else "no",
             ", ".join(_reading(key, source.keys[key]) for key in _READING_KEYS if key in source.keys),
         )
         for source in sources

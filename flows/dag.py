@@ -30,7 +30,7 @@ from tokenblend.steps.annotate import Annotate, annotate_for_exports, check_room
 from tokenblend.steps.assemble import Assemble, AssembleStages
 from tokenblend.steps.budget import BeginStage, Reweigh
 from tokenblend.steps.export import Export
-from tokenblend.steps.gather import Gather
+from tokenblend.steps.gather import Gather, check_room_to_gather
 from tokenblend.steps.merge import Merge
 from tokenblend.steps.resolve import Resolve
 from tokenblend.steps.select import Select
@@ -187,6 +187,7 @@ class _Pass:
         outcome.failures |= selected.failures | unmerged
         if len(outcome.merged) == len(spec.sources) and RECORDS in exports_of(spec, selected.sources.values()):
             gathers = {name: (prefix + name, Gather(context, name, outcome.merged)) for name in outcome.merged}
+            check_room_to_gather(context, (step for _, step in gathers.values()))
             gathered, outcome.failures = self._each(gathers)
             outcome.merged = {name: source.merged for name, source in gathered.items()}
         return len(outcome.merged) == len(spec.sources)

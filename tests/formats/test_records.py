@@ -505,3 +505,50 @@ def test_on_s3_with_worker_processes(project, s3):  # noqa: F811
     assert sorted((row["n"], row["text"]) for row in rows) == list(enumerate(texts(30)))
     assert run_steps(project.blend(folder, **keys)).status == "complete"
     assert rows_of(project.out) == [row | {"source": "records"} for row in rows]
+
+
+@pytest.mark.parametrize("place", ["", "current", "current/records"])
+def test_a_student_keeps_the_fields_and_reads_nothing_into_them(project, place):
+    rows = [pair | {"id": n, "context": "Left out.", "reasoning": "Left out too."} for n, pair in enumerate(PAIRS)]
+    source = {"path": project.write("a.jsonl", rows), "prompt_template": "{{ q }}", "response_template": "{{ a }}"}
+    project.run(source, outputs={"records": {"fields": ["reasoning", "id", "context"]}})
+    student, taught = project.another("student"), rows_of(project.out)
+    student.run({"path": str(project.out / place), "name": "a"}, outputs="records")
+    assert rows_of(student.out) == taught and "original_id" in taught[0]
+    student.run(project.out / place, outputs={"records": {"fields": []}})
+    assert list(rows_of(student.out)[0]) == ["prompt", "completion", "source", "id"]
+
+
+def test_a_source_that_lacks_a_field_is_named_and_stops_no_stage(project):
+    sources = [
+        project.write("a.jsonl", [{"text": text, "n": 1} for text in texts(9)]),
+        project.write("b.jsonl", texts(9, "b")),
+    ]
+    stages = [{"name": "both", "target_documents": 4}, {"name": "last", "target_documents": 4, "weights": {"a": 0}}]
+    weighted = ({"path": path, "weight": 1} for path in sources)
+    result = project.run(*weighted, stages=stages, outputs={"records": {"fields": ["n"]}})
+    assert "b: `n` is null in all its records" in str(result.warnings) and "a: `n`" not in str(result.warnings)
+    assert [json.loads(line)["n"] for line in (project.out / "stages/last/records/train-00000.jsonl").open()] == [
+        None
+    ] * 4
+
+
+def test_a_cell_keeps_its_spaces(project):
+    path = project.write("a.csv", b'q,printed,level\nPrint it.,"  7\n", 1\nSkip it.,8, 2\n')
+    project.run(
+        {"path": path, "prompt_field": "q", "where": "level == '1'"}, outputs={"records": {"fields": "printed"}}
+    )
+    assert [row["printed"] for row in rows_of(project.out)] == ["  7\n"]
+
+
+def test_records_by_default_are_no_change_of_outputs(project):
+    source = {"path": project.write("a.jsonl", PAIRS), "prompt_field": "q"}
+    project.run(source, outputs="records")
+    assert "outputs" not in str(project.run(source, target_documents=5).changes)
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "csv", "parquet"])
+def test_a_missing_field_is_named_with_the_fix(project, extension):
+    path = project.write(f"a.{extension}", WRITERS[extension](PAIRS * 4))
+    error = project.error(path, prompt_field="q", response_field="reply")
+    assert "Replace `reply` in the blend file" in error and "`q`" not in error and "content_field" not in error

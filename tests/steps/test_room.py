@@ -52,6 +52,18 @@ def test_what_only_the_documents_tell_is_refused_before_the_export(project, set_
     assert "The exports" in project.error(data, max_epochs=1e9, **keys)
 
 
+def test_records_that_cannot_fit_are_not_gathered(project, set_free):
+    data = project.write("a.jsonl", texts(300))
+    project.run(data)
+    set_free(5000)
+    assert "The records would take about" in project.error(data, outputs="records")
+    assert not list(project.store.glob("gathered/*/*"))
+    set_free(10**9)
+    project.run(data, outputs="records")
+    set_free(5000)
+    assert project.source(data, outputs="records").status == "cached"
+
+
 def test_a_sweep_counts_each_variant(project, set_free, no_export):
     set_free(500_000)
     sources = [project.write(f"{name}.jsonl", texts(50, name)) for name in "ab"]

@@ -516,3 +516,17 @@ def test_a_saved_dataset_and_a_bucket(project, init, s3):
         texts(3, "validation"),
         PROSE,
     )
+
+
+@pytest.mark.parametrize("keys", [{}, {"response_field": "answer"}])
+def test_a_folder_of_records_is_read_back_as_it_is(project, init, keys):
+    rows = [{"problem": text, "answer": str(number)} for number, text in enumerate(texts(200))]
+    teacher = project.another("teacher")
+    entry = {"path": project.write("a.jsonl", rows), "name": "records", "prompt_field": "problem", **keys}
+    teacher.run(entry, outputs={"records": {"fields": ["answer"]}})
+    [found] = init(str(teacher.out / "current/records"))["sources"]
+    assert list(found["keys"]) == ["path"]
+    assert ("# target_documents: 100" in (project.root / "blend.yaml").read_text()) == (not keys)
+    assert run_steps("blend.yaml", **({"outputs": "records"} if keys else {})).status == "complete"
+    written = "current/records/train-00000.jsonl"
+    assert (project.root / "out/blend" / written).read_text() == (teacher.out / written).read_text()

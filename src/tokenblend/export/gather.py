@@ -181,7 +181,7 @@ def _read(job: GatherJob, maker: "_RowMaker") -> Generator[tuple[str, list[tuple
         all_wanted = list(of_file)
         with open_file(all_wanted[0].file, job.reading, fields, footers=job.footers) as opened:
             for _, of_range in itertools.groupby(all_wanted, lambda wanted: wanted.read_range):
-                for segment, of_segment in _segments(opened, list(of_range)):
+                for segment, of_segment in _segments(replace(opened, trims_cells=False), list(of_range)):
                     yield from maker.rows_of(segment, of_segment)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -47,9 +47,13 @@ class RecordRule(msgspec.Struct, frozen=True):
     """Whether other sources have whole texts or conversations, which a prompt and its response then become too."""
 
     @classmethod
-    def of(cls, options: RecordsOutput, source: ResolvedSource, all_sources: Iterable[ResolvedSource]) -> "RecordRule":
+    def of(
+        cls, options: RecordsOutput, source: ResolvedSource, all_sources: Collection[ResolvedSource]
+    ) -> "RecordRule":
         has_wholes = any(RECORD_KINDS[other.recipe.kind].has_plain_texts for other in all_sources)
-        return cls(options.layout, tuple(options.fields), has_wholes and source.recipe.kind == "pair")
+        kept = dict.fromkeys(field for other in all_sources for field in other.source.kept_fields)
+        fields = options.fields if "fields" in options.model_fields_set else kept
+        return cls(options.layout, tuple(fields), has_wholes and source.recipe.kind == "pair")
 
 
 class ColumnMaker:

@@ -1,4 +1,4 @@
-"""Checks for free disk before merges, predictions and exports. What cannot fit is refused; an estimate only warns."""
+"""Checks for free disk before each step that writes much. What cannot fit is refused; an estimate only warns."""
 
 import contextlib
 import logging
@@ -16,8 +16,9 @@ from tokenblend.run.context import Context
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.recording import SelectedBlend
 from tokenblend.spec.checked import Spec
-from tokenblend.store.layout import SWEEP, merged_name
-from tokenblend.store.records import EntryLink
+from tokenblend.store.gathered import ROW
+from tokenblend.store.layout import MANIFEST, SWEEP, merged_name
+from tokenblend.store.records import Counts, EntryLink
 from tokenblend.wording import some_of
 
 _STORE_FIX = "free space (`tokenblend gc` can help), or put --store on a larger disk or on object storage."
@@ -86,6 +87,24 @@ def check_room_to_merge(context: Context, selected: SelectedBlend) -> None:
     )
 
 
+@explaining()
+def check_room_for_records(context: Context, entries: Mapping[str, Counts]) -> None:
+    """`entries` are the gathered sources, by their names in the store."""
+    root = context.store.root
+    sizes = {name: _records_size(counts) for name, counts in entries.items()}
+    if _may_fill(root, _total(sizes.values()).usual):
+        unfinished = (name for name in sizes if (root / name).size_bytes(MANIFEST) is None)
+        left = _total(_less(sizes[name], held_bytes(root / name)) for name in unfinished)
+        for warning in _check(root, "The records", left, f"Lower `{context.spec.blend.unit.key}`, {_STORE_FIX}"):
+            _log.warning("%s", warning)
+
+
+def _records_size(counts: Counts) -> Size:
+    """A token stands for a byte of text or more, and for about four in English."""
+    tokens = counts.tokens + counts.valid_tokens
+    return Size(tokens, 4 * tokens + counts.documents * ROW.itemsize)
+
+
 def predictions_size(tokens: int, top_k: int) -> Size:
     """A larger vocabulary takes a little more than the usual, which is GPT-2's."""
     return Size(1.5 * top_k * tokens, (2.4 * top_k + 8) * tokens)
@@ -98,7 +117,7 @@ def check_room_for_predictions(context: Context, size: Size, cache: str | None =
     if _may_fill(root, size.usual):
         left = _less(size, held_bytes(root / cache) if cache else 0)
         for warning in _check(
-            root, "The teacher's predictions", left, f"Lower `target_tokens` or `top_k`, {_STORE_FIX}"
+            root, "The teacher's predictions", left, f"Lower `{context.spec.blend.unit.key}` or `top_k`, {_STORE_FIX}"
         ):
             _log.warning("%s", warning)
 

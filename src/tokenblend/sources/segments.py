@@ -102,6 +102,8 @@ class OpenFile:
     """The top-level fields that `where` reads; None means all. They move no cut, and are in no chunk's key."""
     footers: Folder | None = None
     """Where the footers of the Hub's Parquet files are kept, for the other processes."""
+    trims_cells: bool = True
+    """Whether a CSV file's `filter_fields` lose the spaces around them."""
 
     def filtered_among(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if self.filter_fields is None or name in self.filter_fields]

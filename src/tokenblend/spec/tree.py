@@ -32,6 +32,8 @@ class Source:
     is_mixed: bool = False
     """Whether it is an export of another blend, whose order and repeats are meant."""
     id_field: str | None = None
+    kept_fields: tuple[str, ...] = ()
+    """The `fields` of that export, which a `records` output keeps unless it names its own."""
 
     @property
     def label(self) -> str:

@@ -1,6 +1,6 @@
 """The gather step: a source's selected documents as records, in input order, for the `records` export."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +12,9 @@ from tokenblend.export.gather import SPLITS, gather_jobs, gathered_key, run_gath
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.outputs import RECORDS
 from tokenblend.export.record_columns import RecordRule
+from tokenblend.export.room import check_room_for_records
 from tokenblend.fs.checksums import all_present, check_files
+from tokenblend.run.context import Context
 from tokenblend.selection.choosing import make_order
 from tokenblend.selection.fetch import ChunkFetcher
 from tokenblend.sources.files import Listing
@@ -40,7 +42,7 @@ class Gather(SourceStep[GatheredSource]):
     @cached_property
     def rule(self) -> RecordRule:
         options = export_format(self.context.spec.blend, RECORDS).options
-        all_sources = (source.tokenized.resolved for source in self.merged.values())
+        all_sources = [source.tokenized.resolved for source in self.merged.values()]
         return RecordRule.of(options, self.source.tokenized.resolved, all_sources)
 
     def check(self) -> None:
@@ -74,7 +76,7 @@ class Gather(SourceStep[GatheredSource]):
         by_number = {job.number: done for job, done in self.context.workers.run(run_gather_job, jobs)}
         parts = [by_number[number] for number in sorted(by_number)]
         pieces = {split: [piece for part in parts for piece in part.pieces[split]] for split in SPLITS}
-        record = Gathered(self.key(), pieces, Contents.of_all([part.contents for part in parts]))
+        record = Gathered(self.key(), pieces, Contents.of_all([part.contents for part in parts]), self.rule.fields)
         write_record(folder, MANIFEST, record)
         folder.delete(*map(job_record_name, by_number))
         return self._described(record, cached=False)
@@ -90,3 +92,7 @@ class Gather(SourceStep[GatheredSource]):
     def show_done(self, output: GatheredSource) -> None:
         if not output.cached:
             self.context.progress[self.name].stage = "complete"
+
+
+def check_room_to_gather(context: Context, steps: Iterable[Gather]) -> None:
+    check_room_for_records(context, {step.key(): step.source.tokenized.record.counts for step in steps})

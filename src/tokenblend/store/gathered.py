@@ -14,7 +14,7 @@ import numpy as np
 from tokenblend.fs.checksums import FileSum
 from tokenblend.hashing import key_of
 
-GATHER_VERSION = 1
+GATHER_VERSION = 2
 """Raise it when the same input and options would give other records."""
 ROWS, INDEX = ".rows", ".index"
 PIECE_PATTERN = r"(train|valid)-\d+\.(rows|index)|job-\d+\.json"
@@ -57,6 +57,10 @@ class Contents(msgspec.Struct):
             notes=dict(sum((Counter(part.notes) for part in parts), Counter[str]())),
         )
 
+    @property
+    def empty_fields(self) -> list[str]:
+        return [name for name, types in self.fields.items() if types == ["null"]]
+
 
 def _all_types(parts: Iterable[dict[str, list[str]]]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
@@ -84,6 +88,8 @@ class Gathered(msgspec.Struct):
     pieces: dict[str, list[Piece]]
     """By split."""
     contents: Contents
+    fields: tuple[str, ...] = ()
+    """The names of each row's fields, in their order. All the sources of a blend have the same."""
 
     @property
     def files(self) -> dict[str, FileSum]:
@@ -91,7 +97,8 @@ class Gathered(msgspec.Struct):
 
     @property
     def content_key(self) -> str:
-        return key_of([[piece.rows.pieces for piece in self.pieces[split]] for split in ("train", "valid")])
+        rows = [[piece.rows.pieces for piece in self.pieces[split]] for split in ("train", "valid")]
+        return key_of(rows, self.fields)
 
 
 def job_record_name(number: int) -> str:

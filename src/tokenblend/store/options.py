@@ -122,6 +122,11 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         return self.fields[0] if self.has_plain_texts and not self.record_templates else None
 
     @property
+    def reads_export(self) -> bool:
+        """Whether its records are those of a `records` folder, in which other fields are no part of the document."""
+        return self.id_field is not None
+
+    @property
     def splits_texts(self) -> bool:
         """Whether overlong texts stay whole in their chunks, for the merge to split."""
         return self.overlong == "split" and self.has_plain_texts

@@ -89,7 +89,8 @@ class Version:
 
     @cached_property
     def blend(self) -> Blend:
-        return Blend.model_validate(read_config(self.folder, self.manifest))
+        by_default = {} if self.last[1].has_token_output else {"outputs": "records"}
+        return Blend.model_validate(by_default | read_config(self.folder, self.manifest))
 
     def size_of(self, name: str) -> "SourceSize | None":
         if not (records := self.records.get(name)):

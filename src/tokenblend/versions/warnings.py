@@ -135,6 +135,11 @@ def _source_warnings(source: SourceRecord) -> Iterator[str]:
         yield f"{source.name}: {counted(count, 'document')} with an item of {benchmark}; see contamination.jsonl."
     for reason, records in source.gathered.contents.notes.items() if source.gathered else ():
         yield f"{source.name}: in {counted(records, 'record')}, {NOTES[reason]}"
+    if source.gathered and (empty := source.gathered.contents.empty_fields):
+        yield (
+            f"{source.name}: {some_of(f'`{name}`' for name in empty)} is null in all its records. If it has such a "
+            "field under another name, `map` can rename it."
+        )
     if source.validation_rule and not source.valid:
         yield f"{source.name} has no validation document. Raise `validation`, or ask for a number of `documents`."
 

@@ -54,7 +54,7 @@ class PairKind(PromptedKind):
 
     def __init__(self, recipe: Recipe, tally: Tally) -> None:
         super().__init__(recipe, tally)
-        takes_reasoning = not recipe.compat and "response_template" not in self.templates
+        takes_reasoning = not (recipe.compat or recipe.reads_export or "response_template" in self.templates)
         self._reasoning_keys = [key for key in REASONING_KEYS if key not in self._read] if takes_reasoning else []
 
     def render(self, line: int, record: Record) -> RenderedText:

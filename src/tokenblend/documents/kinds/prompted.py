@@ -49,7 +49,7 @@ class PromptedKind(RecordKind):
     def _note_doubts(self, line: int, record: Record, prompt: Any, *answers: Any) -> None:
         """Note what the prompt leaves out, and the texts that look like conversations."""
         is_chat = self._is_chat(prompt, *answers)
-        if "prompt_template" not in self.templates:
+        if "prompt_template" not in self.templates and not self.recipe.reads_export:
             self._note_unread(line, record, prompt, answers[0] if answers else "", is_chat)
         texts = [side for side in (prompt, *answers) if isinstance(side, str)]
         if not is_chat:

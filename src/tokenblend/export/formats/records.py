@@ -52,6 +52,8 @@ _decode_gathered = msgspec.json.Decoder(tuple[dict[str, msgspec.Raw], list[msgsp
 class Records(ExportFormat[RecordsOutput]):
     store: str = ""
     sources: Mapping[str, SourceRecord] = field(default_factory=dict)
+    has_all_sources: bool = True
+    """False where a weight of 0 leaves one out, as a stage or a variant may."""
 
     suffix = ".jsonl"
     columns = (LOSS_MASK,)
@@ -60,7 +62,9 @@ class Records(ExportFormat[RecordsOutput]):
     holds_tokens = False
 
     def for_blend(self, spec: Spec, store: Folder, tokenizer: Tokenizer, sources: list[SourceRecord]) -> Self:
-        return replace(self, store=store.url, sources={source.name: source for source in sources})
+        has_all_sources = sum(source.weight > 0 for source in sources) == len(list(spec.whole_tree.leaves()))
+        by_name = {source.name: source for source in sources}
+        return replace(self, store=store.url, sources=by_name, has_all_sources=has_all_sources)
 
     def _gathered(self, name: str) -> Gathered:
         gathered = self.sources[name].gathered
@@ -72,6 +76,10 @@ class Records(ExportFormat[RecordsOutput]):
         return Contents.of_all([self._gathered(name).contents for name in self.sources])
 
     @property
+    def _fields(self) -> tuple[str, ...]:
+        return self._gathered(next(iter(self.sources))).fields
+
+    @property
     def _shape(self) -> Shape:
         return self._contents.shapes[0]
 
@@ -81,12 +89,16 @@ class Records(ExportFormat[RecordsOutput]):
         found = self._contents
         names = [*self._shape.parts, *(name for name in BESIDE_MESSAGES if name in found.columns)]
         types = {name: column_type(found.columns[name]) for name in names} | {"source": "string", "id": "string"}
-        for asked in self.options.fields:
+        for asked in self._fields:
             name = asked
-            while name in types or (name != asked and name in self.options.fields):
+            while name in types or (name != asked and name in self._fields):
                 name = f"original_{name}"
             types[name] = column_type(found.fields[asked])
         return types
+
+    @cached_property
+    def _field_columns(self) -> tuple[str, ...]:
+        return tuple(self._types)[len(self._types) - len(self._fields) :]
 
     @cached_property
     def _needs_parquet(self) -> bool:
@@ -101,8 +113,8 @@ class Records(ExportFormat[RecordsOutput]):
         refuse_unlike_records(
             {name: self._gathered(name).contents.shapes for name in self.sources}, self.options.layout
         )
-        for name, types in self._contents.fields.items():
-            if types == ["null"]:
+        for name in self._contents.empty_fields:
+            if self.has_all_sources and name in self.options.fields:
                 raise DataError(f"`records`: no selected record has a value for `{name}`. Correct it in `fields`.")
 
     def shard_rule(self, split: str) -> ShardRule:
@@ -145,7 +157,6 @@ class Records(ExportFormat[RecordsOutput]):
 
     def _lines(self, export: Export, rows: Iterable[Rows]) -> Iterator[bytes]:
         """Yield the JSON Lines of a shard, in blocks."""
-        field_names = list(self._types)[len(self._types) - len(self.options.fields) :]
         # TRL unpacks `chat_template_kwargs` without looking for a null.
         blank: dict[str, Any] = {name: {} if name == "chat_template_kwargs" else None for name in self._types}
         reader = _GatheredReader(Folder(self.store), [self._gathered(own.name) for own in export.sources], export.split)
@@ -156,7 +167,7 @@ class Records(ExportFormat[RecordsOutput]):
                 for (source, _, tokens, id), row, whole_tokens in zip(own.tolist(), stored, all_tokens, strict=True):
                     columns, fields = _decode_gathered(row)
                     record = blank | columns | {"source": export.sources[source].name, "id": f"{id:016x}"}
-                    record.update(zip(field_names, fields, strict=True))
+                    record.update(zip(self._field_columns, fields, strict=True))
                     if tokens < whole_tokens:  # a long last text is cut at its source's share
                         text = msgspec.json.decode(columns["text"])
                         record["text"] = text[: -(-len(text) * tokens // whole_tokens)]
@@ -176,7 +187,7 @@ class Records(ExportFormat[RecordsOutput]):
     def _write_card(self, folder: Folder) -> dict[str, FileSum]:
         parts = (part for source in self.sources.values() for part in source.train + source.valid)
         has_split_texts = any(part.sequences > part.documents for part in parts)
-        description = Description(self._shape.parts, not has_split_texts, **self._globs)
+        description = Description(self._shape.parts, not has_split_texts, fields=self._field_columns, **self._globs)
         data_files = [{"split": split, "path": glob} for split, glob in self._globs_for_datasets.items()]
         header = {
             # `datasets` keys its cache by the card alone, and would serve another export's rows.

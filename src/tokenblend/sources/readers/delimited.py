@@ -13,7 +13,7 @@ from tokenblend.sources.readers.fields import missing_field, without_idle_fields
 from tokenblend.sources.readers.streams import as_segments, bounded_lines, decoded, gather, with_filter_lines
 from tokenblend.sources.record_lines import HOLE, bad_line, hole_line, record_line
 from tokenblend.sources.segments import OddRows, OpenFile, ReadRange, Segment, whole_file
-from tokenblend.wording import some_of
+from tokenblend.wording import other_field, some_of
 
 _TITLE_LINES = 20
 _MOST_LINES, _LEAST_SHARE, _LEAST_SEPARATORS = 200, 0.75, 3
@@ -154,8 +154,9 @@ class _Table:
             line = record_line(without_idle_fields(record, self.opened.reading, beside) if beside else record)
             if not self._filtered:
                 return line, b"{}\n"
+            trims = self.opened.trims_cells
             cells = {
-                field: (row[column] if field in self._columns else row[column].strip()) or None
+                field: (row[column].strip() if trims and field not in self._columns else row[column]) or None
                 for field, column in self._filtered.items()
                 if column < len(row)
             }
@@ -248,10 +249,12 @@ def _find_header(opened: OpenFile, head: list[str]) -> tuple[int, str, list[str]
     if opened.reading.map and first_row:  # the function may make the wanted fields
         return first_row
     first_cells = first_row[2] if first_row else []
+    first_names = set(map(_column_name, first_cells))
+    missing = missing_field(opened.reading, lambda field: _column_name(field) in first_names) or fields[0]
     raise DataError(
-        f"{opened.file.shown} has no column `{'`, `'.join(fields)}`. Its first row has: "
-        f"{some_of((ascii(cell[:40]) for cell in first_cells), 30)}. Set `content_field` to one of them, or make the "
-        "header the first row."
+        f"{opened.file.shown} has no column `{missing}`. Its first row has: "
+        f"{some_of((ascii(cell[:40]) for cell in first_cells), 30)}. "
+        f"{other_field(missing, opened.reading.content_field)}, or make the header the first row."
     )
 
 

@@ -9,7 +9,8 @@ import yaml
 
 from tokenblend.spec.loading import nearby
 from tokenblend.spec.outputs import Outputs
-from tokenblend.tools.init.found import Benchmarks, FoundSource, Skipped
+from tokenblend.spec.values import Unit
+from tokenblend.tools.init.found import RECORD_KINDS, Benchmarks, FoundSource, Skipped
 from tokenblend.wording import counted, short_bytes, short_count, some_of
 
 DESCRIBED = {
@@ -23,7 +24,7 @@ DESCRIBED = {
     "kto": "Answers that are labelled as good or bad",
 }
 _CHOICES = {
-    "prompt_format": "chat uses the tokenizer's chat template; plain joins the two with a newline",
+    "prompt_format": "chat uses the tokenizer's chat template; plain keeps the texts as they are",
     "text_unit": "what one document is: file, paragraph or line",
 }
 _MOST_SKIPPED = 20
@@ -51,8 +52,7 @@ def blend_text(
         *_comment("Megatron reads no loss mask, and would train on prompts too." if "hf" in top["outputs"] else ""),
         f"outputs: {yaml.safe_dump(top['outputs'], default_flow_style=True, width=1 << 30).strip()}",
         "",
-        f"# Without a budget, all of the data is taken: about {short_count(total)} tokens.",
-        f"# target_tokens: {max(total // 2, 1) if total < 2000 else short_count(float(f'{total / 2:.0e}'))}",
+        *_budget_lines(sources),
         "",
         *_benchmark_lines(benchmarks, folder),
         "# Without weights, each source counts by its size. To choose the mix, give every source a `weight`.",
@@ -65,6 +65,14 @@ def blend_text(
             f"Skipped {some_of((_relative(path, folder) for path in left_out.paths), 3)}: {left_out.reason}."
         )
     return "\n".join(lines).rstrip() + "\n"
+
+
+def _budget_lines(sources: list[FoundSource]) -> Iterator[str]:
+    """Prompts and judged answers are counted by the record."""
+    unit = Unit.DOCUMENTS if sources[0].kind in RECORD_KINDS else Unit.TOKENS
+    total = sum(unit.of(source.tokens, source.documents) for source in sources)
+    yield f"# Without a budget, all of the data is taken: about {short_count(total)} {unit}."
+    yield f"# {unit.key}: {max(total // 2, 1) if total < 2000 else short_count(float(f'{total / 2:.0e}'))}"
 
 
 def _benchmark_lines(benchmarks: Benchmarks, folder: str) -> list[str]:
@@ -83,7 +91,7 @@ def _source_lines(source: FoundSource, total: int, folder: str) -> Iterator[str]
     yield from _comment(f"{DESCRIBED[source.kind]}. {size}, about {short_count(source.tokens)} tokens.", "  ")
     for note in source.notes:
         yield from _comment(note, "  ")
-    if "validation" not in source.keys:
+    if not source.has_validation and not source.is_export:
         yield from _comment("It has too few different documents to hold some out for validation.", "  ")
     if source.other_fields:
         yield from _comment(f"Fields that are not read: {some_of(source.other_fields, 12)}.", "  ")

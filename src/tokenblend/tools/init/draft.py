@@ -186,7 +186,8 @@ class _Trial:
 
     def _passes(self, source: FoundSource, given_tokenizer: str | None, has_template: bool) -> bool:
         try:
-            self._fit_to_tokenizer(source, given_tokenizer, has_template)
+            if not source.is_export:
+                self._fit_to_tokenizer(source, given_tokenizer, has_template)
             self._measure(source)
         except (DataError, BlendFileError) as error:
             self.findings.skip(source.places, str(error).rstrip("."))
@@ -259,10 +260,12 @@ class _Trial:
         if planned.error:
             raise DataError(planned.error)
         source.files, source.input_bytes, source.tokens = planned.files, planned.input_bytes, planned.available_tokens
+        source.documents = planned.available_documents
         [shown] = preview(self._blend(source), _SAMPLES, (), {})
         if shown.error:
             raise DataError(shown.error)
-        if "validation" not in source.keys and (documents := _validation_documents(source.tokens, shown)):
+        may_hold_out = not source.has_validation and not source.is_export  # a student trains on all of an export
+        if may_hold_out and (documents := _validation_documents(source.tokens, shown)):
             source.keys["validation"] = {"documents": documents}
         source.sample = next(iter(shown.samples), None)
         self.warnings.extend(f"{source.name}: {text}" for text in shown.warnings if not text.startswith("bad record"))

@@ -33,6 +33,14 @@ class FoundSource:
     reference_fields: list[str] = field(default_factory=list)
     """Those that a prompt's record keeps, for a reward function."""
     layout: Layout = "messages"
+    documents: int = 0
+    is_export: bool = False
+    """Whether it is the folder of a `records` output, which a run reads without any keys."""
+    has_validation_files: bool = False
+
+    @property
+    def has_validation(self) -> bool:
+        return "validation" in self.keys or self.has_validation_files
 
     @property
     def places(self) -> list[str]:

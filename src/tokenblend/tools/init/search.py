@@ -17,11 +17,12 @@ from tokenblend.sources.listing.hub import commit_of, hub_splits
 from tokenblend.sources.listing.source import list_source
 from tokenblend.sources.listing.split_names import purposes_of
 from tokenblend.sources.listing.strays import OF_OTHER_TOOLS, without_strays
+from tokenblend.sources.record_folders import Description, find_record_folder
 from tokenblend.spec.loading import absolute
 from tokenblend.spec.model import Entry
 from tokenblend.store.layout import Store
 from tokenblend.tools.init.folders import below, find_sources, reason_of
-from tokenblend.tools.init.found import Findings, FoundSource
+from tokenblend.tools.init.found import RECORD_KINDS, Findings, FoundSource, Kind
 from tokenblend.tools.init.shapes import shape_of, source_of
 from tokenblend.wording import legible
 
@@ -35,6 +36,15 @@ _NOT_INPUT = {
 }
 _SAVED_DATASET = r"((?:.*/)?)(?:dataset_dict|dataset_info)\.json$"
 _MOST_CONFIGS = 8
+_KIND_BY_LAST_COLUMN: dict[str, Kind] = {
+    "text": "text",
+    "messages": "chat",
+    "completion": "pairs",
+    "output": "pairs",
+    "prompt": "prompts",
+    "rejected": "preference",
+    "label": "kto",
+}
 
 
 def search(paths: Sequence[str], store: Store) -> Findings:
@@ -47,6 +57,9 @@ def search(paths: Sequence[str], store: Store) -> Findings:
                 _find_on_hub(on_hub[2], on_hub[3], store, findings)
             except DataError as error:
                 raise (error if on_hub[1] else BlendFileError(f"There is no folder at {location}. {error}")) from None
+            continue
+        if found := find_record_folder(location, {}):
+            findings.sources.append(_exported_source(location, found.description))
             continue
         patterns = expand_braces(location)
         files = [file for pattern in patterns for file in find_files(pattern, {}) or find_files(f"{pattern}.bin", {})]
@@ -75,6 +88,14 @@ def search(paths: Sequence[str], store: Store) -> Findings:
     _name_uniquely(findings.sources)
     _name_uniquely(findings.evaluation)
     return findings
+
+
+def _exported_source(folder: str, description: Description) -> FoundSource:
+    kind = _KIND_BY_LAST_COLUMN[description.columns[-1]]
+    source = FoundSource(posixpath.basename(folder), kind, {"path": folder}, is_export=True)
+    source.has_validation_files = bool(description.validation)
+    source.reference_fields = list(description.fields) if kind in RECORD_KINDS else []
+    return source
 
 
 def _as_a_run_would(patterns: list[str], files: list[InputFile], findings: Findings) -> list[InputFile]:
