@@ -250,7 +250,10 @@ def _describe_pinned(a: Version, b: Version, options: list[OptionChange]) -> Ite
         added, removed = set(second.excluded) - set(first.excluded), set(first.excluded) - set(second.excluded)
         yield f"`exclude`: {counted(len(added), 'id')} added, {len(removed):,} removed."
     for name, function in (second.functions or {}).items():
-        if (first.functions or {}).get(name, function).key != function.key:
+        earlier = (first.functions or {}).get(name, function)
+        if changed := function.without_sources.changed_since(earlier.without_sources):
+            yield f"What {name} uses has changed: {some_of(changed)}."
+        elif earlier.key != function.key:
             yield f"The code of {name}, or of what it imports, has changed."
     named = {name for option in options if option.key == "chat_template" for name in option.of}
     for name, source in second.sources.items():
