@@ -527,7 +527,7 @@ def test_a_source_that_lacks_a_field_is_named_and_stops_no_stage(project):
     stages = [{"name": "both", "target_documents": 4}, {"name": "last", "target_documents": 4, "weights": {"a": 0}}]
     weighted = ({"path": path, "weight": 1} for path in sources)
     result = project.run(*weighted, stages=stages, outputs={"records": {"fields": ["n"]}})
-    assert "b: `n` is null in all its records" in str(result.warnings) and "a: `n`" not in str(result.warnings)
+    assert "null in every record of a source: `n` for b." in str(result.warnings)
     assert [json.loads(line)["n"] for line in (project.out / "stages/last/records/train-00000.jsonl").open()] == [
         None
     ] * 4

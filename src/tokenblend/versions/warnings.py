@@ -41,6 +41,7 @@ def blend_warnings(
             for name, one in records.items()
             for text in describe_findings(one.findings, one.counts.records)
         ),
+        *_empty_fields(manifest),
         *_duplicate_warnings(manifest),
         *_unmet_exclusions(manifest, blend),
         *loading_problems(manifest, spec.blend),
@@ -135,13 +136,18 @@ def _source_warnings(source: SourceRecord) -> Iterator[str]:
         yield f"{source.name}: {counted(count, 'document')} with an item of {benchmark}; see contamination.jsonl."
     for reason, records in source.gathered.contents.notes.items() if source.gathered else ():
         yield f"{source.name}: in {counted(records, 'record')}, {NOTES[reason]}"
-    if source.gathered and (empty := source.gathered.contents.empty_fields):
-        yield (
-            f"{source.name}: {some_of(f'`{name}`' for name in empty)} is null in all its records. If it has such a "
-            "field under another name, `map` can rename it."
-        )
     if source.validation_rule and not source.valid:
         yield f"{source.name} has no validation document. Raise `validation`, or ask for a number of `documents`."
+
+
+def _empty_fields(manifest: Manifest) -> Iterator[str]:
+    lacking: dict[str, list[str]] = {}
+    for source in manifest.sources:
+        for field in source.gathered.contents.empty_fields if source.gathered else ():
+            lacking.setdefault(field, []).append(source.name)
+    if lacking:
+        places = "; ".join(f"`{field}` for {some_of(names)}" for field, names in lacking.items())
+        yield f"Some `fields` are null in every record of a source: {places}. `map` can give a field another name."
 
 
 def _unmet_exclusions(manifest: Manifest, blend: ResolvedBlend) -> Iterator[str]:
