@@ -321,7 +321,7 @@ def test_a_later_round_lies_around_the_proposal_and_fit_takes_all_rounds(project
     blend, flags = project.blend(*sources[:2], **KEYS), {"output_dir": project.root / "my out", "target_tokens": 2000}
     first = sweep_steps(blend, 8, **flags).variants
     undecided = fitted(first, lambda number, _: 3 + number * 7 % 5 / 100)
-    more, command = re.search(r"To add (\d+) runs: tokenblend (.*)", undecided.advice).groups()
+    more, command = re.search(r"To add (\d+) runs:\ntokenblend (.*)", undecided.advice).groups()
     assert undecided.verdict == "keep" and undecided.baseline.runs == 2 and undecided.noise
     monkeypatch.setattr("tokenblend.flows.launch.launch", lambda context, *_: launched.append(context.spec) or result)
     launched, result = [], tokenblend.BlendResult(status="complete", tokens=0, output_dir="", sources=[])

@@ -1,4 +1,4 @@
-"""report.html as Chromium lays it out, on a desktop and on a phone."""
+"""The pages of a blend, a sweep and a fit as Chromium lays them out, on a desktop and on a phone."""
 
 import html
 import json
@@ -6,20 +6,25 @@ import os
 import re
 import shutil
 import subprocess
+from urllib.parse import unquote
 
 import pytest
 
-from support import Project, jsonl, texts
+import tokenblend
+from support import Project, jsonl, sweep_steps, texts
 
 pytestmark = pytest.mark.slow
 
 NAMES = [f"common-crawl_CC-MAIN-2024-{n:02}_quality=high_kind=actual_language=eng_Latn" for n in range(25)]
+MARKUP = "<img src=x>"
 # The report runs no script, so a page around it does the measuring.
 MEASURE = """
 const results = [...document.querySelectorAll("iframe")].map(frame => {
   const page = frame.contentDocument, top = title =>
     [...page.querySelectorAll("h2")].find(one => one.textContent == title)?.getBoundingClientRect().top;
-  const result = {first_table: top("The mix") ?? top("Stages"), text: page.body.innerText, numbers: 0, split: []};
+  const result = {first_table: top("The mix") ?? top("Stages") ?? top("Sources") ?? top("The two mixes"),
+    text: page.body.innerText, numbers: 0, split: [], links: [...page.links].map(link => link.href),
+    injected: page.querySelectorAll("img").length};
   page.querySelectorAll("details").forEach(one => one.open = true);
   for (const cell of page.querySelectorAll("td:not(.text), dd, .whole")) {
     const texts = page.createTreeWalker(cell, NodeFilter.SHOW_TEXT);
@@ -31,7 +36,7 @@ const results = [...document.querySelectorAll("iframe")].map(frame => {
       if (boxes.some(box => box.top != boxes[0].top || box.right > edge)) result.split.push(cell.textContent);
     }
   }
-  const scrolling = [page.documentElement, ...page.querySelectorAll("section")];
+  const scrolling = [page.documentElement, ...page.querySelectorAll("section, .scroll")];
   return {...result, too_wide: scrolling.filter(one => one.scrollWidth > one.clientWidth + 1).length};
 });
 document.body.textContent = JSON.stringify(results);
@@ -56,11 +61,36 @@ def pages(tmp_path_factory, tokenizers):
         decontaminate=[{"path": project.write("quiz.jsonl", [question])}],
     )
     project.run(*sources, target_tokens=40_000, max_bad_fraction=0.1, outputs=["llmc", "hf"], output_dir="exported")
-    files = {"stage": "out/stages/main", "stages": "out", "exported": "exported"}
-    views = [(page, width) for page in files for width in (1280, 390)]
-    frames = "".join(
-        f'<iframe src="{files[page]}/report.html" width={width} height=800></iframe>' for page, width in views
+    files = {"stage": "out/stages/main/report.html", "stages": "out/report.html", "exported": "exported/report.html"}
+    return measured(project, files, (1280, 390))
+
+
+@pytest.fixture(scope="module")
+def experiment(tmp_path_factory, tokenizers):
+    project = Project(tmp_path_factory.mktemp("experiment"), tokenizers)
+    counts = {NAMES[0]: 300, "code": 300, "العربية": 300, MARKUP: 20}
+    sources = [
+        {"name": name, "path": project.write(f"{number}.jsonl", texts(count, f"s{number}")), "weight": 4 - number}
+        for number, (name, count) in enumerate(counts.items())
+    ]
+    blend = project.blend(*sources, target_tokens=8000, max_epochs=4, validation={"documents": 3})
+    sweep_steps(blend, weights=project.write("mine.csv", f"run,{','.join(counts)}\nno-code,5,0,4,1\n".encode()))
+    variants = sweep_steps(blend, 16).variants
+    for verdict, effect in (("change", 1), ("keep", 0)):
+        rows = [f"run,valid/{NAMES[0]},{MARKUP}"]
+        for number, variant in enumerate(variants):
+            gain = effect * variant.weights["code"] ** 0.5
+            rows.append(f"{variant.name},{3 + number * 7 % 5 / 100 + gain / 9},{2 + number * 5 % 7 / 100 - gain}")
+        losses = project.write("losses.csv", "\n".join(rows).encode())
+        tokenblend.fit(project.out / "sweep/weights.csv", losses, output=project.root / f"{verdict}.yaml")
+    return measured(
+        project, {"sweep": "out/sweep/report.html", "change": "change.html", "keep": "keep.html"}, (1280, 400)
     )
+
+
+def measured(project, files, widths):
+    views = [(page, width) for page in files for width in widths]
+    frames = "".join(f'<iframe src="{files[page]}" width={width} height=800></iframe>' for page, width in views)
     harness = project.write("measure.html", f"<body>{frames}<script>onload = () => {{{MEASURE}}}</script>".encode())
     browser = shutil.which("chromium") or shutil.which("google-chrome") or pytest.fail("This test needs Chromium.")
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
@@ -89,3 +119,27 @@ def test_it_says_what_was_left_out_and_why(pages):
     assert "Repeats a text of" in text
     assert "Weight\tIn llmc\tIn hf" in pages["exported", 1280]["text"]
     assert "anneal\t1,000,000,000" in pages["stages", 1280]["text"]
+
+
+def test_an_experiments_pages_fit_and_show_names_as_text(experiment):
+    for view, page in experiment.items():
+        assert (page["split"], page["too_wide"], page["injected"]) == ([], 0, 0) and page["numbers"] > 30, view
+        assert MARKUP in page["text"] and page["first_table"] < 780, view
+
+
+@pytest.mark.parametrize("width", [1280, 400])
+def test_a_sweeps_page_compares_its_variants_with_the_baseline_and_leads_to_them(experiment, width):
+    page = experiment["sweep", width]
+    assert "At the baseline\n3" in page["text"] and re.search(r"no-code\s+code -30.0, العربية \+20.0", page["text"])
+    assert re.search(r"so it repeats: 3\.\d\d epochs", page["text"]), "the worst warning is not folded away"
+    assert len(page["links"]) == 2 + 16 + 4
+    assert all(os.path.isfile(unquote(link.removeprefix("file://"))) for link in page["links"])
+
+
+@pytest.mark.parametrize("width", [1280, 400])
+def test_a_fits_page_leads_with_its_verdict(experiment, width):
+    change, keep = (experiment[verdict, width]["text"] for verdict in ("change", "keep"))
+    assert change.startswith("Change the weights") and "95% interval" in change[:200]
+    assert keep.startswith("Keep the baseline") and re.search(
+        r"tokenblend sweep \S+ --variants \d+ --around \S+keep.yaml", keep
+    )

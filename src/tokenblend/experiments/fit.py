@@ -76,7 +76,7 @@ def fit(
         advice, more = _how_to_settle(candidate.gain, len(runs.names))
         if spec and index.variants:
             command = next_round(spec, index, weights_url, files.blend_file if files else None, more)
-            advice += f" To add {counted(more, 'run')}: {command}"
+            advice += f" To add {counted(more, 'run')}:\n{command}"
     result = FitResult(
         verdict="change" if is_clear else "keep",
         advice=advice,

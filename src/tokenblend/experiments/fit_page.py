@@ -33,11 +33,11 @@ def render_fit(result: FitResult, runs: Runs, models: Mapping[str, Model]) -> st
     ]
     baseline = np.array(list(result.baseline.weights.values()))
     effects = {metric: _source_effects(model.law, baseline) for metric, model in models.items()}
-    rows = list(effects.items())
+    rows = [(fit.name, effects[fit.name], fit.cross_validation.mean_error) for fit in result.metrics]
     if len(models) > 1:
         held_out = np.mean([model.held_out for model in models.values()], axis=0)
         scatters.insert(0, _scatter("Mean of all", None, result.cross_validation, runs, runs.mean_losses, held_out))
-        rows.insert(0, ("Mean of all", np.mean(list(effects.values()), axis=0)))
+        rows.insert(0, ("Mean of all", np.mean(list(effects.values()), axis=0), result.cross_validation.mean_error))
     names = list(models)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -50,7 +50,8 @@ def render_fit(result: FitResult, runs: Runs, models: Mapping[str, Model]) -> st
         sources=runs.sources,
         ranges=dict(zip(runs.sources, zip(runs.shares.min(axis=0), runs.shares.max(axis=0), strict=True), strict=True)),
         scatters=scatters,
-        effects=[(metric, changes, np.abs(changes).max() or 1) for metric, changes in rows],
+        # Changes that are far below the fit's error stay pale.
+        effects=[(metric, changes, max(np.abs(changes).max(), error) or 1) for metric, changes, error in rows],
         untried=(_shifted(baseline).diagonal() > runs.shares.max(axis=0)).tolist(),
         step_share=_STEP_SHARE,
     )
