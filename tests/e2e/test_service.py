@@ -240,6 +240,8 @@ def test_a_run_says_what_it_did_and_keeps_a_typed_name(service, project):
     ]
     assert [service.get(f"/flow_runs/{run}")["name"][:5] for run in runs] == ["code-", "mix 2", "mix 2"]
     assert not verify(str(project.out / "sweep/run-001")).problems
+    summary = service.artifacts(runs[1], "markdown")[0]["data"]
+    assert "**Baseline** `run-000`, seed 1234: `a` 50.0%, `b` 50.0%" in summary and "**Variant** `run-001`" in summary
 
 
 def test_a_deployment_runs_code_only_for_its_own_blend(service, served, project):
