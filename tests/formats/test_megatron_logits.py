@@ -212,12 +212,13 @@ def test_stages_count_their_samples_over_the_whole_run(project, models):
 
 
 def test_each_variant_of_a_sweep_gets_its_own_order(project, models):
-    result = sweep_steps(project.blend(*sources(project), **keys(models.folder()), target_tokens=200), variants=3)
+    table = project.write("given.csv", b"run,short,long\nother,1,3\n")  # the baseline's three repeats follow it
+    result = sweep_steps(project.blend(*sources(project), **keys(models.folder()), target_tokens=200), weights=table)
     orders = [
         assert_aligned(variant.trainer_arguments["megatron_logits"], models.folder(), range(12))
         for variant in result.variants
     ]
-    assert len({str(order) for order in orders}) == 3
+    assert len({str(order) for order in orders}) == 4
 
 
 def test_ranks_share_the_pieces_too(project, models):
