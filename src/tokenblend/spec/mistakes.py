@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokenblend.spec import model
+from tokenblend.spec.models import Teacher
 from tokenblend.spec.outputs import Outputs, Trainer
 from tokenblend.spec.scores import KeepBest, Score
 from tokenblend.spec.source_options import Validation
@@ -22,6 +23,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "stages": model.Stage,
     "outputs": Outputs,
     **{name: Outputs.options_class(name) for name in Outputs.model_fields},
+    "teacher": Teacher,
     "trainer": Trainer,
     "cluster": model.Cluster,
 }
@@ -29,6 +31,7 @@ _EXAMPLES = {
     "tokenizer": "tokenizer: openai-community/gpt2",
     "output_dir": "output_dir: out/my-blend",
     "sources": "sources: [{path: data/*.jsonl, weight: 1}]",
+    "model": "model: openai-community/gpt2",
     "name": "name: main",
     "by": "by: scores.NAME",
     "share": "share: 0.5",
@@ -79,6 +82,9 @@ def _describe(finding: Mapping[str, Any]) -> str:
     expected = _EXPECTED.get(kind) or finding["msg"].removeprefix("Value error, ").replace(
         "Input should be", "expected"
     )
+    if kind == "model_type" and place and place[-1] in _SECTIONS:
+        required = [_EXAMPLES[key] for key, field in _SECTIONS[place[-1]].model_fields.items() if field.is_required()]
+        expected = expected.replace("key: value", ", ".join(required) or "key: value")
     if kind == "string_pattern_mismatch":
         expected = _SPELLINGS.get(place[-1], expected)
     if isinstance(value, dict | list):  # not shown: it may hold secrets
