@@ -216,6 +216,7 @@ def test_a_batch_without_targets_has_a_loss_of_zero_and_wrong_ones_are_named():
     assert loss == 0 and not torch.autograd.grad(loss, logits)[0].any()
     for arguments, message in (
         ((logits[:, :-1], batch), "not shifted"),
+        (((logits,), batch), "`.logits`"),
         ((logits[..., :5], batch), "vocabulary_size"),
         ((logits, {"labels": batch["labels"]}), "a blend with a `teacher`"),
     ):

@@ -108,8 +108,8 @@ def _load(model: PinnedModel) -> Loaded:
                 output_loading_info=True,
             )
         except Exception as error:
-            fix = LESS_MEMORY if _is_out_of_memory(error) else "One with its own code needs `trust_remote_code: true`."
-            raise DataError(f"Cannot load {model.name}: {str(error).strip()[:500]}\n{fix}") from error
+            reason = str(error).strip()[:500]
+            raise DataError(f"Cannot load {model.name} on {device}: {reason}\n{_fix_for(error)}") from error
     if missing := sorted(report["missing_keys"]):  # `transformers` has filled them with random numbers
         what = "causal language model" if model.head == "causal" else "classifier"
         raise DataError(f"{model.name} is no trained {what}: it has no weights for {missing[0]}. Choose another.")
@@ -117,6 +117,14 @@ def _load(model: PinnedModel) -> Loaded:
     if model.head == "causal":
         _separate_head(loaded)
     return loaded
+
+
+def _fix_for(error: Exception) -> str:
+    if _is_out_of_memory(error):
+        return LESS_MEMORY
+    if "trust_remote_code" in str(error):
+        return "A model with its own code needs `trust_remote_code: true`."
+    return "Check `device`, and that this release of `transformers` loads the model."
 
 
 def in_batches(

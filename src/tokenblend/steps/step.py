@@ -6,7 +6,7 @@ A step never calls another. It raises `Damaged` if what it reads is not whole, a
 from dataclasses import dataclass
 from typing import ClassVar, Generic, Protocol, Self, TypeVar
 
-from tokenblend.errors import Damaged, TokenblendError, explaining
+from tokenblend.errors import Damaged, Stopped, TokenblendError, explaining
 from tokenblend.run.context import Context
 
 
@@ -95,7 +95,7 @@ class SourceStep(StoredStep[StoredOutput]):
         try:
             output = super().run(may_work)
         except TokenblendError as error:
-            if may_work and not isinstance(error, Damaged):  # or it is tried again
+            if may_work and not isinstance(error, Damaged | Stopped):  # after damage it is tried again
                 self.context.progress[self.name].stage = "failed"
             raise
         self.show_done(output)

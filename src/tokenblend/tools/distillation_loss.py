@@ -22,6 +22,8 @@ def distillation_loss(student_logits: "Tensor", batch: Mapping[str, Any]) -> "Te
 
     from tokenblend.tools.bucket_logits import BucketLogits
 
+    if not isinstance(student_logits, torch.Tensor):
+        raise BlendFileError(f"student_logits is a {type(student_logits).__name__}. Give the model output's `.logits`.")
     if missing := [key for key in _KEYS if key not in batch]:
         raise DataError(
             f"The batch has no {missing[0]}. Give samples of `tokenblend.load` from a blend with a `teacher`."
