@@ -18,10 +18,11 @@ from numpy.typing import NDArray
 
 from tokenblend.arrays import Integers, Table
 from tokenblend.errors import Damaged, redact
-from tokenblend.fs.checksums import DamagedFile, FileSum, check_file, sum_of_stream
+from tokenblend.fs.checksums import DamagedFile, FileSum, check_file, check_size, sum_of_stream
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import key_of
 from tokenblend.limits import LIMITS
+from tokenblend.store.cache_index import list_cache
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.predictions import CacheFile, Predictions, decompress, read_context
 from tokenblend.store.records import read_record, write_record
@@ -70,6 +71,16 @@ def open_annotated(store: Folder, entry: str) -> Annotated:
     if (annotated := read_record(store / entry, MANIFEST, Annotated)) is None:
         raise DamagedFile(f"{redact(store.path(entry))}/{MANIFEST} is missing or damaged.")
     return annotated
+
+
+def check_annotated_sizes(store: Folder, entries: Iterable[str]) -> None:
+    """Check that the entries' tables, and the files that those lead to, are there at their sizes."""
+    listed = functools.cache(list_cache)  # there may be many thousands, and every rank of a trainer asks
+    for annotated in (open_annotated(store, entry) for entry in entries):
+        check_size(store / annotated.name, annotated.table, annotated.table_sum)
+        cache = store / annotated.cache
+        for file in sorted(set(annotated.files) - listed(cache)):
+            check_size(cache, file.name, FileSum([(file.size_bytes, "")]))
 
 
 def read_table(store: Folder, annotated: Annotated) -> Iterator[Table]:

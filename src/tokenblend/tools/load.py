@@ -15,11 +15,11 @@ from tokenblend.arrays import Fragments, Integers
 from tokenblend.errors import BlendFileError, DataError, explaining, redact
 from tokenblend.export.rows import MOST_LOST_SHARE, Draw, RowRule, drawn_after_cuts, overlong_of
 from tokenblend.export.samples import Mixture, Row, RowIndex, index_rows, row_of
-from tokenblend.fs.checksums import FileSum, all_present, check_files
+from tokenblend.fs.checksums import DamagedFile, FileSum, all_present, check_files
 from tokenblend.fs.folder import Folder
 from tokenblend.hashing import seed_of
 from tokenblend.spec.loading import absolute
-from tokenblend.store.annotations import PredictionReader
+from tokenblend.store.annotations import PredictionReader, check_annotated_sizes
 from tokenblend.store.columns import COLUMNS, IGNORED_LABEL, LOSS_MASK, Column, Values
 from tokenblend.store.document_ids import DocumentIds
 from tokenblend.store.keys import parts_key
@@ -293,6 +293,11 @@ def _check_files(folder: Folder, manifest: Manifest, split: str) -> None:
         check_files(store, files, repair_advice(folder))
     elif not all_present(store, origins):
         check_files(store, origins, repair_advice(folder))  # which names the file
+    entries = [source.predictions[split].entry for source in manifest.sources if split in source.predictions]
+    try:
+        check_annotated_sizes(store, entries)
+    except DamagedFile as damage:
+        raise DamagedFile(f"{damage} {repair_advice(folder)}") from None
 
 
 @explaining()
