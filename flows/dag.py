@@ -18,6 +18,7 @@ from tokenblend.experiments.sweep import Draw, Drawn, WriteIndex, check_variants
 from tokenblend.export.job import describe_export
 from tokenblend.export.outputs import RECORDS, exports_of
 from tokenblend.export.room import check_room_to_export, check_room_to_merge
+from tokenblend.export.row_cuts import refuse_cuts
 from tokenblend.export.shares import source_records
 from tokenblend.flows.repair import discard_damaged
 from tokenblend.flows.result import Outcome
@@ -230,10 +231,11 @@ class _Pass:
     def _assemble_all(self, context: Context, blends: list[Outcome]) -> list[Published]:
         """Annotate, export and assemble blends whose sources are merged. None is assembled unless all can be."""
         if context.spec.blend.teacher:
-            with explaining():  # too many epochs are refused before the teacher has worked for days
+            with explaining():  # too many epochs and too short rows are refused before the teacher has worked for days
                 for part in blends:
                     assert part.blend
                     source_records(part.spec, part.blend, part.merged)
+                    refuse_cuts(part.spec, {name: source.tokenized for name, source in part.merged.items()})
             # Both are tried, since ranks take their shares from the steps that are left undone.
             done = [self._annotate(context, blends, context.spec.sources), self._annotate_for_exports(context, blends)]
             if not all(done):

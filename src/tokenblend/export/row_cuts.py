@@ -1,9 +1,9 @@
 """Finds what the rows of a blend's exports will cut from its conversations, before anything is merged."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 
-from tokenblend.errors import DamagedChunk
+from tokenblend.errors import Damaged, DamagedChunk, DataError
 from tokenblend.export.formats.format import export_format
 from tokenblend.export.outputs import exports_of
 from tokenblend.export.rows import MOST_LOST_SHARE, UNLIMITED, Cuts, Overlong, RowRule
@@ -87,6 +87,28 @@ def kept_share(source: TokenizedSource, rules: Iterable[RowRule]) -> Fraction:
             return Fraction(1)
         shares.append(cuts.kept_share(source.request.unit))
     return min(shares)
+
+
+def too_much_cut(source: TokenizedSource, whose_rows: str, rule: RowRule) -> str | None:
+    """Say so if the rows lose more of a source than a run accepts. Without its chunks, only an export can tell."""
+    try:
+        cuts = find_cuts(source, rule) or _count_cuts(source, rule)
+    except Damaged:
+        return None
+    return cuts.refusal(whose_rows, rule) if cuts.stops_run(rule) else None
+
+
+def refuse_cuts(spec: Spec, sources: Mapping[str, TokenizedSource]) -> None:
+    """Stop now if an export would, for what its rows cut."""
+    formats = exports_of(spec, sources.values())
+    refusals = [
+        f"{name}: {refusal}"
+        for name, source in sources.items()
+        for format, rule in cutting_rules(spec, formats, source.resolved, source.record.has_chat).items()
+        if (refusal := too_much_cut(source, format, rule))
+    ]
+    if refusals:
+        raise DataError("\n".join(refusals))
 
 
 def describe_cuts(format: str, rule: RowRule, cuts: Cuts) -> Iterator[str]:
