@@ -330,10 +330,35 @@ def test_a_copy_has_only_its_own_contexts_and_gc_frees_others_only_if_asked(proj
     copy(str(dest), str(second := project.root / "second"))
     assert not verify(str(second)).problems
     assert_rows(second, documents, vllm.folder)
-    shutil.copytree(second / "data/predictions", project.store / "predictions")
     project.tokenizers.seed(project.store)
     again = locked_steps(second, output_dir=str(project.root / "again"))
     assert (again.status, again.store, computed(again)) == ("complete", str(project.store), 0)
+
+
+def test_a_lower_top_k_is_cut_from_a_higher_one(project, vllm, keys):
+    entry = source(project, "a")
+    documents = read_prefix(project.source(entry, **keys).train[0])
+    wide = reader_of(project.out).read([0], [0], [len(documents[0])])
+    flip(cache_files(project.store)[0], 20)
+    vllm.contexts.clear()
+    keys["teacher"]["top_k"] = 2
+    assert tokenblend.plan(project.blend(entry, **keys)).teacher_tokens_to_compute == 0
+    result = project.run(entry, **keys)
+    [damaged] = asked(vllm)
+    assert computed(result) == len(damaged)
+    assert_rows(project.out, documents, vllm.folder)
+    assert np.array_equal(reader_of(project.out).read([0], [0], [len(documents[0])]).ids, wide.ids[:, :2])
+    keys["teacher"]["top_k"] = 5
+    assert computed(project.run(entry, **keys)) == sum(map(len, documents))
+
+
+@pytest.mark.parametrize("pattern", ["predictions/*/[0-9a-f]*", "annotations/*/table-*", "annotations/*/manifest.json"])
+def test_load_refuses_cut_off_predictions_before_training(project, keys, pattern):
+    project.run(source(project, "a"), **keys)
+    file = next(project.store.glob(pattern))
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(Damaged, match=f"{file.name} .*[Rr]un"):
+        tokenblend.load(project.out, seq_length=ROW)
 
 
 def test_the_teacher_is_part_of_what_a_version_is(project, models):
@@ -376,6 +401,17 @@ def test_what_cannot_fit_or_be_published_is_refused_before_the_teacher_works(pro
     keys["teacher"]["top_k"] = 40  # either source would fit
     assert "The teacher's predictions would take about" in project.error(a, b, **keys)
     assert not asked(vllm)
+
+
+@pytest.mark.parametrize("budget", [{}, {"target_tokens": 100}])
+def test_rows_that_cut_much_are_told_of_before_the_teacher_works(project, vllm, keys, caplog, budget):
+    rows = [{"q": f"Why {number}?", "a": "so " * 40} for number in range(3)]
+    pairs = {"path": project.write("a.jsonl", rows), "prompt_field": "q", "response_field": "a"}
+    sources = source(project, "b", 40), pairs
+    assert "do not fit the hf rows of 32 tokens" in project.error(*sources, outputs=["hf"], **budget, **keys)
+    assert not asked(vllm)
+    project.run(*sources, **budget, **keys)
+    assert caplog.text.count("do not fit the teacher's rows of 32 tokens") == 1
 
 
 def test_a_store_on_s3(project, vllm, keys, s3):

@@ -4,7 +4,7 @@ Contexts are matched by sorting them on disk, so the driver's memory does not gr
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,18 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.annotation.contexts import Contexts, runs_of
-from tokenblend.annotation.jobs import TeacherJob, compute, hash_contexts
+from tokenblend.annotation.jobs import ReuseJob, TeacherJob, compute, hash_contexts, reuse
 from tokenblend.arrays import Fragments, Table, bounds_of
 from tokenblend.errors import Damaged, redact
 from tokenblend.fs.checksums import all_present
+from tokenblend.fs.folder import Folder
 from tokenblend.fs.sorting import DiskSort
 from tokenblend.limits import LIMITS
 from tokenblend.models.pinned import PinnedModel
 from tokenblend.run.context import Context
+from tokenblend.spec.models import MOST_TOP_K
 from tokenblend.store.annotations import TABLE_ROW, Annotated, annotated_name, write_annotated
 from tokenblend.store.cache_index import CacheIndex
 from tokenblend.store.layout import MANIFEST
-from tokenblend.store.predictions import cache_name
+from tokenblend.store.predictions import CACHES, CacheFile, cache_name
 from tokenblend.store.records import read_record
 
 _HASHED = np.dtype([("hash", "S16"), ("sequence", "<i8"), ("start", "<u4"), ("tokens", "<u4")])
@@ -43,6 +45,11 @@ class Missing(NamedTuple):
     rows: DiskSort
     """Each distinct context once, by sequence."""
     tokens: int
+
+
+class OtherCache(NamedTuple):
+    index: CacheIndex
+    top_k: int
 
 
 @dataclass(frozen=True)
@@ -81,18 +88,58 @@ class CachedTeacher:
             hashed.add(rows)
         return hashed
 
-    def missing(self, hashed: DiskSort, share: Share) -> Missing:
-        self.index.refresh()
+    def other_caches(self) -> list[OtherCache]:
+        """Find what else holds its predictions: the copy that is being made again, and caches of a higher `top_k`."""
+        context, root = self.context, self.context.store.root
+        manifests = [manifest for _, manifest in context.locked.versions.values()] if context.locked else []
+        folders = [(Folder(manifest.store) / self.cache, self.top_k) for manifest in manifests if manifest.is_copy]
+        stored = {f"{CACHES}/{file.name.partition('/')[0]}" for file in (root / CACHES).files()}
+        if stored - {self.cache}:
+            names = {top_k: cache_name(self.model.key, top_k) for top_k in range(self.top_k + 1, MOST_TOP_K + 1)}
+            folders += [(root / name, top_k) for top_k, name in names.items() if name in stored]
+        return [OtherCache(context.teacher_work.index(folder), top_k) for folder, top_k in folders]
+
+    def missing(self, hashed: DiskSort, share: Share, others: Sequence[OtherCache] = ()) -> Missing:
+        """List the contexts that neither the cache nor one of `others` has."""
         missing, tokens = DiskSort(_HASHED, "sequence"), 0
+        for rows in self._absent(hashed, share, [self.index, *(other.index for other in others)]):
+            missing.add(rows)
+            tokens += int(rows["tokens"].sum())
+        return Missing(missing, tokens)
+
+    def _absent(self, hashed: DiskSort, share: Share, indexes: list[CacheIndex]) -> Iterator[Table]:
+        """Yield the share's distinct contexts that are in none of the indexes, by hash. No block is empty."""
+        for index in indexes:
+            index.refresh()
         for rows in hashed:
             self.context.raise_if_stopped()
             distinct = rows[_begins_hash(rows)]
             hashes = np.ascontiguousarray(distinct["hash"])
-            is_own = hashes.view("<u8")[1::2] % share.world_size == share.rank
-            wanted = distinct[is_own & (self.index.find(hashes)["tokens"] == 0)]
-            missing.add(wanted)
-            tokens += int(wanted["tokens"].sum())
-        return Missing(missing, tokens)
+            is_wanted = hashes.view("<u8")[1::2] % share.world_size == share.rank
+            for index in indexes:
+                is_wanted &= index.find(hashes)["tokens"] == 0
+            if is_wanted.any():
+                yield distinct[is_wanted]
+
+    def reuse(self, hashed: DiskSort, share: Share, other: OtherCache) -> bool:
+        """Add to the cache what it lacks and the other has. Tells whether that was anything."""
+        other.index.refresh()
+
+        def jobs() -> Iterator[ReuseJob]:
+            for rows in self._absent(hashed, share, [self.index]):
+                places = other.index.find(rows["hash"])
+                places = np.sort(places[places["tokens"] > 0], order=["file", "offset_bytes"])
+                for run in runs_of(places["size_bytes"], LIMITS.predictions_file_bytes):
+                    names = {file: other.index.files[file].name for file in np.unique(places["file"][run]).tolist()}
+                    yield ReuseJob(other.index.cache, other.top_k, names, places[run], self.index.cache, self.top_k)
+
+        files = [file for _, written in self.context.workers.run(reuse, jobs()) for file in written]
+        self._add(files)
+        return bool(files)
+
+    def _add(self, files: list[CacheFile]) -> None:
+        self.index.add(files)  # not by a listing, which on NFS may not show other machines' files yet
+        self.context.checked.update(f"{self.cache}/{file.name}" for file in files)
 
     def compute(self, contexts: Contexts, missing: Missing) -> Iterator[int]:
         """Add the missing contexts to the cache. Yields the tokens of each job as it ends."""
@@ -121,8 +168,7 @@ class CachedTeacher:
             work.tokens_per_second = tokens / computed.seconds
             files += computed.files
             yield tokens
-        self.index.add(files)  # not by a listing, which on NFS may not show other machines' files yet
-        context.checked.update(f"{self.cache}/{file.name}" for file in files)
+        self._add(files)
 
     def write_table(self, contexts: Contexts, hashed: DiskSort) -> Annotated:
         index, table = self.index, DiskSort(TABLE_ROW, "sequence")

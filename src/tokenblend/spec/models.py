@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from tokenblend.spec.values import Count, Section, Text
 
 API_KEY_VARIABLE = "VLLM_API_KEY"
+MOST_TOP_K = 4096
 
 
 def _check_url(url: str) -> str:
@@ -43,7 +44,7 @@ class ModelOptions(Section):
 class Teacher(ModelOptions):
     model: Text
     """A Hub id or a folder. With `url`, the name that the server knows."""
-    top_k: Annotated[Count, Field(le=4096)] = 32
+    top_k: Annotated[Count, Field(le=MOST_TOP_K)] = 32
     """How many of the likeliest tokens are kept for each position."""
 
     @model_validator(mode="after")

@@ -1,6 +1,7 @@
 """The annotate step: a teacher's predictions for a merged source. It computes only what the teacher's cache lacks."""
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ from tokenblend.export.job import export_job
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.outputs import exports_of
 from tokenblend.export.room import check_room_for_predictions, predictions_size
-from tokenblend.export.row_cuts import overlong_in_rows
+from tokenblend.export.row_cuts import overlong_in_rows, too_much_cut
 from tokenblend.export.rows import RowRule
 from tokenblend.fs.leases import turn
 from tokenblend.fs.sorting import DiskSort
@@ -29,6 +30,8 @@ from tokenblend.store.annotations import Annotated
 from tokenblend.store.keys import parts_key
 from tokenblend.store.records import Part
 from tokenblend.versions.write import check_merges
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Annotate(SourceStep[MergedSource]):
     def make(self) -> MergedSource:
         context, teacher, tables = self.context, self.teacher, {}
         check_merges(context, [self.merged])
+        self._warn_of_cuts()
         with self._turn():
             for label, contexts in self.wanted().items():
                 table = None if self.is_forced else teacher.find(contexts)
@@ -92,6 +96,12 @@ class Annotate(SourceStep[MergedSource]):
         for contexts in self.wanted().values():
             if not self.teacher.find(contexts):
                 self._compute(contexts, share)
+
+    def _warn_of_cuts(self) -> None:
+        """`load` would tell only once the teacher's work is done. Megatron's samples cut nothing off."""
+        may_cut = self.rule.overlong == "unstated" and not self.context.spec.blend.outputs.megatron_logits
+        if may_cut and (loss := too_much_cut(self.merged.tokenized, "teacher's", self.rule)):
+            _log.warning("%s: %s", self.name, loss)
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -109,12 +119,15 @@ class Annotate(SourceStep[MergedSource]):
         missing = teacher.missing(hashed, share)
         if missing.tokens:
             check_room_for_predictions(context, predictions_size(missing.tokens * share.world_size, teacher.top_k))
-            progress.begin_annotating(missing.tokens)
             (context.store.root / teacher.cache).sweep()
+            for other in teacher.other_caches():
+                if missing.tokens and teacher.reuse(hashed, share, other):
+                    missing = teacher.missing(hashed, share)
+        if missing.tokens:
+            progress.begin_annotating(missing.tokens)
             for tokens in teacher.compute(contexts, missing):
                 context.teacher_work.computed_tokens[context.spec.stage, self.name] += tokens
                 progress.advance_annotating(tokens)
-            progress.stage = "merged"
         return hashed
 
     def _with(self, tables: dict[str, Annotated], cached: bool) -> MergedSource:

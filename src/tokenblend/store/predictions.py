@@ -24,6 +24,7 @@ else:
 
 PREDICTIONS_VERSION = 1
 """Raise it when a file's bytes would mean something else. That voids every cache, at a cost of GPU-days."""
+CACHES = "predictions"
 FILE_PATTERN = r"[0-9a-f]{32}-\d+"
 INDEX_ROW = np.dtype(
     [
@@ -61,7 +62,7 @@ class CacheFile(NamedTuple):
 
 def cache_name(model_key: str, top_k: int) -> str:
     """Name a teacher's folder in the store."""
-    return f"predictions/{key_of(PREDICTIONS_VERSION, model_key, top_k)}"
+    return f"{CACHES}/{key_of(PREDICTIONS_VERSION, model_key, top_k)}"
 
 
 def context_hash(ids: NDArray[np.integer]) -> bytes:
@@ -134,7 +135,9 @@ class FileWriter:
 
     def add(self, hash: bytes, predictions: Predictions) -> None:
         loss, kept_mass = -predictions.true_logprobs[:-1].sum(), np.exp(predictions.logprobs).sum()
-        data, tokens = compress(predictions), len(predictions.ids)
+        self.add_compressed(hash, compress(predictions), len(predictions.ids), loss, kept_mass)
+
+    def add_compressed(self, hash: bytes, data: bytes, tokens: int, loss: float, kept_mass: float) -> None:
         self._rows.append((hash, tokens, self.size_bytes, len(data), xxhash.xxh32_intdigest(data), loss, kept_mass))
         self._contexts.append(data)
         self.size_bytes += len(data)

@@ -19,7 +19,8 @@ def count_missing(steps: Iterable[Annotate], counted: set[str]) -> int:
     for step in steps:
         for contexts in step.wanted().values():
             if contexts.key not in counted and not step.teacher.find(contexts):
-                tokens += step.teacher.missing(step.teacher.hashed(contexts), Share()).tokens
+                hashed, others = step.teacher.hashed(contexts), step.teacher.other_caches()
+                tokens += step.teacher.missing(hashed, Share(), others).tokens
             counted.add(contexts.key)
     return tokens
 
