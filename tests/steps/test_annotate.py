@@ -427,6 +427,11 @@ def test_a_store_on_s3(project, vllm, keys, s3):
     [prefix] = [prefix for _, prefix in open_blend(str(project.root / "copy"))[1].weighted_prefixes("train")]
     for version in ("s3://bucket/out", project.root / "copy"):
         assert_rows(version, read_prefix(prefix), vllm.folder)
+    wide = tokenblend.load("s3://bucket/out", seq_length=ROW)[0]
+    keys["teacher"]["top_k"] = 2
+    assert computed(project.run(entry, outputs=["hf"], **keys)) == 0
+    narrow = tokenblend.load("s3://bucket/out", seq_length=ROW)[0]
+    np.testing.assert_allclose(narrow["teacher_logprobs"], wide["teacher_logprobs"][:, :2], atol=1e-4)
 
 
 def test_the_commands_show_the_work_and_a_run_with_none_imports_no_torch(project, models, keys):

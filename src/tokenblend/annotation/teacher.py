@@ -47,7 +47,8 @@ class Missing(NamedTuple):
     tokens: int
 
 
-class OtherCache(NamedTuple):
+@dataclass(frozen=True)
+class OtherCache:
     index: CacheIndex
     top_k: int
 
