@@ -94,10 +94,11 @@ def current_inputs(spec: Spec) -> CurrentInputs | None:
 
 
 def _current_of_sweep(output: Folder) -> tuple[Folder, Manifest] | None:
-    """Give the first variant of the last sweep. All were made from the same files."""
+    """Give a variant of the last sweep. All were made from the same files, and a baseline leaves out no source."""
     try:
-        name = json.loads((output / SWEEP).read_if_there(SWEEP_INDEX) or "")["variants"][0]["name"]
-    except (ValueError, LookupError, TypeError):
+        variants = json.loads((output / SWEEP).read_if_there(SWEEP_INDEX) or "")["variants"]
+        name = max(variants, key=lambda variant: variant.get("is_baseline", False))["name"]
+    except (ValueError, LookupError, TypeError, AttributeError):
         return None
     return read_current(output / f"{SWEEP}/{name}")
 
