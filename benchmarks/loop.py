@@ -1,8 +1,9 @@
-"""Closes the experiment loop on real text, on one CPU: sweep, train, fit, train on the proposal, and compare.
+"""Closes the experiment loop on real text, on one CPU: sweep, train, fit, and train on the result.
 
     python benchmarks/run.py loop
 
-It uses only the public interface, so it is also an example of the whole loop. See docs/fitting.md.
+It starts once from poor weights and once from good ones. It uses only the public interface, so it is also an
+example of the whole loop. See docs/fitting.md.
 """
 
 import argparse
@@ -21,8 +22,10 @@ import yaml
 import tokenblend
 from corpus import KINDS, Corpus
 
-VARIANTS, SEEDS = 20, 3
-PROXY_TOKENS, REAL_TOKENS, VALID_TOKENS = 150_000, 600_000, 16_000
+BASELINES = {"poor": (85, 5, 5, 5), "good": (25, 25, 25, 25)}
+"""The weights of the four kinds of text. The metric is the mean of their losses, so equal weights are hard to beat."""
+VARIANTS, SEEDS = 20, 4
+PROXY_TOKENS, REAL_TOKENS, VALID_TOKENS = 80_000, 240_000, 8_000
 VOCABULARY, WIDTH, SEQ_LENGTH, BATCH, LEARNING_RATE = 1024, 48, 32, 16, 0.01
 
 
@@ -95,31 +98,49 @@ def write_blend(path, **keys):
     return path
 
 
-def search(base, work):
+def search(base):
     """Train on each variant of a sweep, and fit their losses."""
-    tokenblend.sweep(base, variants=VARIANTS)
-    with (work / "losses.csv").open("w", newline="") as file:
+    swept, losses = tokenblend.sweep(base, variants=VARIANTS), base.with_name("losses.csv")
+    with losses.open("w", newline="") as file:
         table = csv.DictWriter(file, ["run", *KINDS])
         table.writeheader()
-        for variant in sorted((work / "out/sweep").glob("run-*")):
-            table.writerow({"run": variant.name, **train(variant, seed=0)})
-    return tokenblend.fit(work / "out/sweep/weights.csv", work / "losses.csv", output=work / "fitted.yaml")
+        for variant in swept.variants:
+            table.writerow({"run": variant.name, **train(variant.output_dir, variant.seed)})
+    return tokenblend.fit(f"{swept.output_dir}/weights.csv", losses, output=base.with_name("fitted.yaml"))
 
 
-def compare(blends):
-    """Train on each blend with the same seeds, none of which the search used. Prints a row for each blend."""
-    print(f"| Weights | {', '.join(KINDS)} | Loss on each | Mean, by seed | Mean |\n|---|---|---|---|--:|")
-    for name, blend in blends.items():
-        prepared = tokenblend.prepare(blend)
-        runs = [train(prepared.output_dir, seed) for seed in range(1, SEEDS + 1)]
-        means = [statistics.mean(run.values()) for run in runs]
-        cells = (
-            ", ".join(f"{source.weight:.0%}" for source in prepared.sources),
-            ", ".join(f"{statistics.mean(run[kind] for run in runs):.3f}" for kind in KINDS),
-            ", ".join(f"{mean:.3f}" for mean in means),
-            f"{statistics.mean(means):.3f} ± {statistics.stdev(means) / math.sqrt(SEEDS):.3f}",
-        )
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+def large_runs(base, name, weights):
+    """Train at the real budget, with seeds that the search did not use. Returns each run's mean loss."""
+    keys = {"target_tokens": REAL_TOKENS, "simulate_tokens": None, "weights": weights}
+    blend = write_blend(base.with_name(f"{name}.yaml"), extends=str(base), output_dir=f"out-{name}", **keys)
+    output_dir = tokenblend.prepare(blend).output_dir
+    return [statistics.mean(train(output_dir, seed).values()) for seed in range(1, SEEDS + 1)]
+
+
+def with_error(values):
+    return f"{statistics.mean(values):.3f} ± {statistics.stdev(values) / math.sqrt(len(values)):.3f}"
+
+
+def from_baseline(base):
+    """Give a column of the table. The candidate is trained on even if the verdict is to keep the baseline."""
+    fitted = search(base)
+    print(*(f"{base.parent.name}: warning: {warning}\n" for warning in fitted.warnings), sep="", end="", flush=True)
+    baseline = large_runs(base, "baseline", fitted.baseline.weights)
+    candidate = large_runs(base, "candidate", fitted.candidate)
+    gains = [before - after for before, after in zip(baseline, candidate, strict=True)]  # paired by seed
+    gain = fitted.gain
+    return {
+        "Baseline": ", ".join(f"{share:.0%}" for share in fitted.baseline.weights.values()),
+        "Candidate": ", ".join(f"{share:.0%}" for share in fitted.candidate.values()),
+        "Spearman on held-out small runs": f"{fitted.cross_validation.spearman:.2f}",
+        "Standard deviation of the baseline's repeats": f"{fitted.noise:.3f}",
+        "Predicted gain, with its 95% interval": f"{gain.mean:.3f} ({gain.low:.3f} to {gain.high:.3f})",
+        "Verdict": f"`{fitted.verdict}`",
+        "Large runs: the baseline's loss": with_error(baseline),
+        "Large runs: the candidate's loss": with_error(candidate),
+        "Large runs: the candidate's gain": with_error(gains),
+        "Gain of what `fit` wrote": with_error(gains) if fitted.verdict == "change" else "0: it is the baseline",
+    }
 
 
 def main():
@@ -131,26 +152,28 @@ def main():
     work.mkdir(parents=True, exist_ok=True)
     files = {kind: write_passages(corpus, kind, work / f"{kind}.jsonl") for kind in KINDS}
     train_tokenizer(corpus, files.values(), work / "tokenizer")
-    base = write_blend(
-        work / "blend.yaml",
-        tokenizer="./tokenizer",
-        output_dir="out",
-        target_tokens=PROXY_TOKENS,
-        simulate_tokens=REAL_TOKENS,
-        validation={"tokens": VALID_TOKENS},
-        shared_validation=True,
-        workers=1,
-        sources=[{"name": kind, "path": str(file)} for kind, file in files.items()],
-    )
-    fitted = search(base, work)
-    each = ", ".join(f"{one.name} {one.cross_validation.spearman:.2f}" for one in fitted.metrics)
-    print(f"\nThe fit ranks {fitted.runs} held-out runs at Spearman {fitted.cross_validation.spearman:.2f} ({each}).")
-    print(*(f"warning: {warning}\n" for warning in fitted.warnings), sep="")
-
-    real = {"extends": str(base), "target_tokens": REAL_TOKENS, "simulate_tokens": None}
-    equal = write_blend(work / "equal.yaml", **real, output_dir="out-equal", weights=dict.fromkeys(KINDS, 1))
-    by_size = write_blend(work / "by-size.yaml", **real, output_dir="out-by-size")
-    compare({"proposed": fitted.output, "equal": equal, "by size": by_size})
+    columns = {}
+    for name, weights in BASELINES.items():
+        (work / name).mkdir()
+        base = write_blend(
+            work / name / "blend.yaml",
+            tokenizer="../tokenizer",
+            output_dir="out",
+            store="../store",
+            target_tokens=PROXY_TOKENS,
+            simulate_tokens=REAL_TOKENS,
+            validation={"tokens": VALID_TOKENS},
+            shared_validation=True,
+            workers=1,
+            sources=[
+                {"name": kind, "path": str(file), "weight": weight}
+                for (kind, file), weight in zip(files.items(), weights, strict=True)
+            ],
+        )
+        columns[name] = from_baseline(base)
+    print(f"\n| Weights of {', '.join(KINDS)} | From poor weights | From good weights |\n|---|---|---|")
+    for row, cell in columns["poor"].items():
+        print(f"| {row} | {cell} | {columns['good'][row]} |")
     seconds = time.perf_counter() - started
     print(f"\nThe loop took {seconds:.0f} s, and {time.process_time():.0f} s of CPU in this process.\n")
 
