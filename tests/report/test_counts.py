@@ -65,7 +65,9 @@ def test_every_place_gives_what_an_export_cut_of_each_source(project, capsys, fo
     shown = capsys.readouterr().out
     assert f"{format} holds {result.tokens - lost:,} training tokens" in shown
     assert re.search(
-        rf"{format} +pairs +{pairs.tokens:,} +{pairs.trainable_tokens:,} +{pairs.truncated_tokens:,} ", shown
+        rf"{format} +pairs +{pairs.documents:,} +{pairs.tokens:,} +{pairs.trainable_tokens:,} "
+        rf"+{pairs.truncated_tokens:,} ",
+        shown,
     )
     assert ("TRL ignores its mask" in shown) == (format == "packed_parquet")
     report = (project.out / "report.html").read_text()
