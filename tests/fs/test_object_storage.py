@@ -33,7 +33,7 @@ FILES = {
     "deep/_SUCCESS": b"",
 }
 CHAT = [{"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": "yes"}]} for text in A]
-READS = r"GET /bucket/data/"
+READS = r"GET /bucket/data/(?!\.huggingface\.yaml)"  # a run also asks whether the folder is a `records` export
 SECRET = "s3cr3t-never-shown"
 
 

@@ -84,7 +84,7 @@ def test_verify_checks_ids_shares_and_counts(blend, change, message):
 
 def test_verify_finds_validation_text_in_another_source(project, monkeypatch):
     # As in a blend whose run compared no sources.
-    monkeypatch.setattr("tokenblend.steps.select._collides", lambda *_: False)
+    monkeypatch.setattr("tokenblend.steps.select._holds_any", lambda *_: False)
     a, b = project.write("a.jsonl", texts(100)), project.write("b.jsonl", texts(100))
     project.run(a, {"path": b, "validation": None}, validation={"documents": 7})
     verdict = verify(str(project.out))
