@@ -137,10 +137,10 @@ def _print_arguments(
 def _print_variants(result: BlendResult) -> None:
     names = [source.name for source in result.sources[:_MOST_SHOWN_SOURCES]]
     shown = result.variants[:_MOST_SHOWN_VARIANTS]
-    rows = [
-        (variant.name + " (baseline)" * variant.is_baseline, *(f"{variant.weights.get(name, 0):.2%}" for name in names))
-        for variant in shown
-    ]
+    rows = []
+    for variant in shown:
+        label = f"{variant.name} (baseline)" if variant.is_baseline else variant.name
+        rows.append((label, *(f"{variant.weights.get(name, 0):.2%}" for name in names)))
     say()
     print_table(("variant", *names), rows)
     if (len(names), len(shown)) != (len(result.sources), len(result.variants)):

@@ -10,6 +10,7 @@ All are convex in p, so a mean of them has no local minimum to be caught in.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -73,11 +74,11 @@ class Model:
     held_out: Floats
     """Each run's loss, as predicted by fits that saw no run with its weights."""
 
-    @property
+    @cached_property
     def fitted(self) -> Law:
         return mean_of(list(self.forms.values()), self.trust)
 
-    @property
+    @cached_property
     def law(self) -> Law:
         return mean_of(self.resampled)
 

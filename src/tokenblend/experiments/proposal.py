@@ -13,7 +13,7 @@ from tokenblend.experiments.laws import Floats, Law, Model, mean_of, mixes_of
 from tokenblend.experiments.runs import Runs
 from tokenblend.results import Gain
 
-CONFIDENCE = 0.95
+_CONFIDENCE = 0.95
 _NO_CHANGE = 5e-4
 """Shares that deviate less than this over the runs differ only by rounding."""
 _SMALL_SHARE = 0.01
@@ -71,7 +71,7 @@ def find_candidate(runs: Runs, models: Mapping[str, Model], baseline: Floats, li
 def _interval(estimates: Floats, disagreement: float | np.floating, freedom: int) -> Gain:
     """`disagreement` is between the forms of the law. No resampling shows it."""
     error = math.hypot(estimates.std(ddof=1), disagreement)
-    mean, half = float(estimates.mean()), error * float(student.ppf((1 + CONFIDENCE) / 2, freedom))
+    mean, half = float(estimates.mean()), error * float(student.ppf((1 + _CONFIDENCE) / 2, freedom))
     return Gain(mean=mean, low=mean - half, high=mean + half)
 
 
