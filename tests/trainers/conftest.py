@@ -3,11 +3,14 @@
 NAME.txt       the requirements of its environment
 in_NAME.py     functions that run there
 check_NAME.py  tests that prepare blends, and call those through the fixture `trainer`
+
+Code that is no package comes from the fixture `checkout`, which looks in the folder $TRAINER_CHECKOUTS.
 """
 
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -32,3 +35,16 @@ def trainer(request, tmp_path_factory):
             return answer["result"]
 
         yield call
+
+
+@pytest.fixture(scope="session")
+def checkout():
+    """Give the folder of a repository that is no package, by the repository's name. Skip the test without it."""
+
+    def find(name):
+        parent = os.environ.get("TRAINER_CHECKOUTS")
+        if not parent or not Path(parent, name).is_dir():
+            pytest.skip(f"Set TRAINER_CHECKOUTS to a folder that has a checkout named {name}.")
+        return Path(parent, name).resolve()
+
+    return find
