@@ -24,7 +24,7 @@ from tokenblend.selection.source import ResolvedSource
 from tokenblend.spec.checked import Spec
 from tokenblend.store.layout import SWEEP, version_name
 from tokenblend.store.manifest import SourceRecord
-from tokenblend.versions.warnings import named_warnings
+from tokenblend.versions.warnings import Concern, named_warnings, worst_first
 from tokenblend.versions.write import Published
 from tokenblend.wording import some_of
 
@@ -70,12 +70,13 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
     sources = _over_stages(context, outcome, stages) if spec.stages else _sources(context, outcome)
     indexed = outcome.indexed
     variants = [_variant(indexed.entries[name], part) for name, part in outcome.parts.items()] if indexed else []
-    warnings = list(_input_warnings(outcome))
-    if published:
-        warnings += published.warnings
-    elif indexed:
-        warnings += indexed.warnings
-    elif not outcome.has_failed:
+    concerns = [*map(Concern, _input_warnings(outcome)), *(made.concerns if (made := published or indexed) else ())]
+    warnings, by_output = [], dict[str, list[str]]()
+    for concern in worst_first(concerns):
+        warnings.append(concern.text)
+        if concern.output:
+            by_output.setdefault(concern.output, []).append(concern.text)
+    if not made and not outcome.has_failed:
         last = [*outcome.parts.values()][-1] if outcome.parts else outcome
         undone = (name for name in last.spec.sources if name not in last.merged)
         warnings.append(f"Nothing was published, because these sources are not prepared yet: {some_of(undone)}.")
@@ -85,6 +86,7 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
         output_dir=redact(spec.blend.output_dir) + (f"/{SWEEP}" if spec.sweep else ""),
         sources=sources,
         warnings=warnings,
+        warnings_by_output=by_output,
         version=published.manifest.version if published else None,
         changed=bool(published and published.changed)
         or bool(indexed and indexed.changed)
@@ -105,8 +107,9 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
 def _half_published(context: Context) -> Published | None:
     """Give the version that became current before a write failed."""
     output = Folder(context.spec.blend.output_dir)
-    manifest = context.switches.made.get(output)
-    return Published(manifest, output / version_name(manifest.version), True, manifest.warnings) if manifest else None
+    if not (manifest := context.switches.made.get(output)):
+        return None
+    return Published(manifest, output / version_name(manifest.version), True, list(map(Concern, manifest.warnings)))
 
 
 def _arguments(outcome: Outcome) -> dict[str, str]:
@@ -204,6 +207,7 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
         status="cached" if merged.is_all_cached and not (new_chunks or scored or computed_tokens) else "complete",
         weight=record.weight if record else weight,
         cap=record.cap if record else cap,
+        drawn_tokens=record.drawn_tokens if record else 0,
         epochs=record.epochs if record else drawn / size if drawn else None,
         chunks_tokenized=new_chunks,
         chunks_reused=max(0, (seen_chunks or tokenized.chunk_count) - new_chunks),
@@ -227,17 +231,20 @@ def _over_stages(context: Context, outcome: Outcome, stages: list[StageResult]) 
         elif parts := list(own.values()):
             made = [outcome.parts[stage] for stage in own]
             drawn = sum(part.blend.budget.drawn(name) for part in made if part.blend)
-            distinct = sum(part.merged[name].tokenized.record.new_documents for part in made)
+            records = [part.merged[name].tokenized.record for part in made]
             furthest = max(parts, key=lambda one: one.records)
-            documents = max(distinct, furthest.documents)
+            documents = max(sum(record.new_documents for record in records), furthest.documents)
+            tokens = max(sum(record.new_tokens for record in records), furthest.tokens)
+            with_repeats = sum(one.tokens for one in parts) or 1
             new_chunks = len(context.chunk_counts[name].tokenized)
             total = replace(
                 furthest,
                 status="cached" if all(one.status == "cached" for one in parts) else "complete",
                 weight=drawn / (context.spec.blend.target or 1),
                 cap=sum(one.cap or 0 for one in parts),
-                tokens=sum(one.tokens for one in parts),
-                trainable_tokens=sum(one.trainable_tokens for one in parts),
+                tokens=tokens,
+                drawn_tokens=sum(one.drawn_tokens for one in parts),
+                trainable_tokens=sum(one.trainable_tokens for one in parts) * tokens // with_repeats,
                 documents=documents,
                 not_sampled=furthest.not_sampled + furthest.documents - documents,
                 epochs=next((one.epochs for one in reversed(parts) if one.epochs), None),

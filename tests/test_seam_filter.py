@@ -35,7 +35,7 @@ def test_it_leaves_out_the_right_documents_under_its_reason(project, without_wor
     [source], kept = result.sources, [text for text in DOCUMENTS if "river" not in text]
     assert texts_of(source) == kept
     assert source.dropped == {"mentions": len(DOCUMENTS) - len(kept)}
-    assert not [warning for warning in result.warnings if "dropped much" in warning]
+    assert not [warning for warning in result.warnings if "% of its" in warning]
     assert "without_word: river" in (project.out / "current/report.html").read_text()
     assert preview(project.root / "blend.yaml", 1, (), {})[0].dropped.keys() == {"mentions"}
 

@@ -17,6 +17,8 @@ class SourceResult:
     trainable_tokens: int = 0
     """Those of `tokens` that its loss mask trains on; all of them, if it has no mask."""
     documents: int = 0
+    drawn_tokens: int = 0
+    """What its weight draws from `tokens`, repeats included."""
     epochs: float | None = None
     valid_tokens: int = 0
     records: int = 0
@@ -112,6 +114,9 @@ class BlendResult:
     output_dir: str
     sources: list[SourceResult]
     warnings: list[str] = field(default_factory=list)
+    """The worst first."""
+    warnings_by_output: dict[str, list[str]] = field(default_factory=dict)
+    """Those of `warnings` that matter only to the trainers of one output."""
     version: str | None = None
     """None when nothing was published. A run that failed has one only if a write failed after the switch to it."""
     changed: bool = False
@@ -126,7 +131,10 @@ class BlendResult:
     """By format. An export repeats and cuts documents, so its tokens differ from `tokens`."""
     store: str | None = None
     stages: list[StageResult] = field(default_factory=list)
-    """With stages, `sources` holds their totals, and each stage has its own `trainer_arguments` and `exports`."""
+    """With stages, `sources` holds their totals, and each stage has its own `trainer_arguments` and `exports`.
+
+    A document of several stages counts once. If it has a mask, the total of `trainable_tokens` is an estimate.
+    """
     variants: list[VariantResult] = field(default_factory=list)
     """For a sweep. `sources` then holds the most that they have of each source, and `version` is None."""
     content_id: str | None = None

@@ -21,6 +21,7 @@ from tokenblend.store.layout import Store
 from tokenblend.store.manifest import open_blend
 from tokenblend.tools.gc import Policy, collect
 from tokenblend.tools.verify import verify
+from tokenblend.versions.warnings import few_warnings
 
 KEYS = {"target_tokens": 8000, "validation": {"documents": 4}}
 
@@ -357,12 +358,17 @@ def test_draws_over_a_limit_are_spread_below_it_and_fit_knows_the_clamped_baseli
     assert fitted.baseline.runs == 3
 
 
-def test_a_sweep_tells_each_kind_of_warning_once_by_its_worst_case(project, sources):
+def test_a_sweep_warns_of_its_worst_variant_first(project, sources):
     table = project.write("given.csv", b"run,web,math\nsome,1,1\nmost,1,9\nmore,1,3\n")
     result = sweep_steps(project.blend(sources[0] | {"weight": 9}, sources[2], target_tokens=8000), weights=table)
     epochs = f"{7200 / result.sources[1].tokens:.2f} epochs"
-    assert [warning.split()[0] for warning in result.warnings] == ["The", "most:", "math"]
-    assert "no validation set" in result.warnings[0] and result.warnings[1].endswith(f"{epochs}. (2 more like it.)")
+    assert [warning.split()[0] for warning in result.warnings] == ["The", "most:", "more:", "some:", "math"]
+    assert "no validation set" in result.warnings[0] and result.warnings[1].endswith(f"{epochs}.")
+    assert few_warnings(result, 2) == ([result.warnings[0], f"{result.warnings[1]} (2 more like it.)"], 1)
     page = (project.out / "sweep/report.html").read_text()
     links = re.findall(r'href="([^"]+)"', page)
-    assert epochs in page and len(links) == 2 + 6 and all((project.out / "sweep" / link).is_file() for link in links)
+    assert (
+        re.search(rf"<p>most: .*{epochs}.</p>\s*.*2 more like it", page)
+        and len(links) == 2 + 6
+        and all((project.out / "sweep" / link).is_file() for link in links)
+    )

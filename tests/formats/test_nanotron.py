@@ -107,5 +107,5 @@ def test_the_run_warns_of_lost_masks_unread_ends_and_a_path_like_a_pattern(proje
     data = {"path": project.write("a.jsonl", texts(20)), "prompt_field": "text", "response_field": "text"}
     result = project.run(data, outputs=["nanotron"], trainer={"seq_length": 999}, output_dir="[out]")
     assert "fails on a path with" in result.trainer_arguments["nanotron"]
-    assert f"{result.tokens % 1000} of {result.tokens:,} training tokens" in result.warnings[0]
-    assert "The nanotron files cannot carry the loss mask" in result.warnings[1]
+    assert f"{result.tokens % 1000} of {result.tokens:,} training tokens" in result.warnings[1]
+    assert "The nanotron files cannot carry the loss mask" in result.warnings[0]

@@ -337,7 +337,7 @@ def test_files_that_were_probably_not_meant_are_named(project):
     (project.root / "data/latest").symlink_to("v2")
     result = project.run("data")
     assert texts_of(result.sources[0]) == ["a"]
-    for warning in ("validation split: latest/test.jsonl", "Links lead to the same file", "dropped much of its 3"):
+    for warning in ("validation split: latest/test.jsonl", "Links lead to the same file", "dropped 67% of its 3"):
         assert warning in "\n".join(result.warnings)
     project.write("data/_delta_log/0.json", b"{}")
     assert "is a Delta table" in project.error("data")

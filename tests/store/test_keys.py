@@ -13,6 +13,7 @@ from tokenblend.fs.folder import Folder
 from tokenblend.store import keys
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.records import BadLine, BenchmarkHit, SelectionRow, SourceFinding, Tokenized, read_record
+from tokenblend.versions.warnings import Concern
 
 
 def other(value):
@@ -63,7 +64,7 @@ def test_the_order_of_an_export_of_several_pieces_is_the_first_releases(project)
 
 def test_rewording_a_warning_publishes_no_new_version(project, monkeypatch):
     first = project.run(project.write("a.jsonl", texts(9)))
-    monkeypatch.setattr("tokenblend.versions.warnings.loading_problems", lambda *_: ["In other words."])
+    monkeypatch.setattr("tokenblend.versions.warnings.loading_problems", lambda *_: [Concern("In other words.")])
     again = run_steps(project.root / "blend.yaml")
     assert first.warnings and (again.version, again.changed, again.warnings) == (
         first.version,

@@ -22,6 +22,7 @@ from tokenblend.spec.checked import Spec
 from tokenblend.steps.step import Step
 from tokenblend.store.layout import SWEEP, SWEEP_INDEX
 from tokenblend.store.manifest import read_current
+from tokenblend.versions.warnings import STOPS_A_TRAINER, Concern, named_concerns
 from tokenblend.versions.write import Published
 
 
@@ -84,8 +85,8 @@ def check_variants(spec: Spec, variants: list[tuple[Spec, ResolvedBlend, Mapping
 
 class Indexed(msgspec.Struct, frozen=True):
     entries: dict[str, Entry]
-    warnings: list[str]
-    """Few, and the worst first."""
+    concerns: list[Concern]
+    """Of the sweep and of all its variants."""
     changed: bool
 
 
@@ -98,15 +99,20 @@ class WriteIndex(Step[Indexed]):
     published: Mapping[str, Published]
 
     def make(self) -> Indexed:
-        from tokenblend.experiments.sweep_page import few_warnings, render_sweep
+        from tokenblend.experiments.sweep_page import render_sweep
 
         spec, folder, index = self.context.spec, _folder_of(self.context.spec), self._index()
         manifests = {name: version.manifest for name, version in self.published.items()}
-        warnings = []
+        # Without what publishing said of the version before, or a second sweep would write another page.
+        own = {
+            name: [concern for concern in version.concerns if concern.text in version.manifest.warnings]
+            for name, version in self.published.items()
+        }
+        concerns = []
         if not any(source.valid for manifest in manifests.values() for source in manifest.sources):
-            warnings.append(
-                "The variants have no validation set, so their losses cannot be compared. Add `validation`."
-            )
+            text = "The variants have no validation set, so their losses cannot be compared. Add `validation`."
+            concerns.append(Concern(text, STOPS_A_TRAINER))
+        warnings = [concern.text for concern in (*concerns, *named_concerns(own))]
         page = render_sweep(spec, index, manifests, self.drawn.own, warnings).encode("utf-8", "replace")
         files = {
             WEIGHTS: _weights_table(index),
@@ -121,9 +127,9 @@ class WriteIndex(Step[Indexed]):
             folder.write(GIVEN_WEIGHTS, folder.read(WEIGHTS))
         for name, data in changed.items():
             folder.write(name, data)
-        of_variants = {name: version.warnings for name, version in self.published.items()}
-        told = [*warnings, *self.drawn.warnings, *few_warnings(spec, index, of_variants)]
-        return Indexed(index.entries, told, bool(changed))
+        concerns += (Concern(text, 1) for text in self.drawn.warnings)
+        concerns += named_concerns({name: version.concerns for name, version in self.published.items()})
+        return Indexed(index.entries, concerns, bool(changed))
 
     def was_cached(self, output: Indexed) -> bool:
         return not output.changed

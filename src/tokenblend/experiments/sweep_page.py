@@ -1,19 +1,14 @@
-"""Renders a sweep's report.html, and sums up its variants' warnings."""
+"""Renders a sweep's report.html."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tokenblend.experiments.sweep_index import PAGE, Entry, SweepIndex
-from tokenblend.export.formats.advice import is_withheld
-from tokenblend.report.page import grouped_warnings, render
+from tokenblend.experiments.sweep_index import Entry, SweepIndex
+from tokenblend.report.page import render
 from tokenblend.spec.checked import Spec
 from tokenblend.store.manifest import Manifest
-from tokenblend.versions.warnings import named_warnings
-from tokenblend.wording import counted
-
-_MOST_TOLD = 4
+from tokenblend.versions.warnings import grouped_warnings
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,6 @@ def render_sweep(
         )
 
     rows = list(map(row, index.variants))
-    groups = [[warning] for warning in warnings] + _worst_first(spec, index, by_variant)
     return render(
         "sweep.html.jinja",
         manifest={"name": f"Sweep of {spec.name}"},
@@ -56,34 +50,5 @@ def render_sweep(
         most_epochs={name: max(row.epochs.get(name, 0) for row in rows) for name in baseline},
         rows=rows,
         earlier=list(map(row, index.earlier)),
-        warnings=groups,
+        warnings=grouped_warnings(warnings, [*spec.sources, *manifests]),
     )
-
-
-def few_warnings(spec: Spec, index: SweepIndex, by_variant: Mapping[str, list[str]]) -> list[str]:
-    """Give the worst warning of each of the worst kinds."""
-    groups = _worst_first(spec, index, by_variant)
-    told = [worst + (f" ({len(rest):,} more like it.)" if rest else "") for worst, *rest in groups[:_MOST_TOLD]]
-    if untold := len(groups[_MOST_TOLD:]):
-        told.append(f"The sweep's {PAGE} has {counted(untold, 'more kind')} of warning.")
-    return told
-
-
-def _worst_first(spec: Spec, index: SweepIndex, by_variant: Mapping[str, list[str]]) -> list[list[str]]:
-    """Group the warnings by kind. What stops a trainer comes first, and the rest in the order that a blend has them."""
-    places: dict[str, int] = {}
-    for warnings in by_variant.values():
-        for place, warning in enumerate(warnings):
-            places[warning] = max(place, places.get(warning, 0))
-    named = dict(zip(places, named_warnings(by_variant), strict=True))
-    withheld = " ".join(
-        {text for entry in index.variants for text in entry.trainer_arguments.values() if is_withheld(text)}
-    )
-    groups = [sorted(group, key=_size, reverse=True) for _, group in grouped_warnings(list(places), spec.sources)]
-    groups.sort(key=lambda group: (group[0] not in withheld, max(places[warning] for warning in group)))
-    return [[named[warning] for warning in group] for group in groups]
-
-
-def _size(warning: str) -> list[float]:
-    """Rank warnings of one kind by their figures, from the last: that is where the epochs are."""
-    return [float(figure.replace(",", "")) for figure in reversed(re.findall(r"(?<!\S)\d[\d,]*(?:\.\d+)?", warning))]

@@ -28,10 +28,13 @@ def source_records(spec: Spec, blend: ResolvedBlend, merged: Mapping[str, Merged
     for name in spec.sources:
         record = _record(merged[name], final_shares.get(name, Fraction(0)), drawn.get(name, 0))
         spent = spent_so_far(blend, name, merged[name].tokenized.record)
-        if spec.stage and spec.blend.target_documents:
-            record.run_drawn_documents, record.run_distinct_documents = spent.drawn, max(spent.documents, sizes[name])
-        elif spec.stage:
-            record.run_drawn_tokens, record.run_distinct_tokens = spent.drawn, max(spent.tokens, sizes[name])
+        if spec.stage:
+            record.run_distinct_tokens = max(spent.tokens, counts[name].tokens)
+            record.run_distinct_documents = max(spent.documents, counts[name].documents)
+            if spec.blend.target_documents:
+                record.run_drawn_documents = spent.drawn
+            else:
+                record.run_drawn_tokens = spent.drawn
         _check_epochs(spec, blend, record)
         records += [record] if record.weight else [_validation_only(record)] if record.valid else []
     return records

@@ -1,16 +1,15 @@
 """Gives the text to paste into each trainer of a version's outputs, and finds what would stop or mislead one."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from tokenblend.errors import DataError
 from tokenblend.export.formats.advice import Obstacle, Problem, withheld
-from tokenblend.export.formats.format import PublishedExport, all_formats, export_format, format_class
+from tokenblend.export.formats.format import PublishedExport, export_format, format_class
 from tokenblend.export.formats.megatron import megatron_arguments, megatron_problems
 from tokenblend.fs.filesystems import protocol_of
 from tokenblend.spec.model import Blend
 from tokenblend.spec.outputs import Trainer
-from tokenblend.store.manifest import ExportRecord, Manifest
-from tokenblend.wording import some_of
+from tokenblend.store.manifest import Manifest
 
 LOAD = "load"
 """Stands among the outputs for `tokenblend.load`, which reads what every run makes."""
@@ -66,46 +65,6 @@ def main_outputs(blend: Blend, exports: Collection[str]) -> list[str]:
 def carries_masks(outputs: Collection[str]) -> bool:
     """Tell whether any trainer gets the loss masks. If none does, every token is trained on."""
     return any(name == LOAD or (name != "megatron" and format_class(name).carries_masks()) for name in outputs)
-
-
-def loading_problems(manifest: Manifest, blend: Blend, *, of_all_outputs: bool = False) -> Iterator[str]:
-    """Give the warnings. An obstacle is among them if it rules out an output's first arguments."""
-    by_output = problems_by_output(manifest, blend, blend.output_dir)
-    if not of_all_outputs:
-        by_output = {name: by_output[name] for name in main_outputs(blend, manifest.exports)}
-    for name, problems in by_output.items():
-        for problem in problems:
-            if isinstance(problem, str):
-                yield problem
-            elif problem.rules_out(name):
-                yield problem.reason
-    for name, export in manifest.exports.items():
-        yield from _losses(name, export, manifest)
-    maskless = [name for name in by_output if not carries_masks([name])]
-    masked = [source.name for source in manifest.sources if source.masked and source.has_token_output]
-    if maskless and masked:
-        with_masks = ", ".join(f"`{name}`" for name, format in all_formats().items() if format.carries_masks())
-        yield (
-            f"The {' and '.join(maskless)} files cannot carry the loss mask of {some_of(masked)}, so prompts are "
-            f"trained on too. For masks use your trainer's format among {with_masks}, or set `loss_mask: false` if "
-            "this is what you want."
-        )
-
-
-def _losses(name: str, export: ExportRecord, manifest: Manifest) -> Iterator[str]:
-    """Warn of the conversations that did not fit the export's rows, unless `overlong` says what to do with them."""
-    unstated = {source.name for source in manifest.sources if source.overlong_in_rows == "unstated"}
-    for split, sources in export.sources.items():
-        losses = [
-            f"{source} ({counts.truncated:,} truncated and {counts.dropped:,} dropped)"
-            for source, counts in sources.items()
-            if counts.lost_tokens and source in unstated
-        ]
-        if losses:
-            yield (
-                f"Some {'training' if split == 'train' else 'validation'} conversations are longer than the {name} "
-                f"rows: {some_of(losses)}. Make the rows longer, or set `overlong` to `truncate` or `drop`."
-            )
 
 
 def trainer_arguments(manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, str]:

@@ -1,9 +1,7 @@
 """Renders report.html, with its samples and its summaries."""
 
 import functools
-import re
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +22,7 @@ from tokenblend.store.columns import LOSS_MASK
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.store.prefixes import Document, Index
 from tokenblend.store.records import BadLine, BenchmarkHit, Distribution, NearPair, Part
+from tokenblend.versions.warnings import grouped_warnings
 from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, short_count, some_of
 
 _SMALL_INDEX_BYTES = 1 << 20
@@ -53,17 +52,6 @@ def sample_documents(folder: Folder, part: Part, count: int) -> list[Document]:
 
     count = min(count, index.sequences)
     return folder.each(read, [number * index.sequences // count for number in range(count)])
-
-
-def grouped_warnings(warnings: list[str], names: Iterable[str]) -> list[tuple[str, list[str]]]:
-    """Group the warnings that differ only in names, numbers and places. A group's title is its first, shortened."""
-    named = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})(?!\w)")
-    groups: dict[str, tuple[str, list[str]]] = {}
-    for warning in warnings:
-        title = named.sub(lambda name: name[0] if len(name[0]) <= 16 else f"{name[0][:15]}\u2026", warning)
-        kind = re.sub(r"\S*[\d/]\S*|s\b", "", named.sub("", warning))  # the last is a plural
-        groups.setdefault(kind, (title, []))[1].append(warning)
-    return list(groups.values())
 
 
 @dataclass

@@ -26,12 +26,13 @@ from tokenblend.store.manifest import (
     TokenizerRecord,
     content_id,
     content_id_of_stages,
+    last_uses,
 )
 from tokenblend.store.records import BenchmarkHit
 from tokenblend.store.tokenizers import SAVED
 from tokenblend.versions.chat_templates import templates_in_use, with_templates
 from tokenblend.versions.inputs import check_locked, record_inputs
-from tokenblend.versions.warnings import blend_warnings, named_warnings
+from tokenblend.versions.warnings import SURPRISE, Concern, blend_warnings, named_concerns
 from tokenblend.versions.write import (
     Published,
     check_exports,
@@ -64,7 +65,7 @@ class Assemble(Step[Published]):
         saved = Folder(blend.pinned.folder) / SAVED
         tokenizer = original = read_saved(Folder(blend.pinned.folder), blend.pinned.tokenizer)
         templates = templates_in_use(manifest.sources, merged)
-        manifest.warnings += templates.warnings
+        concerns = [*blend_warnings(spec, blend, merged, manifest), *map(Concern, templates.warnings)]
         if templates.by_name and templates.by_name != blend.pinned.tokenizer.chat_templates:
             tokenizer = with_templates(tokenizer, templates.by_name)
         if spec.blend.teacher:
@@ -73,7 +74,8 @@ class Assemble(Step[Published]):
         inputs = record_inputs(context, blend, merged, dict(original.items() - tokenizer.items()))
         contents |= inputs.code
         contents[INPUTS], manifest.inputs_key, manifest.content_id = inputs.packed, inputs.key, content_id(manifest)
-        manifest.warnings += check_locked(context.locked, manifest, inputs.resolved) if context.locked else []
+        if context.locked:
+            concerns += map(Concern, check_locked(context.locked, manifest, inputs.resolved))
 
         def report() -> str:
             from tokenblend.report.page import render_report
@@ -84,7 +86,7 @@ class Assemble(Step[Published]):
             return render_report(spec, manifest, saved, _hits(spec, merged), bad, near, scores)
 
         entries = _entries(manifest, merged, store, blend)
-        return write_version(context, manifest, contents, entries, report, self._check_tokens, self.sibling)
+        return write_version(context, manifest, concerns, contents, entries, report, self._check_tokens, self.sibling)
 
     def _check_tokens(self, takes_exports: bool) -> None:
         check_merges(self.context, self.merged.values())
@@ -108,7 +110,7 @@ class AssembleStages(Step[Published]):
         spec, manifests = self.context.spec, {name: stage.manifest for name, stage in self.stages.items()}
         manifest = msgspec.structs.replace(
             next(iter(manifests.values())),
-            tokens=sum(stage.tokens for stage in manifests.values()),
+            tokens=sum(source.run_distinct_tokens or 0 for source in last_uses(manifests.values()).values()),
             target_tokens=spec.blend.target_tokens,
             target_documents=spec.blend.target_documents,
             sources=[],
@@ -118,11 +120,9 @@ class AssembleStages(Step[Published]):
             inputs_key=None,
             stage=None,
             stages=[StageRecord(name, stage.version) for name, stage in manifests.items()],
-            warnings=[
-                *named_warnings({f"stage {name}": stage.warnings for name, stage in manifests.items()}),
-                *phase_problems(spec),
-            ],
         )
+        concerns = named_concerns({f"stage {name}": stage.concerns for name, stage in self.stages.items()})
+        concerns += (Concern(text, SURPRISE, "megatron") for text in phase_problems(spec))
         config = spec.as_yaml(manifest.sampling, manifest.after).encode("utf-8", "surrogateescape")
 
         def report() -> str:
@@ -130,7 +130,7 @@ class AssembleStages(Step[Published]):
 
             return render_stages(manifest, manifests)
 
-        return write_version(self.context, manifest, {"config.yaml": config}, [], report, self._check_tokens)
+        return write_version(self.context, manifest, concerns, {"config.yaml": config}, [], report, self._check_tokens)
 
     def _check_tokens(self, takes_exports: bool) -> None:
         check_merges(self.context, self.merged)
@@ -159,7 +159,7 @@ def _describe(
     records, pinned = source_records(spec, blend, merged), blend.pinned
     trained_on = {record.name for record in records if record.train}
     pad_id = pinned.tokenizer.pad_id
-    manifest = Manifest(
+    return Manifest(
         version="",
         name=spec.name,
         tokens=sum(record.counts.tokens for record in records),
@@ -190,8 +190,6 @@ def _describe(
         ],
         teacher=blend.teacher_record(spec),
     )
-    manifest.warnings = blend_warnings(spec, blend, merged, manifest)
-    return manifest
 
 
 def _entries(manifest: Manifest, merged: Mapping[str, MergedSource], store: Store, blend: ResolvedBlend) -> list[str]:

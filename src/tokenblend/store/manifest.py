@@ -98,7 +98,7 @@ class SourceRecord(msgspec.Struct):
     run_distinct_tokens: int | None = None
     run_drawn_documents: int | None = None
     run_distinct_documents: int | None = None
-    """For a stage, in the budget's unit: what it and those before it draw from the source, and how much is distinct."""
+    """For a stage: what it and those before it draw from the source, in the budget's unit, and how much is distinct."""
     overlong_in_rows: Literal["split", "truncate", "drop", "unstated"] | None = None
     """What becomes of a document that is longer than a row. Earlier releases did not record it."""
     predictions: dict[str, PredictionsRecord] = {}
@@ -237,6 +237,11 @@ def weighted_parts(
         weight = tokens / all_valid if parts and split == "valid" and shared_validation else share
         weighted += [(weight * part.tokens / tokens, source, part) for part in parts]
     return weighted
+
+
+def last_uses(stages: Iterable[Manifest]) -> dict[str, SourceRecord]:
+    """Give each source as the last stage that draws from it has it, whose `run_` counts are those of the whole run."""
+    return {source.name: source for stage in stages for source in stage.sources if source.weight}
 
 
 def columns_of(sources: Iterable[SourceRecord]) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tokenblend.errors import DataError, redact
 from tokenblend.export.formats.megatron import stage_steps, with_phases
-from tokenblend.export.trainers import loading_problems, trainer_arguments
+from tokenblend.export.trainers import trainer_arguments
 from tokenblend.fs.checksums import DamagedFile, check_size
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
@@ -23,6 +23,7 @@ from tokenblend.store.manifest import (
     stray_shards,
 )
 from tokenblend.tools.stored_files import lies_within, store_problem, token_files
+from tokenblend.versions.warnings import loading_problems, worst_first
 
 
 @dataclass(frozen=True)
@@ -102,4 +103,5 @@ def _warnings(folder: Folder, manifest: Manifest, blend: Blend) -> Iterator[str]
             f"This folder was published as {blend.output_dir}, and its tokens did not come with it: Megatron will "
             f"read them from {manifest.store}. `tokenblend copy` makes a folder that holds everything."
         )
-    yield from loading_problems(manifest, blend.model_copy(update={"output_dir": folder.url}), of_all_outputs=True)
+    problems = loading_problems(manifest, blend.model_copy(update={"output_dir": folder.url}), of_all_outputs=True)
+    yield from (concern.text for concern in worst_first(problems))

@@ -148,7 +148,10 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
                 source = replace(source, teacher_tokens_to_compute=source.teacher_tokens_to_compute + pieces)
             warnings += _warnings(spec, survey, source)
         sources.append(source)
-    clamped = {f"stage {stage.stage}": list(clamped_weights(stage, budget)) for stage, budget in mix.stages}
+    clamped = {
+        f"stage {stage.stage}": [concern.text for concern in clamped_weights(stage, budget)]
+        for stage, budget in mix.stages
+    }
     warnings += [*named_warnings(clamped), *blend.rules.warnings, *phase_problems(spec), *slow_engine(spec, blend)]
     teacher_tokens = sum(source.teacher_tokens_to_compute for source in sources)
     teacher_bytes = round(predictions_size(teacher_tokens, teacher.top_k).usual) if teacher else 0

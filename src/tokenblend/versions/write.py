@@ -30,6 +30,7 @@ from tokenblend.store.manifest import Manifest, describe_stray, encode_manifest,
 from tokenblend.store.predictions import read_file
 from tokenblend.store.records import Registration, read_record, write_record
 from tokenblend.versions.publish import publish
+from tokenblend.versions.warnings import Concern, worst_first
 
 _COPIES_AT_ONCE = 4
 
@@ -41,7 +42,7 @@ class Published(msgspec.Struct, frozen=True):
     folder: Folder
     changed: bool
     """Whether `current` was switched to it; for a stage, whether it was written."""
-    warnings: list[str]
+    concerns: list[Concern]
     changes: list[str] = []
     """From the version that it replaced."""
 
@@ -49,6 +50,7 @@ class Published(msgspec.Struct, frozen=True):
 def write_version(
     context: Context,
     manifest: Manifest,
+    concerns: list[Concern],
     contents: dict[str, bytes],
     entries: list[str],
     report: Callable[[], str],
@@ -64,6 +66,7 @@ def write_version(
         refuse_useless_outputs(manifest, context.spec.blend)
     store, output = context.store, Folder(context.spec.blend.output_dir)
     manifest.files = {name: sum_of_bytes(data) for name, data in contents.items()}
+    manifest.warnings = [concern.text for concern in worst_first(concerns)]
     manifest.version = keys.version_key(manifest)
     folder = output / version_name(manifest.version)
     name = registration_name(output.url, manifest.version)
@@ -88,9 +91,9 @@ def write_version(
         _write_files(folder, manifest, contents | {"report.html": page}, store, sibling)
     _set_aside_strays(output, folder, manifest)
     if manifest.stage:
-        return Published(manifest, folder, is_new, manifest.warnings)
+        return Published(manifest, folder, is_new, concerns)
     changed, warnings, changes = publish(context, manifest, register)
-    return Published(manifest, folder, changed, manifest.warnings + warnings, changes)
+    return Published(manifest, folder, changed, [*concerns, *map(Concern, warnings)], changes)
 
 
 def check_merges(context: Context, sources: Iterable[MergedSource]) -> None:
