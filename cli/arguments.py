@@ -2,7 +2,63 @@
 
 import argparse
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from tokenblend.errors import BlendFileError
+from tokenblend.wording import did_you_mean
+
+_JOBS = {
+    "Prepare a blend": {
+        "init": "look at data and write a blend file for it",
+        "plan": "show what a run would read and write",
+        "run": "prepare blends and publish them",
+        "args": "print what to give a trainer, for where a folder lies now",
+    },
+    "Check it": {
+        "inspect": "show documents and their masks, before a run or after it",
+        "verify": "check a blend's bytes against its manifest",
+        "diff": "compare two versions: weights, inputs, options and documents",
+        "trace": "find the file and row behind a step, a sample or a token",
+    },
+    "Find good weights": {
+        "sweep": "prepare many weightings of a blend, which share their tokens",
+        "fit": "propose weights from the losses of small runs",
+    },
+    "Move, join and free data": {
+        "copy": "make a self-contained copy of a version, to move or hand over",
+        "merge": "join Megatron datasets",
+        "gc": "free what no published blend uses",
+    },
+    "Share a run's work among the jobs of a cluster": {
+        "tokenize": "tokenize one rank's share, for a later run",
+        "annotate": "compute one rank's share of the teacher's predictions",
+    },
+    "Schedule and watch runs in Prefect": {
+        "serve": "run a Prefect server, its UI, and a deployment per blend",
+        "deploy": "create a deployment per blend on an existing Prefect server",
+    },
+}
+_SUMMARIES = {name: summary for commands in _JOBS.values() for name, summary in commands.items()}
+_VERBOSE = "leave out no row or warning; show Prefect's log and tracebacks"
+
+
+class _Parser(argparse.ArgumentParser):
+    """Raises a mistake as any other is raised, with the nearest flag in place of the whole usage."""
+
+    def error(self, message: str) -> NoReturn:
+        raise BlendFileError(f"{message}\nSee `{self.prog} --help`.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        arguments, unknown = super().parse_known_args(args, namespace)
+        for flag in (word.partition("=")[0] for word in unknown if word.startswith("-")):
+            self.error(
+                f"unknown flag {flag}. {did_you_mean(flag, re.findall(r'--[a-z-]+', self.format_usage()), 'flags')}"
+            )
+        if unknown:
+            self.error(f"too many arguments: {' '.join(unknown)}")
+        return arguments, []
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -28,14 +84,15 @@ def _blend_arguments(command: argparse.ArgumentParser, several: bool = False) ->
     name, count = ("blends", "*") if several else ("blend", "?")
     command.add_argument(name, nargs=count, metavar="BLEND", help="a blend file, or the name of a shipped blend")
     command.add_argument("--config", metavar="FILE", help="the same as BLEND, as ModelOpt spells it")
-    command.add_argument("--target-tokens", metavar="N", help="the budget, such as 10B")
-    command.add_argument("--target-documents", metavar="N", help="the budget in documents, in place of that")
-    command.add_argument("--tokenizer", help="a Hub id, a folder or a tokenizer.json")
-    command.add_argument("--output-dir", metavar="URL")
-    command.add_argument(
+    _trust_argument(command)
+    keys = command.add_argument_group("in place of the blend file's keys")
+    keys.add_argument("--target-tokens", metavar="N", help="the budget, such as 10B")
+    keys.add_argument("--target-documents", metavar="N", help="the budget in documents, in place of that")
+    keys.add_argument("--tokenizer", metavar="NAME", help="a Hub id, a folder or a tokenizer.json")
+    keys.add_argument("--output-dir", metavar="URL", help="where to publish: a path or a URL")
+    keys.add_argument(
         "--store", metavar="URL", help="default: $TOKENBLEND_STORE, else tokenblend-store beside the output"
     )
-    _trust_argument(command)
 
 
 def _worker_arguments(command: argparse.ArgumentParser) -> None:
@@ -65,7 +122,9 @@ def _draw_arguments(command: argparse.ArgumentParser) -> None:
 
 def _rank_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--rank", type=_at_least(0), metavar="I", help="default: from Slurm, MPI or torchrun")
-    command.add_argument("--world-size", type=_at_least(1), metavar="N")
+    command.add_argument(
+        "--world-size", type=_at_least(1), metavar="N", help="how many ranks there are; default: likewise"
+    )
 
 
 def _trace_arguments(command: argparse.ArgumentParser) -> None:
@@ -119,36 +178,54 @@ def _fit_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--predict", metavar="WEIGHTS.csv", help="also predict the loss of each row of this table")
 
 
+def _overview() -> str:
+    jobs = (
+        "\n".join([f"{job}:", *(f"  {name:10}{summary}" for name, summary in commands.items())])
+        for job, commands in _JOBS.items()
+    )
+    return "\n\n".join(["Turn one YAML file of weighted sources into the files that trainers load.", *jobs])
+
+
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
+    parser = build_parser()
+    command = next((word for word in words if not word.startswith("-")), None)
+    if command == "help":
+        return parse_arguments([*(word for word in words if word != command), "--help"])
+    if command is not None and command not in _SUMMARIES:
+        parser.error(f"unknown command `{command}`. {did_you_mean(command, _SUMMARIES, 'commands')}")
+    return parser.parse_args(words)
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="tokenblend",
-        description="Turn one YAML file of weighted sources into training data for Megatron, TRL and other trainers.",
-        epilog="Exit status: 0 done, 1 a source or a check failed, 2 the blend file or the arguments are wrong.",
+        usage="%(prog)s [--version] COMMAND [--help] ...",
+        description=_overview(),
+        epilog="To start: tokenblend init YOUR_DATA, or tokenblend run quickstart\n"
+        "Exit status: 0 done, 1 a source or a check failed, 2 a wrong file or argument.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="store_true", help="print the version")
-    parser.add_argument("--verbose", action="store_true", help="show Prefect's log, and tracebacks")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    parser.add_argument("--verbose", action="store_true", help=_VERBOSE)
+    commands = parser.add_subparsers(dest="command", prog=parser.prog, help=argparse.SUPPRESS)
 
-    def add(name: str, summary: str, json: bool = True) -> argparse.ArgumentParser:
-        command = commands.add_parser(
-            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
-        )
-        command.add_argument(
-            "--verbose", action="store_true", default=argparse.SUPPRESS, help="show Prefect's log, and tracebacks"
-        )
+    def add(name: str, json: bool = True) -> argparse.ArgumentParser:
+        summary = _SUMMARIES[name]
+        command = commands.add_parser(name, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False)
+        command.add_argument("--verbose", action="store_true", default=argparse.SUPPRESS, help=_VERBOSE)
         if json:
             command.add_argument("--json", action="store_true", help="print one JSON object to stdout")
         return command
 
-    init = add("init", "look at data and write a blend file for it")
+    init = add("init")
     init.add_argument(
         "paths", nargs="+", metavar="PATH", help="a folder, file, URL, or Hub dataset as ORG/NAME[:CONFIG]"
     )
     init.add_argument("--tokenizer", help="a Hub id, a folder or a tokenizer.json; default: an open stand-in")
     init.add_argument("--output", default="blend.yaml", metavar="FILE", help="default: blend.yaml; never overwritten")
 
-    run = add("run", "prepare blends and publish them")
+    run = add("run")
     _blend_arguments(run, several=True)
     _worker_arguments(run)
     run.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask scheduler's workers")
@@ -159,7 +236,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="make that version again from its recorded inputs; a BLEND then only says where they are now",
     )
 
-    sweep = add("sweep", "prepare many weightings of a blend, which share their tokens")
+    sweep = add("sweep")
     _blend_arguments(sweep)
     _sweep_arguments(sweep)
     _draw_arguments(sweep)
@@ -167,34 +244,34 @@ def build_parser() -> argparse.ArgumentParser:
     sweep.add_argument("--scheduler", metavar="ADDRESS", help="work on this Dask scheduler's workers")
     sweep.add_argument("--force", action="store_true", help="recompute, and repair what differs")
 
-    _blend_arguments(add("plan", "show what a run would read and write"))
+    _blend_arguments(add("plan"))
 
-    tokenize = add("tokenize", "warm the store with one rank's share, without Prefect")
+    tokenize = add("tokenize")
     _blend_arguments(tokenize)
     _worker_arguments(tokenize)
     _rank_arguments(tokenize)
 
-    annotate = add("annotate", "compute one rank's share of the teacher's predictions, without Prefect")
+    annotate = add("annotate")
     _blend_arguments(annotate)
     _worker_arguments(annotate)
     _sweep_arguments(annotate)
     _draw_arguments(annotate)
     _rank_arguments(annotate)
 
-    merge = add("merge", "join Megatron datasets")
-    merge.add_argument("prefixes", nargs="+", metavar="PREFIX")
-    merge.add_argument("--output", required=True, metavar="PREFIX")
+    merge = add("merge")
+    merge.add_argument("prefixes", nargs="+", metavar="PREFIX", help="a dataset's path, with or without .bin")
+    merge.add_argument("--output", required=True, metavar="PREFIX", help="the joined dataset; never overwritten")
 
-    add("verify", "check a blend's bytes against its manifest").add_argument(
-        "dir", metavar="DIR", help="an output folder, or one of its versions"
-    )
+    add("verify").add_argument("dir", metavar="DIR", help="an output folder, or one of its versions")
 
-    diff = add("diff", "compare two versions: weights, tokens, input files, options and documents")
+    diff = add("diff")
     diff.add_argument("a", metavar="A", help="an output folder, a version, a stage or a copy")
     diff.add_argument("b", metavar="B", help="another")
 
-    inspect = add("inspect", "show documents and their masks, before a run or after it")
-    inspect.add_argument("target", metavar="BLEND|DIR|PREFIX|FILE")
+    inspect = add("inspect")
+    inspect.add_argument(
+        "target", metavar="BLEND|DIR|PREFIX|FILE", help="a blend file, or what a run or another tool wrote"
+    )
     inspect.add_argument(
         "--samples", type=_at_least(0), default=2, metavar="N", help="documents to show of each (default: 2)"
     )
@@ -207,35 +284,33 @@ def build_parser() -> argparse.ArgumentParser:
     inspect.add_argument("--store", metavar="URL", help="in place of the store of BLEND")
     _trust_argument(inspect)
 
-    _trace_arguments(add("trace", "find the source, file and row behind a step, a sample, a document or a token"))
+    _trace_arguments(add("trace"))
 
-    _fit_arguments(add("fit", "propose weights from the losses of small runs"))
+    _fit_arguments(add("fit"))
 
-    copy = add("copy", "make a self-contained copy of a version, to move or hand over")
+    copy = add("copy")
     copy.add_argument("dir", metavar="DIR", help="an output folder, a version, a stage or a copy")
     copy.add_argument("dest", metavar="DEST", help="a new folder, as a path or a URL; give it again to resume")
     copy.add_argument("--count-rows", action="store_true", help="number all rows for `trace`, however much that reads")
 
-    add("args", "print the trainers' arguments for where a folder lies now").add_argument(
-        "dir", metavar="DIR", help="an output folder, a version, a stage or a copy"
-    )
+    add("args").add_argument("dir", metavar="DIR", help="an output folder, a version, a stage or a copy")
 
-    serve = add("serve", "run a Prefect server, its UI, and a deployment per blend", json=False)
-    serve.add_argument("blends", nargs="+", metavar="BLEND")
+    serve = add("serve", json=False)
+    serve.add_argument("blends", nargs="+", metavar="BLEND", help="a blend file, or the name of a shipped blend")
     _sweep_arguments(serve)
     _trust_argument(serve)
     serve.add_argument("--host", default="127.0.0.1", help="the connection is plain HTTP, so prefer an SSH tunnel")
-    serve.add_argument("--port", type=_at_least(0), default=4200)
+    serve.add_argument("--port", type=_at_least(0), default=4200, help="default: 4200")
 
-    deploy = add("deploy", "create a deployment per blend on an existing Prefect server", json=False)
-    deploy.add_argument("blends", nargs="+", metavar="BLEND")
+    deploy = add("deploy", json=False)
+    deploy.add_argument("blends", nargs="+", metavar="BLEND", help="a blend file, or the name of a shipped blend")
     _sweep_arguments(deploy)
     _trust_argument(deploy)
     deploy.add_argument("--pool", "--work-pool", help="the work pool (default: the one it has, else tokenblend)")
     deploy.add_argument("--image", help="the container image, for a Docker or Kubernetes pool (default: as it is)")
     deploy.add_argument("--create-pool", action="store_true", help="create it as a process pool if it is missing")
 
-    gc = add("gc", "free what no published blend uses")
+    gc = add("gc")
     gc.add_argument("target", nargs="?", metavar="BLEND|DIR", help="names the store; all of its blends are covered")
     gc.add_argument("--store", metavar="URL", help="default: that of BLEND or DIR, else $TOKENBLEND_STORE")
     gc.add_argument("--delete", action="store_true", help="without this, nothing is changed")

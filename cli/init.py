@@ -1,11 +1,10 @@
 """Carries out `init`."""
 
-import os
 import shlex
 import textwrap
 from argparse import Namespace
 
-from tokenblend.cli.output import print_json, print_table, say, tell
+from tokenblend.cli.output import print_json, print_table, say, short_path, tell, tell_some
 from tokenblend.report.decoding import with_brackets
 from tokenblend.spec.source_options import PART_KEYS
 from tokenblend.tools.init import draft
@@ -18,26 +17,23 @@ _READING_KEYS = (*PART_KEYS, "text_unit", "format")
 
 def init(arguments: Namespace) -> int:
     found = draft.init(arguments.paths, arguments.output, arguments.tokenizer)
-    here = f"{os.getcwd()}/"
     if arguments.json:
         print_json(found)
     elif found.file:
         _print_sources(found.sources)
-    skipped = (
-        f"{some_of(path.removeprefix(here) or '.' for path in skip.paths)}: {skip.reason}." for skip in found.skipped
-    )
-    tell("skipped", skipped)
+    skipped = [f"{some_of(map(short_path, skip.paths), 3)}: {skip.reason}." for skip in found.skipped]
+    tell_some("skipped", skipped, arguments.verbose, 8)
     tell("warning", found.warnings)
     if not found.file:
         tell("error", ["Nothing there can be a source, so no blend file was written."])
     elif not arguments.json:
-        shown = found.file.removeprefix(here)
+        shown = short_path(found.file)
         if found.decontaminate:
             names = some_of(entry["name"] for entry in found.decontaminate)
             say(f"\n`decontaminate` keeps the items of {names} out of training.")
         note = "" if arguments.tokenizer else " Replace that with your model's."
         say(f"\nWrote {shown}, with the tokenizer {found.tokenizer}.{note}")
-        say(f"Next: tokenblend run {shlex.quote(shown if shown[0] != '-' else f'./{shown}')}")
+        say(f"Next: tokenblend run {shlex.quote(shown)}")
     return int(not found.file)
 
 

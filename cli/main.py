@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 
-from tokenblend.cli.arguments import build_parser
+from tokenblend.cli.arguments import build_parser, parse_arguments
 from tokenblend.errors import BlendFileError, explain
 from tokenblend.fs.stopping import raise_if_signalled, set_signalled
 
@@ -81,21 +81,31 @@ def _as_command(verbose: bool) -> Iterator[None]:
         logger.propagate = True
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = build_parser()
-    arguments = parser.parse_args(argv)
-    if arguments.version:
-        from importlib.metadata import version
+def _fail(message: str, words: Sequence[str], prefix: str = "") -> None:
+    """`words` are searched, since the mistake may be one that kept them from being parsed."""
+    from tokenblend.cli.output import print_json, printable
 
-        print(f"tokenblend {version('tokenblend')}")
-        return 0
-    if not arguments.command:
-        parser.print_help(sys.stderr)
-        return 2
+    print(prefix + printable(message), file=sys.stderr)
+    if "--json" in words:
+        print_json({"status": "failed", "error": message})
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words, verbose = sys.argv[1:] if argv is None else argv, False
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread per CPU, and none is used
     gc.set_threshold(50_000)  # imports make many objects and no garbage
     try:
-        with _as_command(arguments.verbose):
+        arguments = parse_arguments(words)
+        if arguments.version:
+            from importlib.metadata import version
+
+            print(f"tokenblend {version('tokenblend')}")
+            return 0
+        if not arguments.command:
+            build_parser().print_help(sys.stderr)
+            return 2
+        verbose = arguments.verbose
+        with _as_command(verbose):
             module = importlib.import_module(f"tokenblend.cli.{_MODULES[arguments.command]}")
             return getattr(module, arguments.command)(arguments)
     except BrokenPipeError:
@@ -104,14 +114,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         from tokenblend.cli.output import printable
 
-        if arguments.verbose:
+        if verbose:
             print(printable(explain(error).trace or ""), file=sys.stderr)
-        print(f"error: {printable(str(explain(error)))}", file=sys.stderr)
+        _fail(str(explain(error)), words, "error: ")
         return 2 if isinstance(error, BlendFileError) else 1
     except BaseException as stop:
         if isinstance(stop, SystemExit):
             raise
-        print("Stopped. Finished work is kept: run the same command to go on.", file=sys.stderr)
+        _fail("Stopped. Finished work is kept: run the same command to go on.", words)
         return 130 if type(stop) is KeyboardInterrupt else 143
     finally:
         gc.freeze()  # at exit, Python would spend half a second collecting what Prefect imported

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -26,6 +27,20 @@ def tell(kind: str, messages: Iterable[str]) -> None:
         print(f"{kind}: {printable(message)}", file=sys.stderr)
 
 
+def tell_some(kind: str, messages: Sequence[str], verbose: bool, most: int = 5) -> None:
+    """Tell the first few, and how to see the rest."""
+    shown = messages if verbose or len(messages) <= most + 1 else messages[:most]
+    tell(kind, shown)
+    if len(shown) < len(messages):
+        tell(kind, [f"and {len(messages) - len(shown):,} more, which --verbose shows."])
+
+
+def short_path(path: str) -> str:
+    """Give a path from the working folder on, if it lies there and cannot then be taken for a flag, a home or a URL."""
+    relative = path.removeprefix(f"{os.getcwd()}/") or "."
+    return f"./{relative}" if relative != path and re.match(r"[-~]|[^/]*:", relative) else relative
+
+
 def print_json(result: Any) -> None:
     print(
         json.dumps(
@@ -36,16 +51,18 @@ def print_json(result: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int] = (0,)) -> None:
-    """Print aligned columns. Cells are never read as markup, wrapped or cut, so that paths can be copied."""
+    """Print the columns that have anything. No cell is read as markup, wrapped or cut, so paths can be copied."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
+    rows = list(rows)
+    columns = [number for number in range(len(header)) if not rows or any(row[number] for row in rows)]
     table = Table(box=None, pad_edge=False)
-    for number, title in enumerate(header):
-        table.add_column(Text(printable(title)), justify="left" if number in left else "right")
+    for number in columns:
+        table.add_column(Text(printable(header[number])), justify="left" if number in left else "right")
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*(Text(printable(row[number])) for number in columns))
     for line in Console(width=_UNLIMITED_WIDTH, height=1).render_lines(table, pad=False):
         say("".join(segment.text for segment in line).rstrip())
 

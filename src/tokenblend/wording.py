@@ -6,12 +6,27 @@ from collections.abc import Iterable
 NOTABLE_EPOCHS = 1.05
 """Above this, messages and the report say that a source repeats."""
 
+_MOST_LISTED, _MOST_SUGGESTED = 10, 3
+_ALIKE, _AS_GOOD = 0.65, 0.05
+
 
 def did_you_mean(word: str, choices: Iterable[str], noun: str) -> str:
-    known = list(choices)
-    if close := difflib.get_close_matches(word.lower().replace("-", "_"), known, n=1, cutoff=0.65):
-        return f"Did you mean `{close[0]}`?"
-    return f"The {noun} are: {some_of(known, 40)}."
+    """Suggest what is much like the word. If nothing is, list the choices, or the nearest of many."""
+    likeness = {choice: _likeness(word, choice) for choice in choices}
+    nearest = sorted(likeness, key=lambda choice: -likeness[choice])[:_MOST_SUGGESTED]
+    alike = [choice for choice in nearest if likeness[choice] >= max(_ALIKE, likeness[nearest[0]] - _AS_GOOD)]
+    if alike:
+        return legible(f"Did you mean `{'` or `'.join(alike)}`?")
+    if len(likeness) > _MOST_LISTED:
+        return f"Of the {len(likeness):,} {noun}, the nearest are: {some_of(nearest)}."
+    return f"The {noun} are: {some_of(likeness, _MOST_LISTED)}." if likeness else f"There are no {noun}."
+
+
+def _likeness(word: str, choice: str) -> float:
+    word, choice = (text.lower().replace("-", "_").lstrip("_") for text in (word, choice))
+    ratio = difflib.SequenceMatcher(None, choice, word).ratio()
+    is_part = word in choice.split("_")  # as `tokens` is of `target_tokens`, whose letters are mostly others
+    return max(ratio, 0.75 + ratio / 10) if is_part else ratio
 
 
 def other_field(missing: str, content_field: str | None) -> str:

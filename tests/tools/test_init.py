@@ -45,8 +45,8 @@ def init(project, tokenizers, monkeypatch, capsys):
 
     def call(*arguments, status=0):
         assert main(["init", *arguments, "--json"]) == status
-        printed = capsys.readouterr()
-        return json.loads(printed.out) if printed.out else printed.err
+        printed = json.loads(capsys.readouterr().out)
+        return printed.get("error", printed)
 
     return call
 

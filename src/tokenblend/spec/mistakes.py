@@ -65,18 +65,25 @@ def dotted(place: Place) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
 
 
+def _unknown_key(place: Place, section: str | None) -> str:
+    key, name = str(place[-1]), f"`{dotted(place)}`"
+    if section in ("sources", "teacher", "trainer") and key in model.Blend.model_fields:
+        return f"{name} belongs at the top of the file, without indentation."
+    if key == "fields" and section in (None, "sources"):
+        return f"{name} belongs to an output, as in `outputs: [{{records: {{fields: [answer]}}}}]`."
+    homes = [home for home in ("sources", "trainer", "teacher") if key in _SECTIONS[home].model_fields]
+    if homes and section in (None, "sources"):
+        return f"{name} belongs under `{'` or `'.join(homes)}`."
+    keys = (_SECTIONS[section] if section else model.Blend).model_fields
+    return f"unknown key {name}. " + (did_you_mean(key, keys, "keys here") if keys else "This format has no options.")
+
+
 def _describe(finding: Mapping[str, Any]) -> str:
     place, kind, value = finding["loc"], finding["type"], finding["input"]
     if kind == "extra_forbidden":
         parents = [step for step in place[:-1] if isinstance(step, str)]
         parents = parents[:1] if parents[:1] == ["scores"] else parents  # the next step is a name
-        keys = _SECTIONS[parents[-1]].model_fields if parents else model.Blend.model_fields
-        if parents == ["sources"] and place[-1] in model.Blend.model_fields:
-            return f"`{dotted(place)}` belongs at the top of the file, without indentation."
-        if place[-1] == "fields" and parents in ([], ["sources"]):
-            return f"`{dotted(place)}` belongs to an output, as in `outputs: [{{records: {{fields: [answer]}}}}]`."
-        fix = did_you_mean(str(place[-1]), keys, "keys here") if keys else "This format has no options."
-        return f"unknown key `{dotted(place)}`. {fix}"
+        return _unknown_key(place, parents[-1] if parents else None)
     if kind == "missing":
         return f"`{dotted(place)}` is missing. Add a line such as `{_EXAMPLES[place[-1]]}`."
     expected = _EXPECTED.get(kind) or finding["msg"].removeprefix("Value error, ").replace(

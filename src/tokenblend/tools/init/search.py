@@ -30,6 +30,7 @@ _HUB_DATASET = re.compile(r"(hf://datasets/|https://huggingface\.co/datasets/)?(
 # Each matches the name of a file that marks a folder, which is its group.
 _NOT_INPUT = {
     r"((?:.*/)?)(?:versions/[0-9a-f]{20}|memos/[\w-]+/.*[0-9a-f]{32}$)": "tokenblend's own output or store",
+    r"((?:.*/)?)tokenblend-copy\.json$": "a copy of a blend",
     r"((?:.*/)?)pyvenv\.cfg$|((?:.*?/)??(?:node_modules|__pycache__)/)": "a folder of programs",
     r"(.*/)tokenizer_config\.json$": "a tokenizer or a model",
     r"((?:.*/)?)_delta_log/": "a Delta table, whose folder also holds deleted rows. Export it to Parquet",
