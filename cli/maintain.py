@@ -5,17 +5,19 @@ import re
 from argparse import Namespace
 
 from tokenblend.cli.arguments import as_location
-from tokenblend.cli.output import print_json, print_table, say, tell
+from tokenblend.cli.output import print_json, print_table, say, short_path, tell
 from tokenblend.errors import BlendFileError, DataError, redact
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
 from tokenblend.store.layout import CURRENT, Store, version_name
 from tokenblend.store.manifest import open_version, read_current
 from tokenblend.tools.concatenate import join_prefixes
-from tokenblend.tools.gc import Policy, collect
+from tokenblend.tools.gc import Collected, Policy, collect
 from tokenblend.tools.gc_versions import registration_problem
 from tokenblend.tools.store_usage import Usage
-from tokenblend.wording import counted, short_bytes
+from tokenblend.wording import counted, short_bytes, some_of
+
+_MOST_BLENDS = 12
 
 
 def merge(arguments: Namespace) -> int:
@@ -54,15 +56,40 @@ def _places_of(target: str) -> tuple[str, str]:
 def _print_usage(usage: list[Usage]) -> None:
     rows = [
         (
-            row.blend or "(no blend)",
+            short_path(row.blend) if row.blend else "(no blend)",
             row.source,
             *(short_bytes(size) if size else "-" for size in (row.kept_bytes, row.shared_bytes, row.unused_bytes)),
         )
         for row in usage
     ]
-    say()
     print_table(("blend", "source", "kept", "of that shared", "unused"), rows, (0, 1))
-    say()
+
+
+def _print_collected(found: Collected, verbose: bool) -> None:
+    if verbose:
+        for verb, versions in (("keep", found.kept_versions), ("forget", found.forgotten)):
+            for version in versions:
+                say(f"{verb:6}  {short_path(version)}")
+        say()
+        _print_usage(found.usage)
+        say()
+    elif not found.deleted:
+        largest = sorted(found.usage_by_blend, key=lambda row: -row.kept_bytes - row.unused_bytes)
+        _print_usage(largest[:_MOST_BLENDS])
+        smaller = f"And {counted(len(largest) - _MOST_BLENDS, 'smaller blend')}. " if largest[_MOST_BLENDS:] else ""
+        say(f"{smaller}--verbose lists each version and source.\n")
+    kept = counted(len(found.kept_versions), "version")
+    say(f"The store {short_path(found.store)} keeps {short_bytes(found.kept_bytes)} for {kept}.")
+    if found.forgotten:
+        verb, versions = "Forgot" if found.deleted else "Would forget", list(map(short_path, found.forgotten))
+        say(f"{verb} {counted(len(versions), 'version')}: {some_of(versions, 3)}.")
+    if not found.files.total():
+        say("Nothing was deleted, and nothing is unused.")
+        return
+    kinds = some_of((f"{kind} {short_bytes(size)}" for kind, size in (+found.size_bytes).most_common()), 3)
+    total = f"{short_bytes(found.size_bytes.total())} in {counted(found.files.total(), 'file')}"
+    total += f" ({kinds})" if kinds else ""
+    say(f"Freed {total}." if found.deleted else f"Nothing was deleted; --delete would free {total}.")
 
 
 def gc(arguments: Namespace) -> int:
@@ -85,18 +112,7 @@ def gc(arguments: Namespace) -> int:
     if arguments.json:
         print_json(found)
     else:
-        say(f"Store: {found.store}")
-        for verb, versions in (("keep", found.kept_versions), ("forget", found.forgotten)):
-            for version in versions:
-                say(f"{verb:6}  {version}")
-        if not found.deleted:
-            _print_usage(found.usage)
-        print_table(
-            ("unused", "files", "size"),
-            [(kind, f"{count:,}", short_bytes(found.size_bytes[kind])) for kind, count in (+found.files).items()],
-        )
-        total = short_bytes(found.size_bytes.total())
-        say(f"\nFreed {total}." if found.deleted else f"\nNothing was deleted; --delete would free {total}.")
+        _print_collected(found, arguments.verbose)
     tell("warning", found.warnings)
     if found.blocked_by_runs:
         tell(

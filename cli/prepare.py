@@ -111,7 +111,7 @@ def _launch_and_print(context: "Context", arguments: Namespace) -> BlendResult:
     from tokenblend.flows.launch import launch
 
     tell("warning", told := context.placement_warnings)  # while Ctrl-C still saves the work
-    with showing_progress(context.progress):
+    with showing_progress(context.progress, arguments.verbose):
         result = launch(context, arguments.verbose)
     if not arguments.json:
         print_result(result, context.spec.blend)
@@ -190,7 +190,7 @@ def tokenize(arguments: Namespace) -> int:
 
     rank, world_size = find_rank(arguments.rank, arguments.world_size)
     context = make_context(spec, arguments.only)
-    with showing_progress({name: context.progress[name] for name in context.wanted}):
+    with showing_progress({name: context.progress[name] for name in context.wanted}, arguments.verbose):
         errors = {name: str(error) for name, error in warm(context, rank, world_size).items()}
     chunks = {name: context.chunk_counts[name] for name in context.wanted}
     sources = [
@@ -227,7 +227,7 @@ def annotate(arguments: Namespace) -> int:
     if arguments.variants or arguments.weights:
         spec = as_sweep(spec, arguments.variants, arguments.weights, arguments.sweep_seed, arguments.around)
     context = make_context(spec, arguments.only)
-    with showing_progress({name: context.progress[name] for name in context.wanted}):
+    with showing_progress({name: context.progress[name] for name in context.wanted}, arguments.verbose):
         errors = {name: str(error) for name, error in annotate_share(context, rank, world_size).items()}
     computed = context.teacher_work.computed_tokens
     sources = [

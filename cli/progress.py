@@ -1,4 +1,4 @@
-"""Shows live progress on stderr: bars on a terminal, plain lines elsewhere."""
+"""Shows live progress on stderr: bars on a terminal, and elsewhere a line now and then."""
 
 import contextlib
 import datetime
@@ -11,13 +11,18 @@ from collections.abc import Mapping
 from tokenblend.background import alongside
 from tokenblend.cli.output import printable
 from tokenblend.run.progress import BUSY_STAGES, SourceProgress
-from tokenblend.wording import counted, short_count
+from tokenblend.wording import counted, short_count, some_of
 
-_LINE_EVERY_SECONDS = 10
+_FIRST_LINE_SECONDS, _LONGEST_PAUSE_SECONDS = 10, 300
+_MOST_IN_A_LINE = 3
 
 
 def _stage(progress: SourceProgress) -> str:
     return "selected" if progress.stage == "tokenized" and not progress.has_tokenized else progress.stage
+
+
+def _clock(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
 
 
 def _detail(progress: SourceProgress) -> str:
@@ -25,29 +30,31 @@ def _detail(progress: SourceProgress) -> str:
         return counted(progress.chunks, "cached chunk") if progress.chunks else ""
     detail = progress.describe_tokens() if progress.tokens or progress.stage in ("scoring", "annotating") else ""
     if progress.stage in ("tokenizing", "annotating") and (left := progress.seconds_left) is not None:
-        detail += f", {short_count(progress.tokens_per_second)}/s, {datetime.timedelta(seconds=round(left))} left"
+        detail += f", {short_count(progress.tokens_per_second)}/s, {_clock(left)} left"
     return detail
 
 
-def _print_lines(
-    sources: Mapping[str, SourceProgress], shown: dict[str, tuple[str, int, float]], done: threading.Event
-) -> None:
-    """Print what has changed. `shown` has each source's last line: its stage, its count and its time."""
-    while True:
-        is_last = done.wait(0.25)
-        for name, progress in sources.items():
-            stage, shown_count, at = shown[name]
-            count = progress.tokens + progress.scored
-            is_due = count != shown_count and (not shown_count or time.monotonic() - at > _LINE_EVERY_SECONDS)
-            if progress.stage != stage or is_due:
-                print(
-                    printable(f"{name}: {_stage(progress)}, {_detail(progress)}".rstrip(", ")),
-                    file=sys.stderr,
-                    flush=True,
-                )
-                shown[name] = (progress.stage, count, time.monotonic())
-        if is_last:
-            return
+def _line(sources: Mapping[str, SourceProgress], seconds: float) -> str:
+    busy = [
+        f"{name}: {progress.stage}, {_detail(progress)}".rstrip(", ")
+        for name, progress in sources.items()
+        if progress.stage in BUSY_STAGES
+    ]
+    ready = sum(progress.stage not in (*BUSY_STAGES, "waiting", "failed") for progress in sources.values())
+    failed = [name for name, progress in sources.items() if progress.stage == "failed"]
+    parts = [f"{_clock(seconds)}  {ready:,} of {counted(len(sources), 'source')} read"]
+    parts += [f"failed: {some_of(failed, _MOST_IN_A_LINE)}"] if failed else []
+    return printable(" | ".join(parts + busy[:_MOST_IN_A_LINE]))
+
+
+def _print_lines(sources: Mapping[str, SourceProgress], verbose: bool, done: threading.Event) -> None:
+    """Print ever more rarely: a short run has no line, and an hour has twenty. `verbose` adds one for each step."""
+    started, due, stages = time.monotonic(), float(_FIRST_LINE_SECONDS), ["waiting"] * len(sources)
+    while not done.wait(0.25):
+        seconds, before, stages = time.monotonic() - started, stages, [progress.stage for progress in sources.values()]
+        if seconds >= due or (verbose and stages != before):
+            print(_line(sources, seconds), file=sys.stderr, flush=True)
+            due = seconds + min(max(_FIRST_LINE_SECONDS, seconds / 2), _LONGEST_PAUSE_SECONDS)
 
 
 def _draw_bars(sources: Mapping[str, SourceProgress], done: threading.Event) -> None:
@@ -72,7 +79,7 @@ def _draw_bars(sources: Mapping[str, SourceProgress], done: threading.Event) -> 
         done.wait()
 
 
-def showing_progress(sources: Mapping[str, SourceProgress]) -> contextlib.AbstractContextManager[None]:
+def showing_progress(sources: Mapping[str, SourceProgress], verbose: bool) -> contextlib.AbstractContextManager[None]:
     if sys.stderr.isatty():
         return alongside(functools.partial(_draw_bars, sources))
-    return alongside(functools.partial(_print_lines, sources, dict.fromkeys(sources, ("waiting", 0, 0.0))))
+    return alongside(functools.partial(_print_lines, sources, verbose))

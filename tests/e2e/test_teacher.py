@@ -33,7 +33,8 @@ def test_dask_computes_what_is_new_and_prefect_tries_again(project, vllm, prefec
         dask = Dask(stack)
         dask.scheduler()
         dask.worker()
-        done = project.cli("run", blend, "--scheduler", dask.address, "--json", env={"PREFECT_API_URL": prefect_server})
+        flags = "--scheduler", dask.address, "--json", "--verbose"
+        done = project.cli("run", blend, *flags, env={"PREFECT_API_URL": prefect_server})
     assert done.returncode == 0, done.stderr
     assert "Trying `annotate new` again" in done.stderr and "new: annotating, 0 of" in done.stderr
     cached, made = json.loads(done.stdout)["sources"]

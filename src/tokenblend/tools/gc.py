@@ -24,7 +24,7 @@ from tokenblend.store.records import Tokenized, read_record
 from tokenblend.store.selections import read_selection
 from tokenblend.tools.gc_names import own_files
 from tokenblend.tools.gc_versions import RegisteredVersion, manifest_of, sort_versions
-from tokenblend.tools.store_usage import Usage, usage_by_source
+from tokenblend.tools.store_usage import Usage, usage_by_source_and_blend
 from tokenblend.wording import some_of
 
 _SELECTIONS_AT_ONCE = 8
@@ -58,6 +58,9 @@ class Collected:
     warnings: list[str] = field(default_factory=list)
     store: str = ""
     usage: list[Usage] = field(default_factory=list)
+    usage_by_blend: list[Usage] = field(default_factory=list)
+    kept_bytes: int = 0
+    """Of the whole store, with what blends share counted once."""
 
 
 @dataclass(frozen=True)
@@ -147,9 +150,10 @@ def _collect(store: Store, policy: Policy, blocked_by_runs: int) -> Collected:
                 unused.append((store.root / kind, file))
                 result.files[kind] += 1
                 result.size_bytes[kind] += file.size_bytes
+    result.kept_bytes = kept_bytes.total()
     count = at_once(*(version.folder.url for version in kept + forgotten))
     with ahead(lambda version: (version.registration, manifest_of(version)), kept + forgotten, count) as versions:
-        result.usage = usage_by_source(versions, chunks_of, kept_bytes, unused_bytes)
+        result.usage, result.usage_by_blend = usage_by_source_and_blend(versions, chunks_of, kept_bytes, unused_bytes)
     if result.deleted:
         _delete(unused)
     return result

@@ -15,19 +15,19 @@ class Usage:
     blend: str | None
     """Its output folder; None for what no version uses."""
     source: str
-    """A source's name; in brackets, what belongs to no single source."""
+    """A source's name; in brackets, what belongs to no single source. Empty in a row for the whole blend."""
     kept_bytes: int
     shared_bytes: int
     """Those of `kept_bytes` that another blend keeps too."""
     unused_bytes: int
 
 
-def usage_by_source(
+def usage_by_source_and_blend(
     versions: Iterable[tuple[Registration, Manifest | None]],
     chunks_of: Mapping[str, set[str]],
     kept_bytes: Mapping[str, int],
     unused_bytes: Mapping[str, int],
-) -> list[Usage]:
+) -> tuple[list[Usage], list[Usage]]:
     """Add up the sizes of entries and of chunks, which are named `chunks/KEY`. What rows share counts in each."""
     held: dict[tuple[str | None, str], set[str]] = defaultdict(set)
     for registration, manifest in versions:
@@ -44,19 +44,24 @@ def usage_by_source(
     owners = Counter(item for items in by_blend.values() for item in items)
     for item in (kept_bytes.keys() | unused_bytes.keys()) - owners.keys():
         held[None, _label(item)].add(item)
-    rows = (
-        Usage(
-            *row,
-            kept_bytes=sum(kept_bytes.get(item, 0) for item in items),
-            shared_bytes=sum(kept_bytes.get(item, 0) for item in items if owners[item] > 1),
-            unused_bytes=sum(unused_bytes.get(item, 0) for item in items),
+        by_blend[None].add(item)
+
+    def rows(items_by_row: Mapping[tuple[str | None, str], set[str]]) -> list[Usage]:
+        sized = (
+            Usage(
+                *row,
+                kept_bytes=sum(kept_bytes.get(item, 0) for item in items),
+                shared_bytes=sum(kept_bytes.get(item, 0) for item in items if owners[item] > 1),
+                unused_bytes=sum(unused_bytes.get(item, 0) for item in items),
+            )
+            for row, items in items_by_row.items()
         )
-        for row, items in held.items()
-    )
-    return sorted(
-        (row for row in rows if row.kept_bytes or row.unused_bytes),
-        key=lambda row: (row.blend is None, row.blend, -row.kept_bytes - row.unused_bytes, row.source),
-    )
+        return sorted(
+            (row for row in sized if row.kept_bytes or row.unused_bytes),
+            key=lambda row: (row.blend is None, row.blend, -row.kept_bytes - row.unused_bytes, row.source),
+        )
+
+    return rows(held), rows({(owner, ""): items for owner, items in by_blend.items()})
 
 
 def _entries_of(source: SourceRecord) -> tuple[str | None, ...]:
