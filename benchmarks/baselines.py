@@ -3,7 +3,10 @@
 import json
 import multiprocessing
 import os
+import runpy
 import sys
+import types
+import typing
 
 WORKERS = 2
 RANGE_BYTES = 8 << 20
@@ -78,6 +81,21 @@ def peer(tokenizer, path, prefix):
     builder.finalize(f"{prefix}.idx")
 
 
+def megatron(tokenizer, path, prefix, checkout):
+    """That script itself, from a checkout of Megatron-LM."""
+    from typing_extensions import override
+
+    os.environ["RAYON_NUM_THREADS"] = str(WORKERS)
+    typing.override = override  # it is written for Python 3.12
+    sys.modules["megatron"] = types.ModuleType("megatron")  # or the installed megatron-core would come first
+    sys.modules["megatron"].__path__ = [f"{checkout}/megatron"]
+    sys.argv[1:] = ["--input", path, "--output-prefix", prefix, "--append-eod", "--use-gigatoken"]
+    sys.argv += ["--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", tokenizer]
+    runpy.run_path(f"{checkout}/tools/preprocess_data_fast.py", run_name="__main__")
+    for suffix in (".bin", ".idx"):
+        os.rename(f"{prefix}_text_document{suffix}", prefix + suffix)
+
+
 def _bare_worker(tokenizer_json, id_type, end_id, path, prefix, worker):
     import fastokens
     import msgspec
@@ -108,4 +126,4 @@ def bare(tokenizer, path, prefix):
 
 
 if __name__ == "__main__":
-    {"pool": pool, "chat_pool": chat_pool, "peer": peer, "bare": bare}[sys.argv[1]](*sys.argv[2:])
+    {method.__name__: method for method in (pool, chat_pool, peer, megatron, bare)}[sys.argv[1]](*sys.argv[2:])

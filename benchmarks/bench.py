@@ -30,7 +30,7 @@ class Bench:
         self.env |= {
             "PREFECT_HOME": str(self.scratch / "prefect"),
             "TOKENBLEND_CACHE": str(self.cache),
-            "PYTHONPATH": str(Path(checkout).absolute() / "src"),
+            "PYTHONPATH": f"{Path(checkout).absolute()}/src:{os.environ.get('PYTHONPATH', '')}".rstrip(":"),
             "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
             "DO_NOT_TRACK": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -62,10 +62,15 @@ class Bench:
 
     def median(self, once):
         """The last run, whose files are still there, with the figures of the median one."""
-        runs = [once() for _ in range(self.repeats)]
-        middle = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
-        runs[-1].seconds, runs[-1].cpu_seconds = middle.seconds, middle.cpu_seconds
-        return runs[-1]
+        return self.in_turns({None: once})[None]
+
+    def in_turns(self, contenders):
+        """As `median`, for each by its name. They take turns, so that a slow minute hits them alike."""
+        rounds = [{name: once() for name, once in contenders.items()} for _ in range(self.repeats)]
+        for name, last in rounds[-1].items():
+            middle = sorted((runs[name] for runs in rounds), key=lambda run: run.seconds)[self.repeats // 2]
+            last.seconds, last.cpu_seconds = middle.seconds, middle.cpu_seconds
+        return rounds[-1]
 
     @contextlib.contextmanager
     def serving(self, tokenizer):
@@ -93,13 +98,12 @@ class Bench:
         warm(*sources)
         return self.median(lambda: self.empty() or self.empty_cache() or self.tokenblend(sources, **keys))
 
-    def baseline(self, method, path, tokenizer=GPT2):
+    def baseline(self, method, path, tokenizer=GPT2, *more):
         warm(path)
         for leftover in self.scratch.glob("baseline*"):
             leftover.unlink()
-        return measure(
-            [sys.executable, HERE / "baselines.py", method, tokenizer, path, self.scratch / "baseline"], self.env
-        )
+        arguments = [method, tokenizer, path, self.scratch / "baseline", *more]
+        return measure([sys.executable, HERE / "baselines.py", *arguments], self.env)
 
     def copy(self, files):
         """With a flush to disk, as tokenblend does for what it publishes."""

@@ -24,6 +24,8 @@ from teacher_pass import teacher_pass
 def main():
     usual = (suites.small, suites.large, suites.shapes, suites.chat, suites.shards, suites.exports, suites.plan)
     by_name = {suite.__name__: suite for suite in (*usual, suites.driver, samples.samples, samples.filters)}
+    by_name["peers"] = lambda bench: suites.peers(bench, arguments.megatron)
+    by_name["parquet"] = suites.parquet
     by_name["families"] = lambda bench: families(bench, arguments.family)
     by_name |= {"turns": suites.turns, "scan": suites.scan, "sweep": sweep, "loop": loop}
     by_name["handing_over"] = handing_over
@@ -43,6 +45,12 @@ def main():
     parser.add_argument("--family", action="append", help="for `families`: only this one, beside GPT-2; repeatable")
     parser.add_argument("--shape", action="append", help="for `memory`: only the cases with this word; repeatable")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="for `previous`, `memory`: another checkout")
+    parser.add_argument(
+        "--megatron",
+        type=Path,
+        metavar="CHECKOUT",
+        help="for `peers`: time Megatron-LM's own script, which needs triton and einops, in place of its method",
+    )
     parser.add_argument("--megabytes", type=int, default=1000, help="for `records`: how much text")
     arguments = parser.parse_args()
     names = arguments.suites or [name for name in by_name if name != "previous" or arguments.against]

@@ -4,6 +4,8 @@ import functools
 import shutil
 import sys
 
+from huggingface_hub import HfApi
+
 from bench import GPT2, HEADLINE, HERE, SMOL, bins, row, size
 from corpus import KINDS
 from measure import measure
@@ -12,38 +14,56 @@ from tokenblend.limits import LIMITS
 _AS_MEGATRON = {"tokenizer": HEADLINE, "compat": "megatron"}
 
 
+def peers(bench, checkout):
+    """Start-up is what a contender takes for 100 documents."""
+    peer = ("megatron", checkout.absolute()) if checkout else ("peer",)
+    peer_name = "Megatron's script" if checkout else "peer's method"
+    for tokenizer in (GPT2, HEADLINE):
+        bench.cache_tokenizer(tokenizer)  # so that no contender pays for the download
+        start = _race(bench, bench.head(bench.corpus.text()), tokenizer, *peer)
+        for text in (bench.corpus.text(), bench.corpus.ten_copies()):
+            whole = _race(bench, text, tokenizer, *peer)
+            net = {name: whole[name].seconds - start[name].seconds for name in whole}
+            notes = {name: f"{net[name]:.1f} s without start-up" for name in whole}
+            ours = whole["ours"]
+            notes["ours"] += (
+                f"; {whole['peer'].seconds / ours.seconds:.2f}x the peer's speed ({net['peer'] / net['ours']:.2f}x); "
+                f"{ours.seconds / whole['bare'].seconds:.2f}x the bare loop's time ({net['ours'] / net['bare']:.2f}x); "
+                f"{bench.same_bytes(ours)}"
+            )
+            for name, label in {"bare": "bare loop", "peer": peer_name, "ours": "**tokenblend**"}.items():
+                cpu = ", ".join(f"{kind} {seconds:.1f} s" for kind, seconds in whole[name].cpu_seconds.most_common())
+                cpu = cpu if name == "ours" else f"{whole[name].all_cpu_seconds:.1f} s"
+                row(f"{tokenizer}, {size(text)}: {label}", whole[name], f"{notes[name]}. CPU: {cpu}")
+
+
+def _race(bench, text, tokenizer, peer, *checkout):
+    return bench.in_turns(
+        {
+            "bare": lambda: bench.baseline("bare", text, tokenizer),
+            "peer": lambda: bench.baseline(peer, text, tokenizer, *checkout),
+            "ours": lambda: bench.empty() or bench.tokenblend([text], tokenizer=tokenizer, compat="megatron"),
+        }
+    )
+
+
 def small(bench):
     text = bench.corpus.text()
-    bench.cache_tokenizer(HEADLINE)  # so that no contender pays for the download
-    row(f"SmolLM3, {size(text)}: bare loop", bench.median(lambda: bench.baseline("bare", text, HEADLINE)))
-    row("peer's method", peer := bench.median(lambda: bench.baseline("peer", text, HEADLINE)))
-    row("`transformers` pool", pool := bench.baseline("pool", text, HEADLINE))
+    bench.cache_tokenizer(HEADLINE)
+    row(f"SmolLM3, {size(text)}: `transformers` pool", pool := bench.baseline("pool", text, HEADLINE))
     for case, run in (("tokenizer cached", bench.cold), ("tokenizer not cached", bench.first_use)):
         ours = run(text, **_AS_MEGATRON)
-        note = f"{peer.seconds / ours.seconds:.2f}x the peer's speed, "
-        note += f"{pool.seconds / ours.seconds:.1f}x the pool's; {bench.same_bytes(ours)}"
+        note = f"{pool.seconds / ours.seconds:.1f}x the pool's speed; {bench.same_bytes(ours)}"
         row(f"**tokenblend**, empty store, {case}", ours, note)
 
 
 def large(bench):
     text = bench.corpus.ten_copies()
-    row(f"GPT-2, {size(text)}: bare loop", bare := bench.median(lambda: bench.baseline("bare", text)))
-    ours = bench.cold(text, compat="megatron")
-    row("tokenblend, empty store, tokenizer cached", ours, f"{ours.seconds / bare.seconds:.2f}x the bare loop's time")
-    bench.cache_tokenizer(HEADLINE)
-    bare = bench.median(lambda: bench.baseline("bare", text, HEADLINE))
-    row(f"SmolLM3, {size(text)}: bare loop", bare, f"{sum(bare.cpu_seconds.values()):.1f} s of CPU")
-    row("peer's method", peer := bench.median(lambda: bench.baseline("peer", text, HEADLINE)))
-    for case, run in (("tokenizer cached", bench.cold), ("tokenizer not cached", bench.first_use)):
-        ours = run(text, **_AS_MEGATRON)
-        against = (
-            f"{ours.seconds / bare.seconds:.2f}x the bare loop's time; "
-            f"{peer.seconds / ours.seconds:.2f}x the peer's speed"
-        )
-        cpu = ", ".join(f"{kind} {seconds:.1f} s" for kind, seconds in ours.cpu_seconds.most_common())
-        row(f"**tokenblend**, empty store, {case}", ours, f"{against}; {bench.same_bytes(ours)}. CPU: {cpu}")
-    again = bench.median(lambda: bench.tokenblend([text], **_AS_MEGATRON))
-    row("nothing changed", again, f"{again.seconds / bare.seconds:.3f}x the bare loop's time")
+    row(f"SmolLM3, {size(text)}: empty store", ours := bench.cold(text, **_AS_MEGATRON))
+    row("nothing changed", bench.median(lambda: bench.tokenblend([text], **_AS_MEGATRON)))
+    pinned = _AS_MEGATRON | {"tokenizer": f"{HEADLINE}@{HfApi().model_info(HEADLINE).sha}"}
+    bench.tokenblend([text], **pinned)
+    row("nothing changed, the tokenizer named by its commit", bench.median(lambda: bench.tokenblend([text], **pinned)))
     tokens, budgets = ours.result["tokens"], iter(range(1, 100))
     start = bench.median(lambda: bench.tokenblend([text], **_AS_MEGATRON, target_tokens=1000 * next(budgets)))
     row("start-up, chunks cached", start)
@@ -62,8 +82,7 @@ def large(bench):
     read = sample.result["sources"][0]["chunks_tokenized"] * LIMITS.chunk_bytes
     row("1% budget, empty store, tokenizer cached", sample, f"reads {read / text.stat().st_size:.1%} of the input")
     with bench.serving(HEADLINE):
-        served = bench.cold(text, **_AS_MEGATRON)
-        row("all of it, beside `serve`", served, f"{served.seconds / bare.seconds:.2f}x the bare loop's time")
+        row("all of it, beside `serve`", bench.cold(text, **_AS_MEGATRON))
         row("100 documents, beside `serve`", bench.cold(bench.head(text), tokenizer=HEADLINE))
 
 
@@ -122,7 +141,8 @@ def exports(bench):
     export(["megatron"])
     budgets = iter(range(1, 100))
     row("start-up: an export of a few tokens", start := bench.median(lambda: export(["llmc"], 1000 * next(budgets))))
-    for name, options in {"llmc": {}, "llmq": {}, "packed_parquet": {"seq_length": 32768}}.items():
+    formats = {"llmc": {}, "llmq": {}, "packed_parquet": {"seq_length": 32768}, "hf": {"seq_length": 4096}}
+    for name, options in formats.items():
         ours = bench.median(functools.partial(export, {name: options}))
         files = sorted((bench.work / "out/current" / name).iterdir())
         copy = bench.median(functools.partial(bench.copy, files))
@@ -165,6 +185,10 @@ def _script(bench, name, *arguments):
 
 def turns(bench):
     _script(bench, "chat_turns.py", bench.corpus.kind("prose"))
+
+
+def parquet(bench):
+    _script(bench, "parquet_exports.py", bench.corpus.folder)
 
 
 def choosing(bench):
