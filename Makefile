@@ -80,6 +80,7 @@ schema: .venv/installed
 $(TRAINER_VENVS)/%/installed: tests/trainers/%.txt | .venv/bin/uv
 	$(UV) venv --allow-existing --python $(TRAINER_PYTHON) $(@D)
 	$(UV) pip install --python $(@D)/bin/python --requirement $<
+	sed -n 's/^# --no-deps //p' $< | xargs -r $(UV) pip install --python $(@D)/bin/python --no-deps
 	touch $@
 
 # pip installs torch first, because its settings may lead to a CPU build, and uv does not read them. The default build

@@ -1,6 +1,6 @@
 """Checks with the trainers' own code, which `make test-trainers` runs. A trainer has three files here:
 
-NAME.txt       the requirements of its environment
+NAME.txt       the requirements of its environment; a line `# --no-deps PACKAGE` adds one without its own
 in_NAME.py     functions that run there
 check_NAME.py  tests that prepare blends, and call those through the fixture `trainer`
 
