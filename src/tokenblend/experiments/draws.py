@@ -17,7 +17,7 @@ _MOST_LOWERED = 0.98
 
 
 def draw_shares(
-    tree: Group, centre: Mapping[str, float], limits: Mapping[str, Fraction], random: np.random.RandomState
+    tree: Group, centre: Mapping[str, float], limits: Mapping[str, Fraction], random: "np.random.RandomState"
 ) -> dict[str, float]:
     concentration = float(np.exp(random.uniform(*np.log(_CONCENTRATIONS))))
     shares = _draw(tree, centre, concentration, random)
@@ -27,7 +27,7 @@ def draw_shares(
 
 
 def _below_limits(
-    tree: Group, shares: dict[str, float], limits: Mapping[str, Fraction], random: np.random.RandomState
+    tree: Group, shares: dict[str, float], limits: Mapping[str, Fraction], random: "np.random.RandomState"
 ) -> dict[str, float]:
     """Give a source that is over its limit any share below it. Clamped, all such draws would have the same one."""
     asked = {name: Fraction(share) for name, share in shares.items()}
@@ -45,7 +45,7 @@ def _below_limits(
 
 
 def _draw(
-    node: Group | Source, centre: Mapping[str, float], concentration: float, random: np.random.RandomState
+    node: Group | Source, centre: Mapping[str, float], concentration: float, random: "np.random.RandomState"
 ) -> dict[str, float]:
     """Draw the members' shares from a Dirichlet distribution around the centre's, and likewise within each member."""
     if isinstance(node, Source):

@@ -148,7 +148,7 @@ def samples_asked(weights: Sequence[float], run: MegatronRun) -> list[int]:
     return [math.ceil(math.ceil(run.train_samples * share) * (1 + run.surplus)) for share in _normalized(weights)]
 
 
-def _shuffle(values: NDArray[np.generic], apart_from: int, random: np.random.RandomState) -> None:
+def _shuffle(values: NDArray[np.generic], apart_from: int, random: "np.random.RandomState") -> None:
     random.shuffle(values[:apart_from])
     random.shuffle(values[apart_from:])
 

@@ -44,7 +44,7 @@ def read_excluded_ids(exclude: str | list[str] | None) -> bytes:
                 f"{location}: {id[:40]!r} is no document id. Give 16 hexadecimal digits, as `trace` prints them."
             )
         ids.append(int(id, 16))
-    return np.unique(np.array(ids, "<u8")).tobytes()
+    return np.array(sorted(set(ids)), "<u8").tobytes()
 
 
 def _located_lines(exclude: str | list[str]) -> Iterator[tuple[str, str]]:
