@@ -7,6 +7,7 @@ NOTABLE_EPOCHS = 1.05
 """Above this, messages and the report say that a source repeats."""
 
 _MOST_LISTED, _MOST_SUGGESTED = 10, 3
+_REASON_CHARS = 500
 _ALIKE, _AS_GOOD = 0.65, 0.05
 
 
@@ -34,6 +35,12 @@ def other_field(missing: str, content_field: str | None) -> str:
     if missing == content_field:
         return "Set `content_field` to one of them"
     return f"Replace `{missing}` in the blend file with one of them"
+
+
+def as_reason(error: BaseException) -> str:
+    """Quote an error of a user's template or function, which may hold a whole record. A cut is marked."""
+    text = str(error)
+    return text if len(text) <= _REASON_CHARS else f"{text[:_REASON_CHARS].rsplit(' ', 1)[0]} [...]"
 
 
 def some_of(names: Iterable[str], most: int = 5) -> str:

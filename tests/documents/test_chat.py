@@ -181,6 +181,8 @@ def test_a_new_template_redoes_chat_and_leaves_text_alone(project):
             {"chat_template": "{{ raise_exception('no way') }}"},
             "line 1: the chat template failed: no way",
         ),
+        (turns("a", "b"), {"chat_template": "{{ raise_exception('no way ' * 50 ~ 'at all.') }}"}, "no way at all."),
+        (turns("a", "b"), {"chat_template": "{{ raise_exception('no way ' * 500) }}"}, "no way no [...]"),
         (turns("a", "b"), {"chat_template": "{% for %}"}, "not valid Jinja"),
         (turns("a", "b"), {"chat_template": "{{ ''.__class__.__mro__ }}"}, "the chat template failed"),
         (

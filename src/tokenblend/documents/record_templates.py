@@ -10,6 +10,7 @@ from jinja2 import meta, nodes
 from tokenblend.documents.records import BadRecordError, describe_missing
 from tokenblend.documents.sandbox import Sandbox, render
 from tokenblend.errors import BlendFileError, DataError
+from tokenblend.wording import as_reason
 
 WHOLE_RECORD = "record"
 """Reaches fields whose names Jinja cannot spell: `record['first name']`."""
@@ -54,7 +55,7 @@ class RecordTemplate:
             raise
         except Exception as error:
             absent = next((name for name in self.fields if name not in record and repr(name) in str(error)), None)
-            reason = describe_missing(record, absent) if absent else str(error)[:200]
+            reason = describe_missing(record, absent) if absent else as_reason(error)
             raise BadRecordError(f"`{self.key}` failed: {reason}") from None
 
 

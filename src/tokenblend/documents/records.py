@@ -187,7 +187,10 @@ def _parse_leniently(line: bytes, tally: Tally) -> Any:
     except UnicodeDecodeError:
         raise BadRecordError(UNDECODABLE) from None
     except (ValueError, RecursionError) as error:
-        raise BadRecordError(f"not valid JSON: {str(error).split(': line')[0]}") from None
+        reason = str(error).split(": line")[0]
+        if isinstance(error, json.JSONDecodeError) and reason.endswith(" at"):
+            reason += f" column {error.colno}"
+        raise BadRecordError(f"not valid JSON: {reason}") from None
     if not repairs:
         return record
     tally.repaired += 1

@@ -20,7 +20,7 @@ from typing import Any
 
 from tokenblend.errors import DataError
 from tokenblend.functions.function import Function, Module, files_of
-from tokenblend.wording import did_you_mean
+from tokenblend.wording import as_reason, did_you_mean
 
 _turn = threading.RLock()
 _loaded: dict[str, Callable[[Any], Any]] = {}
@@ -53,7 +53,7 @@ def _describe(function: Function, error: BaseException) -> str:
     modules = {module.path: module for module in function.modules.values()}
     frames = traceback.extract_tb(error.__traceback__)[1:]
     frames = [frame for frame in frames if frame.filename in modules] or frames
-    text = f"{type(error).__name__}: {str(error)[:500]}"
+    text = f"{type(error).__name__}: {as_reason(error)}"
     if not frames:
         return text
     frame = frames[-1]

@@ -14,6 +14,7 @@ from tokenblend.documents.chat.messages import Message
 from tokenblend.documents.records import BadRecordError
 from tokenblend.documents.sandbox import Sandbox, render
 from tokenblend.errors import DataError
+from tokenblend.wording import as_reason
 
 Span = tuple[int, int]
 
@@ -88,4 +89,4 @@ class Template:
         except DataError:
             raise
         except Exception as error:
-            raise BadRecordError(f"the chat template failed: {str(error)[:200]}") from None
+            raise BadRecordError(f"the chat template failed: {as_reason(error)}") from None
