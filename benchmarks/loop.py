@@ -3,7 +3,7 @@
     python benchmarks/run.py loop
 
 It starts once from poor weights and once from good ones. It uses only the public interface, so it is also an
-example of the whole loop. See docs/fitting.md.
+example of the whole loop. See docs/experiments.md.
 """
 
 import argparse

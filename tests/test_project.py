@@ -29,8 +29,7 @@ def test_the_docs_name_every_key_and_flag():
         for one in vars(module).values()
         if isinstance(one, type) and issubclass(one, Section)
     ]
-    reference = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("blend-file", "outputs"))
-    commands = (ROOT / "docs/commands.md").read_text()
+    reference, commands = (ROOT / "docs/reference.md").read_text().split("\n## Commands\n")
     assert not {
         key for section in sections for key in section.model_fields if not re.search(rf"`[{{\w.]*\b{key}\b", reference)
     }

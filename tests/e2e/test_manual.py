@@ -3,7 +3,8 @@
 A code block is a file if the text before it ends in "`NAME`:". In a `console` block, a line that starts with `$ ` is a
 command, and the lines below it must be in its output, in that order. There, `…` stands for any text.
 
-A tiny model stands in for the real teacher, on a server so that no worker imports torch, and the student has one epoch.
+The reader starts in an empty folder, so a page can use no file of the checkout. A tiny model stands in for the teacher
+and for the models that score by loss, on a server so that no worker imports torch. The student has one epoch.
 """
 
 import contextlib
@@ -37,6 +38,8 @@ def execute(command):
     with contextlib.redirect_stdout(shown), contextlib.redirect_stderr(shown):
         if program == "tokenblend":
             assert main(arguments) == 0, f"{command}\n{shown.getvalue()}"
+        elif program == "python" and arguments[0] == "-c":
+            exec(arguments[1], {})
         elif program == "python":
             with mock.patch.object(sys, "argv", arguments):
                 runpy.run_path(arguments[0], run_name="__main__")
@@ -75,12 +78,10 @@ def follow(markdown):
 
 
 @pytest.fixture
-def checkout(tmp_path, monkeypatch, prefect_server):
-    """Stands for the folder in which the reader starts."""
+def empty_folder(tmp_path, monkeypatch, prefect_server):
     from prefect.logging.handlers import APILogHandler
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
-    (tmp_path / "blends").symlink_to(ROOT / "blends")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PREFECT_API_URL", prefect_server)
     with temporary_settings({PREFECT_API_URL: prefect_server}):
@@ -91,15 +92,24 @@ def checkout(tmp_path, monkeypatch, prefect_server):
 @pytest.fixture
 def read_page(models):
     with contextlib.closing(tiny.Vllm(models.folder(SMOL))) as server:
+        scorer = {"loss": server.NAME, "url": server.url}
+        stand_ins = {
+            "EPOCHS = 4": "EPOCHS = 1",
+            f"{{model: {SMOL}}}": json.dumps(server.teacher()),
+            "{loss: openai-community/gpt2}": json.dumps(scorer | {"max_tokens": 8}),
+            "{loss: distilbert/distilgpt2}": json.dumps(scorer | {"max_tokens": 6}),
+        }
 
         def read(name):
-            text = (ROOT / name).read_text().replace("EPOCHS = 4", "EPOCHS = 1")
-            return text.replace(f"teacher: {{model: {SMOL}}}", f"teacher: {json.dumps(server.teacher())}")
+            text = (ROOT / name).read_text()
+            for real, stand_in in stand_ins.items():
+                text = text.replace(real, stand_in)
+            return text
 
         yield read
 
 
-def test_the_readme_runs_as_written(checkout, read_page):
+def test_the_readme_runs_as_written(empty_folder, read_page):
     for block in BLOCK.finditer(read_page("README.md")):
         if block["name"]:
             Path(block["name"]).write_text(block["text"])
@@ -110,13 +120,13 @@ def test_the_readme_runs_as_written(checkout, read_page):
             exec(block["text"], {"student": student})
 
     assert student.lm_head.weight.grad.any()
-    assert sorted(tokenblend.load("out/blend", seq_length=100).sources) == ["arithmetic", "code", "stories"]
+    assert sorted(tokenblend.load("out/quickstart", seq_length=100).sources) == ["arithmetic", "code", "stories"]
     trained = sum((sample["labels"] != -100).sum() for sample in tokenblend.load("out/mix", seq_length=128))
     assert trained == pytest.approx(2000, abs=128)
 
 
 @pytest.mark.parametrize("page", ["tutorial", "recipes"])
-def test_a_page_gives_the_output_that_it_shows(checkout, read_page, page):
+def test_a_page_gives_the_output_that_it_shows(empty_folder, read_page, page):
     markdown = read_page(f"docs/{page}.md")
 
     steps = list(follow(markdown))

@@ -50,7 +50,7 @@ def tokens_of(tag, count):
 def test_each_is_valid_documented_and_run_below(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert load_spec(name).blend.output_dir == str(tmp_path / "out" / name)
-    assert f"`{name}`" in (SHIPPED_BLENDS.parent / "docs/blends.md").read_text()
+    assert f"`{name}`" in (SHIPPED_BLENDS.parent / "docs/reference.md").read_text()
     assert f"test_{name.replace('-', '_')}" in globals()
 
 
