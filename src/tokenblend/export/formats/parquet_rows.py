@@ -13,6 +13,7 @@ from tokenblend.arrays import bounds_of
 from tokenblend.errors import DataError
 from tokenblend.export.batches import Batch, Export, Rows, regroup
 from tokenblend.export.formats.format import Size, least_kept_share
+from tokenblend.export.formats.parquet_writer import write_parquet
 from tokenblend.export.rows import best_fit
 from tokenblend.export.sharding import ShardExtent, ShardRule
 from tokenblend.fs.checksums import sum_of_stream
@@ -22,6 +23,10 @@ from tokenblend.store.exports import Shard
 from tokenblend.store.manifest import SourceRecord
 
 _ROW_GROUP_ROWS = 500
+"""Megatron-Bridge reads a whole row group to get one row."""
+
+_LEAST_ROW_GROUP_TOKENS = 1 << 18
+"""Each row group has its own dictionary of ids, which fewer would not repay."""
 
 _BYTES_PER_TOKEN = 2
 
@@ -82,12 +87,16 @@ def document_column(rows: Rows, values: NDArray[np.integer] | pa.Array) -> pa.Li
 
 def write_tables(export: Export, name: str, tables: Iterable[pa.Table], schema: pa.Schema) -> Shard:
     tokens = 0
+
+    def row_groups() -> Iterator[pa.RecordBatch]:
+        nonlocal tokens
+        for table in tables:
+            table_tokens = sum(len(chunk.values) for chunk in table["input_ids"].chunks)
+            tokens += table_tokens
+            yield from table.to_batches(max(_ROW_GROUP_ROWS, len(table) * _LEAST_ROW_GROUP_TOKENS // table_tokens))
+
     with export.folder.writing(name) as file:
-        # A dictionary of ids would take a third more time and a fifth more space.
-        with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer:
-            for table in tables:
-                writer.write_table(table, _ROW_GROUP_ROWS)
-                tokens += sum(len(chunk.values) for chunk in table["input_ids"].chunks)
+        write_parquet(file, row_groups(), schema)
         return Shard(name, export.split, tokens, sum_of_stream(file))
 
 
