@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tokenblend.documents.framing import Framer
 from tokenblend.documents.kinds import renderer_for
 from tokenblend.documents.kinds.kind import RenderedText, ids_of
-from tokenblend.documents.loss_masks import token_mask, token_starts
+from tokenblend.documents.loss_masks import masks_at_once, token_mask, token_starts
 from tokenblend.documents.records import BadRecordError, parse_records, split_lines
 from tokenblend.documents.tokenizer.cuts import cut_points, most_uncut_bytes, most_whole_chars
 from tokenblend.documents.tokenizer.engines import EXACT_BY_DEFINITION, Encoded, TokenizerFiles, load_engine, reference
@@ -186,10 +186,10 @@ def _add_tokens(rows: TokenRows, framer: Framer) -> NDArray[np.uint64]:
 def _frame(batch: list[RenderedText], bodies: list[bytes], framer: Framer) -> None:
     """Give the framer each text's ids, with its loss mask."""
     recipe = framer.recipe
-    for rendered, body in zip(batch, bodies, strict=True):
-        mask = None
-        if rendered.trained is not None:
-            [text] = _prepared([rendered.text], recipe, rendered.is_chat)
+    texts = [_prepared([rendered.text], recipe, rendered.is_chat)[0] for rendered in batch]
+    masks = masks_at_once(recipe, texts, bodies, [rendered.trained for rendered in batch])
+    for rendered, text, body, mask in zip(batch, texts, bodies, masks, strict=True):
+        if mask is None and rendered.trained is not None:
             try:
                 mask = token_mask(recipe, text, body, rendered.trained, rendered.is_chat or recipe.parse_special_tokens)
             except BadRecordError as error:

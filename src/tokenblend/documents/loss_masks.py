@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.arrays import bounds_of
 from tokenblend.documents.chat.template import Span
 from tokenblend.documents.records import BadRecordError
 from tokenblend.documents.tokenizer.cuts import cut_points
@@ -58,9 +59,33 @@ def _spelled(text: str, marks_spaces: bool) -> bytes:
     return (text.replace(_SPACE_MARK, "_") if marks_spaces else text).encode()
 
 
+def masks_at_once(
+    recipe: Recipe, texts: list[str], ids: list[bytes], spans: list[list[Span] | None]
+) -> list[bytes | None]:
+    """Give the `token_mask` of each text that has spans and whose tokens spell just its bytes, and None for others."""
+    is_wanted = any(spans) and recipe.engine not in EXACT_BY_DEFINITION
+    if not is_wanted or (vocabulary := _vocabulary(recipe.tokenizer_folder)).marks_spaces:
+        return [None] * len(texts)
+    positions = bounds_of(vocabulary.sizes_bytes.take(np.frombuffer(b"".join(ids), recipe.dtype)))
+    firsts = bounds_of(np.fromiter(map(len, ids), np.int64, len(ids))) // np.dtype(recipe.dtype).itemsize
+    all_bounds, fits = [], []
+    for text, own, (start, end) in zip(texts, spans, itertools.pairwise(positions[firsts].tolist()), strict=True):
+        in_bytes = _in_bytes(text, _bounds(own), vocabulary) if own else None
+        fits.append(in_bytes is not None and len(in_bytes[0]) == end - start)
+        if in_bytes and fits[-1]:
+            all_bounds += [min(start + at, end) for at in in_bytes[1]]  # `compat` cuts a text, and not its spans
+    mask = _covered(positions[:-1], positions[1:], all_bounds)
+    tokens = itertools.pairwise(firsts.tolist())
+    return [mask[first:stop] if fit else None for fit, (first, stop) in zip(fits, tokens, strict=True)]
+
+
+def _bounds(spans: list[Span]) -> list[int]:
+    return [at for span in spans if span[0] < span[1] for at in span]
+
+
 def token_mask(recipe: Recipe, text: str, ids: bytes, spans: list[Span], parse_special_tokens: bool) -> bytes:
     """Give one byte per token: 1 if any of its characters lies in a span. The spans are in order."""
-    tokens, bounds = np.frombuffer(ids, recipe.dtype), [at for span in spans if span[0] < span[1] for at in span]
+    tokens, bounds = np.frombuffer(ids, recipe.dtype), _bounds(spans)
     if not bounds or not ids:
         return bytes(len(tokens))
     if recipe.engine not in EXACT_BY_DEFINITION:
