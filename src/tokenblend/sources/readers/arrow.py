@@ -1,6 +1,7 @@
 """Reads Arrow IPC: the file format (Feather 2), and the stream format that `datasets` saves."""
 
 import io
+import itertools
 import mmap
 import operator
 from collections.abc import Iterator
@@ -86,17 +87,42 @@ def read_ranges(opened: OpenFile) -> tuple[ReadRange, ...]:
     return whole_file(opened)
 
 
+def _check_without_marker(opened: OpenFile, bounded: _BatchStream) -> None:
+    """A stream may simply end. Raise if it ends within a message, even one that a sample would not reach.
+
+    A cut between two messages shows only in the files of `datasets`, which always writes the marker.
+    """
+    opened.stream.seek(0)
+    messages = pa.ipc.MessageReader.open_stream(pa.PythonFile(bounded, "r"))
+    first = next(messages, None)
+    if first is None or first.type != "schema" or b"huggingface" in (pa.ipc.read_schema(first).metadata or {}):
+        raise DataError(f"{opened.file.shown} is cut off: it has no end marker. Copy or save it again.")
+    end = bounded.tell()
+    for _ in messages:
+        end = bounded.tell()
+        bounded.release()
+    if end != opened.file.size_bytes:  # pyarrow takes zeros, as a download leaves them, for an end marker
+        raise pa.ArrowInvalid(f"its last whole message ends at byte {end:,}")
+
+
+def _nothing_follows(opened: OpenFile) -> Iterator[pa.RecordBatch]:
+    """pyarrow stops in silence at the first end marker, or at zeros in place of a message."""
+    if (end := opened.stream.tell()) != opened.file.size_bytes:
+        raise pa.ArrowInvalid(f"its stream ends at byte {end:,}, and more follows")
+    yield from ()
+
+
 def _batches(opened: OpenFile, bounded: _BatchStream) -> Iterator[pa.RecordBatch]:
     stream, size = opened.stream, opened.file.size_bytes
     if read_bytes_between(stream, 0, 6) == b"ARROW1":
         reader = pa.ipc.open_file(pa.PythonFile(bounded, "r"))
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
-        # pyarrow takes a stream that was cut between two batches for a whole one.
         if read_bytes_between(stream, max(0, size - 8), size) != _END_OF_STREAM:
-            raise DataError(f"{opened.file.shown} is cut off: it has no end marker. Copy or save it again.")
+            _check_without_marker(opened, bounded)
         stream.seek(0)
-        batches = reader = pa.ipc.open_stream(pa.PythonFile(bounded, "r"))
+        reader = pa.ipc.open_stream(pa.PythonFile(bounded, "r"))
+        batches = itertools.chain(reader, _nothing_follows(opened))
     will_read(stream, [range(size)], LIMITS.chunk_bytes)
     columns = read_columns(opened, reader.schema)
     return filter(len, map(operator.methodcaller("select", columns), batches))  # a generator would hold its batch
