@@ -101,29 +101,18 @@ def test_axolotls_lines_are_yaml_that_names_the_splits(project):
 @pytest.mark.parametrize("trainer", ["TRL", "Trainer"])
 def test_the_printed_lines_train_on_exactly_the_responses(project, monkeypatch, trainer, options):
     import torch
-    import transformers
-    import trl
 
     rows = [*PAIRS[:24], {"q": "long " * 1100, "a": "past TRL's default length"}]
     options = options and options | {"seq_length": 1200}
     folder = "it's [out]" if options else "it's out"
     valid = {"path": project.write("valid.jsonl", PAIRS[24:26])}
     result = project.run(pairs(project, rows), outputs={"hf": options}, validation=valid, output_dir=folder)
-    [lines] = [block for block in result.trainer_arguments["hf"].split("\n\n") if block.startswith(f"# {trainer}.")]
-
-    # The lines leave every other setting to the user.
-    small = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "num_train_epochs": 1}
-    for module, name in ((trl, "SFTConfig"), (transformers, "TrainingArguments")):
-        if name in lines:
-            make = functools.partial(getattr(module, name), **small, per_device_train_batch_size=1 if options else 2)
-            lines = lines.replace(f"{module.__name__}.{name}", "make")
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50_257, **sizes))
+    model = tiny_model("llama")
     before, batches = model.lm_head.weight.detach().clone(), []
     model.register_forward_pre_hook(lambda _, __, inputs: batches.append(inputs), with_kwargs=True)
     monkeypatch.chdir(project.root)
-    exec(lines, scope := {"model": model, "make": make})
-    trained = scope["trainer"].train()
+    made = printed_trainer(result, trainer, model, batch_size=1 if options else 2)
+    trained = made.train()
     assert trained.global_step >= 2 and math.isfinite(trained.training_loss)
     assert not torch.equal(before, model.lm_head.weight)
 
@@ -132,7 +121,62 @@ def test_the_printed_lines_train_on_exactly_the_responses(project, monkeypatch, 
     )
     expected = [(ids, [-100] * (len(ids) - len(response)) + response) for ids, response in prompts_and_responses]
     assert sorted(document for batch in batches for document in _documents_of(batch)) == sorted(expected)
-    assert math.isfinite(scope["trainer"].evaluate()["eval_loss"])
+    assert math.isfinite(made.evaluate()["eval_loss"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["TRL", "Trainer"])
+def test_packs_stay_apart_in_convolutional_layers_or_are_refused(project, monkeypatch, trainer):
+    import torch
+    from transformers.models.lfm2 import modeling_lfm2
+
+    monkeypatch.chdir(project.root)
+    keys = {"validation": {"documents": 6}}
+    rows, packs = (
+        project.run(pairs(project, PAIRS[:12]), outputs={"hf": options}, **keys)
+        for options in ({}, {"pack": True, "seq_length": 64})
+    )
+    hybrid = tiny_model("lfm2", layer_types=["conv", "full_attention"], initializer_range=1.0)
+    apart = printed_trainer(rows, trainer, hybrid, batch_size=8).evaluate()["eval_loss"]
+    with pytest.raises(ValueError, match="can't keep packed sequences apart"):
+        printed_trainer(packs, trainer, hybrid, batch_size=8).evaluate()
+    with pytest.raises(ValueError, match="Export without `pack`"):
+        printed_trainer(packs, trainer, tiny_model("mamba"), batch_size=8)
+    assert not printed_trainer(packs, trainer, tiny_model("llama"), batch_size=8).data_collator.padding_free
+
+    plain = modeling_lfm2.causal_conv1d_fn
+
+    def in_place_of_the_gpu_kernel(states, *arguments, seq_idx, activation, **_):
+        [row] = seq_idx
+        documents = states.split(row.unique_consecutive(return_counts=True)[1].tolist(), -1)
+        return torch.cat([plain(document, *arguments, activation=activation) for document in documents], -1)
+
+    monkeypatch.setattr(modeling_lfm2, "causal_conv1d_fn", in_place_of_the_gpu_kernel)
+    made = printed_trainer(packs, trainer, hybrid, batch_size=8)
+    assert 1 < len(made.eval_dataset) < 6
+    assert made.evaluate()["eval_loss"] == pytest.approx(apart, rel=1e-5)
+    assert math.isfinite(made.train().training_loss)
+
+
+def tiny_model(model_type, **keys):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": len(keys.get("layer_types", [0]))}
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 50_257}
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **sizes | keys))
+
+
+def printed_trainer(result, trainer, model, batch_size):
+    """Run the lines, which leave every other setting to the user."""
+    import transformers
+    import trl
+
+    [lines] = [block for block in result.trainer_arguments["hf"].split("\n\n") if block.startswith(f"# {trainer}.")]
+    small = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "num_train_epochs": 1}
+    module, name = (trl, "SFTConfig") if trainer == "TRL" else (transformers, "TrainingArguments")
+    make = functools.partial(getattr(module, name), **small, per_device_train_batch_size=batch_size)
+    exec(lines.replace(f"{module.__name__}.{name}", "make"), scope := {"model": model, "make": make})
+    return scope["trainer"]
 
 
 def _documents_of(batch):

@@ -71,6 +71,19 @@ _AXOLOTL_DISTILLATION = (
     "sample_packing: false  # its KD collator would let a pack's documents attend to each other",
 )
 
+_BLIND_TO_PACKS = ("bloom", "falcon_mamba", "jamba", "mamba", "minimax", "mpt", "recurrent_gemma", "rwkv", "xlstm")
+"""In transformers 5.27, these let a document see those before it in a pack, and raise no error."""
+
+_AFTER_PACKS = (
+    "config = trainer.model.config.get_text_config()",
+    f"if config.model_type in {_BLIND_TO_PACKS}:",
+    '    raise ValueError("This model cannot keep the documents of a pack apart. Export without `pack`.")',
+    "# Recurrent and convolutional layers take a batch as one row. They need causal-conv1d and their other kernels.",
+    'other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}',
+    "trainer.data_collator.padding_free |= bool(other_layers)",
+)
+"""TRL does the last only under its own `packing`. For attention alone, one long row would only make the mask larger."""
+
 _SPLITS = {"train": "train", "valid": "validation"}
 """`load_dataset` finds the splits by these words in the files' names."""
 
@@ -224,6 +237,7 @@ def _for_trl(options: HfOutput, loading: list[str], splits: str) -> list[str]:
         *loading,
         'args = trl.SFTConfig("checkpoints", max_length=None)',
         f"trainer = trl.SFTTrainer(model, args, processing_class=tokenizer, {splits})",
+        *(_AFTER_PACKS if options.pack else ()),
     ]
 
 
@@ -243,6 +257,7 @@ def _for_trainer(options: HfOutput, loading: list[str], splits: str) -> list[str
         f"collator = {collator}",
         f'args = transformers.TrainingArguments("checkpoints"{arguments})',
         f"trainer = transformers.Trainer(model, args, data_collator=collator, {splits})",
+        *(_AFTER_PACKS if options.pack else ()),
     ]
 
 
