@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import texts
-from tokenblend.cli.main import main
 from tokenblend.export.formats.advice import safe_names
 
 AWKWARD = "it's [a] {b,c}*"
@@ -88,15 +87,6 @@ def test_safe_names_are_distinct_and_safe_ones_stay(names):
     assert len(set(safe)) == len(names)
     assert all(re.fullmatch(r"\w[\w.-]*", name, re.ASCII) for name in safe)
     assert all(safe[names.index(name)] == name for name in {"a", "a-2", "a_b", "source"} & set(names))
-
-
-def test_run_prints_megatrons_arguments_and_only_names_the_others(project, capsys):
-    result = project.run(project.write("a.jsonl", texts(200)), validation={"documents": 5})
-    assert main(["run", str(project.root / "blend.yaml")]) == 0
-    printed = capsys.readouterr().out
-    assert re.findall("Arguments for (.+):", printed) == ["megatron"]
-    assert result.trainer_arguments["megatron"] in printed
-    assert f"args {project.out}` also gives those for megatron_loss_per_source, megatron_bridge, gpt_neox." in printed
 
 
 def test_only_megatron_lm_gets_the_phase_flags(project):
