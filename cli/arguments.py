@@ -293,7 +293,11 @@ def build_parser() -> argparse.ArgumentParser:
     copy.add_argument("dest", metavar="DEST", help="a new folder, as a path or a URL; give it again to resume")
     copy.add_argument("--count-rows", action="store_true", help="number all rows for `trace`, however much that reads")
 
-    add("args").add_argument("dir", metavar="DIR", help="an output folder, a version, a stage or a copy")
+    args = add("args")
+    args.add_argument("dir", metavar="DIR", help="an output folder, a version, a stage or a copy")
+    args.add_argument(
+        "--for", dest="trainer", metavar="NAME", help="print only this trainer's, bare; such as megatron, hf or axolotl"
+    )
 
     serve = add("serve", json=False)
     serve.add_argument("blends", nargs="+", metavar="BLEND", help="a blend file, or the name of a shipped blend")

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from tokenblend.cli.arguments import as_location
-from tokenblend.cli.output import optional, print_json, print_table, say, tell
+from tokenblend.cli.output import optional, print_json, print_table, say, short_path, tell
 from tokenblend.tools import diff as comparison
 from tokenblend.versions.changes import SourceChange, SourceSize
 
@@ -21,7 +21,7 @@ def diff(arguments: Namespace) -> int:
 
 def _print(found: comparison.Diff) -> None:
     for letter, side in (("A", found.a), ("B", found.b)):
-        say(f"{letter}: {side.folder}, {side.tokens:,} tokens, content id {side.content_id or 'none'}")
+        say(f"{letter}: {short_path(side.folder)}, {side.tokens:,} tokens, content id {side.content_id or 'none'}")
     say()
     header = [f"{column} {letter}" for column in ("weight", "tokens", "documents") for letter in "AB"]
     print_table(("source", *header, "in common"), map(_row, found.sources))

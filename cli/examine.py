@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from tokenblend.cli.arguments import as_location
-from tokenblend.cli.output import optional, print_json, print_table, say, tell
+from tokenblend.cli.output import optional, print_json, print_table, say, short_path, tell
 from tokenblend.cli.results import describe_notes
 from tokenblend.errors import BlendFileError, redact
 from tokenblend.report.decoding import with_brackets
@@ -28,7 +28,7 @@ def verify(arguments: Namespace) -> int:
         if verdict.outside_files:
             say(
                 f"{verdict.outside_files} of them ({short_bytes(verdict.outside_bytes)}) lie outside this folder. Its "
-                f"store is {verdict.store}.\n`tokenblend copy` makes a folder that holds everything."
+                f"store is {short_path(verdict.store)}.\n`tokenblend copy` makes a folder that holds everything."
             )
         else:
             say("All of them lie in this folder.")

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from tokenblend.cli.output import optional, print_json, print_table, say, tell
+from tokenblend.cli.output import optional, print_json, print_table, say, short_path, tell
 from tokenblend.experiments.fit import fit as fit_runs
 from tokenblend.experiments.fit_page import verdict_of
 from tokenblend.results import FitResult
@@ -27,7 +27,7 @@ def fit(arguments: Namespace) -> int:
         verdict, reason = verdict_of(result)
         say(f"\n{verdict}. {reason} {result.advice}")
         written = "candidate" if result.verdict == "change" else "baseline"
-        say(f"Wrote the {written} to {result.output}, and the page {result.page}.")
+        say(f"Wrote the {written} to {short_path(str(result.output))}, and the page {short_path(str(result.page))}.")
     tell("warning", result.warnings)
     return 0
 
@@ -60,7 +60,7 @@ def _print_mixes(result: FitResult) -> None:
         [(*row, optional(result.limits.get(row[0]), ".2%")) for row in rows],
     )
     unit = "tokens" if result.budget_tokens else "documents"
-    say(f"\nLimits are for {short_count(budget)} {unit} of {result.blend}.")
+    say(f"\nLimits are for {short_count(budget)} {unit} of {short_path(str(result.blend))}.")
 
 
 def _print_predictions(result: FitResult) -> None:

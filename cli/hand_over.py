@@ -6,7 +6,7 @@ import time
 from argparse import Namespace
 
 from tokenblend.cli.arguments import as_location
-from tokenblend.cli.output import print_json, say, say_arguments, tell
+from tokenblend.cli.output import print_json, say, say_arguments, short_path, tell
 from tokenblend.tools import copy as copying
 from tokenblend.tools.args import arguments_for
 from tokenblend.wording import counted, short_bytes
@@ -27,20 +27,24 @@ def copy(arguments: Namespace) -> int:
     if arguments.json:
         print_json(copied)
     else:
+        dest = short_path(copied.dest)
         kept = f" {short_bytes(copied.kept_bytes)} were there already." if copied.kept_bytes else ""
         say(
-            f"Version {copied.version} is in {copied.dest}: {counted(copied.files, 'file')}, "
+            f"Version {copied.version} is in {dest}: {counted(copied.files, 'file')}, "
             f"{short_bytes(copied.size_bytes)}, all checked.{kept}"
         )
-        say(f"The folder can be moved. `tokenblend args {shlex.quote(copied.dest)}` prints the trainers' arguments.")
+        say(f"The folder can be moved. `tokenblend args {shlex.quote(dest)}` prints the trainers' arguments.")
     tell("warning", copied.warnings)
     return 0
 
 
 def args(arguments: Namespace) -> int:
-    found = arguments_for(as_location(arguments.dir))
+    found = arguments_for(as_location(arguments.dir), arguments.trainer)
     if arguments.json:
         print_json(found)
+    elif arguments.trainer:
+        texts = [f"# Stage {stage.name}\n{stage.trainer_arguments[arguments.trainer]}" for stage in found.stages]
+        say("\n\n".join(texts or found.trainer_arguments.values()))
     else:
         say(f"Version {found.version}.")
         stages = {f", stage {stage.name}": stage.trainer_arguments for stage in found.stages}

@@ -2,18 +2,19 @@
 
 import itertools
 from argparse import Namespace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tokenblend.cli.arguments import as_location
-from tokenblend.cli.output import optional, print_json, print_table, say, tell
+from tokenblend.cli.output import optional, print_json, print_table, say, tell, tell_some
 from tokenblend.cli.progress import showing_progress
-from tokenblend.cli.results import print_result, say_engine_and_store, say_unit
-from tokenblend.errors import BlendFailed, BlendFileError, redact
+from tokenblend.cli.results import print_result, say_engine_and_store, say_unit, tell_warnings
+from tokenblend.errors import BlendFileError, redact
 from tokenblend.results import BlendPlan, BlendResult
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.loading import load_spec
 from tokenblend.spec.values import Unit
-from tokenblend.wording import NOTABLE_EPOCHS, short_bytes, short_count
+from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, short_count
 
 if TYPE_CHECKING:
     from tokenblend.run.context import Context
@@ -114,19 +115,26 @@ def _launch_and_print(context: "Context", arguments: Namespace) -> BlendResult:
     with showing_progress(context.progress, arguments.verbose):
         result = launch(context, arguments.verbose)
     if not arguments.json:
-        print_result(result, context.spec.blend)
-    tell("warning", (warning for warning in result.warnings if warning not in told))
+        print_result(result, context.spec, arguments.verbose)
+    tell_warnings(replace(result, warnings=[one for one in result.warnings if one not in told]), arguments.verbose)
     if result.status == "failed":
         what = "The sweep is incomplete" if context.spec.sweep else "Nothing was published"
         what = "The version was published" if result.version else what
-        tell("error", [f"{BlendFailed(result)}\n{what}. Finished work is kept for the next run."])
+        _tell_errors(result, arguments.verbose)
+        tell("note", [f"{what}. Finished work is kept for the next run."])
     return result
+
+
+def _tell_errors(found: BlendResult | BlendPlan, verbose: bool) -> None:
+    tell_some("error", [f"source {source.name}: {source.error}" for source in found.sources if source.error], verbose)
+    tell("error", filter(None, [found.error]))
 
 
 def plan(arguments: Namespace) -> int:
     blend, overrides = _blend(arguments)
     load_spec(blend, overrides)  # a mistake is found before the engine is imported
     from tokenblend.tools import plan as planning
+    from tokenblend.versions.warnings import grouped_warnings
 
     found = planning.plan(blend, **overrides)
     unit = Unit(found.unit)
@@ -145,8 +153,7 @@ def plan(arguments: Namespace) -> int:
         )
         for one in found.sources
     ]
-    errors = [f"source {one.name}: {one.error}" for one in found.sources if one.error]
-    errors += [found.error] if found.error else []
+    would_fail = bool(found.error) or any(one.error for one in found.sources)
     if arguments.json:
         print_json(found)
     else:
@@ -161,17 +168,20 @@ def plan(arguments: Namespace) -> int:
         say()
         say_unit(found.unit)
         say_engine_and_store(found.engine, found.store)
-        repeats = " before repeats" if any(one.epochs and one.epochs > NOTABLE_EPOCHS for one in found.sources) else ""
-        outcome = (
-            f"About {short_count(found.tokens)} tokens{repeats}, after reading {short_bytes(found.bytes_to_read)}."
-        )
+        drawn = sum(one.available_tokens * (one.epochs or 0) for one in found.sources)
+        outcome = f"The trainer would get about {short_count(drawn or found.tokens)} tokens"
+        if any(one.epochs and one.epochs > NOTABLE_EPOCHS for one in found.sources):
+            outcome += f", or {short_count(found.tokens)} before repeats"
+        outcome += f". A run would read {short_bytes(found.bytes_to_read) if found.bytes_to_read else 'no input'}."
         if found.teacher_tokens_to_compute:
             tokens, size = short_count(found.teacher_tokens_to_compute), short_bytes(found.teacher_bytes)
             outcome += f" The teacher would compute {tokens} tokens, which take {size} in the store."
-        say(f"\n{'A run would fail.' if errors else outcome}")
-    tell("warning", found.warnings)
-    tell("error", errors)
-    return int(bool(errors))
+        say(f"\n{'A run would fail.' if would_fail else outcome}")
+    groups = grouped_warnings(found.warnings, (one.name for one in found.sources))
+    for group in groups:  # a plan's are not ranked, so no kind is left out
+        tell_some("warning", group, arguments.verbose, 2)
+    _tell_errors(found, arguments.verbose)
+    return int(would_fail)
 
 
 def _stage_rows(found: BlendPlan) -> list[tuple[str, ...]]:
@@ -209,8 +219,8 @@ def tokenize(arguments: Namespace) -> int:
     else:
         made = sum(len(one.tokenized) for one in chunks.values())
         say(
-            f"Rank {rank} of {world_size} tokenized {made:,} chunks. When all ranks are done, `tokenblend run` "
-            "publishes the blend."
+            f"Rank {rank} of {world_size} tokenized {counted(made, 'chunk')}. When all ranks are done, "
+            "`tokenblend run` publishes the blend."
         )
     tell("error", (f"source {name}: {error}" for name, error in errors.items()))
     return int(bool(errors))

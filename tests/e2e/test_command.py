@@ -169,7 +169,7 @@ def test_several_blends_stages_and_a_sweep_as_flow_runs(project, prefect_server)
     )
     swept = project.blend(web, math, target_tokens=3000, file="swept.yaml", output_dir="swept", **keys)
     done = project.cli("sweep", swept, "--variants", 3, env=env)
-    assert f"Published 3 variants in {project.root}/swept/sweep." in done.stdout, done.stderr
+    assert "Published 3 variants with a budget of 3,000 tokens in swept/sweep." in done.stdout, done.stderr
     wanted = {
         "staged": {"stage late", "tokenize late: web", "reweigh main", "assemble main", "publish staged"},
         "swept": {"draw swept", "merge web", "assemble run-002", "index swept"},

@@ -61,14 +61,11 @@ def test_every_place_gives_what_an_export_cut_of_each_source(project, capsys, fo
 
     lost = expected["truncated_tokens"] + expected["dropped_tokens"]
     assert not any("longer than" in warning for warning in result.warnings)  # `overlong` asked for the cuts
-    print_result(result, load_spec(project.root / "blend.yaml").blend)
+    print_result(result, load_spec(project.root / "blend.yaml"))
     shown = capsys.readouterr().out
-    assert f"{format} holds {result.tokens - lost:,} training tokens" in shown
-    assert re.search(
-        rf"{format} +pairs +{pairs.documents:,} +{pairs.tokens:,} +{pairs.trainable_tokens:,} "
-        rf"+{pairs.truncated_tokens:,} ",
-        shown,
-    )
+    trainable = pairs.trainable_tokens + short.tokens
+    assert f"Published {result.tokens - lost:,} tokens ({trainable:,} trainable) for {format} in " in shown
+    assert re.search(rf"\npairs +{pairs.truncated_tokens:,} from .* {pairs.dropped_tokens:,} from ", shown)
     assert ("TRL ignores its mask" in shown) == (format == "packed_parquet")
     report = (project.out / "report.html").read_text()
     assert f'"Tokens cut off">{pairs.truncated_tokens:,}<' in report and f'dropped">{pairs.dropped_tokens:,}<' in report

@@ -69,12 +69,17 @@ def carries_masks(outputs: Collection[str]) -> bool:
 
 def trainer_arguments(manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, str]:
     """Give the text to paste into each trainer of each output or, if that would fail, the reason and the fix."""
-    arguments = {}
+    by_output = arguments_by_output(manifest, blend, version_folder)
+    return {entry: text for entries in by_output.values() for entry, text in entries.items()}
+
+
+def arguments_by_output(manifest: Manifest, blend: Blend, version_folder: str) -> dict[str, dict[str, str]]:
+    arguments: dict[str, dict[str, str]] = {}
     for output, problems in problems_by_output(manifest, blend, version_folder).items():
         obstacles = [problem for problem in problems if isinstance(problem, Obstacle)]
         for entry, text in _unchecked_arguments(output, manifest, blend, version_folder).items():
             reasons = [obstacle.reason for obstacle in obstacles if obstacle.rules_out(entry)]
-            arguments[entry] = withheld(*reasons) if reasons else text
+            arguments.setdefault(output, {})[entry] = withheld(*reasons) if reasons else text
     return arguments
 
 

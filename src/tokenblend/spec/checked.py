@@ -58,6 +58,8 @@ class Spec:
     sweep: Sweep | None = None
     foreign_code: str | None = None
     """What would run code on the word of a URL or of a recorded config, which nobody has said to trust."""
+    listed_outputs: tuple[str, ...] = ()
+    """`outputs` in the file's order. A run shows how to use the first."""
 
     def refuse_foreign_code(self) -> None:
         if self.foreign_code:

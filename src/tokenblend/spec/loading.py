@@ -18,6 +18,7 @@ from tokenblend.spec.code import FUNCTION_KEYS, keys_that_run_code
 from tokenblend.spec.filters import as_published, with_filters_joined
 from tokenblend.spec.mistakes import describe_mistakes
 from tokenblend.spec.model import Blend
+from tokenblend.spec.outputs import outputs_as_mapping
 from tokenblend.spec.sizes import MOST_BASES, check_mapping, check_sources
 from tokenblend.spec.tree import build_benchmarks, build_tree
 from tokenblend.spec.values import Unit
@@ -80,6 +81,7 @@ def load_spec(blend: BlendInput, overrides: Mapping[str, Any] | None = None) -> 
     spec = Spec(checked, name, file, tree, {}, store, benchmarks, tree, base).with_tree(checked, tree)
     urls = (f"the function {name}" for name in spec.function_names(tree.leaves()) if "://" in name)
     spec = replace(spec, foreign_code=None if trusts_code else foreign_code or next(urls, None))
+    spec = replace(spec, listed_outputs=tuple(outputs_as_mapping(data["outputs"])) if "outputs" in data else ())
     return with_stages(spec, locate) if checked.stages else spec
 
 

@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenblend.errors import DataError, redact
+from tokenblend.errors import BlendFileError, DataError, redact
+from tokenblend.export.formats.advice import is_withheld, snippets_of
 from tokenblend.export.formats.megatron import stage_steps, with_phases
-from tokenblend.export.trainers import trainer_arguments
+from tokenblend.export.trainers import arguments_by_output, carries_masks, trainer_arguments
 from tokenblend.fs.checksums import DamagedFile, check_size
 from tokenblend.fs.folder import Folder
 from tokenblend.spec.loading import load_spec
@@ -24,6 +25,7 @@ from tokenblend.store.manifest import (
 )
 from tokenblend.tools.stored_files import lies_within, store_problem, token_files
 from tokenblend.versions.warnings import loading_problems, worst_first
+from tokenblend.wording import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class Arguments:
     warnings: list[str]
 
 
-def arguments_for(url: str) -> Arguments:
+def arguments_for(url: str, trainer: str | None = None) -> Arguments:
+    """Give every trainer's arguments and warnings, or only those of the one that is named."""
     parent, _, name = url.rpartition("/")
     if name == CURRENT and Folder(parent).pointer(CURRENT):  # the next run moves that link, also under a trainer
         url = parent
@@ -48,21 +51,42 @@ def arguments_for(url: str) -> Arguments:
     whole_run = _whole_run(url, folder, manifest)
     by_stage = {}
     warnings: list[str] = []
+    trainers: list[str] = []
     for name, (stage_folder, stage) in open_stages(folder, manifest).items():
         _check_files(stage_folder, stage)
         blend = _blend_of(stage_folder, stage)
-        by_stage[name] = trainer_arguments(stage, blend, redact(stage_folder.url))
-        warnings += _warnings(stage_folder, stage, blend)
+        output = None
+        if trainer is None:
+            by_stage[name] = trainer_arguments(stage, blend, redact(stage_folder.url))
+        else:
+            snippets = _snippets(stage, blend, redact(stage_folder.url))
+            trainers += snippets
+            if trainer not in snippets:  # by default, only a stage with masks has `hf`
+                continue
+            output, text = snippets[trainer]
+            if is_withheld(text):  # raised, or `$(…)` would take the reason for arguments
+                raise DataError("\n".join(line.removeprefix("# ") for line in text.splitlines()))
+            by_stage[name] = {trainer: text}
+        warnings += _warnings(stage_folder, stage, blend, output)
         if whole_run:
             by_stage[name] = with_phases(by_stage[name], whole_run)
-        elif stage_steps(blend) and blend.outputs.megatron:
+        elif stage_steps(blend) and blend.outputs.megatron and output in (None, "megatron"):
             warnings.append(
                 f"This is stage {stage.stage} alone, which does not know the later ones, so Megatron's phase flags are "
                 "left out. Give the folder that has all stages."
             )
+    if trainer is not None and not by_stage:
+        hint = did_you_mean(trainer, dict.fromkeys(trainers), "trainers")
+        raise BlendFileError(f"This blend has no arguments for `{trainer}`. {hint}")
     own = by_stage.pop("", {})
     stages = [StageArguments(*stage) for stage in by_stage.items()]
     return Arguments(manifest.version, own, stages, list(dict.fromkeys(map(redact, warnings))))
+
+
+def _snippets(manifest: Manifest, blend: Blend, folder: str) -> dict[str, tuple[str, str]]:
+    """Give the output that each trainer reads, and its text."""
+    by_output = arguments_by_output(manifest, blend, folder)
+    return {name: (output, text) for output in by_output for name, text in snippets_of(by_output[output]).items()}
 
 
 def _blend_of(version: Folder, manifest: Manifest) -> Blend:
@@ -97,11 +121,14 @@ def _check_files(folder: Folder, manifest: Manifest) -> None:
         raise DataError(f"{describe_stray(redact(folder.path(strays[0])))} Remove it.")
 
 
-def _warnings(folder: Folder, manifest: Manifest, blend: Blend) -> Iterator[str]:
-    if not manifest.is_copy and blend.outputs.megatron and not lies_within(folder.url, blend.output_dir):
+def _warnings(folder: Folder, manifest: Manifest, blend: Blend, output: str | None) -> Iterator[str]:
+    is_for_megatron = blend.outputs.megatron and (output or "megatron").startswith("megatron")
+    if not manifest.is_copy and is_for_megatron and not lies_within(folder.url, blend.output_dir):
         yield (
             f"This folder was published as {blend.output_dir}, and its tokens did not come with it: Megatron will "
             f"read them from {manifest.store}. `tokenblend copy` makes a folder that holds everything."
         )
     problems = loading_problems(manifest, blend.model_copy(update={"output_dir": folder.url}), of_all_outputs=True)
-    yield from (concern.text for concern in worst_first(problems))
+    for concern in worst_first(problems):  # one that names no output is about those without masks
+        if not output or concern.output == output or not (concern.output or carries_masks([output])):
+            yield concern.text

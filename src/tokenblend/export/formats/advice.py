@@ -3,14 +3,14 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import yaml
 
 from tokenblend.store.exports import Shard
 
-_WITHHELD = "# No arguments: "
+_NEXT_TRAINER = re.compile(r"\n\n(?=# (?:TRL's )?(Trainer|axolotl|GRPO|GKD)\b)")
 
 
 class Obstacle(NamedTuple):
@@ -42,11 +42,20 @@ def first_smaller(shards: Sequence[Shard], split: str, tokens: int) -> Shard | N
 
 def withheld(*reasons: str) -> str:
     """Word the reasons as comments, so that pasting them starts no trainer."""
-    return "\n".join(_WITHHELD + " ".join(reason.splitlines()) for reason in reasons)
+    return "\n".join("# No arguments: " + " ".join(reason.splitlines()) for reason in reasons)
 
 
 def is_withheld(arguments: str) -> bool:
-    return arguments.startswith(_WITHHELD)
+    return all(line.startswith("#") for line in arguments.splitlines())
+
+
+def snippets_of(arguments: Mapping[str, str]) -> dict[str, str]:
+    """Give each trainer's text by itself. Those of `hf` and `records` serve several; the first keeps the name."""
+    snippets = {}
+    for entry, text in arguments.items():
+        snippets[entry], *rest = _NEXT_TRAINER.split(text)
+        snippets |= dict(zip(map(str.lower, rest[::2]), rest[1::2], strict=True))
+    return snippets
 
 
 def safe_names(names: Sequence[str]) -> list[str]:
