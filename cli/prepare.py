@@ -178,7 +178,7 @@ def plan(arguments: Namespace) -> int:
             outcome += f" The teacher would compute {tokens} tokens, which take {size} in the store."
         say(f"\n{'A run would fail.' if would_fail else outcome}")
     groups = grouped_warnings(found.warnings, (one.name for one in found.sources))
-    for group in groups:  # a plan's are not ranked, so no kind is left out
+    for group in groups:  # no kind is left out, since to warn is what a plan is for
         tell_some("warning", group, arguments.verbose, 2)
     _tell_errors(found, arguments.verbose)
     return int(would_fail)

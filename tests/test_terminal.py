@@ -189,6 +189,13 @@ def test_a_sweep_tells_the_worst_warning_of_a_kind_and_verbose_all(project, comm
     assert re.fullmatch(rf"warning: .* {max(epochs):.2f} epochs\. \({len(epochs) - 1} more like it\.\)\n", err)
 
 
+def test_a_plan_names_the_sources_that_would_repeat_most(project, command):
+    sizes = {"a": 20, "b": 16, "c": 5, "d": 12, "e": 8}
+    sources = [{"path": project.write(f"{name}.jsonl", texts(size, name)), "weight": 1} for name, size in sizes.items()]
+    err = command("plan", project.blend(*sources, target_tokens=10_000, max_epochs=40)).err
+    assert re.findall(r"warning: (\w+) ", err) == ["c", "e", "and"] and "and 3 more, which --verbose shows" in err
+
+
 def test_many_failed_sources_take_few_lines(project, command):
     blend = project.blend(*(f"gone-{number}.jsonl" for number in range(9)))
     for name in ("plan", "run"):

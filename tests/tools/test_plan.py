@@ -120,7 +120,7 @@ def test_max_samples_of_uneven_documents_is_counted_or_called_uncertain(project)
         for count in (100, len(rows))
     )
     assert plan(small).sources[0].epochs == project.source(small, target_tokens=10_000).epochs
-    assert "more or fewer tokens than estimated" in plan(large).warnings[0]
+    assert "more or fewer tokens than estimated" in "".join(plan(large).warnings)
     assert project.source(large, target_tokens=10_000).epochs == plan(large).sources[0].epochs
 
 

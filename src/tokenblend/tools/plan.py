@@ -52,7 +52,15 @@ from tokenblend.store.read_only import ReadOnlyStore
 from tokenblend.tools.forecast import Forecast, InThisThread, forecast
 from tokenblend.tools.remaining import NamesIn, file_names, remaining_work
 from tokenblend.tools.teacher_plan import count_missing, estimate_for_megatron, estimate_missing, megatron_logits_bytes
-from tokenblend.versions.warnings import clamped_weights, named_warnings, slow_engine
+from tokenblend.versions.warnings import (
+    STOPS_A_TRAINER,
+    SURPRISE,
+    Concern,
+    clamped_weights,
+    named_concerns,
+    slow_engine,
+    worst_first,
+)
 from tokenblend.wording import NOTABLE_EPOCHS
 
 _CERTAIN_LOST_SHARE = 1.5 * MOST_LOST_SHARE
@@ -124,9 +132,10 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
     annotate_steps = [step for stage in stored for step in stage.annotate_steps(is_merged)] if teacher else []
     names_in = functools.cache(file_names)  # sources with the same options share their chunks' folder
 
-    sources, warnings = [], list(blend.warnings)
+    sources, warnings = [], list(map(Concern, blend.warnings))
     if isinstance(context.store, ReadOnlyStore):
-        warnings.append(f"The store {redact(spec.store)} cannot be written, so a run would need another --store.")
+        text = f"The store {redact(spec.store)} cannot be written, so a run would need another --store."
+        warnings.append(Concern(text, STOPS_A_TRAINER))
     for name, survey in found.items():
         weight = float(mix.shares.get(name, 0)) if mix.shares else None
         source = SourcePlan(name=name, weight=weight, cap=mix.caps.get(name))
@@ -148,24 +157,23 @@ def _plan(context: Context, blend: ResolvedBlend) -> BlendPlan:
                 source = replace(source, teacher_tokens_to_compute=source.teacher_tokens_to_compute + pieces)
             warnings += _warnings(spec, survey, source)
         sources.append(source)
-    clamped = {
-        f"stage {stage.stage}": [concern.text for concern in clamped_weights(stage, budget)]
-        for stage, budget in mix.stages
-    }
-    warnings += [*named_warnings(clamped), *blend.rules.warnings, *phase_problems(spec), *slow_engine(spec, blend)]
+    clamped = {f"stage {stage.stage}": list(clamped_weights(stage, budget)) for stage, budget in mix.stages}
+    warnings += [*named_concerns(clamped), *map(Concern, [*blend.rules.warnings, *phase_problems(spec)])]
+    warnings += (Concern(text, SURPRISE) for text in slow_engine(spec, blend))
     teacher_tokens = sum(source.teacher_tokens_to_compute for source in sources)
     teacher_bytes = round(predictions_size(teacher_tokens, teacher.top_k).usual) if teacher else 0
     if teacher_tokens:
         teacher_bytes += megatron_logits_bytes(spec.blend, sum(_drawn_tokens(source, spec, mix) for source in sources))
     if teacher_bytes and (free := free_bytes(context.store.root)) is not None and teacher_bytes > free:
-        warnings.append(shortage(context.store.root, "The teacher's predictions", teacher_bytes, free))
+        text = shortage(context.store.root, "The teacher's predictions", teacher_bytes, free)
+        warnings.append(Concern(text, STOPS_A_TRAINER))
     return BlendPlan(
         tokens=sum(_prepared_tokens(source, spec.blend.unit) for source in sources),
         unit=spec.blend.unit.value,
         bytes_to_read=sum(source.bytes_to_read for source in sources),
         output_dir=redact(spec.blend.output_dir),
         sources=sources,
-        warnings=warnings,
+        warnings=[concern.text for concern in worst_first(warnings)],
         engine=blend.engine,
         error=mix.error or _export_error(context, blend),
         store=redact(spec.store),
@@ -339,15 +347,16 @@ def _export_error(context: Context, blend: ResolvedBlend) -> str | None:
     return None
 
 
-def _warnings(spec: Spec, survey: _Survey, source: SourcePlan) -> Iterator[str]:
+def _warnings(spec: Spec, survey: _Survey, source: SourcePlan) -> Iterator[Concern]:
     resolved, epochs = survey.request.resolved, source.epochs
     name, limit = resolved.source.name, resolved.source.entry.max_epochs
-    yield from (f"{name}: {warning}" for warning in resolved.listing.warnings)
-    yield from survey.forecast.warnings
+    yield from (Concern(f"{name}: {warning}") for warning in resolved.listing.warnings)
+    yield from map(Concern, survey.forecast.warnings)
     for cuts in survey.forecast.cuts if source.weight != 0 and not source.error else []:
-        yield from (f"{name}: {warning}" for warning in describe_cuts(*cuts))
+        yield from (Concern(f"{name}: {warning}") for warning in describe_cuts(*cuts))
     if epochs and not source.error and epochs > min(limit or NOTABLE_EPOCHS, NOTABLE_EPOCHS):
         verdict = ", as in the large run" if spec.blend.simulate_tokens else ""
         if limit and epochs > limit:
             verdict += f", over `max_epochs` of {limit:g}: the run may fail"
-        yield f"{name} would be seen about {epochs:.2f} times{verdict}."
+        harm = STOPS_A_TRAINER if limit and epochs > limit else (1 - 1 / max(epochs, 1)) ** 2
+        yield Concern(f"{name} would be seen about {epochs:.2f} times{verdict}.", harm)
