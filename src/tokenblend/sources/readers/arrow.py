@@ -114,6 +114,7 @@ def _nothing_follows(opened: OpenFile) -> Iterator[pa.RecordBatch]:
 
 def _batches(opened: OpenFile, bounded: _BatchStream) -> Iterator[pa.RecordBatch]:
     stream, size = opened.stream, opened.file.size_bytes
+    batches: Iterator[pa.RecordBatch]
     if read_bytes_between(stream, 0, 6) == b"ARROW1":
         reader = pa.ipc.open_file(pa.PythonFile(bounded, "r"))
         batches = map(reader.get_batch, range(reader.num_record_batches))
