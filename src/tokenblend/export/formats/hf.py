@@ -71,12 +71,16 @@ _AXOLOTL_DISTILLATION = (
     "sample_packing: false  # its KD collator would let a pack's documents attend to each other",
 )
 
-_BLIND_TO_PACKS = ("bloom", "falcon_mamba", "jamba", "mamba", "minimax", "mpt", "recurrent_gemma", "rwkv", "xlstm")
+_BLIND_TO_PACKS = (
+    "bart big_bird bigbird_pegasus blenderbot-small bloom cpmant deepseek_v4 falcon_mamba inkling_text jamba mamba "
+    "marian mbart megatron-bert minimax mpt mvp openai-gpt pegasus recurrent_gemma rembert roformer rwkv trocr xlm "
+    "xlstm zaya"
+)
 """In transformers 5.27, these let a document see those before it in a pack, and raise no error."""
 
 _AFTER_PACKS = (
     "config = trainer.model.config.get_text_config()",
-    f"if config.model_type in {_BLIND_TO_PACKS}:",
+    f"if config.model_type in {_BLIND_TO_PACKS!r}.split():",
     '    raise ValueError("This model cannot keep the documents of a pack apart. Export without `pack`.")',
     "# Recurrent and convolutional layers take a batch as one row. They need causal-conv1d and their other kernels.",
     'other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}',
