@@ -33,6 +33,7 @@ def words(arguments):
         ({"outputs": ["megatron", "llmc"], "trainer": WIDE}, "every shard needs 32,769"),
         ({"outputs": ["llmc"], "trainer": {"seq_length": 1024}, "validation": SOME}, "refuses blend_val_000000.bin"),
         ({"outputs": ["llmq"], "trainer": WIDE}, "needs 36,865"),
+        ({"outputs": ["llmq"], "trainer": {"seq_length": 1024, "batch_size": 32}}, "needs 33,793"),
         ({"outputs": ["llmq"], "trainer": {"seq_length": 1024}, "validation": SOME}, "llmq cannot load eval.bin"),
         ({"outputs": {"llmq": {"pad_to": 128}}, "trainer": {"seq_length": 256}}, "Make `pad_to` equal"),
         ({"outputs": {"packed_parquet": {"seq_length": 512}}, "trainer": {"seq_length": 256}}, "does not cut them"),
@@ -54,7 +55,12 @@ def test_a_named_output_that_no_trainer_can_load_stops_the_run(project, data, ke
     [
         ({}, ["gpt_neox"], "Add `validation"),
         ({"validation": SOME, "trainer": {"seq_length": 64, "world_size": 8}}, ["megatron_loss_per_source"], "513"),
-        ({"outputs": ["llmq"]}, ["llmq"], "Add `validation`"),
+        ({"outputs": ["llmq"]}, ["llmq", "llmq_python"], "Add `validation`"),
+        (
+            {"outputs": ["llmq"], "trainer": {"seq_length": 16, "batch_size": 10}, "validation": SOME},
+            ["llmq_python"],
+            "needs 321",
+        ),
         ({"outputs": ["llmc"]}, ["llmc", "modded_nanogpt"], "`validation`"),
         ({"outputs": ["hf"], "output_dir": "memory://far/out"}, ["hf"], "`tokenblend copy DIR DEST`"),
         ({"outputs": ["nanotron"], "output_dir": "out[1]"}, ["nanotron"], "`tokenblend copy`"),
@@ -79,7 +85,7 @@ def test_the_default_output_is_published_with_the_reason_wherever_its_arguments_
     for command in (["run", str(project.root / "blend.yaml")], ["args", str(project.out)]):
         assert main(command) == 0
         printed = capsys.readouterr().out
-        assert reason in printed and "data_blend.txt" not in printed and "also gives" not in printed
+        assert reason in printed and "data_blend.txt" not in printed and "another trainer" not in printed
         assert main([*command, "--json"]) == 0
         assert json.loads(capsys.readouterr().out)["trainer_arguments"] == result.trainer_arguments
 

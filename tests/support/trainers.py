@@ -1,6 +1,7 @@
 """Readers written from each trainer's rules, sharing no code with tokenblend."""
 
 import struct
+import subprocess
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -49,3 +50,9 @@ def bridge_packs(path):
         assert starts[0] == 0 and len(ids) == len(mask)
         bounds = zip(starts, [*starts[1:], len(ids)], strict=True)
         yield [(ids[a:b], [ids[i + 1] for i in range(a, b - 1) if mask[i]]) for a, b in bounds]
+
+
+def shell_words(arguments):
+    """What a shell in the current folder makes of the last of some printed lines."""
+    command = rf"printf '%s\0' {arguments.splitlines()[-1]}"
+    return subprocess.run(["sh", "-c", command], capture_output=True, text=True, check=True).stdout.split("\0")[:-1]

@@ -4,9 +4,10 @@ BIN.TOK\\n, then int32: version, bytes per token, token count, vocabulary size, 
 the int32 tokens; then, if masked, a bit per token, lowest first. Bit i covers the *target* of input i: token i + 1.
 """
 
+import glob
 import shlex
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 import numpy as np
@@ -32,6 +33,9 @@ _HEADER_BYTES = 1024
 _MOST_TOKENS = 2**31 - 2**25
 
 _READ_TOKENS = 1 << 20
+
+_PYTHON = "llmq_python"
+"""The entry of scripts/train.py, beside that of the C++ trainer."""
 
 
 class Llmq(ExportFormat[LlmqOutput]):
@@ -127,9 +131,21 @@ class Llmq(ExportFormat[LlmqOutput]):
 
     def trainer_arguments(self, export: PublishedExport) -> str:
         folder = c_glob_text(f"{export.version}/llmq")
-        valid = [f"--eval-file={folder}/eval.bin"] if export.shards("valid") else []
+        return self._flags(lambda flag, name: shlex.quote(f"{flag}={folder}/{name}"))
+
+    def other_arguments(self, export: PublishedExport) -> dict[str, str]:
+        """scripts/train.py takes only patterns that are relative to where it is started."""
+        folder = shlex.quote(glob.escape(f"{export.version}/llmq"))
+        lines = [
+            "# In scripts/train.py, replace `batches < eval_loader.num_chunks` with `eval_loader.has_next()`.",
+            "# Otherwise its last evaluation reads past the end of any file, before the model is saved.",
+            self._flags(lambda flag, name: f'{flag}="$(realpath -ms --relative-to=. {folder})/{name}"'),
+        ]
+        return {_PYTHON: "\n".join(lines)}
+
+    def _flags(self, spell: Callable[[str, str], str]) -> str:
         length = [f"--seq-len={self.options.pad_to}"] if self.options.pad_to else []
-        return shlex.join([f"--train-file={folder}/train-*.bin", *valid, *length])
+        return " ".join([spell("--train-file", "train-*.bin"), spell("--eval-file", "eval.bin"), *length])
 
     def problems(self, trainer: Trainer, shards: list[Shard]) -> Iterator[Problem]:
         length = trainer.seq_length or self.options.pad_to or 1024
@@ -138,20 +154,22 @@ class Llmq(ExportFormat[LlmqOutput]):
                 f"llmq would cut rows of {self.options.pad_to:,} tokens every {length:,}. Make `pad_to` equal "
                 "`trainer.seq_length`."
             )
-        for split, sequences, fix in (
-            ("train", trainer.world_size + 1, "the budget or `shard_tokens`"),
-            ("valid", trainer.world_size * trainer.batch_size + 1, "`validation`"),
-        ):
-            needed = sequences * length + 1
-            small = first_smaller(shards, split, needed)
-            if small:
-                reason = (
-                    f"llmq cannot load {small.name}: it has {small.tokens:,} tokens and needs {needed:,}. Raise {fix}."
-                )
-                is_known = trainer.seq_length or self.options.pad_to
-                yield Obstacle(reason) if is_known else f"With sequences of 1,024 tokens, {reason}"
+        # The loader never serves a file's last chunk. That is one sequence, or in scripts/train.py a whole batch.
+        batch = trainer.world_size * trainer.batch_size
+        readers = (("llmq", batch + 1, ()), ("llmq's scripts/train.py", 2 * batch, (_PYTHON,)))
+        for split, fix in (("train", "the budget or `shard_tokens`"), ("valid", "`validation`")):
+            for reader, sequences, entries in readers:
+                needed = sequences * length + 1
+                if small := first_smaller(shards, split, needed):
+                    reason = (
+                        f"{reader} cannot load {small.name}: it has {small.tokens:,} tokens and needs {needed:,}. "
+                        f"Raise {fix}."
+                    )
+                    is_known = trainer.seq_length or self.options.pad_to
+                    yield Obstacle(reason, entries) if is_known else f"With sequences of 1,024 tokens, {reason}"
+                    break
         if not any(shard.split == "valid" for shard in shards):
-            yield Obstacle("llmq needs a validation file, and there is none. Add `validation`.", (self.name,))
+            yield Obstacle("llmq needs a validation file, and there is none. Add `validation`.", (self.name, _PYTHON))
 
 
 FORMAT = Llmq
