@@ -5,13 +5,17 @@ import glob
 import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import texts
+from support import EOS, texts
+from support.trainers import llmc_tokens, shell_words
 from tokenblend.export.formats.advice import safe_names
+from tokenblend.limits import LIMITS
 
 AWKWARD = "it's [a] {b,c}*"
 
@@ -36,6 +40,9 @@ def run(project, format, **options):
 
 
 def by_flag(arguments, expand):
+    if expand is glob.glob:  # the Python scripts
+        arguments, rest = arguments.split(" --overfit_single_batch ")
+        assert rest == "0"
     words = shlex.split(arguments)
     return dict(zip(words[::2], map(expand, words[1::2]), strict=True))
 
@@ -51,15 +58,44 @@ def test_llmc_has_arguments_for_each_of_its_trainers(project):
     assert "two or more" not in run(project, "llmc", shard_tokens=3000)[0]["modded_nanogpt"]
 
 
+def test_modded_nanogpt_is_given_no_document_that_it_would_cut(project):
+    def reasons(words, **keys):
+        data = project.write("a.jsonl", ["b" + " a" * (words - 1), *texts(9)])
+        return project.run(data, outputs=["llmc"], **keys).trainer_arguments["modded_nanogpt"]
+
+    assert "one has 897. Add `max_document_tokens: 895` and `overlong: split`" in reasons(896)
+    assert "change the mix" not in reasons(895) + reasons(5000, max_document_tokens=895, overlong="split")
+
+
+def test_the_spacing_of_delimiters_is_that_of_the_files(project, monkeypatch):
+    monkeypatch.setattr(LIMITS, "batch_tokens", 700)
+    data = project.write("a.jsonl", texts(2000, words=9) + texts(6, "long", words=2000))
+    project.run(data, outputs={"llmc": {"shard_tokens": 25_000}})
+    shards = project.manifest()["exports"]["llmc"]["shards"]
+    assert len(shards) > 1
+    for shard in shards:
+        is_start = np.array(llmc_tokens(project.out / "current/llmc" / shard["name"])) == EOS
+        starts = np.flatnonzero(is_start)
+        assert shard["spacing"] == {
+            "delimiter_id": EOS,
+            "longest_tokens": np.diff([0, *starts, len(is_start)]).max(),
+            "most_documents": max(is_start[start : start + 16_385].sum() for start in starts),
+        }
+
+
 @pytest.mark.slow
-def test_modded_nanogpt_gets_its_fields_once_it_has_enough_shards_and_validation(project):
+def test_modded_nanogpts_lines_fit_its_sizes_to_the_data(project):
     held = project.write("held.jsonl", [f"{n}" + " a" * 10_000 for n in range(1050)])
-    keys = {"outputs": {"llmc": {"shard_tokens": 3000}}, "validation": {"path": held}, "output_dir": AWKWARD}
-    result = project.run(project.write("a.jsonl", texts(200)), **keys)
-    exec(result.trainer_arguments["modded_nanogpt"], {}, fields := {})
+    data = project.write("a.jsonl", [f"{n} b" + " a" * 97 for n in range(500)])
+    keys = {"outputs": {"llmc": {"shard_tokens": "5M"}}, "target_tokens": "10M", "max_epochs": 300}
+    result = project.run(data, validation={"path": held}, output_dir=AWKWARD, **keys)
+    exec(result.trainer_arguments["modded_nanogpt"], scope := {"args": (args := SimpleNamespace())})
     folder = Path(result.output_dir, "versions", result.version, "llmc")
-    assert glob.glob(fields["val_files"]) == [f"{folder}/blend_val_000000.bin"]
-    assert sorted(glob.glob(fields["train_files"])) == sorted(map(str, folder.glob("*_train_*"))) != []
+    assert glob.glob(args.val_files) == [f"{folder}/blend_val_000000.bin"]
+    assert sorted(glob.glob(args.train_files)) == sorted(map(str, folder.glob("*_train_*"))) != []
+    assert 8e6 < 8 * (args.num_scheduled_iterations * 32_768 + 15 * 49_152) < 9.2e6
+    assert 14 * args.val_batch_size < 10_500_000 and scope["BOS_ID"] == EOS
+    assert scope["TRAIN_MAX_NUM_DOCS"] == {16_384: 192, 32_768: 352, 49_152: 512, args.val_batch_size // 8: 672}
 
 
 def test_32_bit_llmc_shards_have_only_the_arguments_of_train_llama3(project):
@@ -79,6 +115,17 @@ def test_llmqs_patterns_survive_its_brace_expansion(project):
         "--train-file": [f"{folder}/train-000.bin"],
         "--eval-file": [f"{folder}/eval.bin"],
     }
+
+
+def test_llmqs_python_script_gets_patterns_relative_to_wherever_it_starts(project, monkeypatch):
+    arguments, folder = run(project, "llmq")
+    for start in (project.root, Path(folder), Path("/usr/lib")):
+        monkeypatch.chdir(start)
+        pairs = (word.split("=", 1) for word in shell_words(arguments["llmq_python"]))
+        assert {flag: [str(path.resolve()) for path in Path().glob(pattern)] for flag, pattern in pairs} == {
+            "--train-file": [f"{folder}/train-000.bin"],
+            "--eval-file": [f"{folder}/eval.bin"],
+        }
 
 
 @given(st.lists(st.text() | st.sampled_from(["a", "a-2", "a b", "a_b", "-a", "source", "中文"])))

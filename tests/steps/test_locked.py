@@ -92,6 +92,14 @@ def test_the_same_bytes_after_the_folders_have_grown(project, data, small_chunks
     assert [source.status for source in back.sources] == ["cached"] * 2
 
 
+def test_only_the_files_of_a_shard_must_come_out_the_same(project, data):
+    first, manifest = project.run(*data, outputs=["llmc"]), project.manifest()
+    [shard] = manifest["exports"]["llmc"]["shards"]
+    del shard["spacing"]
+    rewrite_record(project.out / "current/manifest.json", manifest)
+    assert_same(again(project), first)
+
+
 def test_validation_benchmarks_exclusions_and_templates_are_those_of_then(project):
     rows = texts(40, words=60)
     project.write("a.jsonl", rows)

@@ -96,6 +96,13 @@ def test_what_the_first_release_never_recorded_is_refused_in_one_line(first, cap
         assert "records no" in line
 
 
+def test_shards_that_were_never_measured_are_not_given_to_modded_nanogpt(first, capsys):
+    assert main(["args", str(first / "blend"), "--json"]) == 0
+    assert "Give `llmc` another `name`" in json.loads(capsys.readouterr().out)["trainer_arguments"]["modded_nanogpt"]
+    renamed = run_steps(first / "blend.yaml", outputs=[{"llmc": {"name": "new"}}])
+    assert "two or more training shards" in renamed.trainer_arguments["modded_nanogpt"]
+
+
 @pytest.mark.parametrize("folder", ["blend", "staged/stages/anneal", "later", "proxy/sweep/run-001", "copy"])
 def test_every_kind_of_version_opens_loads_and_traces(experiment, folder):
     assert not verify(str(experiment / folder)).problems

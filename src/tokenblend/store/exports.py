@@ -13,6 +13,16 @@ EXPORT_VERSION = 1
 _FIRST_EXPORT_OPTIONS = {"name", "header", "shard_tokens", "pad_to", "seq_length"}
 
 
+class Spacing(msgspec.Struct):
+    """How a shard's delimiters lie, for a trainer that finds the documents by them."""
+
+    delimiter_id: int
+    longest_tokens: int
+    """From one to the next."""
+    most_documents: int
+    """That start within any 16,385 tokens."""
+
+
 class Shard(msgspec.Struct, omit_defaults=True):
     name: str
     split: str
@@ -20,6 +30,8 @@ class Shard(msgspec.Struct, omit_defaults=True):
     file: FileSum
     side_files: dict[str, FileSum] = {}
     """The files that go with it and hold no ids: an index, a mask and the like."""
+    spacing: Spacing | None = None
+    """Of llm.c's shards. Earlier releases did not record it."""
 
     @property
     def files(self) -> dict[str, FileSum]:

@@ -16,7 +16,7 @@ from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.source import ResolvedSource
 from tokenblend.store import keys
 from tokenblend.store.inputs import Header, TokenizerInputs, inputs_key, pack_inputs, record_functions
-from tokenblend.store.manifest import Manifest, SourceRecord
+from tokenblend.store.manifest import ExportRecord, Manifest, SourceRecord
 from tokenblend.store.origins import OriginBlock, read_block, read_origins
 from tokenblend.wording import some_of
 
@@ -81,8 +81,12 @@ def check_locked(locked: Locked, made: Manifest, inputs: Sequence[ResolvedSource
             else "."
         )
         for name, export in recorded.exports.items()
-        if name not in made.exports or export.shards != made.exports[name].shards
+        if name not in made.exports or _files(export) != _files(made.exports[name])
     ]
+
+
+def _files(export: ExportRecord) -> object:
+    return [shard.files for shard in export.shards]
 
 
 def _content(source: SourceRecord) -> object:

@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from tokenblend.arrays import Integers, bounds_of
 from tokenblend.errors import BlendFileError
 from tokenblend.export.batches import Batch, Export, Rows, Vocabulary, row_each
-from tokenblend.export.formats.advice import Obstacle, Problem, c_glob_text, first_smaller, withheld
+from tokenblend.export.formats.advice import Obstacle, Problem, c_glob_text, first_smaller
 from tokenblend.export.formats.format import ExportFormat, PublishedExport, Size
+from tokenblend.export.formats.modded_nanogpt import SpacingCounter, modded_nanogpt_lines
 from tokenblend.export.sharding import ShardExtent, ShardRule, own_tokens
 from tokenblend.fs.checksums import sum_of_stream
 from tokenblend.sources.readers.llmc_header import HEADER_BYTES, VARIANTS, Variant, header, is_shard, parse_header
@@ -28,10 +29,6 @@ from tokenblend.store.manifest import SourceRecord
 from tokenblend.store.prefixes import Document
 
 _MOST_TOKENS = 2**30 - 512  # the C loader seeks with an int
-
-_GPT2_VOCABULARY_SIZE = 50_257
-
-_MODDED_NANOGPT_VALID_TOKENS = 10_485_760
 
 
 class Llmc(ExportFormat[LlmcOutput]):
@@ -66,11 +63,13 @@ class Llmc(ExportFormat[LlmcOutput]):
         variant = _variant(self.options, export.vocabulary)
         ending = f"train_{extent.number + 1:06d}" if export.split == "train" else f"val_{extent.number:06d}"
         name = f"{self.options.name}_{ending}.bin"
+        counter = SpacingCounter(export.vocabulary.delimiter_id)
         with export.folder.writing(name) as file:
             file.write(header(variant, extent.tokens))
             for (batch, _), own in own_tokens(extent, rows):
                 file.write(batch.ids[own].astype(variant.dtype, copy=False).data)
-            return Shard(name, export.split, extent.tokens, sum_of_stream(file))
+                counter.add(batch.ids[own])
+            return Shard(name, export.split, extent.tokens, sum_of_stream(file), spacing=counter.spacing)
 
     def size(self, vocabulary: Vocabulary, source: SourceRecord) -> Size:
         is_wide = self.options.header == "llama3" or vocabulary.size > 2**16
@@ -99,7 +98,7 @@ class Llmc(ExportFormat[LlmcOutput]):
             return {}
         return {
             "llmc_python": _for_python(self.options, export),
-            "modded_nanogpt": _for_modded_nanogpt(self.options, export),
+            "modded_nanogpt": modded_nanogpt_lines(export, _patterns(self.options, export, glob.escape)),
         }
 
     def problems(self, trainer: Trainer, shards: list[Shard]) -> Iterator[Problem]:
@@ -153,30 +152,9 @@ def _flags(names: tuple[str, str], patterns: list[str]) -> str:
 
 
 def _for_python(options: LlmcOutput, export: PublishedExport) -> str:
-    return _flags(("--input_bin", "--input_val_bin"), _patterns(options, export, glob.escape))
-
-
-def _for_modded_nanogpt(options: LlmcOutput, export: PublishedExport) -> str:
-    """Give the lines that name the data in its source, since it takes no flags."""
-    reasons = []
-    if len(export.shards("train")) < 2:
-        reasons.append("It needs two or more training shards, and there is one. Lower `llmc.shard_tokens`.")
-    tokens = sum(shard.tokens for shard in export.shards("valid"))
-    if tokens <= _MODDED_NANOGPT_VALID_TOKENS + 1:
-        reasons.append(
-            f"It needs over {_MODDED_NANOGPT_VALID_TOKENS + 1:,} validation tokens, and there are {tokens:,}. "
-            "Raise `validation`."
-        )
-    if reasons:
-        return withheld(*reasons)
-    lines = [
-        "# In train_gpt.py, replace these fields of the class Hyperparameters.",
-        "# It reads only the start of a long text, unless the blend has `max_document_tokens: 895`, `overlong: split`.",
-    ]
-    if export.tokenizer.vocabulary_size != _GPT2_VOCABULARY_SIZE:
-        lines.append("# It is written for GPT-2's tokenizer: also change BOS_ID and the model's vocabulary size.")
-    fields = zip(("train_files", "val_files"), _patterns(options, export, glob.escape), strict=False)
-    return "\n".join(lines + [f"{name}: str = {pattern!r}" for name, pattern in fields])
+    """By default, both scripts train on their first batch again and again."""
+    files = _flags(("--input_bin", "--input_val_bin"), _patterns(options, export, glob.escape))
+    return f"{files} --overfit_single_batch 0"
 
 
 FORMAT = Llmc
