@@ -217,7 +217,7 @@ def _source(context: Context, outcome: Outcome, name: str, record: SourceRecord 
         trainable_tokens=sum(part.trainable_tokens if is_masked else part.tokens for part in parts.train),
         train=[f"{folder}/{part.name}" for part in parts.train],
         valid=[f"{folder}/{part.name}" for part in parts.valid],
-        **msgspec.structs.asdict(record.counts if record else tokenized.counts),
+        **msgspec.structs.asdict(record.counts if record else tokenized.published_counts),
     )
 
 
@@ -235,6 +235,7 @@ def _over_stages(context: Context, outcome: Outcome, stages: list[StageResult]) 
             furthest = max(parts, key=lambda one: one.records)
             documents = max(sum(record.new_documents for record in records), furthest.documents)
             tokens = max(sum(record.new_tokens for record in records), furthest.tokens)
+            truncated = sum(record.published_counts.truncated - record.repeated_truncated for record in records)
             with_repeats = sum(one.tokens for one in parts) or 1
             new_chunks = len(context.chunk_counts[name].tokenized)
             total = replace(
@@ -246,6 +247,7 @@ def _over_stages(context: Context, outcome: Outcome, stages: list[StageResult]) 
                 drawn_tokens=sum(one.drawn_tokens for one in parts),
                 trainable_tokens=sum(one.trainable_tokens for one in parts) * tokens // with_repeats,
                 documents=documents,
+                truncated=max(truncated, furthest.truncated),
                 not_sampled=furthest.not_sampled + furthest.documents - documents,
                 epochs=next((one.epochs for one in reversed(parts) if one.epochs), None),
                 chunks_tokenized=new_chunks,

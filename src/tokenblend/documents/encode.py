@@ -281,6 +281,7 @@ def _add_tally(total: Tally, block: Tally) -> None:
     for kind, finding in block.findings.items():
         total.findings.setdefault(kind, Finding(0, total.lines + finding.line, finding.detail)).count += finding.count
     total.dropped, total.has_chat = dict(dropped), total.has_chat or block.has_chat
+    total.full_lines += [total.lines + line for line in block.full_lines]
     for name in Tally.__struct_fields__:
         if type(getattr(total, name)) is int:
             setattr(total, name, getattr(total, name) + getattr(block, name))

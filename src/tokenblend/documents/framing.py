@@ -44,7 +44,7 @@ class Framer:
             bodies
             and (ends > starts).all()
             and not (self.suffix or self.avoids_doubles)
-            and lengths.max() <= (self.text_limit or math.inf)
+            and lengths.max() < (self.text_limit or math.inf)
             and (recipe.compat or recipe.eod_id is None or (ids[ends - 1] != recipe.eod_id).all())
         )
         if not is_usual:
@@ -110,6 +110,8 @@ class Framer:
         else:
             if overlong:
                 self.tally.truncated += 1
+            elif limit and len(document) == limit * self.width:
+                self.tally.full_lines.append(line)
             if mask is not None:
                 self.masks[len(self.documents)] = mask
             self.documents.append(document + after)

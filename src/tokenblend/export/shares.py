@@ -84,7 +84,9 @@ def too_many_epochs(spec: Spec, drawn: int, size: int, limit: float, is_estimate
 def _validation_only(record: SourceRecord) -> SourceRecord:
     """Leave out the training tokens of a source at weight 0. They were prepared for other variants."""
     counts = record.counts
-    counts = msgspec.structs.replace(counts, tokens=0, documents=0, not_sampled=counts.not_sampled + counts.documents)
+    counts = msgspec.structs.replace(
+        counts, tokens=0, documents=0, truncated=0, not_sampled=counts.not_sampled + counts.documents
+    )
     predictions = {split: stored for split, stored in record.predictions.items() if split != "train"}
     return msgspec.structs.replace(record, counts=counts, train=[], cap=0, predictions=predictions)
 
@@ -109,7 +111,7 @@ def _record(merged: MergedSource, share: Fraction, drawn: int) -> SourceRecord:
         cap=request.cap,
         drawn_tokens=request.unit.of(drawn, round(Fraction(drawn * counts.tokens, max(counts.documents, 1)))),
         drawn_documents=drawn if request.unit is Unit.DOCUMENTS else None,
-        counts=tokenized.counts,
+        counts=tokenized.published_counts,
         exhausted=tokenized.exhausted,
         masked=tokenized.masked,
         dtype=tokenized.dtype,

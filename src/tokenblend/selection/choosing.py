@@ -207,7 +207,7 @@ def _take_to_cap(
 
         taken = take_more(tokens, documents, shared.unless_used(0))
         _fill_up(taken, shared, tokens, documents, take_more)
-        taken.repeated = (0, 0)  # they are new to this source
+        taken.repeated = (0, 0, 0)  # they are new to this source
         return taken
 
     max_tokens, max_documents, earlier = request.max_tokens, request.max_documents, request.earlier

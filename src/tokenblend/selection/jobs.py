@@ -78,6 +78,8 @@ class ChunkSummary(msgspec.Struct, array_like=True):
     """What its records lack of the fields that `where` reads."""
     unreadable: int = 0
     """The bad records of which `where` cannot tell whether they match."""
+    truncated: bytes | None = None
+    """A bit for each document, if any was cut."""
 
     @property
     def free_documents(self) -> int:

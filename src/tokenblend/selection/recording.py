@@ -150,8 +150,10 @@ def describe_selection(
         bad_bytes=notable_bad_bytes(counts, inputs),
         findings=found,
         near_pairs=near_pairs(inputs[0], resolved.chunks),
-        repeated=train.repeated if train.repeated[1] else None,
+        repeated=train.repeated[:2] if train.repeated[1] else None,
         distributions=list(distributions),
+        train_truncated=train.truncated if train.truncated != counts.truncated else None,
+        repeated_truncated=train.repeated[2],
     )
     if request.score_filters:
         record.score_filters_key = key_of([filter.key() for filter in request.score_filters])

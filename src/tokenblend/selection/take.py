@@ -290,10 +290,11 @@ class DocumentSelection:
     """By address, so they are read in input order."""
     tokens: int = 0
     documents: int = 0
+    truncated: int = 0
     exhausted: bool = True
     """Whether the source ended before a limit was met."""
-    repeated: tuple[int, int] = (0, 0)
-    """The tokens and documents among these that earlier stages have too."""
+    repeated: tuple[int, int, int] = (0, 0, 0)
+    """The tokens, documents and truncated documents among these that earlier stages have too."""
     near_hits: list[NearHit] = field(default_factory=list)
     """The first few."""
 
@@ -306,6 +307,8 @@ class DocumentSelection:
             row = SelectionRow(chunk.memo.key, chunk.summary.content, documents, tokens, bits)
             self.tokens += tokens
             self.documents += documents
+            if cut := chunk.summary.truncated:
+                self.truncated += int(unpacked(cut, chunk.summary.documents)[row.chosen(chunk.summary.documents)].sum())
         self.consumed.put(chunk.address, ConsumedChunk(chunk, row, dict(skipped)))
 
     def add_whole(self, chunk: FetchedChunk) -> None:
@@ -317,7 +320,7 @@ class DocumentSelection:
     def add_repeats(self, more: "DocumentSelection") -> None:
         """Join a selection of other documents of the same source, which earlier stages have too."""
         pairs = self.beside(more)
-        self.consumed, self.tokens, self.documents = DiskTable(ConsumedChunk), 0, 0
+        self.consumed, self.tokens, self.documents, self.truncated = DiskTable(ConsumedChunk), 0, 0, 0
         for pair in pairs:
             both = [consumed for consumed in pair if consumed]
             chunk = both[-1].chunk
@@ -327,7 +330,8 @@ class DocumentSelection:
             skipped = sum((Counter(consumed.skipped) for consumed in both), Counter[str]())
             self.add(chunk, chosen, documents, tokens, skipped)
         self.exhausted, self.near_hits = more.exhausted, (self.near_hits + more.near_hits)[:_NEAR_HITS]
-        self.repeated = (self.repeated[0] + more.tokens, self.repeated[1] + more.documents)
+        tokens, documents, truncated = self.repeated
+        self.repeated = (tokens + more.tokens, documents + more.documents, truncated + more.truncated)
 
     def count_reached(self) -> int:
         """Count the documents that were taken, and those that were skipped on the way."""

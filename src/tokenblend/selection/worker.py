@@ -231,6 +231,7 @@ class _FileWork:
             is_new=is_new,
             gaps=matches.gaps if matches else None,
             unreadable=matches.unreadable if matches else 0,
+            truncated=np.packbits(index.truncated).tobytes() if index.tally.truncated else None,
         )
 
 

@@ -60,6 +60,8 @@ class Tally(msgspec.Struct):
     """Of the records, as JSON Lines."""
     bad_bytes: int = 0
     """Of the lines that cannot be parsed. In both, a record that is too large to load counts as the limit."""
+    full_lines: list[int] = []
+    """Of the documents that reach `max_document_tokens` without a cut."""
 
     def drop(self, reason: str) -> None:
         self.dropped[reason] = self.dropped.get(reason, 0) + 1
@@ -116,6 +118,12 @@ class ChunkIndex(msgspec.Struct):
     @property
     def lengths(self) -> NDArray[np.int64]:
         return np.frombuffer(self.packed_lengths, "<u4").astype(np.int64)
+
+    @property
+    def truncated(self) -> NDArray[np.bool_]:
+        """Flag the documents that were cut, in a chunk that has any."""
+        lengths = self.lengths
+        return np.logical_and(lengths == lengths.max(), ~np.isin(self.lines, self.tally.full_lines))
 
     @property
     def hashes(self) -> NDArray[np.uint64]:

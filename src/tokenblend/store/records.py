@@ -196,6 +196,14 @@ class Tokenized(msgspec.Struct):
     distributions: list[Distribution] = []
     score_filters_key: str | None = None
     """Stands for those in this entry's name, since a score's last digits vary between devices."""
+    train_truncated: int | None = None
+    """The training documents that were truncated, if `counts`, which is of all records read, has more."""
+    repeated_truncated: int = 0
+
+    @property
+    def published_counts(self) -> Counts:
+        truncated = self.counts.truncated if self.train_truncated is None else self.train_truncated
+        return msgspec.structs.replace(self.counts, truncated=min(truncated, self.counts.documents))
 
     @property
     def new_tokens(self) -> int:
