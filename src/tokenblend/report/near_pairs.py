@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenblend.fs.folder import Folder
-from tokenblend.report.decoding import Decode
+from tokenblend.report.decoding import Decode, decode_ends
 from tokenblend.selection.origins import locate
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.store.origins import documents_of, open_origins
@@ -31,19 +31,16 @@ class ShownPair(NamedTuple):
 def shown_pairs(
     manifest: Manifest, store: Folder, found: Mapping[str, list[NearPair]], decode: Decode
 ) -> list[ShownPair]:
-    def text_of(ends: list[list[int]]) -> str:
-        return " \u2026 ".join(map(decode, ends))
-
     each = max(1, _MOST_PAIRS // max(1, sum(map(bool, found.values()))))
     pairs = [(name, pair) for name, own in found.items() for pair in own[:each]][:_MOST_PAIRS]
     kept = {}
     for id, source, split, number in _find(manifest, store, {pair.kept_id for _, pair in pairs}):
         [origin] = locate(store, source, split, [number])
         place = f"{source.name}{' (validation)' if split == 'valid' else ''}: {origin.place}"
-        kept[id] = Shown(place, text_of(ends_of(_tokens_of(store, source, split, number))))
+        kept[id] = Shown(place, decode_ends(ends_of(_tokens_of(store, source, split, number)), decode))
     return [
         ShownPair(
-            Shown(f"{name}: {pair.dropped.place(pair.dropped.file, 'row')}", text_of(pair.ends)),
+            Shown(f"{name}: {pair.dropped.place(pair.dropped.file, 'row')}", decode_ends(pair.ends, decode)),
             kept.get(pair.kept_id, Shown(f"{pair.kept_id}, of an earlier stage or blend", "")),
             pair.similarity,
         )
