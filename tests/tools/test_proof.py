@@ -134,9 +134,8 @@ def test_the_report_is_offline_and_shows_users_text_as_text(blend):
         words.append,
     )
     parser.feed((blend.out / "report.html").read_text())
-    assert not [
-        tag for tag, attributes in tags if tag in ("script", "img", "b", "link") or attributes.keys() & {"src", "href"}
-    ]
+    assert not [tag for tag, attributes in tags if tag in ("script", "img", "b", "link") or "src" in attributes]
+    assert all((blend.out / attributes["href"]).is_file() for _, attributes in tags if "href" in attributes)
     assert all(
         text in "".join(words)
         for text in (HOSTILE, "<b>pairs</b>", "50.00%", "1 empty", "Packing efficiency", "a.jsonl")

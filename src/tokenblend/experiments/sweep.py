@@ -112,8 +112,8 @@ class WriteIndex(Step[Indexed]):
         if not any(source.valid for manifest in manifests.values() for source in manifest.sources):
             text = "The variants have no validation set, so their losses cannot be compared. Add `validation`."
             concerns.append(Concern(text, STOPS_A_TRAINER))
-        warnings = [concern.text for concern in (*concerns, *named_concerns(own))]
-        page = render_sweep(spec, index, manifests, self.drawn.own, warnings).encode("utf-8", "replace")
+        shown = [*concerns, *named_concerns(own)]
+        page = render_sweep(spec, index, manifests, self.drawn.own, shown).encode("utf-8", "replace")
         files = {
             WEIGHTS: _weights_table(index),
             **dict(_argument_files(index)),

@@ -8,7 +8,7 @@ from tokenblend.experiments.sweep_index import Entry, SweepIndex
 from tokenblend.report.page import render
 from tokenblend.spec.checked import Spec
 from tokenblend.store.manifest import Manifest
-from tokenblend.versions.warnings import grouped_warnings
+from tokenblend.versions.warnings import Concern, folded_warnings
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class _Row:
 
 
 def render_sweep(
-    spec: Spec, index: SweepIndex, manifests: Mapping[str, Manifest], own: Mapping[str, float], warnings: list[str]
+    spec: Spec, index: SweepIndex, manifests: Mapping[str, Manifest], own: Mapping[str, float], concerns: list[Concern]
 ) -> str:
     trained = next((entry.weights for entry in index.variants if entry.is_baseline), own)
     baseline = {name: trained.get(name, 0.0) for name in index.variants[0].weights}
@@ -49,6 +49,7 @@ def render_sweep(
         shares={name: [entry.weights[name] for entry in index.entries.values()] for name in baseline},
         most_epochs={name: max(row.epochs.get(name, 0) for row in rows) for name in baseline},
         rows=rows,
+        versions={f"{name}/": manifest for name, manifest in manifests.items()},
         earlier=list(map(row, index.earlier)),
-        warnings=grouped_warnings(warnings, [*spec.sources, *manifests]),
+        warnings=folded_warnings(concerns, [*spec.sources, *manifests]),
     )

@@ -1,33 +1,43 @@
 """Renders report.html, with its samples and its summaries."""
 
 import functools
+import re
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote
 
 import jinja2
 import numpy as np
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from tokenblend.errors import redact
 from tokenblend.export.trainers import carries_masks, main_outputs
 from tokenblend.fs.folder import Folder
-from tokenblend.report.decoding import Decode, Decoded, decode_document, load_decoder
+from tokenblend.report.decoding import Decode, Decoded, decode_document, excerpt, load_decoder
 from tokenblend.report.engine import describe_engine
 from tokenblend.report.exports import export_results
+from tokenblend.report.mix import MixRow, mix_of_blend, mix_of_run, repeated_tokens
 from tokenblend.report.near_pairs import shown_pairs
+from tokenblend.selection.decontaminate import ITEM_CHARS
 from tokenblend.selection.filters.table import filters_of
+from tokenblend.selection.score_survey import EXAMPLE_CHARS
 from tokenblend.spec.checked import Spec
 from tokenblend.store.columns import LOSS_MASK
+from tokenblend.store.layout import BESIDE_REPORT, MANIFEST, STAGES
 from tokenblend.store.manifest import Manifest, SourceRecord
 from tokenblend.store.prefixes import Document, Index
 from tokenblend.store.records import BadLine, BenchmarkHit, Distribution, NearPair, Part
-from tokenblend.versions.warnings import grouped_warnings
+from tokenblend.versions.warnings import Concern, folded_warnings
 from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, short_count, some_of
 
 _SMALL_INDEX_BYTES = 1 << 20
 _MOST_ROWS, _BAD_RECORDS = 100, 3
 _SAMPLES, _SAMPLE_TOKENS = 3, 160
+_LETTER = "[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\U00010800-\U00010fff\U0001e800-\U0001efff\u200f\u202b\u202e\u2067]"
+_RIGHT_TO_LEFT = re.compile(f"{_LETTER}(?:[ _\u200c\u200d-]?{_LETTER})*")
+_TITLE = re.compile(rf"^\[[a-z, ]+\](?= {_LETTER})", re.MULTILINE)
 
 
 def sample_documents(folder: Folder, part: Part, count: int) -> list[Document]:
@@ -112,14 +122,17 @@ def _samples(sources: list[SourceRecord], store: Folder, decode: Decode) -> dict
     return dict(zip((source.name for source in sources), store.each(read, sources), strict=True))
 
 
-def _shares(sizes: dict[str, int]) -> dict[str, float]:
-    total = sum(sizes.values())
-    return {name: size / total for name, size in sizes.items()}
+def _export_shares(manifest: Manifest, row: MixRow) -> Iterator[float]:
+    """Give the row's share of each export's training split."""
+    for export in manifest.exports.values():
+        held = {name: manifest.unit.of(own.tokens, own.documents) for name, own in export.sources["train"].items()}
+        yield sum(held.get(name, 0) for name in row.sources) / sum(held.values())
 
 
 def render_report(
     spec: Spec,
     manifest: Manifest,
+    concerns: list[Concern],
     saved_tokenizer: Folder,
     hits: list[tuple[str, BenchmarkHit]],
     bad: dict[str, list[BadLine]],
@@ -134,15 +147,12 @@ def render_report(
     return render(
         "page.html.jinja",
         manifest=manifest,
-        warnings=grouped_warnings(manifest.warnings, spec.sources),
+        warnings=folded_warnings(concerns, list(spec.sources)),
         exports=exports,
+        mix=mix_of_blend(spec, manifest),
         carries_masks=carries_masks(main_outputs(spec.blend, manifest.exports)),
-        export_shares={
-            f"In {name}": _shares(
-                {source.name: manifest.unit.of(source.tokens, source.documents) for source in export.sources}
-            )
-            for name, export in exports.items()
-        },
+        export_titles=[f"In {name}" for name in manifest.exports],
+        export_shares=functools.partial(_export_shares, manifest),
         filters=filters_in_use(spec, manifest),
         bad=[(name, line) for name, lines in bad.items() for line in lines[:_BAD_RECORDS]],
         near=shown_pairs(manifest, Folder(spec.store), near, decode),
@@ -155,12 +165,37 @@ def render_report(
     )
 
 
-def render_stages(manifest: Manifest, stages: dict[str, Manifest]) -> str:
-    by_stage = [{source.name: source for source in stage.sources if source.weight} for stage in stages.values()]
-    names = dict.fromkeys(name for sources in by_stage for name in sources)
-    rows = {name: [sources.get(name) for sources in by_stage] for name in names}
-    warnings = grouped_warnings(manifest.warnings, [*names, *stages])
-    return render("stages.html.jinja", manifest=manifest, stages=stages, rows=rows, warnings=warnings)
+def render_stages(spec: Spec, manifest: Manifest, concerns: list[Concern], stages: dict[str, Manifest]) -> str:
+    return render(
+        "stages.html.jinja",
+        manifest=manifest,
+        stages=stages,
+        versions={f"{STAGES}/{name}/": stage for name, stage in stages.items()},
+        repeated_tokens=repeated_tokens(stages),
+        mix=mix_of_run(spec, list(stages.values())),
+        mixes={name: {row.name: row for row in mix_of_blend(spec, stage)} for name, stage in stages.items()},
+        warnings=folded_warnings(concerns, [*spec.sources, *stages]),
+    )
+
+
+def _as_prose(text: str) -> Markup:
+    """Keep right-to-left words from pulling in the numbers and names beside them."""
+    return Markup(_RIGHT_TO_LEFT.sub(r"<bdi>\g<0></bdi>", str(escape(text))))
+
+
+def _as_sample(text: str) -> Markup:
+    """Keep a title such as [chosen] from deciding the direction of a line of right-to-left text."""
+    return Markup(_TITLE.sub(r"<bdi>\g<0></bdi>", str(escape(text))))
+
+
+def _as_warning(warning: str, versions: Mapping[str, Manifest]) -> Markup:
+    """Mark up its keys, and link the file that it says to see. `versions` are by their folders, seen from the page."""
+    page = Markup(re.sub("`([^`<]+)`", r"<code>\1</code>", str(_as_prose(warning))))
+    for name in (name for name in BESIDE_REPORT if f"see {name}" in warning):
+        for way, manifest in versions.items():
+            if warning.endswith(tuple(manifest.warnings)):
+                return page.replace(f"see {name}", Markup('see <a href="{}">{}</a>').format(quote(way + name), name))
+    return page
 
 
 def load_templates() -> None:
@@ -189,8 +224,13 @@ def _environment() -> jinja2.Environment:
         "number": "{:,}".format,
         "counted": counted,
         "zip": zip,
+        "item": functools.partial(excerpt, most_chars=ITEM_CHARS),
+        "example": functools.partial(excerpt, most_chars=EXAMPLE_CHARS),
+        "prose": _as_prose,
+        "sample": _as_sample,
+        "warning": _as_warning,
     }
     # Ends a table's cell. Users' text cannot spell it, since that is escaped.
     environment.globals["NEXT"] = Markup("<next>")
-    environment.globals["NOTABLE_EPOCHS"] = NOTABLE_EPOCHS
+    environment.globals |= {"NOTABLE_EPOCHS": NOTABLE_EPOCHS, "BESIDE_REPORT": BESIDE_REPORT, "MANIFEST": MANIFEST}
     return environment

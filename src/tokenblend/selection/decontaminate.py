@@ -35,7 +35,7 @@ from tokenblend.store.chunks import Tally
 from tokenblend.store.options import Recipe
 from tokenblend.wording import counted, legible
 
-_SHOWN_CHARS = 120
+ITEM_CHARS = 120
 _RULE_VERSION = 2
 _SAMPLE_BYTES = 16 << 20
 _LEAST_POINTS, _MOST_POINTS = 32, 1024
@@ -79,7 +79,7 @@ def index_benchmarks(context: Context, resolved: list[ResolvedSource]) -> Benchm
         name = benchmark.source.name
         with _naming(name):
             for place, text, parts in _items_of(benchmark):
-                listed.append(Item(name, place, text[:_SHOWN_CHARS], entries[name].action == "drop"))
+                listed.append(Item(name, place, text[:ITEM_CHARS], entries[name].action == "drop"))
                 items.append(BenchmarkItem(text, entries[name].ngram, parts, name))
     index = build_index(items, preferred=sum(item.is_dropped for item in listed))
     warnings = _check_short_items(listed, index.unmatchable)

@@ -24,7 +24,7 @@ from tokenblend.store.records import Distribution, ScoredDocument
 from tokenblend.store.scores import Scores
 
 _VERSION = 1
-_BINS, _SHOWN_DOCUMENTS, _SHOWN_CHARS = 24, 2, 300
+_BINS, _SHOWN_DOCUMENTS, EXAMPLE_CHARS = 24, 2, 300
 
 
 class Survey(msgspec.Struct):
@@ -118,7 +118,7 @@ def _describe(name: str, candidates: Candidates, values: Scores, is_kept: Flags)
         shown["near the threshold"] = np.concatenate([ranked[flip : flip + 2] for flip in flips])
     shown["highest"] = ranked[-_SHOWN_DOCUMENTS:]
     numbers, texts = np.unique(np.concatenate(list(shown.values()))), dict[int, str]()
-    read = functools.partial(texts_of, candidates.fetcher.blank_job.recipe, _SHOWN_CHARS)
+    read = functools.partial(texts_of, candidates.fetcher.blank_job.recipe, EXAMPLE_CHARS)
     for found, own_texts in candidates[numbers].visit(read):
         texts.update(zip(numbers[found].tolist(), own_texts, strict=True))
     percentiles = np.percentile(values[finite], Distribution.PERCENTS)

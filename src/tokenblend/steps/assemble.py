@@ -18,7 +18,7 @@ from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.selection.recording import SelectedBlend
 from tokenblend.spec.checked import Spec
 from tokenblend.steps.step import Step
-from tokenblend.store.layout import INPUTS, Store
+from tokenblend.store.layout import BESIDE_REPORT, INPUTS, REPORT, STAGES, Store
 from tokenblend.store.manifest import (
     ExportRecord,
     Manifest,
@@ -77,16 +77,17 @@ class Assemble(Step[Published]):
         if context.locked:
             concerns += map(Concern, check_locked(context.locked, manifest, inputs.resolved))
 
-        def report() -> str:
+        def pages() -> dict[str, bytes]:
             from tokenblend.report.page import render_report
 
             bad = {name: merged[name].tokenized.record.bad for name in spec.sources}
             near = {name: merged[name].tokenized.record.near_pairs for name in spec.sources}
             scores = [(name, score) for name in spec.sources for score in merged[name].tokenized.record.distributions]
-            return render_report(spec, manifest, saved, _hits(spec, merged), bad, near, scores)
+            page = render_report(spec, manifest, concerns, saved, _hits(spec, merged), bad, near, scores)
+            return {REPORT: page.encode("utf-8", "replace")}
 
         entries = _entries(manifest, merged, store, blend)
-        return write_version(context, manifest, concerns, contents, entries, report, self._check_tokens, self.sibling)
+        return write_version(context, manifest, concerns, contents, entries, pages, self._check_tokens, self.sibling)
 
     def _check_tokens(self, takes_exports: bool) -> None:
         check_merges(self.context, self.merged.values())
@@ -125,12 +126,19 @@ class AssembleStages(Step[Published]):
         concerns += (Concern(text, SURPRISE, "megatron") for text in phase_problems(spec))
         config = spec.as_yaml(manifest.sampling, manifest.after).encode("utf-8", "surrogateescape")
 
-        def report() -> str:
+        def pages() -> dict[str, bytes]:
             from tokenblend.report.page import render_stages
 
-            return render_stages(manifest, manifests)
+            # The report links to stages/NAME, as in the output folder and a copy, so its own folder needs those too.
+            linked = {
+                f"{STAGES}/{name}/{file}": data
+                for name, stage in self.stages.items()
+                for file in (REPORT, *BESIDE_REPORT)
+                if (data := stage.folder.read_if_there(file)) is not None
+            }
+            return linked | {REPORT: render_stages(spec, manifest, concerns, manifests).encode("utf-8", "replace")}
 
-        return write_version(self.context, manifest, concerns, {"config.yaml": config}, [], report, self._check_tokens)
+        return write_version(self.context, manifest, concerns, {"config.yaml": config}, [], pages, self._check_tokens)
 
     def _check_tokens(self, takes_exports: bool) -> None:
         check_merges(self.context, self.merged)

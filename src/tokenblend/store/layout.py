@@ -25,15 +25,10 @@ STAGES = "stages"
 """In an output folder: a pointer to each stage of the current version."""
 SWEEP, SWEEP_INDEX = "sweep", "index.json"
 """In an output folder: the folder of a sweep's variants, and in that, the file that lists them."""
-TOP_LEVEL = (
-    "data_blend.txt",
-    "per_split.json",
-    "config.yaml",
-    "report.html",
-    "bad_records.jsonl",
-    "contamination.jsonl",
-    MANIFEST,
-)
+REPORT = "report.html"
+BESIDE_REPORT = ("config.yaml", "bad_records.jsonl", "contamination.jsonl", MANIFEST)
+"""What a report links to. These lie beside it wherever it is, if its version has them."""
+TOP_LEVEL = ("data_blend.txt", "per_split.json", REPORT, *BESIDE_REPORT)
 """The current version's files that an output folder also has at its top."""
 
 ENTRY_DEPTH = {

@@ -110,7 +110,8 @@ def _check_target(target: Folder, version: str) -> None:
 
 def _plan(target: Folder, folder: Folder, manifest: Manifest, all_rows: bool, warnings: list[str]) -> _Plan:
     store = Folder(manifest.store)
-    own = {name: file for name, file in manifest.files.items() if name not in PATH_LISTS}
+    left_out = (*PATH_LISTS, f"{STAGES}/")  # the stages' whole copies take the place of their pages
+    own = {name: file for name, file in manifest.files.items() if not name.startswith(left_out)}
     tokens, records, counted = token_files(manifest), dict[str, FileSum](), dict[str, bytes]()
     if not manifest.is_copy:  # a copy lists these among its own files
         records = tracing_files(manifest, warnings)

@@ -8,7 +8,7 @@ from tokenblend.store import scores
 from tokenblend.store.annotations import TABLE_PATTERN
 from tokenblend.store.columns import COLUMNS
 from tokenblend.store.gathered import PIECE_PATTERN
-from tokenblend.store.layout import FINISHED_SHARD, INPUTS, MANIFEST, SELECTION, TOP_LEVEL
+from tokenblend.store.layout import FINISHED_SHARD, INPUTS, MANIFEST, SELECTION, STAGES, TOP_LEVEL
 from tokenblend.store.predictions import FILE_PATTERN
 from tokenblend.store.prefixes import HASH_PATTERN
 
@@ -39,7 +39,7 @@ def _pattern_of(kind: str) -> str:
     shard = "|".join(format.file_pattern() for format in formats.values())
     if kind == "exports":
         return rf"\w+-{_KEY}/({MANIFEST}|{shard}|{FINISHED_SHARD}|([\w.]+/)?{_TEMPORARY})"
-    return rf"{_TOP_LEVEL}|{INPUTS}|tokenizer/.+|({'|'.join(formats)})/({shard})|(.*/)?{_TEMPORARY}"
+    return rf"({STAGES}/[^/]+/)?({_TOP_LEVEL})|{INPUTS}|tokenizer/.+|({'|'.join(formats)})/({shard})|(.*/)?{_TEMPORARY}"
 
 
 def own_files(folder: Folder, kind: str) -> list[Listed]:

@@ -23,7 +23,8 @@ from tokenblend.wording import NOTABLE_EPOCHS, counted, short_bytes, some_of
 
 _NOTABLE_OVERSHOOT = 1.05
 _NOTABLE_LOSS = 0.2
-_MOST_PAIRS = 5
+_MOST_PAIRS = 2
+_FEWEST_SHOWN = 3
 STOPS_A_TRAINER, UNMEASURED, SURPRISE = 2.0, 0.3, 0.02
 """The harm of what has no share: no training at all, data that may be wrong, and a result that is right."""
 
@@ -36,6 +37,8 @@ class Concern(NamedTuple):
     """Roughly the share of a source that is lost or spoilt."""
     output: str | None = None
     """Set if it matters only to the trainers of this output."""
+    loser: str | None = None
+    """Set if `harm` is the share that this source loses."""
 
 
 def worst_first(concerns: Iterable[Concern]) -> list[Concern]:
@@ -43,7 +46,7 @@ def worst_first(concerns: Iterable[Concern]) -> list[Concern]:
 
 
 def grouped_warnings(warnings: Iterable[str], names: Iterable[str]) -> list[list[str]]:
-    """Group the warnings that differ only in numbers, places, and the names of sources, stages or variants.
+    """Group the warnings that differ only in numbers, places, brackets, and the names of sources, stages or variants.
 
     Their order is kept, so if they come worst first, each group starts with its worst.
     """
@@ -51,9 +54,21 @@ def grouped_warnings(warnings: Iterable[str], names: Iterable[str]) -> list[list
     named = re.compile(rf"(?<!\w)(?:stage )?(?:{name})(?!\w)[,:]?(?: and \d+ more:)?")
     groups: dict[str, list[str]] = {}
     for warning in warnings:
-        kind = re.sub(r"\S*(?:[\d/]|\.\w)\S*|s\b|\s", "", named.sub("", warning))  # an s may be a plural
+        kind = re.sub(r"\([^()]*\)|\S*(?:[\d/]|\.\w)\S*|s\b|\s", "", named.sub("", warning))  # an s may be a plural
         groups.setdefault(kind, []).append(warning)
     return list(groups.values())
+
+
+def folded_warnings(concerns: Iterable[Concern], names: list[str]) -> tuple[list[list[str]], list[list[str]]]:
+    """Give a page's groups of warnings, and the lesser ones that it folds away. A source's large loss heads a group."""
+    harms, by_loser = {}, dict[str | None, list[str]]()
+    for concern in worst_first(concerns):
+        harms[concern.text] = concern.harm
+        by_loser.setdefault(concern.loser if concern.harm > _NOTABLE_LOSS else None, []).append(concern.text)
+    groups = [group for texts in by_loser.values() for group in grouped_warnings(texts, names)]
+    groups.sort(key=lambda group: -harms[group[0]])
+    shown = max(_FEWEST_SHOWN, sum(harms[group[0]] > _NOTABLE_LOSS for group in groups))
+    return groups[:shown], groups[shown:]
 
 
 def few_warnings(result: BlendResult, most: int = 4) -> tuple[list[str], int]:
@@ -75,8 +90,9 @@ def blend_warnings(
     spec: Spec, blend: ResolvedBlend, merged: Mapping[str, MergedSource], manifest: Manifest
 ) -> Iterator[Concern]:
     for source in manifest.sources:
-        yield from _source_warnings(source)
-        yield from _repeats(source, merged[source.name].tokenized.record, blend)
+        tokenized = merged[source.name].tokenized.record
+        yield from _source_warnings(source, tokenized)
+        yield from _repeats(source, tokenized, blend)
     for name in spec.sources:
         yield from _record_warnings(name, merged[name].tokenized.record)
     yield from map(Concern, _near_limits(spec, blend.budget))
@@ -115,18 +131,22 @@ def loading_problems(manifest: Manifest, blend: Blend, *, of_all_outputs: bool =
 
 def _losses_in_rows(manifest: Manifest) -> Iterator[Concern]:
     """Warn of the conversations that did not fit an export's rows, unless `overlong` says what to do with them."""
-    unstated = {source.name for source in manifest.sources if source.overlong_in_rows == "unstated"}
+    unstated = {source.name: source for source in manifest.sources if source.overlong_in_rows == "unstated"}
     for name, export in manifest.exports.items():
         for split, sources in export.sources.items():
             for source, counts in sources.items():
                 if counts.lost_tokens and source in unstated:
                     share = counts.lost_tokens / (counts.tokens + counts.lost_tokens)
+                    has_repeats = counts.documents + counts.dropped > unstated[source].counts.documents
+                    repeats = ", counting repeats" if has_repeats and split == "train" else ""
                     yield Concern(
                         f"Some {'training' if split == 'train' else 'validation'} conversations are longer than the "
-                        f"{name} rows: {source} ({counts.truncated:,} truncated and {counts.dropped:,} dropped) loses "
-                        f"{share:.2%} of its tokens. Make the rows longer, or set `overlong` to `truncate` or `drop`.",
+                        f"{name} rows: {source} ({counts.truncated:,} truncated and {counts.dropped:,} dropped"
+                        f"{repeats}) loses {share:.2%} of its tokens. Make the rows longer, or set `overlong` to "
+                        "`truncate` or `drop`.",
                         share,
                         name,
+                        source,
                     )
 
 
@@ -162,6 +182,7 @@ def clamped_weights(spec: Spec, budget: Budget) -> Iterator[Concern]:
                 f"{name} gets {float(share):.2%} of the blend in place of {float(asked):.2%}, to stay within "
                 f"`max_epochs` of {spec.sources[name].entry.max_epochs:g}. The other sources share the rest.",
                 float(1 - share / asked),
+                loser=name,
             )
 
 
@@ -209,13 +230,14 @@ def _record_warnings(name: str, tokenized: Tokenized) -> Iterator[Concern]:
     records = tokenized.counts.records
     for finding in tokenized.findings:
         for text in describe_findings([finding], records):
-            yield Concern(f"{name}: {text}", finding.count / records)
+            yield Concern(f"{name}: {text}", finding.count / records, loser=name)
 
 
-def _source_warnings(source: SourceRecord) -> Iterator[Concern]:
+def _source_warnings(source: SourceRecord, tokenized: Tokenized) -> Iterator[Concern]:
     name, counts = source.name, source.counts
     if bad := counts.dropped.get("bad"):
-        yield Concern(f"{name}: skipped {counted(bad, 'bad record')}; see bad_records.jsonl.", bad / counts.records)
+        text = f"{name}: skipped {counted(bad, 'bad record')}; see bad_records.jsonl."
+        yield Concern(text, bad / counts.records, loser=name)
     expected = {
         "bad",
         "too_long",
@@ -228,11 +250,10 @@ def _source_warnings(source: SourceRecord) -> Iterator[Concern]:
     lost = {reason: count for reason, count in counts.dropped.items() if reason not in expected}
     if source.weight and sum(lost.values()) > _NOTABLE_LOSS * counts.records:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in lost.items())
-        suspect = "`max_document_tokens`" if counts.truncated else "its fields and roles"
+        suspect = "`max_document_tokens`" if tokenized.counts.truncated else "its fields and roles"
         share = sum(lost.values()) / counts.records
-        yield Concern(
-            f"{name} dropped {share:.0%} of its {counts.records:,} records: {reasons}. Check {suspect}.", share
-        )
+        text = f"{name} dropped {share:.0%} of its {counts.records:,} records: {reasons}. Check {suspect}."
+        yield Concern(text, share, loser=name)
     for benchmark, count in source.benchmark_hits.items():
         yield Concern(
             f"{name}: {counted(count, 'document')} with an item of {benchmark}; see contamination.jsonl.",

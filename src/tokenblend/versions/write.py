@@ -53,14 +53,15 @@ def write_version(
     concerns: list[Concern],
     contents: dict[str, bytes],
     entries: list[str],
-    report: Callable[[], str],
+    pages: Callable[[], dict[str, bytes]],
     check_tokens: Callable[[bool], None],
     sibling: Published | None = None,
 ) -> Published:
     """Complete the manifest and write the version, unless it is there.
 
-    `entries` are what it needs of the store. `check_tokens` is called unless the version is current and whole, and
-    is told whether exports are about to be taken from the store.
+    `entries` are what it needs of the store. `pages` makes its report and what that links to, which do not decide
+    the version. `check_tokens` is called unless the version is current and whole, and is told whether
+    exports are about to be taken from the store.
     """
     if not context.locked:  # that version was published once, and is to come out as it was
         refuse_useless_outputs(manifest, context.spec.blend)
@@ -86,9 +87,9 @@ def write_version(
     if is_new or is_checked:
         check_tokens(is_new)
     if is_new:
-        page = report().encode("utf-8", "replace")
-        manifest.files["report.html"] = sum_of_bytes(page)
-        _write_files(folder, manifest, contents | {"report.html": page}, store, sibling)
+        shown = pages()
+        manifest.files |= {name: sum_of_bytes(data) for name, data in shown.items()}
+        _write_files(folder, manifest, contents | shown, store, sibling)
     _set_aside_strays(output, folder, manifest)
     if manifest.stage:
         return Published(manifest, folder, is_new, concerns)
