@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
-from tokenblend.documents.loss_masks import token_mask
+from tokenblend.documents.loss_masks import masks_at_once, token_mask
 from tokenblend.documents.tokenizer.structures import SPACE_RULES
 from tokenblend.store.tokenizers import BACKEND
 
@@ -34,9 +34,19 @@ def test_no_second_tokenizing(tmp_path, monkeypatch, name, strips):
     tokenizer, rng = Tokenizer.from_str(json.dumps(structure)), random.Random(0)
     recipe = SimpleNamespace(dtype="<u2", engine="fast", tokenizer_folder=str(tmp_path))
     monkeypatch.delattr("tokenblend.documents.loss_masks.reference")
+    cases = []
     for _ in range(200):
         before, inside, after = ("".join(rng.choices(WORDS, k=rng.randint(1, 4))) for _ in range(3))
         text, start, end = before + inside + after, len(before), len(before + inside)
         encoding = tokenizer.encode(text)
-        mask = token_mask(recipe, text, np.array(encoding.ids, "<u2").tobytes(), [(start, end)], True)
+        if rng.random() < 0.1:
+            end = len(text) + 9  # as when `compat` has cut the text
+        ids = np.array(encoding.ids, "<u2").tobytes()
+        mask = token_mask(recipe, text, ids, [(start, end)], True)
         assert list(mask) == [first < end and last > start for first, last in encoding.offsets], (text, start, end)
+        cases.append((text, ids, [(start, end)], mask))
+
+    texts, ids, spans, masks = zip(*cases, strict=True)
+    together = masks_at_once(recipe, texts, ids, spans)
+    assert all(found in (mask, None) for found, mask in zip(together, masks, strict=True))
+    assert marks_spaces or together.count(None) < (150 if strips else 10)

@@ -4,6 +4,7 @@ import pytest
 
 from support import SMOL, reference
 from tokenblend.documents.chat.template import Template
+from tokenblend.documents.records import BadRecordError
 from tokenblend.errors import DataError
 
 MESSAGES = [{"role": "user", "content": " é<b> ", "items": [1, 2]}, {"role": "assistant", "content": "two\nlines"}]
@@ -31,6 +32,21 @@ def rendered(source, messages=MESSAGES):
 )
 def test_the_text_equals_that_of_transformers(source):
     assert rendered(source) == reference(SMOL).apply_chat_template(MESSAGES, chat_template=source, tokenize=False)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ ns.__dict__.items() }}",
+        "{{ ns['__class__'].mro() }}",
+        "{{ (ns | attr('__init__'))(a=2) }}",
+        "{{ '{0.__init__.__globals__}'.format(ns) }}",
+        "{% set ns.__class__ = 1 %}",
+    ],
+)
+def test_a_namespace_shows_only_its_values(source):
+    with pytest.raises(BadRecordError, match=r"unsafe|private name"):
+        rendered("{% set ns = namespace(a=1) %}" + source)
 
 
 def doubling(start, step):

@@ -129,7 +129,7 @@ def leaves(values: Iterable[Any], found: list[str] | None = None) -> list[str]:
             if value:
                 found.append(value)
         elif isinstance(value, dict):
-            leaves([value[key] for key in sorted(value)], found)
+            leaves(map(value.__getitem__, sorted(value)), found)
         elif isinstance(value, list):
             leaves(value, found)
         elif value not in (None, "", msgspec.UNSET):

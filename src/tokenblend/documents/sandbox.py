@@ -166,13 +166,20 @@ GROWTH: dict[str, Callable[[Any, Sequence[Any]], int]] = {
 
 
 class _Namespace(Namespace):
+    """Keeps its values as ordinary attributes, which Python finds several times faster than Jinja's class does."""
+
+    __getattribute__ = object.__getattribute__
+
+    def __init__(self, /, *arguments: Any, **values: Any) -> None:
+        self.__dict__.update(*arguments, **values)
+
     def __repr__(self) -> str:
         return "<Namespace>"  # its content can change after it has been paid for
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
             raise SecurityError(f"a namespace cannot hold the private name {name!r}")
-        super().__setitem__(name, value)
+        self.__dict__[name] = value
 
 
 class _DictMaker:
@@ -382,7 +389,8 @@ def render(template: jinja2.Template, variables: dict[str, Any], name: str) -> s
     """Render within the budget. A template that exceeds it fails the source, since it would on the next record too."""
     BUDGET.start(variables)
     try:
-        return template.render(variables)
+        context = template.new_context(template.globals | variables, shared=True)  # `render` would copy them twice
+        return template.environment.concat(template.root_render_func(context))
     except RecursionError:
         if _depth(variables) > _DEEP_INPUT:
             raise jinja2.TemplateError("the record is nested too deeply") from None

@@ -64,7 +64,8 @@ class Rendering:
 
     @property
     def is_incomplete(self) -> bool:
-        return any(kind.startswith("lost_") for kind in self.conversation.findings)
+        findings = self.conversation.findings
+        return bool(findings) and any(kind.startswith("lost_") for kind in findings)
 
 
 @functools.lru_cache(maxsize=64)

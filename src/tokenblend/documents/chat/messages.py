@@ -54,7 +54,7 @@ _ABOUT_TRAINING = re.compile(r"(?<![a-z])(?:train(?:ed|ing|able)?|loss|learn(?:a
 
 _TEXT_KEYS = {"content", "value", "tool_calls", "function_call", *REASONING_KEYS}
 
-_UNDERSTOOD_KEYS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "id", "type"}
+UNDERSTOOD_KEYS = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "id", "type"}
 
 _CONTENT_KEYS = {
     *("context", "contexts", "document", "documents", "passage", "passages", "input", "instruction", "text", "value"),
@@ -109,11 +109,12 @@ def _add(conversation: Conversation, written: Any, number: int, known_words: Con
         message["role"] = role
     elif message["role"] not in known_words:
         conversation.findings.setdefault("lost_role", message["role"][:60])
-    if thoughts := [message.pop(key) for key in REASONING_KEYS if key in message]:
+    if not message.keys().isdisjoint(REASONING_KEYS):
+        thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
         if not all(isinstance(thought, str) or not thought for thought in thoughts):
             raise BadRecordError(f"the reasoning of message {number} is not text")
         message["reasoning_content"] = "\n".join(dict.fromkeys(filter(None, thoughts)))
-    is_trained = _is_trained(message, conversation.findings)
+    is_trained = UNDERSTOOD_KEYS.issuperset(message) or _is_trained(message, conversation.findings)
     for key in ("tools", "functions"):
         if key in message and key not in known_words:
             conversation.tools = conversation.tools or read_tools(message.pop(key), wrapped=key == "functions")
@@ -129,7 +130,7 @@ def _add(conversation: Conversation, written: Any, number: int, known_words: Con
     results = _read_content(message, calls, conversation.findings, number)
     if calls:
         message["tool_calls"] = [_call(call, number) for call in calls]
-    for key in sorted(message.keys() - _UNDERSTOOD_KEYS):
+    for key in sorted(message.keys() - UNDERSTOOD_KEYS):
         if key in known_words:
             continue
         if message[key] and isinstance(message[key], str | list | dict):
@@ -147,7 +148,7 @@ def _add(conversation: Conversation, written: Any, number: int, known_words: Con
 
 def is_content(message: Message, key: str) -> bool:
     """Tell whether another key of a message holds something that is said, and not metadata such as a language."""
-    if key in _UNDERSTOOD_KEYS or not isinstance(message[key], str | list | dict):
+    if key in UNDERSTOOD_KEYS or not isinstance(message[key], str | list | dict):
         return False
     texts, content = leaves([message[key]]), message.get("content")
     repeats_content = isinstance(content, str) and all(text.strip() in content for text in texts)
@@ -178,7 +179,7 @@ def _with_role_and_content(written: Any, number: int) -> Message:
         message["content"] = message.pop("value")
     if not isinstance(message.get("role"), str):
         raise BadRecordError(f"message {number} has no `role` or `from`")
-    if len(message) > 1 and not written.keys() & _TEXT_KEYS:
+    if len(message) > 1 and _TEXT_KEYS.isdisjoint(written):
         # The text is under a name that the template would ignore.
         raise BadRecordError(f"message {number} has no `content`; it has: {', '.join(map(ascii, message))}")
     return message

@@ -5,10 +5,13 @@ gives the same text, so they show where the fragments are, whatever they say and
 """
 
 import functools
+import operator
 import re
 from dataclasses import dataclass
 from json.encoder import encode_basestring
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from tokenblend.documents.chat.dialect import is_parts
 from tokenblend.documents.chat.messages import Message
@@ -21,8 +24,10 @@ _MOST_SHAPES, _MOST_GAP_CHARS = 128, 8192
 
 _WORD = re.compile(r"\w")
 
+_ROLE, _OWNER_AND_KIND = operator.itemgetter("role"), operator.attrgetter("message", "kind")
 
-class Fragment(NamedTuple):
+
+class Fragment(msgspec.Struct, frozen=True, gc=False):
     message: int
     kind: str
     text: str
@@ -92,8 +97,11 @@ class _Marker:
             return call
         if "function" in call:
             return call | {"function": self._call(call["function"], number)}
-        kinds = (("name", CALL), ("arguments", ARGUMENT))
-        return call | {key: self._value(call[key], number, kind) for key, kind in kinds if key in call}
+        marked = dict(call)
+        for key, kind in (("name", CALL), ("arguments", ARGUMENT)):
+            if key in call:
+                marked[key] = self._value(call[key], number, kind)
+        return marked
 
     def _value(self, value: Any, number: int, kind: str) -> Any:
         if isinstance(value, str):
@@ -115,8 +123,8 @@ class _Marker:
         core = text.strip()
         if not core:
             return text
-        marked = self._mark(core, number, kind)
-        return marked if len(core) == len(text) else text.replace(core, marked, 1)
+        start = text.index(core[0])
+        return f"{text[:start]}{self._mark(core, number, kind)}{text[start + len(core) :]}"
 
     def _mark(self, text: str, number: int, kind: str) -> str:
         self.fragments.append(Fragment(number, kind, text))
@@ -130,7 +138,7 @@ def trace(template: Template, messages: list[Message], tools: Any, text: str, kn
         marker = _Marker(sign, _tag_pattern(template.sought_tags), marks_empty=is_first)
         try:
             marked = marker.messages(messages, share_marks=not is_first)
-            shape = (*[message["role"] for message in messages], *[fragment[:2] for fragment in marker.fragments])
+            shape = (*map(_ROLE, messages), *map(_OWNER_AND_KIND, marker.fragments))
             placed = _by_known_gaps(known.get(shape, ()), marker.fragments, text) if is_first else None
             if placed:
                 return Trace(placed, [], [])

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenblend.documents.chat.conversations import KWARGS_FIELD, Adapted, ConversationRenderer, Rendering
 from tokenblend.documents.chat.dialect import is_parts, think_block
-from tokenblend.documents.chat.messages import Conversation, Message, is_content, parsed_if_json, usual_role
+from tokenblend.documents.chat.messages import (
+    UNDERSTOOD_KEYS,
+    Conversation,
+    Message,
+    is_content,
+    parsed_if_json,
+    usual_role,
+)
 from tokenblend.documents.findings import KEPT
 from tokenblend.documents.kinds.kind import (
     DroppedRecordError,
@@ -42,11 +49,10 @@ class RenderedConversation(RenderedText):
 
     def identity(self) -> str:
         """Give the content, with who says what, and which turns are flagged."""
-        flagged = self.conversation.flagged
-        return self._joined(
-            [_said(message), usual_role(message), "untrained" if number in flagged else ""]
-            for number, message in enumerate(self.conversation.messages)
-        )
+        flagged, turns = self.conversation.flagged, []
+        for number, message in enumerate(self.conversation.messages):
+            turns += _said(message), usual_role(message), "untrained" if number in flagged else ""
+        return self._joined(turns)
 
     def prompts(self) -> tuple[str, str]:
         asked, questions = [], []
@@ -111,8 +117,9 @@ class ConversationKind(RecordKind):
 
     def as_messages(self, field: str, items: list[Any]) -> list[Any]:
         """Read a field that holds a whole conversation: as messages, or as texts that take turns."""
-        if not all(isinstance(item, str) and not item.lstrip().startswith("{") for item in items):
-            return items
+        for item in items:
+            if not isinstance(item, str) or item.lstrip().startswith("{"):
+                return items
         if self.recipe.content_type != "messages":
             raise BadRecordError(
                 f"`{field}` is a list of texts; set `content_type: messages` if user and assistant take turns in "
@@ -155,9 +162,11 @@ class ConversationKind(RecordKind):
 
     def render_each(self, line: int, conversations: list[Adapted], finds_turns: bool) -> list[Rendering]:
         """Render the conversations of one record, and count each of their findings once."""
-        renderings = [self._renderer.render(adapted, finds_turns) for adapted in conversations]
-        findings = {name: detail for each in renderings for name, detail in each.conversation.findings.items()}
-        if any(rendering.is_incomplete for rendering in renderings) and self.recipe.chat.unrendered == "drop":
+        renderings, findings = [], {}
+        for adapted in conversations:
+            renderings.append(self._renderer.render(adapted, finds_turns))
+            findings |= adapted.conversation.findings
+        if findings and self.recipe.chat.unrendered == "drop" and any(each.is_incomplete for each in renderings):
             first_loss = next(name for name in findings if name.startswith("lost_"))  # so that the counts add up
             self.tally.note(first_loss, line, findings[first_loss])
             raise DroppedRecordError("not_rendered")
@@ -182,7 +191,7 @@ def _said(message: Message) -> Any:
     if reasoning := message.get("reasoning_content"):
         content = think_block(reasoning) + "\n".join(leaves([content]))
     calls = message.get("tool_calls")
-    others = [message[key] for key in sorted(message) if is_content(message, key)]
+    others = [message[key] for key in sorted(message.keys() - UNDERSTOOD_KEYS) if is_content(message, key)]
     return [others, content, list(map(_called, calls)) if isinstance(calls, list) else calls]
 
 
