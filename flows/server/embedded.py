@@ -59,6 +59,7 @@ class EmbeddedServer:
         self._host, self._port, self._full = host, port, full
 
     def __enter__(self) -> Self:
+        self.password = choose_password(for_ui=self._full)
         require_own_home()
         try:
             # Bound here, so that no other process can take the port while the child starts.
@@ -71,7 +72,6 @@ class EmbeddedServer:
             ) from None
         host = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}.get(self._host, self._host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        self.password = choose_password()
         self.server = Server(f"{self.url}/api", self.password)
         self._resources = contextlib.ExitStack()
         self.password_file = self._resources.enter_context(keeping_password(self.server))

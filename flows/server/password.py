@@ -6,12 +6,18 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
+from tokenblend.errors import BlendFileError
 from tokenblend.flows.server.discovery import Server, password_file, prefect_setting
 
 
-def choose_password() -> str:
+def choose_password(for_ui: bool) -> str:
     """Take the user's, or make a new one: a browser goes on sending an old one to whoever takes the port next."""
     chosen = prefect_setting("PREFECT_SERVER_API_AUTH_STRING", "server", "api", "auth_string")
+    if for_ui and chosen and max(chosen) > "\xff":
+        raise BlendFileError(
+            "PREFECT_SERVER_API_AUTH_STRING has a character outside Latin-1, which the sign-in page of Prefect's UI "
+            "cannot send. Choose another password."
+        )
     return chosen or f"tokenblend:{secrets.token_hex(16)}"
 
 

@@ -56,6 +56,7 @@ def main(descriptor: str, database_path: str, full: str) -> None:
     from prefect.server.api.server import create_app
     from prefect.server.database.dependencies import set_database_config
 
+    from tokenblend.flows.server.accents import accepting_accents
     from tokenblend.flows.server.busy import PatientSqlite, waiting_while_busy
 
     if own_database:
@@ -64,7 +65,7 @@ def main(descriptor: str, database_path: str, full: str) -> None:
     app = create_app(ephemeral=full != "1")
     gc.freeze()
     gc.enable()
-    config = uvicorn.Config(waiting_while_busy(app), log_level="warning", access_log=False)
+    config = uvicorn.Config(accepting_accents(waiting_while_busy(app)), log_level="warning", access_log=False)
     uvicorn.Server(config).run([socket.socket(fileno=int(descriptor))])
 
 

@@ -22,7 +22,7 @@ from prefect.settings import (
     temporary_settings,
 )
 
-from tokenblend.errors import TokenblendError, redact
+from tokenblend.errors import TokenblendError, http_status, redact
 from tokenblend.flows.server.discovery import Server
 from tokenblend.flows.server.embedded import EmbeddedServer
 from tokenblend.flows.server.liveness import mark_killed_runs, owner_tag
@@ -70,10 +70,14 @@ def check_server(api_url: str) -> None:
             client.read_flow_runs(limit=1)
         except Exception as error:
             reason = (str(error) or type(error).__name__).splitlines()[0]
+            fix = (
+                "Start it, set PREFECT_API_AUTH_STRING if it has a password or PREFECT_API_KEY for Prefect Cloud, or "
+                "unset PREFECT_API_URL to use an embedded one."
+            )
+            if http_status(error) == 500 and not (PREFECT_API_AUTH_STRING.value() or "").isascii():
+                fix = "Prefect's own server cannot check a password outside ASCII. Give it one without such letters."
             raise TokenblendError(
-                f"Cannot use the Prefect server at {redact(api_url)}: {redact(reason)}. Start it, "
-                "set PREFECT_API_AUTH_STRING if it has a password or PREFECT_API_KEY for Prefect Cloud, or unset "
-                "PREFECT_API_URL to use an embedded one."
+                f"Cannot use the Prefect server at {redact(api_url)}: {redact(reason)}. {fix}"
             ) from None
 
 

@@ -34,7 +34,7 @@ def test_a_runs_server_wants_a_password_that_only_its_user_reads(project):
             assert open_sockets(url, None) == [] and "/events/in" in open_sockets(url, password)
         said = run.finish() + run.err
     secret = password.partition(":")[2]
-    assert secret not in said
+    assert len(secret) == 32 and secret not in said
     assert [file for file in project.root.rglob("*") if file.is_file() and secret.encode() in file.read_bytes()] == []
 
 
@@ -64,4 +64,4 @@ def test_a_password_in_prefects_settings_is_used(tmp_path, monkeypatch, file, co
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path))
     (tmp_path / file).write_text(content)
-    assert choose_password() == "me:open sesame"
+    assert choose_password(for_ui=True) == "me:open sesame"
