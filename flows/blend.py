@@ -6,9 +6,9 @@ from pathlib import PurePosixPath
 from typing import Any
 from uuid import UUID
 
-import coolname.data
 from prefect import Flow, flow, get_client, get_run_logger
 from prefect.client.schemas.objects import FlowRun, State
+from prefect.context import FlowRunContext
 from prefect.exceptions import FailedRun
 from prefect.runtime import deployment, flow_run
 from prefect.states import Completed, Crashed, Failed
@@ -17,6 +17,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError, explain, explaining, redact
 from tokenblend.experiments.variants import as_sweep
 from tokenblend.flows.dag import run_dag
+from tokenblend.flows.form import result_with_fields, with_fields
 from tokenblend.flows.result import Outcome, result_of
 from tokenblend.flows.runners import SOURCES_AT_ONCE, HeadStart
 from tokenblend.flows.server.discovery import Server
@@ -27,11 +28,13 @@ from tokenblend.flows.server.waiting import skipping_old_ticks
 from tokenblend.flows.server.watchdog import stop_watching, watched
 from tokenblend.fs.folder import Folder
 from tokenblend.report.page import load_templates
+from tokenblend.results import BlendResult
 from tokenblend.run.context import Context, make_context
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.code import keys_that_run_code
 from tokenblend.spec.loading import load_spec
-from tokenblend.tasks.artifacts import publish_outcome, remove_artifacts
+from tokenblend.tasks.artifacts import describe_failure, describe_result, headline, write_summary
+from tokenblend.tasks.events import emit_events
 from tokenblend.tasks.logs import logging_to_run
 from tokenblend.tasks.progress import showing_progress
 from tokenblend.tasks.steps import TaskRunner, plain_name
@@ -41,19 +44,20 @@ TRUST_TAG = "trust-code"
 """On a deployment that was made with --trust-code. It is no parameter, since whoever starts a run can set those."""
 
 
+def _blend_name(blend: str) -> str:
+    return PurePosixPath(redact(blend).removesuffix("?***")).stem
+
+
 def _run_name() -> str:
-    """Name a run after its blend and its time, unless someone has named it."""
-    if (given := flow_run.get_name()) and not _is_made_up(given):
-        return given
-    blend = PurePosixPath(flow_run.get_parameters()["blend"]).stem
+    """Name a run after its blend and its time, unless someone may have named it.
+
+    A typed name cannot be told from one that Prefect made up, so a run that someone asks of a deployment keeps its own.
+    """
+    context = FlowRunContext.get()
+    if context and (run := context.flow_run) and run.deployment_id and not run.auto_scheduled:
+        return run.name
+    blend = _blend_name(flow_run.get_parameters()["blend"])
     return plain_name(f"{blend} {flow_run.get_scheduled_start_time():%Y-%m-%d %H:%M:%S}")
-
-
-def _is_made_up(name: str) -> bool:
-    """Tell whether a name is one of Prefect's, such as brave-otter."""
-    sections: dict[str, Any] = coolname.data.config
-    known = {word for section in sections.values() for word in section.get("words", ())}
-    return len(words := name.split("-")) == 2 and known.issuperset(words)
 
 
 def _after_crash(flow: Flow[..., Any], flow_run: FlowRun, state: State) -> None:
@@ -80,6 +84,11 @@ def prepare_blend(
     target_tokens: str | None = "",
     variants: int | None = 0,
     weights: str | None = "",
+    around: str | None = "",
+    sweep_seed: int | None = None,
+    target_documents: str | None = "",
+    output_dir: str | None = "",
+    workers: int | None = 0,
 ) -> State:
     """Tokenize what a blend still needs, and publish it.
 
@@ -88,28 +97,57 @@ def prepare_blend(
         only: Prepare just these sources. The blend is published once all of its sources are complete.
         force: Recompute, and repair what differs.
         target_tokens: A budget in place of the file's, such as 10B.
-        variants: Prepare a sweep of so many weightings, in place of the blend itself.
+        variants: Prepare a sweep of so many weightings, in place of the blend itself. It counts those of all rounds.
         weights: Prepare a sweep of the weightings in this CSV file, as the worker sees it.
+        around: Draw a sweep's new variants around this proposal, such as /data/fitted.yaml.
+        sweep_seed: For a sweep's draws, in place of the blend's seed.
+        target_documents: A budget in documents in place of the file's, such as 50k.
+        output_dir: Publish to this absolute path or URL in place of the file's. The store stays the same.
+        workers: So many processes in place of the file's number.
     """
     end_with_serve()
     logging.getLogger("prefect.flow_runs").addFilter(_is_first_report)
-    run_id = UUID(flow_run.get_id())
+    logging.getLogger("tokenblend").setLevel(logging.INFO)  # for an export's progress
+    run_id, blend = UUID(flow_run.get_id()), blend.strip()
     deployment_id = deployment.get_id()
     skipping = skipping_old_ticks(UUID(deployment_id)) if deployment_id else contextlib.nullcontext()
-    with explaining(), logging_to_run(), watched(run_id), skipping:
-        _tidy_up(run_id)
-        spec = _load_for_run(blend, {"target_tokens": target_tokens or None}, deployment_id)
-        spec = as_sweep(spec, variants or None, weights or None) if variants or weights else spec
-        # The UI's Retry repeats the parameters, and must not force again what the first try finished.
-        context = make_context(spec, [name for name in only or [] if name], force and flow_run.get_run_count() <= 1)
-        with context.opened():
-            with showing_progress(spec.name, context.progress):
-                outcome = _run_tasks(context, TaskRunner())
-            return _report(context, outcome)
+    overrides = {
+        "target_tokens": _typed(target_tokens),
+        "target_documents": _typed(target_documents),
+        "output_dir": _typed(output_dir),
+        "workers": workers or None,
+    }
+    sweep = (variants or None, _typed(weights), sweep_seed, _typed(around))
+    try:
+        with explaining(), logging_to_run(), watched(run_id), skipping:
+            _tidy_up(run_id)
+            spec = _load_for_run(blend, overrides, deployment_id)
+            spec = as_sweep(spec, *sweep) if any(value is not None for value in sweep) else spec
+            # The UI's Retry repeats the parameters, and must not force again what the first try finished.
+            force = force and flow_run.get_run_count() <= 1
+            context = make_context(spec, list(filter(None, map(_typed, only or []))), force)
+            with context.opened():
+                with showing_progress(run_id, spec.name, context.progress):
+                    outcome = _run_tasks(context, TaskRunner(reword=with_fields))
+                return _report(context, result_with_fields(result_of(context, outcome)))
+    except TokenblendError as error:
+        get_run_logger().debug("%s", error.trace)
+        message = with_fields(str(error))
+        write_summary(run_id, _blend_name(blend), describe_failure(message))
+        return _failed(message)
+
+
+def _typed(text: str | None) -> str | None:
+    """The form's fields are text areas, in which Enter adds a line."""
+    return (text or "").strip() or None
 
 
 def _load_for_run(blend: str, overrides: dict[str, Any], deployment_id: str | None) -> Spec:
     """Let a deployment run code only for its own blend: a run's parameters can name any file that the worker reads."""
+    if output_dir := overrides.get("output_dir"):
+        if not output_dir.startswith(("/", "~")) and "://" not in output_dir:  # a worker deletes the folder it ran in
+            raise BlendFileError(f"`output_dir` is {output_dir}. Give an absolute path or a URL.")
+        overrides = overrides | {"store": load_spec(blend).store}
     spec = load_spec(blend, overrides)
     code_key = next(keys_that_run_code(spec.blend.model_dump(exclude_unset=True)), None)
     if not (deployment_id and code_key):
@@ -121,7 +159,12 @@ def _load_for_run(blend: str, overrides: dict[str, Any], deployment_id: str | No
             f"`{code_key}` in {redact(blend)} runs code, and this deployment was made for another blend. Give it one "
             "of its own, with `tokenblend serve` or `tokenblend deploy`."
         )
-    return load_spec(blend, overrides | {"trust_code": True}) if TRUST_TAG in deployed.tags else spec
+    if spec.foreign_code and TRUST_TAG not in deployed.tags:
+        raise BlendFileError(
+            f"{redact(spec.foreign_code)} runs code or gets a secret. If you have read it and trust it, make the "
+            "deployment again with `tokenblend serve --trust-code` or `tokenblend deploy --trust-code`."
+        )
+    return load_spec(blend, overrides | {"trust_code": True}) if spec.foreign_code else spec
 
 
 def run_flow_here(
@@ -138,10 +181,10 @@ def run_flow_here(
         # An embedded server has no UI and no automations, and a later `serve` would take its silence for a death.
         with logging_to_run(), contextlib.ExitStack() as shown:
             if not embedded:
-                shown.enter_context(watched(UUID(flow_run.get_id())))
-                shown.enter_context(showing_progress(context.spec.name, context.progress))
+                shown.enter_context(watched(run_id := UUID(flow_run.get_id())))
+                shown.enter_context(showing_progress(run_id, context.spec.name, context.progress))
             outcomes.append(_run_tasks(context, runner))
-        return _report(context, outcomes[0])
+        return _report(context, result_of(context, outcomes[0]))
 
     spec, target = context.spec, context.spec.blend.target_tokens
     only = list(context.wanted) if len(context.wanted) < len(spec.sources) else None
@@ -162,7 +205,6 @@ def _tidy_up(run_id: UUID) -> None:
     """Leave in the UI only what is still true: of this run's earlier tries, and of runs that were killed."""
     try:
         if flow_run.get_run_count() > 1:
-            remove_artifacts(run_id)
             end_tasks(run_id, Crashed(message="This try was killed, and the run was started again."))
         mark_killed_runs()
     except Exception as error:  # the blend's fate does not depend on its picture
@@ -177,14 +219,15 @@ def _run_tasks(context: Context, runner: TaskRunner) -> Outcome:
         raise
 
 
-def _report(context: Context, outcome: Outcome) -> State:
-    """Show the outcome in the UI, and give the flow run's final state."""
-    result = result_of(context, outcome)
-    publish_outcome(context.spec.name, result, context.switches.superseded(Folder(context.spec.blend.output_dir)))
+def _report(context: Context, result: BlendResult) -> State:
+    """Send the result's events, show it in the UI, and give the flow run's final state."""
+    emit_events(context.spec.name, result, context.switches.superseded(Folder(context.spec.blend.output_dir)))
+    write_summary(UUID(flow_run.get_id()), context.spec.name, describe_result(result))
     for warning in result.warnings:
         get_run_logger().warning("%s", warning)
     if result.status == "failed":
-        return Failed(message=str(BlendFailed(result)))
+        return _failed(str(BlendFailed(result)))
+    get_run_logger().info("%s.", headline(result))
     if not (result.version or result.variants):
         return Completed(name="NotPublished", message=result.warnings[-1])
     what = result.version or counted(len(result.variants), "variant")
@@ -193,6 +236,12 @@ def _report(context: Context, outcome: Outcome) -> State:
     return Completed(name="Published", message=f"Published {what}")
 
 
+def _failed(message: str) -> State:
+    """Prefect logs a final state at the level INFO, so a filter for errors would show nothing."""
+    get_run_logger().error("%s", message)
+    return Failed(message=message)
+
+
 def _is_first_report(record: logging.LogRecord) -> bool:
     """Filter out Prefect's repeat of a failure that the run has explained, which comes with a traceback."""
-    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun | TokenblendError))
+    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))

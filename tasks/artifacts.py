@@ -1,25 +1,29 @@
-"""What Prefect's UI shows of a run, and the events that automations can act on."""
+"""A run's one artifact in Prefect's UI: a summary that is rewritten in place, through all of the run's tries.
+
+An open Artifacts tab never refreshes. So the card says nothing that could become untrue, and its link stays alive.
+"""
 
 import contextlib
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from uuid import UUID
 
 from prefect import get_client
-from prefect.artifacts import create_markdown_artifact, create_table_artifact
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter
-from prefect.events import emit_event
+from prefect.client.schemas.objects import Artifact
 
-from tokenblend.errors import TokenblendError
 from tokenblend.hashing import key_of
 from tokenblend.results import BlendResult, SourceResult
-from tokenblend.store.manifest import open_version
-from tokenblend.tools.args import arguments_for
 from tokenblend.wording import counted, short_count, some_of
 
-_FOLDER = re.compile(r"(?:^|(?<= ))(?:\w+:/)?/\S*/(?=\S)")
+RUNNING = "**Running.**"
+"""Starts a summary until its run has ended."""
+_CARD = "Open for progress and result"
 _MOST_VARIANTS = 100
+_MOST_ROWS = 200
 
 
 def artifact_key(*words: str) -> str:
@@ -36,56 +40,47 @@ def as_text(text: str) -> str:
     return fence + padding + re.sub(r"[\r\n]+", " ", text) + padding + fence
 
 
-def delete_artifacts(ids: list[UUID]) -> None:
-    for id in ids:
-        with get_client(sync_client=True) as client:
-            client.delete_artifact(id)
+def as_table(sources: Mapping[str, Mapping[str, str]]) -> str:
+    """Lay out each source's cells, by column. A `|` would end a cell even in a code span, so it gets a look-alike."""
+    if not sources:
+        return ""
+    columns = ["Source", *next(iter(sources.values()))]
+    rows = [[as_text(name).replace("|", "\N{DIVIDES}"), *cells.values()] for name, cells in sources.items()]
+    lines = [f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows[:_MOST_ROWS])]
+    return "\n".join(lines) + (f"\n\nAnd {len(rows) - _MOST_ROWS:,} more." if len(rows) > _MOST_ROWS else "")
 
 
-def remove_artifacts(run_id: UUID) -> None:
-    with get_client(sync_client=True) as client:
-        found = client.read_artifacts(
-            artifact_filter=ArtifactFilter.model_validate({"flow_run_id": {"any_": [run_id]}})
-        )
-    delete_artifacts([artifact.id for artifact in found])
+def _summary_of(client: SyncPrefectClient, run_id: UUID) -> Artifact | None:
+    wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [run_id]}, "type": {"any_": ["markdown"]}})
+    return next(iter(client.read_artifacts(artifact_filter=wanted, limit=1)), None)
 
 
-def publish_outcome(blend: str, result: BlendResult, superseded: Sequence[str] = ()) -> None:
-    """Show the result, and send its events. `superseded` are the folders of earlier versions that got no event."""
-    _emit_events(blend, result, superseded)
-    rows, summary = _rows(result.sources), _summary(blend, result)
-    with contextlib.suppress(Exception):  # the blend's fate does not depend on its picture
-        if rows:
-            create_table_artifact(rows, artifact_key(blend, "sources"), "Each source's status")
-        create_markdown_artifact(summary, artifact_key(blend, "summary"), _headline(result))
+def write_summary(run_id: UUID, blend: str, text: str) -> None:
+    """A server that is down fails neither this nor `end_summary`: the blend's fate does not depend on its picture."""
+    with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+        if summary := _summary_of(client, run_id):
+            client.update_artifact(summary.id, ArtifactUpdate(data=text, description=_CARD))
+        else:
+            key = artifact_key(blend, "summary")
+            client.create_artifact(
+                ArtifactCreate(key=key, type="markdown", description=_CARD, data=text, flow_run_id=run_id)
+            )
 
 
-def _rows(sources: list[SourceResult]) -> list[dict[str, object]]:
-    """Describe the sources. The UI shows ten rows of about 80 characters, so errors come first, and are shortened."""
-    has_errors = any(source.error for source in sources)
-    has_teacher = any(source.teacher_tokens_computed or source.teacher_tokens_reused for source in sources)
-    return [
-        ({"error": ""} if has_errors else {})
-        | {
-            "source": source.name,
-            "status": source.status,
-            "tokens": f"{source.tokens:,}",
-            "chunks tokenized": source.chunks_tokenized,
-            **({"teacher tokens computed": f"{source.teacher_tokens_computed:,}"} if has_teacher else {}),
-            "dropped": ", ".join(f"{count:,} {reason}" for reason, count in source.dropped.items()),
-            "error": _file_and_reason(source.error or ""),
-        }
-        for source in sorted(sources, key=lambda source: not source.error)
-    ]
+def end_summary(run_id: UUID, ending: str) -> None:
+    """Say that a run has ended without a result, above how far it got."""
+    with contextlib.suppress(Exception), get_client(sync_client=True) as client:
+        if (summary := _summary_of(client, run_id)) and (text := str(summary.data)).startswith(RUNNING):
+            ended = f"**{ending}.** Finished work is kept for the next run.{text.removeprefix(RUNNING)}"
+            client.update_artifact(summary.id, ArtifactUpdate(data=ended))
 
 
-def _file_and_reason(error: str) -> str:
-    """Keep the first bad record that an error lists, and no folders. The summary has it whole."""
-    first, *records = error.split("\n  ")
-    return _FOLDER.sub("", records[0] if records else first)
+def describe_failure(error: str) -> str:
+    """An error's later lines, such as its bad records, become a list."""
+    return "**Failed:** " + "\n\n- ".join(as_text(line.strip()) for line in error.splitlines() if line.strip())
 
 
-def _headline(result: BlendResult) -> str:
+def headline(result: BlendResult) -> str:
     if not (result.version or result.variants):
         failed = sum(source.status == "failed" for source in result.sources)
         return f"{counted(failed, 'source')} failed. Nothing was published" if failed else "Nothing was published"
@@ -93,28 +88,42 @@ def _headline(result: BlendResult) -> str:
     warned = f", {counted(len(result.warnings), 'warning')}" if result.warnings else ""
     ending = ", and then failed" if result.status == "failed" else ""
     verb = "Published" if result.changed else "Unchanged:"
-    return f"{verb} {short_count(result.tokens)} tokens, {what}{warned}{ending}"
+    return f"{verb} {what} from {short_count(result.tokens)} prepared tokens{warned}{ending}"
 
 
-def _summary(blend: str, result: BlendResult) -> str:
+def describe_result(result: BlendResult) -> str:
     arguments = result.trainer_arguments | {
         f"{name}, stage {as_text(stage.name)}": text
         for stage in result.stages
         for name, text in stage.trainer_arguments.items()
     }
-    lines = [f"## {as_text(blend)}", f"{_headline(result)}. The output folder is {as_text(result.output_dir)}."]
+    lines = [f"**{headline(result)}.** The output folder is {as_text(result.output_dir)}."]
+    lines += [describe_failure(f"source {one.name}: {one.error}") for one in result.sources if one.error]
     if result.error:
-        lines.append(f"**Failed:** {as_text(result.error)}")
-    lines += [
-        f"**Failed:** {as_text(source.name)}: {as_text(source.error)}" for source in result.sources if source.error
-    ]
+        lines.append(describe_failure(result.error))
+    lines += [f"**Warning:** {as_text(warning)}" for warning in result.warnings]
+    lines.append(_sources_table(result.sources))
     lines += [f"**Changed:** {as_text(change)}" for change in result.changes]
     if result.content_id:
         lines.append(f"**Content id:** {result.content_id}")
-    lines += [f"**Warning:** {as_text(warning)}" for warning in result.warnings]
     lines += _variant_lines(result)
     lines += [f"**{name}:**\n\n{textwrap.indent(text, '    ', bool)}" for name, text in arguments.items()]
-    return "\n\n".join(lines)
+    return "\n\n".join(filter(None, lines))
+
+
+def _sources_table(sources: Sequence[SourceResult]) -> str:
+    has_teacher = any(source.teacher_tokens_computed or source.teacher_tokens_reused for source in sources)
+    rows = {
+        source.name: {
+            "Status": source.status,
+            "Tokens": f"{source.tokens:,}",
+            "Chunks tokenized": f"{source.chunks_tokenized:,}",
+            **({"Teacher's tokens computed": f"{source.teacher_tokens_computed:,}"} if has_teacher else {}),
+            "Dropped": ", ".join(f"{count:,} {reason}" for reason, count in source.dropped.items()),
+        }
+        for source in sorted(sources, key=lambda source: not source.error)
+    }
+    return as_table(rows)
 
 
 def _variant_lines(result: BlendResult) -> Iterator[str]:
@@ -124,22 +133,3 @@ def _variant_lines(result: BlendResult) -> Iterator[str]:
         yield f"**{what}** {as_text(variant.name)}, seed {variant.seed}: {some_of(shares, 8)}"
     if result.variants:
         yield f"{as_text(f'{result.output_dir}/report.html')} compares all {len(result.variants):,}."
-
-
-def _emit_events(blend: str, result: BlendResult, superseded: Sequence[str]) -> None:
-    resource = {"prefect.resource.id": f"tokenblend.blend.{blend}", "prefect.resource.name": blend}
-
-    def announce(version: str | None, tokens: int, arguments: dict[str, str]) -> None:
-        payload = {"version": version, "output_dir": result.output_dir, "tokens": tokens}
-        emit_event("tokenblend.blend.published", resource, payload=payload | {"trainer_arguments": arguments})
-
-    for source in result.sources:
-        if source.error:
-            emit_event("tokenblend.source.failed", resource, payload={"source": source.name, "error": source.error})
-    for folder in superseded:
-        with contextlib.suppress(TokenblendError):  # it is gone, so there is nothing to train on
-            manifest = open_version(folder)[1]
-            announce(manifest.version, manifest.tokens, arguments_for(folder).trainer_arguments)
-    # After a failed write the files at the top may be stale. The run that mends them sends the event.
-    if result.changed and result.status == "complete":
-        announce(result.version, result.tokens, result.trainer_arguments)

@@ -1,62 +1,72 @@
-"""A progress card in Prefect's UI for each source at work. One thread updates them all, at a bounded rate."""
+"""How far a run is, in its summary and in its log. Of the two, only the log refreshes in an open page."""
 
 import contextlib
+import datetime
 import threading
-from collections.abc import Mapping
-from typing import cast
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from uuid import UUID
 
-from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect import get_run_logger
 
 from tokenblend.background import alongside
 from tokenblend.limits import LIMITS
 from tokenblend.run.progress import BUSY_STAGES, SourceProgress
-from tokenblend.tasks.artifacts import artifact_key, as_text, delete_artifacts
+from tokenblend.tasks.artifacts import RUNNING, as_table, end_summary, write_summary
 
-_MOST_CARDS = 16
-
-
-def describe(name: str, progress: SourceProgress) -> str:
-    """Word a card. The name is last, since the UI cuts a long line short."""
-    return f"{progress.fraction:.0%} · {progress.describe_tokens()} · {progress.stage} · {as_text(name)}"
+_MOST_IN_A_LINE = 8
+_LONGEST_PAUSE_SECONDS = 300
 
 
-class _Cards:
-    def __init__(self, blend: str, sources: Mapping[str, SourceProgress]) -> None:
-        self._blend, self._sources = blend, sources
-        self._shown: dict[str, tuple[UUID, str]] = {}
-        """By source, the one that has waited longest first: its card, and what that says."""
-
-    def send_one(self) -> None:
-        """Make the one request that is most due."""
-        new = [
-            name for name, source in self._sources.items() if source.stage in BUSY_STAGES and name not in self._shown
-        ]
-        done = [name for name in self._shown if self._sources[name].stage not in BUSY_STAGES]
-        if new and len(self._shown) < _MOST_CARDS:
-            text, key = describe(new[0], self._sources[new[0]]), artifact_key(self._blend, new[0], "progress")
-            card = create_progress_artifact(100 * self._sources[new[0]].fraction, key, text)
-            self._shown[new[0]] = (cast(UUID, card), text)
-        elif new and done:
-            delete_artifacts([self._shown.pop(done[0])[0]])
-        elif stale := [name for name, (_, text) in self._shown.items() if text != describe(name, self._sources[name])]:
-            card, text = self._shown.pop(stale[0])[0], describe(stale[0], self._sources[stale[0]])
-            self._shown[stale[0]] = (card, text)
-            update_progress_artifact(card, 100 * self._sources[stale[0]].fraction, text)
-
-    def remove_all(self) -> None:
-        delete_artifacts([card for card, _ in self._shown.values()])
+def _how_far(source: SourceProgress) -> str:
+    if source.stage in ("waiting", "failed", "skipped"):
+        return ""
+    if source.stage not in ("reading", "tokenizing", "annotating"):
+        return source.describe_tokens()
+    left = source.seconds_left
+    return f"{source.fraction:.0%}, {source.describe_tokens()}" + (
+        f", {datetime.timedelta(seconds=round(left))} left" if left else ""
+    )
 
 
-def showing_progress(blend: str, sources: Mapping[str, SourceProgress]) -> contextlib.AbstractContextManager[None]:
-    """Show the cards during the block; the summary then takes their place. A server that is down does not fail it."""
-    cards = _Cards(blend, sources)
+def log_line(sources: Mapping[str, SourceProgress]) -> str:
+    """Describe the first few sources at work, and count the others by stage."""
+    busy = [name for name, source in sources.items() if source.stage in BUSY_STAGES][:_MOST_IN_A_LINE]
+    others = Counter(source.stage for name, source in sources.items() if name not in busy)
+    lines = [f"{name}: {sources[name].stage}, {_how_far(sources[name])}" for name in busy]
+    if others:
+        counts = ", ".join(f"{count:,} {stage}" for stage, count in others.items())
+        lines.append(f"{'Other sources' if busy else 'Sources'}: {counts}")
+    return "\n".join(lines)
+
+
+def _summary(sources: Mapping[str, SourceProgress]) -> str:
+    rows = {
+        name: {"Status": source.stage, "Progress": _how_far(source)}
+        for name, source in sorted(sources.items(), key=lambda item: item[1].stage not in (*BUSY_STAGES, "failed"))
+    }
+    return f"{RUNNING} At {datetime.datetime.now(datetime.UTC):%Y-%m-%d %H:%M:%S} UTC:\n\n{as_table(rows)}"
+
+
+@contextlib.contextmanager
+def showing_progress(run_id: UUID, blend: str, sources: Mapping[str, SourceProgress]) -> Iterator[None]:
+    """Report during the block, less often as the run goes on: the server keeps a line and an event of each report."""
+    logger = get_run_logger()
 
     def keep_up(done: threading.Event) -> None:
-        while not done.wait(LIMITS.progress_request_seconds):
-            with contextlib.suppress(Exception):
-                cards.send_one()
-        with contextlib.suppress(Exception):
-            cards.remove_all()
+        started = due = time.monotonic()
+        logged = log_line(sources)
+        write_summary(run_id, blend, _summary(sources))
+        while not done.wait(LIMITS.progress_seconds):
+            if (now := time.monotonic()) >= due and (line := log_line(sources)) != logged:
+                logger.info("%s", line)
+                write_summary(run_id, blend, _summary(sources))
+                logged, due = line, now + min((now - started) / 5, _LONGEST_PAUSE_SECONDS)
 
-    return alongside(keep_up)
+    try:
+        with alongside(keep_up):
+            yield
+    except BaseException:
+        end_summary(run_id, "Stopped")
+        raise

@@ -28,7 +28,9 @@ def plain_name(name: str) -> str:
     return name.replace("{", "(").replace("}", ")")
 
 
-def _run_step(step: Step[Any], started: Future[Any] | None, inputs: list[object]) -> State:
+def _run_step(
+    step: Step[Any], started: Future[Any] | None, inputs: list[object], reword: Callable[[str], str]
+) -> State:
     """`started` is a run of the step that began before Prefect did. `inputs` only draw the task's edges."""
     try:
         if task_run.get_run_count() > 1:
@@ -37,11 +39,14 @@ def _run_step(step: Step[Any], started: Future[Any] | None, inputs: list[object]
             output = started.result()
         else:
             output = step.run()
-    except TokenblendError:
+    except TokenblendError as error:
         if step.context.stopped.is_set():  # its workers were killed, which is no failure
             return Cancelled(message="The run was stopped.")
+        error.args = (reword(str(error)),)
         raise
-    return Completed(name="Cached" if step.was_cached(output) else "Completed", data=output)
+    # The run's log shows the message, and would not say otherwise which task has finished.
+    name = "Cached" if step.was_cached(output) else "Completed"
+    return Completed(name=name, message=task_run.get_name(), data=output)
 
 
 def _is_worth_retrying(task: Task[..., Any], run: TaskRun, state: State) -> bool:
@@ -75,8 +80,13 @@ class _Submitted:
 
 
 class TaskRunner:
-    def __init__(self, take_started: Callable[[Step[Any]], Future[Any] | None] = lambda _: None) -> None:
-        self._take_started = take_started
+    def __init__(
+        self,
+        take_started: Callable[[Step[Any]], Future[Any] | None] = lambda _: None,
+        reword: Callable[[str], str] = lambda message: message,
+    ) -> None:
+        """`reword` is for a step's error, which Prefect shows on its task and in the log."""
+        self._take_started, self._reword = take_started, reword
         self._makers: _Makers = {}
         self.submitted = 0
 
@@ -85,7 +95,7 @@ class TaskRunner:
         inputs = [self._makers[id(value)][1] for value in _values(step) if id(value) in self._makers]
         self.submitted += 1
         # Quoted, or Prefect would walk through the whole blend for each task.
-        future = named.submit(quote(step), quote(self._take_started(step)), inputs)
+        future = named.submit(quote(step), quote(self._take_started(step)), inputs, self._reword)
         return _Submitted(future, self._makers)
 
 

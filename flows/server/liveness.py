@@ -14,6 +14,7 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.states import Cancelled, Crashed
 
 from tokenblend.fs.owners import owner_is_dead, unique_name
+from tokenblend.tasks.artifacts import end_summary
 
 FLOW_NAME = "tokenblend"
 SERVE_PID = "TOKENBLEND_SERVE_PID"
@@ -46,12 +47,13 @@ def _end_tasks_of_ended_runs() -> None:
 
 
 def end_tasks(run_id: UUID, run_state: State) -> None:
-    """End a run's unfinished tasks as the run has ended."""
+    """End a run's unfinished tasks and its summary as the run has ended."""
     its_tasks = TaskRunFilter.model_validate(_UNFINISHED | {"flow_run_id": {"any_": [run_id]}})
     kind = Cancelled if run_state.is_cancelled() or run_state.is_cancelling() else Crashed
     with get_client(sync_client=True) as client:
         for task in client.read_task_runs(task_run_filter=its_tasks):
             client.set_task_run_state(task.id, kind(message=run_state.message), force=True)
+    end_summary(run_id, kind.__name__)
 
 
 def _our_flow() -> FlowFilter:

@@ -115,8 +115,8 @@ class Limits:
     teacher_job_seconds: float = 20
     unpublished_predictions_seconds: float = 30
     """How long a job that takes longer than planned may hold its predictions back."""
-    progress_request_seconds: float = 0.5
-    """120 requests a minute, however many sources there are. Prefect Cloud allows 400 in all."""
+    progress_seconds: float = 3
+    """The least between two reports to Prefect, which take two requests each. Its Cloud allows 400 a minute."""
 
 
 LIMITS = Limits()

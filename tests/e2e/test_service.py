@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import json
+import logging
 import os
 import re
 import shutil
@@ -32,6 +33,8 @@ from tokenblend.tools.verify import verify
 hub, web, only_loopback = loopback_hub.hub, loopback.web, loopback.only_loopback
 
 PREFECT = [sys.executable, "-m", "prefect"]
+PASSWORD = "team:grün-und-weiß"
+FORM = "blend only force target_tokens variants weights around sweep_seed target_documents output_dir workers"
 
 
 def _blend(project, name, *sources, **keys):
@@ -65,7 +68,8 @@ def served(tmp_path_factory, tokenizers):
 
 @pytest.fixture(scope="module")
 def service(served):
-    with serving(served.root / "home", _blend(served, "served", "a", "b")) as service:
+    blend = _blend(served, "served", "a", "b")
+    with serving(served.root / "home", blend, PREFECT_SERVER_API_AUTH_STRING=PASSWORD) as service:
         yield service
 
 
@@ -79,6 +83,7 @@ def mended(service, served):
     with _worker(service, "machines") as worker:
         run = service.start("weekly")
         failed = SimpleNamespace(state=service.ended(run), tasks=service.tasks(run, 7), table=service.table(run))
+        failed.summary = service.summary(run)
         failed.published = (project.out / "current").exists()
         project.write("news.jsonl", texts(200, "news"))
         service.retry(run)
@@ -97,29 +102,33 @@ def mended(service, served):
 def test_a_failed_source_leaves_the_others_to_finish_and_publishes_nothing(service, mended):
     failed = mended.failed
     assert (failed.state["type"], failed.published) == ("FAILED", False)
-    assert "source news" in failed.state["message"] and "news.jsonl, line 201" in failed.table["news"]["error"]
+    assert failed.state["message"].startswith("source news")
+    assert until(lambda: service.log(mended.run, logging.ERROR)) == [failed.state["message"]]
+    assert [row["Status"] for row in failed.table.values()] == ["failed", "complete", "complete"]
     assert failed.tasks == {"resolve weekly": "Completed", "select weekly": "Completed", "tokenize news": "Failed"} | {
         f"{step} {source}": "Completed" for step in ("tokenize", "merge") for source in ("web", "code")
     }
     [event] = until(lambda: service.events("tokenblend.source.failed", "weekly"))
-    assert failed.table["news"]["error"].startswith("news.jsonl, line 201: not valid JSON")
+    record = f"{mended.project.root}/news.jsonl, line 201: not valid JSON: Unterminated string starting at column 10"
+    assert f"- `{record}`" in failed.summary["data"].splitlines()
     assert event["source"] == "news" and event["error"] in failed.state["message"]
 
 
 def test_retry_tokenizes_only_the_mended_source_and_publishes(service, mended):
     run, version = mended.run, mended.project.manifest()["version"]
     assert (service.state(run)["name"], service.state(run)["message"]) == ("Published", f"Published {version}")
-    cards = service.post("/artifacts/filter", flow_runs={"id": {"any_": [run]}})
-    assert sorted(card["key"] for card in cards) == ["weekly-sources", "weekly-summary"]
+    summary = service.summary(run)
+    for shown in ("id", "key", "description"):  # an open tab still has the card of the try that failed
+        assert summary[shown] == mended.failed.summary[shown]
+    assert summary["key"] == "weekly-summary" and version in summary["data"] and "Failed" not in summary["data"]
     assert {name for name, state in mended.tasks.items() if state == "Cached"} == {
         f"{step} {source}" for step in ("tokenize", "merge") for source in ("web", "code")
     }
-    assert {name: (row["status"], row["chunks tokenized"]) for name, row in service.table(run).items()} == {
+    assert {name: (row["Status"], int(row["Chunks tokenized"])) for name, row in service.table(run).items()} == {
         "web": ("cached", 0),
         "code": ("cached", 0),
         "news": ("complete", 1),
     }
-    assert version in service.artifacts(run, "markdown")[0]["data"]
     assert verify(str(mended.project.out)).problems == []
     [event] = until(lambda: service.events("tokenblend.blend.published", "weekly"))
     assert (event["version"], event["output_dir"]) == (version, str(mended.project.out))
@@ -134,9 +143,23 @@ def test_the_server_has_its_ui_and_wants_its_password_and_serves_no_other_site(s
         answer = stranger.get("/api/health", headers={"Origin": "http://127.0.0.1:9"})
         assert answer.status_code == 200 and "access-control-allow-origin" not in answer.headers
     form = service.deployment("served")["parameter_openapi_schema"]["properties"]
-    assert list(form) == ["blend", "only", "force", "target_tokens", "variants", "weights"]
+    assert list(form) == FORM.split()
     second = served.cli("serve", "served.yaml", "--port", 0, env=service.same_machine)
     assert second.returncode == 2 and "is running already" in second.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])  # as Prefect's client sends it, and its UI
+def test_a_password_may_have_accents(service, encoding):
+    for password, status in {PASSWORD: 200, PASSWORD.replace("ü", "ö"): 401, "team:guess": 401}.items():
+        auth = tuple(password.encode(encoding).split(b":"))
+        assert httpx.post(f"{service.url}/api/flows/filter", auth=auth, trust_env=False).status_code == status
+
+
+def test_a_password_that_the_ui_cannot_send_is_refused(served, project):
+    variables = {"PREFECT_SERVER_API_AUTH_STRING": "team:5€", "PREFECT_HOME": str(project.root)}
+    done = served.cli("serve", "served.yaml", "--port", 0, env=variables)
+    assert done.returncode == 2 and "AUTH_STRING has a character outside Latin-1" in done.stderr
+    assert "€" not in done.stderr
 
 
 def test_no_route_answers_without_the_password(service, served):
@@ -147,7 +170,6 @@ def test_no_route_answers_without_the_password(service, served):
 
 def test_the_password_is_in_one_private_file_and_nowhere_else(service, mended, served):
     home, secret = served.root / "home/tokenblend", service.password.partition(":")[2]
-    assert len(secret) == 32
     [file] = [file for file in served.root.rglob("*") if file.is_file() and secret.encode() in file.read_bytes()]
     assert (file.parent, stat.S_IMODE(file.stat().st_mode), stat.S_IMODE(home.stat().st_mode)) == (home, 0o600, 0o700)
     commands = [part for process in alive(service.process.family()) for part in process.cmdline()]
@@ -217,31 +239,44 @@ def test_cancel_stops_the_workers(service, project):
         return any(one.cpu_times().user > 1 for one in workers_among(started)) and started
 
     started = until(at_work)
-    assert re.fullmatch(
-        r"\d+% · .* tokens · \w+ · `long`", until(lambda: service.artifacts(run, "progress"))[0]["description"]
-    )
+    until(lambda: any(re.match(r"long: \w+ing, \d+%, .* tokens", line) for line in service.log(run)))
+    until(lambda: re.match(r"\d+%", service.table(run)["long"]["Progress"]))
     service.cancel(run)
     assert service.ended(run)["type"] == "CANCELLED"
     assert service.tasks(run, 2)["tokenize long"] == "Cancelled"
     until(lambda: not alive(started))
+    assert service.summary(run)["data"].startswith("**Stopped.**")
     assert service.slots_in_use("served") == 0
     assert list(project.store.glob("leases/*")) == []
 
 
 def test_a_run_says_what_it_did_and_keeps_a_typed_name(service, project):
-    blend = _blend(project, "mix", "a", "b", target_tokens=500)
-    runs = [service.start("served", "code-ablation", blend=blend, only=["a"], target_tokens=None)]
-    runs += [service.start("served", blend=blend, variants=2) for _ in range(2)]
+    blend, elsewhere = _blend(project, "mix", "a", "b", target_tokens=500), project.root / "far/away"
+    proposal = project.write("fitted.yaml", b"extends: mix.yaml\nweights: {a: 3, b: 1}")
+    runs = [service.start("served", "red-fox", blend=f"{blend}\n", only=["a\n"], target_tokens=None)]
+    sweep = {"variants": 2, "around": str(proposal), "sweep_seed": 0, "target_documents": "40", "workers": 1}
+    runs += [service.start("served", blend=blend, output_dir=f"{elsewhere}\n", **sweep) for _ in range(2)]
     states = sorted((state["name"], state["message"][:21]) for state in map(service.ended, runs))
     assert states == [
         ("NotPublished", "Nothing was published"),
         ("Published", "Published 2 variants"),
         ("Unchanged", "Unchanged: 2 variants"),
     ]
-    assert [service.get(f"/flow_runs/{run}")["name"][:5] for run in runs] == ["code-", "mix 2", "mix 2"]
-    assert not verify(str(project.out / "sweep/run-001")).problems
-    summary = service.artifacts(runs[1], "markdown")[0]["data"]
-    assert "**Baseline** `run-000`, seed 1234: `a` 50.0%, `b` 50.0%" in summary and "**Variant** `run-001`" in summary
+    assert service.get(f"/flow_runs/{runs[0]}")["name"] == "red-fox"
+    assert not verify(str(elsewhere / "sweep/run-001")).problems and os.listdir(elsewhere.parent) == ["away"]
+    manifest = json.loads((elsewhere / "sweep/run-001/manifest.json").read_text())
+    assert [source["drawn_documents"] for source in manifest["sources"]] == [30, 10]
+    summary = service.summary(runs[1])["data"]
+    assert "**Baseline** `run-000`, seed 1234: `a` 50.0%, `b` 50.0%" in summary
+    assert "**Variant** `run-001`, seed 1234: `a` 75.0%, `b` 25.0%" in summary
+
+
+def test_a_failure_before_the_first_task_is_shown_and_names_the_forms_fields(service):
+    run = service.start("served", variants=2, weights="weights.csv")
+    message = "Give either a number of variants (`variants`) or a table of them (`weights`)."
+    assert (service.ended(run)["type"], service.state(run)["message"]) == ("FAILED", message)
+    assert until(lambda: service.log(run, logging.ERROR)) == [message]
+    assert service.summary(run)["key"] == "served-summary" and message in service.summary(run)["data"]
 
 
 def test_a_deployment_runs_code_only_for_its_own_blend(service, served, project):
@@ -275,6 +310,7 @@ def test_a_killed_command_line_run_is_marked_crashed(service, project):
         process.destroy()
     assert service.ended(run["id"])["message"] == "Its process was killed."
     assert service.tasks(run["id"], 5)["assemble killed"] == "Crashed"
+    assert run["name"].startswith("killed 2") and service.summary(run["id"])["data"].startswith("**Crashed.**")
 
 
 def test_a_schedule_fires_and_picks_up_a_new_commit_and_ctrl_c_leaves_no_process(project, hub):
@@ -291,14 +327,14 @@ def test_a_schedule_fires_and_picks_up_a_new_commit_and_ctrl_c_leaves_no_process
 
     with serving(project.root / "home", blend) as service:
         run = until(lambda: service.runs("often"))[0]
-        assert run["auto_scheduled"]
+        assert run["auto_scheduled"] and run["name"].startswith("often 2")
         service.ended(run["id"])
         old = project.manifest()
         assert published(old) == run["id"]
         hub.commit("org/news", {"tuesday.jsonl": jsonl(texts(5, "more"))})
         until(lambda: project.manifest()["version"] != old["version"])
         new = project.manifest()
-        assert service.table(published(new))["news"]["chunks tokenized"] == 1
+        assert service.table(published(new))["news"]["Chunks tokenized"] == "1"
         # What the watchdog needs to leave a scheduled run alone. The server holds back the events of its states.
         for name in ("tokenblend.run.alive", "tokenblend.run.ended"):
             assert service.events(name, run=run["id"])
@@ -390,16 +426,17 @@ def test_however_serve_ends_its_run_ends_too_and_frees_its_slot(project):
 
 
 def test_users_text_stays_text_in_the_summary(project):
-    from tokenblend.tasks.artifacts import _summary, artifact_key
+    from tokenblend.tasks.artifacts import artifact_key, describe_result
 
-    name = "`` **a** <b>x</b> [l](http://127.0.0.1/x) ![i](i.png)`"
+    name = "`` **a** \\| <b>x</b> [l](http://127.0.0.1/x) ![i](i.png)`"
     result = run_steps(project.blend({"name": name, "path": "# _no_\n\n<i>such</i> www.file.org"}))
-    blocks = MarkdownIt().parse(_summary(name, result))
+    blocks = MarkdownIt().enable("table").parse(describe_result(result))
     parts = [part for block in blocks for part in block.children or []]
     assert {part.type for part in parts} == {"text", "code_inline", "strong_open", "strong_close"}
     quoted = [part.content for part in parts if part.type == "code_inline"]
-    assert quoted.count(name) == 2 and "<i>such</i> www.file.org" in quoted[-1]
-    assert len({artifact_key(blend, "sources") for blend in ("中文", "عرب", "a_b", "a-b")}) == 4
+    _, error, more, cell = quoted
+    assert name in error and "<i>such</i> www.file.org" in more and cell == name.replace("|", "\N{DIVIDES}")
+    assert len({artifact_key(blend, "summary") for blend in ("中文", "عرب", "a_b", "a-b")}) == 4
 
 
 def test_prefect_yaml_makes_the_deployment_that_deploy_makes(service, mended, project):
@@ -411,14 +448,7 @@ def test_prefect_yaml_makes_the_deployment_that_deploy_makes(service, mended, pr
     made, expected = service.deployment(file["deployments"][0]["name"]), service.deployment("weekly")
     for key in ("entrypoint", "tags", "job_variables", "flow_id", "work_pool_name"):
         assert made[key] == expected[key]
-    assert list(made["parameter_openapi_schema"]["properties"]) == [
-        "blend",
-        "only",
-        "force",
-        "target_tokens",
-        "variants",
-        "weights",
-    ]
+    assert list(made["parameter_openapi_schema"]["properties"]) == FORM.split()
     assert made["global_concurrency_limit"]["limit"] == 1 and made["work_queue_name"] == "tokenblend-my-blend"
     assert str(project.root) not in json.dumps(made)
 

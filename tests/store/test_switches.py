@@ -115,6 +115,6 @@ def test_the_ui_shows_the_reason_in_place_of_arguments_and_a_failure_after_the_s
     with failing(project.out / "manifest.json"), pytest.raises(BlendFailed):
         tokenblend.prepare(project.blend(data, file="shown.yaml", trainer={"split": "969,30,1"}, workers=1))
     [card] = post(prefect_server, "/artifacts/filter", artifacts={"key": {"any_": ["shown-summary"]}})
-    assert f"version {current(project)}" in card["description"] and card["description"].endswith("and then failed")
+    assert f"version {current(project)}" in card["data"] and "and then failed.**" in card["data"]
     assert "**megatron:**\n\n    # No arguments: a has 100 documents" in card["data"]
     assert "--data-args-path" not in card["data"]

@@ -118,7 +118,8 @@ class Service:
 
     def runs(self, blend):
         """Those that have begun, oldest first."""
-        return self.post("/flow_runs/filter", flow_runs={"name": {"like_": f"{blend} 2"}}, sort="START_TIME_ASC")
+        runs = self.post("/flow_runs/filter", flow_runs={"start_time": {"is_null_": False}}, sort="START_TIME_ASC")
+        return [run for run in runs if Path(run["parameters"]["blend"]).stem == blend]
 
     def ticks(self, name):
         """The runs of a deployment's schedule that are due, oldest first."""
@@ -147,13 +148,19 @@ class Service:
 
         return {task["name"]: task["state_name"] for task in until(ended)}
 
-    def artifacts(self, run, kind):
-        """Newest first."""
-        filters = {"flow_runs": {"id": {"any_": [run]}}, "artifacts": {"type": {"any_": [kind]}}}
-        return self.post("/artifacts/filter", **filters, sort="CREATED_DESC")
+    def summary(self, run):
+        """The run's one artifact."""
+        [artifact] = until(lambda: self.post("/artifacts/filter", flow_runs={"id": {"any_": [run]}}))
+        return artifact
 
     def table(self, run):
-        return {row["source"]: row for row in json.loads(self.artifacts(run, "table")[0]["data"])}
+        lines = [line[2:-2].split(" | ") for line in self.summary(run)["data"].splitlines() if line.startswith("| ")]
+        return {row[0].strip("`"): dict(zip(lines[0], row, strict=True)) for row in lines[2:]}
+
+    def log(self, run, level=0):
+        """The flow's own lines, without those of its tasks."""
+        wanted = {"flow_run_id": {"any_": [run]}, "level": {"ge_": level}}
+        return [line["message"] for line in self.post("/logs/filter", logs=wanted) if not line["task_run_id"]]
 
     def events(self, name, blend=None, run=None, resource=None):
         resource = resource or (f"prefect.flow-run.{run}" if run else f"tokenblend.blend.{blend}")

@@ -1,6 +1,8 @@
-"""The progress cards, as the requests that they make."""
+"""What a run's log says of its progress, and how often."""
 
-import time
+import itertools
+import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,28 +12,38 @@ from tokenblend.run.progress import SourceProgress
 pytestmark = pytest.mark.slow  # for importing Prefect
 
 
-def test_a_card_counts_towards_the_cap_and_puts_the_name_last():
-    from tokenblend.tasks.progress import describe
+def test_a_line_counts_towards_the_cap_and_does_not_grow_with_the_sources():
+    from tokenblend.tasks.progress import log_line
 
-    progress = SourceProgress(cap_tokens=29_645)
-    progress.advance(5_300_000, 0.5)
-    assert describe("news", progress) == "50% · 14.8k of 29.6k tokens · tokenizing · `news`"
+    sources = {f"s{number}": SourceProgress(cap_tokens=29_645) for number in range(1000)}
+    for number in range(20):
+        sources[f"s{number}"].advance(5_300_000, 0.5)
+        sources[f"s{number}"].started -= 90
+    lines = log_line(sources).splitlines()
+    assert lines[0] == "s0: tokenizing, 50%, 14.8k of 29.6k tokens, 0:01:30 left"
+    assert lines[8:] == ["Other sources: 12 tokenizing, 980 waiting"]
 
 
-def test_the_rate_of_requests_does_not_grow_with_the_sources(monkeypatch):
-    from tokenblend.tasks import progress as cards
+def test_a_run_of_ten_hours_reports_soon_and_then_every_five_minutes(monkeypatch):
+    from tokenblend.tasks import progress
 
-    requests, sources = [], {str(number): SourceProgress() for number in range(16)}
-    for name in ("create_progress_artifact", "update_progress_artifact"):
-        monkeypatch.setattr(cards, name, lambda *arguments: requests.append(arguments) or len(requests))
-    monkeypatch.setattr(cards, "delete_artifacts", lambda ids: None)
-    assert 60 / LIMITS.progress_request_seconds <= 400 / 3
-    monkeypatch.setattr(LIMITS, "progress_request_seconds", 0.01)
-    started = time.monotonic()
-    with cards.showing_progress("blend", sources):
-        while len(requests) < 48:
-            for source in sources.values():
-                source.advance(1000, 0.001)
-            time.sleep(0.002)
-    assert len(requests) <= (time.monotonic() - started) / 0.01
-    assert {request[0] for request in requests[16:]} == set(range(1, 17))  # every card has its turn
+    source, logged, summaries, ended = SourceProgress(), [], [], threading.Event()
+    seconds = itertools.count(0, 3)
+
+    def tick():
+        source.tokens = now = next(seconds)
+        source.stage, source.fraction = "tokenizing", now / 1e9
+        if now > 36_000:
+            ended.set()
+        return now
+
+    monkeypatch.setattr(LIMITS, "progress_seconds", 0)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=tick))
+    monkeypatch.setattr(progress, "write_summary", lambda *_: summaries.append(source.tokens))
+    logger = SimpleNamespace(info=lambda *_: logged.append(source.tokens))
+    monkeypatch.setattr(progress, "get_run_logger", lambda: logger)
+    with progress.showing_progress(None, "blend", {"web": source}):
+        assert ended.wait(60)
+    assert summaries == [0, *logged]
+    assert logged[:2] == [3, 6] and sum(second <= 36_000 for second in logged) < 150
+    assert max(later - earlier for earlier, later in itertools.pairwise(logged)) == 300

@@ -9,7 +9,7 @@ import pytest
 from support import run_steps, texts, texts_of
 from tokenblend.cli.main import main
 from tokenblend.limits import LIMITS
-from tokenblend.tasks.artifacts import _summary
+from tokenblend.tasks.artifacts import describe_result
 from tokenblend.tools.copy import copy
 from tokenblend.tools.diff import diff
 
@@ -68,7 +68,7 @@ def test_a_run_says_what_changed_in_the_words_of_diff(project, sources, capsys):
     assert main(["diff", folder_of(a), str(project.out)]) == 0
     printed = capsys.readouterr().out
     assert all(
-        change in printed and change.replace("`", "") in _summary("b", b).replace("`", "") for change in b.changes
+        change in printed and change.replace("`", "") in describe_result(b).replace("`", "") for change in b.changes
     )
     assert main(["diff", folder_of(a), str(project.out), "--json"]) == 0
     found = json.loads(capsys.readouterr().out)

@@ -60,7 +60,7 @@ def as_sweep(
     if spec.stages:
         raise BlendFileError("A sweep varies one set of weights, and this blend has `stages`. Sweep one, with `after`.")
     if not spec.blend.target:
-        raise BlendFileError("A sweep needs the budget of one variant. Add `target_tokens`, or --target-tokens.")
+        raise BlendFileError("A sweep needs the budget of one variant. Give --target-tokens, or set it in the file.")
     spec = spec.with_keys("blend", shared_validation=True)
     clamping = spec.with_keys("blend", over_max_epochs="redistribute")  # only a table's rows may be refused
     if weights is not None:
