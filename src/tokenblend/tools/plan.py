@@ -57,6 +57,7 @@ from tokenblend.versions.warnings import (
     SURPRISE,
     Concern,
     clamped_weights,
+    harm_of_repeats,
     named_concerns,
     slow_engine,
     worst_first,
@@ -358,5 +359,5 @@ def _warnings(spec: Spec, survey: _Survey, source: SourcePlan) -> Iterator[Conce
         verdict = ", as in the large run" if spec.blend.simulate_tokens else ""
         if limit and epochs > limit:
             verdict += f", over `max_epochs` of {limit:g}: the run may fail"
-        harm = STOPS_A_TRAINER if limit and epochs > limit else (1 - 1 / max(epochs, 1)) ** 2
+        harm = STOPS_A_TRAINER if limit and epochs > limit else harm_of_repeats(epochs)
         yield Concern(f"{name} would be seen about {epochs:.2f} times{verdict}.", harm)

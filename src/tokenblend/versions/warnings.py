@@ -186,11 +186,15 @@ def clamped_weights(spec: Spec, budget: Budget) -> Iterator[Concern]:
             )
 
 
+def harm_of_repeats(epochs: float) -> float:
+    return (1 - 1 / max(epochs, 1)) ** 2  # the share that repeats, squared since a few epochs cost little
+
+
 def _repeats(source: SourceRecord, tokenized: Tokenized, blend: ResolvedBlend) -> Iterator[Concern]:
     (drawn, size), unit = source.drawn_and_distinct, blend.budget.unit
     if not source.weight:
         return
-    harm = (1 - 1 / max(source.epochs, 1)) ** 2  # the share that repeats, squared since a few epochs cost little
+    harm = harm_of_repeats(source.epochs)
     if (pool := blend.budget.supply.pools.get(source.name)) and pool < drawn:
         if source.epochs * _NOTABLE_OVERSHOOT**2 < drawn / pool:
             yield Concern(
