@@ -27,6 +27,7 @@ from support import (
 )
 from support.cluster import LOOPBACK, Dask
 from support.processes import Background, alive, until, workers_among
+from support.releases import install_wrong_fastokens
 from tokenblend.documents.kinds.kind import ids_of
 from tokenblend.executors.dask_startup import running_cluster
 from tokenblend.limits import LIMITS
@@ -189,18 +190,23 @@ def test_a_cluster_class_that_takes_over_signals_loads_in_any_thread_and_takes_n
 
 @pytest.mark.parametrize("edit", ["", "# another build\n"])
 def test_a_worker_must_have_the_same_source_wherever_it_is_installed(project, dask, edit):
-    """The copy has folders in place of the checkout's links, as a wheel has. Both have one version number."""
+    """The copy has folders in place of the checkout's links, as a wheel has. Both have one version number.
+
+    Its engine may be another release, even one that is wrong.
+    """
+    install_wrong_fastokens(project.root / "node")
     package = project.root / "node/tokenblend"
     shutil.copytree(ROOT / "src/tokenblend", package, ignore=shutil.ignore_patterns("blends"))
     with open(package / "tasks/logs.py", "a") as module:
         module.write(edit)
     dask.scheduler()
-    dask.worker(package.parent)
+    worker = dask.worker(package.parent)
     [source] = project.attempt(project.write("a.jsonl", texts(9)), backend=None, scheduler=dask.address).sources
     if edit:
         assert "has another build of tokenblend" in source.error and not _chunks(project)
     else:
         assert read_prefix(source.train[0]) == expected_ids(texts(9))
+        assert "fastokens 9.0 gives other ids" in worker.err
 
 
 @pytest.mark.parametrize("kind", ["distributed.LocalCluster", "dask_jobqueue.SLURMCluster"])

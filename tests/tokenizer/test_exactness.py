@@ -5,15 +5,20 @@ import itertools
 import json
 import os
 import random
-import unicodedata
 
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from support import ROOT, texts, vocabularies
+from tokenblend.documents.tokenizer.comparison import (
+    boundary_merges,
+    code_point_texts,
+    code_points,
+    mark_texts,
+    mixed_texts,
+)
 from tokenblend.documents.tokenizer.describe import agrees_on_probes
 from tokenblend.documents.tokenizer.engines import ENGINES, TokenizerFiles
 from tokenblend.documents.tokenizer.structures import (
@@ -25,34 +30,7 @@ from tokenblend.documents.tokenizer.structures import (
 
 EVERY_CODE_POINT = bool(os.environ.get("EVERY_CODE_POINT"))
 NFC = {"type": "NFC"}
-_BITS = [
-    *" \n\t\r\0\x1c\x85.'/1aAsS<>\u2581\u00e9\u4e2d\u3042\u0301\u0338\u180e\u00a0\u2000\u017f\u01c5\u02b0\u0663",
-    *("  ", "     ", " " * 30, "\n\n", "\r\n", "'s", "'LL", "the", "The", "1234", "<0x41>", "</", "> </", ">\u2581</"),
-]
-
-
-@functools.cache
-def _code_points():
-    """All that differ in kind. Of unassigned planes, private use, ideographs and Hangul, one in 97."""
-    uniform = [(0x3410, 0x4DB0), (0x4E10, 0x9FA0), (0xAC10, 0xD7A0), (0xE010, 0xF8F0), (0x20010, 0x2A6D0)]
-    uniform += [(0x34000, 0xE0000), (0xE0200, 0x10FFF0)]
-    wanted = np.ones(0x110000, bool)
-    for start, stop in [] if EVERY_CODE_POINT else uniform:
-        wanted[start:stop] = np.arange(start, stop) % 97 == 0
-    wanted[0xD800:0xE000] = False
-    return list(map(chr, np.flatnonzero(wanted)))
-
-
-def code_point_texts(step=1):
-    each = [f"a{c}'{c} {c}{c}1{c}\u0301\n" for c in _code_points()[::step]]
-    return ["".join(each[start : start + 50]) for start in range(0, len(each), 50)]
-
-
-def mixed_texts(tokens, count, bits=_BITS):
-    """Short strings, of which a third of the parts are added tokens."""
-    rng, tokens = random.Random(0), list(tokens)
-    parts = [bits, bits, tokens or bits]
-    return ["".join(rng.choice(rng.choice(parts)) for _ in range(rng.randint(0, 9))) for _ in range(count)]
+CODE_POINTS = code_points(EVERY_CODE_POINT)
 
 
 def mismatches(engine, theirs, batch, parse):
@@ -77,18 +55,10 @@ def _structure(normalizer, pre_tokenizer, letters, merges, added_tokens, **optio
     return json.loads(Tokenizer.from_str(json.dumps(parts)).to_str())  # as `tokenizers` spells it, with its ids
 
 
-def _pairs_across_characters():
-    """Each pair of bytes that can meet between two characters of these tests' texts."""
-    spelled, common = bytes_to_unicode(), sorted(byte for byte in set("".join(_BITS).encode()) if byte < 128)
-    pairs = {*itertools.product([*common, *range(0x80, 0xC0)], [*common, *range(0xC2, 0xF5)])}
-    pairs |= {*itertools.product(range(128), b"a' 1\xcc"), *itertools.product(b"a' 1", range(128))}
-    return [(spelled[left], spelled[right]) for left, right in sorted(pairs)]
-
-
 def byte_level(splits=(), normalizer=None, added_tokens=(), merging=None):
     """A vocabulary that merges across any two characters, so that it shows a moved boundary that a real one hides."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    merges = list(itertools.product(merging, repeat=2)) if merging else _pairs_across_characters()
+    merges = list(itertools.product(merging, repeat=2)) if merging else boundary_merges()
     random.Random(0).shuffle(merges)
     last = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": not splits}
     pre_tokenizer = {"type": "Sequence", "pretokenizers": [*splits, last]} if splits else last
@@ -129,17 +99,14 @@ def test_exact_on_a_made_up_vocabulary(tmp_path, name, step):
     engine_name, structure = STRUCTURES[name][0], STRUCTURES[name][1](_USUAL)
     assert fast_engine_for(structure) == engine_name
     engine, theirs = both_ways(structure, tmp_path, engine_name)
-    assert not mismatches(engine, theirs, code_point_texts(step), False)
+    assert not mismatches(engine, theirs, code_point_texts(CODE_POINTS[::step]), False)
     for parse in (True, False):
         assert not mismatches(engine, theirs, mixed_texts(theirs.get_added_vocab(), 1500), parse)
 
 
 def test_exact_on_marks_that_nfc_reorders_or_composes(tmp_path):
     engine, theirs = both_ways(byte_level(normalizer=NFC, merging="a"), tmp_path, "fastokens")
-    # Python does not know the newest marks, so unassigned code points below the ideographs count too.
-    odd = [c for c in _code_points() if unicodedata.category(c)[0] == "M" or unicodedata.decomposition(c)]
-    odd += [c for c in _code_points() if unicodedata.category(c) == "Cn" and c < "\U00012000"]
-    assert not mismatches(engine, theirs, [f"a{c}\u0334\u0345{c}{unicodedata.normalize('NFD', c)}" for c in odd], False)
+    assert not mismatches(engine, theirs, mark_texts(CODE_POINTS), False)
 
 
 @pytest.mark.slow
@@ -153,7 +120,8 @@ def test_exact_on_the_makers_vocabulary(tmp_path, family):
     engine = ENGINES[chosen](TokenizerFiles.at(str(tmp_path)))
     assert agrees_on_probes(engine, theirs)
     real = [file.read_text() for file in [*ROOT.glob("docs/*.md"), *ROOT.glob("src/tokenblend/report/*.*")]]
-    assert not mismatches(engine, theirs, code_point_texts(1 if EVERY_CODE_POINT else 47) + real + texts(50), False)
+    swept = code_point_texts(CODE_POINTS[:: 1 if EVERY_CODE_POINT else 47])
+    assert not mismatches(engine, theirs, swept + real + texts(50), False)
     for parse in (True, False):
         assert not mismatches(engine, theirs, mixed_texts(theirs.get_added_vocab(), 2500), parse)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from tokenblend.documents.recipe import make_recipe
+from tokenblend.documents.tokenizer.engines import TokenizerFiles, why_set_aside
 from tokenblend.documents.tokenizer.pinning import PinnedTokenizer, pin_tokenizer
 from tokenblend.errors import DataError, TokenblendError, explain
 from tokenblend.export.formats.format import export_format
@@ -79,9 +80,10 @@ def _resolve(context: Context) -> ResolvedBlend:
     ):
         raise DataError("\n".join(lost))  # the version cannot come out, so the other sources' hours would be in vain
     share = functools.partial(kept_share, context)
-    found = ResolvedBlend(
-        pinned, recipes[0].engine, rules, sources, benchmarks, Budget(), context.placement_warnings, share, teacher
-    )
+    engine, warnings = recipes[0].engine, context.placement_warnings
+    if reason := why_set_aside(engine, TokenizerFiles.at(pinned.folder)):
+        engine, warnings = "tokenizers", [*warnings, reason]
+    found = ResolvedBlend(pinned, engine, rules, sources, benchmarks, Budget(), warnings, share, teacher)
     # Again, since a folder of records shows its kind only now.
     refuse_tokens_of_records(spec, {name: source.recipe for name, source in found.listed.items()})
     if RECORDS in exports_for(spec, found.listed.values(), is_all_masked=False):

@@ -1,6 +1,9 @@
 """Keeps and finds copies of a pinned tokenizer, checked by hash. The per-user cache is laid out as a store is."""
 
+import contextlib
 import logging
+import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -30,6 +33,18 @@ class Copy(NamedTuple):
 
     tokenizer: Tokenizer
     contents: dict[str, bytes]
+
+
+@contextlib.contextmanager
+def user_cache() -> Iterator[Store]:
+    """Open the per-user cache. It only saves time, so a failure inside the block is logged and ends just the block."""
+    import platformdirs
+
+    root = os.path.realpath(os.environ.get("TOKENBLEND_CACHE") or platformdirs.user_cache_dir("tokenblend"))
+    try:
+        yield Store(Folder(root) / "pinned")
+    except (OSError, ValueError, TokenblendError) as error:
+        _log.warning("Going on without the tokenizer cache in %s (TOKENBLEND_CACHE moves it): %s", root, error)
 
 
 def read_pin(store: Store, memo_name: str) -> Pin | None:

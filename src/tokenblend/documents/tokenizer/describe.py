@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tokenblend.documents.tokenizer.engines import ENGINES, Engine, Fastokens, Gigatoken, TokenizerFiles
+from tokenblend.documents.tokenizer.comparison import PROBES, added_token_texts
+from tokenblend.documents.tokenizer.engines import ENGINES, Engine, Fastokens, Gigatoken, TokenizerFiles, is_untested
 from tokenblend.documents.tokenizer.hub_faults import exit_on_fault
 from tokenblend.documents.tokenizer.structures import BYTE_LEVEL_SPLITS, SPLIT_RULES, fast_engine_for
 from tokenblend.fs.folder import Folder
@@ -17,14 +18,6 @@ from tokenblend.store.layout import MANIFEST
 from tokenblend.store.records import write_record
 from tokenblend.store.tokenizers import BACKEND, SAVED, Tokenizer
 
-_PROBES = [
-    "Hello, world! It's 12345.678 o'clock; I'LL go.",
-    "  two leading spaces, trailing  \n\n\tand tabs\r\n",
-    "caf\u00e9 cafe\u0301 \u4e2d\u6587 \u0420\u0443\u0441 \u0639\u0631\u0628 \U0001f600\u200d\u2640\ufe0f "
-    "\u180e\u00a0\u2028x",
-    "def f(x):\n    return {'a': x[0] ** 2}  # <FILL_ME>\n",
-    " ",
-]
 _FIRST_MERGED_ID = 1256  # after 1,000 control tokens and the bytes
 _FIRST_MERGED_TOKENS = ["ĠĠ", "Ġt", "er", "in", "ĠĠĠĠ", "Ġa", "en", "on", "es", "Ġs", "Ġd", "ĊĊ", "he", "at"]
 
@@ -70,9 +63,9 @@ def _own_frame(loaded: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def agrees_on_probes(engine: Engine, loaded: Any) -> bool:
-    probes = _PROBES + [f"a{token}b {token} c" for token in list(loaded.get_added_vocab())[:20]]
+    probes = PROBES + [f"a{token}b {token} c" for token in list(loaded.get_added_vocab())[:20]]
     if isinstance(engine, Fastokens | Gigatoken):
-        probes += [f"{token}{token}a \n{token}\n  {token}" for token in loaded.get_added_vocab()]
+        probes += added_token_texts(loaded.get_added_vocab())
     for parse in (True, False):
         ids, offsets = engine.encode(probes, parse)
         expected = loaded(probes, add_special_tokens=False, split_special_tokens=not parse)["input_ids"]
@@ -84,8 +77,10 @@ def agrees_on_probes(engine: Engine, loaded: Any) -> bool:
 def _choose_engine(loaded: Any, structure: dict[str, Any] | None, folder: Folder) -> str:
     candidates = filter(None, [fast_engine_for(structure), "tokenizers"]) if structure else []
     for name in candidates:
+        # An untested release is judged where it is loaded. If it fails there, the store's chunks are still good.
+        probed = "tokenizers" if is_untested(name) else name
         try:
-            if agrees_on_probes(ENGINES[name](TokenizerFiles.at(folder.url)), loaded):
+            if agrees_on_probes(ENGINES[probed](TokenizerFiles.at(folder.url)), loaded):
                 return name
         except Exception:  # an engine that refuses this tokenizer is simply not the one
             continue

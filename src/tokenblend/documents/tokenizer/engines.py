@@ -2,20 +2,24 @@
 
 import functools
 import itertools
+import logging
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from importlib.metadata import distributions
 from typing import Any, Protocol
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenblend.documents.tokenizer import comparison
+from tokenblend.documents.tokenizer.copies import user_cache
 from tokenblend.errors import TokenblendError
 from tokenblend.fs.folder import Folder
-from tokenblend.hashing import checksum
+from tokenblend.hashing import checksum, key_of
 from tokenblend.store.layout import MANIFEST
 from tokenblend.store.records import read_record
 from tokenblend.store.tokenizers import BACKEND, SAVED, Tokenizer
@@ -29,6 +33,7 @@ _REFERENCE_BATCH_CHARS = 1 << 18  # `tokenizers` needs about 100 bytes per chara
 _GIGATOKEN_LIFE_CHARS = 1 << 28  # its memory of words grows by about a byte per character, and has no setting
 
 _loading = threading.RLock()
+_log = logging.getLogger("tokenblend")
 
 
 @dataclass(frozen=True)
@@ -179,9 +184,87 @@ PYTHON_ENGINES = ("transformers", "remote_code")
 
 EXACT_BY_DEFINITION = ("tokenizers", *PYTHON_ENGINES)
 
+TESTED_RELEASES = {"fastokens": "0.3.5", "gigatoken": "0.10.0"}
+"""Those of constraints.txt. Any other has to pass a comparison with the reference, on each tokenizer."""
+
+
+class _Verdict(msgspec.Struct, frozen=True):
+    fault: str | None
+
+
+@functools.cache
+def _release(name: str) -> str:
+    return next((found.version for found in distributions(name=name)), "(not installed)")
+
+
+def is_untested(name: str) -> bool:
+    return name in TESTED_RELEASES and _release(name) != TESTED_RELEASES[name]
+
+
+def _batches_to_compare(
+    name: str, files: TokenizerFiles
+) -> Iterator[tuple[TokenizerFiles, Reference, list[str], bool]]:
+    parts, right = backend_parts(files), Reference(files)
+    added = [token["content"] for token in msgspec.json.decode(parts["added_tokens"])]
+    short = [*comparison.PROBES, *comparison.added_token_texts(added), *comparison.mixed_texts(added, 2500)]
+    yield files, right, short, True
+    yield files, right, short, False
+    for texts in comparison.vocabulary_texts(right.decode, msgspec.json.decode(parts["model"])["vocab"].values()):
+        yield files, right, texts, False
+    characters = comparison.code_points()
+    swept = [*comparison.code_point_texts(characters), *comparison.mark_texts(characters)]
+    with tempfile.TemporaryDirectory(prefix="tokenblend-") as scratch:
+        if name == "fastokens":  # the tokenizer's own split rule, with a vocabulary that hides nothing
+            made_up = parts | {"model": comparison.boundary_model(), "added_tokens": []}
+            Folder(scratch).write(BACKEND, msgspec.json.encode(made_up), durable=False)
+            files = TokenizerFiles.at(scratch)
+            right = Reference(files)
+        yield files, right, short + swept, False
+
+
+def _compare(name: str, files: TokenizerFiles) -> _Verdict:
+    _log.info("%s %s is untested, so it is compared with `tokenizers` on this tokenizer, once.", name, _release(name))
+    build = functools.cache(ENGINES[name])
+    for tokenizer, right, texts, parse in _batches_to_compare(name, files):
+        expected = right.encode(texts, parse)
+        try:
+            if not all(map(np.array_equal, build(tokenizer).encode(texts, parse), expected)):
+                return _Verdict("gives other ids than `tokenizers`")
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # a panic in Rust is no Exception
+            return _Verdict(f"raises {type(error).__name__}")
+    return _Verdict(None)
+
+
+@functools.cache
+def _verdict(name: str, files: TokenizerFiles) -> _Verdict:
+    """The per-user cache keeps it, since it is about what this machine has installed."""
+    key, verdict = key_of(files.key, name, _release(name), comparison.COMPARISON_VERSION), None
+    with user_cache() as cache:
+        verdict = cache.memo("engines", key, _Verdict).read()
+    if verdict is None:
+        verdict = _compare(name, files)
+        with user_cache() as cache:
+            cache.memo("engines", key, _Verdict).write(verdict)
+    return verdict
+
+
+def why_set_aside(name: str, files: TokenizerFiles) -> str | None:
+    """Say why the reference stands in for an engine in this process, if it does. Workers may have other releases."""
+    if not is_untested(name) or not (fault := _verdict(name, files).fault):
+        return None
+    return (
+        f"{name} {_release(name)} {fault} on this tokenizer, so the slow engine stands in: about 1 MB/s a core. "
+        f"For the fast one: pip install {name}=={TESTED_RELEASES[name]}"
+    )
+
 
 @functools.lru_cache(maxsize=4)
 def _engine(name: str, files: TokenizerFiles) -> Engine:
+    if reason := why_set_aside(name, files):
+        _log.warning("%s", reason)
+        return reference(files)
     return ENGINES[name](files)
 
 

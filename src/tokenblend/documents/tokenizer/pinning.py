@@ -1,13 +1,11 @@
 """Pins a tokenizer into a store, so that only its first use on a machine pays for importing `transformers`."""
 
-import contextlib
 import functools
 import logging
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,6 +18,7 @@ from tokenblend.documents.tokenizer.copies import (
     read_copy,
     read_pin,
     read_pinned,
+    user_cache,
     write_copy,
     write_pin,
 )
@@ -64,28 +63,16 @@ def pin_tokenizer(name: str, store: Store, trust_remote_code: bool, force: bool 
         if copy is None:
             copy = _load(name, commit, trust_remote_code)
             if state is not None:
-                with _user_cache() as cache:
+                with user_cache() as cache:
                     _note_commit(cache, last_name, write_copy(cache, memo_name, copy, commit))
         pin, tokenizer = write_copy(store, memo_name, copy, commit), copy.tokenizer
     _note_commit(store, last_name, pin)
     return PinnedTokenizer(name, commit, store.tokenizer(pin.folder_key).url, tokenizer)
 
 
-@contextlib.contextmanager
-def _user_cache() -> Iterator[Store]:
-    """Open the per-user cache. It only saves time, so a failure inside the block is logged and ends just the block."""
-    import platformdirs
-
-    root = os.path.realpath(os.environ.get("TOKENBLEND_CACHE") or platformdirs.user_cache_dir("tokenblend"))
-    try:
-        yield Store(Folder(root) / "pinned")
-    except (OSError, ValueError, TokenblendError) as error:
-        _log.warning("Going on without the tokenizer cache in %s (TOKENBLEND_CACHE moves it): %s", root, error)
-
-
 def _read_cached(memo_name: str) -> Copy | None:
     copy = None
-    with _user_cache() as cache:
+    with user_cache() as cache:
         copy = read_copy(cache, memo_name)
     return copy
 
@@ -130,7 +117,7 @@ def _commit(name: str, store: Store, last_name: str) -> str | None:
 def _last_commit(store: Store, last_name: str) -> str | None:
     last = read_pin(store, last_name)
     if not last:
-        with _user_cache() as cache:
+        with user_cache() as cache:
             last = read_pin(cache, last_name)
     return last.commit if last else None
 
