@@ -16,6 +16,7 @@ from tokenblend.documents.tokenizer.comparison import (
     boundary_merges,
     code_point_texts,
     code_points,
+    contraction_texts,
     mark_texts,
     mixed_texts,
 )
@@ -102,6 +103,13 @@ def test_exact_on_a_made_up_vocabulary(tmp_path, name, step):
     assert not mismatches(engine, theirs, code_point_texts(CODE_POINTS[::step]), False)
     for parse in (True, False):
         assert not mismatches(engine, theirs, mixed_texts(theirs.get_added_vocab(), 1500), parse)
+
+
+@pytest.mark.parametrize("rule", ["llama3", "o200k"])
+def test_exact_on_contractions_in_any_case(tmp_path, rule):
+    engine, theirs = both_ways(byte_level(BYTE_LEVEL_SPLITS[rule]), tmp_path, "fastokens")
+    assert {"a'\u017f", "'\u017fa"} <= set(batch := contraction_texts())
+    assert not mismatches(engine, theirs, batch, False)
 
 
 def test_exact_on_marks_that_nfc_reorders_or_composes(tmp_path):

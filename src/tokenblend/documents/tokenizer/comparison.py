@@ -48,6 +48,13 @@ def mark_texts(characters: list[str]) -> list[str]:
     return [f"a{c}\u0334\u0345{c}{unicodedata.normalize('NFD', c)}" for c in odd]
 
 
+def contraction_texts() -> list[str]:
+    """Split rules match 's and its like in any case, so try all that folds to their letters, such as a long s."""
+    letters = [c for c in map(chr, range(0x10000)) if c.casefold()[0] in "strevmld"]
+    endings = [*letters, *map("".join, itertools.product("rvlRVL", letters))]
+    return [f"{before}'{ending}{after}" for ending in endings for before in ("", "a") for after in ("", "a")]
+
+
 def added_token_texts(tokens: Iterable[str]) -> list[str]:
     return [f"{token}{token}a \n{token}\n  {token}" for token in tokens]
 

@@ -1,5 +1,6 @@
 """The libraries that turn text into ids. Each takes a batch and returns flat arrays."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -115,13 +116,14 @@ class Fastokens:
         self._tokenizer = fastokens.Tokenizer.from_json_str(files.backend.decode())
 
     def encode(self, texts: list[str], parse_special_tokens: bool) -> Encoded:
-        try:
-            ids, offsets = self._tokenizer.encode_batch_flat(texts, split_special_tokens=not parse_special_tokens)
-            return np.frombuffer(ids, np.uint32), np.frombuffer(offsets, np.int64)
-        except (ValueError, RuntimeError):  # a byte that the vocabulary lacks, or a regex limit
-            if len(texts) == 1:
-                return reference(self._files).encode(texts, parse_special_tokens)
-            return _flatten([self.encode([text], parse_special_tokens)[0] for text in texts])
+        # To a split rule's (?i:'s), a long s is an s. fastokens misses that. One character is the faster search.
+        if not any("\u017f" in text and "'\u017f" in text for text in texts):
+            with contextlib.suppress(ValueError, RuntimeError):  # a byte that the vocabulary lacks, or a regex limit
+                ids, offsets = self._tokenizer.encode_batch_flat(texts, split_special_tokens=not parse_special_tokens)
+                return np.frombuffer(ids, np.uint32), np.frombuffer(offsets, np.int64)
+        if len(texts) == 1:
+            return reference(self._files).encode(texts, parse_special_tokens)
+        return _flatten([self.encode([text], parse_special_tokens)[0] for text in texts])
 
 
 class Gigatoken:
@@ -207,6 +209,7 @@ def _batches_to_compare(
     parts, right = backend_parts(files), Reference(files)
     added = [token["content"] for token in msgspec.json.decode(parts["added_tokens"])]
     short = [*comparison.PROBES, *comparison.added_token_texts(added), *comparison.mixed_texts(added, 2500)]
+    short += comparison.contraction_texts()
     yield files, right, short, True
     yield files, right, short, False
     for texts in comparison.vocabulary_texts(right.decode, msgspec.json.decode(parts["model"])["vocab"].values()):
