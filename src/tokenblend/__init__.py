@@ -10,10 +10,12 @@
 These, their errors and their results are the whole public interface; every submodule is internal.
 """
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from tokenblend.errors import BlendFailed, BlendFileError, TokenblendError
+from tokenblend.light import is_light, refuse
 from tokenblend.results import BlendPlan, BlendResult, SourcePlan, SourceResult
 
 if TYPE_CHECKING:
@@ -54,6 +56,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'tokenblend' has no attribute {name!r}")
+    if name not in ("load", "distillation_loss") and is_light():
+        return functools.partial(refuse, name)  # only when called, so that `help` and `import *` work
     return getattr(importlib.import_module(f"tokenblend.{_MODULES[name]}"), name)
 
 
