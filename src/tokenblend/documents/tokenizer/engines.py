@@ -229,9 +229,10 @@ def _compare(name: str, files: TokenizerFiles) -> _Verdict:
     _log.info("%s %s is untested, so it is compared with `tokenizers` on this tokenizer, once.", name, _release(name))
     build = functools.cache(ENGINES[name])
     for tokenizer, right, texts, parse in _batches_to_compare(name, files):
-        expected = right.encode(texts, parse)
+        right_ids, right_offsets = right.encode(texts, parse)
         try:
-            if not all(map(np.array_equal, build(tokenizer).encode(texts, parse), expected)):
+            ids, offsets = build(tokenizer).encode(texts, parse)
+            if not (np.array_equal(ids, right_ids) and np.array_equal(offsets, right_offsets)):
                 return _Verdict("gives other ids than `tokenizers`")
         except KeyboardInterrupt:
             raise
