@@ -1,6 +1,6 @@
 """Measures the Parquet exports in one process, beside the same exports with pyarrow's writer.
 
-    parquet_exports.py CORPUS_FOLDER [--tokens 50M] [--tokenizer NAME] [--seq-length 4096]
+    parquet_exports.py CORPUS_FOLDER [--tokens 30M] [--tokenizer NAME] [--seq-length 4096]
 
 The tokens are merged already. A time is the best of the rounds, in nanoseconds of CPU a token: seconds for 1B tokens.
 """
@@ -26,7 +26,7 @@ from tokenblend.spec.loading import load_spec
 
 
 def with_pyarrow(file, row_groups, schema):
-    """The fastest of its settings that keep the files small."""
+    """The fastest of its settings that keep the files small, and that every reader takes."""
     with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer:
         for rows in row_groups:
             writer.write_batch(rows)
@@ -41,10 +41,10 @@ def cpu_seconds(work):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Corpus)
-    parser.add_argument("--tokens", default="50M")
+    parser.add_argument("--tokens", default="30M")
     parser.add_argument("--tokenizer", action="append", help="repeatable (default: GPT-2's and SmolLM3's)")
     parser.add_argument("--seq-length", type=int, default=4096)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     sources = [{"path": str(arguments.corpus.kind(kind)), "weight": 1} for kind in KINDS]
     tokenizers = arguments.tokenizer or ["openai-community/gpt2", "HuggingFaceTB/SmolLM3-3B"]
@@ -72,9 +72,11 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         for tokenizer in tokenizers:
             run(Path(scratch), tokenizer, ["megatron"])
-            for name, writer in itertools.product(("hf", "packed_parquet"), writers):
-                rounds = [measured(Path(scratch), tokenizer, name, writers[writer]) for _ in range(arguments.rounds)]
-                export, read, size = map(min, zip(*rounds, strict=True))
+            rounds = {case: [] for case in itertools.product(("hf", "packed_parquet"), writers)}
+            for name, writer in list(rounds) * arguments.rounds:  # in turn, so that other load hits all alike
+                rounds[name, writer].append(measured(Path(scratch), tokenizer, name, writers[writer]))
+            for (name, writer), figures in rounds.items():
+                export, read, size = map(min, zip(*figures, strict=True))
                 print(f"{tokenizer:26} {name:15} {writer:8} {export:10.1f} {read:9.1f} {size:6.2f}", flush=True)
 
 

@@ -389,7 +389,7 @@ def render(template: jinja2.Template, variables: dict[str, Any], name: str) -> s
     """Render within the budget. A template that exceeds it fails the source, since it would on the next record too."""
     BUDGET.start(variables)
     try:
-        context = template.new_context(template.globals | variables, shared=True)  # `render` would copy them twice
+        context = template.new_context({**template.globals, **variables}, shared=True)  # `render` copies them twice
         return template.environment.concat(template.root_render_func(context))
     except RecursionError:
         if _depth(variables) > _DEEP_INPUT:

@@ -49,7 +49,8 @@ class RenderedConversation(RenderedText):
 
     def identity(self) -> str:
         """Give the content, with who says what, and which turns are flagged."""
-        flagged, turns = self.conversation.flagged, []
+        flagged = self.conversation.flagged
+        turns: list[Any] = []
         for number, message in enumerate(self.conversation.messages):
             turns += _said(message), usual_role(message), "untrained" if number in flagged else ""
         return self._joined(turns)
@@ -162,7 +163,8 @@ class ConversationKind(RecordKind):
 
     def render_each(self, line: int, conversations: list[Adapted], finds_turns: bool) -> list[Rendering]:
         """Render the conversations of one record, and count each of their findings once."""
-        renderings, findings = [], {}
+        renderings = []
+        findings: dict[str, str] = {}
         for adapted in conversations:
             renderings.append(self._renderer.render(adapted, finds_turns))
             findings |= adapted.conversation.findings
