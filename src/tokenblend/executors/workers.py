@@ -64,7 +64,9 @@ class Workers:
                     submit(job, 1)
                 if not running:
                     return
-                for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
+                done = wait(running, timeout=1, return_when=FIRST_COMPLETED).done
+                # Oldest first, so that a failure does not discard the finished jobs before it.
+                for future in [future for future in running if future in done]:
                     job, attempt = running.pop(future)
                     error = CancelledError() if future.cancelled() else future.exception()
                     if error is None:
