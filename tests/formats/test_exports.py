@@ -2,14 +2,18 @@
 
 import glob
 import itertools
+import json
 import shlex
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from support import EOS, expected_ids, ids_of, reference, texts
 from support.trainers import bridge_packs, llmc_tokens, llmq_chunks, llmq_file
+from tokenblend.limits import LIMITS
 
 PAIRS = [{"q": f"Question {n}?", "a": text.strip()} for n, text in enumerate(texts(300, "answer", words=12))]
 PAIR_IDS = expected_ids(f"{pair['q']}\n{pair['a']}" for pair in PAIRS)
@@ -143,36 +147,45 @@ def test_packed_parquet_holds_each_example_once_and_trains_on_the_responses(proj
 
 def test_packed_parquet_pads_each_example_to_the_multiple_with_masked_eos(project):
     result = project.run(pairs(project), outputs={"packed_parquet": {"seq_length": 256, "pad_seq_to_mult": 8}})
-    packs = list(bridge_packs(*files(project, "packed_parquet/*")))
+    packs = list(bridge_packs(*files(project, "packed_parquet/*.parquet")))
     padded = [ids + [EOS] * (-(len(ids) - 1) % 8) for ids in PAIR_IDS]
     assert sorted(example for pack in packs for example in pack) == sorted(zip(padded, RESPONSE_IDS, strict=True))
     assert max(sum(len(ids) - 1 for ids, _ in pack) for pack in packs) <= 256
     assert result.exports["packed_parquet"].tokens == sum(map(len, PAIR_IDS))
 
 
-def test_bridges_overrides_lead_to_the_files(project):
-    options = {"packed_parquet": {"seq_length": 256, "pad_seq_to_mult": 4}}
+def bridge_overrides(result):
+    pairs = (word.split("=", 1) for word in shlex.split(result.trainer_arguments["packed_parquet"]))
+    return {key.rpartition(".")[2]: yaml.safe_load(value) for key, value in pairs}  # here Hydra's grammar is YAML's
+
+
+def test_bridges_overrides_lead_to_the_files_and_away_from_the_recipes_data(project, monkeypatch):
+    monkeypatch.setattr(LIMITS, "packing_tokens", 1)
+    monkeypatch.setattr(LIMITS, "packings_per_file", 2)
+    options = {"packed_parquet": {"seq_length": 40, "pad_seq_to_mult": 4}}
     result = project.run(pairs(project), outputs=options, validation={"documents": 9}, output_dir="my [out]")
-    overrides = dict(word.split("=", 1) for word in shlex.split(result.trainer_arguments["packed_parquet"]))
-    for key, name in (("train", "train"), ("val", "valid")):
-        quoted = overrides.pop(f"dataset.offline_packing_specs.packed_{key}_data_path")
-        assert quoted[0] == quoted[-1] == '"'
-        assert glob.glob(quoted[1:-1]) == [
-            f"{result.output_dir}/versions/{result.version}/packed_parquet/{name}-000.idx.parquet"
-        ]
-    assert overrides == {
-        "dataset.enable_offline_packing": "true",
-        "dataset.seq_length": "256",
-        "dataset.offline_packing_specs.packed_sequence_size": "256",
-        "dataset.offline_packing_specs.pad_seq_to_mult": "4",
-        "model.seq_length": "256",
-    }
+    overrides, folder = bridge_overrides(result), Path(result.output_dir, "versions", result.version, "packed_parquet")
+    train, valid = (sorted(glob.glob(overrides[f"packed_{key}_data_path"])) for key in ("train", "val"))
+    assert len(train) > 1 and train + valid == sorted(map(str, folder.glob("*.parquet")))
+    assert valid == [f"{folder}/valid-000.idx.parquet"]
+    assert overrides["do_validation"] and overrides["eval_iters"] and overrides["eval_interval"]
+    assert (overrides["hf_dataset"], overrides["max_train_samples"], overrides["do_test"]) == (None, None, False)
+    assert (overrides["seq_length"], overrides["packed_sequence_size"], overrides["pad_seq_to_mult"]) == (40, 40, 4)
+    for path, sizes in zip(train + valid, json.loads(Path(overrides["packed_metadata_path"]).read_text()), strict=True):
+        packs = [[len(ids) - 1 for ids, _ in pack] for pack in bridge_packs(path)]
+        assert sizes == {
+            "max_samples_per_bin": max(map(len, packs)),
+            "dataset_max_seqlen": max(map(max, packs)),
+            "min_packed_seqlen": min(map(sum, packs)),
+        }
+    overrides = bridge_overrides(project.run(pairs(project), outputs=options))
+    assert (overrides["do_validation"], overrides["eval_iters"]) == (False, 0)
 
 
 def test_text_beside_masked_sources_is_trained_on_whole(project):
     project.run(pairs(project), project.write("a.jsonl", texts(200)), outputs={"packed_parquet": {"seq_length": 512}})
     examples = {
-        tuple(ids): labels for pack in bridge_packs(*files(project, "packed_parquet/*")) for ids, labels in pack
+        tuple(ids): labels for pack in bridge_packs(*files(project, "packed_parquet/*.parquet")) for ids, labels in pack
     }
     assert all(examples[tuple(ids)] == ids[1:] for ids in expected_ids(texts(200)))
 

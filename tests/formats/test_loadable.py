@@ -66,7 +66,7 @@ def test_a_named_output_that_no_trainer_can_load_stops_the_run(project, data, ke
         ({"outputs": ["nanotron"], "output_dir": "out[1]"}, ["nanotron"], "`tokenblend copy`"),
         (
             {"outputs": ["megatron"], "store": "memory://loadable"},
-            ["megatron", "megatron_bridge", "gpt_neox"],
+            ["megatron", "megatron_bridge", "modelopt", "gpt_neox"],
             "Megatron cannot read memory://",
         ),
     ],
@@ -102,7 +102,7 @@ def test_stages_and_sweeps_add_nothing_to_a_reason(project, data):
 def test_packs_without_validation_do_not_validate_on_the_recipes_data(project, data):
     keys = {"outputs": {"packed_parquet": {"seq_length": 512}}}
     assert "validation.eval_iters=0" in words(project.run(data, **keys).trainer_arguments["packed_parquet"])
-    assert "eval_iters" not in project.run(data, **keys, validation=SOME).trainer_arguments["packed_parquet"]
+    assert "eval_iters=32" in project.run(data, **keys, validation=SOME).trainer_arguments["packed_parquet"]
 
 
 @pytest.mark.parametrize(

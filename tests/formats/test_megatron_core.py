@@ -90,7 +90,8 @@ def test_the_blend_builder_draws_the_sources_in_their_weights(project, small_chu
 @pytest.mark.parametrize("store", ["store", "a store"])
 def test_a_split_that_the_blend_states_is_printed(project, store):
     result = project.run(*fruit_sources(project), trainer={"split": "90,10,0"}, store=store)
-    assert "eval" not in result.trainer_arguments["megatron"] + result.trainer_arguments["megatron_bridge"]
+    assert "eval" not in result.trainer_arguments["megatron"] + result.trainer_arguments["modelopt"]
+    assert "validation.eval_iters=32" in result.trainer_arguments["megatron_bridge"]
     flag, *words, _, split = shlex.split(result.trainer_arguments["megatron"])
     blend = get_blend_from_list(words if flag == "--data-path" else Path(*words).read_text().split())
     _, valid, _ = build([1000, 20, 0], blend=blend, split=split, mid_level_dataset_surplus=0.5)
@@ -183,7 +184,8 @@ def test_the_lines_for_bridge_and_neox_hold_the_same_blend(project, validation):
     assert (flag, preset) == ("--dataset", "megatron-indexed")
     pairs = (word.removeprefix("dataset.").split("=", 1) for word in overrides)
     config = {key: yaml.safe_load(value) for key, value in pairs}  # for these values, Hydra's grammar is YAML's
-    assert config.pop("validation.eval_iters", None) == (None if validation else 0)
+    evaluation = config.pop("validation.eval_iters"), config.pop("validation.eval_interval", None)
+    assert evaluation == ((32, 500) if validation else (0, None))
     train, valid, _ = build([1000, 20 if validation else 0, 0], mid_level_dataset_surplus=0.5, **config)
     assert drawn_shares(train) == pytest.approx([0.6, 0.3, 0.1], abs=0.01)
     neox = yaml.safe_load(result.trainer_arguments["gpt_neox"])
@@ -195,6 +197,14 @@ def test_the_lines_for_bridge_and_neox_hold_the_same_blend(project, validation):
         held = [one.train if split == "train" else one.valid for one in result.sources]
         assert neox[f"{split}_data_paths"] == [prefix for [prefix] in held]
         assert neox[f"{split}_data_weights"] == [0.6, 0.3, 0.1]
+
+
+def test_modelopt_draws_the_blend_and_is_kept_from_evaluating_on_its_tail(project):
+    result = project.run(*fruit_sources(project), validation={"documents": 10}, store="a store", trainer={"seed": 7})
+    flag, *words = shlex.split(result.trainer_arguments["modelopt"])
+    assert (flag, words[6:]) == ("--data_paths", ["--eval_iters", "0", "--seed", "7"])
+    train, _, _ = build([1000, 0, 0], blend=get_blend_from_list(words[:6]), split="99,1,0")
+    assert drawn_shares(train) == pytest.approx([0.6, 0.3, 0.1], abs=0.01)
 
 
 def test_documents_of_several_sequences_are_imported_and_merged(project):

@@ -161,7 +161,7 @@ def test_everything_remote_gives_the_local_bytes(project, s3, root, capsys):
     local, old, remote = run(project.root), run(root, 3000, **places), run(root, **places)
     assert token_files(remote) == token_files(local)
     exports = [file for name in ("llmc", "llmq", "packed_parquet") for file in project.out.glob(f"current/{name}/*")]
-    assert len(exports) == 6
+    assert len(exports) == 9
     for file in exports:
         assert read(f"{root}/out/versions/{remote.version}/{file.parent.name}/{file.name}") == file.read_bytes()
     assert read(f"{root}/out/data_blend.txt").decode().split()[1::2] == [one.train[0] for one in remote.sources]

@@ -104,7 +104,8 @@ def test_files_of_one_name_in_two_folders_are_both_read(project):
 
 
 @pytest.mark.parametrize("count", [50, 51])
-def test_a_source_that_would_hang_megatron_is_named(project, count):
+def test_a_source_that_would_hang_modelopt_is_named_in_place_of_its_arguments(project, count):
     result = project.run(project.write("a.jsonl", texts(count)))
-    assert any("hang with --split 99,1,0" in warning for warning in result.warnings) == (count == 50)
+    start = "# No arguments: a has 50 documents" if count == 50 else "--data_paths 1 "
+    assert result.trainer_arguments["modelopt"].startswith(start) and not result.warnings
     assert result.trainer_arguments["megatron"].endswith("--split 100,0,0 --eval-iters 0")

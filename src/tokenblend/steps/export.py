@@ -10,7 +10,7 @@ from tokenblend.export.job import ExportedBlend, ExportJob, export_job
 from tokenblend.export.merge import MergedSource
 from tokenblend.export.row_cuts import too_many_epochs_after_cuts
 from tokenblend.export.shards import Totals, finished_earlier, forget_finished, write_missing
-from tokenblend.fs.checksums import all_present
+from tokenblend.fs.checksums import all_present, sum_of_bytes
 from tokenblend.selection.blend import ResolvedBlend
 from tokenblend.spec.budget import tolerated_epochs
 from tokenblend.spec.checked import Spec
@@ -72,6 +72,9 @@ def _write(job: ExportJob, workers: Workers, force: bool) -> Exported:
     for finished in finished_earlier(workers, folder):
         totals.add(finished)
     write_missing(workers, shard_sets, job.sums, totals)
+    for name, content in job.format.summaries(folder, totals.shards).items():
+        folder.write(name, content)
+        totals.shards[0].side_files[name] = sum_of_bytes(content)
     counts = dict(sorted((+totals.counts).items()))
     exported = Exported(job.name, totals.shards, counts, totals.sources, totals.passes)
     write_record(folder, MANIFEST, exported)

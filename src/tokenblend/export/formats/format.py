@@ -115,6 +115,10 @@ class ExportFormat(ABC, Generic[Options]):
     def write(self, export: Export, extent: ShardExtent, rows: Iterable[Rows]) -> Shard:
         """Write the rows of `layout` as one shard. Any worker may do so, in any order of shards."""
 
+    def summaries(self, folder: Folder, shards: list[Shard]) -> dict[str, bytes]:
+        """Give the small files that describe all the shards, by name. They are written last."""
+        return {}
+
     def layout(self, export: Export, extent: ShardExtent, batches: Iterable[Batch]) -> Iterable[Rows]:
         """Arrange a shard's documents in rows, with the ids as they are stored. `trace` calls this too."""
         return map(row_each, batches)

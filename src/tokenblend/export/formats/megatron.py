@@ -1,4 +1,4 @@
-"""The arguments of Megatron-LM, Megatron-Bridge and GPT-NeoX, and what would hang, crash or slow them."""
+"""The arguments of Megatron-LM, Megatron-Bridge, ModelOpt and GPT-NeoX, and what would hang, crash or slow them."""
 
 import itertools
 import shlex
@@ -21,7 +21,7 @@ _MODELOPT_SPLIT = "99,1,0"
 _MOST_PREFIXES, _MOST_NEOX_PREFIXES = 32_766, 254
 _PREFIXES_PER_1024_FILES = 110
 _COPY = "`tokenblend copy DIR DEST`"
-LOSS_PER_SOURCE, BRIDGE, NEOX = "megatron_loss_per_source", "megatron_bridge", "gpt_neox"
+LOSS_PER_SOURCE, BRIDGE, MODELOPT, NEOX = "megatron_loss_per_source", "megatron_bridge", "modelopt", "gpt_neox"
 _ALL_FOR_TRAINING = "100,0,0"
 _S3_FLAGS = ["--no-mmap-bin-files", "--object-storage-cache-path", "idx-cache", "--data-cache-path", "data-cache"]
 
@@ -47,27 +47,30 @@ def megatron_problems(manifest: Manifest, trainer: Trainer) -> Iterator[Problem]
 
 
 def _split_problems(manifest: Manifest, trainer: Trainer) -> Iterator[Problem]:
+    if hanging := _hanging_sources(manifest, _MODELOPT_SPLIT):
+        yield Obstacle(
+            f"{hanging}, and ModelOpt's distill.py hangs on 50 or fewer, since it always splits them "
+            f"{_MODELOPT_SPLIT}. Join small sources, as in `path: [a.jsonl, b.jsonl]`, or leave them out.",
+            (MODELOPT,),
+        )
     if has_validation(manifest.sources):
         if trainer.split:
             yield "Megatron takes no --split beside the validation set that `validation` makes. Remove `trainer.split`."
         return
     yield Obstacle("GPT-NeoX insists on validation data, and there is none. Add `validation: {tokens: 1M}`.", (NEOX,))
-    split = trainer.split or _MODELOPT_SPLIT
-    hanging = some_of(
+    if trainer.split and (hanging := _hanging_sources(manifest, trainer.split)):
+        yield Obstacle(
+            f"{hanging}, so Megatron would hang with --split {trainer.split}: one split would be empty. Remove "
+            "`trainer.split`, and add `validation` if you want some."
+        )
+
+
+def _hanging_sources(manifest: Manifest, split: str) -> str:
+    return some_of(
         f"{source.name} has {counted(source.counts.documents, 'document')}"
         for source in manifest.sources
         if any(split_hangs(split, part.sequences) for part in source.train)
     )
-    if hanging and trainer.split:
-        yield Obstacle(
-            f"{hanging}, so Megatron would hang with --split {split}: one split would be empty. Remove "
-            "`trainer.split`, and add `validation` if you want some."
-        )
-    elif hanging:
-        yield (
-            f"{hanging}, so ModelOpt's distill.py would hang with --split {split}, which it always uses. It needs "
-            "over 50 of each source. The printed arguments are not affected."
-        )
 
 
 def _short_prefixes(manifest: Manifest, trainer: Trainer) -> Iterator[Problem]:
@@ -118,7 +121,8 @@ def _storage_problems(manifest: Manifest, trainer: Trainer) -> Iterator[Problem]
     protocol, fix = protocol_of(manifest.store), f"Bring the blend to a disk with {_COPY}."
     if protocol == "s3":
         yield _s3_reads(manifest, trainer)
-        yield Obstacle(f"GPT-NeoX reads local files only. {fix}", (NEOX,), until_copied=True)
+        for entry, name in ((MODELOPT, "ModelOpt's distill.py"), (NEOX, "GPT-NeoX")):
+            yield Obstacle(f"{name} reads local files only. {fix}", (entry,), until_copied=True)
     elif protocol != "file":
         yield Obstacle(f"Megatron cannot read {protocol}:// prefixes. {fix}", until_copied=True)
 
@@ -200,7 +204,7 @@ def megatron_arguments(manifest: Manifest, version: str, trainer: Trainer) -> di
     if has_validation(manifest.sources):
         arguments[LOSS_PER_SOURCE] = shlex.join(_loss_per_source_flags(manifest) + common)
     arguments[BRIDGE] = _for_bridge(manifest, split, surplus, trainer.seed)
-    return arguments | {NEOX: _for_neox(manifest, trainer.seed)}
+    return arguments | {MODELOPT: _for_modelopt(manifest, split, trainer), NEOX: _for_neox(manifest, trainer.seed)}
 
 
 def _weighted_list(manifest: Manifest, split: str) -> list[str]:
@@ -254,9 +258,27 @@ def _for_bridge(manifest: Manifest, split: str | None, surplus: float, seed: int
     if protocol_of(manifest.store) == "s3":
         overrides |= {"mmap_bin_files": False, "object_storage_cache_path": "idx-cache", "path_to_cache": "data-cache"}
     words = [f"dataset.{key}={hydra_value(value)}" for key, value in overrides.items()]
-    if split and not holds_out(split):
-        words.append("validation.eval_iters=0")
-    return shlex.join(["--dataset", "megatron-indexed", *words])
+    evaluation = bridge_evaluation(not split or holds_out(split), interval_steps=500)
+    return shlex.join(["--dataset", "megatron-indexed", *words, *evaluation])
+
+
+def bridge_evaluation(has_data: bool, interval_steps: int) -> list[str]:
+    """Many of Bridge's recipes turn evaluation off, so state the values that it has by default."""
+    if not has_data:
+        return ["validation.eval_iters=0"]
+    return ["validation.eval_iters=32", f"validation.eval_interval={interval_steps}"]
+
+
+def _for_modelopt(manifest: Manifest, split: str | None, trainer: Trainer) -> str:
+    """distill.py takes no validation set. It would evaluate on each source's last 1%, which does not stand for it."""
+    words = ["--data_paths", *_weighted_list(manifest, "train")]
+    if not holds_out(split):
+        words += ["--eval_iters", "0"]
+    if trainer.seq_length:
+        words += ["--seq_length", str(trainer.seq_length)]
+    if trainer.seed:
+        words += ["--seed", str(trainer.seed)]
+    return shlex.join(words)
 
 
 def _for_neox(manifest: Manifest, seed: int | None) -> str:
