@@ -1,11 +1,11 @@
-"""megatron-core's own parser, dataset builder, reader of logits and loss, on the printed arguments."""
+"""megatron-core's own parser, dataset builder, model, reader of logits and loss, on the printed arguments."""
 
 import statistics
 
 import pytest
 
+from support import EOS, texts
 from support import models as tiny
-from support import texts
 
 models = tiny.models
 
@@ -43,6 +43,20 @@ def test_it_loads_the_printed_arguments_and_can_evaluate(project, trainer, keys,
 def test_without_the_printed_eval_iters_it_would_evaluate_on_nothing(project, trainer):
     arguments = project.run(*sources(project)).trainer_arguments["megatron"].removesuffix(" --eval-iters 0")
     assert trainer("load", f"{RUN} {arguments}", tokenizer_of(project))["evaluated"] == [None]
+
+
+def test_its_own_model_learns_and_is_evaluated_on_each_source(project, trainer):
+    arguments = project.run(*sources(project), validation={"documents": 10}).trainer_arguments
+    losses = trainer("train", f"{RUN} {arguments['megatron_loss_per_source']}", tokenizer_of(project))
+    assert len(losses["valid"]) == 2 and max(losses["train"][-1], *losses["valid"]) < losses["train"][0] - 1
+
+
+def test_its_flag_keeps_the_documents_of_a_sample_apart(project, trainer):
+    arguments = project.run(*sources(project)).trainer_arguments["megatron"]
+    samples = trainer("contexts", f"{RUN} {arguments} --dataloader-inter-document-masking", tokenizer_of(project))
+    assert max(map(len, samples)) > 2
+    for *whole, last in samples:
+        assert all(ids.index(EOS) == len(ids) - 1 for ids in whole) and EOS not in last[:-1]
 
 
 def distilled(project, teacher, settings=(), **keys):

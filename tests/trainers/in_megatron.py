@@ -1,11 +1,14 @@
 """Runs in Megatron's environment: its own parser, dataset builder, loaders and loss, as one rank on the CPU."""
 
+import contextlib
 import os
 import shlex
 import sys
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 from megatron.core.utils import flatten_batch_for_packed_sequences
 from megatron.training import arguments as parser
 from megatron.training import get_train_state, training
@@ -15,12 +18,17 @@ from megatron.training.datasets.providers import build_gpt_datasets
 from megatron.training.distillation import LossFuncCallable, StudentLogitsCapture
 from megatron.training.global_vars import initialize_runtime_services, set_run_config
 from megatron.training.losses import build_loss_func
+from megatron.training.models.gpt import GPTModelBuilder
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import GPT2LMHeadModel
 
 MODEL = (
     "--num-layers 1 --hidden-size 8 --num-attention-heads 1 --max-position-embeddings 1024 --lr 0.1 --num-workers 0 "
     "--transformer-impl local --no-one-logger --tokenizer-type HuggingFaceTokenizer"
+)
+WITHOUT_CUDA = (
+    "--use-cpu-initialization --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm "
+    "--no-bias-gelu-fusion --no-bias-dropout-fusion --no-rope-fusion --disable-jit-fuser"
 )
 
 
@@ -55,6 +63,38 @@ def load(arguments, tokenizer):
     train, valid, test, flags = loaders()
     evaluated = [*(valid if flags["do_valid"] else []), *([test] if flags["do_test"] else [])]
     return {"train": len(list(train)), "evaluated": [loader and len(list(loader)) for loader in evaluated]}
+
+
+def train(arguments, tokenizer):
+    """Train Megatron's own GPT on each micro batch, then evaluate it. The loop and the optimizer need a GPU."""
+    torch.cuda.current_device = lambda: "cpu"
+    CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
+    config = start(f"{WITHOUT_CUDA} {arguments}", tokenizer, 0, 1)
+    batches, valid, _, flags = loaders()
+    model = GPTModelBuilder(config.model).build_model(ProcessGroupCollection.use_mpu_process_groups())
+    optimizer, loss_of = torch.optim.Adam(model.parameters(), config.optimizer.lr), build_loss_func(config)
+
+    def step(batch):
+        losses = model(batch["tokens"], batch["position_ids"], batch["attention_mask"], labels=batch["labels"])
+        loss, tokens, _ = loss_of(batch["loss_mask"], losses, model=model)
+        if model.training:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item() / int(tokens)
+
+    losses = list(map(step, batches))
+    model.eval()
+    return {"train": losses, "valid": [step(next(iter(loader))) for loader in valid] if flags["do_valid"] else []}
+
+
+def contexts(arguments, tokenizer):
+    """Give the stretches of the training samples in which tokens attend to each other."""
+    start(arguments, tokenizer, 0, 1)
+    return [
+        [piece.tolist() for piece in batch["tokens"][0].split(batch["cu_seqlens"][0].diff().tolist()) if len(piece)]
+        for batch in loaders()[0]
+    ]
 
 
 class Student(torch.nn.Module):
