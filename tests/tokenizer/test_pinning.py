@@ -155,14 +155,19 @@ def test_the_first_releases_folder_keeps_its_name_and_gains_checksums(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_hub_tokenizer_follows_its_branch_and_outlasts_the_hub(tmp_path, name, hub, monkeypatch):
+def test_a_hub_tokenizer_follows_its_branch_and_outlasts_the_hub(tmp_path, name, hub, monkeypatch, caplog):
     monkeypatch.setattr(pinning, "_load", load_in_a_child)  # here, `transformers` has the real Hub's address already
     hub.add_tokenizer("org/tiny", name)
     first = pin("org/tiny", tmp_path / "a")
     hub.add_tokenizer("org/tiny", save(name, model_max_length=20))
     second = pin("org/tiny", tmp_path / "a")
     assert second.commit == hub.revisions["org/tiny"]["main"][0] != first.commit
+    by_commit = pin(f"org/tiny@{first.commit}", tmp_path / "a")
+    assert contents(by_commit) == contents(first) != contents(second)
+    with pytest.raises(BlendFileError, match="cannot load org/tiny@000"):
+        pin(f"org/tiny@{'0' * 40}", tmp_path / "a")
     hub.close()
+    assert pin(f"org/tiny@{first.commit}", tmp_path / "a") == by_commit and "Cannot reach" not in caplog.text
     assert pin("org/tiny", tmp_path / "a") == second
     assert contents(pin("org/tiny", tmp_path / "b")) == contents(second)
     with pytest.raises(TransientError, match="Cannot reach the Hub"):

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -90,13 +91,15 @@ def _local_state(path: str) -> list[tuple[str, str]]:
 
 def _commit(name: str, store: Store, last_name: str) -> str | None:
     """Ask the Hub for the tokenizer's commit. Without the Hub, take the one that the store or this user had last."""
+    repo, _, revision = name.partition("@")
+    if re.fullmatch("[0-9a-f]{40}", revision):  # a commit cannot move, and the Hub's client is slow to import
+        return revision
     from huggingface_hub import is_offline_mode
 
     if is_offline_mode():
         return _last_commit(store, last_name)
     from huggingface_hub import HfApi
 
-    repo, _, revision = name.partition("@")
     try:
         return call_hub(
             lambda: HfApi().model_info(repo, revision=revision or None, expand=["sha"], timeout=10).sha,
