@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tomllib
 import zipfile
 from importlib.metadata import distribution, packages_distributions
@@ -59,7 +58,7 @@ def test_installed_outside_the_checkout_it_runs_a_blend(tmp_path, origin):
     shutil.rmtree(copy)
     # The dependencies come from this environment. Its own .pth files, and with them the checkout, do not.
     [site] = tmp_path.glob("env/lib/*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "dependencies.pth").write_text(str(distribution("numpy").locate_file("")))
     assert run("env/bin/python", "-c", "import tokenblend; print(tokenblend.__file__)").startswith(str(site))
     found = json.loads(run("env/bin/tokenblend", "init", site / "tokenblend/blends/quickstart", "--json"))
     assert [source["kind"] for source in found["sources"]] == ["pairs", "text", "text"]
