@@ -93,6 +93,7 @@ def test_a_mixed_folder_becomes_a_blend_that_runs(project, init):
     assert texts_of(sources["books"], name=SMOL) == PROSE
     assert ids_of(sources["chat"]) == [reference(SMOL).apply_chat_template(TURNS)["input_ids"]]
     assert "user\nShout.\n\ngreen door<|im_end|>" in texts_of(sources["alpaca"], name=SMOL)[0]
+    assert yaml.safe_load((project.root / "blend.yaml").read_text())["outputs"] == ["hf"]  # Megatron has no masks
 
     # What a run has written is no source, and its folder is not taken again.
     before = (project.root / "blend.yaml").read_bytes()

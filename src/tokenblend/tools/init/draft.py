@@ -127,7 +127,7 @@ def _outputs(sources: list[FoundSource]) -> list[Any]:
         return [{"records": {"fields": fields}}]
     if sources[0].kind in RECORD_KINDS:
         return ["records"]
-    return sorted({"hf" if source.kind in _MASKED else "megatron" for source in sources}, reverse=True)
+    return ["hf" if any(source.kind in _MASKED for source in sources) else "megatron"]
 
 
 def _free_path(file: str) -> str:
