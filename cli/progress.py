@@ -15,6 +15,7 @@ from tokenblend.wording import counted, short_count, some_of
 
 _FIRST_LINE_SECONDS, _LONGEST_PAUSE_SECONDS = 10, 300
 _MOST_IN_A_LINE = 3
+_NOT_READ = ("waiting", "reading", "tokenizing", "scoring", "failed")
 
 
 def _stage(progress: SourceProgress) -> str:
@@ -40,7 +41,7 @@ def _line(sources: Mapping[str, SourceProgress], seconds: float) -> str:
         for name, progress in sources.items()
         if progress.stage in BUSY_STAGES
     ]
-    ready = sum(progress.stage not in (*BUSY_STAGES, "waiting", "failed") for progress in sources.values())
+    ready = sum(progress.stage not in _NOT_READ for progress in sources.values())
     failed = [name for name, progress in sources.items() if progress.stage == "failed"]
     parts = [f"{_clock(seconds)}  {ready:,} of {counted(len(sources), 'source')} read"]
     parts += [f"failed: {some_of(failed, _MOST_IN_A_LINE)}"] if failed else []

@@ -72,6 +72,7 @@ def test_a_failure_is_an_object_too(command):
 def test_a_log_gets_no_progress_of_a_short_run_and_little_of_a_long_one(monkeypatch, capsys):
     sources = {f"s{number}": SourceProgress("tokenizing", 500, cap_tokens=1000, fraction=0.5) for number in range(40)}
     sources["s0"].stage, sources["s1"].stage = "complete", "failed"
+    sources["s39"].begin_annotating(100)
     with progress.showing_progress(sources, verbose=False):
         time.sleep(0.3)
     assert capsys.readouterr().err == ""
@@ -87,7 +88,7 @@ def test_a_log_gets_no_progress_of_a_short_run_and_little_of_a_long_one(monkeypa
     progress.showing_progress(sources, verbose=False)
     lines = capsys.readouterr().err.splitlines()
     assert 12 <= len(lines) <= 21 and lines[0].count("tokenizing") == 3
-    assert lines[0].startswith("0:00:10  1 of 40 sources read | failed: s1 | s2: tokenizing, 500 of 1.0k tokens")
+    assert lines[0].startswith("0:00:10  2 of 40 sources read | failed: s1 | s2: tokenizing, 500 of 1.0k tokens")
 
 
 def test_gc_gives_a_row_for_each_blend_and_the_totals(project, command):
