@@ -63,6 +63,7 @@ def test_the_order_of_an_export_of_several_pieces_is_the_first_releases(project)
 
 
 def test_rewording_a_warning_publishes_no_new_version(project, monkeypatch):
+    monkeypatch.setattr("tokenblend.versions.warnings.loading_problems", lambda *_: [Concern("In these words.")])
     first = project.run(project.write("a.jsonl", texts(9)))
     monkeypatch.setattr("tokenblend.versions.warnings.loading_problems", lambda *_: [Concern("In other words.")])
     again = run_steps(project.root / "blend.yaml")

@@ -89,7 +89,8 @@ def tokenized_key(tokenized: Tokenized) -> str:
     findings = [[one.kind, one.count, one.first.file, one.first.line, one.first.reason] for one in tokenized.findings]
     later = _if_used(findings=findings or None, hits=[hits, tokenized.hit_counts] if hits else None)
     later |= _if_used(near_pairs=msgspec.to_builtins(tokenized.near_pairs) or None)
-    later |= _if_used(scores=tokenized.score_filters_key)
+    later |= _if_used(scores=tokenized.score_filters_key, train_truncated=tokenized.train_truncated)
+    later |= _if_used(repeated_truncated=tokenized.repeated_truncated or None)
     return key_of(
         SELECTION_VERSION, fields | later | _if_used(repeated=tokenized.repeated, bad_bytes=tokenized.bad_bytes or None)
     )
