@@ -362,9 +362,10 @@ def test_a_sweep_warns_of_its_worst_variant_first(project, sources):
     table = project.write("given.csv", b"run,web,math\nsome,1,1\nmost,1,9\nmore,1,3\n")
     result = sweep_steps(project.blend(sources[0] | {"weight": 9}, sources[2], target_tokens=8000), weights=table)
     epochs = f"{7200 / result.sources[1].tokens:.2f} epochs"
-    assert [warning.split()[0] for warning in result.warnings] == ["The", "most:", "more:", "some:", "math"]
+    assert [warning.split()[0] for warning in result.warnings] == ["The", "most:", "more:", "some:"]
     assert "no validation set" in result.warnings[0] and result.warnings[1].endswith(f"{epochs}.")
-    assert few_warnings(result, 2) == ([result.warnings[0], f"{result.warnings[1]} (2 more like it.)"], 1)
+    assert few_warnings(result, 2) == ([result.warnings[0], f"{result.warnings[1]} (2 more like it.)"], 0)
+    assert few_warnings(result, 1) == (result.warnings[:1], 1)
     page = (project.out / "sweep/report.html").read_text()
     links = re.findall(r'href="([^"]+)"', page)
     assert (
