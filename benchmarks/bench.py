@@ -81,7 +81,7 @@ class Bench:
         env = self.env | {"PREFECT_LOGGING_LEVEL": "WARNING"}
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as server:
             try:
-                if b"Serving" not in server.stdout.readline():
+                if not any(b"Serving" in line for line in server.stdout):
                     raise SystemExit("`tokenblend serve` did not start.")
                 yield
             finally:
