@@ -71,11 +71,7 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
     indexed = outcome.indexed
     variants = [_variant(indexed.entries[name], part) for name, part in outcome.parts.items()] if indexed else []
     concerns = [*map(Concern, _input_warnings(outcome)), *(made.concerns if (made := published or indexed) else ())]
-    warnings, by_output = [], dict[str, list[str]]()
-    for concern in worst_first(concerns):
-        warnings.append(concern.text)
-        if concern.output:
-            by_output.setdefault(concern.output, []).append(concern.text)
+    warnings = [concern.text for concern in worst_first(concerns)]
     if not made and not outcome.has_failed:
         last = [*outcome.parts.values()][-1] if outcome.parts else outcome
         undone = (name for name in last.spec.sources if name not in last.merged)
@@ -86,7 +82,6 @@ def result_of(context: Context, outcome: Outcome) -> BlendResult:
         output_dir=redact(spec.blend.output_dir) + (f"/{SWEEP}" if spec.sweep else ""),
         sources=sources,
         warnings=warnings,
-        warnings_by_output=by_output,
         version=published.manifest.version if published else None,
         changed=bool(published and published.changed)
         or bool(indexed and indexed.changed)

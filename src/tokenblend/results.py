@@ -115,8 +115,6 @@ class BlendResult:
     sources: list[SourceResult]
     warnings: list[str] = field(default_factory=list)
     """The worst first."""
-    warnings_by_output: dict[str, list[str]] = field(default_factory=dict)
-    """Those of `warnings` that matter only to the trainers of one output."""
     version: str | None = None
     """None when nothing was published. A run that failed has one only if a write failed after the switch to it."""
     changed: bool = False
