@@ -45,16 +45,14 @@ def _checkout(copy):
     return copy
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_runs_a_blend(tmp_path, origin):
+def test_installed_outside_the_checkout_it_runs_a_blend(tmp_path):
+    """An install from a git URL builds this same wheel."""
     run, copy = functools.partial(_run, cwd=tmp_path), _checkout(tmp_path / "copy")
-    what = f"git+file://{copy}"
-    if origin == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", copy)
-        [what] = tmp_path.glob("*.whl")
-        assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(what).namelist()} == {"tokenblend"}
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", f"git+file://{copy}")
+    [wheel] = tmp_path.glob("*.whl")
+    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"tokenblend"}
     run(sys.executable, "-m", "venv", "--without-pip", "env")
-    run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-deps", what)
+    run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-deps", wheel)
     shutil.rmtree(copy)
     # The dependencies come from this environment. Its own .pth files, and with them the checkout, do not.
     [site] = tmp_path.glob("env/lib/*/site-packages")
@@ -66,9 +64,8 @@ def test_installed_outside_the_checkout_it_runs_a_blend(tmp_path, origin):
     held_out_tokens = sum(source["valid_tokens"] for source in result["sources"])
     assert result["tokens"] + held_out_tokens == sum(source["tokens"] for source in found["sources"])
     assert "is intact" in run("env/bin/tokenblend", "verify", "out/blend")
-    if origin == "wheel":
-        planned = json.loads(run("env/bin/tokenblend", "plan", "quickstart", "--json"))
-        assert planned["output_dir"] == str(tmp_path / "out/quickstart")
+    planned = json.loads(run("env/bin/tokenblend", "plan", "quickstart", "--json"))
+    assert planned["output_dir"] == str(tmp_path / "out/quickstart")
 
 
 def _by_name(requirements):

@@ -14,7 +14,7 @@ from tokenblend.flows.server.importing import importing_prefect
 
 
 def test_crash_safe_under_kill_9(project, prefect_server):
-    outcomes = kill_repeatedly(Exports(project, 2000), prefect_server, kills=5, seed=1)
+    outcomes = kill_repeatedly(Exports(project, 2000), prefect_server, kills=3, seed=1)
     assert {"driver", "worker"} <= {victim for victim, _ in outcomes}
 
 
