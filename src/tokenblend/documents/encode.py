@@ -186,7 +186,8 @@ def _add_tokens(rows: TokenRows, framer: Framer) -> NDArray[np.uint64]:
 def _frame(batch: list[RenderedText], bodies: list[bytes], framer: Framer) -> None:
     """Give the framer each text's ids, with its loss mask."""
     recipe = framer.recipe
-    texts = [_prepared([rendered.text], recipe, rendered.is_chat)[0] for rendered in batch]
+    # Only a mask needs the text again.
+    texts = ["" if each.trained is None else _prepared([each.text], recipe, each.is_chat)[0] for each in batch]
     masks = masks_at_once(recipe, texts, bodies, [rendered.trained for rendered in batch])
     for rendered, text, body, mask in zip(batch, texts, bodies, masks, strict=True):
         if mask is None and rendered.trained is not None:
