@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tokenblend.spec.checked import Spec
 from tokenblend.spec.tree import Group
-from tokenblend.store.manifest import Manifest, last_uses
+from tokenblend.store.manifest import Manifest, distinct_tokens, last_uses
 
 
 class MixRow(NamedTuple):
@@ -46,7 +46,7 @@ def repeated_tokens(stages: Mapping[str, Manifest]) -> dict[str, int]:
     """Count each stage's prepared tokens that an earlier stage has too."""
     repeated, before, manifests = {}, 0, list(stages.values())
     for count, (name, stage) in enumerate(stages.items(), 1):
-        so_far = sum(source.run_distinct_tokens or 0 for source in last_uses(manifests[:count]).values())
+        so_far = distinct_tokens(manifests[:count])
         repeated[name], before = stage.tokens - (so_far - before), so_far
     return repeated
 

@@ -26,7 +26,7 @@ from tokenblend.store.manifest import (
     TokenizerRecord,
     content_id,
     content_id_of_stages,
-    last_uses,
+    distinct_tokens,
 )
 from tokenblend.store.records import BenchmarkHit
 from tokenblend.store.tokenizers import SAVED
@@ -111,7 +111,7 @@ class AssembleStages(Step[Published]):
         spec, manifests = self.context.spec, {name: stage.manifest for name, stage in self.stages.items()}
         manifest = msgspec.structs.replace(
             next(iter(manifests.values())),
-            tokens=sum(source.run_distinct_tokens or 0 for source in last_uses(manifests.values()).values()),
+            tokens=distinct_tokens(manifests.values()),
             target_tokens=spec.blend.target_tokens,
             target_documents=spec.blend.target_documents,
             sources=[],

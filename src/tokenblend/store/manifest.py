@@ -244,6 +244,11 @@ def last_uses(stages: Iterable[Manifest]) -> dict[str, SourceRecord]:
     return {source.name: source for stage in stages for source in stage.sources if source.weight}
 
 
+def distinct_tokens(stages: Iterable[Manifest]) -> int:
+    """Count a run's prepared tokens, so that one which several stages have counts once."""
+    return sum(source.run_distinct_tokens or 0 for source in last_uses(stages).values())
+
+
 def columns_of(sources: Iterable[SourceRecord]) -> list[str]:
     """Name the columns that any of the sources has."""
     return in_table_order(name for source in sources for part in source.train + source.valid for name in part.columns)
